@@ -1,0 +1,269 @@
+/* The C API of fusedlm: tensor views and options in, a status out.
+ *
+ * Every operation checks all of its arguments before it touches memory, runs on the device that holds them,
+ * and never allocates, synchronises or writes to an input. A tensor marked "optional" may be NULL.
+ * "Float" means float32, bfloat16 or float16; sums are always taken in float32. */
+#ifndef FUSEDLM_H
+#define FUSEDLM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FL_API __attribute__((visibility("default")))
+#define FL_MAX_DIMS 8
+
+typedef enum {
+    FL_OK,
+    FL_NEEDS_WORKSPACE, /* nothing ran; call again with fl_context.workspace_bytes of workspace */
+    FL_ERROR_VALUE,     /* a shape, device or option is wrong */
+    FL_ERROR_TYPE,      /* a dtype is wrong, or a required tensor is missing */
+    FL_ERROR_LAYOUT,    /* strides or alignment; a contiguous copy of fl_context.culprit would do */
+    FL_ERROR_INDEX,     /* a label or a sequence boundary is out of range */
+    FL_ERROR_BACKEND,   /* the device, its libraries or the matmul callback failed */
+} fl_status;
+
+typedef enum { FL_FLOAT32, FL_BFLOAT16, FL_FLOAT16, FL_INT32, FL_INT64, FL_BOOL, FL_UINT8 } fl_dtype;
+
+typedef struct {
+    enum { FL_CPU, FL_CUDA } type;
+    int index;
+} fl_device;
+
+/* Strides count elements. Those of dimensions of size one are ignored. */
+typedef struct {
+    void *data;
+    fl_dtype dtype;
+    fl_device device;
+    bool read_only;
+    int ndim;
+    int64_t shape[FL_MAX_DIMS];
+    int64_t stride[FL_MAX_DIMS];
+} fl_tensor;
+
+/* c = alpha a b, added to c if `accumulate`, on the CPU. c has a's dtype or float32. True on success. */
+typedef bool fl_matmul_fn(void *user, const fl_tensor *a, const fl_tensor *b, const fl_tensor *c, float alpha,
+                          bool accumulate);
+
+typedef struct {
+    /* Set by the caller. */
+    const fl_tensor *workspace; /* optional: contiguous uint8 scratch on the operation's device */
+    void *stream;               /* CUDA: the cudaStream_t to launch on */
+    int threads;                /* CPU: the most threads to use */
+    fl_matmul_fn *matmul;       /* CPU: needed by fl_head_* */
+    void *matmul_user;
+    /* Set by the operation. */
+    size_t workspace_bytes;   /* with FL_NEEDS_WORKSPACE */
+    const fl_tensor *culprit; /* with FL_ERROR_LAYOUT */
+    char error[384];          /* with any error */
+} fl_context;
+
+/* ---- RMSNorm and LayerNorm, over the last dimension ----
+ * y = normalise(x + residual) * (weight + weight_offset) + bias */
+
+typedef struct {
+    const fl_tensor *x;        /* float [..., width] */
+    const fl_tensor *residual; /* optional, like x */
+    const fl_tensor *weight;   /* optional, float [width] */
+    const fl_tensor *bias;     /* optional, float [width] */
+    float eps;
+    float weight_offset;
+    bool centered;           /* subtract the mean: LayerNorm */
+    bool cast_before_weight; /* round the normalised value to x's dtype first, as Llama does */
+    const fl_tensor *y;      /* out: x's shape, any float dtype */
+    const fl_tensor *sum;    /* out, with residual: x + residual, like x */
+    const fl_tensor *stats;  /* out, optional: float32 [rows, 2], mean and reciprocal deviation */
+} fl_norm_forward_args;
+
+typedef struct {
+    const fl_tensor *dy;     /* like y */
+    const fl_tensor *dsum;   /* optional, like x: added to dx */
+    const fl_tensor *x;      /* what was normalised: `sum` if there was a residual */
+    const fl_tensor *weight; /* optional */
+    const fl_tensor *stats;
+    float weight_offset;
+    bool centered;
+    const fl_tensor *dx;      /* out: like x */
+    const fl_tensor *dweight; /* out, optional: float [width] */
+    const fl_tensor *dbias;   /* out, optional: float [width] */
+} fl_norm_backward_args;
+
+FL_API fl_status fl_norm_forward(fl_context *context, const fl_norm_forward_args *args);
+FL_API fl_status fl_norm_backward(fl_context *context, const fl_norm_backward_args *args);
+
+/* ---- Rotary position embedding ----
+ * Each pair (a, b) among the first `rotary` channels becomes (a cos_a - b sin_a, b cos_b + a sin_b); other
+ * channels are copied. Pairs are (i, i + rotary / 2), or (2i, 2i + 1) if interleaved. */
+
+typedef struct {
+    const fl_tensor *q;   /* float [batch, seq, heads, dim] */
+    const fl_tensor *k;   /* like q, with its own head count */
+    const fl_tensor *cos; /* float [seq, rotary] or [1 or batch, seq, rotary] */
+    const fl_tensor *sin; /* like cos */
+    bool interleaved;
+    bool adjoint;           /* apply the transposed map: the backward pass */
+    const fl_tensor *q_out; /* out: like q */
+    const fl_tensor *k_out; /* out: like k */
+} fl_rope_args;
+
+FL_API fl_status fl_rope(fl_context *context, const fl_rope_args *args);
+
+/* ---- Activations: y = f(gate) * up, or f(gate) alone ---- */
+
+enum { FL_SILU, FL_GELU_TANH, FL_GELU_ERF };
+
+typedef struct {
+    const fl_tensor *gate; /* float, any shape */
+    const fl_tensor *up;   /* optional, like gate */
+    int64_t function;
+    const fl_tensor *y; /* out: like gate */
+} fl_activation_forward_args;
+
+typedef struct {
+    const fl_tensor *dy;
+    const fl_tensor *gate;
+    const fl_tensor *up; /* optional */
+    int64_t function;
+    const fl_tensor *dgate; /* out */
+    const fl_tensor *dup;   /* out, with up */
+} fl_activation_backward_args;
+
+FL_API fl_status fl_activation_forward(fl_context *context, const fl_activation_forward_args *args);
+FL_API fl_status fl_activation_backward(fl_context *context, const fl_activation_backward_args *args);
+
+/* ---- Attention ----
+ * A query sees the keys that every given restriction allows; one that sees none gets zeros. Queries and keys
+ * are aligned at their ends, so with fewer queries than keys the last query sits on the last key. */
+
+typedef struct {
+    const fl_tensor *q;            /* float [batch, q_len, heads, dim]; on CUDA, 16-bit */
+    const fl_tensor *k;            /* [batch, k_len, kv_heads, dim]; kv_heads divides heads */
+    const fl_tensor *v;            /* like k */
+    const fl_tensor *key_mask;     /* optional, bool [batch, k_len]: false hides a key */
+    const fl_tensor *key_range;    /* optional, int32 [1 or batch, q_len, 2]: each query's [first, end) */
+    const fl_tensor *cu_seqlens;   /* optional, int [sequences + 1]: boundaries in a batch of one */
+    const fl_tensor *cu_seqlens_k; /* optional: the keys' boundaries, if they differ */
+    bool causal;
+    int64_t window; /* if positive, only keys fewer than this many positions away */
+    float scale;
+    float softcap; /* if positive, scores become softcap * tanh(score / softcap) */
+} fl_attention_inputs;
+
+typedef struct {
+    fl_attention_inputs in;
+    const fl_tensor *out; /* out: like q */
+    const fl_tensor *lse; /* out, optional: float32 [batch, heads, q_len], log of each softmax sum */
+} fl_attention_forward_args;
+
+typedef struct {
+    const fl_tensor *dout, *out, *lse;
+    fl_attention_inputs in;
+    const fl_tensor *dq, *dk, *dv; /* out */
+} fl_attention_backward_args;
+
+FL_API fl_status fl_attention_forward(fl_context *context, const fl_attention_forward_args *args);
+FL_API fl_status fl_attention_backward(fl_context *context, const fl_attention_backward_args *args);
+
+/* ---- Cross-entropy ----
+ * With z = softcap(logit_scale * logits) and L = logsumexp(z), a row's loss is
+ * L - (1 - label_smoothing) z[target] - label_smoothing mean(z) + z_loss L^2.
+ *
+ * A label outside the vocabulary is an error on the CPU. On CUDA it makes the row's loss and gradient NaN,
+ * and the first call after the kernel has run returns FL_ERROR_INDEX. */
+
+enum { FL_REDUCE_NONE, FL_REDUCE_SUM, FL_REDUCE_MEAN };
+
+typedef struct {
+    int64_t ignore_index;
+    int64_t reduction; /* the mean is over the rows that are not ignored */
+    float label_smoothing;
+    float z_loss;
+    float softcap; /* 0 for none */
+    float logit_scale;
+} fl_loss_options;
+
+typedef struct {
+    const fl_tensor *logits; /* float [..., vocab] */
+    const fl_tensor *target; /* int [...] */
+    fl_loss_options options;
+    const fl_tensor *loss;  /* out: float32, target's shape or a scalar */
+    const fl_tensor *stats; /* out: float32 [rows, 2], for the backward pass */
+} fl_cross_entropy_forward_args;
+
+typedef struct {
+    const fl_tensor *dloss, *stats, *logits, *target;
+    fl_loss_options options;
+    const fl_tensor *dlogits; /* out */
+} fl_cross_entropy_backward_args;
+
+FL_API fl_status fl_cross_entropy_forward(fl_context *context, const fl_cross_entropy_forward_args *args);
+FL_API fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_entropy_backward_args *args);
+
+/* ---- The head and its loss: cross-entropy of hidden weight^T + bias ----
+ * The caller chooses how gradients are made by what it asks the forward pass to save:
+ *   dlogits     all rows at once; the backward pass only multiplies.
+ *   the sums    rows in chunks, gradients summed in float32 on the way; the backward pass only scales.
+ *   nothing     the backward pass rebuilds the logits, a slice of the vocabulary at a time. This costs a fourth
+ *               product, and is the only way that serves FL_REDUCE_NONE. */
+
+#define FL_LOGITS_ALIGNMENT 64
+
+typedef struct {
+    const fl_tensor *hidden; /* float [..., width] */
+    const fl_tensor *weight; /* [vocab, width], hidden's dtype */
+    const fl_tensor *bias;   /* optional, [vocab], hidden's dtype */
+    const fl_tensor *target; /* int [...] */
+    fl_loss_options options;
+    int64_t chunk_bytes; /* the most workspace to spend on logits */
+    bool allow_tf32;     /* CUDA: float32 products may round their inputs to TF32 */
+} fl_head_inputs;
+
+/* All optional. Their scale is private to the two passes. */
+typedef struct {
+    const fl_tensor *dlogits;     /* hidden's dtype, [rows, vocab rounded up to FL_LOGITS_ALIGNMENT] */
+    const fl_tensor *dhidden_sum; /* float32, hidden's shape */
+    const fl_tensor *dweight_sum; /* float32, weight's shape */
+    const fl_tensor *dbias_sum;   /* float32 [vocab] */
+} fl_head_saved;
+
+typedef struct {
+    fl_head_inputs in;
+    const fl_tensor *loss, *stats; /* out: as for cross-entropy */
+    fl_head_saved saved;           /* out */
+} fl_head_forward_args;
+
+typedef struct {
+    const fl_tensor *dloss, *stats;
+    fl_head_saved saved;
+    fl_head_inputs in;
+    const fl_tensor *dhidden, *dweight, *dbias; /* out, each optional: hidden's dtype or float32 */
+} fl_head_backward_args;
+
+FL_API fl_status fl_head_forward(fl_context *context, const fl_head_forward_args *args);
+FL_API fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *args);
+
+/* ---- What this build and machine offer. The setters act on the whole process. ---- */
+
+FL_API const char *fl_dtype_name(fl_dtype dtype);
+FL_API size_t fl_dtype_bytes(fl_dtype dtype);
+
+/* The instruction sets that this CPU runs, best first; NULL past the last. */
+FL_API const char *fl_cpu_isa_available(int index);
+FL_API const char *fl_cpu_isa(void);
+FL_API bool fl_set_cpu_isa(const char *name);
+
+/* The architectures compiled in, such as "sm_80 sm_90 compute_80"; empty without CUDA. */
+FL_API const char *fl_cuda_architectures(void);
+/* FL_OK if the kernels can run on this GPU; otherwise the context says why not. */
+FL_API fl_status fl_cuda_probe(fl_context *context, int device_index);
+/* Makes kernels choose tiles as if a block had at most this much shared memory; 0 lifts the cap. */
+FL_API void fl_set_cuda_shared_memory_cap(int bytes);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,49 @@
+#include <inttypes.h>
+
+#include "ops/check.h"
+
+static fl_status check_inputs(fl_call *call, fl_context *context, const fl_tensor *gate, const fl_tensor *up,
+                              int64_t function, fl_activation_problem *p) {
+    const char *name = up ? "gate" : "x";
+    FL_TRY(fl_begin(call, context, name, gate, 0));
+    FL_REQUIRE(call, function >= FL_SILU && function <= FL_GELU_ERF,
+               "function is %" PRId64 ", but must be 0 (SiLU), 1 (tanh GELU) or 2 (erf GELU)", function);
+    *p = (fl_activation_problem){.rows = fl_row_count(gate), .cols = fl_last_size(gate), .function = (int)function};
+    FL_TRY(fl_check_rows(call, name, gate, FL_FLOATS, fl_shape_of(gate), &p->gate));
+    return fl_check_rows(call, "up", up, FL_DTYPE(gate->dtype) | FL_OPTIONAL, fl_shape_of(gate), &p->up);
+}
+
+static fl_status run(fl_call *call, fl_activation_problem *p) {
+    if (p->rows == 0 || p->cols == 0) return FL_OK;
+
+    /* Gapless operands are one long row, which vectorises whatever the width. */
+    fl_rows *operands[] = {&p->gate, &p->up, &p->y, &p->dy, &p->dgate, &p->dup};
+    bool gapless = true;
+    for (int i = 0; i < 6; i++) gapless &= !operands[i]->data || operands[i]->stride == p->cols;
+    if (gapless) {
+        p->cols *= p->rows;
+        p->rows = 1;
+        for (int i = 0; i < 6; i++) operands[i]->stride = 0;
+    }
+    FL_RETURN_ON_DEVICE(call, call->backend->activation(call, p));
+}
+
+fl_status fl_activation_forward(fl_context *context, const fl_activation_forward_args *a) {
+    fl_call call;
+    fl_activation_problem p;
+    FL_TRY(check_inputs(&call, context, a->gate, a->up, a->function, &p));
+    FL_TRY(fl_check_rows(&call, "y", a->y, FL_DTYPE(p.gate.dtype) | FL_OUTPUT, fl_shape_of(a->gate), &p.y));
+    return run(&call, &p);
+}
+
+fl_status fl_activation_backward(fl_context *context, const fl_activation_backward_args *a) {
+    fl_call call;
+    fl_activation_problem p;
+    FL_TRY(check_inputs(&call, context, a->gate, a->up, a->function, &p));
+    const fl_rule like_gate = FL_DTYPE(p.gate.dtype);
+    const fl_shape shape = fl_shape_of(a->gate);
+    FL_TRY(fl_check_rows(&call, "dy", a->dy, like_gate, shape, &p.dy));
+    FL_TRY(fl_check_rows(&call, "dgate", a->dgate, like_gate | FL_OUTPUT, shape, &p.dgate));
+    if (a->up) FL_TRY(fl_check_rows(&call, "dup", a->dup, like_gate | FL_OUTPUT, shape, &p.dup));
+    return run(&call, &p);
+}

@@ -1,0 +1,208 @@
+/* What a back end implements. Problems arrive validated, as plain pointers, sizes and element strides. */
+#ifndef FUSEDLM_BACKEND_H
+#define FUSEDLM_BACKEND_H
+
+#include "fusedlm.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifdef __CUDACC__
+#define FL_INLINE static __host__ __device__ __forceinline__
+#else
+#define FL_INLINE static inline __attribute__((always_inline))
+#endif
+
+#define FL_TRY(expression)                                                                                   \
+    do {                                                                                                     \
+        fl_status status_ = (expression);                                                                    \
+        if (status_ != FL_OK) return status_;                                                                \
+    } while (0)
+
+#define FL_LOG2E 1.4426950408889634f
+#define FL_LN2 0.6931471805599453f
+
+FL_INLINE int64_t fl_min(int64_t a, int64_t b) { return a < b ? a : b; }
+FL_INLINE int64_t fl_max(int64_t a, int64_t b) { return a > b ? a : b; }
+FL_INLINE int64_t fl_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+FL_INLINE int64_t fl_round_up(int64_t a, int64_t b) { return fl_ceil_div(a, b) * b; }
+FL_INLINE int fl_float_bytes(fl_dtype dtype) { return dtype == FL_FLOAT32 ? 4 : 2; }
+
+/* A float matrix with adjacent columns, or a vector. `data` is NULL when the argument is absent. */
+typedef struct {
+    void *data;
+    int64_t stride;
+    fl_dtype dtype;
+} fl_rows;
+
+/* The part of a matrix that starts at (row, col). */
+FL_INLINE fl_rows fl_rows_from(fl_rows matrix, int64_t row, int64_t col) {
+    if (matrix.data)
+        matrix.data = (char *)matrix.data + (row * matrix.stride + col) * fl_float_bytes(matrix.dtype);
+    return matrix;
+}
+
+/* [batch, seq, heads, dim] with adjacent channels. */
+typedef struct {
+    void *data;
+    int64_t batch_stride, seq_stride, head_stride;
+    fl_dtype dtype;
+} fl_heads;
+
+/* One head of one batch entry, as a [seq, dim] matrix. */
+FL_INLINE fl_rows fl_head_rows(fl_heads x, int64_t batch, int64_t head) {
+    int64_t offset = batch * x.batch_stride + head * x.head_stride;
+    fl_rows rows = {(char *)x.data + offset * fl_float_bytes(x.dtype), x.seq_stride, x.dtype};
+    return rows;
+}
+
+/* A contiguous int32 or int64 vector. */
+typedef struct {
+    const void *data;
+    bool wide;
+} fl_indices;
+
+FL_INLINE int64_t fl_index_at(fl_indices indices, int64_t i) {
+    return indices.wide ? ((const int64_t *)indices.data)[i] : ((const int32_t *)indices.data)[i];
+}
+
+typedef struct {
+    int64_t rows, width;
+    fl_rows x, residual, weight, bias, y, sum;
+    float *stats;
+    float eps, weight_offset;
+    bool centered, cast_before_weight;
+} fl_norm_forward_problem;
+
+typedef struct {
+    int64_t rows, width;
+    fl_rows dy, dsum, x, weight, dx, dweight, dbias;
+    const float *stats;
+    float weight_offset;
+    bool centered;
+} fl_norm_backward_problem;
+
+typedef struct {
+    int64_t batch, seq, q_heads, k_heads, dim, rotary;
+    fl_heads q, k, q_out, k_out;
+    fl_heads cos, sin; /* one head */
+    bool interleaved, adjoint;
+} fl_rope_problem;
+
+/* The backward pass when dy is present. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows gate, up, y, dy, dgate, dup;
+    int function;
+} fl_activation_problem;
+
+/* Which keys each query sees; mask.h evaluates it. */
+typedef struct {
+    int q_len, k_len, window;
+    bool causal;
+    const uint8_t *key_mask;
+    int64_t key_mask_stride;
+    const int32_t *key_range;
+    int64_t key_range_stride;
+    fl_indices cu_seqlens_q, cu_seqlens_k;
+    int sequences;
+} fl_mask;
+
+typedef struct {
+    int batch, heads, kv_heads, dim;
+    fl_mask mask;
+    float scale, softcap;
+    fl_heads q, k, v, out;
+    float *lse;
+    fl_heads dout, dq, dk, dv; /* backward only */
+} fl_attention_problem;
+
+/* Columns [first_col, first_col + cols) of some rows of logits.
+ * With `loss` (whole rows only), fills it and `stats`; without, reads `stats`. With `dlogits`, which may be
+ * `logits` itself, then writes the gradient times grad_scale, and times upstream[row] if that is given. */
+typedef struct {
+    int64_t rows, cols, first_col, vocab;
+    fl_rows logits, bias, dlogits;
+    fl_indices target;
+    fl_loss_options options;
+    float *loss;
+    float *stats; /* per row: the largest z, and the log of the sum of exp(z - largest) */
+    const float *upstream;
+    int64_t upstream_stride;
+    float grad_scale;
+} fl_loss_problem;
+
+/* *total = scale * sum(values), divided under FL_REDUCE_MEAN by the number of live labels; if there are none,
+ * *total = mean_of_none. */
+typedef struct {
+    const float *values;
+    int64_t count, rows;
+    fl_indices target;
+    fl_loss_options options;
+    float scale, mean_of_none;
+    float *total;
+} fl_loss_total_problem;
+
+/* c[m, n] = *alpha * a[m, k] b[k, n], added to c if `accumulate`. A transposed operand is stored with its
+ * dimensions swapped. Here and below, a factor lives on the device and NULL means one. */
+typedef struct {
+    int64_t m, n, k;
+    fl_rows a, b, c;
+    bool a_transposed, b_transposed, accumulate, allow_tf32;
+    const float *alpha;
+    void *scratch; /* matmul_scratch_bytes */
+} fl_matmul_problem;
+
+/* out = *factor * in, either whole (rescale) or summed over its rows (column_sum). */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows in, out;
+    const float *factor;
+    bool accumulate; /* column_sum only */
+} fl_scale_problem;
+
+typedef struct fl_backend fl_backend;
+
+typedef struct {
+    fl_context *context;
+    const fl_backend *backend;
+    fl_device device;
+    const char *device_source; /* the argument that chose the device */
+    int previous_device;
+} fl_call;
+
+struct fl_backend {
+    /* Optional. They bracket every use of the functions below. */
+    fl_status (*enter)(fl_call *);
+    fl_status (*leave)(fl_call *, fl_status);
+
+    fl_status (*norm_forward)(const fl_call *, const fl_norm_forward_problem *);
+    fl_status (*norm_backward)(const fl_call *, const fl_norm_backward_problem *);
+    fl_status (*rope)(const fl_call *, const fl_rope_problem *);
+    fl_status (*activation)(const fl_call *, const fl_activation_problem *);
+    fl_status (*attention_forward)(const fl_call *, const fl_attention_problem *);
+    fl_status (*attention_backward)(const fl_call *, const fl_attention_problem *);
+    fl_status (*loss)(const fl_call *, const fl_loss_problem *);
+    fl_status (*loss_total)(const fl_call *, const fl_loss_total_problem *);
+    fl_status (*rescale)(const fl_call *, const fl_scale_problem *);
+    fl_status (*column_sum)(const fl_call *, const fl_scale_problem *);
+    fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
+    size_t matmul_scratch_bytes;
+};
+
+const fl_backend *fl_cpu_backend(void);
+const fl_backend *fl_cuda_backend(void); /* NULL in a build without CUDA */
+
+/* Writes the message into the context and returns `status`. */
+fl_status fl_fail(fl_context *context, fl_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Cuts `count` pieces, each aligned to 256 bytes, from the caller's workspace. An operation calls this once,
+ * before it writes anything, so that FL_NEEDS_WORKSPACE leaves no trace. */
+fl_status fl_reserve(const fl_call *call, int count, const size_t *bytes, void **pieces);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,64 @@
+/* Argument checks shared by the operations. Each names the argument, its value and what was needed. */
+#ifndef FUSEDLM_CHECK_H
+#define FUSEDLM_CHECK_H
+
+#include "ops/backend.h"
+
+/* What an argument must be: a set of dtypes, and flags. */
+typedef unsigned fl_rule;
+#define FL_DTYPE(dtype) (1u << (dtype))
+enum {
+    FL_FLOATS = FL_DTYPE(FL_FLOAT32) | FL_DTYPE(FL_BFLOAT16) | FL_DTYPE(FL_FLOAT16),
+    FL_INTEGERS = FL_DTYPE(FL_INT32) | FL_DTYPE(FL_INT64),
+    FL_OPTIONAL = 1 << 16,
+    FL_OUTPUT = 1 << 17,
+    FL_CONTIGUOUS = 1 << 18,
+};
+
+typedef struct {
+    int ndim;
+    const int64_t *sizes; /* FL_ANY accepts every size */
+} fl_shape;
+
+#define FL_ANY (-1)
+#define FL_SHAPE(...) ((fl_shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}})
+
+static inline fl_shape fl_shape_of(const fl_tensor *t) { return (fl_shape){t->ndim, t->shape}; }
+static inline int64_t fl_last_size(const fl_tensor *t) { return t->ndim ? t->shape[t->ndim - 1] : 1; }
+static inline void *fl_data(const fl_tensor *t) { return t ? t->data : NULL; }
+static inline fl_indices fl_indices_of(const fl_tensor *t) {
+    return (fl_indices){fl_data(t), t && t->dtype == FL_INT64};
+}
+/* The product of all sizes but the last. */
+int64_t fl_row_count(const fl_tensor *t);
+
+#define FL_REQUIRE(call, condition, ...)                                                                     \
+    do {                                                                                                     \
+        if (!(condition)) return fl_fail((call)->context, FL_ERROR_VALUE, __VA_ARGS__);                      \
+    } while (0)
+
+/* Starts a call on the device of its leading argument, a float tensor of at least `min_ndim` dimensions. */
+fl_status fl_begin(fl_call *call, fl_context *context, const char *name, const fl_tensor *t, int min_ndim);
+
+fl_status fl_check(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape);
+
+/* fl_check, then a view. Leading dimensions must merge into one row stride. */
+fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape,
+                        fl_rows *view);
+/* fl_check, then a view. Every head must start on a multiple of `alignment` bytes. */
+fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape,
+                         int alignment, fl_heads *view);
+
+fl_status fl_fail_layout(const fl_call *call, const char *name, const fl_tensor *t, const char *need);
+
+fl_status fl_enter(fl_call *call);
+fl_status fl_leave(fl_call *call, fl_status status);
+
+/* Evaluates `work` with the call's device current, and returns its status from the enclosing function. */
+#define FL_RETURN_ON_DEVICE(call, work)                                                                      \
+    do {                                                                                                     \
+        FL_TRY(fl_enter(call));                                                                              \
+        return fl_leave(call, work);                                                                         \
+    } while (0)
+
+#endif

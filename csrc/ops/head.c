@@ -1,0 +1,244 @@
+/* The head and its loss, sequenced once for every back end over blocks of the [rows, vocab] logits.
+ * A block is built by a product, turned in place into its gradient by the loss kernel, and multiplied out.
+ * fusedlm.h describes the three ways that blocks are cut. */
+#include <inttypes.h>
+
+#include "ops/loss.h"
+
+typedef struct {
+    fl_call call;
+    fl_loss_problem loss; /* of all rows and columns */
+    fl_rows hidden, weight;
+    int64_t width, chunk_bytes;
+    bool allow_tf32;
+    void *matmul_scratch;
+} head;
+
+typedef struct {
+    int64_t row, rows, col, cols;
+    fl_rows values;
+} block;
+
+typedef struct {
+    fl_rows dhidden, dweight, dbias;
+} gradients;
+
+/* ---- One block ---- */
+
+/* cuBLAS leaves its fast kernels when a size is not a multiple of 16 bytes, so products take a block with an odd
+ * vocabulary as a small remainder and then an aligned part. Returns how many parts there are. */
+static int aligned_parts(const head *h, block whole, block parts[2]) {
+    const int64_t aligned = whole.cols / 8 * 8;
+    parts[0] = parts[1] = whole;
+    if (h->call.device.type == FL_CPU || aligned == 0 || aligned == whole.cols) return 1;
+    parts[0].col += aligned;
+    parts[0].cols -= aligned;
+    parts[0].values = fl_rows_from(whole.values, 0, aligned);
+    parts[1].cols = aligned;
+    return 2;
+}
+
+static fl_status multiply(const head *h, fl_matmul_problem product) {
+    product.allow_tf32 = h->allow_tf32;
+    product.scratch = h->matmul_scratch;
+    return h->call.backend->matmul(&h->call, &product);
+}
+
+/* Builds the block's logits, runs the loss kernel on them, and leaves their gradient in place if asked. */
+static fl_status evaluate(const head *h, block b, bool want_gradient) {
+    block parts[2];
+    for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++)
+        FL_TRY(multiply(h, (fl_matmul_problem){b.rows, parts[i].cols, h->width,
+                                               .a = fl_rows_from(h->hidden, b.row, 0),
+                                               .b = fl_rows_from(h->weight, parts[i].col, 0), .b_transposed = true,
+                                               .c = parts[i].values}));
+
+    fl_loss_problem p = h->loss;
+    p.rows = b.rows, p.first_col = b.col, p.cols = b.cols;
+    p.logits = b.values;
+    p.bias = fl_rows_from(p.bias, 0, b.col);
+    p.target.data = (const char *)p.target.data + b.row * (p.target.wide ? 8 : 4);
+    p.stats += 2 * b.row;
+    if (p.loss) p.loss += b.row;
+    if (p.upstream) p.upstream += b.row * p.upstream_stride;
+    if (want_gradient) p.dlogits = b.values;
+    return h->call.backend->loss(&h->call, &p);
+}
+
+/* Multiplies out a block of logit gradients. The first block to reach an output overwrites it. */
+static fl_status propagate(const head *h, block b, gradients to, const float *factor) {
+    block parts[2];
+    for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++) {
+        const block part = parts[i];
+        if (to.dhidden.data)
+            FL_TRY(multiply(h, (fl_matmul_problem){b.rows, h->width, part.cols, .a = part.values,
+                                                   .b = fl_rows_from(h->weight, part.col, 0),
+                                                   .c = fl_rows_from(to.dhidden, b.row, 0),
+                                                   .accumulate = b.col > 0 || i > 0, .alpha = factor}));
+        if (to.dweight.data)
+            FL_TRY(multiply(h, (fl_matmul_problem){part.cols, h->width, b.rows, .a = part.values,
+                                                   .a_transposed = true, .b = fl_rows_from(h->hidden, b.row, 0),
+                                                   .c = fl_rows_from(to.dweight, part.col, 0),
+                                                   .accumulate = b.row > 0, .alpha = factor}));
+    }
+    if (!to.dbias.data) return FL_OK;
+    const fl_scale_problem sum = {b.rows, b.cols, b.values, fl_rows_from(to.dbias, 0, b.col), factor, b.row > 0};
+    return h->call.backend->column_sum(&h->call, &sum);
+}
+
+/* ---- The passes ---- */
+
+/* Gradients made in the forward pass know neither the token count nor the loss scale. In float16 they are stored
+ * magnified, so that small probabilities keep their bits; the z-loss term needs headroom. */
+static float saved_magnification(const head *h) {
+    if (h->hidden.dtype != FL_FLOAT16) return 1;
+    return h->loss.options.z_loss > 0 ? 256 : 32768;
+}
+
+/* The size of the fewest equal pieces of `total` that are at most `most`: a multiple of `multiple` if one fits. */
+static int64_t piece_size(int64_t total, int64_t most, int64_t multiple) {
+    if (most >= total) return total;
+    if (most < multiple) return fl_max(most, 1);
+    return fl_round_up(fl_ceil_div(total, fl_ceil_div(total, most / multiple * multiple)), multiple);
+}
+
+static fl_status forward(head *h, fl_rows dlogits, gradients sums, float *loss) {
+    const int64_t rows = h->loss.rows, vocab = h->loss.vocab, stride = fl_round_up(vocab, FL_LOGITS_ALIGNMENT);
+    const int64_t row_bytes = stride * fl_float_bytes(h->hidden.dtype);
+    const int64_t chunk = dlogits.data ? rows : piece_size(rows, h->chunk_bytes / row_bytes, 128);
+    const bool reduced = h->loss.options.reduction != FL_REDUCE_NONE;
+    const bool summing = sums.dhidden.data || sums.dweight.data || sums.dbias.data;
+
+    const size_t bytes[] = {dlogits.data ? 0 : chunk * row_bytes, reduced ? rows * sizeof(float) : 0,
+                            h->call.backend->matmul_scratch_bytes};
+    void *pieces[3];
+    FL_TRY(fl_reserve(&h->call, 3, bytes, pieces));
+    const fl_rows values = dlogits.data ? dlogits : (fl_rows){pieces[0], stride, h->hidden.dtype};
+    h->loss.loss = reduced ? pieces[1] : loss;
+    h->loss.grad_scale = saved_magnification(h);
+    h->matmul_scratch = pieces[2];
+
+    for (int64_t row = 0; row < rows; row += chunk) {
+        const block b = {row, fl_min(chunk, rows - row), 0, vocab, values};
+        FL_TRY(evaluate(h, b, dlogits.data || summing));
+        FL_TRY(propagate(h, b, sums, NULL));
+    }
+    return reduced ? fl_reduce_loss(&h->call, &h->loss, loss) : FL_OK;
+}
+
+static fl_status rescale(const head *h, int64_t rows, int64_t cols, fl_rows in, fl_rows out, const float *factor) {
+    if (!out.data) return FL_OK;
+    return h->call.backend->rescale(&h->call, &(fl_scale_problem){rows, cols, in, out, factor, false});
+}
+
+static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogits, gradients sums, gradients to) {
+    void *pieces[2];
+    const size_t bytes[] = {sizeof(float), dlogits.data ? h->call.backend->matmul_scratch_bytes : 0};
+    FL_TRY(fl_reserve(&h->call, 2, bytes, pieces));
+    float *factor = pieces[0];
+    h->matmul_scratch = pieces[1];
+
+    const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
+    FL_TRY(fl_spread_dloss(&h->call, &h->loss, dloss, h->loss.options.logit_scale / saved_magnification(h), factor));
+    if (dlogits.data) return propagate(h, (block){0, rows, 0, vocab, dlogits}, to, factor);
+    FL_TRY(rescale(h, rows, h->width, sums.dhidden, to.dhidden, factor));
+    FL_TRY(rescale(h, vocab, h->width, sums.dweight, to.dweight, factor));
+    return rescale(h, 1, vocab, sums.dbias, to.dbias, factor);
+}
+
+/* Each slice of dweight is written once, so only dhidden, the small gradient, needs a float32 sum. */
+static fl_status backward_by_slices(head *h, const float *dloss, gradients to) {
+    const int64_t rows = h->loss.rows, vocab = h->loss.vocab, col_bytes = rows * fl_float_bytes(h->hidden.dtype);
+    const int64_t slice = fl_round_up(piece_size(vocab, h->chunk_bytes / col_bytes, FL_LOGITS_ALIGNMENT), 8);
+    const bool widen = to.dhidden.data && to.dhidden.dtype != FL_FLOAT32;
+
+    const size_t bytes[] = {slice * col_bytes, widen ? rows * h->width * sizeof(float) : 0, sizeof(float),
+                            h->call.backend->matmul_scratch_bytes};
+    void *pieces[4];
+    FL_TRY(fl_reserve(&h->call, 4, bytes, pieces));
+    gradients sums = to;
+    if (widen) sums.dhidden = (fl_rows){pieces[1], h->width, FL_FLOAT32};
+    FL_TRY(fl_set_upstream(&h->call, &h->loss, dloss, pieces[2]));
+    h->matmul_scratch = pieces[3];
+
+    for (int64_t col = 0; col < vocab; col += slice) {
+        const block b = {0, rows, col, fl_min(slice, vocab - col), {pieces[0], slice, h->hidden.dtype}};
+        FL_TRY(evaluate(h, b, true));
+        FL_TRY(propagate(h, b, sums, NULL));
+    }
+    return widen ? rescale(h, rows, h->width, sums.dhidden, to.dhidden, NULL) : FL_OK;
+}
+
+/* A sum over no rows is zero. */
+static fl_status backward_of_nothing(const head *h, gradients to) {
+    const fl_scale_problem dweight = {.cols = h->loss.vocab * h->width, .out = to.dweight};
+    const fl_scale_problem dbias = {.cols = h->loss.vocab, .out = to.dbias};
+    if (to.dweight.data) FL_TRY(h->call.backend->column_sum(&h->call, &dweight));
+    return to.dbias.data ? h->call.backend->column_sum(&h->call, &dbias) : FL_OK;
+}
+
+/* ---- Arguments ---- */
+
+static fl_status check_inputs(head *h, fl_context *context, const fl_head_inputs *in, const fl_tensor *loss,
+                              const fl_tensor *stats, bool is_forward) {
+    *h = (head){.chunk_bytes = in->chunk_bytes, .allow_tf32 = in->allow_tf32};
+    fl_call *call = &h->call;
+    FL_TRY(fl_begin(call, context, "hidden", in->hidden, 1));
+    const fl_rule like_hidden = FL_DTYPE(in->hidden->dtype);
+    h->width = fl_last_size(in->hidden);
+
+    FL_REQUIRE(call, h->width > 0, "hidden has width 0, but must have at least 1");
+    FL_REQUIRE(call, in->chunk_bytes > 0, "chunk_bytes is %" PRId64 ", but must be positive", in->chunk_bytes);
+    FL_REQUIRE(call, call->device.type != FL_CPU || context->matmul, "the head needs a matmul callback on the CPU");
+    FL_TRY(fl_check_rows(call, "hidden", in->hidden, like_hidden, fl_shape_of(in->hidden), &h->hidden));
+    FL_TRY(fl_check_rows(call, "weight", in->weight, like_hidden, FL_SHAPE(FL_ANY, h->width), &h->weight));
+    const int64_t vocab = in->weight->shape[0];
+    FL_TRY(fl_check_loss(call, in->hidden, vocab, in->target, &in->options, loss, stats, is_forward, &h->loss));
+    return fl_check_rows(call, "bias", in->bias, like_hidden | FL_OPTIONAL, FL_SHAPE(vocab), &h->loss.bias);
+}
+
+static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_head_saved *saved, fl_rule flags,
+                             fl_rows *dlogits, gradients *sums) {
+    const fl_call *call = &h->call;
+    flags |= FL_OPTIONAL | FL_CONTIGUOUS;
+    const fl_rule sum = FL_DTYPE(FL_FLOAT32) | flags;
+    FL_TRY(fl_check_rows(call, "dlogits", saved->dlogits, FL_DTYPE(h->hidden.dtype) | flags,
+                         FL_SHAPE(h->loss.rows, fl_round_up(h->loss.vocab, FL_LOGITS_ALIGNMENT)), dlogits));
+    FL_TRY(fl_check_rows(call, "dhidden_sum", saved->dhidden_sum, sum, fl_shape_of(in->hidden), &sums->dhidden));
+    FL_TRY(fl_check_rows(call, "dweight_sum", saved->dweight_sum, sum, fl_shape_of(in->weight), &sums->dweight));
+    FL_TRY(fl_check_rows(call, "dbias_sum", saved->dbias_sum, sum, FL_SHAPE(h->loss.vocab), &sums->dbias));
+    const bool any = saved->dlogits || saved->dhidden_sum || saved->dweight_sum || saved->dbias_sum;
+    FL_REQUIRE(call, !any || in->options.reduction != FL_REDUCE_NONE,
+               "gradients can be saved only for a reduced loss, but reduction is 0 (none)");
+    return FL_OK;
+}
+
+fl_status fl_head_forward(fl_context *context, const fl_head_forward_args *a) {
+    head h;
+    fl_rows dlogits;
+    gradients sums;
+    FL_TRY(check_inputs(&h, context, &a->in, a->loss, a->stats, true));
+    FL_TRY(check_saved(&h, &a->in, &a->saved, FL_OUTPUT, &dlogits, &sums));
+    FL_RETURN_ON_DEVICE(&h.call, forward(&h, dlogits, sums, a->loss->data));
+}
+
+fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *a) {
+    head h;
+    fl_rows dlogits;
+    gradients sums, to;
+    FL_TRY(check_inputs(&h, context, &a->in, a->dloss, a->stats, false));
+    FL_TRY(check_saved(&h, &a->in, &a->saved, 0, &dlogits, &sums));
+
+    const fl_rule out = FL_DTYPE(h.hidden.dtype) | FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS;
+    FL_TRY(fl_check_rows(&h.call, "dhidden", a->dhidden, out, fl_shape_of(a->in.hidden), &to.dhidden));
+    FL_TRY(fl_check_rows(&h.call, "dweight", a->dweight, out, fl_shape_of(a->in.weight), &to.dweight));
+    FL_TRY(fl_check_rows(&h.call, "dbias", a->dbias, out, FL_SHAPE(h.loss.vocab), &to.dbias));
+
+    if (h.loss.rows == 0) FL_RETURN_ON_DEVICE(&h.call, backward_of_nothing(&h, to));
+    if (!a->dhidden && !a->dweight && !a->dbias) return FL_OK;
+    const bool all_summed =
+        (!a->dhidden || sums.dhidden.data) && (!a->dweight || sums.dweight.data) && (!a->dbias || sums.dbias.data);
+    if (dlogits.data || all_summed)
+        FL_RETURN_ON_DEVICE(&h.call, backward_from_saved(&h, a->dloss->data, dlogits, sums, to));
+    FL_RETURN_ON_DEVICE(&h.call, backward_by_slices(&h, a->dloss->data, to));
+}

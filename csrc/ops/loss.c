@@ -1,0 +1,71 @@
+#include "ops/loss.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static fl_status check_options(const fl_call *call, const fl_loss_options *o) {
+    FL_REQUIRE(call, o->reduction >= FL_REDUCE_NONE && o->reduction <= FL_REDUCE_MEAN,
+               "reduction is %" PRId64 ", but must be 0 (none), 1 (sum) or 2 (mean)", o->reduction);
+    FL_REQUIRE(call, o->label_smoothing >= 0 && o->label_smoothing <= 1,
+               "label_smoothing is %g, but must be between 0 and 1", o->label_smoothing);
+    FL_REQUIRE(call, isfinite(o->z_loss) && o->z_loss >= 0, "z_loss is %g, but must be finite and not negative",
+               o->z_loss);
+    FL_REQUIRE(call, isfinite(o->softcap) && o->softcap >= 0, "softcap is %g, but must be positive and finite",
+               o->softcap);
+    FL_REQUIRE(call, isfinite(o->logit_scale) && o->logit_scale > 0,
+               "logit_scale is %g, but must be positive and finite", o->logit_scale);
+    return FL_OK;
+}
+
+fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_tensor *target,
+                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats, bool forward,
+                        fl_loss_problem *p) {
+    *p = (fl_loss_problem){
+        .rows = fl_row_count(input),
+        .cols = vocab,
+        .vocab = vocab,
+        .target = fl_indices_of(target),
+        .options = *options,
+        .stats = fl_data(stats),
+        .grad_scale = options->logit_scale,
+    };
+    const fl_shape per_row = {input->ndim - 1, input->shape}, scalar = {0, NULL};
+    const fl_rule floats = FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS | (forward ? FL_OUTPUT : 0);
+
+    FL_REQUIRE(call, vocab > 0 && vocab <= 1 << 30, "the vocabulary has %" PRId64 " entries, but must have 1 to 2^30",
+               vocab);
+    FL_REQUIRE(call, p->rows <= INT32_MAX, "there are %" PRId64 " rows, but there must be fewer than 2^31", p->rows);
+    FL_TRY(check_options(call, options));
+    FL_TRY(fl_check(call, "target", target, FL_INTEGERS | FL_CONTIGUOUS, per_row));
+    FL_TRY(fl_check(call, forward ? "loss" : "dloss", loss, floats,
+                    options->reduction == FL_REDUCE_NONE ? per_row : scalar));
+    FL_TRY(fl_check(call, "stats", stats, floats, FL_SHAPE(p->rows, 2)));
+
+    for (int64_t row = 0; call->device.type == FL_CPU && row < p->rows; row++) {
+        const int64_t label = fl_index_at(p->target, row);
+        if (label != options->ignore_index && (label < 0 || label >= vocab))
+            return fl_fail(call->context, FL_ERROR_INDEX,
+                           "target %" PRId64 " (row %" PRId64 ") is outside the vocabulary of %" PRId64
+                           " and is not ignore_index (%" PRId64 ")",
+                           label, row, vocab, options->ignore_index);
+    }
+    return FL_OK;
+}
+
+fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total) {
+    const fl_loss_total_problem sum = {p->loss, p->rows, p->rows, p->target, p->options, 1, NAN, total};
+    return call->backend->loss_total(call, &sum);
+}
+
+fl_status fl_spread_dloss(const fl_call *call, const fl_loss_problem *p, const float *dloss, float scale,
+                          float *factor) {
+    const fl_loss_total_problem share = {dloss, 1, p->rows, p->target, p->options, scale, 0, factor};
+    return call->backend->loss_total(call, &share);
+}
+
+fl_status fl_set_upstream(const fl_call *call, fl_loss_problem *p, const float *dloss, float *factor) {
+    const bool per_row = p->options.reduction == FL_REDUCE_NONE;
+    p->upstream = per_row ? dloss : factor;
+    p->upstream_stride = per_row;
+    return per_row ? FL_OK : fl_spread_dloss(call, p, dloss, 1, factor);
+}

@@ -1,0 +1,23 @@
+/* What cross-entropy and the head share: checking labels and options, and reducing over rows. */
+#ifndef FUSEDLM_LOSS_H
+#define FUSEDLM_LOSS_H
+
+#include "ops/check.h"
+
+/* Checks what describes the loss over the rows of `input`, and starts the problem for all of them. `loss` is
+ * the output if `forward`, else its gradient. */
+fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_tensor *target,
+                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats, bool forward,
+                        fl_loss_problem *p);
+
+/* Reduces p->loss to the scalar *total. */
+fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total);
+
+/* For a reduced loss: *factor = scale times the gradient that reaches each row's loss from *dloss. */
+fl_status fl_spread_dloss(const fl_call *call, const fl_loss_problem *p, const float *dloss, float scale,
+                          float *factor);
+
+/* Points p->upstream at each row's gradient. `factor` is one float of workspace. */
+fl_status fl_set_upstream(const fl_call *call, fl_loss_problem *p, const float *dloss, float *factor);
+
+#endif

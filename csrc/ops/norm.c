@@ -1,0 +1,59 @@
+#include <math.h>
+
+#include "ops/check.h"
+
+fl_status fl_norm_forward(fl_context *context, const fl_norm_forward_args *a) {
+    fl_call call;
+    FL_TRY(fl_begin(&call, context, "x", a->x, 1));
+    fl_norm_forward_problem p = {
+        .rows = fl_row_count(a->x),
+        .width = fl_last_size(a->x),
+        .stats = fl_data(a->stats),
+        .eps = a->eps,
+        .weight_offset = a->weight_offset,
+        .centered = a->centered,
+        .cast_before_weight = a->cast_before_weight,
+    };
+    const fl_shape shape = fl_shape_of(a->x), row = FL_SHAPE(p.width);
+    const fl_rule like_x = FL_DTYPE(a->x->dtype);
+
+    FL_TRY(fl_check_rows(&call, "x", a->x, like_x, shape, &p.x));
+    FL_TRY(fl_check_rows(&call, "residual", a->residual, like_x | FL_OPTIONAL, shape, &p.residual));
+    FL_TRY(fl_check_rows(&call, "weight", a->weight, FL_FLOATS | FL_OPTIONAL, row, &p.weight));
+    FL_TRY(fl_check_rows(&call, "bias", a->bias, FL_FLOATS | FL_OPTIONAL, row, &p.bias));
+    FL_TRY(fl_check_rows(&call, "y", a->y, FL_FLOATS | FL_OUTPUT, shape, &p.y));
+    if (a->residual) FL_TRY(fl_check_rows(&call, "sum", a->sum, like_x | FL_OUTPUT, shape, &p.sum));
+    FL_TRY(fl_check(&call, "stats", a->stats, FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS,
+                    FL_SHAPE(p.rows, 2)));
+    FL_REQUIRE(&call, isfinite(a->eps) && a->eps >= 0, "eps is %g, but must be finite and not negative", a->eps);
+
+    if (p.rows == 0 || p.width == 0) return FL_OK;
+    FL_RETURN_ON_DEVICE(&call, call.backend->norm_forward(&call, &p));
+}
+
+fl_status fl_norm_backward(fl_context *context, const fl_norm_backward_args *a) {
+    fl_call call;
+    FL_TRY(fl_begin(&call, context, "x", a->x, 1));
+    fl_norm_backward_problem p = {
+        .rows = fl_row_count(a->x),
+        .width = fl_last_size(a->x),
+        .stats = fl_data(a->stats),
+        .weight_offset = a->weight_offset,
+        .centered = a->centered,
+    };
+    const fl_shape shape = fl_shape_of(a->x), row = FL_SHAPE(p.width);
+    const fl_rule like_x = FL_DTYPE(a->x->dtype);
+
+    FL_TRY(fl_check_rows(&call, "x", a->x, like_x, shape, &p.x));
+    FL_TRY(fl_check_rows(&call, "dy", a->dy, FL_FLOATS, shape, &p.dy));
+    FL_TRY(fl_check_rows(&call, "dsum", a->dsum, like_x | FL_OPTIONAL, shape, &p.dsum));
+    FL_TRY(fl_check_rows(&call, "weight", a->weight, FL_FLOATS | FL_OPTIONAL, row, &p.weight));
+    FL_TRY(fl_check(&call, "stats", a->stats, FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS, FL_SHAPE(p.rows, 2)));
+    FL_TRY(fl_check_rows(&call, "dx", a->dx, like_x | FL_OUTPUT, shape, &p.dx));
+    FL_TRY(fl_check_rows(&call, "dweight", a->dweight, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, row, &p.dweight));
+    FL_TRY(fl_check_rows(&call, "dbias", a->dbias, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, row, &p.dbias));
+
+    /* With no rows there are still weight gradients to zero. */
+    if (p.width == 0) return FL_OK;
+    FL_RETURN_ON_DEVICE(&call, call.backend->norm_backward(&call, &p));
+}

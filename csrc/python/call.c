@@ -1,0 +1,188 @@
+/* One Python entry point for every operation:
+ *
+ *     name(*parameters, workspace=None, threads=1, stream=None, matmul=None) -> int
+ *
+ * It returns 0 once the operation has run, or the bytes of workspace to call it again with. */
+#include "python/intake.h"
+#include "python/operations.h"
+
+#define MAX_OPERATIONS 32
+#define BUFFER_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from Python 3.11 */
+
+static PyObject *layout_error;
+static long long call_counts[MAX_OPERATIONS];
+
+typedef struct {
+    const operation *op;
+    fl_context context;
+    _Alignas(max_align_t) char args[MAX_ARGS_BYTES];
+    intake_tensor tensors[MAX_PARAMETERS + 1];
+    int positions[MAX_PARAMETERS + 1]; /* of each tensor among the parameters; -1 for the workspace */
+    int tensor_count;
+    PyObject *matmul;
+    PyThreadState *thread; /* while the GIL is released */
+} invocation;
+
+/* ---- The matmul callback: matmul(a, b, c, alpha, accumulate), each operand a tuple
+ * (memory, dtype name, shape, strides) that is valid until it returns. ---- */
+
+static PyObject *describe_matrix(const fl_tensor *t) {
+    const int64_t extent = (t->shape[0] - 1) * t->stride[0] + (t->shape[1] - 1) * t->stride[1] + 1;
+    PyObject *memory = PyMemoryView_FromMemory(t->data, extent * fl_dtype_bytes(t->dtype), BUFFER_WRITABLE);
+    return Py_BuildValue("Ns(LL)(LL)", memory, fl_dtype_name(t->dtype), (long long)t->shape[0],
+                         (long long)t->shape[1], (long long)t->stride[0], (long long)t->stride[1]);
+}
+
+static bool call_matmul(void *user, const fl_tensor *a, const fl_tensor *b, const fl_tensor *c, float alpha,
+                        bool accumulate) {
+    invocation *call = user;
+    PyEval_RestoreThread(call->thread);
+    PyObject *result = PyObject_CallFunction(call->matmul, "NNNfO", describe_matrix(a), describe_matrix(b),
+                                             describe_matrix(c), alpha, accumulate ? Py_True : Py_False);
+    const bool succeeded = result != NULL;
+    Py_XDECREF(result);
+    call->thread = PyEval_SaveThread();
+    return succeeded;
+}
+
+/* ---- Arguments ---- */
+
+static bool take_tensor(invocation *call, PyObject *object, const char *name, int position, const fl_tensor **view) {
+    *view = NULL;
+    if (object == Py_None) return true;
+    intake_tensor *tensor = &call->tensors[call->tensor_count];
+    call->positions[call->tensor_count++] = position;
+    *view = &tensor->view;
+    return intake_take(object, name, tensor);
+}
+
+static bool take_parameter(invocation *call, int position, PyObject *object) {
+    const parameter *p = &call->op->parameters[position];
+    void *field = call->args + p->offset;
+    const char *needed = "";
+    switch (p->kind) {
+    case PARAMETER_TENSOR: return take_tensor(call, object, p->name, position, field);
+    case PARAMETER_FLOAT: *(float *)field = (float)PyFloat_AsDouble(object), needed = "a number"; break;
+    case PARAMETER_INT: *(int64_t *)field = PyLong_AsLongLong(object), needed = "a 64-bit integer"; break;
+    case PARAMETER_BOOL: *(bool *)field = PyObject_IsTrue(object) > 0, needed = "a bool"; break;
+    }
+    if (!PyErr_Occurred()) return true;
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "%s is %R, but must be %s", p->name, object, needed);
+    return false;
+}
+
+static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
+    fl_context *context = &call->context;
+    if (PyUnicode_CompareWithASCIIString(name, "workspace") == 0)
+        return take_tensor(call, value, "workspace", -1, &context->workspace);
+    if (PyUnicode_CompareWithASCIIString(name, "threads") == 0) {
+        const long threads = PyLong_AsLong(value);
+        context->threads = threads < 1 ? 1 : threads > 1024 ? 1024 : (int)threads;
+    } else if (PyUnicode_CompareWithASCIIString(name, "stream") == 0) {
+        if (value != Py_None) context->stream = PyLong_AsVoidPtr(value);
+    } else if (PyUnicode_CompareWithASCIIString(name, "matmul") == 0) {
+        call->matmul = value;
+        context->matmul = value == Py_None ? NULL : call_matmul;
+    } else {
+        PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", call->op->name, name);
+    }
+    return !PyErr_Occurred();
+}
+
+static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    int expected = 0;
+    while (call->op->parameters[expected].name) expected++;
+    if (count != expected) {
+        PyErr_Format(PyExc_TypeError, "%s() takes %d positional arguments, but %zd were given", call->op->name,
+                     expected, count);
+        return false;
+    }
+    for (int i = 0; i < expected; i++)
+        if (!take_parameter(call, i, args[i])) return false;
+    for (int i = 0; i < call->tensor_count; i++) {
+        if (!call->tensors[i].api) continue;
+        if (!intake_current_stream(&call->tensors[i], &call->context.stream)) return false;
+        break;
+    }
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++)
+        if (!take_keyword(call, PyTuple_GetItem(keywords, i), args[count + i])) return false;
+    return true;
+}
+
+/* ---- Results ---- */
+
+static void raise_layout_error(const invocation *call) {
+    int position = -1;
+    for (int i = 0; i < call->tensor_count; i++)
+        if (&call->tensors[i].view == call->context.culprit) position = call->positions[i];
+    PyObject *error = PyObject_CallFunction(layout_error, "s", call->context.error);
+    PyObject *value = error ? PyLong_FromLong(position) : NULL;
+    if (value && PyObject_SetAttrString(error, "position", value) == 0) PyErr_SetObject(layout_error, error);
+    Py_XDECREF(value);
+    Py_XDECREF(error);
+}
+
+static PyObject *result_of(const invocation *call, fl_status status) {
+    if (PyErr_Occurred()) return NULL; /* from the matmul callback */
+    switch (status) {
+    case FL_OK: call_counts[call->op - operations]++; return PyLong_FromLong(0);
+    case FL_NEEDS_WORKSPACE: return PyLong_FromSize_t(call->context.workspace_bytes);
+    case FL_ERROR_LAYOUT: raise_layout_error(call); break;
+    case FL_ERROR_VALUE: PyErr_SetString(PyExc_ValueError, call->context.error); break;
+    case FL_ERROR_TYPE: PyErr_SetString(PyExc_TypeError, call->context.error); break;
+    case FL_ERROR_INDEX: PyErr_SetString(PyExc_IndexError, call->context.error); break;
+    case FL_ERROR_BACKEND: PyErr_SetString(PyExc_RuntimeError, call->context.error); break;
+    }
+    return NULL;
+}
+
+static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    invocation call;
+    call.op = &operations[PyLong_AsLong(index)];
+    call.context = (fl_context){.threads = 1, .matmul_user = &call};
+    call.tensor_count = 0;
+
+    PyObject *result = NULL;
+    if (take_arguments(&call, args, count, keywords)) {
+        /* CUDA calls release the GIL too: a launch blocks when the queue is full. */
+        call.thread = PyEval_SaveThread();
+        const fl_status status = call.op->run(&call.context, call.args);
+        PyEval_RestoreThread(call.thread);
+        result = result_of(&call, status);
+    }
+    for (int i = 0; i < call.tensor_count; i++) intake_release(&call.tensors[i]);
+    return result;
+}
+
+static PyObject *get_call_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *counts = PyDict_New();
+    for (int i = 0; counts && i < operation_count; i++) {
+        PyObject *count = PyLong_FromLongLong(call_counts[i]);
+        if (!count || PyDict_SetItemString(counts, operations[i].name, count) < 0) Py_CLEAR(counts);
+        Py_XDECREF(count);
+    }
+    return counts;
+}
+
+bool add_operations(PyObject *module) {
+    static PyMethodDef definitions[MAX_OPERATIONS];
+    static PyMethodDef helpers[] = {
+        {"call_counts", get_call_counts, METH_NOARGS, "How many times each operation has run."}, {0}};
+
+    layout_error = PyErr_NewExceptionWithDoc(
+        "fusedlm._C.LayoutError", "The argument at `position` has strides or an alignment that the kernel cannot take.",
+        PyExc_ValueError, NULL);
+    bool ok = operation_count <= MAX_OPERATIONS && PyModule_AddObjectRef(module, "LayoutError", layout_error) == 0 &&
+              PyModule_AddFunctions(module, helpers) == 0;
+    for (int i = 0; ok && i < operation_count; i++) {
+        definitions[i] = (PyMethodDef){operations[i].name, (PyCFunction)(void (*)(void))invoke,
+                                       METH_FASTCALL | METH_KEYWORDS, "See fusedlm.h for the parameters."};
+        PyObject *index = PyLong_FromLong(i);
+        PyObject *function = index ? PyCFunction_NewEx(&definitions[i], index, NULL) : NULL;
+        ok = PyModule_AddObjectRef(module, operations[i].name, function) == 0;
+        Py_XDECREF(function);
+        Py_XDECREF(index);
+    }
+    return ok;
+}

@@ -1,0 +1,70 @@
+/* fusedlm._C: the operations, and what this build and machine offer. */
+#include "python/intake.h"
+#include "python/operations.h"
+
+static PyObject *cpu_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *names = PyList_New(0);
+    for (int i = 0; names && fl_cpu_isa_available(i); i++) {
+        PyObject *name = PyUnicode_FromString(fl_cpu_isa_available(i));
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyObject *cpu_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyUnicode_FromString(fl_cpu_isa());
+}
+
+static PyObject *set_cpu_isa(PyObject *module, PyObject *arg) {
+    const char *name;
+    if (!PyArg_Parse(arg, "s", &name)) return NULL;
+    if (fl_set_cpu_isa(name)) Py_RETURN_NONE;
+    PyObject *available = cpu_isas(module, NULL);
+    if (available) PyErr_Format(PyExc_ValueError, "the instruction set is %R, but this CPU runs %R", arg, available);
+    Py_XDECREF(available);
+    return NULL;
+}
+
+static PyObject *cuda_obstacle(PyObject *Py_UNUSED(module), PyObject *arg) {
+    int index;
+    if (!PyArg_Parse(arg, "i", &index)) return NULL;
+    fl_context context = {0};
+    if (fl_cuda_probe(&context, index) == FL_OK) Py_RETURN_NONE;
+    return PyUnicode_FromString(context.error);
+}
+
+static PyObject *set_cuda_shared_memory_cap(PyObject *Py_UNUSED(module), PyObject *arg) {
+    int bytes;
+    if (!PyArg_Parse(arg, "i", &bytes)) return NULL;
+    fl_set_cuda_shared_memory_cap(bytes);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"cpu_isas", cpu_isas, METH_NOARGS, "The instruction sets that this CPU runs, best first."},
+    {"cpu_isa", cpu_isa, METH_NOARGS, "The instruction set in use."},
+    {"set_cpu_isa", set_cpu_isa, METH_O, "Use one of cpu_isas() from now on."},
+    {"cuda_obstacle", cuda_obstacle, METH_O, "Why the kernels cannot run on this GPU, or None if they can."},
+    {"set_cuda_shared_memory_cap", set_cuda_shared_memory_cap, METH_O,
+     "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
+    {0},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "fusedlm._C",
+    .m_doc = "The kernels of fusedlm, on tensors taken through DLPack or NumPy's C API.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__C(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && intake_init() && add_operations(module) &&
+        PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", fl_cuda_architectures()) == 0 &&
+        PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0)
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

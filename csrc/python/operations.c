@@ -1,0 +1,83 @@
+/* The Python signature of each operation: the fields of its argument struct, inputs first. */
+#include "python/operations.h"
+
+#define KIND_OF(value)                                                                                       \
+    _Generic((value), const fl_tensor *: PARAMETER_TENSOR, float: PARAMETER_FLOAT, int64_t: PARAMETER_INT, bool: PARAMETER_BOOL)
+#define NAMED(name, field) {#name, KIND_OF(((ARGS *)0)->field), offsetof(ARGS, field)}
+#define FIELD(name) NAMED(name, name)
+#define NESTED(group, name) NAMED(name, group.name)
+
+#define ATTENTION_INPUTS                                                                                     \
+    NESTED(in, q), NESTED(in, k), NESTED(in, v), NESTED(in, key_mask), NESTED(in, key_range),                \
+        NESTED(in, cu_seqlens), NESTED(in, cu_seqlens_k), NESTED(in, causal), NESTED(in, window),            \
+        NESTED(in, scale), NESTED(in, softcap)
+#define LOSS_OPTIONS(group)                                                                                  \
+    NESTED(group, ignore_index), NESTED(group, reduction), NESTED(group, label_smoothing),                   \
+        NESTED(group, z_loss), NESTED(group, softcap), NESTED(group, logit_scale)
+#define HEAD_INPUTS                                                                                          \
+    NESTED(in, hidden), NESTED(in, weight), NESTED(in, bias), NESTED(in, target), LOSS_OPTIONS(in.options),  \
+        NESTED(in, chunk_bytes), NESTED(in, allow_tf32)
+#define HEAD_SAVED                                                                                           \
+    NESTED(saved, dlogits), NESTED(saved, dhidden_sum), NESTED(saved, dweight_sum), NESTED(saved, dbias_sum)
+
+#define ADAPTER(name)                                                                                        \
+    _Static_assert(sizeof(fl_##name##_args) <= MAX_ARGS_BYTES, "raise MAX_ARGS_BYTES");                      \
+    static fl_status name(fl_context *context, const void *args) { return fl_##name(context, args); }
+
+ADAPTER(norm_forward)
+ADAPTER(norm_backward)
+ADAPTER(rope)
+ADAPTER(activation_forward)
+ADAPTER(activation_backward)
+ADAPTER(attention_forward)
+ADAPTER(attention_backward)
+ADAPTER(cross_entropy_forward)
+ADAPTER(cross_entropy_backward)
+ADAPTER(head_forward)
+ADAPTER(head_backward)
+
+#define OPERATION(name, ...) {#name, name, {__VA_ARGS__}}
+
+const operation operations[] = {
+#define ARGS fl_norm_forward_args
+    OPERATION(norm_forward, FIELD(x), FIELD(residual), FIELD(weight), FIELD(bias), FIELD(eps), FIELD(weight_offset),
+              FIELD(centered), FIELD(cast_before_weight), FIELD(y), FIELD(sum), FIELD(stats)),
+#undef ARGS
+#define ARGS fl_norm_backward_args
+    OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(weight), FIELD(stats), FIELD(weight_offset),
+              FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias)),
+#undef ARGS
+#define ARGS fl_rope_args
+    OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint), FIELD(q_out),
+              FIELD(k_out)),
+#undef ARGS
+#define ARGS fl_activation_forward_args
+    OPERATION(activation_forward, FIELD(gate), FIELD(up), FIELD(function), FIELD(y)),
+#undef ARGS
+#define ARGS fl_activation_backward_args
+    OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate), FIELD(dup)),
+#undef ARGS
+#define ARGS fl_attention_forward_args
+    OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse)),
+#undef ARGS
+#define ARGS fl_attention_backward_args
+    OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(dq), FIELD(dk),
+              FIELD(dv)),
+#undef ARGS
+#define ARGS fl_cross_entropy_forward_args
+    OPERATION(cross_entropy_forward, FIELD(logits), FIELD(target), LOSS_OPTIONS(options), FIELD(loss), FIELD(stats)),
+#undef ARGS
+#define ARGS fl_cross_entropy_backward_args
+    OPERATION(cross_entropy_backward, FIELD(dloss), FIELD(stats), FIELD(logits), FIELD(target), LOSS_OPTIONS(options),
+              FIELD(dlogits)),
+#undef ARGS
+#define ARGS fl_head_forward_args
+    OPERATION(head_forward, HEAD_INPUTS, FIELD(loss), FIELD(stats), HEAD_SAVED),
+#undef ARGS
+#define ARGS fl_head_backward_args
+    OPERATION(head_backward, FIELD(dloss), FIELD(stats), HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
+              FIELD(dbias)),
+#undef ARGS
+};
+
+const int operation_count = sizeof operations / sizeof *operations;

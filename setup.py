@@ -1,0 +1,169 @@
+"""Builds fusedlm._C, one stable-ABI extension, in parallel and incrementally. docs/install.md lists the settings."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path("csrc")
+OLDEST_ARCHITECTURE = 80
+# Code for sm_80 also runs on sm_86 and sm_89.
+USUAL_ARCHITECTURES = (80, 90, 100, 120)
+X86_INSTRUCTION_SETS = {
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
+}
+WERROR = os.environ.get("FUSEDLM_WERROR") == "1"
+CC = shlex.split(os.environ.get("CC", "cc"))
+INCLUDES = [f"-I{CSRC}", f"-I{CSRC / 'include'}"]
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", *(["-Werror"] if WERROR else [])]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A source file and the command that compiles it, less the file names."""
+
+    source: Path
+    command: list[str]
+    variant: str = ""
+
+    def build(self, directory: Path) -> Path:
+        target = directory / self.source.parent / f"{self.source.stem}{self.variant}.o"
+        dependencies, stamp = target.with_suffix(".d"), target.with_suffix(".command")
+        command = [*self.command, "-MD", "-MF", str(dependencies), "-c", str(self.source), "-o", str(target)]
+        if stamp.exists() and stamp.read_text() == shlex.join(command) and is_fresh(target, dependencies):
+            return target
+        print(f"compiling {self.source} {self.variant.lstrip('.')}", flush=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        stamp.unlink(missing_ok=True)
+        run(command)
+        stamp.write_text(shlex.join(command))
+        return target
+
+
+def is_fresh(target: Path, dependencies: Path) -> bool:
+    try:
+        inputs = shlex.split(dependencies.read_text().replace("\\\n", " ").partition(":")[2])
+        return max(os.path.getmtime(path) for path in inputs) <= target.stat().st_mtime
+    except (OSError, ValueError):
+        return False
+
+
+def run(command: list[str]) -> None:
+    if subprocess.run(command, check=False).returncode:
+        raise SystemExit(f"fusedlm: this command failed:\n{shlex.join(command)}")
+
+
+def output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    candidates = [f"{home}/bin/nvcc" if home else "nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, map(shutil.which, candidates)), None)
+
+
+def cuda_architectures(nvcc: str | None) -> list[int]:
+    """The compute capabilities to build for: those asked for, else this machine's, else the usual ones."""
+    requested = os.environ.get("FUSEDLM_CUDA_ARCHS", "").strip().lower()
+    if requested == "none" or not (nvcc or requested):
+        return []
+    if not nvcc:
+        raise SystemExit(f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but there is no nvcc; set CUDA_HOME")
+    known = {int(n) for n in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
+    known = {n for n in known if n >= OLDEST_ARCHITECTURE}
+    if requested:
+        names = re.split(r"[\s,;]+", requested.replace("sm_", "").replace(".", ""))
+        if not all(name.isdigit() and int(name) in known for name in names):
+            raise SystemExit(f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but must be 'none' or among {sorted(known)}")
+        return sorted(set(map(int, names)))
+    listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    present = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
+    return sorted(present if present and present <= known else known.intersection(USUAL_ARCHITECTURES))
+
+
+def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
+    targets = [(n, f"sm_{n}") for n in architectures] + [(architectures[0], f"compute_{architectures[0]}")]
+    # Without these C++ features the objects need no libstdc++.
+    host_flags = [*HOST_FLAGS, "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]
+    command = [
+        nvcc,
+        "-std=c++17",
+        "-O3",
+        "-Xfatbin=-compress-all",
+        *INCLUDES,
+        *(f"-gencode=arch=compute_{n},code={code}" for n, code in targets),
+        f'-DFL_CUDA_ARCHITECTURES="{" ".join(code for _, code in targets)}"',
+        f"-Xcompiler={','.join(host_flags)}",
+        *(["-Werror=all-warnings"] if WERROR else []),
+        *shlex.split(os.environ.get("NVCCFLAGS", "")),
+    ]
+    return [Unit(source, command) for source in sorted(CSRC.glob("cuda/*.cu"))]
+
+
+def cuda_libraries(nvcc: str) -> list[str]:
+    root = Path(nvcc).resolve().parent.parent
+    directories = [root / "lib64", root / "lib", *root.glob("targets/*/lib")]
+    return [*(f"-L{path}" for path in directories if path.is_dir()), "-lcudart_static", "-lrt"]
+
+
+def c_units(with_cuda: bool) -> list[Unit]:
+    command = [*CC, "-std=c11", "-O3", *INCLUDES, *HOST_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+    python = ["-DPy_LIMITED_API=0x030A0000", f"-isystem{sysconfig.get_path('include')}", f"-isystem{numpy.get_include()}"]
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if x86 else {})}
+    plain = [*CSRC.glob("ops/*.c"), *CSRC.glob("cpu/*.c")]
+    return [
+        *(Unit(source, command) for source in sorted(plain) if not (with_cuda and source.name == "no_cuda.c")),
+        *(Unit(source, [*command, *python]) for source in sorted(CSRC.glob("python/*.c"))),
+        *(
+            Unit(source, [*command, "-ffp-contract=fast", "-fno-math-errno", f"-DFL_ISA={isa}", *flags], f".{isa}")
+            for source in sorted(CSRC.glob("cpu/kernels/*.c"))
+            for isa, flags in instruction_sets.items()
+        ),
+    ]
+
+
+class BuildExtension(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        nvcc = find_nvcc()
+        architectures = cuda_architectures(nvcc)
+        units, libraries = c_units(bool(architectures)), ["-lm", "-ldl", "-lpthread"]
+        if nvcc and architectures:
+            units, libraries = cuda_units(nvcc, architectures) + units, cuda_libraries(nvcc) + libraries
+        print(f"fusedlm: CUDA architectures: {architectures or 'none (CPU kernels only)'}", flush=True)
+
+        # Not build_temp, which editable installs throw away.
+        directory = Path(os.environ.get("FUSEDLM_BUILD_DIR", "build/objects"))
+        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 16))) as pool:
+            objects = list(pool.map(lambda unit: str(unit.build(directory)), units))
+
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Torch's own CUDA runtime and the static one must not see each other's symbols.
+        linker = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,--exclude-libs,ALL"]
+        run([*CC, "-shared", *objects, *linker, *libraries, *shlex.split(os.environ.get("LDFLAGS", "")), "-o", str(target)])
+
+
+setup(
+    ext_modules=[Extension("fusedlm._C", sources=[], py_limited_api=True)],
+    cmdclass={"build_ext": BuildExtension},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
