@@ -1,0 +1,40 @@
+"""The raw extension. csrc/python/operations.c lists each operation's parameters, and fusedlm.h their meaning."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+CUDA_ARCHITECTURES: str
+LOGITS_ALIGNMENT: int
+
+class LayoutError(ValueError):
+    position: int
+
+class _Operation(Protocol):
+    def __call__(
+        self,
+        *parameters: Any,
+        workspace: Any = None,
+        threads: int = 1,
+        stream: int | None = None,
+        matmul: Callable[..., object] | None = None,
+    ) -> int:
+        """Returns 0 once the operation has run, or the bytes of workspace to call it again with."""
+
+norm_forward: _Operation
+norm_backward: _Operation
+rope: _Operation
+activation_forward: _Operation
+activation_backward: _Operation
+attention_forward: _Operation
+attention_backward: _Operation
+cross_entropy_forward: _Operation
+cross_entropy_backward: _Operation
+head_forward: _Operation
+head_backward: _Operation
+
+def call_counts() -> dict[str, int]: ...
+def cpu_isa() -> str: ...
+def cpu_isas() -> list[str]: ...
+def set_cpu_isa(name: str, /) -> None: ...
+def cuda_obstacle(index: int, /) -> str | None: ...
+def set_cuda_shared_memory_cap(limit_bytes: int, /) -> None: ...

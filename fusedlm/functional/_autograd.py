@@ -1,0 +1,99 @@
+"""Makes an Operation differentiable twice over: as an autograd.Function, and as a pair of torch.library operators.
+
+The operators are what tracers can record, but they cost several times the Function's host time, so eager code
+avoids them. Their arguments are `(*tensors, *options, needs)`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusedlm.functional._library import Library
+from fusedlm.functional._operation import Arrays, Needs, Operation, Pass, tensor_names
+
+_OPERATORS = torch.library.Library("fusedlm", "DEF")
+_SCHEMA_TYPES = {"Array": "Tensor", "DType": "ScalarType"}
+
+
+def needs_dispatcher(tensors: Arrays) -> bool:
+    """Whether a direct call would go unseen by a tracer, or miss a negation that torch has put off."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    for tensor in tensors:  # noqa: SIM110 (any() over a generator takes twice as long, on every call)
+        if tensor is not None and tensor.is_neg():
+            return True
+    return False
+
+
+def register(operation: Operation, library: Library, shapes_only: Library) -> Callable[..., Arrays]:
+    """Defines the operators fusedlm::NAME and fusedlm::NAME_backward, and returns the Function's `apply`."""
+    name, results = operation.name, operation.results
+    forward_operator = _define(name, operation.forward, operation.options, library, shapes_only)
+    backward_operator = _define(f"{name}_backward", operation.backward, operation.options, library, shapes_only)
+    tensor_count = len(tensor_names(operation.forward))
+
+    def save(ctx: Any, options: Any, needs: Needs, tensors: Arrays, outputs: Arrays) -> None:
+        ctx.options, ctx.needs = options, needs
+        ctx.save_for_backward(*operation.keep(tensors, outputs))
+
+    def forward(ctx: Any, *arguments: Any) -> Arrays:
+        tensors, (options, needs) = arguments[:-2], arguments[-2:]
+        outputs = operation.forward(library, options, needs, *tensors)
+        save(ctx, options, needs, tensors, outputs)
+        return outputs[:results]
+
+    def setup_context(ctx: Any, inputs: Arrays, output: Arrays) -> None:
+        ctx.mark_non_differentiable(*(tensor for tensor in output[results:] if tensor is not None))
+        save(ctx, operation.options(*inputs[tensor_count:-1]), inputs[-1], inputs[:tensor_count], output)
+
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> Arrays:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"fusedlm's {name} has no second derivative, so create_graph must be False")
+        incoming = incoming[:results]
+        tensors = (*incoming, *ctx.saved_tensors)
+        if needs_dispatcher(incoming) or type(incoming[0]) is not torch.Tensor:
+            outputs = backward_operator(*tensors, *ctx.options, ctx.needs)
+        else:
+            outputs = operation.backward(library, ctx.options, ctx.needs, *tensors)
+        gradients = [None] * len(ctx.needs_input_grad)
+        for position, source in enumerate(operation.gradients):
+            if ctx.needs[position]:
+                gradients[position] = outputs[source]
+        return tuple(gradients)
+
+    torch.library.register_autograd(forward_operator, backward, setup_context=setup_context, lib=_OPERATORS)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"Fused{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    return function.apply
+
+
+def _define(name: str, function: Pass, options: type[Any], library: Library, shapes_only: Library) -> Any:
+    tensor_count = len(tensor_names(function))
+
+    def implementation(on: Library) -> Pass:
+        return lambda *args: function(on, options(*args[tensor_count:-1]), args[-1], *args[:tensor_count])
+
+    _OPERATORS.define(name + _schema(function, options), tags=(torch.Tag.pt2_compliant_tag,))
+    _OPERATORS.impl(name, implementation(library), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fusedlm::{name}", implementation(shapes_only), lib=_OPERATORS)
+    return getattr(torch.ops.fusedlm, name).default
+
+
+def _schema(function: Pass, options: type[Any]) -> str:
+    """Such as "(Tensor x, Tensor? weight, float eps, bool[] needs) -> (Tensor, Tensor?)"."""
+
+    def schema_type(annotation: str | typing.ForwardRef) -> str:
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+        base = text.removesuffix(" | None")
+        return _SCHEMA_TYPES.get(base, base) + ("" if base == text else "?")
+
+    annotations = inspect.get_annotations(function)
+    parameters = {name: annotations[name] for name in tensor_names(function)} | inspect.get_annotations(options)
+    arguments = ", ".join(f"{schema_type(annotation)} {name}" for name, annotation in parameters.items())
+    outputs = annotations["return"].removeprefix("tuple[").removesuffix("]").split(", ")
+    return f"({arguments}, bool[] needs) -> ({', '.join(map(schema_type, outputs))})"

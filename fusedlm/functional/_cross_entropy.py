@@ -1,0 +1,99 @@
+"""Cross-entropy of given logits, and what it shares with the fused head."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from fusedlm import _C
+from fusedlm.functional._library import Library, library_of
+from fusedlm.functional._operation import Array, Arrays, ArrayT, Needs, Operation, code_of, reject_zero
+
+NONE, SUM, MEAN = range(3)
+_REDUCTIONS = {"none": NONE, "sum": SUM, "mean": MEAN}
+
+
+class LossOptions(NamedTuple):
+    ignore_index: int
+    reduction: int
+    label_smoothing: float
+    z_loss: float
+    softcap: float  # 0 for none
+    logit_scale: float
+
+
+def loss_options(
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    logit_scale: float,
+    num_items_in_batch: object,
+) -> LossOptions:
+    """With `num_items_in_batch` these ask for the sum, which the caller divides."""
+    code = code_of("reduction", reduction, _REDUCTIONS)
+    reject_zero("softcap", softcap)
+    if num_items_in_batch is not None:
+        if code == NONE:
+            raise ValueError("reduction is 'none', but must be 'mean' or 'sum' when num_items_in_batch is given")
+        code = SUM
+    return LossOptions(ignore_index, code, label_smoothing, z_loss, softcap or 0.0, logit_scale)
+
+
+def empty_loss_and_stats(library: Library, rows: Array, reduction: int) -> tuple[Array, Array]:
+    leading = rows.shape[:-1]
+    loss = library.empty(rows, leading if reduction == NONE else (), library.float32)
+    return loss, library.empty(rows, (math.prod(leading), 2), library.float32)
+
+
+def _forward(library: Library, options: LossOptions, needs: Needs, logits: Array, target: Array) -> tuple[Array, Array]:
+    loss, stats = empty_loss_and_stats(library, logits, options.reduction)
+    library.launch(_C.cross_entropy_forward, logits, target, *options, loss, stats)
+    return loss, stats
+
+
+def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
+    return outputs[1], *tensors
+
+
+def _backward(
+    library: Library, options: LossOptions, needs: Needs, dloss: Array, stats: Array, logits: Array, target: Array
+) -> tuple[Array]:
+    dlogits = library.empty_like(logits)
+    library.launch(_C.cross_entropy_backward, dloss, stats, logits, target, *options, dlogits)
+    return (dlogits,)
+
+
+_CROSS_ENTROPY = Operation(
+    "cross_entropy", LossOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0,)
+)
+
+
+def cross_entropy(
+    logits: ArrayT,
+    target: ArrayT,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    num_items_in_batch: float | ArrayT | None = None,
+) -> ArrayT:
+    """The float32 cross-entropy of logits [..., vocab] against integer labels [...].
+
+    Args:
+        ignore_index: rows with this label have no loss and no gradient, and do not count in the mean.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: the share of the target's probability that is spread over the whole vocabulary.
+        z_loss: adds `z_loss * logsumexp(logits)²` to each row's loss.
+        softcap: logits become `softcap * tanh(logits / softcap)`, after `logit_scale`.
+        logit_scale: multiplies the logits.
+        num_items_in_batch: the result is the summed loss over this count, as gradient accumulation needs.
+    """
+    library = library_of("logits", logits)
+    options = loss_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale, num_items_in_batch)
+    loss = library.run(_CROSS_ENTROPY, options, logits, target)[0]
+    return loss if num_items_in_batch is None else library.divide(loss, num_items_in_batch)

@@ -1,0 +1,155 @@
+"""The language-model head fused with its loss, and the choice of how to spend memory on it."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+from fusedlm import _C
+from fusedlm.functional._cross_entropy import NONE, empty_loss_and_stats, loss_options
+from fusedlm.functional._library import Library, library_of
+from fusedlm.functional._operation import Array, Arrays, ArrayT, Needs, Operation
+
+_SMALLEST_DEFAULT_BUDGET = 2 << 30
+# Products over this many rows run at full speed, and hide a pass over the float32 sum of the weight's gradient.
+_AMPLE_ROWS = 4096
+# With fewer rows in a chunk, each chunk's pass over the weight and its sum costs more than a fourth product would.
+_FEWEST_ROWS = 512
+
+
+class HeadOptions(NamedTuple):
+    """LossOptions, then the budget."""
+
+    ignore_index: int
+    reduction: int
+    label_smoothing: float
+    z_loss: float
+    softcap: float
+    logit_scale: float
+    memory_budget: int | None
+
+
+class Plan(enum.Enum):
+    """What the forward pass leaves for the backward pass. fusedlm.h says what each costs."""
+
+    KEEP = "the gradient of all the logits"
+    ACCUMULATE = "the inputs' gradients, summed in float32 over chunks of rows"
+    RECOMPUTE = "nothing"
+
+
+def _padded(vocab: int) -> int:
+    return (vocab + _C.LOGITS_ALIGNMENT - 1) // _C.LOGITS_ALIGNMENT * _C.LOGITS_ALIGNMENT
+
+
+def choose_plan(options: HeadOptions, needs: Needs, hidden: Array, weight: Array) -> tuple[Plan, int]:
+    """The fastest plan within the budget, and the bytes that it leaves for a chunk of logits."""
+    rows, (vocab, width) = math.prod(hidden.shape[:-1]), weight.shape
+    row_bytes = _padded(vocab) * hidden.dtype.itemsize
+    ample_bytes = _AMPLE_ROWS * row_bytes
+    dhidden_bytes, dweight_bytes = 4 * rows * width, 4 * vocab * width
+    budget = options.memory_budget or max(_SMALLEST_DEFAULT_BUDGET, dweight_bytes + dhidden_bytes + ample_bytes)
+    beside_dhidden = budget - dhidden_bytes if needs[0] else budget
+
+    if options.reduction != NONE and True in needs:
+        # A frozen head has no large sum, so chunks cost it no time and save memory.
+        if not needs[1] and beside_dhidden >= _FEWEST_ROWS * row_bytes:
+            return Plan.ACCUMULATE, min(beside_dhidden, ample_bytes)
+        if rows * row_bytes <= budget:
+            return Plan.KEEP, budget
+        if beside_dhidden - dweight_bytes >= _FEWEST_ROWS * row_bytes:
+            return Plan.ACCUMULATE, beside_dhidden - dweight_bytes
+    return Plan.RECOMPUTE, min(max(beside_dhidden, budget // 4), ample_bytes)
+
+
+def _scalars(library: Library, options: HeadOptions, chunk_bytes: int, hidden: Array) -> tuple[Any, ...]:
+    return *options[:-1], max(chunk_bytes, 1), library.allows_tf32(hidden)
+
+
+def _forward(
+    library: Library,
+    options: HeadOptions,
+    needs: Needs,
+    hidden: Array,
+    weight: Array,
+    bias: Array | None,
+    target: Array,
+) -> tuple[Array, Array, Array | None, Array | None, Array | None, Array | None]:
+    plan, chunk_bytes = choose_plan(options, needs, hidden, weight)
+    loss, stats = empty_loss_and_stats(library, hidden, options.reduction)
+    dlogits = None
+    if plan is Plan.KEEP:
+        dlogits = library.empty(hidden, (stats.shape[0], _padded(weight.shape[0])), hidden.dtype)
+    dhidden_sum, dweight_sum, dbias_sum = (
+        library.empty_like(tensor, library.float32) if needed and plan is Plan.ACCUMULATE else None
+        for tensor, needed in zip((hidden, weight, bias), needs, strict=False)
+    )
+    outputs = loss, stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
+    scalars = _scalars(library, options, chunk_bytes, hidden)
+    library.launch(_C.head_forward, hidden, weight, bias, target, *scalars, *outputs)
+    return outputs
+
+
+def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
+    return *outputs[1:], *tensors
+
+
+def _backward(
+    library: Library,
+    options: HeadOptions,
+    needs: Needs,
+    dloss: Array,
+    stats: Array,
+    dlogits: Array | None,
+    dhidden_sum: Array | None,
+    dweight_sum: Array | None,
+    dbias_sum: Array | None,
+    hidden: Array,
+    weight: Array,
+    bias: Array | None,
+    target: Array,
+) -> tuple[Array | None, Array | None, Array | None]:
+    _, chunk_bytes = choose_plan(options, needs, hidden, weight)
+    dhidden, dweight, dbias = (
+        library.empty_like(tensor) if needed else None
+        for tensor, needed in zip((hidden, weight, bias), needs, strict=False)
+    )
+    saved = stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
+    scalars = _scalars(library, options, chunk_bytes, hidden)
+    library.launch(_C.head_backward, dloss, *saved, hidden, weight, bias, target, *scalars, dhidden, dweight, dbias)
+    return dhidden, dweight, dbias
+
+
+_HEAD = Operation("head", HeadOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0, 1, 2))
+
+
+def linear_cross_entropy(
+    hidden: ArrayT,
+    weight: ArrayT,
+    target: ArrayT,
+    bias: ArrayT | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    num_items_in_batch: float | ArrayT | None = None,
+    memory_budget: int | None = None,
+) -> ArrayT:
+    """`cross_entropy(hidden @ weight.T + bias, target)`, in bounded memory.
+
+    `hidden` is [..., width], `weight` [vocab, width] and `target` [...]. The options are `cross_entropy`'s, and
+    `memory_budget`: the bytes to spend on logits and on float32 sums of gradients. Its default is 2 GiB, or what
+    those sums and 4096 rows of logits take if that is more. A smaller budget costs time, not accuracy.
+    """
+    library = library_of("hidden", hidden)
+    library.require("weight", weight)
+    if weight.ndim != 2:
+        raise ValueError(f"weight has shape {list(weight.shape)}, but must have shape [vocab, width]")
+    if memory_budget is not None and not (isinstance(memory_budget, int) and memory_budget > 0):
+        raise ValueError(f"memory_budget is {memory_budget!r}, but must be a positive int (bytes) or None")
+    options = loss_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale, num_items_in_batch)
+    loss = library.run(_HEAD, HeadOptions(*options, memory_budget), *library.autocast(hidden, weight, bias), target)[0]
+    return loss if num_items_in_batch is None else library.divide(loss, num_items_in_batch)

@@ -1,0 +1,131 @@
+"""Each operation in plain PyTorch, for what the kernels cannot take. A function has its Operation's name."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedlm.functional._activation import GELU_TANH, SILU, ActivationOptions
+from fusedlm.functional._attention import AttentionOptions
+from fusedlm.functional._cross_entropy import MEAN, NONE, LossOptions
+from fusedlm.functional._head import HeadOptions
+from fusedlm.functional._norm import NormOptions
+from fusedlm.functional._rope import RopeOptions
+
+
+def norm(
+    options: NormOptions, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    y, dtype = total.float(), total.dtype
+    if options.centered:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + options.eps)
+    if options.cast_before_weight:
+        y = y.to(dtype)
+        dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+    if weight is not None:
+        y = y * (weight.float() + options.offset)
+    if bias is not None:
+        y = y + bias
+    return y.to(dtype if options.out_dtype is None else options.out_dtype), total
+
+
+def rope(options: RopeOptions, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    rotary = cos.shape[-1]
+
+    def rotate(x: Tensor) -> Tensor:
+        head = x[..., :rotary]
+        if options.interleaved:
+            partners = torch.stack((-head[..., 1::2], head[..., ::2]), -1).flatten(-2)
+        else:
+            partners = torch.cat((-head[..., rotary // 2 :], head[..., : rotary // 2]), -1)
+        rotated = head * cos.unsqueeze(-2) + partners * sin.unsqueeze(-2)
+        return torch.cat((rotated.to(x.dtype), x[..., rotary:]), -1)
+
+    return rotate(q), rotate(k)
+
+
+def activation(options: ActivationOptions, gate: Tensor, up: Tensor | None) -> tuple[Tensor]:
+    if options.function == SILU:
+        y = F.silu(gate)
+    else:
+        y = F.gelu(gate, approximate="tanh" if options.function == GELU_TANH else "none")
+    return (y if up is None else y * up,)
+
+
+def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> tuple[Tensor]:
+    (q_len, heads, dim), k_len = q.shape[1:], k.shape[1]
+    scale = dim**-0.5 if options.scale is None else options.scale
+    q = q.transpose(1, 2)
+    k, v = (x.transpose(1, 2).repeat_interleave(heads // x.shape[2], 1) for x in (k, v))
+
+    unmasked = options.window is None and all(mask is None for mask in masks)
+    if unmasked and options.softcap is None and (q_len == k_len or not options.causal):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=options.causal, scale=scale)
+        return (out.transpose(1, 2).contiguous(),)
+
+    visible = _visible(options, q_len, k_len, q.device, *masks).unsqueeze(1)
+    # A query that sees no key is shown all of them, which keeps NaN out of the gradients, and is zeroed afterwards.
+    blind = ~visible.any(-1, keepdim=True)
+    visible = visible | blind
+    if options.softcap is None:
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+    else:
+        scores = options.softcap * torch.tanh((q @ k.mT).float() * (scale / options.softcap))
+        out = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    return (out.masked_fill(blind, 0).transpose(1, 2).contiguous(),)
+
+
+def _visible(
+    options: AttentionOptions,
+    q_len: int,
+    k_len: int,
+    device: torch.device,
+    key_mask: Tensor | None,
+    key_range: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+) -> Tensor:
+    """Bool [1 or batch, q_len, k_len]: csrc/ops/mask.h as a matrix."""
+    queries, keys = torch.arange(q_len, device=device).unsqueeze(1), torch.arange(k_len, device=device)
+    visible = torch.ones(1, q_len, k_len, dtype=torch.bool, device=device)
+    own_key = queries + (k_len - q_len)
+    if cu_seqlens is not None:
+        # Queries past the last boundary form one more sequence, which has no keys.
+        q_bounds = F.pad(cu_seqlens, (0, 1), value=q_len)
+        k_bounds = F.pad(cu_seqlens if cu_seqlens_k is None else cu_seqlens_k, (0, 1), value=0)
+        following = torch.searchsorted(q_bounds, queries, right=True)
+        own_key = queries + k_bounds[following] - q_bounds[following]
+        visible = visible & (keys >= k_bounds[following - 1]) & (keys < k_bounds[following])
+    if key_mask is not None:
+        visible = visible & key_mask.unsqueeze(1)
+    if key_range is not None:
+        visible = visible & (keys >= key_range[..., :1]) & (keys < key_range[..., 1:])
+    if options.causal:
+        visible = visible & (keys <= own_key)
+    if options.window is not None:
+        visible = visible & (keys > own_key - options.window) & (keys < own_key + options.window)
+    return visible
+
+
+def cross_entropy(options: LossOptions | HeadOptions, logits: Tensor, target: Tensor) -> tuple[Tensor]:
+    z, labels = logits.float().reshape(-1, logits.shape[-1]), target.long().flatten()
+    if options.logit_scale != 1:
+        z = z * options.logit_scale
+    if options.softcap:
+        z = options.softcap * torch.tanh(z / options.softcap)
+    live = labels != options.ignore_index
+    losses = F.cross_entropy(
+        z, labels, ignore_index=options.ignore_index, reduction="none", label_smoothing=options.label_smoothing
+    )
+    if options.z_loss:
+        losses = losses + torch.where(live, options.z_loss * z.logsumexp(-1).square(), 0)
+    if options.reduction == NONE:
+        return (losses.reshape(target.shape),)
+    return (losses.sum() / live.sum() if options.reduction == MEAN else losses.sum(),)
+
+
+def head(options: HeadOptions, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> tuple[Tensor]:
+    return cross_entropy(options, F.linear(hidden, weight, bias), target)

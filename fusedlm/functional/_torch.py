@@ -1,0 +1,149 @@
+"""Torch as a Library, and the choice of a route for each call.
+
+From the cheapest: straight to C; through an autograd.Function when a gradient is wanted; through the registered
+operator when something is recording the call; and to stock PyTorch, with a warning, when the kernels cannot serve.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from fusedlm import _C
+from fusedlm._warnings import run_while_tracing, warn_once
+from fusedlm.functional import _autograd, _stock
+from fusedlm.functional._library import Library, Matrix
+from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Operation
+
+__all__ = ["TORCH", "Tensor", "obstacle"]
+
+# The last two stand in for plain tensors while a graph is traced.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_cuda_obstacles: dict[int, str] = {}
+
+
+@run_while_tracing
+def _cuda_obstacle(index: int) -> str:
+    if index not in _cuda_obstacles:
+        _cuda_obstacles[index] = _C.cuda_obstacle(index) or ""
+    return _cuda_obstacles[index]
+
+
+def obstacle(*tensors: Tensor | None) -> str | None:
+    """Why the kernels cannot take these tensors just now, or None if they can."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES:
+            return f"{type(tensor).__name__} is a tensor subclass, whose meaning the kernels cannot know"
+        if tensor.is_cuda:
+            if reason := _cuda_obstacle(tensor.get_device()):
+                return reason
+        elif not tensor.is_cpu:
+            return f"there are no kernels for the {tensor.device.type} device"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "the kernels have no rules for torch.func transforms or forward-mode derivatives"
+    if torch._C._get_tracing_state():
+        return "torch.jit.trace cannot record the kernels"
+    return None
+
+
+class Torch(Library):
+    array_type = Tensor
+    float32 = torch.float32
+    uint8 = torch.uint8
+
+    def run(self, operation: Operation, options: Any, *tensors: Array | None) -> Arrays:
+        self.check_types(operation, tensors)
+        if torch.is_grad_enabled():
+            needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
+        else:
+            needs = [False] * len(tensors)
+
+        reason = obstacle(*tensors)
+        if not reason and operation.obstacle:
+            reason = operation.obstacle(self, options, needs, *tensors)
+        if reason:
+            warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
+            return getattr(_stock, operation.name)(options, *tensors)
+
+        if _autograd.needs_dispatcher(tensors):
+            return getattr(torch.ops.fusedlm, operation.name)(*tensors, *options, needs)
+        if True in needs:
+            return _FUNCTIONS[operation.name](*tensors, options, needs)
+        return operation.forward(self, options, needs, *tensors)
+
+    def empty(self, beside: Array, shape: Sequence[int], dtype: DType) -> Array:
+        return beside.new_empty(shape, dtype=dtype)
+
+    def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
+        return torch.empty_like(model, dtype=dtype, memory_format=torch.contiguous_format)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.to(dtype)
+
+    def view(self, matrix: Matrix) -> Array:
+        memory, name, shape, strides = matrix
+        return torch.frombuffer(memory, dtype=getattr(torch, name)).as_strided(shape, strides)
+
+    threads = staticmethod(torch.get_num_threads)
+
+    def is_cuda(self, array: Array) -> bool:
+        return array.is_cuda
+
+    def allows_tf32(self, array: Array) -> bool:
+        return array.is_cuda and array.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def is_deterministic(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled()
+
+    def autocast_dtype(self, array: Array) -> DType | None:
+        if not torch._C._is_any_autocast_enabled():
+            return None
+        device = array.device.type
+        enabled = device != "meta" and torch.is_autocast_enabled(device)
+        return torch.get_autocast_dtype(device) if enabled else None
+
+    def autocast(self, *arrays: Array | None, widest: bool = False) -> Arrays:
+        dtype = self.autocast_dtype(arrays[0])
+        if dtype is None:
+            return arrays
+        dtypes = [array.dtype if isinstance(array, Tensor) else None for array in arrays]
+        if widest:
+            if all(other in (None, dtypes[0]) for other in dtypes):
+                return arrays
+            dtype = torch.float32
+        # What autocast would leave alone goes on unchanged, for the checks to name.
+        return tuple(self.cast(a, dtype) if d in _AUTOCAST_DTYPES else a for a, d in zip(arrays, dtypes, strict=True))
+
+    def divide(self, loss: Array, count: Any) -> Array:
+        # A scalar on the CPU divides anywhere, and copying it to a GPU would synchronise.
+        if isinstance(count, Tensor) and not (count.is_cpu and count.ndim == 0):
+            count = count.to(loss.device)
+        return super().divide(loss, count)
+
+    def matmul(self, a: Matrix, b: Matrix, c: Matrix, alpha: float, accumulate: bool) -> None:
+        # Torch's CPU products cannot widen their output, and in float16 a sum could overflow before alpha shrinks it.
+        if a[1] == c[1] != "float16":
+            self.view(c).addmm_(self.view(a), self.view(b), beta=int(accumulate), alpha=alpha)
+        else:
+            with torch.autocast("cpu", enabled=False):
+                super().matmul(a, b, c, alpha, accumulate)
+
+
+class _ShapesOnly(Torch):
+    """For fake tensors: a pass allocates its outputs and stops there."""
+
+    def launch(self, kernel: Callable[..., int], *arguments: Any) -> None:
+        pass
+
+
+TORCH = Torch()
+_FUNCTIONS = {operation.name: _autograd.register(operation, TORCH, _ShapesOnly()) for operation in OPERATIONS}
