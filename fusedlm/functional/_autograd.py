@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,11 +31,21 @@ def needs_dispatcher(tensors: Arrays) -> bool:
     return False
 
 
+def dispatch(name: str, options: Any, needs: Needs, tensors: Arrays) -> Arrays:
+    """Runs a pass through its operator."""
+    return _as_tuple(getattr(torch.ops.fusedlm, name).default(*tensors, *options, needs))
+
+
+def _as_tuple(outputs: Arrays | torch.Tensor) -> Arrays:
+    """An operator with one output returns it bare."""
+    return (outputs,) if isinstance(outputs, torch.Tensor) else outputs
+
+
 def register(operation: Operation, library: Library, shapes_only: Library) -> Callable[..., Arrays]:
     """Defines the operators fusedlm::NAME and fusedlm::NAME_backward, and returns the Function's `apply`."""
     name, results = operation.name, operation.results
-    forward_operator = _define(name, operation.forward, operation.options, library, shapes_only)
-    backward_operator = _define(f"{name}_backward", operation.backward, operation.options, library, shapes_only)
+    _define(name, operation.forward, operation.options, library, shapes_only)
+    _define(f"{name}_backward", operation.backward, operation.options, library, shapes_only)
     tensor_count = len(tensor_names(operation.forward))
 
     def save(ctx: Any, options: Any, needs: Needs, tensors: Arrays, outputs: Arrays) -> None:
@@ -47,9 +58,10 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
         save(ctx, options, needs, tensors, outputs)
         return outputs[:results]
 
-    def setup_context(ctx: Any, inputs: Arrays, output: Arrays) -> None:
-        ctx.mark_non_differentiable(*(tensor for tensor in output[results:] if tensor is not None))
-        save(ctx, operation.options(*inputs[tensor_count:-1]), inputs[-1], inputs[:tensor_count], output)
+    def setup_context(ctx: Any, inputs: Arrays, output: Arrays | torch.Tensor) -> None:
+        outputs = _as_tuple(output)
+        ctx.mark_non_differentiable(*(tensor for tensor in outputs[results:] if tensor is not None))
+        save(ctx, operation.options(*inputs[tensor_count:-1]), inputs[-1], inputs[:tensor_count], outputs)
 
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> Arrays:
         if torch.is_grad_enabled():
@@ -57,7 +69,7 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
         incoming = incoming[:results]
         tensors = (*incoming, *ctx.saved_tensors)
         if needs_dispatcher(incoming) or type(incoming[0]) is not torch.Tensor:
-            outputs = backward_operator(*tensors, *ctx.options, ctx.needs)
+            outputs = dispatch(f"{name}_backward", ctx.options, ctx.needs, tensors)
         else:
             outputs = operation.backward(library, ctx.options, ctx.needs, *tensors)
         gradients = [None] * len(ctx.needs_input_grad)
@@ -66,22 +78,22 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
                 gradients[position] = outputs[source]
         return tuple(gradients)
 
-    torch.library.register_autograd(forward_operator, backward, setup_context=setup_context, lib=_OPERATORS)
+    torch.library.register_autograd(f"fusedlm::{name}", backward, setup_context=setup_context, lib=_OPERATORS)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Fused{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
     return function.apply
 
 
-def _define(name: str, function: Pass, options: type[Any], library: Library, shapes_only: Library) -> Any:
+def _define(name: str, function: Pass, options: type[Any], library: Library, shapes_only: Library) -> None:
     tensor_count = len(tensor_names(function))
 
-    def implementation(on: Library) -> Pass:
-        return lambda *args: function(on, options(*args[tensor_count:-1]), args[-1], *args[:tensor_count])
+    def run(on: Library, *args: Any) -> Arrays | torch.Tensor:
+        outputs = function(on, options(*args[tensor_count:-1]), args[-1], *args[:tensor_count])
+        return outputs if len(outputs) > 1 else outputs[0]
 
     _OPERATORS.define(name + _schema(function, options), tags=(torch.Tag.pt2_compliant_tag,))
-    _OPERATORS.impl(name, implementation(library), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fusedlm::{name}", implementation(shapes_only), lib=_OPERATORS)
-    return getattr(torch.ops.fusedlm, name).default
+    _OPERATORS.impl(name, partial(run, library), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fusedlm::{name}", partial(run, shapes_only), lib=_OPERATORS)
 
 
 def _schema(function: Pass, options: type[Any]) -> str:

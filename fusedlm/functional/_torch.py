@@ -75,7 +75,7 @@ class Torch(Library):
             return getattr(_stock, operation.name)(options, *tensors)
 
         if _autograd.needs_dispatcher(tensors):
-            return getattr(torch.ops.fusedlm, operation.name)(*tensors, *options, needs)
+            return _autograd.dispatch(operation.name, options, needs, tensors)
         if True in needs:
             return _FUNCTIONS[operation.name](*tensors, options, needs)
         return operation.forward(self, options, needs, *tensors)
