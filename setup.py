@@ -13,6 +13,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy
 from setuptools import Extension, setup
@@ -112,7 +113,7 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
         *(f"-gencode=arch=compute_{n},code={code}" for n, code in targets),
         f'-DFL_CUDA_ARCHITECTURES="{" ".join(code for _, code in targets)}"',
         f"-Xcompiler={','.join(host_flags)}",
-        *(["-Werror=all-warnings"] if WERROR else []),
+        *(["-Werror=all-warnings", "-Xptxas=--warn-on-spills"] if WERROR else []),
         *shlex.split(os.environ.get("NVCCFLAGS", "")),
     ]
     return [Unit(source, command) for source in sorted(CSRC.glob("cuda/*.cu"))]
@@ -159,7 +160,15 @@ class BuildExtension(build_ext):
         target.parent.mkdir(parents=True, exist_ok=True)
         # Torch's own CUDA runtime and the static one must not see each other's symbols.
         linker = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,--exclude-libs,ALL"]
-        run([*CC, "-shared", *objects, *linker, *libraries, *shlex.split(os.environ.get("LDFLAGS", "")), "-o", str(target)])
+        flags = [*linker, *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
+        run([*CC, "-shared", *objects, *flags, "-o", str(target)])
+
+    def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        """Replaces the in-place extension in one step, so that no process imports half of it."""
+        partial = f"{outfile}.{os.getpid()}.so"
+        shutil.copy(infile, partial)
+        os.replace(partial, outfile)
+        return outfile, True
 
 
 setup(

@@ -1,0 +1,11 @@
+/* The CPU back end. Files here are compiled once; those in kernels/, once for each instruction set. */
+#ifndef FUSEDLM_CPU_H
+#define FUSEDLM_CPU_H
+
+#include "ops/backend.h"
+
+extern const fl_backend fl_backend_portable, fl_backend_avx2, fl_backend_avx512;
+
+fl_status fl_cpu_matmul(const fl_call *call, const fl_matmul_problem *p);
+
+#endif

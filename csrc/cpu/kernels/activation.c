@@ -1,0 +1,54 @@
+/* SiLU and both GELUs, gated or plain. Each is f(x) = x w(x) for a weight w that rises from 0 to 1, so
+ * f'(x) = w + x w'. As in unfused code, f(gate) is rounded to the dtype before it multiplies anything. */
+#include "cpu/kernels/elementary.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/rows.h"
+
+FL_INLINE curve weight_of(vec x, int function) {
+    if (function == FL_SILU) return logistic(x);
+    if (function == FL_GELU_ERF) return normal_distribution(x);
+    /* (1 + tanh(u)) / 2 is the logistic function of 2u. */
+    const float linear = 1.5957691216057308f /* 2 sqrt(2 / pi) */, cubic = linear * 0.044715f;
+    const curve w = logistic(x * (linear + cubic * x * x));
+    return (curve){w.value, w.slope * (linear + 3 * cubic * x * x)};
+}
+
+FL_INLINE void apply(const fl_activation_problem *p, int64_t row, int64_t begin, int64_t end, int function,
+                     fl_dtype dtype) {
+    const fl_rows gate = row_of(p->gate, row, dtype), up = row_of(p->up, row, dtype);
+    if (!p->dy.data) {
+        const fl_rows y = row_of(p->y, row, dtype);
+        FOR_LANES (i, n, begin, end) {
+            const vec x = load(gate, i, n), f = x * weight_of(x, function).value;
+            store(y, i, n, up.data ? rounded(f, dtype) * load(up, i, n) : f);
+        }
+        return;
+    }
+    const fl_rows dy = row_of(p->dy, row, dtype);
+    const fl_rows dgate = row_of(p->dgate, row, dtype), dup = row_of(p->dup, row, dtype);
+    FOR_LANES (i, n, begin, end) {
+        const vec x = load(gate, i, n), upstream = load(dy, i, n);
+        const vec df = up.data ? upstream * load(up, i, n) : upstream;
+        const curve w = weight_of(x, function);
+        store(dgate, i, n, df * (w.value + x * w.slope));
+        if (up.data) store(dup, i, n, upstream * rounded(x * w.value, dtype));
+    }
+}
+
+/* The range counts elements, so that one long row is shared out as well as many short ones. */
+static void apply_range(const void *job, int64_t begin, int64_t end) {
+    const fl_activation_problem *p = job;
+    for (int64_t row = begin / p->cols; row * p->cols < end; row++) {
+        const int64_t first = fl_max(0, begin - row * p->cols), last = fl_min(p->cols, end - row * p->cols);
+        switch (p->function) {
+        case FL_SILU: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_SILU); break;
+        case FL_GELU_TANH: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_GELU_TANH); break;
+        case FL_GELU_ERF: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_GELU_ERF); break;
+        }
+    }
+}
+
+fl_status PER_ISA(activation)(const fl_call *call, const fl_activation_problem *p) {
+    fl_parallel_ranges(call, p->rows * p->cols, 1, apply_range, p);
+    return FL_OK;
+}

@@ -1,0 +1,105 @@
+/* What the two passes of flash attention share.
+ *
+ * The query heads that read one key head form a group, and a group's rows are ordered by query, then head.
+ * Each row takes one lane, so scores are held transposed, S^T = K Q^T, and the softmax needs no sums across
+ * lanes.
+ *
+ *   tile    TILE_ROWS rows: the width of the product's register block
+ *   panel   up to PANEL_TILES tiles, which share the cost of packing each block of keys
+ *   block   up to BLOCK_KEYS keys and values, packed as float32
+ *
+ * A tile meets only the keys that lie between its rows' intervals' ends. Keys that no query sees are packed
+ * as zeros, so they may hold anything. All arithmetic is float32. */
+#ifndef FUSEDLM_CPU_ATTENTION_H
+#define FUSEDLM_CPU_ATTENTION_H
+
+#include "cpu/kernels/product.h"
+#include "cpu/kernels/rows.h"
+#include "ops/mask.h"
+
+#define TILE_VECTORS BLOCK_VECTORS
+#define TILE_ROWS (TILE_VECTORS * LANES)
+#define PANEL_TILES (256 / TILE_ROWS)
+#define BLOCK_KEYS 96
+
+typedef struct {
+    const fl_attention_problem *p;
+    int group_heads;  /* query heads in a group */
+    int groups;       /* batch * kv_heads */
+    int rows;         /* in a group */
+    int head_vectors; /* dim, rounded up to vectors */
+    int panel_rows, panels;
+    int workers;
+    fl_interval *visible; /* [batch, q_len] */
+    int32_t *seen;        /* [batch, k_len]: does any query see this key? */
+} attention_plan;
+
+typedef struct {
+    ivec first[TILE_VECTORS], end[TILE_VECTORS]; /* each row's interval */
+    fl_interval any, all;                        /* what covers the intervals, and what they have in common */
+    int row, rows, vectors;
+} tile;
+
+typedef struct {
+    int batch, kv_head, tile_count;
+    fl_interval any;
+    tile tiles[PANEL_TILES];
+} panel;
+
+/* Sizes of scratch buffers, in vectors. A tile's buffer holds [TILE_ROWS, dim] or its transpose. */
+#define SCORES_SIZE (BLOCK_KEYS * TILE_VECTORS)
+FL_INLINE int64_t tile_size(const attention_plan *plan) { return TILE_ROWS * plan->head_vectors; }
+FL_INLINE int64_t block_size(const attention_plan *plan) { return BLOCK_KEYS * plan->head_vectors; }
+
+FL_INLINE fl_interval overlap(fl_interval a, fl_interval b) {
+    return (fl_interval){(int)fl_max(a.first, b.first), (int)fl_min(a.end, b.end)};
+}
+
+/* The [head, query] that a group's row stands for, as an offset into lse. */
+FL_INLINE int64_t lse_index(const attention_plan *plan, const panel *at, int row) {
+    const int head = at->kv_head * plan->group_heads + row % plan->group_heads;
+    return ((int64_t)at->batch * plan->p->heads + head) * plan->p->mask.q_len + row / plan->group_heads;
+}
+
+attention_plan PER_ISA(plan_attention)(const fl_call *call, const fl_attention_problem *p);
+
+/* Makes the operation's one reservation, with `vectors` of scratch for the caller, and evaluates the mask. */
+fl_status PER_ISA(prepare_attention)(const fl_call *call, attention_plan *plan, int64_t vectors,
+                                     vec **scratch);
+
+void PER_ISA(describe_panel)(const attention_plan *plan, int group, int index, panel *out);
+
+/* Copies a tile's rows of x, times `factor`, to a zero-padded [TILE_ROWS, dim] buffer; and back. */
+void PER_ISA(gather_rows)(const attention_plan *plan, const panel *at, const tile *t, fl_heads x,
+                          float factor, vec *rows);
+void PER_ISA(scatter_rows)(const attention_plan *plan, const panel *at, const tile *t, const vec *rows,
+                           float factor, fl_heads x);
+
+/* Between [TILE_ROWS, dim] and [dim, TILE_ROWS]. */
+void PER_ISA(rows_to_lanes)(const attention_plan *plan, const tile *t, const vec *rows, vec *lanes);
+void PER_ISA(lanes_to_rows)(const attention_plan *plan, const tile *t, const vec *lanes, vec *rows);
+
+/* Copies some keys' rows of x, which is k or v, to a [BLOCK_KEYS, dim] buffer. */
+void PER_ISA(pack_block)(const attention_plan *plan, const panel *at, fl_heads x, fl_interval keys,
+                         vec *block);
+
+/* Writes the [keys, TILE_ROWS] scores of packed keys against scaled queries: capped, and -inf where masked.
+ */
+void PER_ISA(score_block)(const attention_plan *plan, const panel *at, const tile *t, fl_interval keys,
+                          const vec *k, const vec *q_lanes, vec *scores);
+
+/* out[keys, TILE_ROWS] = block[keys, dim] lanes[dim, TILE_ROWS] */
+FL_INLINE void multiply_over_channels(const attention_plan *plan, const tile *t, int keys, const vec *block,
+                                      const vec *lanes, vec *out) {
+    PER_ISA(multiply)(&(product){keys, plan->p->dim, t->vectors, (const float *)block,
+                                 plan->head_vectors * LANES, 1, lanes, out, TILE_VECTORS, false, NULL});
+}
+
+/* lanes[dim, TILE_ROWS] = keep lanes + block[keys, dim]^T weights[keys, TILE_ROWS] */
+FL_INLINE void accumulate_over_keys(const attention_plan *plan, const tile *t, int keys, const vec *block,
+                                    const vec *weights, const vec *keep, vec *lanes) {
+    PER_ISA(multiply)(&(product){plan->p->dim, keys, t->vectors, (const float *)block, 1,
+                                 plan->head_vectors * LANES, weights, lanes, TILE_VECTORS, true, keep});
+}
+
+#endif

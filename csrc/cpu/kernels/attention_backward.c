@@ -1,0 +1,196 @@
+/* The backward pass of attention, in one sweep of five products. With P = exp(S - lse) and D = sum(dO * O) by
+ * row,
+ *
+ *     dS = P * (dO V^T - D),   dV += P^T dO,   dK += dS^T Q,   dQ += dS K.
+ *
+ * A panel owns its rows of dQ, but all the panels of a group add to the same dK and dV. So a task is a whole
+ * group, with private float32 sums. When there are too few groups for the workers, each is dealt into shares
+ * of panels, and the shares' sums are added in a fixed order: results depend on the thread count, but never
+ * on timing. */
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/elementary.h"
+
+typedef struct {
+    attention_plan plan;
+    int shares;
+    vec *scratch;
+    vec *sums; /* [k_len, dim] of dK and then of dV: for each share, or for each worker if groups are whole */
+} backward_job;
+
+typedef struct {
+    vec lse[TILE_VECTORS], delta[TILE_VECTORS];
+    vec *q_rows, *dout_rows;              /* [TILE_ROWS, dim] */
+    vec *q_lanes, *dout_lanes, *dq_lanes; /* [dim, TILE_ROWS] */
+} tile_state;
+
+/* A worker's weights and their gradients, keys and values, and then five buffers for each tile. */
+static int64_t worker_size(const attention_plan *plan) {
+    return 2 * SCORES_SIZE + 2 * block_size(plan) + 5 * plan->panel_rows / TILE_ROWS * tile_size(plan);
+}
+
+static int64_t sum_size(const attention_plan *plan) {
+    return (int64_t)plan->p->mask.k_len * plan->head_vectors;
+}
+
+/* ---- One panel ---- */
+
+static void start_tile(const attention_plan *plan, const panel *at, const tile *t, vec *buffers,
+                       tile_state *state) {
+    const fl_attention_problem *p = plan->p;
+    const int64_t size = tile_size(plan), width = plan->head_vectors;
+    *state = (tile_state){.q_rows = buffers,
+                          .dout_rows = buffers + size,
+                          .q_lanes = buffers + 2 * size,
+                          .dout_lanes = buffers + 3 * size,
+                          .dq_lanes = buffers + 4 * size};
+    vec *out_rows = state->dq_lanes;
+    PER_ISA(gather_rows)(plan, at, t, p->q, p->scale, state->q_rows);
+    PER_ISA(gather_rows)(plan, at, t, p->dout, 1, state->dout_rows);
+    PER_ISA(gather_rows)(plan, at, t, p->out, 1, out_rows);
+
+    for (int i = 0; i < t->rows; i++) {
+        const float lse = p->lse[lse_index(plan, at, t->row + i)];
+        vec *q = state->q_rows + i * width, *dout = state->dout_rows + i * width, dot = {0};
+        if (lse == -INFINITY) { /* the row saw no key, so nothing in it may reach dK or dV */
+            for (int j = 0; j < width; j++) q[j] = dout[j] = splat(0);
+            continue;
+        }
+        for (int j = 0; j < width; j++) dot += dout[j] * out_rows[i * width + j];
+        state->lse[i / LANES][i % LANES] = lse;
+        state->delta[i / LANES][i % LANES] = sum_of_lanes(dot);
+    }
+    PER_ISA(rows_to_lanes)(plan, t, state->q_rows, state->q_lanes);
+    PER_ISA(rows_to_lanes)(plan, t, state->dout_rows, state->dout_lanes);
+    memset(state->dq_lanes, 0, size * sizeof(vec));
+}
+
+/* Turns S into P and dP into dS. */
+static void differentiate_softmax(const tile_state *state, int keys, int vectors, float cap, vec *scores,
+                                  vec *gradients) {
+    for (int j = 0; j < vectors; j++) {
+        const vec lse = state->lse[j], delta = state->delta[j];
+        for (int i = j; i < keys * TILE_VECTORS; i += TILE_VECTORS) {
+            const vec score = scores[i], weight = exponential(score - lse),
+                      ds = weight * (gradients[i] - delta);
+            scores[i] = weight;
+            gradients[i] = cap > 0 ? ds * softcap_slope(score, cap) : ds;
+        }
+    }
+}
+
+/* sum[keys, dim] += weights[keys, TILE_ROWS] rows[TILE_ROWS, dim] */
+static void accumulate_over_rows(const attention_plan *plan, const tile *t, int keys, const vec *weights,
+                                 const vec *rows, vec *sum) {
+    PER_ISA(multiply)(&(product){keys, t->rows, plan->head_vectors, (const float *)weights, TILE_ROWS, 1,
+                                 rows, sum, plan->head_vectors, true, NULL});
+}
+
+static void backward_panel(const attention_plan *plan, int group, int index, vec *scratch, vec *dk, vec *dv) {
+    const fl_attention_problem *p = plan->p;
+    vec *scores = scratch, *gradients = scores + SCORES_SIZE;
+    vec *k = gradients + SCORES_SIZE, *v = k + block_size(plan), *tile_buffers = v + block_size(plan);
+
+    panel at;
+    tile_state states[PANEL_TILES];
+    PER_ISA(describe_panel)(plan, group, index, &at);
+    for (int i = 0; i < at.tile_count; i++)
+        start_tile(plan, &at, &at.tiles[i], tile_buffers + 5 * i * tile_size(plan), &states[i]);
+
+    for (int first = at.any.first; first < at.any.end; first += BLOCK_KEYS) {
+        const fl_interval block = overlap(at.any, (fl_interval){first, first + BLOCK_KEYS});
+        PER_ISA(pack_block)(plan, &at, p->k, block, k);
+        PER_ISA(pack_block)(plan, &at, p->v, block, v);
+        for (int i = 0; i < at.tile_count; i++) {
+            const tile *t = &at.tiles[i];
+            const tile_state *state = &states[i];
+            const fl_interval keys = overlap(block, t->any);
+            const int count = keys.end - keys.first;
+            if (count <= 0) continue;
+            const int skipped = (keys.first - first) * plan->head_vectors;
+            const int64_t offset = (int64_t)keys.first * plan->head_vectors;
+
+            PER_ISA(score_block)(plan, &at, t, keys, k + skipped, state->q_lanes, scores);
+            multiply_over_channels(plan, t, count, v + skipped, state->dout_lanes, gradients);
+            differentiate_softmax(state, count, t->vectors, p->softcap, scores, gradients);
+            accumulate_over_keys(plan, t, count, k + skipped, gradients, NULL, state->dq_lanes);
+            accumulate_over_rows(plan, t, count, gradients, state->q_rows, dk + offset);
+            accumulate_over_rows(plan, t, count, scores, state->dout_rows, dv + offset);
+        }
+    }
+    for (int i = 0; i < at.tile_count; i++) {
+        PER_ISA(lanes_to_rows)(plan, &at.tiles[i], states[i].dq_lanes, states[i].q_rows);
+        PER_ISA(scatter_rows)(plan, &at, &at.tiles[i], states[i].q_rows, p->scale, p->dq);
+    }
+}
+
+/* ---- Groups and their shares ---- */
+
+/* Writes one key's row of dk and of dv from the sums of its group's shares. */
+static void write_key(const backward_job *job, int group, int key, const vec *sums) {
+    const fl_attention_problem *p = job->plan.p;
+    const int64_t size = sum_size(&job->plan);
+    const int batch = group / p->kv_heads, head = group % p->kv_heads;
+    const fl_rows dk = fl_rows_from(fl_head_rows(p->dk, batch, head), key, 0);
+    const fl_rows dv = fl_rows_from(fl_head_rows(p->dv, batch, head), key, 0);
+    sums += (int64_t)key * job->plan.head_vectors;
+    FOR_LANES (i, n, 0, p->dim) {
+        vec dk_total = {0}, dv_total = {0};
+        for (int share = 0; share < job->shares; share++) {
+            dk_total += sums[2 * share * size + i / LANES];
+            dv_total += sums[(2 * share + 1) * size + i / LANES];
+        }
+        store(dk, i, n, dk_total);
+        store(dv, i, n, dv_total);
+    }
+}
+
+static void write_shared_keys(const void *data, int64_t begin, int64_t end) {
+    const backward_job *job = data;
+    const int k_len = job->plan.p->mask.k_len;
+    for (int64_t i = begin; i < end; i++) {
+        const int group = (int)(i / k_len);
+        write_key(job, group, (int)(i % k_len), job->sums + 2 * sum_size(&job->plan) * job->shares * group);
+    }
+}
+
+static void backward_share(const void *data, int64_t task, int worker) {
+    const backward_job *job = data;
+    const attention_plan *plan = &job->plan;
+    const int shares = job->shares, group = (int)(task / shares), share = (int)(task % shares);
+    vec *dk = job->sums + 2 * sum_size(plan) * (shares > 1 ? task : worker), *dv = dk + sum_size(plan);
+    memset(dk, 0, 2 * sum_size(plan) * sizeof(vec));
+
+    /* Panels are dealt back and forth, which evens out their growth under a causal mask. */
+    for (int round = 0; round * shares < plan->panels; round++) {
+        const int index = round * shares + (round % 2 ? shares - 1 - share : share);
+        if (index < plan->panels)
+            backward_panel(plan, group, index, job->scratch + worker * worker_size(plan), dk, dv);
+    }
+    for (int key = 0; shares == 1 && key < plan->p->mask.k_len; key++) write_key(job, group, key, dk);
+}
+
+/* The fewest shares that keep the workers busy for 7/8 of the time. */
+static int share_count(const attention_plan *plan) {
+    int64_t shares = 1;
+    while (shares < plan->panels &&
+           8 * plan->groups * shares < 7 * fl_round_up(plan->groups * shares, plan->workers))
+        shares++;
+    return (int)shares;
+}
+
+fl_status PER_ISA(attention_backward)(const fl_call *call, const fl_attention_problem *p) {
+    backward_job job = {.plan = PER_ISA(plan_attention)(call, p)};
+    attention_plan *plan = &job.plan;
+    job.shares = share_count(plan);
+    const int64_t tasks = (int64_t)plan->groups * job.shares,
+                  scratch_size = plan->workers * worker_size(plan);
+    const int64_t sums_size = 2 * sum_size(plan) * (job.shares > 1 ? tasks : plan->workers);
+    FL_TRY(PER_ISA(prepare_attention)(call, plan, scratch_size + sums_size, &job.scratch));
+    job.sums = job.scratch + scratch_size;
+
+    fl_parallel_tasks(call, plan->workers, tasks, backward_share, &job);
+    if (job.shares > 1)
+        fl_parallel_ranges(call, (int64_t)plan->groups * p->mask.k_len, 2 * job.shares * p->dim,
+                           write_shared_keys, &job);
+    return FL_OK;
+}

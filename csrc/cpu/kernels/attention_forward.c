@@ -1,0 +1,107 @@
+/* The forward pass of attention. A task is one panel, which walks its blocks of keys with a running softmax:
+ * each row keeps its largest score so far, and its sum and output are rescaled whenever that grows. */
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/elementary.h"
+
+typedef struct {
+    attention_plan plan;
+    vec *scratch;
+} forward_job;
+
+typedef struct {
+    vec largest[TILE_VECTORS], sum[TILE_VECTORS];
+    vec *q_lanes, *out_lanes; /* [dim, TILE_ROWS] */
+} tile_state;
+
+/* A worker's scores, rows in transit, keys and values, and then two buffers for each tile. */
+static int64_t worker_size(const attention_plan *plan) {
+    return SCORES_SIZE + 2 * block_size(plan) + (1 + 2 * plan->panel_rows / TILE_ROWS) * tile_size(plan);
+}
+
+/* Turns scores into weights, and says how much of the earlier output to keep. */
+FL_INLINE void update_softmax(tile_state *state, int keys, int vectors, vec *scores, vec *keep) {
+    vec largest[TILE_VECTORS], shift[TILE_VECTORS], sum[TILE_VECTORS];
+    for (int j = 0; j < vectors; j++) largest[j] = state->largest[j], sum[j] = splat(0);
+    for (int i = 0; i < keys; i++)
+        for (int j = 0; j < vectors; j++) largest[j] = larger(scores[i * TILE_VECTORS + j], largest[j]);
+    for (int j = 0; j < vectors; j++) shift[j] = softmax_shift(largest[j]);
+    for (int i = 0; i < keys; i++, scores += TILE_VECTORS)
+        for (int j = 0; j < vectors; j++) sum[j] += scores[j] = exponential(scores[j] - shift[j]);
+    for (int j = 0; j < vectors; j++) {
+        keep[j] = exponential(state->largest[j] - shift[j]);
+        state->sum[j] = state->sum[j] * keep[j] + sum[j];
+        state->largest[j] = largest[j];
+    }
+}
+
+static void finish_tile(const attention_plan *plan, const panel *at, const tile *t, tile_state *state,
+                        vec *rows) {
+    const fl_attention_problem *p = plan->p;
+    for (int j = 0; j < t->vectors; j++) {
+        const ivec blind = state->sum[j] == 0;
+        const vec scale = 1 / state->sum[j];
+        for (int channel = 0; channel < p->dim; channel++) {
+            vec *out = &state->out_lanes[channel * TILE_VECTORS + j];
+            *out = choose(blind, splat(0), *out * scale);
+        }
+    }
+    PER_ISA(lanes_to_rows)(plan, t, state->out_lanes, rows);
+    PER_ISA(scatter_rows)(plan, at, t, rows, 1, p->out);
+    for (int i = 0; p->lse && i < t->rows; i++)
+        p->lse[lse_index(plan, at, t->row + i)] =
+            state->largest[i / LANES][i % LANES] + logf(state->sum[i / LANES][i % LANES]);
+}
+
+static void forward_panel(const void *data, int64_t task, int worker) {
+    const forward_job *job = data;
+    const attention_plan *plan = &job->plan;
+    const fl_attention_problem *p = plan->p;
+    vec *scores = job->scratch + worker * worker_size(plan), *rows = scores + SCORES_SIZE;
+    vec *k = rows + tile_size(plan), *v = k + block_size(plan), *tile_buffers = v + block_size(plan);
+
+    /* Under a causal mask the last panels are the longest, so they start first. */
+    panel at;
+    PER_ISA(describe_panel)(plan, (int)(task / plan->panels), plan->panels - 1 - (int)(task % plan->panels),
+                            &at);
+
+    tile_state states[PANEL_TILES];
+    for (int i = 0; i < at.tile_count; i++) {
+        tile_state *state = &states[i];
+        state->q_lanes = tile_buffers + 2 * i * tile_size(plan);
+        state->out_lanes = memset(state->q_lanes + tile_size(plan), 0, tile_size(plan) * sizeof(vec));
+        for (int j = 0; j < TILE_VECTORS; j++) state->largest[j] = splat(-INFINITY), state->sum[j] = splat(0);
+        PER_ISA(gather_rows)(plan, &at, &at.tiles[i], p->q, p->scale, rows);
+        PER_ISA(rows_to_lanes)(plan, &at.tiles[i], rows, state->q_lanes);
+    }
+
+    for (int first = at.any.first; first < at.any.end; first += BLOCK_KEYS) {
+        const fl_interval block = overlap(at.any, (fl_interval){first, first + BLOCK_KEYS});
+        PER_ISA(pack_block)(plan, &at, p->k, block, k);
+        PER_ISA(pack_block)(plan, &at, p->v, block, v);
+        for (int i = 0; i < at.tile_count; i++) {
+            const tile *t = &at.tiles[i];
+            const fl_interval keys = overlap(block, t->any);
+            const int count = keys.end - keys.first;
+            if (count <= 0) continue;
+            const int skipped = (keys.first - first) * plan->head_vectors;
+
+            vec keep[TILE_VECTORS];
+            PER_ISA(score_block)(plan, &at, t, keys, k + skipped, states[i].q_lanes, scores);
+            /* A constant width keeps a full tile's running values in registers. */
+            if (t->vectors == TILE_VECTORS)
+                update_softmax(&states[i], count, TILE_VECTORS, scores, keep);
+            else
+                update_softmax(&states[i], count, t->vectors, scores, keep);
+            accumulate_over_keys(plan, t, count, v + skipped, scores, keep, states[i].out_lanes);
+        }
+    }
+    for (int i = 0; i < at.tile_count; i++) finish_tile(plan, &at, &at.tiles[i], &states[i], rows);
+}
+
+fl_status PER_ISA(attention_forward)(const fl_call *call, const fl_attention_problem *p) {
+    forward_job job = {.plan = PER_ISA(plan_attention)(call, p)};
+    attention_plan *plan = &job.plan;
+    FL_TRY(PER_ISA(prepare_attention)(call, plan, plan->workers * worker_size(plan), &job.scratch));
+    fl_parallel_tasks(call, plan->workers, (int64_t)plan->groups * plan->panels, forward_panel, &job);
+    return FL_OK;
+}

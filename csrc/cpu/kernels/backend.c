@@ -1,0 +1,17 @@
+/* One build of the kernels, as a back end. */
+#include "cpu/cpu.h"
+#include "cpu/kernels/kernels.h"
+
+const fl_backend PER_ISA(backend) = {
+    .norm_forward = PER_ISA(norm_forward),
+    .norm_backward = PER_ISA(norm_backward),
+    .rope = PER_ISA(rope),
+    .activation = PER_ISA(activation),
+    .attention_forward = PER_ISA(attention_forward),
+    .attention_backward = PER_ISA(attention_backward),
+    .loss = PER_ISA(loss),
+    .loss_total = PER_ISA(loss_total),
+    .rescale = PER_ISA(rescale),
+    .column_sum = PER_ISA(column_sum),
+    .matmul = fl_cpu_matmul,
+};

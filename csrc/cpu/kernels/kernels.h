@@ -1,0 +1,23 @@
+/* What one build of the kernels defines. Every external name ends in the build's FL_ISA, so that the builds
+ * can be linked together. */
+#ifndef FUSEDLM_CPU_KERNELS_H
+#define FUSEDLM_CPU_KERNELS_H
+
+#include "cpu/threads.h"
+
+#define JOIN_(name, isa) fl_##name##_##isa
+#define JOIN(name, isa) JOIN_(name, isa)
+#define PER_ISA(name) JOIN(name, FL_ISA)
+
+fl_status PER_ISA(norm_forward)(const fl_call *, const fl_norm_forward_problem *);
+fl_status PER_ISA(norm_backward)(const fl_call *, const fl_norm_backward_problem *);
+fl_status PER_ISA(rope)(const fl_call *, const fl_rope_problem *);
+fl_status PER_ISA(activation)(const fl_call *, const fl_activation_problem *);
+fl_status PER_ISA(attention_forward)(const fl_call *, const fl_attention_problem *);
+fl_status PER_ISA(attention_backward)(const fl_call *, const fl_attention_problem *);
+fl_status PER_ISA(loss)(const fl_call *, const fl_loss_problem *);
+fl_status PER_ISA(loss_total)(const fl_call *, const fl_loss_total_problem *);
+fl_status PER_ISA(rescale)(const fl_call *, const fl_scale_problem *);
+fl_status PER_ISA(column_sum)(const fl_call *, const fl_scale_problem *);
+
+#endif

@@ -1,0 +1,134 @@
+/* RMSNorm and LayerNorm. A thread takes whole rows, so each comes from memory once and from cache afterwards.
+ *
+ * The variance is summed about the mean, in a pass of its own. With n the normalised row and g = dy * weight,
+ * dx = (g - mean(g) - n mean(g n)) / deviation, without mean(g) for RMSNorm. The weight and bias gradients
+ * are summed over bands of rows that do not depend on the thread count, and then over the bands. */
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/rows.h"
+
+#define MIN_BAND_ROWS 32
+#define MAX_BANDS 256
+
+FL_INLINE vec load_weight(fl_rows weight, float offset, int64_t i, int n) {
+    return weight.data ? load(weight, i, n) + offset : splat(1);
+}
+
+/* ---- Forward ---- */
+
+/* The mean of x - center, or of its square. */
+FL_INLINE float moment(fl_rows x, int64_t width, float center, bool squared) {
+    double total = 0;
+    for (int64_t span = 0; span < width; span += SPAN) {
+        vec sum = {0};
+        FOR_LANES (i, n, span, fl_min(width, span + SPAN)) {
+            const vec offset = first_lanes(load(x, i, n) - center, n, 0);
+            sum += squared ? offset * offset : offset;
+        }
+        total += sum_of_lanes(sum);
+    }
+    return (float)(total / width);
+}
+
+FL_INLINE void forward_rows(const fl_norm_forward_problem p, int64_t begin, int64_t end, fl_dtype dtype) {
+    for (int64_t row = begin; row < end; row++) {
+        fl_rows x = row_of(p.x, row, dtype);
+        if (p.residual.data) {
+            const fl_rows residual = row_of(p.residual, row, dtype), sum = row_of(p.sum, row, dtype);
+            FOR_LANES (i, n, 0, p.width) store(sum, i, n, load(x, i, n) + load(residual, i, n));
+            x = sum;
+        }
+        const float mean = p.centered ? moment(x, p.width, 0, false) : 0;
+        const float scale = (float)(1 / sqrt((double)moment(x, p.width, mean, true) + p.eps));
+        if (p.stats) p.stats[2 * row] = mean, p.stats[2 * row + 1] = scale;
+
+        const fl_rows y = fl_rows_from(p.y, row, 0);
+        FOR_LANES (i, n, 0, p.width) {
+            vec value = (load(x, i, n) - mean) * scale;
+            if (p.cast_before_weight) value = rounded(value, dtype);
+            value *= load_weight(p.weight, p.weight_offset, i, n);
+            store(y, i, n, p.bias.data ? value + load(p.bias, i, n) : value);
+        }
+    }
+}
+
+static void forward_range(const void *job, int64_t begin, int64_t end) {
+    const fl_norm_forward_problem *p = job;
+    WITH_DTYPE(p->x.dtype, forward_rows, *p, begin, end);
+}
+
+fl_status PER_ISA(norm_forward)(const fl_call *call, const fl_norm_forward_problem *p) {
+    fl_parallel_ranges(call, p->rows, p->width, forward_range, p);
+    return FL_OK;
+}
+
+/* ---- Backward ---- */
+
+typedef struct {
+    fl_norm_backward_problem p;
+    int64_t band_rows;
+    fl_rows dweight_bands, dbias_bands; /* float32 [bands, width], rows padded to whole vectors */
+} backward_job;
+
+FL_INLINE void backward_row(const fl_norm_backward_problem p, int64_t row, vec *dweight, vec *dbias,
+                            fl_dtype dtype) {
+    const fl_rows x = row_of(p.x, row, dtype), dy = fl_rows_from(p.dy, row, 0);
+    const float mean = p.centered ? p.stats[2 * row] : 0, scale = p.stats[2 * row + 1];
+
+    double total = 0, projection = 0;
+    for (int64_t span = 0; span < p.width; span += SPAN) {
+        vec sum = {0}, dot = {0};
+        FOR_LANES (i, n, span, fl_min(p.width, span + SPAN)) {
+            const vec normal = first_lanes((load(x, i, n) - mean) * scale, n, 0), upstream = load(dy, i, n);
+            const vec g = upstream * load_weight(p.weight, p.weight_offset, i, n);
+            sum += g;
+            dot += g * normal;
+            if (dweight) dweight[i / LANES] += upstream * normal;
+            if (dbias) dbias[i / LANES] += upstream;
+        }
+        total += sum_of_lanes(sum);
+        projection += sum_of_lanes(dot);
+    }
+
+    const float mean_g = p.centered ? (float)(total / p.width) : 0, mean_gn = (float)(projection / p.width);
+    const fl_rows dsum = row_of(p.dsum, row, dtype), dx = row_of(p.dx, row, dtype);
+    FOR_LANES (i, n, 0, p.width) {
+        const vec normal = (load(x, i, n) - mean) * scale;
+        const vec g = load(dy, i, n) * load_weight(p.weight, p.weight_offset, i, n);
+        const vec value = (g - mean_g - normal * mean_gn) * scale;
+        store(dx, i, n, dsum.data ? value + load(dsum, i, n) : value);
+    }
+}
+
+static vec *cleared_band(fl_rows bands, int64_t band) {
+    return bands.data ? memset(fl_rows_from(bands, band, 0).data, 0, bands.stride * sizeof(float)) : NULL;
+}
+
+static void backward_bands(const void *data, int64_t begin, int64_t end) {
+    const backward_job *job = data;
+    for (int64_t band = begin; band < end; band++) {
+        vec *dweight = cleared_band(job->dweight_bands, band), *dbias = cleared_band(job->dbias_bands, band);
+        for (int64_t row = band * job->band_rows; row < fl_min(job->p.rows, (band + 1) * job->band_rows);
+             row++)
+            WITH_DTYPE(job->p.x.dtype, backward_row, job->p, row, dweight, dbias);
+    }
+}
+
+static fl_status sum_bands(const fl_call *call, int64_t count, int64_t width, fl_rows bands, fl_rows total) {
+    if (!total.data) return FL_OK;
+    return PER_ISA(column_sum)(call,
+                               &(fl_scale_problem){.rows = count, .cols = width, .in = bands, .out = total});
+}
+
+fl_status PER_ISA(norm_backward)(const fl_call *call, const fl_norm_backward_problem *p) {
+    const int64_t band_rows = fl_max(MIN_BAND_ROWS, fl_ceil_div(p->rows, MAX_BANDS));
+    const int64_t bands = fl_ceil_div(p->rows, band_rows), stride = fl_round_up(p->width, LANES);
+    const size_t bytes = bands * stride * sizeof(float);
+    void *pieces[2];
+    FL_TRY(fl_reserve(call, 2, (size_t[]){p->dweight.data ? bytes : 0, p->dbias.data ? bytes : 0}, pieces));
+
+    const backward_job job = {
+        *p, band_rows, {pieces[0], stride, FL_FLOAT32}, {pieces[1], stride, FL_FLOAT32}};
+    fl_parallel_ranges(call, bands, band_rows * p->width, backward_bands, &job);
+    FL_TRY(sum_bands(call, bands, p->width, job.dweight_bands, p->dweight));
+    return sum_bands(call, bands, p->width, job.dbias_bands, p->dbias);
+}

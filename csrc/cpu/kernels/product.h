@@ -1,0 +1,27 @@
+/* The float32 matrix product under attention, for operands that are already in cache. */
+#ifndef FUSEDLM_CPU_PRODUCT_H
+#define FUSEDLM_CPU_PRODUCT_H
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/vector.h"
+
+/* The block of c that stays in registers: 24 of AVX-512's 32, and 12 of the others' 16. */
+#define BLOCK_ROWS 6
+#define BLOCK_VECTORS (LANES == 16 ? 4 : 2)
+
+/* c[rows, vectors] = a[rows, depth] b[depth, vectors]. Elements of a are broadcast, so it may have any
+ * layout. */
+typedef struct {
+    int rows, depth, vectors;
+    const float *a;
+    int64_t a_row_stride, a_depth_stride;
+    const vec *b;
+    vec *c;
+    int64_t stride;  /* of b and c, in vectors */
+    bool accumulate; /* add to c */
+    const vec *keep; /* optional, with accumulate: [vectors], which first multiply every row of c */
+} product;
+
+void PER_ISA(multiply)(const product *p);
+
+#endif
