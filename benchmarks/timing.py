@@ -1,0 +1,75 @@
+"""Timing and reporting, shared by the benchmarks."""
+
+from __future__ import annotations
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from fusedlm import _C
+
+WARM_UP_CALLS = 2
+
+
+def _seconds(function: Callable[[], object], device: str, calls: int) -> float:
+    if torch.device(device).type != "cuda":
+        began = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return time.perf_counter() - began
+    with torch.cuda.device(device):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        start.record()
+        for _ in range(calls):
+            function()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+def interleaved(
+    contenders: dict[str, Callable[[], object]], *, device: str, repeats: int = 7, inner: int = 1
+) -> dict[str, float]:
+    """Each contender's median seconds a call, from `repeats` timings of `inner` calls after a warm-up.
+
+    Contenders take turns, and the order rotates, so that heat and other load fall on all of them alike.
+    """
+    names = list(contenders)
+    for name in names:
+        _seconds(contenders[name], device, WARM_UP_CALLS)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for repeat in range(repeats):
+        for turn in range(len(names)):
+            name = names[(repeat + turn) % len(names)]
+            samples[name].append(_seconds(contenders[name], device, inner) / inner)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints a Markdown table whose columns line up."""
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |")
+    print(flush=True)
+
+
+def describe_machine(device: str) -> str:
+    """One line that names the hardware and the versions behind a measurement."""
+    if torch.device(device).type == "cuda":
+        parts = [torch.cuda.get_device_name(device), f"CUDA {torch.version.cuda}"]
+    else:
+        cpuinfo = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+        parts = [model[1] if model else platform.machine(), _C.cpu_isa(), f"threads: {torch.get_num_threads()}"]
+    for package in ("torch", "transformers", "liger-kernel"):
+        parts += [f"{package} {found.version}" for found in metadata.distributions(name=package)][:1]
+    return ", ".join(parts)
