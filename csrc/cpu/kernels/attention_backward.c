@@ -43,24 +43,26 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
                           .q_lanes = buffers + 2 * size,
                           .dout_lanes = buffers + 3 * size,
                           .dq_lanes = buffers + 4 * size};
-    vec *out_rows = state->dq_lanes;
+    vec *out_lanes = state->dq_lanes; /* borrowed, like q_rows on the next line */
+    PER_ISA(gather_rows)(plan, at, t, p->out, 1, state->q_rows);
+    PER_ISA(rows_to_lanes)(plan, t, state->q_rows, out_lanes);
     PER_ISA(gather_rows)(plan, at, t, p->q, p->scale, state->q_rows);
     PER_ISA(gather_rows)(plan, at, t, p->dout, 1, state->dout_rows);
-    PER_ISA(gather_rows)(plan, at, t, p->out, 1, out_rows);
 
     for (int i = 0; i < t->rows; i++) {
         const float lse = p->lse[lse_index(plan, at, t->row + i)];
-        vec *q = state->q_rows + i * width, *dout = state->dout_rows + i * width, dot = {0};
-        if (lse == -INFINITY) { /* the row saw no key, so nothing in it may reach dK or dV */
-            for (int j = 0; j < width; j++) q[j] = dout[j] = splat(0);
-            continue;
-        }
-        for (int j = 0; j < width; j++) dot += dout[j] * out_rows[i * width + j];
-        state->lse[i / LANES][i % LANES] = lse;
-        state->delta[i / LANES][i % LANES] = sum_of_lanes(dot);
+        const bool blind = lse == -INFINITY; /* the row saw no key, so nothing in it may reach dK or dV */
+        state->lse[i / LANES][i % LANES] = blind ? 0 : lse;
+        for (int j = 0; blind && j < width; j++)
+            state->q_rows[i * width + j] = state->dout_rows[i * width + j] = splat(0);
     }
     PER_ISA(rows_to_lanes)(plan, t, state->q_rows, state->q_lanes);
     PER_ISA(rows_to_lanes)(plan, t, state->dout_rows, state->dout_lanes);
+
+    /* D is summed in the order of dO V^T, so that the two cancel exactly when one key has all of the weight.
+     */
+    for (int i = 0; i < p->dim * TILE_VECTORS; i += TILE_VECTORS)
+        for (int j = 0; j < t->vectors; j++) state->delta[j] += out_lanes[i + j] * state->dout_lanes[i + j];
     memset(state->dq_lanes, 0, size * sizeof(vec));
 }
 

@@ -10,30 +10,22 @@ FL_INLINE void multiply_block(const product *p, int row, int rows, int col, int 
     vec *c = p->c + row * stride + col;
 
     vec sums[BLOCK_ROWS][BLOCK_VECTORS];
-    UNROLLED
-        for (int i = 0; i < rows; i++)
-            UNROLLED
-                for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+    UNROLLED (i, rows)
+        UNROLLED (j, vectors) sums[i][j] = splat(0);
     for (int k = p->depth; k > 0; k--, a += a_depth_stride, b += stride) {
-        UNROLLED
-            for (int i = 0; i < rows; i++) {
-                const vec factor = splat(a[i * a_row_stride]);
-                UNROLLED
-                    for (int j = 0; j < vectors; j++) sums[i][j] += factor * b[j];
-            }
+        UNROLLED (i, rows) {
+            const vec factor = splat(a[i * a_row_stride]);
+            UNROLLED (j, vectors) sums[i][j] += factor * b[j];
+        }
     }
     if (p->accumulate) {
-        UNROLLED
-            for (int j = 0; j < vectors; j++) {
-                const vec kept = keep ? keep[col + j] : splat(1);
-                UNROLLED
-                    for (int i = 0; i < rows; i++) sums[i][j] += kept * c[i * stride + j];
-            }
+        UNROLLED (j, vectors) {
+            const vec kept = keep ? keep[col + j] : splat(1);
+            UNROLLED (i, rows) sums[i][j] += kept * c[i * stride + j];
+        }
     }
-    UNROLLED
-        for (int i = 0; i < rows; i++)
-            UNROLLED
-                for (int j = 0; j < vectors; j++) c[i * stride + j] = sums[i][j];
+    UNROLLED (i, rows)
+        UNROLLED (j, vectors) c[i * stride + j] = sums[i][j];
 }
 
 FL_INLINE void multiply_columns(const product *p, int col, int vectors) {

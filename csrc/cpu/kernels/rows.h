@@ -81,11 +81,10 @@ FL_INLINE void copy_part(void *to, const void *from, int bytes) {
     const __mmask32 units = (1u << bytes / 2) - 1;
     _mm512_mask_storeu_epi16(to, units, _mm512_maskz_loadu_epi16(units, from));
 #else
-    UNROLLED
-        for (int piece = 2 * LANES; piece >= 2; piece /= 2) {
-            const int done = bytes & -(2 * piece);
-            if (bytes & piece) memcpy((char *)to + done, (const char *)from + done, piece);
-        }
+    UNROLLED (step, LOG2_LANES + 1) {
+        const int piece = 2 * LANES >> step, done = bytes & -(2 * piece);
+        if (bytes & piece) memcpy((char *)to + done, (const char *)from + done, piece);
+    }
 #endif
 }
 

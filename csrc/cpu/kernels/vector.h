@@ -23,7 +23,10 @@
 #include <immintrin.h>
 #endif
 
-#define UNROLLED _Pragma("GCC unroll 16")
+#define LOG2_LANES __builtin_ctz(LANES)
+
+/* A loop of constant length that must vanish, so that the arrays it indexes can live in registers. */
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -76,34 +79,27 @@ FL_INLINE vec larger(vec a, vec b) {
 }
 
 FL_INLINE float sum_of_lanes(vec x) {
-    UNROLLED
-        for (int n = LANES; n > 1; n /= 2) x = SHUFFLE(x, x, ZIP_LOW) + SHUFFLE(x, x, ZIP_HIGH);
+    UNROLLED (round, LOG2_LANES) x = SHUFFLE(x, x, ZIP_LOW) + SHUFFLE(x, x, ZIP_HIGH);
     return x[0];
 }
 
 FL_INLINE float largest_lane(vec x) {
-    UNROLLED
-        for (int n = LANES; n > 1; n /= 2) x = larger(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
+    UNROLLED (round, LOG2_LANES) x = larger(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
     return x[0];
 }
 
 /* Transposes a square of LANES vectors. Each round rotates the bits of an element's index by one. */
 FL_INLINE void transpose_square(const vec *from, int64_t from_stride, vec *to, int64_t to_stride) {
     vec rows[LANES], zipped[LANES];
-    UNROLLED
-        for (int i = 0; i < LANES; i++) rows[i] = from[i * from_stride];
-    UNROLLED
-        for (int n = LANES; n > 1; n /= 2) {
-            UNROLLED
-                for (int i = 0; i < LANES / 2; i++) {
-                    zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
-                    zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
-                }
-            UNROLLED
-                for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    UNROLLED (i, LANES) rows[i] = from[i * from_stride];
+    UNROLLED (round, LOG2_LANES) {
+        UNROLLED (i, LANES / 2) {
+            zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
+            zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
         }
-    UNROLLED
-        for (int i = 0; i < LANES; i++) to[i * to_stride] = rows[i];
+        UNROLLED (i, LANES) rows[i] = zipped[i];
+    }
+    UNROLLED (i, LANES) to[i * to_stride] = rows[i];
 }
 
 #endif
