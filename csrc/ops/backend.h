@@ -169,7 +169,7 @@ typedef struct {
     const fl_backend *backend;
     fl_device device;
     const char *device_source; /* the argument that chose the device */
-    int previous_device;
+    void *previous_context;    /* CUDA: what to make current again on leaving */
 } fl_call;
 
 struct fl_backend {

@@ -1,0 +1,277 @@
+// RMSNorm and LayerNorm. The "resident" kernels read a row once and hold it in registers: threadIdx.x runs along
+// the row, threadIdx.y across the rows that share a block. The "general" ones take any width and alignment, and
+// read the row again from cache.
+//
+// Backward, with n the normalised row and g = dy * weight:  dx = rstd (g - n mean(g n) - mean(g) if centered).
+// Each block sums dweight and dbias over its rows, and column_sum adds the blocks up, so no order ever varies.
+#include "cuda/vector.cuh"
+
+namespace fl {
+namespace {
+
+constexpr int MAX_THREADS = 512, GENERAL_THREADS = 256;
+constexpr int FORWARD_PACKS = 4, BACKWARD_PACKS = 2; // of a row, in each thread
+
+// A block of about `threads` threads in which a row's threads hold `packs` packs each.
+dim3 resident_block(int64_t width, int packs, int threads) {
+    const int needed = (int)fl_ceil_div(width, WIDE * packs);
+    int lanes = 1;
+    while (lanes < needed) lanes += lanes < 32 ? lanes : 32;
+    return dim3(lanes, lanes < threads ? threads / lanes : 1);
+}
+
+FL_DEVICE int pack_col(int pack) { return (pack * blockDim.x + threadIdx.x) * WIDE; }
+
+template <int N>
+FL_DEVICE Vec<N> times_weight(Vec<N> x, fl_rows weight, float offset, int64_t col) {
+    if (!weight.data) return x;
+    const Vec<N> w = load_any<N>(weight, 0, col);
+    UNROLLED (i, N) x[i] *= w[i] + offset;
+    return x;
+}
+
+// ---- Forward ----
+
+// Stores x + residual, and returns it as stored.
+template <typename T, int N>
+FL_DEVICE Pack<T, N> add_residual(const fl_norm_forward_problem &p, int64_t row, int64_t col, Pack<T, N> x,
+                                  Pack<T, N> residual) {
+    Vec<N> sum = unpack(x);
+    UNROLLED (i, N) sum[i] += unpack(residual)[i];
+    return pack_at<T, N>(p.sum, row, col) = pack<T>(sum);
+}
+
+template <typename T, int N>
+FL_DEVICE void store_normalised(const fl_norm_forward_problem &p, int64_t row, int64_t col, Vec<N> x, float mean,
+                                float rstd) {
+    UNROLLED (i, N) x[i] = (x[i] - mean) * rstd;
+    if (p.cast_before_weight) x = rounded<T>(x);
+    x = times_weight(x, p.weight, p.weight_offset, col);
+    if (p.bias.data) {
+        const Vec<N> bias = load_any<N>(p.bias, 0, col);
+        UNROLLED (i, N) x[i] += bias[i];
+    }
+    store_any(p.y, row, col, x);
+}
+
+FL_DEVICE float row_mean(float part, int64_t width) { return reduce_row(Vec<1>{part})[0] / width; }
+
+FL_DEVICE void store_stats(const fl_norm_forward_problem &p, int64_t row, float mean, float rstd) {
+    if (p.stats && threadIdx.x == 0) p.stats[2 * row] = mean, p.stats[2 * row + 1] = rstd;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(MAX_THREADS) resident_forward_kernel(const fl_norm_forward_problem p) {
+    const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
+    const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
+
+    Pack<T, WIDE> x[FORWARD_PACKS] = {};
+    UNROLLED (j, FORWARD_PACKS)
+        if (pack_col(j) < width) x[j] = pack_at<T, WIDE>(p.x, row, pack_col(j));
+    if (p.residual.data) {
+        Pack<T, WIDE> residual[FORWARD_PACKS] = {};
+        UNROLLED (j, FORWARD_PACKS)
+            if (pack_col(j) < width) residual[j] = pack_at<T, WIDE>(p.residual, row, pack_col(j));
+        UNROLLED (j, FORWARD_PACKS)
+            if (pack_col(j) < width) x[j] = add_residual(p, row, pack_col(j), x[j], residual[j]);
+    }
+
+    float mean = 0, squares = 0;
+    if (p.centered) {
+        UNROLLED (j, FORWARD_PACKS)
+            UNROLLED (i, WIDE) mean += unpack(x[j])[i];
+        mean = row_mean(mean, p.width);
+    }
+    UNROLLED (j, FORWARD_PACKS) {
+        const Vec<WIDE> values = unpack(x[j]);
+        if (pack_col(j) < width) UNROLLED (i, WIDE) squares += (values[i] - mean) * (values[i] - mean);
+    }
+    const float rstd = rsqrtf(row_mean(squares, p.width) + p.eps);
+
+    UNROLLED (j, FORWARD_PACKS)
+        if (pack_col(j) < width) store_normalised<T>(p, row, pack_col(j), unpack(x[j]), mean, rstd);
+    if (row < p.rows) store_stats(p, row, mean, rstd);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(GENERAL_THREADS) general_forward_kernel(const fl_norm_forward_problem p) {
+    const int64_t row = blockIdx.x;
+    float mean = 0, squares = 0;
+    for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
+        Pack<T, 1> x = pack_at<T, 1>(p.x, row, col);
+        if (p.residual.data) x = add_residual(p, row, col, x, pack_at<T, 1>(p.residual, row, col));
+        mean += unpack(x)[0];
+    }
+    mean = p.centered ? row_mean(mean, p.width) : 0;
+
+    const fl_rows x = p.residual.data ? p.sum : p.x; // a thread reads back only what it wrote
+    for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
+        const float deviation = load<T, 1>(x, row, col)[0] - mean;
+        squares += deviation * deviation;
+    }
+    const float rstd = rsqrtf(row_mean(squares, p.width) + p.eps);
+
+    for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS)
+        store_normalised<T>(p, row, col, load<T, 1>(x, row, col), mean, rstd);
+    store_stats(p, row, mean, rstd);
+}
+
+// ---- Backward ----
+
+// [blocks, width] each; null when that gradient is not wanted.
+struct Partials {
+    float *dweight, *dbias;
+};
+
+// `means` holds mean(g n) and mean(g).
+template <typename T, int N>
+FL_DEVICE void store_dx(const fl_norm_backward_problem &p, int64_t row, int64_t col, Vec<N> n, Vec<N> g,
+                        Vec<2> means, float rstd) {
+    Vec<N> dx{};
+    if (p.dsum.data) dx = load<T, N>(p.dsum, row, col);
+    UNROLLED (i, N) dx[i] += rstd * (g[i] - n[i] * means[0] - means[1]);
+    store<T>(p.dx, row, col, dx);
+}
+
+FL_DEVICE Vec<2> gradient_means(const fl_norm_backward_problem &p, Vec<2> sums) {
+    sums = reduce_row(sums);
+    const float share = 1.0f / p.width;
+    return {sums[0] * share, p.centered ? sums[1] * share : 0};
+}
+
+// Adds up the sums of the rows that share the block.
+FL_DEVICE void store_partial(float *partials, int width, const Vec<WIDE> (&sums)[BACKWARD_PACKS]) {
+    if (!partials) return;
+    __shared__ Pack<float, WIDE> staged[MAX_THREADS * BACKWARD_PACKS];
+    const fl_rows of_row = {staged, width, FL_FLOAT32};
+    UNROLLED (j, BACKWARD_PACKS)
+        if (pack_col(j) < width) store<float>(of_row, threadIdx.y, pack_col(j), sums[j]);
+    __syncthreads();
+    for (int col = threadIdx.y * blockDim.x + threadIdx.x; col < width; col += blockDim.x * blockDim.y) {
+        float sum = 0;
+        for (int row = 0; row < blockDim.y; row++) sum += load<float, 1>(of_row, row, col)[0];
+        partials[(int64_t)blockIdx.x * width + col] = sum;
+    }
+    __syncthreads();
+}
+
+template <typename T, typename DY>
+__global__ void __launch_bounds__(MAX_THREADS)
+    resident_backward_kernel(const fl_norm_backward_problem p, const Partials partials) {
+    // Only 16-bit rows leave the registers to fetch the next row while this one is live.
+    constexpr bool PREFETCH = sizeof(T) == 2 && sizeof(DY) == 2;
+    const int64_t step = (int64_t)gridDim.x * blockDim.y;
+    const auto holds = [&](int64_t row, int pack) { return row < p.rows && pack_col(pack) < (int)p.width; };
+
+    Pack<T, WIDE> next_x[BACKWARD_PACKS];
+    Pack<DY, WIDE> next_dy[BACKWARD_PACKS];
+    float next_mean = 0, next_rstd = 0;
+    const auto fetch = [&](int64_t row) {
+        UNROLLED (j, BACKWARD_PACKS) {
+            next_x[j] = holds(row, j) ? pack_at<T, WIDE>(p.x, row, pack_col(j)) : Pack<T, WIDE>{};
+            next_dy[j] = holds(row, j) ? pack_at<DY, WIDE>(p.dy, row, pack_col(j)) : Pack<DY, WIDE>{};
+        }
+        if (row < p.rows) next_mean = p.stats[2 * row], next_rstd = p.stats[2 * row + 1];
+    };
+
+    Vec<WIDE> dweight[BACKWARD_PACKS] = {}, dbias[BACKWARD_PACKS] = {};
+    int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
+    for (fetch(row); row - threadIdx.y < p.rows; row += step) {
+        const float mean = next_mean, rstd = next_rstd;
+        Vec<WIDE> n[BACKWARD_PACKS], g[BACKWARD_PACKS];
+        UNROLLED (j, BACKWARD_PACKS) n[j] = unpack(next_x[j]), g[j] = unpack(next_dy[j]);
+        if (PREFETCH) fetch(row + step);
+
+        Vec<2> sums{};
+        UNROLLED (j, BACKWARD_PACKS) {
+            if (!holds(row, j)) continue;
+            UNROLLED (i, WIDE) {
+                n[j][i] = (n[j][i] - mean) * rstd;
+                dweight[j][i] += g[j][i] * n[j][i], dbias[j][i] += g[j][i];
+            }
+            g[j] = times_weight(g[j], p.weight, p.weight_offset, pack_col(j));
+            UNROLLED (i, WIDE) sums[0] += g[j][i] * n[j][i], sums[1] += g[j][i];
+        }
+        const Vec<2> means = gradient_means(p, sums);
+        UNROLLED (j, BACKWARD_PACKS)
+            if (holds(row, j)) store_dx<T>(p, row, pack_col(j), n[j], g[j], means, rstd);
+        if (!PREFETCH) fetch(row + step);
+    }
+    store_partial(partials.dweight, (int)p.width, dweight);
+    store_partial(partials.dbias, (int)p.width, dbias);
+}
+
+template <typename T, typename DY>
+__global__ void __launch_bounds__(GENERAL_THREADS)
+    general_backward_kernel(const fl_norm_backward_problem p, const Partials partials) {
+    for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
+        const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
+        const auto normalised = [&](int64_t col) { return (load<T, 1>(p.x, row, col)[0] - mean) * rstd; };
+        const auto add_to = [&](float *partial, int64_t col, float x) {
+            const int64_t i = blockIdx.x * p.width + col;
+            if (partial) partial[i] = row == blockIdx.x ? x : partial[i] + x;
+        };
+
+        Vec<2> sums{};
+        for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
+            const Vec<1> dy = load<DY, 1>(p.dy, row, col);
+            const float n = normalised(col), g = times_weight(dy, p.weight, p.weight_offset, col)[0];
+            add_to(partials.dweight, col, dy[0] * n);
+            add_to(partials.dbias, col, dy[0]);
+            sums[0] += g * n, sums[1] += g;
+        }
+        const Vec<2> means = gradient_means(p, sums);
+        for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
+            const Vec<1> g = times_weight(load<DY, 1>(p.dy, row, col), p.weight, p.weight_offset, col);
+            store_dx<T>(p, row, col, Vec<1>{normalised(col)}, g, means, rstd);
+        }
+    }
+}
+
+bool fits_registers(int64_t width, int packs) { return width % WIDE == 0 && width <= MAX_THREADS * packs * WIDE; }
+
+fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
+    const fl_scale_problem sum = {blocks, width, {partials, width, FL_FLOAT32}, out, nullptr, false};
+    return out.data ? column_sum(call, &sum) : FL_OK;
+}
+
+} // namespace
+
+fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
+    const bool resident =
+        fits_registers(p->width, FORWARD_PACKS) && all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum);
+    const dim3 block = resident ? resident_block(p->width, FORWARD_PACKS, 128) : dim3(GENERAL_THREADS);
+    return with_type(p->x.dtype, [&](auto type) {
+        using T = decltype(type);
+        return launch(call, resident ? resident_forward_kernel<T> : general_forward_kernel<T>,
+                      {fl_ceil_div(p->rows, block.y), block}, *p);
+    });
+}
+
+fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) {
+    const bool resident =
+        fits_registers(p->width, BACKWARD_PACKS) && all_aligned(p->dy, p->dsum, p->x, p->weight, p->dx);
+    const dim3 block = resident ? resident_block(p->width, BACKWARD_PACKS, 256) : dim3(GENERAL_THREADS);
+    // As many blocks as run at once: the resident kernel's registers allow MAX_THREADS on a multiprocessor.
+    const int per_multiprocessor = resident ? MAX_THREADS / (block.x * block.y) : 4;
+    const int64_t blocks = fl_min(fl_ceil_div(p->rows, block.y), gpu_of(call).multiprocessors * per_multiprocessor);
+
+    const size_t each = blocks * p->width * sizeof(float);
+    const size_t bytes[] = {p->dweight.data ? each : 0, p->dbias.data ? each : 0};
+    void *pieces[2];
+    FL_TRY(fl_reserve(call, 2, bytes, pieces));
+    const Partials partials = {(float *)pieces[0], (float *)pieces[1]};
+
+    FL_TRY(with_type(p->x.dtype, [&](auto x_type) {
+        return with_type(p->dy.dtype, [&](auto dy_type) {
+            using T = decltype(x_type);
+            using DY = decltype(dy_type);
+            return launch(call, resident ? resident_backward_kernel<T, DY> : general_backward_kernel<T, DY>,
+                          {blocks, block}, *p, partials);
+        });
+    }));
+    FL_TRY(sum_partials(call, partials.dweight, blocks, p->width, p->dweight));
+    return sum_partials(call, partials.dbias, blocks, p->width, p->dbias);
+}
+
+} // namespace fl

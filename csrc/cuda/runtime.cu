@@ -1,0 +1,183 @@
+// Entering and leaving a GPU, launching, and the table of operations.
+#include "cuda/runtime.cuh"
+
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <pthread.h>
+
+namespace fl {
+namespace {
+
+constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
+
+struct Device {
+    Gpu gpu;
+    void *context; // the primary one; set last, once the device is ready
+};
+
+Device devices[MAX_GPUS];
+Fault *fault;
+int shared_bytes_cap;
+pthread_mutex_t setup_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+// Devices are switched through the driver: cudaSetDevice could not restore "no device", and would create a
+// context on GPU 0 in a process that never uses it.
+int (*get_context)(void **);
+int (*set_context)(void *);
+
+// Loading it shows whether this build has code that the GPU can run.
+__global__ void probe_kernel() {}
+
+fl_status load_driver(fl_context *context) {
+    if (get_context && set_context) return FL_OK;
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!driver) return fl_fail(context, FL_ERROR_BACKEND, "no NVIDIA driver could be loaded: %s", dlerror());
+    get_context = (decltype(get_context))dlsym(driver, "cuCtxGetCurrent");
+    set_context = (decltype(set_context))dlsym(driver, "cuCtxSetCurrent");
+    if (get_context && set_context) return FL_OK;
+    return fl_fail(context, FL_ERROR_BACKEND, "libcuda.so.1 is not an NVIDIA driver: it lacks cuCtxGetCurrent");
+}
+
+// Leaves the device current.
+fl_status describe(fl_context *context, int index, Gpu *gpu) {
+    int major, minor;
+    const auto query = [&](int *value, cudaDeviceAttr attribute) {
+        return check_cuda(context, cudaDeviceGetAttribute(value, attribute, index), "querying the GPU");
+    };
+    FL_TRY(query(&major, cudaDevAttrComputeCapabilityMajor));
+    FL_TRY(query(&minor, cudaDevAttrComputeCapabilityMinor));
+    FL_TRY(query(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount));
+    FL_TRY(query(&gpu->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    FL_TRY(check_cuda(context, cudaSetDevice(index), "selecting the GPU"));
+
+    cudaFuncAttributes attributes;
+    if (const cudaError_t error = cudaFuncGetAttributes(&attributes, probe_kernel))
+        return fl_fail(context, FL_ERROR_BACKEND, "cuda:%d is sm_%d%d, but fusedlm was built for %s (%s)", index,
+                       major, minor, FL_CUDA_ARCHITECTURES, cudaGetErrorString(error));
+    if (!fault) {
+        FL_TRY(check_cuda(context, cudaHostAlloc(&fault, sizeof *fault, cudaHostAllocMapped | cudaHostAllocPortable),
+                          "allocating pinned memory"));
+        *fault = {};
+    }
+    gpu->fault = fault;
+    return FL_OK;
+}
+
+fl_status prepare(fl_context *context, int index) {
+    if (index < 0 || index >= MAX_GPUS)
+        return fl_fail(context, FL_ERROR_VALUE, "the GPU index is %d, but must be 0 to %d", index, MAX_GPUS - 1);
+    Device &device = devices[index];
+    if (__atomic_load_n(&device.context, __ATOMIC_ACQUIRE)) return FL_OK;
+
+    FL_TRY(load_driver(context));
+    void *previous = nullptr, *primary = nullptr;
+    get_context(&previous);
+    fl_status status;
+    {
+        SetupGuard guard;
+        status = describe(context, index, &device.gpu);
+        get_context(&primary);
+    }
+    set_context(previous);
+    if (status == FL_OK) __atomic_store_n(&device.context, primary, __ATOMIC_RELEASE);
+    return status;
+}
+
+fl_status take_fault(fl_context *context) {
+    if (__atomic_load_n(&fault->kind, __ATOMIC_ACQUIRE) == Fault::NONE) return FL_OK;
+    if (__atomic_exchange_n(&fault->kind, Fault::NONE, __ATOMIC_ACQ_REL) == Fault::LABEL)
+        return fl_fail(context, FL_ERROR_INDEX,
+                       "in an earlier call on the GPU, target %" PRId64 " was outside the vocabulary of %" PRId64
+                       " and was not ignore_index; that loss is NaN",
+                       fault->value, fault->limit);
+    return fl_fail(context, FL_ERROR_INDEX,
+                   "in an earlier call on the GPU, cu_seqlens held %" PRId64 ", but boundaries must start at 0, "
+                   "never fall, and not pass the length %" PRId64 "; that attention is NaN",
+                   fault->value, fault->limit);
+}
+
+fl_status enter(fl_call *call) {
+    FL_TRY(prepare(call->context, call->device.index));
+    FL_TRY(take_fault(call->context));
+    void *primary = devices[call->device.index].context;
+    if (get_context(&call->previous_context) == 0 && (call->previous_context == primary || set_context(primary) == 0))
+        return FL_OK;
+    return fl_fail(call->context, FL_ERROR_BACKEND, "cuda:%d could not be made current", call->device.index);
+}
+
+fl_status leave(fl_call *call, fl_status status) {
+    if (call->previous_context != devices[call->device.index].context) set_context(call->previous_context);
+    return status;
+}
+
+} // namespace
+
+SetupGuard::SetupGuard() {
+    pthread_mutex_lock(&setup_mutex);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
+SetupGuard::~SetupGuard() {
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    pthread_mutex_unlock(&setup_mutex);
+}
+
+Gpu gpu_of(const fl_call *call) {
+    Gpu gpu = devices[call->device.index].gpu;
+    if (shared_bytes_cap > 0 && shared_bytes_cap < gpu.shared_bytes) gpu.shared_bytes = shared_bytes_cap;
+    return gpu;
+}
+
+fl_status check_cuda(fl_context *context, cudaError_t error, const char *action) {
+    if (error == cudaSuccess) return FL_OK;
+    return fl_fail(context, FL_ERROR_BACKEND, "CUDA failed while %s: %s", action, cudaGetErrorString(error));
+}
+
+fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args) {
+    if (grid.blocks == 0) return FL_OK;
+    if (grid.blocks > INT_MAX)
+        return fl_fail(call->context, FL_ERROR_VALUE, "the tensors need %" PRId64 " blocks, but a GPU launches "
+                       "fewer than 2^31", grid.blocks);
+    const int available = gpu_of(call).shared_bytes;
+    if (grid.shared_bytes > 0 && grid.shared_bytes + STATIC_SHARED_BYTES > available)
+        return fl_fail(call->context, FL_ERROR_BACKEND, "a kernel needs %d bytes of shared memory, but cuda:%d has %d",
+                       grid.shared_bytes + STATIC_SHARED_BYTES, call->device.index, available);
+    // Always the same limit, so that threads launching one kernel with different sizes do not race.
+    if (grid.shared_bytes + STATIC_SHARED_BYTES > DEFAULT_SHARED_BYTES)
+        FL_TRY(check_cuda(call->context,
+                          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                               devices[call->device.index].gpu.shared_bytes - STATIC_SHARED_BYTES),
+                          "reserving shared memory"));
+    return check_cuda(call->context,
+                      cudaLaunchKernel(kernel, dim3((unsigned)grid.blocks), grid.threads, args, grid.shared_bytes,
+                                       stream_of(call)),
+                      "launching a kernel");
+}
+
+} // namespace fl
+
+const fl_backend *fl_cuda_backend(void) {
+    using namespace fl;
+    static const fl_backend backend = {
+        .enter = enter,
+        .leave = leave,
+        .norm_forward = norm_forward,
+        .norm_backward = norm_backward,
+        .rope = rope,
+        .activation = activation,
+        .attention_forward = attention_forward,
+        .attention_backward = attention_backward,
+        .loss = loss,
+        .loss_total = loss_total,
+        .rescale = rescale,
+        .column_sum = column_sum,
+        .matmul = matmul,
+        .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
+    };
+    return &backend;
+}
+
+const char *fl_cuda_architectures(void) { return FL_CUDA_ARCHITECTURES; }
+fl_status fl_cuda_probe(fl_context *context, int device_index) { return fl::prepare(context, device_index); }
+void fl_set_cuda_shared_memory_cap(int bytes) { fl::shared_bytes_cap = bytes; }

@@ -1,0 +1,106 @@
+// The host side of the CUDA back end: what is known of each GPU, and how kernels are launched.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "ops/backend.h"
+
+namespace fl {
+
+// Where kernels report an index that the host could not check. It lives in mapped host memory, so the next call
+// reads it without synchronising.
+struct Fault {
+    enum Kind { NONE, LABEL, BOUNDARY };
+    int64_t value, limit;
+    int kind;
+};
+
+struct Gpu {
+    int multiprocessors;
+    int shared_bytes; // the most that one block can have
+    Fault *fault;
+};
+
+constexpr int MAX_GPUS = 64;
+constexpr int STATIC_SHARED_BYTES = 1024; // the most that a kernel with dynamic shared memory declares besides
+constexpr size_t MATMUL_SCRATCH_BYTES = 32 << 20;
+
+Gpu gpu_of(const fl_call *call);
+fl_status check_cuda(fl_context *context, cudaError_t error, const char *action);
+
+inline cudaStream_t stream_of(const fl_call *call) { return (cudaStream_t)call->context->stream; }
+
+// Guards one-time setup: other threads wait, and a graph capture in progress is not invalidated by it.
+class SetupGuard {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+
+  public:
+    SetupGuard();
+    ~SetupGuard();
+};
+
+// ---- Launching ----
+
+struct Grid {
+    int64_t blocks;
+    dim3 threads;
+    int shared_bytes = 0;
+};
+
+// One thread an item.
+inline Grid grid_over(int64_t items, int threads = 256) { return {fl_ceil_div(items, threads), dim3(threads)}; }
+
+fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args);
+
+template <typename T>
+struct Exactly {
+    using Type = T;
+};
+
+// An empty grid launches nothing.
+template <typename... Params>
+fl_status launch(const fl_call *call, void (*kernel)(Params...), Grid grid, typename Exactly<Params>::Type... args) {
+    void *pointers[] = {&args...};
+    return launch_kernel(call, (const void *)kernel, grid, pointers);
+}
+
+// These call `body` with a value of the C++ type of `dtype`.
+template <typename Body>
+fl_status with_half_type(fl_dtype dtype, Body body) {
+    return dtype == FL_BFLOAT16 ? body(nv_bfloat16{}) : body(half{});
+}
+
+template <typename Body>
+fl_status with_type(fl_dtype dtype, Body body) {
+    return dtype == FL_FLOAT32 ? body(float{}) : with_half_type(dtype, body);
+}
+
+// Whether every row of every operand can be moved in 16-byte pieces. Absent operands can.
+inline bool is_aligned(fl_rows x) { return ((uintptr_t)x.data | x.stride * fl_float_bytes(x.dtype)) % 16 == 0; }
+
+inline bool is_aligned(fl_heads x) {
+    return is_aligned(fl_rows{x.data, x.batch_stride | x.seq_stride | x.head_stride, x.dtype});
+}
+
+template <typename... Operands>
+bool all_aligned(Operands... operands) {
+    return (is_aligned(operands) && ...);
+}
+
+// ---- The operations; backend.h has their contracts ----
+
+fl_status norm_forward(const fl_call *, const fl_norm_forward_problem *);
+fl_status norm_backward(const fl_call *, const fl_norm_backward_problem *);
+fl_status rope(const fl_call *, const fl_rope_problem *);
+fl_status activation(const fl_call *, const fl_activation_problem *);
+fl_status attention_forward(const fl_call *, const fl_attention_problem *);
+fl_status attention_backward(const fl_call *, const fl_attention_problem *);
+fl_status loss(const fl_call *, const fl_loss_problem *);
+fl_status loss_total(const fl_call *, const fl_loss_total_problem *);
+fl_status rescale(const fl_call *, const fl_scale_problem *);
+fl_status column_sum(const fl_call *, const fl_scale_problem *);
+fl_status matmul(const fl_call *, const fl_matmul_problem *);
+
+} // namespace fl

@@ -1,0 +1,188 @@
+// Tiles of 16-bit elements in shared memory, and a warp's matrix products over them: cp.async, ldmatrix and
+// mma.sync, which every GPU from sm_80 on has.
+#pragma once
+
+#include "cuda/vector.cuh"
+
+namespace fl {
+
+FL_DEVICE int lane_index() { return threadIdx.x % 32; }
+FL_DEVICE int warp_index() { return threadIdx.x / 32; }
+
+// ---- Asynchronous copies ----
+
+// Copies 16 bytes, or writes zeros without reading `from`.
+FL_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0));
+}
+
+// Waits for the whole block's copies. As a barrier, it also ends all earlier reads of shared memory.
+FL_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+}
+
+// ---- Tiles ----
+
+// A shared address from which others lie a constant away. Each row's 16-byte chunks are permuted by XOR with
+// row % 8, so that eight rows of one column fall in different banks.
+template <int COLS>
+struct Cursor {
+    uint32_t address;
+
+    // `rows` is a multiple of 8. `cols` is too, and adds to the cursor's own column without a carry.
+    FL_DEVICE uint32_t plus(int rows, int cols) const {
+        return (address ^ cols % 64 * 2) + (rows * COLS + cols / 64 * 64) * 2;
+    }
+};
+
+template <int ROWS, int COLS>
+struct alignas(128) Tile {
+    static_assert(COLS % 64 == 0, "the swizzle spans 128 bytes");
+    static constexpr int CHUNKS = COLS / WIDE;
+    uint16_t elements[ROWS * COLS];
+
+    FL_DEVICE Cursor<COLS> at(int row, int col) const {
+        return {(uint32_t)__cvta_generic_to_shared(elements) + (row * COLS + (col ^ row % 8 * WIDE)) * 2};
+    }
+
+    // Calls visit(row, col, shared address, global address) on this thread's chunks of rows [first, first + ROWS)
+    // of a matrix.
+    template <int THREADS, typename Visit>
+    FL_DEVICE void for_each_chunk(fl_rows matrix, int first, Visit visit) const {
+        constexpr int STEP = THREADS / CHUNKS;
+        static_assert(THREADS % CHUNKS == 0 && ROWS % STEP == 0, "a thread keeps its column");
+        const int row = threadIdx.x / CHUNKS, col = threadIdx.x % CHUNKS * WIDE;
+        uint16_t *global = (uint16_t *)matrix.data + (first + row) * matrix.stride + col;
+        UNROLLED (i, ROWS / STEP) {
+            visit(first + row + i * STEP, col, at(row + i * STEP % 8, col).plus(i * STEP / 8 * 8, 0), global);
+            global += STEP * matrix.stride;
+        }
+    }
+
+    // Starts copying the rows that keep(row) accepts, as far as column `cols`. The rest becomes zero.
+    template <int THREADS, typename Keep>
+    FL_DEVICE void fetch(fl_rows matrix, int first, int cols, Keep keep) {
+        for_each_chunk<THREADS>(matrix, first, [&](int row, int col, uint32_t shared, const uint16_t *global) {
+            copy_async(shared, global, col < cols && keep(row));
+        });
+    }
+
+    // Writes out what lies within a [rows, cols] matrix.
+    template <int THREADS>
+    FL_DEVICE void flush(fl_rows matrix, int first, int rows, int cols) const {
+        for_each_chunk<THREADS>(matrix, first, [&](int row, int col, uint32_t shared, uint16_t *global) {
+            if (row < rows && col < cols) *(uint4 *)global = *(const uint4 *)__cvta_shared_to_generic(shared);
+        });
+    }
+};
+
+// ---- A warp's matrices ----
+
+// A 16 x 16 piece of an operand.
+struct Fragment {
+    uint32_t r[4];
+};
+
+// A float32 [ROWS, COLS] matrix spread over a warp in 16 x 8 pieces. A thread holds every eighth row, from
+// lane / 4, and two adjacent columns of every eight, from 2 (lane % 4).
+template <int ROWS, int COLS>
+struct Accumulator {
+    static constexpr int OWN_ROWS = ROWS / 8, OWN_COLS = COLS / 4;
+    float pieces[ROWS / 16][COLS / 8][4];
+
+    FL_DEVICE float &operator()(int r, int c) { return pieces[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    FL_DEVICE float operator()(int r, int c) const { return pieces[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    static FL_DEVICE int row_of(int r) { return 8 * r + lane_index() / 4; }
+    static FL_DEVICE int col_of(int c) { return c / 2 * 8 + c % 2 + lane_index() % 4 * 2; }
+
+    // Rounds it into a tile. `col` is a multiple of COLS.
+    template <typename T, int TILE_ROWS, int TILE_COLS>
+    FL_DEVICE void store(Tile<TILE_ROWS, TILE_COLS> &tile, int row, int col) const {
+        const auto cursor = tile.at(row + row_of(0), col + col_of(0));
+        UNROLLED (r, OWN_ROWS)
+            UNROLLED (j, COLS / 8)
+                *(uint32_t *)__cvta_shared_to_generic(cursor.plus(8 * r, 8 * j)) =
+                    pack_pair<T>((*this)(r, 2 * j), (*this)(r, 2 * j + 1));
+    }
+};
+
+enum Side { LEFT, RIGHT };
+enum Reduction { ALONG_ROWS, DOWN_COLUMNS }; // which way the summed index runs in the tile
+
+// One side of a product, read from a tile. `origin` is the warp's first row of the result for the left side, and
+// its first column for the right: a multiple of the warp's share, which is a power of two.
+template <Side SIDE, Reduction REDUCTION, int COLS>
+struct TileOperand {
+    Cursor<COLS> cursor;
+
+    template <int ROWS>
+    FL_DEVICE TileOperand(const Tile<ROWS, COLS> &tile, int origin) {
+        // Each eight lanes address one 8 x 8 quarter, in the order that mma wants its registers.
+        constexpr bool DOWN_FIRST = (SIDE == LEFT) == (REDUCTION == ALONG_ROWS);
+        const int second = lane_index() / 8 % 2 * 8, third = lane_index() / 16 * 8;
+        const int row = lane_index() % 8 + (DOWN_FIRST ? second : third), col = DOWN_FIRST ? third : second;
+        cursor = REDUCTION == ALONG_ROWS ? tile.at(origin + row, col) : tile.at(row, origin + col);
+    }
+
+    FL_DEVICE Fragment operator()(int piece, int step) const {
+        Fragment f;
+        if constexpr (REDUCTION == ALONG_ROWS)
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(f.r[0]), "=r"(f.r[1]), "=r"(f.r[2]), "=r"(f.r[3])
+                         : "r"(cursor.plus(16 * piece, 16 * step)));
+        else
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(f.r[0]), "=r"(f.r[1]), "=r"(f.r[2]), "=r"(f.r[3])
+                         : "r"(cursor.plus(16 * step, 16 * piece)));
+        return f;
+    }
+};
+
+template <Side SIDE, Reduction REDUCTION, int ROWS, int COLS>
+FL_DEVICE auto operand(const Tile<ROWS, COLS> &tile, int origin) {
+    return TileOperand<SIDE, REDUCTION, COLS>(tile, origin);
+}
+
+// An accumulator as a left side: its layout is already that of a fragment, so rounding needs no shuffle.
+template <typename T, int ROWS, int COLS>
+FL_DEVICE auto left_operand(const Accumulator<ROWS, COLS> &x) {
+    return [&x](int piece, int step) {
+        Fragment f;
+        UNROLLED (i, 4) {
+            const float *pair = &x.pieces[piece][2 * step + i / 2][i % 2 * 2];
+            f.r[i] = pack_pair<T>(pair[0], pair[1]);
+        }
+        return f;
+    };
+}
+
+#define FL_MMA(type)                                                                                         \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                     \
+        : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1))
+
+template <typename T>
+FL_DEVICE void mma(float (&c)[4], Fragment a, uint32_t b0, uint32_t b1) {
+    if constexpr (std::is_same_v<T, half>) FL_MMA("f16");
+    else FL_MMA("bf16");
+}
+
+// c += left right, summing over DEPTH.
+template <typename T, int DEPTH, int ROWS, int COLS, typename Left, typename Right>
+FL_DEVICE void multiply_add(Accumulator<ROWS, COLS> &c, Left left, Right right) {
+    UNROLLED (step, DEPTH / 16) {
+        Fragment a[ROWS / 16];
+        UNROLLED (i, ROWS / 16) a[i] = left(i, step);
+        UNROLLED (j, COLS / 16) {
+            const Fragment b = right(j, step);
+            UNROLLED (i, ROWS / 16) {
+                mma<T>(c.pieces[i][2 * j], a[i], b.r[0], b.r[1]);
+                mma<T>(c.pieces[i][2 * j + 1], a[i], b.r[2], b.r[3]);
+            }
+        }
+    }
+}
+
+} // namespace fl
