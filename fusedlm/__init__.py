@@ -1,6 +1,55 @@
-"""Fused C and CUDA kernels for HuggingFace models."""
+"""Fused C and CUDA kernels for HuggingFace models.
+
+Importing this package imports neither torch nor transformers: each name is loaded when it is first used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from fusedlm._warnings import FallbackWarning
 
+if TYPE_CHECKING:
+    from fusedlm import functional
+    from fusedlm.patching.auto import AutoFusedForCausalLM
+    from fusedlm.patching.model import patch_model, unpatch_model
+    from fusedlm.patching.monkey import apply_monkey_patch, remove_monkey_patch
+    from fusedlm.patching.report import report
+    from fusedlm.patching.versions import is_transformers_version_in_range
+
 __version__ = "0.1.0"
-__all__ = ["FallbackWarning"]
+__all__ = [
+    "AutoFusedForCausalLM",
+    "FallbackWarning",
+    "apply_monkey_patch",
+    "functional",
+    "is_transformers_version_in_range",
+    "patch_model",
+    "remove_monkey_patch",
+    "report",
+    "unpatch_model",
+]
+
+_SUBPACKAGES = {"functional"}
+_HOMES = {
+    "AutoFusedForCausalLM": "patching.auto",
+    "apply_monkey_patch": "patching.monkey",
+    "is_transformers_version_in_range": "patching.versions",
+    "patch_model": "patching.model",
+    "remove_monkey_patch": "patching.monkey",
+    "report": "patching.report",
+    "unpatch_model": "patching.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

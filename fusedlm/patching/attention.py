@@ -1,0 +1,247 @@
+"""Attention modules. Their own forward runs, and finds our RoPE and our attention where it looks for the stock ones."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm import functional
+from fusedlm.patching import masks, rope
+from fusedlm.patching.masks import CompactMask
+from fusedlm.patching.patch import SWITCHED_OFF, Plan
+from fusedlm.patching.probe import agree, probe, random, stand_in
+from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
+from fusedlm.patching.switches import Switches
+
+Attend = Callable[..., tuple[Tensor, Tensor | None]]
+
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+_EAGER = "eager_attention_forward"
+_MAX_HEAD_DIM = 256
+_UNDERSTOOD = {"dropout", "scaling", "softcap", "is_causal"}
+
+
+def _stock_sdpa() -> Attend:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward  # absent before 4.48
+
+    return sdpa_attention_forward
+
+
+def _parameters(function: Attend) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
+class _Registry:
+    """Takes the place of transformers' table of attention functions."""
+
+    def __init__(self, owner: FusedAttention, stock: Any, eager: Attend) -> None:
+        self.owner, self.stock, self.eager, self.sdpa = owner, stock, eager, _stock_sdpa()
+        self.softcaps = "softcap" in _parameters(eager)
+        # Keywords that a stock function acts on and the kernels do not know, whether it names or looks them up.
+        looked_up = {constant for constant in eager.__code__.co_consts if isinstance(constant, str)}
+        self.foreign_keywords = (_parameters(eager) | _parameters(self.sdpa) | looked_up) - _UNDERSTOOD
+
+    def get_interface(self, implementation: str, default: Attend) -> Attend:
+        return self._intercept(self.stock.get_interface(implementation, default))
+
+    def __getitem__(self, implementation: str) -> Attend:
+        return self._intercept(self.stock[implementation])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stock, name)
+
+    def _intercept(self, stock: Attend) -> Attend:
+        # By identity, not by name: sequence parallelism works by registering its own function as "sdpa".
+        if stock is self.sdpa or stock is self.eager:
+            return functools.partial(self._attend, stock)
+        self.owner.count_fallback("attention", "the model uses neither the stock eager nor the stock sdpa function")
+        return stock
+
+    def _attend(
+        self,
+        stock: Attend,
+        /,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        """[batch, heads, seq, dim] in, [batch, seq, heads, dim] out."""
+        if self.owner.lacks_kernels("attention", query, key, value):
+            return self._fall_back(stock, module, query, key, value, attention_mask, args, kwargs)
+        reason = (
+            _tensor_obstacle(query, key, value)
+            or self._option_obstacle(args, kwargs)
+            or _mask_obstacle(attention_mask, query, key, stock is self.eager)
+        )
+        if reason:
+            self.owner.count_fallback("attention", reason)
+            return self._fall_back(stock, module, query, key, value, attention_mask, args, kwargs)
+
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        scale, softcap = kwargs.get("scaling"), kwargs.get("softcap") if self.softcaps else None
+        if isinstance(attention_mask, CompactMask):
+            pattern = attention_mask.pattern
+            out = functional.attention(
+                q,
+                k,
+                v,
+                causal=pattern.causal,
+                scale=scale,
+                window=pattern.window,
+                softcap=softcap,
+                key_mask=pattern.key_mask,
+                key_range=pattern.key_range,
+            )
+            return out, None
+
+        # sdpa with no mask aligns causal queries with the first keys, and lets a lone query see every key.
+        causal, q_len = kwargs.get("is_causal"), q.size(1)
+        causal = bool(getattr(module, "is_causal", True) if causal is None else causal) and q_len > 1
+        if causal and k.size(1) > q_len:
+            k, v = k[:, :q_len], v[:, :q_len]
+        return functional.attention(q, k, v, causal=causal, scale=scale, softcap=softcap), None
+
+    def _option_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if args:
+            return "its options were passed by position"
+        if kwargs.get("dropout"):
+            return "attention dropout is on"
+        for name, value in kwargs.items():
+            if name in self.foreign_keywords and value is not None and value is not False:
+                return f"it was given `{name}`"
+        return None
+
+    def _fall_back(
+        self,
+        stock: Attend,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Tensor, Tensor | None]:
+        if isinstance(mask, CompactMask) and not mask.may_have_changed():
+            # Omitting the mask lets sdpa pick its fastest kernel, as it does in the stock model.
+            mask = mask.pattern.dense(mask.pattern.implementation, may_omit=True)
+        if stock is self.sdpa and self.softcaps and kwargs.get("softcap") is not None:
+            # sdpa has no softcap, and the result must not depend on which calls were fused.
+            stock, mask = self.eager, _additive(mask, module, query, key)
+        return stock(module, query, key, value, mask, *args, **kwargs)
+
+
+def _tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    if query.dim() != 4 or key.shape != value.shape:
+        return "keys and values differ in shape"
+    dim = query.size(3)
+    if dim % 8 or dim > _MAX_HEAD_DIM:
+        return f"the head size is {dim}, not a multiple of 8 up to {_MAX_HEAD_DIM}"
+    if query.is_cuda:
+        if query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
+            return "float32 attention has no CUDA kernel"
+        if torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled():
+            return "deterministic algorithms are on, and the CUDA backward pass sums with atomics"
+    return None
+
+
+def _mask_obstacle(mask: Tensor | None, query: Tensor, key: Tensor, eager: bool) -> str | None:
+    if mask is None:
+        # Only a compact mask tells whether the caller of an eager model will want the attention weights.
+        return "eager attention was given no mask; sdpa would be fused" if eager else None
+    if not isinstance(mask, CompactMask):
+        return "it was given a full 4-D mask"
+    if mask.weights_wanted and eager:
+        return "output_attentions needs the attention weights"
+    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)) or mask.may_have_changed():
+        return "the model changed the mask or the keys it was made for"
+    return None
+
+
+def _additive(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) -> Tensor | None:
+    """An sdpa mask in eager's form."""
+    if mask is None and query.size(2) > 1 and getattr(module, "is_causal", True):
+        mask = query.new_ones(1, 1, query.size(2), key.size(2), dtype=torch.bool).tril()
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+
+
+class FusedAttention(Rebinding):
+    def bind(self, module_class: type[nn.Module], attention: bool, interleaved: bool | None) -> None:
+        """`interleaved` is None to leave RoPE alone."""
+        stock = globals_used(module_class.forward)
+        overrides: dict[str, Any] = {}
+        if attention:
+            overrides[_REGISTRY] = _Registry(self, stock[_REGISTRY], stock[_EAGER])
+        if interleaved is not None:
+            overrides[rope.GLOBAL_NAME] = rope.FusedRope(self, stock[rope.GLOBAL_NAME], interleaved)
+        self.forward = rebind(module_class.forward, overrides)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(module, *args, **kwargs)
+
+
+@probe
+def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
+    """Whether the model's eager function, which defines what the model means, computes what the kernels do."""
+    groups = getattr(module, "num_key_value_groups", 1)
+    query, key, value = random(2, 2 * groups, 5, 8), random(2, 2, 7, 8), random(2, 2, 7, 8)
+    query *= torch.tensor([0.1, 1, 3, 10, 30]).view(5, 1)  # large scores reveal a cap that is not passed as an argument
+    mask = torch.full((5, 7), torch.finfo(torch.float32).min, dtype=torch.float32).triu(3).expand(2, 1, 5, 7)
+    scores = 0.3 * query @ key.repeat_interleave(groups, 1).mT
+
+    for softcap in (None, 2.0) if "softcap" in _parameters(eager) else (None,):
+        options = {"softcap": softcap} if softcap else {}
+        actual, _ = eager(stand_in(module), query, key, value, mask, scaling=0.3, dropout=0.0, **options)
+        capped = softcap * torch.tanh(scores / softcap) if softcap else scores
+        expected = (capped + mask).softmax(-1) @ value.repeat_interleave(groups, 1)
+        if not agree(actual, expected.transpose(1, 2), 1e-4):
+            return False
+    return True
+
+
+def _attention_obstacle(module: nn.Module, used: dict[str, Any]) -> str | None:
+    if not masks.SUPPORTED:
+        return "this release of transformers is too old to describe its masks"
+    if _REGISTRY not in used or not inspect.isfunction(used.get(_EAGER)):
+        return "it does not go through transformers' attention interface"
+    implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "eager"
+    if implementation not in masks.IMPLEMENTATIONS:
+        return f"the model was set to use {implementation}"
+    if not _is_softmax_attention(module, used[_EAGER]):
+        return "it computes more than a softmax over scaled, masked scores"
+    return None
+
+
+def plan_attention(module: nn.Module, switches: Switches) -> Plan | None:
+    forward = type(module).forward
+    used = globals_used(forward)
+    # The name decides only whether the report mentions it; BERT's wrapper round its real attention is left out.
+    named = [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]
+    if _REGISTRY not in used and rope.GLOBAL_NAME not in used and not named:
+        return None
+
+    findings = {"attention": _attention_obstacle(module, used) if switches.attention else SWITCHED_OFF}
+    interleaved = None
+    if not switches.rope and any("rotary" in name for name in used):
+        findings["rope"] = SWITCHED_OFF
+    elif any("rotary" in name for name in used):
+        interleaved = rope.is_interleaved(used[rope.GLOBAL_NAME]) if rope.GLOBAL_NAME in used else None
+        findings["rope"] = "it rotates in a layout that has no kernel" if interleaved is None else None
+
+    if all(findings.values()):
+        return Plan(None, findings)
+    if not can_rebind(forward):
+        return Plan(None, {name: reason or "its forward has an unknown decorator" for name, reason in findings.items()})
+    attention = findings["attention"] is None
+    return Plan(FusedAttention(module_class=type(module), attention=attention, interleaved=interleaved), findings)

@@ -1,0 +1,74 @@
+"""A tensor whose values are computed only if someone reads them.
+
+Stock code passes masks and logits around as tensors. Handing it one of these saves the memory when only our kernels
+look inside, and is still right when anything else does.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+Self = TypeVar("Self", bound="Deferred")
+
+
+class Deferred(Tensor):
+    """Has a shape, a dtype and a place in the autograd graph, but no storage. Operations on it see `compute()`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def shell(cls: type[Self], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def compute(self) -> Tensor:
+        """The values, outside autograd: the same contiguous tensor on every call."""
+        raise NotImplementedError
+
+    def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        """The result of `operation(self, *operands, **options)`, if that can be deferred too."""
+        return None
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], Deferred):
+            result = args[0].postpone(operation, args[1:], kwargs)
+            if result is not None:
+                return result
+        args, kwargs = tree_map_only(Deferred, lambda tensor: tensor.compute(), (args, kwargs))
+        return operation(*args, **kwargs)
+
+    # These reach for the storage without passing through the dispatcher.
+
+    def _plain(self) -> Tensor:
+        return self.compute().detach().requires_grad_(self.requires_grad)
+
+    def data_ptr(self) -> int:
+        return self.compute().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.compute().untyped_storage()
+
+    def tolist(self) -> Any:
+        return self.compute().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._plain().numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._plain().__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._plain().__deepcopy__(memo)
+
+    def __repr__(self, **options: Any) -> str:
+        return self._plain().__repr__(**options)

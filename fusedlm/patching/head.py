@@ -1,0 +1,139 @@
+"""The output head and the loss of a causal language model.
+
+The model's own forward runs. While it does, its head returns lazy logits, and its loss function, given those, computes
+the loss from the hidden states a chunk at a time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fusedlm import functional
+from fusedlm.patching.logits import LazyLogits, lazy_linear
+from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, has_hooks, patch_of
+from fusedlm.patching.rebind import Argument, names_used
+from fusedlm.patching.switches import Switches
+
+FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
+
+
+def _stock_losses() -> dict[str, Any]:
+    from transformers.loss.loss_utils import LOSS_MAPPING  # absent before 4.46
+
+    return LOSS_MAPPING
+
+
+class FusedLoss(Fusion):
+    def __init__(self, module_class: type[nn.Module], fuse_head: bool, fuse_plain: bool) -> None:
+        super().__init__()
+        self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
+        self.labels = Argument(module_class.forward, "labels")
+
+    def attributes(self) -> dict[str, Any]:
+        return {"_loss_function": self.loss}
+
+    def __call__(self, model: Any, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+        has_labels = self.labels.find(args, kwargs) is not None
+        if skip_logits and not has_labels:
+            raise ValueError("skip_logits=True needs labels: without them there would be neither logits nor a loss")
+
+        head = self._plain_head(model) if has_labels and self.fuse_head and skip_logits is not False else None
+        if head is None:
+            output = type(model).forward(model, *args, **kwargs)
+        else:
+            # Only for this call, so that the head is an ordinary Linear to everything else. Another thread that
+            # meets it meanwhile gets lazy logits, which are as good.
+            vars(head)["forward"] = functools.partial(self._project, head)
+            try:
+                output = type(model).forward(model, *args, **kwargs)
+            finally:
+                vars(head).pop("forward", None)
+        return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
+
+    def _plain_head(self, model: Any) -> nn.Linear | None:
+        """The head, if reading its weights is the same as calling it. Checked on every call: adapters come and go."""
+        if torch.compiler.is_compiling():
+            return None
+        head = model.get_output_embeddings()
+        if model.loss_function != self.loss:
+            reason = "the model has a custom loss function"
+        elif type(head).forward is not nn.Linear.forward:
+            reason = f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+        elif has_hooks(head):
+            reason = "the head has hooks"
+        else:
+            return head
+        self.count_fallback(FUSED, reason)
+        return None
+
+    def _project(self, head: nn.Linear, hidden: Tensor) -> Tensor:
+        weight, bias, device = head.weight, head.bias, hidden.device.type
+        if not self.lacks_kernels(FUSED, hidden, weight, bias):
+            if torch.is_autocast_enabled(device):
+                return lazy_linear(hidden, weight, bias, torch.get_autocast_dtype(device))
+            if hidden.dtype == weight.dtype:  # otherwise torch has the error to raise
+                return lazy_linear(hidden, weight, bias, hidden.dtype)
+        return F.linear(hidden, weight, bias)
+
+    def loss(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Takes the place of transformers' causal language-model loss."""
+        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        target = target.reshape(-1).to(logits.device)
+        options: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
+
+        if isinstance(logits, LazyLogits):
+            call, transform = logits.recipe.projection, logits.recipe.loss_options()
+            if transform is not None and logits.recipe.value is None and logits.size(-1) == vocab_size:
+                hidden = call.hidden.reshape(-1, call.hidden.size(-1))
+                return functional.linear_cross_entropy(hidden, call.weight, target, call.bias, **options, **transform)
+        rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
+        if self.fuse_plain and not self.lacks_kernels(PLAIN, rows):
+            return functional.cross_entropy(rows, target, **options)
+        return _stock_losses()["ForCausalLM"](rows, labels, vocab_size, shift_labels=target, **options, **kwargs)
+
+
+def _loss_obstacle(model: PreTrainedModel) -> str | None:
+    forwards = [vars(base)["forward"] for base in type(model).__mro__ if "forward" in vars(base)]
+    if not any("loss_function" in names_used(forward) for forward in forwards):
+        return "its forward computes the loss itself"
+    patch = patch_of(model)
+    ours = patch.undo_log.get("_loss_function") if patch else None
+    if vars(model).get("_loss_function", ours) != ours:
+        return "the model has a custom loss function"
+    losses = _stock_losses()
+    causal = losses["ForCausalLM"]
+    if "shift_labels" not in inspect.signature(causal).parameters:
+        return "this release of transformers is too old to have its loss replaced"
+    if losses.get(getattr(model, "loss_type", ""), causal) is not causal:
+        return "its loss is not that of a causal language model"
+    return None
+
+
+def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
+    """A language model is one that takes labels and has an output embedding."""
+    if not isinstance(module, PreTrainedModel):
+        return None
+    if "labels" not in inspect.signature(type(module).forward).parameters or module.get_output_embeddings() is None:
+        return None
+    reason = _loss_obstacle(module)
+    findings = {name: reason if getattr(switches, name) else SWITCHED_OFF for name in (FUSED, PLAIN)}
+    if all(findings.values()):
+        return Plan(None, findings)
+    return Plan(FusedLoss(type(module), switches.fused_linear_cross_entropy, switches.cross_entropy), findings)

@@ -1,0 +1,137 @@
+"""Logits that remember how to compute themselves, so that the loss can go straight to the hidden states.
+
+The model's forward treats them as any tensor. Scaling, tanh and casts are noted and not run, which is how a logit
+scale or a softcap reaches the fused loss with no knowledge of the model. Anything else computes them, once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedlm.patching.deferred import Deferred
+
+aten = torch.ops.aten
+
+Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
+
+
+class Projection:
+    """One call of the head, and enough evidence to tell later whether it would still give the same result."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.hidden, self.weight, self.bias, self.dtype = hidden, weight, bias, dtype
+        self.operands = [tensor.detach() for tensor in (hidden, weight, bias) if tensor is not None]
+        self.versions = self._versions()
+        self.sample = self._sample()
+
+    def _versions(self) -> list[int]:
+        return [tensor._version for tensor in self.operands if not tensor.is_inference()]
+
+    def _sample(self) -> Tensor:
+        """Fused optimizers and writes through `.data` leave version counters alone, but not this column."""
+        return torch.cat((self.operands[1][:, 0], *self.operands[2:]))
+
+    def compute(self) -> Tensor:
+        freed = any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in self.operands)
+        if freed or self._versions() != self.versions or not self._sample().allclose(self.sample, 0, 0, True):
+            raise RuntimeError(
+                "these logits were not built during the forward pass, and the head's weights or input have since been "
+                "changed or freed. Read them before the optimizer steps, or call the model with skip_logits=False."
+            )
+        return F.linear(*(tensor.to(self.dtype) for tensor in self.operands))
+
+
+@dataclass
+class Recipe:
+    """A projection and the steps after it. Logits that alias each other share one."""
+
+    projection: Projection
+    steps: tuple[Step, ...] = ()
+    value: Tensor | None = field(default=None, repr=False)
+
+    def loss_options(self) -> dict[str, Any] | None:
+        """The steps as the loss's `logit_scale` and `softcap`, if they amount to that."""
+        factors = [1.0]  # before the tanh, and after it
+        for operation, operands, _ in self.steps:
+            if operation is aten.tanh.default:
+                factors.append(1.0)
+            elif operation is aten.mul.Tensor:
+                factors[-1] *= operands[0]
+            elif operation is aten.div.Tensor:
+                factors[-1] /= operands[0]
+        if len(factors) == 1:
+            return {"logit_scale": factors[0]}
+        if len(factors) == 2:
+            return {"logit_scale": factors[0] * factors[1], "softcap": factors[1]}
+        return None
+
+
+class LazyLogits(Deferred):
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, recipe: Recipe, dtype: torch.dtype) -> LazyLogits:
+        hidden, weight = recipe.projection.operands[:2]
+        logits = cls.shell((*hidden.shape[:-1], weight.size(0)), dtype, hidden.device)
+        logits.recipe = recipe
+        return logits
+
+    def compute(self) -> Tensor:
+        recipe = self.recipe
+        if recipe.value is None:
+            with torch.autocast(self.device.type, enabled=False):
+                value = recipe.projection.compute()
+                for operation, operands, options in recipe.steps:
+                    value = operation(value, *operands, **options)
+            recipe.value = value
+        return recipe.value
+
+    def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        recipe, dtype = self.recipe, self.dtype
+        if operation is aten.detach.default:
+            return LazyLogits.of(recipe, dtype)
+        if recipe.value is not None:
+            return None
+        if operation in (aten.mul.Tensor, aten.div.Tensor):
+            if not (isinstance(operands[0], (int, float)) and operands[0] > 0):
+                return None
+        elif operation in (aten._to_copy.default, aten.to.dtype):  # accelerate calls .float() on every output
+            dtype = operands[0] if operands else options.get("dtype", dtype)
+            if dtype not in (torch.float32, self.dtype) or options.get("device", self.device) != self.device:
+                return None
+        elif operation not in (aten.tanh.default, aten.clone.default):
+            return None
+        return LazyLogits.of(Recipe(recipe.projection, (*recipe.steps, (operation, operands, options))), dtype)
+
+
+class _LazyLinear(torch.autograd.Function):
+    """Gives lazy logits the head's place in the graph, so that whatever is computed from them trains the model."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight)
+        return LazyLogits.of(Recipe(projection), projection.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dlogits is None:
+            return None, None, None, None
+        hidden, weight = (tensor.to(dlogits.dtype) for tensor in ctx.saved_tensors)
+        rows = dlogits.reshape(-1, weight.size(0))
+        return (
+            dlogits @ weight if ctx.needs_input_grad[0] else None,
+            rows.T @ hidden.reshape(-1, weight.size(1)) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+        )
+
+
+def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`F.linear` in `dtype`, computed if and when the result is read."""
+    return _LazyLinear.apply(hidden, weight, bias, Projection(hidden, weight, bias, dtype))

@@ -1,0 +1,210 @@
+"""Attention masks as the kernels take them: a few numbers a token, never queries x keys.
+
+The model's own forward still asks transformers for its mask, which works out the cache's lengths and offsets. Only the
+last step, filling in the matrix, is replaced.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedlm.patching.deferred import Deferred
+from fusedlm.patching.patch import Plan
+from fusedlm.patching.rebind import Argument, Forward, Rebinding, can_rebind, globals_used, rebind
+
+try:
+    from transformers import masking_utils
+except ImportError:  # before 4.53
+    masking_utils = None
+
+IMPLEMENTATIONS = ("eager", "sdpa")
+SUPPORTED = masking_utils is not None and "q_offset" in inspect.signature(masking_utils.sdpa_mask).parameters
+
+_BUILDER = "fusedlm"
+_CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
+# Any other argument, such as an overlay for image tokens, changes the pattern.
+_UNDERSTOOD = frozenset(
+    "config inputs_embeds attention_mask cache past_key_values position_ids layer_idx allow_is_causal_skip".split()  # noqa: SIM905
+)
+
+
+class Pattern:
+    """Which keys each query sees, both as arguments for `functional.attention` and as the stock mask."""
+
+    def __init__(self, implementation: str, request: dict[str, Any], window: int | None, starts: Tensor | None) -> None:
+        """`request` is what transformers gives a mask builder; `starts` is the start of each token's document."""
+        self.implementation, self.request, self.starts = implementation, request, starts
+        self.built: dict[tuple[str, bool], Tensor | None] = {}
+        self.q_len, self.k_len = request["q_length"], request["kv_length"]
+        self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
+
+        # The first query's own key. In a static cache unwritten slots follow the last query's, and this is a tensor.
+        own_key = request["q_offset"] - request["kv_offset"]
+        self.causal = not isinstance(own_key, Tensor) and own_key + self.q_len == self.k_len
+        self.window = window if self.causal else None
+        self.key_range: Tensor | None = None
+        if starts is not None or not self.causal:
+            end = torch.arange(1, self.q_len + 1, device=request["device"])[None] + own_key
+            first = torch.zeros_like(end) if starts is None else starts
+            if window is not None:
+                first = torch.maximum(first, end - window)
+            self.key_range = torch.stack((first, end.expand_as(first)), -1).int()
+
+    def dense(self, implementation: str, may_omit: bool) -> Tensor | None:
+        """The mask as stock attention takes it. With `may_omit`, None where sdpa's `is_causal` says it all."""
+        if (implementation, may_omit) not in self.built:
+            request, starts = dict(self.request), self.starts
+            if starts is not None and (torch.compiler.is_compiling() or starts.any()):
+                starts = starts.expand(request["batch_size"], -1)
+                request["mask_function"] = masking_utils.and_masks(
+                    request["mask_function"], lambda batch, head, query, key: key >= starts[batch, query]
+                )
+                request["allow_is_causal_skip"] = False
+            if not may_omit:
+                request["allow_is_causal_skip"] = False
+            self.built[implementation, may_omit] = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request)
+        return self.built[implementation, may_omit]
+
+
+class CompactMask(Deferred):
+    """The [batch, 1, queries, keys] mask that stock code expects, filled in only if stock code reads it."""
+
+    pattern: Pattern
+    weights_wanted: bool  # the caller asked for output_attentions
+    filled: Tensor | None
+
+    @classmethod
+    def of(cls, pattern: Pattern, weights_wanted: bool) -> CompactMask:
+        request = pattern.request
+        dtype = torch.bool if pattern.implementation == "sdpa" else request["dtype"]
+        mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), dtype, request["device"])
+        mask.pattern, mask.weights_wanted, mask.filled = pattern, weights_wanted, None
+        return mask
+
+    def compute(self) -> Tensor:
+        if self.filled is None:
+            dense = self.pattern.dense(self.pattern.implementation, may_omit=False)
+            assert dense is not None
+            self.filled = dense.contiguous()
+        return self.filled
+
+    def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        if operation is torch.ops.aten.detach.default and self.filled is None:  # reentrant checkpointing does this
+            return CompactMask.of(self.pattern, self.weights_wanted)
+        return None
+
+    def may_have_changed(self) -> bool:
+        return self.filled is not None and (self.is_inference() or self._version > 0)
+
+
+def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
+    if padding is None or (offset == 0 and padding.size(-1) == length):
+        return padding
+    return F.pad(padding, (-offset, offset + length - padding.size(-1)))
+
+
+def _document_starts(positions: Tensor, padding: Tensor | None, any_jump: bool) -> Tensor:
+    """For each token, the index of its document's first token. Reads nothing back from the device.
+
+    A document starts where positions return to the row's lowest, on a token that is not padding. With `any_jump`, it
+    starts after any step other than +1: that is transformers' rule when it has neither a mask nor a cache.
+    """
+    is_start = positions != positions.roll(1, -1) + 1 if any_jump else positions == positions.amin(-1, keepdim=True)
+    if padding is not None:
+        is_start = is_start & padding[:, : positions.size(-1)]
+    return (is_start * torch.arange(positions.size(-1), device=positions.device)).cummax(-1).values
+
+
+class _Redirect:
+    """A view of a config that names our mask builder, which collects the request and builds nothing."""
+
+    _attn_implementation = _BUILDER
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def _collect(**request: Any) -> dict[str, Any]:
+    return request
+
+
+def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bool, /, *args: Any, **given: Any) -> Any:
+    """Takes the place of one of transformers' mask creators."""
+    config = given.get("config")
+    if (
+        args
+        or config is None
+        or config._attn_implementation not in IMPLEMENTATIONS
+        or not getattr(config, "is_causal", True)
+        or any(value is not None and name not in _UNDERSTOOD for name, value in given.items())
+    ):
+        return stock(*args, **given)
+
+    # Positions are withheld because transformers would wait for the device to look at them.
+    request = stock(**{**given, "config": _Redirect(config), "position_ids": None})
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    padding, q_offset = request["attention_mask"], request["q_offset"]
+    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+        return stock(**given)
+    request["config"] = config
+    if isinstance(q_offset, Tensor):
+        request["q_offset"] = q_offset.clone()  # the cache advances it in place
+
+    starts = None
+    positions = given.get("position_ids") if packed else None
+    nothing_cached = not isinstance(q_offset, Tensor) and q_offset == 0
+    if positions is not None and nothing_cached and positions.shape[1:] == (request["q_length"],):
+        any_jump = padding is None and given.get("cache", given.get("past_key_values")) is None
+        starts = _document_starts(positions.to(request["device"]), padding, any_jump)
+
+    pattern = Pattern(config._attn_implementation, request, config.sliding_window if sliding else None, starts)
+    if torch.compiler.is_compiling():  # a tensor without storage cannot be traced
+        return pattern.dense(pattern.implementation, may_omit=True)
+    return CompactMask.of(pattern, weights_wanted)
+
+
+def _creators_used(forward: Forward) -> dict[str, Forward]:
+    used = globals_used(forward)
+    return {name: used[name] for name in _CREATORS if used.get(name) is getattr(masking_utils, name)}
+
+
+class CompactMasking(Rebinding):
+    """The forward of a stack of layers, making compact masks."""
+
+    def bind(self, module_class: type[nn.Module]) -> None:
+        masking_utils.AttentionMaskInterface.register(_BUILDER, _collect)
+        forward = module_class.forward
+        self.position_ids = Argument(forward, "position_ids")
+        self.output_attentions = Argument(forward, "output_attentions")
+        self.forwards = {}
+        for options in itertools.product((False, True), repeat=2):
+            creators = {
+                name: functools.partial(_create_mask, stock, _CREATORS[name], *options)
+                for name, stock in _creators_used(forward).items()
+            }
+            self.forwards[options] = rebind(forward, creators)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        packed = self.position_ids.find(args, kwargs) is not None  # positions that the model makes never restart
+        weights_wanted = self.output_attentions.find(args, kwargs)
+        if weights_wanted is None:
+            weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
+        return self.forwards[packed, bool(weights_wanted)](module, *args, **kwargs)
+
+
+def plan_masking(module: nn.Module) -> Plan | None:
+    forward = type(module).forward
+    if SUPPORTED and _creators_used(forward) and can_rebind(forward):
+        return Plan(CompactMasking(module_class=type(module)))
+    return None

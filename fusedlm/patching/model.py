@@ -1,0 +1,79 @@
+"""Patching one model. Every module is planned before any is touched, so a failure leaves the model as it was."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fusedlm.patching.activations import FusedGatedMlp, plan_gelu, plan_mlp
+from fusedlm.patching.attention import plan_attention
+from fusedlm.patching.head import plan_loss
+from fusedlm.patching.masks import plan_masking
+from fusedlm.patching.norms import plan_norm
+from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.switches import Switches
+from fusedlm.patching.versions import check_transformers_version
+
+Model = TypeVar("Model", bound=nn.Module)
+Plans = dict[nn.Module, Plan]
+
+_PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu)
+
+
+def plan_model(model: nn.Module, switches: Switches) -> Plans:
+    """A plan for every module, empty for most. Changes nothing."""
+    plans: Plans = {}
+    for module in model.modules():
+        if module in plans:
+            continue
+        plan = next(filter(None, (planner(module, switches) for planner in _PLANNERS)), Plan())
+        if plan.fusion and has_foreign_forward(module):
+            reason = "other code has replaced its forward"
+            plan = Plan(None, {operation: earlier or reason for operation, earlier in plan.findings.items()})
+        if isinstance(plan.fusion, FusedGatedMlp):  # whose activation is never called
+            plans[module.get_submodule(plan.fusion.layout.activation)] = Plan()
+        plans[module] = plan
+
+    if any(plan.findings.get("attention", "absent") is None for plan in plans.values()):
+        for module, plan in plans.items():
+            if not plan.findings and not has_foreign_forward(module):
+                plans[module] = plan_masking(module) or plan
+    return plans
+
+
+def require_something_to_fuse(plans: Plans, subject: str) -> None:
+    findings = {(type(module).__name__, reason) for module, plan in plans.items() for reason in plan.findings.values()}
+    if not any(reason in (None, SWITCHED_OFF) for _, reason in findings):
+        details = "".join(f"\n  {name}: {reason}" for name, reason in sorted(findings))
+        raise NotImplementedError(f"fusedlm found nothing to fuse in {subject}{details}")
+
+
+def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
+    for module, plan in plans.items():
+        (patch_of(module) or Patch(module)).apply(plan, monkey_type)
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def patch_model(model: Model, **switches: Any) -> Model:
+    """Fuses this model in place, and no other. Patching again replaces the earlier switches.
+
+    Raises NotImplementedError if no part of it can be fused.
+    """
+    check_transformers_version()
+    require_module(model)
+    plans = plan_model(model, Switches.parse(switches))
+    require_something_to_fuse(plans, type(model).__name__)
+    apply_plans(plans)
+    return model
+
+
+def unpatch_model(model: Model) -> Model:
+    """Returns the model to the stock code, however it was patched."""
+    require_module(model)
+    apply_plans({module: Plan() for module in model.modules()})
+    return model

@@ -1,0 +1,124 @@
+"""Patching every model of a type: those alive now, and those built later."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from fusedlm.patching.model import Plans, apply_plans, plan_model, require_something_to_fuse
+from fusedlm.patching.patch import Patch, Plan, patch_of
+from fusedlm.patching.switches import Switches
+from fusedlm.patching.versions import check_transformers_version
+
+Kind = TypeVar("Kind")
+
+
+class _Constructions:
+    """Patches models as they are built, by wrapping the `post_init` that ends every model's constructor."""
+
+    def __init__(self) -> None:
+        self.switches: dict[str, Switches] = {}  # by model type
+        self.wrapper: Callable[..., None] | None = None
+
+    def watch(self, model_type: str, switches: Switches) -> None:
+        self.switches[model_type] = switches
+        if self.wrapper is not None:
+            return
+        stock = PreTrainedModel.post_init
+
+        @functools.wraps(stock)
+        def post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+            stock(model, *args, **kwargs)
+            built_type = model.config.model_type
+            if built_type in self.switches:
+                apply_plans(plan_model(model, self.switches[built_type]), built_type)
+
+        PreTrainedModel.post_init = self.wrapper = post_init
+
+    def forget(self, model_types: set[str]) -> None:
+        self.switches = {name: switches for name, switches in self.switches.items() if name not in model_types}
+        # If other code has wrapped the wrapper, it has to stay, and does nothing.
+        if not self.switches and PreTrainedModel.post_init is self.wrapper:
+            PreTrainedModel.post_init = PreTrainedModel.post_init.__wrapped__
+            self.wrapper = None
+
+
+_constructions = _Constructions()
+
+
+def _alive(kind: type[Kind]) -> list[Kind]:
+    # isinstance would ask each object for its __class__, which wakes lazy proxies.
+    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
+
+
+def _model_type(subject: object) -> str:
+    config = getattr(subject, "config", None) if isinstance(subject, nn.Module) else subject
+    model_type = getattr(config, "model_type", None)
+    if not model_type or not isinstance(model_type, str):
+        raise TypeError(f"expected a config with a model_type, or a model that has one, not {type(subject).__name__}")
+    return model_type
+
+
+def _skeleton(config: Any) -> nn.Module:
+    """A model of this type without weights, to see what there is to fuse."""
+    model_type = config.model_type
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise NotImplementedError(
+            f"transformers has no model type {model_type!r}. If the model brings its own code, pass the model itself."
+        )
+    # Building a model writes to its config.
+    config = (
+        copy.deepcopy(config) if isinstance(config, PretrainedConfig) else transformers.CONFIG_MAPPING[model_type]()
+    )
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    factory = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return factory.from_config(config, trust_remote_code=False)
+
+
+def _patched_by_hand(model: nn.Module) -> bool:
+    return any(patch and patch.monkey_type is None and patch.plan.findings for patch in map(patch_of, model.modules()))
+
+
+def apply_monkey_patch(config: Any, verbose: bool = True, **switches: Any) -> bool:
+    """Fuses every model of this config's type, built before or after. `config` may also be a model.
+
+    Other models that `patch_model` has patched keep their own switches. Returns True, or raises NotImplementedError
+    if the type has nothing to fuse.
+    """
+    check_transformers_version()
+    if not isinstance(verbose, bool):
+        raise TypeError(f"verbose must be True or False, not {verbose!r}. Switches are passed by keyword.")
+    chosen, model_type = Switches.parse(switches), _model_type(config)
+
+    example = plan_model(config if isinstance(config, nn.Module) else _skeleton(config), chosen)
+    require_something_to_fuse(example, f"the model type {model_type!r}")
+    plans: Plans = dict(example) if isinstance(config, nn.Module) else {}
+    for model in _alive(PreTrainedModel):
+        of_this_type = getattr(vars(model).get("config"), "model_type", None) == model_type
+        if of_this_type and model not in plans and not _patched_by_hand(model):
+            plans.update(plan_model(model, chosen))
+
+    apply_plans(plans, model_type)
+    _constructions.watch(model_type, chosen)
+    if verbose:
+        fused = {operation for plan in example.values() for operation, reason in plan.findings.items() if not reason}
+        print(f"fusedlm: {model_type} models now fuse {', '.join(sorted(fused)) or 'nothing'}")
+    return True
+
+
+def remove_monkey_patch(config: Any = None) -> None:
+    """Undoes `apply_monkey_patch` for this config's or model's type, or for every type."""
+    model_types = None if config is None else {_model_type(config)}
+    _constructions.forget(model_types or set(_constructions.switches))
+    for patch in _alive(Patch):
+        if patch.monkey_type is not None and (model_types is None or patch.monkey_type in model_types):
+            patch.apply(Plan())

@@ -1,0 +1,122 @@
+"""RMSNorm and LayerNorm modules, whatever their class."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm import functional
+from fusedlm.patching.patch import Fusion, Plan
+from fusedlm.patching.probe import agree, probe, random, rows, settings, stand_in
+from fusedlm.patching.switches import Switches
+
+
+@dataclass(frozen=True)
+class Form:
+    """y = normalise(x) * (weight + offset) + bias, and how it is rounded."""
+
+    centered: bool
+    offset: float = 0.0
+    cast_before_weight: bool = False
+    promotes: bool = False  # the result has the wider of the input's and the weight's dtypes, not the input's
+
+    def evaluate(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+        y = x.float()
+        if self.centered:
+            y = y - y.mean(-1, keepdim=True)
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+        if self.cast_before_weight:
+            y = y.to(x.dtype).float()
+        if weight is not None:
+            y = y * (weight.float() + self.offset)
+        if bias is not None:
+            y = y + bias.float()
+        return y.to(torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype)
+
+
+FORMS = (
+    Form(centered=False),  # Llama, OLMo 2, torch
+    Form(centered=False, offset=1.0),  # Gemma
+    Form(centered=True),  # GPT-2, Cohere, torch
+)
+
+
+class FusedNorm(Fusion):
+    def __init__(self, form: Form, eps_name: str, has_weight: bool, has_bias: bool) -> None:
+        super().__init__()
+        self.form, self.eps_name, self.has_weight, self.has_bias = form, eps_name, has_weight, has_bias
+        self.operation = "layer_norm" if form.centered else "rms_norm"
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1:
+            self.count_fallback(self.operation, "it was not called with one positional argument")
+            return type(module).forward(module, *args, **kwargs)
+        x, form = args[0], self.form
+        weight = module.weight if self.has_weight else None
+        bias = module.bias if self.has_bias else None
+        if self.lacks_kernels(self.operation, x, weight, bias):
+            return type(module).forward(module, x)
+
+        eps, dtype = getattr(module, self.eps_name), x.dtype
+        if form.promotes and weight is not None and weight.dtype != dtype:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        if not form.centered:
+            return functional.rms_norm(
+                x, weight, eps, offset=form.offset, cast_before_weight=form.cast_before_weight, out_dtype=dtype
+            )
+        if x.is_cuda and isinstance(module, nn.LayerNorm) and torch.is_autocast_enabled("cuda"):
+            dtype = torch.float32  # as CUDA's autocast does for torch's own
+        return functional.layer_norm(x, weight, bias, eps, out_dtype=dtype)
+
+
+@probe
+def _identify(module: nn.Module, eps_name: str) -> Form | None:
+    eps = getattr(module, eps_name)
+    names = [name for name, _ in module.named_parameters()]
+    shape = getattr(module, "normalized_shape", None) or getattr(module, "weight", torch.empty(0)).shape
+    (width,) = (shape,) if isinstance(shape, int) else shape
+    width = width or 64  # there is no weight, or it lives on another rank
+    x = rows(width, smallest=max(eps, 1e-12) ** 0.5)
+    parameters = {name: random(width) for name in names}
+
+    def run(form: Form, x_dtype: torch.dtype, weight_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        members = dict.fromkeys(module._parameters) | {name: parameters[name].to(weight_dtype) for name in names}
+        expected = form.evaluate(x.to(x_dtype), members.get("weight"), members.get("bias"), eps)
+        return stand_in(module, **members).forward(x.to(x_dtype)), expected
+
+    def bits_in_common(form: Form) -> int:
+        return int(torch.eq(*run(form, torch.bfloat16, torch.bfloat16)).sum())
+
+    form = next((form for form in FORMS if agree(*run(form, torch.float32, torch.float32))), None)
+    if form is None or ("bias" in names and not form.centered):
+        return None
+    if not form.centered:
+        form = max(form, replace(form, cast_before_weight=True), key=bits_in_common)
+
+    # Mixed dtypes tell which one the result follows. A mixture that the module refuses tells nothing.
+    with contextlib.suppress(RuntimeError):
+        form = replace(form, promotes=run(form, torch.bfloat16, torch.float32)[0].dtype == torch.float32)
+    with contextlib.suppress(RuntimeError):
+        if run(form, torch.float32, torch.bfloat16)[0].dtype != torch.float32:
+            return None  # T5's takes the weight's dtype
+    return form
+
+
+def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
+    """A norm is a leaf with an epsilon among its settings."""
+    eps_names = [name for name, value in settings(module).items() if "eps" in name and isinstance(value, float)]
+    class_name = type(module).__name__.lower()
+    if next(module.children(), None) is not None or not (eps_names or "norm" in class_name):
+        return None
+
+    weights = {name for name, _ in module.named_parameters()}
+    form = _identify(module, eps_names[0]) if len(eps_names) == 1 and weights <= {"weight", "bias"} else None
+    if form is None:
+        operation = "rms_norm" if "rms" in class_name else "layer_norm"
+        return Plan.decline(operation, "it computes no form of RMSNorm or LayerNorm that has a kernel")
+    fusion = FusedNorm(form, eps_names[0], "weight" in weights, "bias" in weights)
+    return Plan.fuse(fusion.operation, getattr(switches, fusion.operation), fusion)

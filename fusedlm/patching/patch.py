@@ -1,0 +1,182 @@
+"""The one patch mechanism: an object that stands in for one module's `forward`.
+
+Only the instance's `__dict__` is written to. Classes, configs and parameters stay as they were, so other models do
+too, and a copy or a pickle of the module carries its own patch along.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusedlm._warnings import warn_once
+from fusedlm.functional._torch import obstacle
+
+RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
+SWITCHED_OFF = "switched off"
+
+_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+
+
+class Fusion:
+    """What runs in place of a forward. It is handed the module on every call, so replicas can share it."""
+
+    def __init__(self) -> None:
+        self.fallbacks: Counter[tuple[str, str]] = Counter()  # calls that ran stock code, by operation and reason
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        """Anything else that must be set on the module."""
+        return {}
+
+    def count_fallback(self, operation: str, reason: str) -> None:
+        if not torch.compiler.is_compiling():  # a counter that changes would recompile every call
+            self.fallbacks[operation, reason] += 1
+
+    def lacks_kernels(self, operation: str, *tensors: Any) -> bool:
+        """Whether these tensors must go to the stock code. If so, says why, once."""
+        reason = obstacle(*tensors) if tensors[0].dtype in _DTYPES else f"there are no kernels for {tensors[0].dtype}"
+        if reason is None:
+            return False
+        self.count_fallback(operation, reason)
+        warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
+        return True
+
+
+@dataclass
+class Plan:
+    """The verdict on one module."""
+
+    fusion: Fusion | None = None
+    findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
+
+    @classmethod
+    def fuse(cls, operation: str, enabled: bool, fusion: Fusion) -> Plan:
+        return cls(fusion, {operation: None}) if enabled else cls.decline(operation, SWITCHED_OFF)
+
+    @classmethod
+    def decline(cls, operation: str, reason: str) -> Plan:
+        return cls(None, {operation: reason})
+
+
+class Patch:
+    """A module's `forward`. To code that inspects it, it looks like the bound method it replaces."""
+
+    __name__ = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__self__ = module
+        self.plan = Plan()
+        self.monkey_type: str | None = None  # the model type, if apply_monkey_patch made this patch
+        self.in_call_path = False
+        self.undo_log: dict[str, Any] = {}  # the attributes set beside `forward`
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, fusion = self.__self__, self.plan.fusion
+        if fusion is None:
+            return type(module).forward(module, *args, **kwargs)
+        return fusion(module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(_class_forward(self.__self__))
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """The unbound form, which accelerate and TRL wrap and bind again."""
+        stock = type(self.__self__).forward
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            patch = patch_of(module)
+            return patch(*args, **kwargs) if patch else stock(module, *args, **kwargs)
+
+        # No __wrapped__: accelerate follows that chain to its end to take its own wrapper off, and must stop here.
+        vars(forward)["__signature__"] = inspect.signature(stock)
+        return forward
+
+    def apply(self, plan: Plan, monkey_type: str | None = None) -> None:
+        """Replaces the plan in force. It only writes attributes, so it cannot fail half-way."""
+        state = vars(self.__self__)
+        for name, value in self.undo_log.items():
+            if state.get(name) == value:  # otherwise the user has set it since
+                del state[name]
+        self.plan, self.monkey_type, self.undo_log = plan, monkey_type, {}
+
+        if plan.fusion is None:
+            self._leave_call_path()
+        elif not self.in_call_path:
+            state[_slot(self.__self__)] = self
+            self.in_call_path = True
+
+        if self.in_call_path:
+            self.undo_log["_replicate_for_data_parallel"] = self._replicate
+        if plan.fusion is not None:
+            self.undo_log.update(plan.fusion.attributes())
+        state.update(self.undo_log)
+
+        if self.in_call_path or plan.findings:
+            state[RECORD] = self
+        else:
+            state.pop(RECORD, None)
+
+    def _leave_call_path(self) -> None:
+        """Steps out, unless other code has wrapped this patch: then it stays, and passes calls through."""
+        module = self.__self__
+        state, slot = vars(module), _slot(module)
+        if state.get(slot) is self:
+            if slot == "forward":
+                del state[slot]
+            else:
+                state[slot] = _class_forward(module)
+        self.in_call_path = self.in_call_path and _has_own_forward(module)
+
+    def _replicate(self) -> nn.Module:
+        """nn.DataParallel copies `__dict__`, which would leave each replica calling the original module."""
+        replica = type(self.__self__)._replicate_for_data_parallel(self.__self__)
+        twin = Patch(replica)
+        twin.plan = self.plan
+        vars(replica).update({name: twin for name, value in vars(replica).items() if value is self})
+        return replica
+
+
+def _class_forward(module: nn.Module) -> Callable[..., Any]:
+    return type(module).forward.__get__(module)
+
+
+def _slot(module: nn.Module) -> str:
+    """accelerate's device hooks take `forward` for themselves and call `_old_forward`."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    forward = vars(module).get(_slot(module))
+    return forward is not None and forward != _class_forward(module)
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return vars(module).get(RECORD)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether other code has replaced this instance's forward, so that its class no longer tells what it does."""
+    patch = patch_of(module)
+    return _has_own_forward(module) and not (patch and patch.in_call_path)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its class's forward."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+    )

@@ -1,0 +1,112 @@
+"""Learns what a module computes by running a stand-in for it on a few rows of random numbers.
+
+The real weights may be on the meta device, sharded or quantised, and their usual initial values (ones and zeros) hide
+terms. So a stand-in has the module's class and settings, but weights and children that the probe chooses.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from fusedlm.patching.patch import RECORD
+
+Verdict = TypeVar("Verdict")
+
+_SCALARS = (bool, int, float, str, type(None))
+# Attributes that say how a module is called or where it sits, not what it computes.
+_PLUMBING = {
+    *vars(nn.Module()),
+    *(RECORD, "forward", "_old_forward", "_hf_hook", "_replicate_for_data_parallel", "_is_hf_initialized"),
+}
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    """The module's plain attributes."""
+    return {
+        name: value for name, value in vars(module).items() if name not in _PLUMBING and not isinstance(value, Tensor)
+    }
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+
+
+def stand_in(module: nn.Module, **members: Any) -> nn.Module:
+    """A module of the same class and settings with no hooks, whose only weights and children are `members`.
+
+    It is in training mode, so that dropout shows.
+    """
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    vars(twin).update(settings(module), **members)
+    return twin
+
+
+def _fingerprint(value: Any) -> Hashable:
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, PretrainedConfig):
+        return tuple(item for item in vars(value).items() if isinstance(item[1], _SCALARS))
+    if isinstance(value, nn.Module):
+        weights = [(name, weight.shape) for name, weight in value.named_parameters(recurse=False)]
+        members = [*settings(value).items(), *value.named_children()]
+        return type(value).forward, type(value), *weights, *((name, _fingerprint(member)) for name, member in members)
+    return repr(value)
+
+
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """Shields a probe from the caller's default device and autocast, and the caller's random state from the probe."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | None]:
+    """Runs `identify` in isolation, once for each class and settings. If the stand-in raises, nothing matched."""
+    verdicts: dict[Hashable, Verdict | None] = {}
+
+    @functools.wraps(identify)
+    def cached(*subjects: Any) -> Verdict | None:
+        key = tuple(_fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
+        if key not in verdicts:
+            with _isolated():
+                try:
+                    verdicts[key] = identify(*subjects)
+                except Exception:
+                    verdicts[key] = None
+        return verdicts[key]
+
+    return cached
+
+
+def random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, dtype=dtype)
+
+
+def rows(width: int, smallest: float = 1e-4, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[2, 12, width], off centre, in magnitudes from `smallest` to 1000: an epsilon or a clamp shows in some row."""
+    scales = smallest * (1000 / smallest) ** torch.linspace(0, 1, 24, dtype=dtype)
+    return (random(2, 12, width, dtype=dtype) + 0.5) * scales.view(2, 12, 1)
+
+
+def agree(actual: object, expected: Tensor, tolerance: float = 2e-5) -> bool:
+    """Whether `actual` is this tensor, each row being judged against its own magnitude."""
+    if not isinstance(actual, Tensor) or actual.shape != expected.shape:
+        return False
+    return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all())

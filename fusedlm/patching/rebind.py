@@ -1,0 +1,95 @@
+"""Runs a class's own forward with some of its module's globals replaced.
+
+Models reach RoPE, attention and mask building through globals of their modeling file. A copy of the function with a
+private globals dict redirects those for one instance, with no copy of the source and no effect on other models.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from fusedlm.patching.patch import Fusion
+
+Forward = Callable[..., Any]
+
+
+def names_used(function: Forward) -> set[str]:
+    """The globals and attributes that the function under the decorators mentions."""
+
+    def walk(code: CodeType) -> set[str]:
+        return set(code.co_names).union(*(walk(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+    inner = inspect.unwrap(function)
+    return walk(inner.__code__) if isinstance(inner, FunctionType) else set()
+
+
+def globals_used(function: Forward) -> dict[str, Any]:
+    """The globals that the function under the decorators mentions, with their values."""
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return {name: scope[name] for name in names_used(function) if name in scope}
+
+
+def can_rebind(function: Any) -> bool:
+    """Whether every decorator is a plain closure over the function it wraps."""
+    if not isinstance(function, FunctionType):
+        return False
+    inner = getattr(function, "__wrapped__", None)
+    return inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and can_rebind(inner))
+
+
+def rebind(function: Any, overrides: Mapping[str, Any]) -> Forward:
+    """A copy of the function, decorators and all, in whose body `overrides` shadow the globals."""
+    scope, closure = function.__globals__, function.__closure__
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        scope = {**scope, **overrides}
+        del scope["__name__"]  # or torch.compile would look the overrides up in the module of that name
+    else:
+        rebound = CellType(rebind(inner, overrides))
+        closure = tuple(rebound if _holds(cell, inner) else cell for cell in closure)
+    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__module__ = function.__module__
+    return twin
+
+
+def _holds(cell: CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # an empty cell
+        return False
+
+
+class Rebinding(Fusion):
+    """A Fusion made of rebound functions. Those cannot be pickled, so `bind` builds them again after a copy."""
+
+    def __init__(self, **recipe: Any) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.bind(**recipe)
+
+    bind: Callable[..., None]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.recipe
+
+    def __setstate__(self, recipe: dict[str, Any]) -> None:
+        Rebinding.__init__(self, **recipe)
+
+
+class Argument:
+    """Finds one argument of a forward, whether it was passed by name or by position."""
+
+    def __init__(self, forward: Forward, name: str) -> None:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        positional = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        self.name = name
+        self.position = positional.index(name) if name in positional else None
+
+    def find(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if self.position is not None and self.position < len(args):
+            return args[self.position]
+        return kwargs.get(self.name)

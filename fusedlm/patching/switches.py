@@ -1,0 +1,52 @@
+"""The keywords that choose what gets fused."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Switches:
+    attention: bool = True
+    rope: bool = True
+    rms_norm: bool = True
+    layer_norm: bool = True
+    swiglu: bool = True
+    geglu: bool = True  # and a GELU with no gate
+    fused_linear_cross_entropy: bool = True
+    cross_entropy: bool = True  # where the logits exist anyway
+    fuse_layers: bool = True  # no effect
+    skip_padding: bool = True  # no effect
+    ulysses_sp_size: int = 1
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Switches:
+        for name, value in given.items():
+            if name not in NAMES:
+                nearest = nearest_switch(name)
+                hint = f"Did you mean {nearest!r}?" if nearest else f"The switches are {', '.join(NAMES)}."
+                raise TypeError(f"unknown switch {name!r}. {hint}")
+            if name == "ulysses_sp_size":
+                _check_sequence_parallel_size(value)
+            elif not isinstance(value, bool):
+                raise TypeError(f"the switch {name} must be True or False, not {value!r}")
+        return cls(**given)
+
+
+NAMES = tuple(field.name for field in fields(Switches))
+
+
+def nearest_switch(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name, NAMES, n=1)), None)
+
+
+def _check_sequence_parallel_size(size: object) -> None:
+    if type(size) is not int:
+        raise TypeError(f"ulysses_sp_size must be an int, not {size!r}")
+    if size < 1:
+        raise ValueError(f"ulysses_sp_size must be at least 1, not {size}")
+    if size > 1:
+        raise NotImplementedError(f"ulysses_sp_size={size}: this version of fusedlm has no sequence parallelism")

@@ -1,0 +1,72 @@
+"""What "the same as stock" means for a model."""
+
+import contextlib
+import copy
+from collections import Counter
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import fusedlm
+from fusedlm import _C
+
+
+def eager_twin(model):
+    """An unpatched copy with eager attention: the reference."""
+    twin = fusedlm.unpatch_model(copy.deepcopy(model))
+    twin.set_attn_implementation("eager")
+    return twin
+
+
+def stock_and_fused(model, **switches):
+    return eager_twin(model), fusedlm.patch_model(model, **switches)
+
+
+def to(device, batch):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+
+
+@contextlib.contextmanager
+def launches():
+    """Counts the kernels that run inside, since a fallback would pass any parity test."""
+    counts, before = Counter(), Counter(_C.call_counts())
+    yield counts
+    counts.update(Counter(_C.call_counts()) - before)
+
+
+def step(model, batch, loss=lambda output: output.loss, autocast=None):
+    """The loss, the output at positions that are not padding, and every gradient, by name."""
+    model.zero_grad()
+    device = next(model.parameters()).device
+    with torch.autocast(device.type, autocast, enabled=autocast is not None):
+        output = model(**to(device, batch))
+        value = loss(output)
+    value.backward()
+
+    result = (output["logits"] if "logits" in output else output["last_hidden_state"]).detach()
+    mask = batch.get("attention_mask")
+    if mask is not None and mask.shape == result.shape[:-1]:
+        result = result[mask.bool()]
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return {"loss": value.detach(), "output": result.clone(), **gradients}
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    """In float32: each tensor's largest error is a small share of its largest value."""
+    if isinstance(expected, torch.Tensor):
+        actual, expected = {"tensor": actual}, {"tensor": expected}
+    assert actual.keys() == expected.keys()
+    for name, reference in expected.items():
+        assert (actual[name].shape, actual[name].dtype) == (reference.shape, reference.dtype), name
+        error, scale = (actual[name] - reference).abs().max().item(), reference.abs().max().item()
+        assert error <= tolerance * scale + 1e-7, f"{name}: error {error:.2e} in values up to {scale:.2e}"
+
+
+def assert_as_accurate(actual, stock, exact, dtype):
+    """In 16 bits: no tensor is much further from the float32 result than the stock model's is."""
+    assert actual.keys() == exact.keys()
+    for name, reference in exact.items():
+        assert actual[name].dtype == stock[name].dtype, name
+        ours, theirs = (torch.dist(results[name].float(), reference).item() for results in (actual, stock))
+        floor = 2 * torch.finfo(dtype).eps * reference.norm().item() + 1e-6
+        assert ours <= 2 * theirs + floor, f"{name}: error {ours:.2e}, against stock's {theirs:.2e}"
