@@ -76,7 +76,7 @@ template <int WARPS>
 FL_DEVICE fl_interval block_hull(fl_interval x) {
     __shared__ fl_interval of_warp[WARPS];
     x = warp_hull(x);
-    if (lane_index() == 0) of_warp[warp_index()] = x;
+    if (lane_index() == 0) of_warp[threadIdx.x / 32] = x;
     __syncthreads();
     UNROLLED (warp, WARPS) x = hull(x, of_warp[warp]);
     __syncthreads();

@@ -34,8 +34,8 @@ template <int ROWS, int COLS, int WARPS>
 struct Division {
     static constexpr int AREA = ROWS * COLS / WARPS, HEIGHT = AREA >= 32 * 32 ? 32 : 16, WIDTH = AREA / HEIGHT;
     using Part = Accumulator<HEIGHT, WIDTH>;
-    static FL_DEVICE int row() { return warp_index() % (ROWS / HEIGHT) * HEIGHT; }
-    static FL_DEVICE int col() { return warp_index() / (ROWS / HEIGHT) * WIDTH; }
+    static FL_DEVICE int row(unsigned warp) { return warp % (ROWS / HEIGHT) * HEIGHT; }
+    static FL_DEVICE int col(unsigned warp) { return warp / (ROWS / HEIGHT) * WIDTH; }
 };
 
 template <int DIM_, int QUERIES_, int KEYS_, int WARPS_, int BLOCKS_ = 1>
@@ -114,8 +114,8 @@ __global__ void __launch_bounds__(8 * STRIP)
 // Writes the warp's part of P and dS. PLAIN means no softcap and nothing to mask: without their branches, the
 // exponentials overlap the second product. Bit c of `kept` tells whether key_mask keeps the thread's column c.
 template <typename T, typename S, bool PLAIN>
-FL_DEVICE void score_gradients(typename S::Shared &shared, ScoreScale scale, int first_key, unsigned kept) {
-    const int row = S::Scores::row(), col = S::Scores::col();
+FL_DEVICE void score_gradients(typename S::Shared &shared, ScoreScale scale, int warp, int first_key, unsigned kept) {
+    const int row = S::Scores::row(warp), col = S::Scores::col(warp);
     typename S::Scores::Part s{}, ds;
     UNROLLED (r, s.OWN_ROWS)
         UNROLLED (c, s.OWN_COLS) ds(r, c) = -shared.notes[row + s.row_of(r)].delta;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     const Schedule::Job job = schedule.job();
     const int flat_kv_head = job.head / w.splits, batch = flat_kv_head / p.kv_heads, kv_head = flat_kv_head % p.kv_heads;
     const int heads = p.heads / p.kv_heads / w.splits, first_head = job.head % (p.kv_heads * w.splits) * heads;
-    const int first_key = job.tile * S::KEYS, strips = w.dq.padded_rows / STRIP;
+    const int warp = warp_index(), first_key = job.tile * S::KEYS, strips = w.dq.padded_rows / STRIP;
 
     // Keys that nothing sees are read as zeros, so they can hold anything.
     const Audience audience = audience_of<S>(w.spans + batch * strips, strips, first_key);
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     shared.k.template fetch<S::THREADS>(fl_head_rows(p.k, batch, kv_head), first_key, p.dim, is_read);
     shared.v.template fetch<S::THREADS>(fl_head_rows(p.v, batch, kv_head), first_key, p.dim, is_read);
     unsigned kept = 0;
-    UNROLLED (c, Scores::Part::OWN_COLS) kept |= is_read(first_key + Scores::col() + Scores::Part::col_of(c)) << c;
+    UNROLLED (c, Scores::Part::OWN_COLS) kept |= is_read(first_key + Scores::col(warp) + Scores::Part::col_of(c)) << c;
 
     const auto fetch_queries = [&](int head, int first) {
         const auto exists = [&](int query) { return query < p.mask.q_len; };
@@ -196,38 +196,38 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     typename KeyGradient::Part dk{}, dv{};
     for (int steps = tiles * heads; steps > 0; steps--) {
         wait_for_copies();
-        const fl_interval keys = shared.notes[Scores::row() + lane_index() % Scores::HEIGHT].keys;
-        const bool plain = !scale.capped() && covers(keys, first_key + Scores::col(), Scores::WIDTH) &&
+        const fl_interval keys = shared.notes[Scores::row(warp) + lane_index() % Scores::HEIGHT].keys;
+        const bool plain = !scale.capped() && covers(keys, first_key + Scores::col(warp), Scores::WIDTH) &&
                            kept == ALL_LANES >> (32 - Scores::Part::OWN_COLS);
-        if (__all_sync(ALL_LANES, plain)) score_gradients<T, S, true>(shared, scale, first_key, kept);
-        else score_gradients<T, S, false>(shared, scale, first_key, kept);
+        if (__all_sync(ALL_LANES, plain)) score_gradients<T, S, true>(shared, scale, warp, first_key, kept);
+        else score_gradients<T, S, false>(shared, scale, warp, first_key, kept);
         __syncthreads();
 
-        multiply_add<T, S::QUERIES>(dv, operand<LEFT, DOWN_COLUMNS>(shared.p, KeyGradient::row()),
-                                    operand<RIGHT, DOWN_COLUMNS>(shared.dout, KeyGradient::col()));
-        multiply_add<T, S::QUERIES>(dk, operand<LEFT, DOWN_COLUMNS>(shared.ds, KeyGradient::row()),
-                                    operand<RIGHT, DOWN_COLUMNS>(shared.q, KeyGradient::col()));
+        multiply_add<T, S::QUERIES>(dv, operand<LEFT, DOWN_COLUMNS>(shared.p, KeyGradient::row(warp)),
+                                    operand<RIGHT, DOWN_COLUMNS>(shared.dout, KeyGradient::col(warp)));
+        multiply_add<T, S::QUERIES>(dk, operand<LEFT, DOWN_COLUMNS>(shared.ds, KeyGradient::row(warp)),
+                                    operand<RIGHT, DOWN_COLUMNS>(shared.q, KeyGradient::col(warp)));
         __syncthreads();
 
-        const int flat_head = batch * p.heads + head, dq_row = first_query + QueryGradient::row();
+        const int flat_head = batch * p.heads + head, dq_row = first_query + QueryGradient::row(warp);
         if (++head == first_head + heads) head = first_head, first_query -= S::QUERIES;
         if (steps > 1) fetch_queries(head, first_query);
         typename QueryGradient::Part dq{};
-        multiply_add<T, S::KEYS>(dq, operand<LEFT, ALONG_ROWS>(shared.ds, QueryGradient::row()),
-                                 operand<RIGHT, DOWN_COLUMNS>(shared.k, QueryGradient::col()));
-        w.dq.add(dq, flat_head, dq_row, QueryGradient::col());
+        multiply_add<T, S::KEYS>(dq, operand<LEFT, ALONG_ROWS>(shared.ds, QueryGradient::row(warp)),
+                                 operand<RIGHT, DOWN_COLUMNS>(shared.k, QueryGradient::col(warp)));
+        w.dq.add(dq, flat_head, dq_row, QueryGradient::col(warp));
     }
 
     wait_for_copies(); // K's and V's, if there was no query to wait for
     UNROLLED (r, dk.OWN_ROWS)
         UNROLLED (c, dk.OWN_COLS) dk(r, c) *= p.scale;
     if (w.splits > 1) {
-        w.dk.add(dk, flat_kv_head, first_key + KeyGradient::row(), KeyGradient::col());
-        w.dv.add(dv, flat_kv_head, first_key + KeyGradient::row(), KeyGradient::col());
+        w.dk.add(dk, flat_kv_head, first_key + KeyGradient::row(warp), KeyGradient::col(warp));
+        w.dv.add(dv, flat_kv_head, first_key + KeyGradient::row(warp), KeyGradient::col(warp));
         return;
     }
-    dk.template store<T>(shared.k, KeyGradient::row(), KeyGradient::col());
-    dv.template store<T>(shared.v, KeyGradient::row(), KeyGradient::col());
+    dk.template store<T>(shared.k, KeyGradient::row(warp), KeyGradient::col(warp));
+    dv.template store<T>(shared.v, KeyGradient::row(warp), KeyGradient::col(warp));
     __syncthreads();
     shared.k.template flush<S::THREADS>(fl_head_rows(p.dk, batch, kv_head), first_key, p.mask.k_len, p.dim);
     shared.v.template flush<S::THREADS>(fl_head_rows(p.dv, batch, kv_head), first_key, p.mask.k_len, p.dim);

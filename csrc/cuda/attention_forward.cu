@@ -36,12 +36,13 @@ using ShapeFor = std::conditional_t<DIM == 64, F64, std::conditional_t<DIM == 12
 // Which keys the block's queries see.
 template <typename S>
 struct Visibility {
-    fl_interval own;           // to the query in row `lane` of this warp
-    fl_interval all, any;      // to all of this warp's queries, and to any
-    fl_interval block;         // to any of the block's
-    const uint8_t *holes = {}; // key_mask, if it hides more than padding at the ends
+    const fl_mask &mask;
+    int batch;
+    fl_interval own;    // to the query in row `lane` of this warp
+    fl_interval block;  // to any of the block's
+    bool holes = false; // whether key_mask hides more than padding at the ends
 
-    FL_DEVICE Visibility(const fl_mask &mask, int batch, int first_query) {
+    FL_DEVICE Visibility(const fl_mask &mask, int batch, int first_query) : mask(mask), batch(batch) {
         fl_interval unpadded = {0, mask.k_len};
         if (const uint8_t *kept = key_mask_of(mask, batch)) {
             unpadded = nothing();
@@ -50,16 +51,20 @@ struct Visibility {
             unpadded = block_hull<WARPS>(unpadded);
             bool hole = false;
             for (int key = threadIdx.x; key < mask.k_len; key += THREADS) hole |= contains(unpadded, key) && !kept[key];
-            if (__syncthreads_or(hole)) holes = kept;
+            holes = __syncthreads_or(hole);
         }
         const int query = first_query + warp_index() * S::WARP_QUERIES + lane_index() % S::WARP_QUERIES;
-        own = fl_visible_keys(&mask, batch, min(query, mask.q_len - 1), unpadded);
-        all = {__reduce_max_sync(ALL_LANES, own.first), holes ? 0 : __reduce_min_sync(ALL_LANES, own.end)};
-        any = warp_hull(query < mask.q_len ? own : nothing());
-        block = block_hull<WARPS>(any);
+        own = query < mask.q_len ? fl_visible_keys(&mask, batch, query, unpadded) : fl_interval{};
+        block = block_hull<WARPS>(own);
     }
 
-    FL_DEVICE bool is_read(int key) const { return key < block.end && (!holes || holes[key]); }
+    // Of a tile of keys, for the warp's queries.
+    FL_DEVICE bool none_seen(int first_key) const { return !__any_sync(ALL_LANES, touches(own, first_key, S::KEYS)); }
+    FL_DEVICE bool all_seen(int first_key) const {
+        return __all_sync(ALL_LANES, !holes && covers(own, first_key, S::KEYS));
+    }
+
+    FL_DEVICE bool is_read(int key) const { return key < block.end && (!holes || key_mask_of(mask, batch)[key]); }
 
     FL_DEVICE void fetch(Tile<S::KEYS, S::DIM> &tile, fl_rows matrix, int first_key, int dim) const {
         if (!holes && first_key + S::KEYS <= block.end)
@@ -169,11 +174,11 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
 
         wait_for_copies();
         if (key + S::KEYS < visible.block.end) visible.fetch(shared.k, k, key + S::KEYS, p.dim);
-        if (!touches(visible.any, key, S::KEYS)) continue;
+        if (visible.none_seen(key)) continue;
         if (scale.capped())
             UNROLLED (r, s.OWN_ROWS)
                 UNROLLED (c, s.OWN_COLS) s(r, c) = scale.cap(s(r, c));
-        if (!covers(visible.all, key, S::KEYS)) visible.hide(s, key);
+        if (!visible.all_seen(key)) visible.hide(s, key);
         softmax.step(s, o, scale.to_log2);
         multiply_add<T, S::KEYS>(o, left_operand<T>(s), operand<RIGHT, DOWN_COLUMNS>(shared.v, 0));
     }

@@ -7,7 +7,8 @@
 namespace fl {
 
 FL_DEVICE int lane_index() { return threadIdx.x % 32; }
-FL_DEVICE int warp_index() { return threadIdx.x / 32; }
+// The shuffle tells the compiler that it is uniform. Whole warps must call it.
+FL_DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 // ---- Asynchronous copies ----
 
