@@ -14,7 +14,7 @@ attention_plan PER_ISA(plan_attention)(const fl_call *call, const fl_attention_p
         .head_vectors = (int)fl_ceil_div(p->dim, LANES),
     };
     const int64_t tiles = fl_ceil_div(plan.rows, TILE_ROWS), all_tiles = plan.groups * tiles;
-    plan.workers = fl_worker_count(call, all_tiles, (double)all_tiles * p->mask.k_len * p->dim * 4);
+    plan.workers = fl_worker_count(call, all_tiles, 2.0 * all_tiles * p->mask.k_len * p->dim);
     /* Panels shrink until each worker has a few to balance its load with. */
     const int64_t panel_tiles = plan.workers > 1 ? all_tiles / (4 * plan.workers) : tiles;
     plan.panel_rows = TILE_ROWS * (int)fl_max(1, fl_min(fl_min(panel_tiles, tiles), PANEL_TILES));
@@ -108,20 +108,12 @@ void PER_ISA(scatter_rows)(const attention_plan *plan, const panel *at, const ti
     }
 }
 
-static void transpose(int row_vectors, int col_vectors, const vec *from, int from_stride, vec *to,
-                      int to_stride) {
+void PER_ISA(transpose)(int row_vectors, int col_vectors, const vec *from, int from_stride, vec *to,
+                        int to_stride) {
     for (int i = 0; i < row_vectors; i++)
         for (int j = 0; j < col_vectors; j++)
             transpose_square(from + i * LANES * from_stride + j, from_stride, to + j * LANES * to_stride + i,
                              to_stride);
-}
-
-void PER_ISA(rows_to_lanes)(const attention_plan *plan, const tile *t, const vec *rows, vec *lanes) {
-    transpose(t->vectors, plan->head_vectors, rows, plan->head_vectors, lanes, TILE_VECTORS);
-}
-
-void PER_ISA(lanes_to_rows)(const attention_plan *plan, const tile *t, const vec *lanes, vec *rows) {
-    transpose(plan->head_vectors, t->vectors, lanes, TILE_VECTORS, rows, plan->head_vectors);
 }
 
 FL_INLINE void pack_rows(fl_rows head, int dim, const int32_t *seen, fl_interval keys, vec *block,

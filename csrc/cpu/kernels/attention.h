@@ -21,6 +21,7 @@
 #define TILE_ROWS (TILE_VECTORS * LANES)
 #define PANEL_TILES (256 / TILE_ROWS)
 #define BLOCK_KEYS 96
+#define FEW_ROWS LANES
 
 typedef struct {
     const fl_attention_problem *p;
@@ -75,9 +76,9 @@ void PER_ISA(gather_rows)(const attention_plan *plan, const panel *at, const til
 void PER_ISA(scatter_rows)(const attention_plan *plan, const panel *at, const tile *t, const vec *rows,
                            float factor, fl_heads x);
 
-/* Between [TILE_ROWS, dim] and [dim, TILE_ROWS]. */
-void PER_ISA(rows_to_lanes)(const attention_plan *plan, const tile *t, const vec *rows, vec *lanes);
-void PER_ISA(lanes_to_rows)(const attention_plan *plan, const tile *t, const vec *lanes, vec *rows);
+/* Transposes a matrix of whole squares. Sizes and strides count vectors. */
+void PER_ISA(transpose)(int row_vectors, int col_vectors, const vec *from, int from_stride, vec *to,
+                        int to_stride);
 
 /* Copies some keys' rows of x, which is k or v, to a [BLOCK_KEYS, dim] buffer. */
 void PER_ISA(pack_block)(const attention_plan *plan, const panel *at, fl_heads x, fl_interval keys,
@@ -87,6 +88,18 @@ void PER_ISA(pack_block)(const attention_plan *plan, const panel *at, fl_heads x
  */
 void PER_ISA(score_block)(const attention_plan *plan, const panel *at, const tile *t, fl_interval keys,
                           const vec *k, const vec *q_lanes, vec *scores);
+
+/* The forward pass for groups of at most FEW_ROWS rows. */
+fl_status PER_ISA(attention_decode)(const fl_call *call, attention_plan *plan);
+
+/* [TILE_ROWS, dim] to [dim, TILE_ROWS], and back. */
+FL_INLINE void rows_to_lanes(const attention_plan *plan, const tile *t, const vec *rows, vec *lanes) {
+    PER_ISA(transpose)(t->vectors, plan->head_vectors, rows, plan->head_vectors, lanes, TILE_VECTORS);
+}
+
+FL_INLINE void lanes_to_rows(const attention_plan *plan, const tile *t, const vec *lanes, vec *rows) {
+    PER_ISA(transpose)(plan->head_vectors, t->vectors, lanes, TILE_VECTORS, rows, plan->head_vectors);
+}
 
 /* out[keys, TILE_ROWS] = block[keys, dim] lanes[dim, TILE_ROWS] */
 FL_INLINE void multiply_over_channels(const attention_plan *plan, const tile *t, int keys, const vec *block,

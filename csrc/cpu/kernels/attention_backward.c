@@ -45,7 +45,7 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
                           .dq_lanes = buffers + 4 * size};
     vec *out_lanes = state->dq_lanes; /* borrowed, like q_rows on the next line */
     PER_ISA(gather_rows)(plan, at, t, p->out, 1, state->q_rows);
-    PER_ISA(rows_to_lanes)(plan, t, state->q_rows, out_lanes);
+    rows_to_lanes(plan, t, state->q_rows, out_lanes);
     PER_ISA(gather_rows)(plan, at, t, p->q, p->scale, state->q_rows);
     PER_ISA(gather_rows)(plan, at, t, p->dout, 1, state->dout_rows);
 
@@ -56,8 +56,8 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
         for (int j = 0; blind && j < width; j++)
             state->q_rows[i * width + j] = state->dout_rows[i * width + j] = splat(0);
     }
-    PER_ISA(rows_to_lanes)(plan, t, state->q_rows, state->q_lanes);
-    PER_ISA(rows_to_lanes)(plan, t, state->dout_rows, state->dout_lanes);
+    rows_to_lanes(plan, t, state->q_rows, state->q_lanes);
+    rows_to_lanes(plan, t, state->dout_rows, state->dout_lanes);
 
     /* D is summed in the order of dO V^T, so that the two cancel exactly when one key has all of the weight.
      */
@@ -120,7 +120,7 @@ static void backward_panel(const attention_plan *plan, int group, int index, vec
         }
     }
     for (int i = 0; i < at.tile_count; i++) {
-        PER_ISA(lanes_to_rows)(plan, &at.tiles[i], states[i].dq_lanes, states[i].q_rows);
+        lanes_to_rows(plan, &at.tiles[i], states[i].dq_lanes, states[i].q_rows);
         PER_ISA(scatter_rows)(plan, &at, &at.tiles[i], states[i].q_rows, p->scale, p->dq);
     }
 }

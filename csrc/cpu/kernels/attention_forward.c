@@ -45,7 +45,7 @@ static void finish_tile(const attention_plan *plan, const panel *at, const tile 
             *out = choose(blind, splat(0), *out * scale);
         }
     }
-    PER_ISA(lanes_to_rows)(plan, t, state->out_lanes, rows);
+    lanes_to_rows(plan, t, state->out_lanes, rows);
     PER_ISA(scatter_rows)(plan, at, t, rows, 1, p->out);
     for (int i = 0; p->lse && i < t->rows; i++)
         p->lse[lse_index(plan, at, t->row + i)] =
@@ -71,7 +71,7 @@ static void forward_panel(const void *data, int64_t task, int worker) {
         state->out_lanes = memset(state->q_lanes + tile_size(plan), 0, tile_size(plan) * sizeof(vec));
         for (int j = 0; j < TILE_VECTORS; j++) state->largest[j] = splat(-INFINITY), state->sum[j] = splat(0);
         PER_ISA(gather_rows)(plan, &at, &at.tiles[i], p->q, p->scale, rows);
-        PER_ISA(rows_to_lanes)(plan, &at.tiles[i], rows, state->q_lanes);
+        rows_to_lanes(plan, &at.tiles[i], rows, state->q_lanes);
     }
 
     for (int first = at.any.first; first < at.any.end; first += BLOCK_KEYS) {
@@ -101,6 +101,7 @@ static void forward_panel(const void *data, int64_t task, int worker) {
 fl_status PER_ISA(attention_forward)(const fl_call *call, const fl_attention_problem *p) {
     forward_job job = {.plan = PER_ISA(plan_attention)(call, p)};
     attention_plan *plan = &job.plan;
+    if (plan->rows <= FEW_ROWS) return PER_ISA(attention_decode)(call, plan);
     FL_TRY(PER_ISA(prepare_attention)(call, plan, plan->workers * worker_size(plan), &job.scratch));
     fl_parallel_tasks(call, plan->workers, (int64_t)plan->groups * plan->panels, forward_panel, &job);
     return FL_OK;

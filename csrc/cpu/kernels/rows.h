@@ -11,9 +11,12 @@
  */
 #define SPAN 1024
 
-/* Steps i over [begin, end) a vector at a time; n is how many of the vector's lanes lie inside. */
+/* Steps i over [begin, end) a vector at a time; n is how many of the vector's lanes lie inside. The unrolling
+ * makes two copies of the body: one for whole vectors, where n is a constant, and one for the tail. */
 #define FOR_LANES(i, n, begin, end)                                                                          \
-    for (int64_t i = (begin), n, end_ = (end); (n = fl_min(LANES, end_ - i)) > 0; i += LANES)
+    for (int64_t i = (begin), end_ = (end), n, once_ = 1; once_; once_ = 0)                                  \
+        UNROLLED (tail_, 2)                                                                                  \
+            for (; n = tail_ ? (end_ - i) & (LANES - 1) : LANES, n > 0 && i + n <= end_; i += n)
 
 /* Calls an inline function with a last argument that is `dtype` as a constant, so that its tests fold away.
  */
@@ -81,7 +84,7 @@ FL_INLINE void copy_part(void *to, const void *from, int bytes) {
     const __mmask32 units = (1u << bytes / 2) - 1;
     _mm512_mask_storeu_epi16(to, units, _mm512_maskz_loadu_epi16(units, from));
 #else
-    UNROLLED (step, LOG2_LANES + 1) {
+    UNROLLED (step, __builtin_ctz(2 * LANES)) {
         const int piece = 2 * LANES >> step, done = bytes & -(2 * piece);
         if (bytes & piece) memcpy((char *)to + done, (const char *)from + done, piece);
     }

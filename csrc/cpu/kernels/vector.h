@@ -7,23 +7,26 @@
 
 #include "ops/backend.h"
 
+/* EACH_LANE lists f(lane, b) for every lane; EACH_LANE_BIT runs step(b) for every bit b of a lane's number.
+ */
 #if defined(__AVX512F__)
 #define LANES 16
-#define LANE_LIST(f)                                                                                         \
-    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f, b) FOUR_LANES(f, 0, b), FOUR_LANES(f, 4, b), FOUR_LANES(f, 8, b), FOUR_LANES(f, 12, b)
+#define EACH_LANE_BIT(step) step(8) step(4) step(2) step(1)
 #elif defined(__AVX2__)
 #define LANES 8
-#define LANE_LIST(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#define EACH_LANE(f, b) FOUR_LANES(f, 0, b), FOUR_LANES(f, 4, b)
+#define EACH_LANE_BIT(step) step(4) step(2) step(1)
 #else
 #define LANES 4
-#define LANE_LIST(f) f(0), f(1), f(2), f(3)
+#define EACH_LANE(f, b) FOUR_LANES(f, 0, b)
+#define EACH_LANE_BIT(step) step(2) step(1)
 #endif
+#define FOUR_LANES(f, i, b) f(i, b), f((i + 1), b), f((i + 2), b), f((i + 3), b)
 
 #if LANES > 4
 #include <immintrin.h>
 #endif
-
-#define LOG2_LANES __builtin_ctz(LANES)
 
 /* A loop of constant length that must vanish, so that the arrays it indexes can live in registers. */
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
@@ -32,21 +35,20 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-/* Lane i of the result is lane source(i) of a followed by b. */
+/* Lane i of the result is lane source(i, bit) of x followed by y. */
 #ifdef __clang__
-#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, LANE_LIST(source))
+#define SHUFFLE(x, y, source, bit) __builtin_shufflevector(x, y, EACH_LANE(source, bit))
 #else
-#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ivec){LANE_LIST(source)})
+#define SHUFFLE(x, y, source, bit) __builtin_shuffle(x, y, (ivec){EACH_LANE(source, bit)})
 #endif
 
-#define SAME_LANE(i) (i)
-#define PARTNER_LANE(i) ((i) ^ 1)
-#define ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
-#define ZIP_HIGH(i) (ZIP_LOW(i) + LANES / 2)
+#define FLIPPED(i, bit) (i ^ bit)
+#define BOTH_LOW(i, bit) (i & bit ? LANES + i - bit : i)
+#define BOTH_HIGH(i, bit) (i & bit ? LANES + i : i + bit)
 
 FL_INLINE vec splat(float x) { return x - (vec){0}; }
-FL_INLINE ivec lane_numbers(void) { return (ivec){LANE_LIST(SAME_LANE)}; }
-FL_INLINE vec swap_pairs(vec x) { return SHUFFLE(x, x, PARTNER_LANE); }
+FL_INLINE ivec lane_numbers(void) { return (ivec){EACH_LANE(FLIPPED, 0)}; }
+FL_INLINE vec swap_pairs(vec x) { return SHUFFLE(x, x, FLIPPED, 1); }
 FL_INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 
 FL_INLINE vec choose(ivec condition, vec yes, vec no) {
@@ -79,26 +81,33 @@ FL_INLINE vec larger(vec a, vec b) {
 }
 
 FL_INLINE float sum_of_lanes(vec x) {
-    UNROLLED (round, LOG2_LANES) x = SHUFFLE(x, x, ZIP_LOW) + SHUFFLE(x, x, ZIP_HIGH);
+#define ADD(bit) x += SHUFFLE(x, x, FLIPPED, bit);
+    EACH_LANE_BIT(ADD)
+#undef ADD
     return x[0];
 }
 
 FL_INLINE float largest_lane(vec x) {
-    UNROLLED (round, LOG2_LANES) x = larger(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
+#define COMPARE(bit) x = larger(x, SHUFFLE(x, x, FLIPPED, bit));
+    EACH_LANE_BIT(COMPARE)
+#undef COMPARE
     return x[0];
 }
 
-/* Transposes a square of LANES vectors. Each round rotates the bits of an element's index by one. */
+/* Transposes a square of LANES vectors, by exchanging each bit of the row's number with that of the lane's.
+ */
 FL_INLINE void transpose_square(const vec *from, int64_t from_stride, vec *to, int64_t to_stride) {
-    vec rows[LANES], zipped[LANES];
+    vec rows[LANES];
     UNROLLED (i, LANES) rows[i] = from[i * from_stride];
-    UNROLLED (round, LOG2_LANES) {
-        UNROLLED (i, LANES / 2) {
-            zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
-            zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
-        }
-        UNROLLED (i, LANES) rows[i] = zipped[i];
+#define EXCHANGE(bit)                                                                                        \
+    UNROLLED (i, LANES) {                                                                                    \
+        if (i & bit) continue;                                                                               \
+        const vec x = rows[i], y = rows[i | bit];                                                            \
+        rows[i] = SHUFFLE(x, y, BOTH_LOW, bit);                                                              \
+        rows[i | bit] = SHUFFLE(x, y, BOTH_HIGH, bit);                                                       \
     }
+    EACH_LANE_BIT(EXCHANGE)
+#undef EXCHANGE
     UNROLLED (i, LANES) to[i * to_stride] = rows[i];
 }
 

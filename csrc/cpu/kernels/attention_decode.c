@@ -1,0 +1,96 @@
+/* The forward pass of attention when a group has too few rows to fill the lanes, as in decoding. Keys take
+ * the lanes instead, at the price of transposing each block of them. A task is one group. */
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/elementary.h"
+
+#define KEYS 64 /* in a block */
+#define KEY_VECTORS (KEYS / LANES)
+
+_Static_assert(FEW_ROWS <= LANES, "a group's rows must fit one vector of a tile");
+
+typedef struct {
+    const attention_plan *plan;
+    vec *scratch;
+} decode_job;
+
+typedef struct {
+    vec sum;
+    float largest;
+} row_state;
+
+/* A worker's queries and outputs, a block and its transpose. */
+static int64_t worker_size(const attention_plan *plan) { return 2 * (LANES + KEYS) * plan->head_vectors; }
+
+/* Turns one row's scores for a block into weights, and returns how much of its earlier output to keep. */
+static vec update_softmax(row_state *state, fl_interval visible, fl_interval block, const ivec *seen,
+                          float cap, vec *scores) {
+    const int vectors = (int)fl_ceil_div(block.end - block.first, LANES);
+    vec largest = splat(state->largest), sum = {0};
+    for (int j = 0; j < vectors; j++) {
+        const ivec keys = lane_numbers() + (block.first + j * LANES);
+        const vec score = cap > 0 ? cap * hyperbolic_tangent(scores[j] * (1 / cap)) : scores[j];
+        scores[j] =
+            choose((keys >= visible.first) & (keys < visible.end) & -seen[j], score, splat(-INFINITY));
+        largest = larger(scores[j], largest);
+    }
+    largest = splat(largest_lane(largest));
+    const vec shift = softmax_shift(largest), keep = exponential(state->largest - shift);
+    for (int j = 0; j < vectors; j++) sum += scores[j] = exponential(scores[j] - shift);
+    *state = (row_state){state->sum * keep + sum, largest[0]};
+    return keep;
+}
+
+static void decode_group(const void *data, int64_t group, int worker) {
+    const decode_job *job = data;
+    const attention_plan *plan = job->plan;
+    const fl_attention_problem *p = plan->p;
+    const int width = plan->head_vectors, rows = plan->rows;
+    vec *q = job->scratch + worker * worker_size(plan), *out = q + LANES * width;
+    vec *packed = out + LANES * width, *k_lanes = packed + KEYS * width;
+
+    panel at;
+    PER_ISA(describe_panel)(plan, (int)group, 0, &at);
+    const tile *t = &at.tiles[0];
+    PER_ISA(gather_rows)(plan, &at, t, p->q, p->scale, q);
+    memset(out, 0, rows * width * sizeof(vec));
+    row_state states[FEW_ROWS];
+    for (int row = 0; row < rows; row++) states[row] = (row_state){.largest = -INFINITY};
+
+    for (int first = at.any.first; first < at.any.end; first += KEYS) {
+        const fl_interval block = overlap(at.any, (fl_interval){first, first + KEYS});
+        const int count = block.end - first, vectors = (int)fl_ceil_div(count, LANES);
+        ivec seen[KEY_VECTORS] = {0};
+        memcpy(seen, plan->seen + (int64_t)at.batch * p->mask.k_len + first, count * sizeof(int32_t));
+
+        /* Lanes past the last key compute with stale memory, and are masked. */
+        vec scores[FEW_ROWS * KEY_VECTORS];
+        PER_ISA(pack_block)(plan, &at, p->k, block, packed);
+        PER_ISA(transpose)(vectors, width, packed, width, k_lanes, KEY_VECTORS);
+        PER_ISA(multiply)(&(product){rows, p->dim, vectors, (const float *)q, width * LANES, 1, k_lanes,
+                                     scores, KEY_VECTORS, false, NULL});
+        for (int row = 0; row < rows; row++) {
+            const fl_interval visible = {t->first[0][row], t->end[0][row]};
+            const vec keep =
+                update_softmax(&states[row], visible, block, seen, p->softcap, scores + row * KEY_VECTORS);
+            for (int j = 0; j < width; j++) out[row * width + j] *= keep;
+        }
+        PER_ISA(pack_block)(plan, &at, p->v, block, packed);
+        PER_ISA(multiply)(
+            &(product){rows, count, width, (const float *)scores, KEYS, 1, packed, out, width, true, NULL});
+    }
+
+    for (int row = 0; row < rows; row++) {
+        const float sum = sum_of_lanes(states[row].sum);
+        for (int j = 0; j < width; j++)
+            out[row * width + j] = sum == 0 ? splat(0) : out[row * width + j] / sum;
+        if (p->lse) p->lse[lse_index(plan, &at, row)] = states[row].largest + logf(sum);
+    }
+    PER_ISA(scatter_rows)(plan, &at, t, out, 1, p->out);
+}
+
+fl_status PER_ISA(attention_decode)(const fl_call *call, attention_plan *plan) {
+    decode_job job = {.plan = plan};
+    FL_TRY(PER_ISA(prepare_attention)(call, plan, plan->workers * worker_size(plan), &job.scratch));
+    fl_parallel_tasks(call, plan->workers, plan->groups, decode_group, &job);
+    return FL_OK;
+}
