@@ -93,7 +93,9 @@ def cuda_architectures(nvcc: str | None) -> list[int]:
     if requested:
         names = re.split(r"[\s,;]+", requested.replace("sm_", "").replace(".", ""))
         if not all(name.isdigit() and int(name) in known for name in names):
-            raise SystemExit(f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but must be 'none' or among {sorted(known)}")
+            raise SystemExit(
+                f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but must be 'none' or among {sorted(known)}"
+            )
         return sorted(set(map(int, names)))
     listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     present = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
@@ -127,7 +129,11 @@ def cuda_libraries(nvcc: str) -> list[str]:
 
 def c_units(with_cuda: bool) -> list[Unit]:
     command = [*CC, "-std=c11", "-O3", *INCLUDES, *HOST_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
-    python = ["-DPy_LIMITED_API=0x030A0000", f"-isystem{sysconfig.get_path('include')}", f"-isystem{numpy.get_include()}"]
+    python = [
+        "-DPy_LIMITED_API=0x030A0000",
+        f"-isystem{sysconfig.get_path('include')}",
+        f"-isystem{numpy.get_include()}",
+    ]
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if x86 else {})}
     plain = [*CSRC.glob("ops/*.c"), *CSRC.glob("cpu/*.c")]

@@ -1,0 +1,154 @@
+"""Forward and backward on the CPU, beside stock PyTorch and transformers, at the shapes of SmolLM2-135M.
+
+python benchmarks/cpu.py [ROW ...] [--threads N] [--dtype bfloat16] [--compile]
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from timing import describe_machine, interleaved, print_table
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama import modeling_llama as llama
+
+import fusedlm
+from fusedlm import functional as fused
+
+HIDDEN, MLP, HEADS, KV_HEADS, HEAD_DIM = 576, 1536, 9, 3, 64
+CONFIG = LlamaConfig(
+    vocab_size=49152,
+    hidden_size=HIDDEN,
+    intermediate_size=MLP,
+    num_hidden_layers=30,
+    num_attention_heads=HEADS,
+    num_key_value_heads=KV_HEADS,
+    max_position_embeddings=8192,
+    rms_norm_eps=1e-5,
+    rope_theta=100000.0,
+    tie_word_embeddings=True,
+)
+
+
+@dataclass
+class Workload:
+    """Two ways to compute the same outputs, and the tensors that each is differentiated by."""
+
+    stock: Callable[[], Sequence[Tensor]]
+    fused: Callable[[], Sequence[Tensor]]
+    leaves: Sequence[Tensor]
+    fused_leaves: Sequence[Tensor] | None = None
+    inner: int = 20
+
+
+def leaf(*shape: int) -> Tensor:
+    return torch.randn(*shape, requires_grad=True)
+
+
+def heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def attention(length: int) -> Workload:
+    q, k, v = (leaf(1, length, heads, HEAD_DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    return Workload(
+        lambda: heads_first(F.scaled_dot_product_attention(*heads_first(q, k, v), is_causal=True, enable_gqa=True)),
+        lambda: [fused.attention(q, k, v, causal=True)],
+        [q, k, v],
+        inner=3,
+    )
+
+
+def rms_norm(length: int) -> Workload:
+    x, norm = leaf(1, length, HIDDEN), llama.LlamaRMSNorm(HIDDEN)
+    return Workload(lambda: [norm(x)], lambda: [fused.rms_norm(x, norm.weight)], [x, norm.weight])
+
+
+def rope(length: int) -> Workload:
+    q, k = leaf(1, length, HEADS, HEAD_DIM), leaf(1, length, KV_HEADS, HEAD_DIM)
+    cos, sin = llama.LlamaRotaryEmbedding(CONFIG)(q, torch.arange(length)[None])
+    return Workload(
+        lambda: heads_first(*llama.apply_rotary_pos_emb(*heads_first(q, k), cos, sin)),
+        lambda: fused.rope(q, k, cos, sin),
+        [q, k],
+    )
+
+
+def swiglu(length: int) -> Workload:
+    gate, up, activation = leaf(1, length, MLP), leaf(1, length, MLP), llama.LlamaMLP(CONFIG).act_fn
+    return Workload(lambda: [activation(gate) * up], lambda: [fused.swiglu(gate, up)], [gate, up])
+
+
+def step(length: int) -> Workload:
+    stock = LlamaForCausalLM(copy.deepcopy(CONFIG))
+    patched = fusedlm.patch_model(copy.deepcopy(stock))
+    tokens = torch.randint(CONFIG.vocab_size, (1, length))
+    batch = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    return Workload(
+        lambda: [stock(**batch).loss],
+        lambda: [patched(**batch).loss],
+        list(stock.parameters()),
+        list(patched.parameters()),
+        inner=1,
+    )
+
+
+ROWS = {row.__name__: row for row in (attention, rms_norm, rope, swiglu, step)}
+
+
+def measure(work: Workload, *, repeats: int, with_compile: bool) -> dict[str, float]:
+    upstream = [torch.randn(y.shape, dtype=y.dtype) for y in work.stock()]
+
+    def both_passes(forward: Callable[[], Sequence[Tensor]], leaves: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        def run() -> list[Tensor]:
+            outputs = forward()
+            return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+        return run
+
+    contenders = {
+        "fusedlm": both_passes(work.fused, work.fused_leaves or work.leaves),
+        "stock": both_passes(work.stock, work.leaves),
+    }
+    if with_compile:
+        contenders["compile"] = both_passes(torch.compile(work.stock), work.leaves)
+
+    tolerance = 1e-3 if torch.get_default_dtype() == torch.float32 else 0.2
+    for ours, theirs in zip(contenders["fusedlm"](), contenders["stock"](), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
+    return interleaved(contenders, device="cpu", repeats=repeats, inner=work.inner)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--length", type=int, default=1024, help="tokens in the sequence")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--compile", action="store_true", help="also measure torch.compile")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"unknown rows {sorted(unknown)}; choose from {list(ROWS)}")
+
+    torch.manual_seed(0)
+    torch.set_num_threads(args.threads)
+    torch.set_default_dtype(getattr(torch, args.dtype))
+    peers = ["stock", "compile"] if args.compile else ["stock"]
+    table = []
+    for name in args.rows or ROWS:
+        seconds = measure(ROWS[name](args.length), repeats=args.repeats, with_compile=args.compile)
+        times = [f"{seconds[contender] * 1e3:.2f}" for contender in ["fusedlm", *peers]]
+        table.append([name, *times, *(f"{seconds[peer] / seconds['fusedlm']:.2f}" for peer in peers)])
+
+    print(f"{describe_machine('cpu')}; {args.dtype}, 1 x {args.length} tokens\n")
+    print_table(["Row", "fusedlm ms", *(f"{peer} ms" for peer in peers), *(f"x {peer}" for peer in peers)], table)
+
+
+if __name__ == "__main__":
+    main()
