@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from fusedlm.patching.activations import FusedGatedMlp, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
@@ -39,6 +40,8 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         for module, plan in plans.items():
             if not plan.findings and not has_foreign_forward(module):
                 plans[module] = plan_masking(module) or plan
+    for module, plan in plans.items():
+        plan.encloses_patches = isinstance(module, PreTrainedModel)
     return plans
 
 

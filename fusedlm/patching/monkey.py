@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import gc
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +25,7 @@ class _Constructions:
 
     def __init__(self) -> None:
         self.switches: dict[str, Switches] = {}  # by model type
-        self.wrapper: Callable[..., None] | None = None
+        self.wrapper: Any = None
 
     def watch(self, model_type: str, switches: Switches) -> None:
         self.switches[model_type] = switches
@@ -47,7 +46,7 @@ class _Constructions:
         self.switches = {name: switches for name, switches in self.switches.items() if name not in model_types}
         # If other code has wrapped the wrapper, it has to stay, and does nothing.
         if not self.switches and PreTrainedModel.post_init is self.wrapper:
-            PreTrainedModel.post_init = PreTrainedModel.post_init.__wrapped__
+            PreTrainedModel.post_init = self.wrapper.__wrapped__
             self.wrapper = None
 
 

@@ -6,10 +6,12 @@ too, and a copy or a pickle of the module carries its own patch along.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever
 SWITCHED_OFF = "switched off"
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+# transformers calls these after loading and on each change between train() and eval(). They give norms and activations
+# a kernel from the hub or else their class's forward, whatever was there.
+_HUB_KERNEL_METHODS = ("set_use_kernels", "reset_kernels")
 
 
 class Fusion:
@@ -57,6 +62,7 @@ class Plan:
 
     fusion: Fusion | None = None
     findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
+    encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
 
     @classmethod
     def fuse(cls, operation: str, enabled: bool, fusion: Fusion) -> Plan:
@@ -76,7 +82,8 @@ class Patch:
         self.__self__ = module
         self.plan = Plan()
         self.monkey_type: str | None = None  # the model type, if apply_monkey_patch made this patch
-        self.in_call_path = False
+        self.entered = False
+        self.displaced: Callable[..., Any] | None = None  # the instance's earlier forward, if it had one
         self.undo_log: dict[str, Any] = {}  # the attributes set beside `forward`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,9 +109,14 @@ class Patch:
         vars(forward)["__signature__"] = inspect.signature(stock)
         return forward
 
+    @property
+    def in_call_path(self) -> bool:
+        """Whether calls reach this patch, directly or through whatever has wrapped it since."""
+        return self.entered and _has_own_forward(self.__self__)
+
     def apply(self, plan: Plan, monkey_type: str | None = None) -> None:
         """Replaces the plan in force. It only writes attributes, so it cannot fail half-way."""
-        state = vars(self.__self__)
+        module, state = self.__self__, vars(self.__self__)
         for name, value in self.undo_log.items():
             if state.get(name) == value:  # otherwise the user has set it since
                 del state[name]
@@ -112,31 +124,46 @@ class Patch:
 
         if plan.fusion is None:
             self._leave_call_path()
-        elif not self.in_call_path:
-            state[_slot(self.__self__)] = self
-            self.in_call_path = True
-
-        if self.in_call_path:
-            self.undo_log["_replicate_for_data_parallel"] = self._replicate
-        if plan.fusion is not None:
+        else:
+            self._enter_call_path()
             self.undo_log.update(plan.fusion.attributes())
+        if self.entered:
+            self.undo_log["_replicate_for_data_parallel"] = self._replicate
+        if plan.encloses_patches:
+            for name in _HUB_KERNEL_METHODS:
+                if hasattr(module, name):
+                    self.undo_log[name] = functools.partial(self._outlast, name)
         state.update(self.undo_log)
 
-        if self.in_call_path or plan.findings:
+        if self.undo_log or plan.findings:
             state[RECORD] = self
         else:
             state.pop(RECORD, None)
+
+    def _enter_call_path(self) -> None:
+        if not self.in_call_path:
+            state, slot = vars(self.__self__), _slot(self.__self__)
+            self.displaced, state[slot], self.entered = state.get(slot), self, True
 
     def _leave_call_path(self) -> None:
         """Steps out, unless other code has wrapped this patch: then it stays, and passes calls through."""
         module = self.__self__
         state, slot = vars(module), _slot(module)
         if state.get(slot) is self:
-            if slot == "forward":
+            if self.displaced is None and slot == "forward":
                 del state[slot]
             else:
-                state[slot] = _class_forward(module)
-        self.in_call_path = self.in_call_path and _has_own_forward(module)
+                state[slot] = self.displaced or _class_forward(module)
+        self.entered = self.in_call_path
+
+    def _outlast(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method that resets the forwards of the modules inside this one, and puts their patches back."""
+        try:
+            return getattr(type(self.__self__), method)(self.__self__, *args, **kwargs)
+        finally:
+            for patch in map(patch_of, self.__self__.modules()):
+                if patch and patch.plan.fusion:
+                    patch._enter_call_path()
 
     def _replicate(self) -> nn.Module:
         """nn.DataParallel copies `__dict__`, which would leave each replica calling the original module."""
@@ -157,8 +184,11 @@ def _slot(module: nn.Module) -> str:
 
 
 def _has_own_forward(module: nn.Module) -> bool:
+    """Whether the instance may compute something else than its class does. A hub kernel promises not to."""
     forward = vars(module).get(_slot(module))
-    return forward is not None and forward != _class_forward(module)
+    if isinstance(forward, MethodType):
+        return forward.__func__ is not type(module).forward and "_kernel_repo" not in vars(module)
+    return forward is not None
 
 
 def patch_of(module: nn.Module) -> Patch | None:
@@ -178,5 +208,5 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in vars(module)
+        or ("forward" in vars(module) and ("_old_forward" in vars(module) or _has_own_forward(module)))
     )

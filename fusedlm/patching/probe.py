@@ -25,6 +25,7 @@ _SCALARS = (bool, int, float, str, type(None))
 _PLUMBING = {
     *vars(nn.Module()),
     *(RECORD, "forward", "_old_forward", "_hf_hook", "_replicate_for_data_parallel", "_is_hf_initialized"),
+    *("_kernel_repo", "_kernel_funcs"),
 }
 
 

@@ -85,7 +85,8 @@ def report(model: nn.Module) -> Report:
     for name, module in model.named_modules():
         if patch := patch_of(module):
             counts = patch.plan.fusion.fallbacks.items() if patch.plan.fusion else ()
+            removed = "other code has removed the patch" if patch.plan.fusion and not patch.in_call_path else None
             for operation, reason in patch.plan.findings.items():
                 fallbacks = {why: calls for (fallen, why), calls in counts if fallen == operation}
-                entries.append(Entry(name, type(module).__name__, operation, reason, fallbacks))
+                entries.append(Entry(name, type(module).__name__, operation, reason or removed, fallbacks))
     return Report(type(model).__name__, tuple(entries))

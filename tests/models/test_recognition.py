@@ -1,0 +1,168 @@
+"""Modules are fused for what they compute, not for their names, and near misses are declined with a reason."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from parity import assert_same, launches, step, stock_and_fused
+from torch import nn
+from transformers.activations import ACT2FN
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+from zoo import build, padded, plain, randomise
+
+import fusedlm
+
+
+class Norm(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.weight, self.eps, self.formula = nn.Parameter(torch.ones(16)), 1e-6, formula
+
+    def forward(self, x):
+        return self.formula(x, self.weight, self.eps)
+
+
+class Gated(nn.Module):
+    """Nothing here is called what transformers calls it, and `up` runs before `gate`."""
+
+    def __init__(self, activation="silu", limit=None, factor=1.0):
+        super().__init__()
+        self.c, self.a, self.b = nn.Linear(24, 16), nn.Linear(16, 24), nn.Linear(16, 24)
+        self.f, self.limit, self.factor = ACT2FN[activation], limit, factor
+
+    def forward(self, x):
+        up = self.a(x) if self.limit is None else self.a(x).clamp(max=self.limit)
+        return self.c(up * self.f(self.b(x))) * self.factor
+
+
+def rms(x, eps):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def fused_operations(module):
+    """What gets fused in the module, having checked its results."""
+    stock = randomise(nn.Sequential(module, nn.LayerNorm(16)))  # so that there is always something to fuse
+    fused, x = fusedlm.patch_model(copy.deepcopy(stock)), torch.randn(3, 5, 16)
+    assert_same(fused.eval()(x), stock.eval()(x))
+    return set(fusedlm.report(fused[0]).fused)
+
+
+MODULES = {
+    "rms_norm": (lambda: Norm(lambda x, w, eps: rms(x, eps) * w), {"rms_norm"}),
+    "torch_rms_norm": (lambda: nn.RMSNorm(16, 1e-3), {"rms_norm"}),
+    "layer_norm_without_bias": (lambda: nn.LayerNorm(16, bias=False), {"layer_norm"}),
+    "layer_norm_without_weights": (lambda: nn.LayerNorm(16, elementwise_affine=False), {"layer_norm"}),
+    "layer_norm_over_two_dims": (lambda: nn.LayerNorm((5, 16)), set()),
+    "eps_outside_the_root": (lambda: Norm(lambda x, w, eps: x / (x.square().mean(-1, True).sqrt() + eps) * w), set()),
+    "unbiased_variance": (lambda: Norm(lambda x, w, eps: (x - x.mean(-1, True)) / x.std(-1, keepdim=True) * w), set()),
+    "squared_weight": (lambda: Norm(lambda x, w, eps: rms(x, eps) * w * w), set()),
+    "swiglu": (Gated, {"swiglu"}),
+    "geglu": (lambda: Gated("gelu"), {"geglu"}),
+    "geglu_tanh": (lambda: Gated("gelu_new"), {"geglu"}),
+    "clamped": (lambda: Gated(limit=100.0), set()),
+    "scaled": (lambda: Gated("gelu", factor=1.001), {"gelu"}),
+    "gelu": (nn.GELU, {"gelu"}),
+    "gelu_fast": (lambda: ACT2FN["gelu_fast"], {"gelu"}),
+    "quick_gelu": (lambda: ACT2FN["quick_gelu"], set()),
+    "clipped_gelu": (lambda: ACT2FN["gelu_10"], set()),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_is_judged_by_what_it_computes(name):
+    make, expected = MODULES[name]
+    assert fused_operations(make()) == expected
+
+
+def test_dropout_that_acts_only_in_training_is_seen():
+    class Noisy(Gated):
+        def forward(self, x):
+            return F.dropout(super().forward(x), 0.1, self.training)
+
+    assert fused_operations(Noisy().eval()) == set()
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("norm", [LlamaRMSNorm, GemmaRMSNorm, Olmo2RMSNorm])
+def test_a_norm_keeps_its_own_rounding_and_dtype(norm, weight_dtype, device):
+    module, x = randomise(norm(512)).to(device, weight_dtype), torch.randn(64, 512).to(device, torch.bfloat16)
+    expected = module(x)
+    actual = fusedlm.patch_model(module)(x)
+    assert actual.dtype == expected.dtype
+    assert (actual == expected).float().mean() > 0.99  # the wrong order of rounding gets about 0.75
+
+
+def test_calls_that_were_not_probed_run_the_stock_code():
+    module, x = fusedlm.patch_model(randomise(Gated())), torch.randn(2, 16)
+    expected = module(x)
+    with launches() as ran:
+        assert_same(module(x=x), expected)
+        module.f.register_forward_hook(lambda module, args, output: 0 * output)
+        assert_same(module(x), module.c.bias.expand(2, 16))
+    assert not ran
+    assert sum(fusedlm.report(module).fallbacks["swiglu"].values()) == 2
+
+
+def test_a_forward_that_other_code_replaced_is_left_alone():
+    model = build("llama")
+    model.model.norm.forward = replacement = lambda x: x
+    assert fusedlm.report(fusedlm.patch_model(model)).declined == {"rms_norm": {"other code has replaced its forward"}}
+    assert fusedlm.unpatch_model(model).model.norm.forward is replacement
+
+
+def test_attention_sinks_are_declined():
+    settings = {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 4}
+    stock, fused = stock_and_fused(build("gpt_oss", **settings))
+    batch = padded()
+    assert_same(step(fused, batch), step(stock, batch))
+    assert {"attention", "rope"} <= set(fusedlm.report(fused).declined)
+
+
+def test_another_attention_back_end_is_left_alone():
+    model = build("llama")
+    model.config._attn_implementation = "flash_attention_2"
+    report = fusedlm.report(fusedlm.patch_model(model))
+    assert report.declined == {"attention": {"the model was set to use flash_attention_2"}}
+
+
+def test_a_changed_modeling_file_costs_only_what_changed(monkeypatch):
+    modeling = inspect.getmodule(transformers.Qwen2Model)
+    rotate = modeling.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", lambda q, k, cos, sin: rotate(q, k, cos, -sin))
+    stock, fused = stock_and_fused(build("qwen2"))
+    batch = plain()
+    assert_same(step(fused, batch), step(stock, batch))
+    assert set(fusedlm.report(fused).declined) == {"rope"}
+
+    monkeypatch.delattr(modeling, "eager_attention_forward")
+    assert set(fusedlm.report(fusedlm.patch_model(fused)).declined) == {"rope", "attention"}
+
+
+def test_weights_on_the_meta_device_are_no_obstacle():
+    with torch.device("meta"):
+        model = fusedlm.patch_model(build("llama", rms_norm_eps=0.0456).bfloat16())  # not probed before
+    assert not fusedlm.report(model).declined
+
+
+def test_the_report():
+    model = fusedlm.patch_model(build("gpt2", attn_pdrop=0.1), geglu=False)
+    model(**plain())
+    report = fusedlm.report(model)
+    assert str(report).splitlines() == [
+        "GPT2LMHeadModel",
+        "  attention                   2 x GPT2Attention      fused",
+        "                                                     stock in 2 calls: attention dropout is on",
+        "  cross_entropy               1 x GPT2LMHeadModel    fused",
+        "  fused_linear_cross_entropy  1 x GPT2LMHeadModel    fused",
+        "  gelu                        2 x NewGELUActivation  stock: switched off",
+        "  layer_norm                  5 x LayerNorm          fused",
+    ]
+    assert [entry.module for entry in report if not entry.fused] == [
+        "transformer.h.0.mlp.act",
+        "transformer.h.1.mlp.act",
+    ]
