@@ -1,0 +1,76 @@
+"""`python -m fusedlm`: what was built, and whether it gives a model's stock results."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Sequence
+
+import fusedlm
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def info() -> int:
+    import torch
+
+    from fusedlm import _C
+
+    rows = [
+        ("fusedlm", fusedlm.__version__),
+        ("Python", platform.python_version()),
+        *((package, _version(package)) for package in ("torch", "transformers", "numpy")),
+        ("CPU kernels", f"{_C.cpu_isa()} (of {', '.join(_C.cpu_isas())}); threads: {torch.get_num_threads()}"),
+        ("CUDA kernels", _C.CUDA_ARCHITECTURES or "not built"),
+    ]
+    for index in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(index)
+        verdict = _C.cuda_obstacle(index) or "ready"
+        rows.append((f"cuda:{index}", f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}): {verdict}"))
+    for name, value in rows:
+        print(f"{name:14}{value}")
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m fusedlm", description="Fused kernels for HuggingFace models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print what was built, the devices and the versions")
+    check = commands.add_parser("check", help="compare a fused training step with the stock one")
+    check.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder (default: a small Llama)")
+    check.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
+    check.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
+    check.add_argument("--batch", type=_positive, help="sequences in the batch (default: 4 on a GPU, else 1)")
+    check.add_argument("--length", type=_positive, help="tokens in a sequence (default: 2048 on a GPU, else 512)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    if options.command == "info":
+        return info()
+
+    from fusedlm._check import CheckError, check
+
+    try:
+        return 0 if check(options.model, options.device, options.dtype, options.batch, options.length) else 1
+    except CheckError as error:
+        print(f"fusedlm check: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
