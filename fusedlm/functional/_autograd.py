@@ -13,22 +13,34 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from fusedlm.functional._library import Library
 from fusedlm.functional._operation import Arrays, Needs, Operation, Pass, tensor_names
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OPERATORS = torch.library.Library("fusedlm", "DEF")
 _SCHEMA_TYPES = {"Array": "Tensor", "DType": "ScalarType"}
 
 
-def needs_dispatcher(tensors: Arrays) -> bool:
-    """Whether a direct call would go unseen by a tracer, or miss a negation that torch has put off."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    for tensor in tensors:  # noqa: SIM110 (any() over a generator takes twice as long, on every call)
-        if tensor is not None and tensor.is_neg():
-            return True
-    return False
+def can_call_directly(tensors: Arrays) -> bool:
+    """Whether the tensors are just what their memory holds, and nothing is tracing or transforming the call.
+
+    Every call passes through here, so it is one flat function.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in tensors:  # noqa: SIM110 (all() over a generator takes twice as long)
+        # DLPack has no place for the negation that torch puts off with a flag.
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
+            return False
+    return True
 
 
 def dispatch(name: str, options: Any, needs: Needs, tensors: Arrays) -> Arrays:
@@ -68,10 +80,10 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
             raise RuntimeError(f"fusedlm's {name} has no second derivative, so create_graph must be False")
         incoming = incoming[:results]
         tensors = (*incoming, *ctx.saved_tensors)
-        if needs_dispatcher(incoming) or type(incoming[0]) is not torch.Tensor:
-            outputs = dispatch(f"{name}_backward", ctx.options, ctx.needs, tensors)
-        else:
+        if can_call_directly(incoming):
             outputs = operation.backward(library, ctx.options, ctx.needs, *tensors)
+        else:
+            outputs = dispatch(f"{name}_backward", ctx.options, ctx.needs, tensors)
         gradients = [None] * len(ctx.needs_input_grad)
         for position, source in enumerate(operation.gradients):
             if ctx.needs[position]:

@@ -45,6 +45,10 @@ class Library(ABC):
     @abstractmethod
     def threads(self) -> int: ...
 
+    def can_launch_at_once(self, *arrays: Array) -> bool:
+        """True only if `run` would do nothing but call the forward pass, so that a caller in a hurry may skip it."""
+        return False
+
     def is_cuda(self, array: Array) -> bool:
         return False
 

@@ -113,10 +113,17 @@ def rms_norm(
     result is then float32 if the two dtypes differ. Otherwise there is one rounding, to x's dtype, as in Gemma.
     The default is Llama's form when `offset` is zero. `out_dtype` overrides the result's dtype.
     """
+    library = library_of("x", x)
     if cast_before_weight is None:
         cast_before_weight = offset == 0
+    # Decoding makes this call on a single row several times a layer, and host time is all that it costs.
+    usual = residual is None and out_dtype is None
+    if usual and weight is not None and library.can_launch_at_once(x, weight) and weight.dtype is x.dtype:
+        y = library.empty_like(x)
+        library.launch(_C.norm_forward, x, None, weight, None, eps, offset, False, cast_before_weight, y, None, None)
+        return y
     options = NormOptions(eps, offset, False, cast_before_weight, out_dtype)
-    return _normalise(library_of("x", x), options, x, residual, weight, None)
+    return _normalise(library, options, x, residual, weight, None)
 
 
 @overload

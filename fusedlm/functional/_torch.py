@@ -23,8 +23,7 @@ from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Oper
 
 __all__ = ["TORCH", "Tensor", "obstacle"]
 
-# The last two stand in for plain tensors while a graph is traced.
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _cuda_obstacles: dict[int, str] = {}
 
@@ -36,21 +35,24 @@ def _cuda_obstacle(index: int) -> str:
     return _cuda_obstacles[index]
 
 
+def _device_obstacle(tensor: Any) -> str | None:
+    if tensor.is_cuda:
+        return _cuda_obstacle(tensor.get_device())
+    return None if tensor.is_cpu else f"there are no kernels for the {tensor.device.type} device"
+
+
 def obstacle(*tensors: Tensor | None) -> str | None:
     """Why the kernels cannot take these tensors just now, or None if they can."""
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in _KNOWN_TYPES:
             return f"{type(tensor).__name__} is a tensor subclass, whose meaning the kernels cannot know"
-        if tensor.is_cuda:
-            if reason := _cuda_obstacle(tensor.get_device()):
-                return reason
-        elif not tensor.is_cpu:
-            return f"there are no kernels for the {tensor.device.type} device"
+        if reason := _device_obstacle(tensor):
+            return reason
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "the kernels have no rules for torch.func transforms or forward-mode derivatives"
-    if torch._C._get_tracing_state():
+    if torch.jit.is_tracing():
         return "torch.jit.trace cannot record the kernels"
     return None
 
@@ -61,29 +63,36 @@ class Torch(Library):
     uint8 = torch.uint8
 
     def run(self, operation: Operation, options: Any, *tensors: Array | None) -> Arrays:
-        self.check_types(operation, tensors)
+        direct = _autograd.can_call_directly(tensors)
+        if not direct:
+            self.check_types(operation, tensors)
         if torch.is_grad_enabled():
             needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
         else:
             needs = [False] * len(tensors)
 
-        reason = obstacle(*tensors)
+        # The kernels themselves check that the others are on the first tensor's device.
+        reason = _device_obstacle(tensors[0]) if direct else obstacle(*tensors)
         if not reason and operation.obstacle:
             reason = operation.obstacle(self, options, needs, *tensors)
         if reason:
             warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
             return getattr(_stock, operation.name)(options, *tensors)
-
-        if _autograd.needs_dispatcher(tensors):
+        if not direct:
             return _autograd.dispatch(operation.name, options, needs, tensors)
         if True in needs:
             return _FUNCTIONS[operation.name](*tensors, options, needs)
         return operation.forward(self, options, needs, *tensors)
 
+    def can_launch_at_once(self, *arrays: Array) -> bool:
+        return not torch.is_grad_enabled() and _autograd.can_call_directly(arrays) and not _device_obstacle(arrays[0])
+
     def empty(self, beside: Array, shape: Sequence[int], dtype: DType) -> Array:
         return beside.new_empty(shape, dtype=dtype)
 
     def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
+        if dtype is None and model.is_contiguous():
+            return torch.empty_like(model)  # torch takes a third longer with keywords
         return torch.empty_like(model, dtype=dtype, memory_format=torch.contiguous_format)
 
     def cast(self, array: Array, dtype: DType) -> Array:
@@ -140,6 +149,9 @@ class Torch(Library):
 
 class _ShapesOnly(Torch):
     """For fake tensors: a pass allocates its outputs and stops there."""
+
+    def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
+        return model.new_empty(model.shape, dtype=dtype)  # asking about strides would add guards
 
     def launch(self, kernel: Callable[..., int], *arguments: Any) -> None:
         pass
