@@ -1,0 +1,37 @@
+"""One small call of each operation with most of its options on, for tests of what all operations have in common."""
+
+from functools import partial
+
+import torch
+
+from .harness import labels, randn
+
+
+def example(name, device, dtype, length=12):
+    """Keyword arguments for fusedlm.functional's `name`. They are drawn afresh on each call."""
+    random = partial(randn, on=device, dtype=dtype)
+    if name in ("rms_norm", "layer_norm"):
+        arguments = {"x": random(2, length, 48), "weight": random(48), "residual": random(2, length, 48), "eps": 1e-3}
+        return arguments | ({"bias": random(48)} if name == "layer_norm" else {})
+    if name == "rope":
+        tables = {"cos": random(2, length, 8), "sin": random(2, length, 8)}
+        return {"q": random(2, length, 4, 16), "k": random(2, length, 2, 16), **tables}
+    if name in ("swiglu", "geglu"):
+        return {"gate": random(2, length, 40), "up": random(2, length, 40)}
+    if name == "gelu":
+        return {"x": random(2, length, 40)}
+    if name == "attention":
+        heads = {"q": random(2, length, 4, 16), "k": random(2, length, 2, 16), "v": random(2, length, 2, 16)}
+        return {**heads, "key_mask": (torch.rand(2, length) < 0.8).to(device), "causal": True, "window": 7}
+    loss = {"target": labels(2, length, vocab=50, on=device), "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 9.0}
+    if name == "cross_entropy":
+        return {"logits": random(2, length, 50), **loss}
+    assert name == "linear_cross_entropy"
+    return {"hidden": random(2, length, 32), "weight": random(50, 32, std=0.2), "bias": random(50), **loss}
+
+
+def head_noise(hidden, target, reduction="mean", **_):
+    """For `check`. A reduced loss adds up the roundings of its rows' logits, which may happen to cancel in plain."""
+    rows = max(int(target.ne(-100).sum()), 1)
+    spread = {"none": 0, "sum": rows**0.5, "mean": rows**-0.5}[reduction]
+    return {"out0": 2 * torch.finfo(hidden.dtype).eps * spread}

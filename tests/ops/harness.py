@@ -1,0 +1,159 @@
+"""The accuracy rule, and everything else that is checked on each call of an operation."""
+
+import contextlib
+import math
+from collections import Counter
+from unittest import mock
+
+import torch
+
+import fusedlm.functional as F
+from fusedlm import _C
+from fusedlm.functional._torch import Torch
+
+from . import reference
+
+KERNELS = {
+    "rms_norm": ("norm_forward", "norm_backward"),
+    "layer_norm": ("norm_forward", "norm_backward"),
+    "rope": ("rope", "rope"),
+    "swiglu": ("activation_forward", "activation_backward"),
+    "geglu": ("activation_forward", "activation_backward"),
+    "gelu": ("activation_forward", "activation_backward"),
+    "attention": ("attention_forward", "attention_backward"),
+    "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
+    "linear_cross_entropy": ("head_forward", "head_backward"),
+}
+GUARD_BYTES = 512
+POISON = 0xFF  # a NaN in every float dtype
+
+
+def randn(*shape, on, dtype, mean=0.0, std=1.0):
+    """Drawn on the CPU, so that every back end meets the same numbers."""
+    return (torch.randn(shape) * std + mean).to(on, dtype)
+
+
+def labels(*shape, vocab, on, ignored=0.25):
+    return torch.randint(vocab, shape).masked_fill(torch.rand(shape) < ignored, -100).to(on)
+
+
+def misaligned(tensor):
+    """An equal tensor that starts at element 1 of a flat buffer, as FSDP's parameters may."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def transposed(tensor):
+    """An equal tensor whose last dimension has the largest stride."""
+    return tensor.movedim(-1, 0).contiguous().movedim(0, -1) if tensor.ndim else tensor
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Yields a Counter that holds, on exit, how often each kernel ran."""
+    calls, before = Counter(), Counter(_C.call_counts())
+    yield calls
+    calls.update(Counter(_C.call_counts()) - before)
+
+
+@contextlib.contextmanager
+def guarded_memory():
+    """Hands out outputs and workspace full of NaN, and on exit checks that the bytes around each are untouched."""
+    buffers = []
+
+    def empty(self, beside, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES
+        buffers.append(torch.full((size,), POISON, dtype=torch.uint8, device=beside.device))
+        tensor = torch.empty(0, dtype=dtype, device=beside.device)
+        return tensor.set_(buffers[-1].untyped_storage(), GUARD_BYTES // dtype.itemsize, tuple(shape))
+
+    def empty_like(self, model, dtype=None):
+        return empty(self, model, model.shape, dtype or model.dtype)
+
+    with mock.patch.multiple(Torch, empty=empty, empty_like=empty_like):
+        yield
+    for buffer in buffers:
+        guards = torch.cat((buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
+        assert guards.eq(POISON).all(), f"a kernel wrote outside a buffer of {len(buffer) - 2 * GUARD_BYTES} bytes"
+
+
+def assert_accurate(name, fused, plain, exact, noise=0.0):
+    """The largest error is at most twice plain PyTorch's, plus a floor.
+
+    The floor is one unit in the last place of the largest value, or 16 in float32, where the order of a sum shows.
+    `noise` adds to it where the result's own size says nothing of its rounding, as when terms cancel exactly.
+    """
+    assert (fused.shape, fused.dtype, fused.device) == (plain.shape, plain.dtype, plain.device), name
+    if exact.numel() == 0:
+        return
+    info = torch.finfo(fused.dtype)
+    error, plain_error = ((t.double() - exact).abs().max().item() for t in (fused, plain))
+    units = 16 if fused.dtype == torch.float32 else 1
+    floor = units * info.eps * max(exact.abs().max().item(), info.tiny) + noise
+    assert math.isfinite(plain_error), f"{name}: plain PyTorch is not finite, so the case proves nothing"
+    assert error <= 2 * plain_error + floor, f"{name}: error {error:.3g}, plain {plain_error:.3g}, floor {floor:.3g}"
+
+
+def evaluate(function, arguments, upstream=None, frozen=()):
+    """The outputs ("out0", ...) and, given those of the outputs, the gradients ("dx", ...) of a call."""
+    leaves = {
+        name: value.detach().requires_grad_()
+        for name, value in arguments.items()
+        if upstream and torch.is_tensor(value) and value.is_floating_point() and name not in frozen
+    }
+    outputs = as_tuple(function(**arguments | leaves))
+    results = {f"out{i}": output.detach() for i, output in enumerate(outputs)}
+    if leaves:
+        live = [i for i, output in enumerate(outputs) if output.requires_grad]
+        incoming = [upstream[i].to(outputs[i].dtype) for i in live]
+        gradients = torch.autograd.grad([outputs[i] for i in live], list(leaves.values()), incoming)
+        results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def random_gradient(output):
+    """One that is not small for a scalar."""
+    return randn(
+        *output.shape, on=output.device, dtype=output.dtype, std=float(output.ndim > 0), mean=0 if output.ndim else 1.5
+    )
+
+
+def check(
+    name, *, frozen=("cos", "sin"), upstream=random_gradient, noise=None, through=None, fallback=False, **arguments
+):
+    """Holds an operation's outputs and gradients to the accuracy rule, with and without grad, and returns them.
+
+    Also checks that its kernels ran (none, with `fallback`), wrote all of their outputs and nothing else, and left
+    the inputs and the incoming gradients as they were. `through` is called in place of the operation.
+    """
+    fused_function, plain_function = through or getattr(F, name), getattr(reference, name)
+    gradients = [upstream(output) for output in evaluate(plain_function, arguments).values()]
+    doubles = {key: as_double(value) for key, value in arguments.items()}
+    exact = evaluate(plain_function, doubles, gradients, frozen)
+    plain = evaluate(plain_function, arguments, gradients, frozen)
+
+    given = [*gradients, *filter(torch.is_tensor, arguments.values())]
+    copies = [tensor.clone() for tensor in given]
+    with guarded_memory(), kernel_calls() as calls:
+        fused = evaluate(fused_function, arguments, gradients, frozen)
+        with torch.no_grad():
+            inferred = evaluate(fused_function, arguments)
+
+    forward, backward = KERNELS[name]
+    expected_calls = [forward, forward] + [backward] * (len(fused) > len(inferred))
+    assert calls == Counter([] if fallback else expected_calls)
+    assert all(map(torch.equal, given, copies)), "an input or an incoming gradient was overwritten"
+    assert fused.keys() == exact.keys()
+    for prefix, results in (("", fused), ("no_grad ", inferred)):
+        for key, value in results.items():
+            assert_accurate(prefix + key, value, plain[key], exact[key], (noise or {}).get(key, 0.0))
+    return fused
+
+
+def as_double(value):
+    if isinstance(value, torch.dtype):
+        return torch.float64
+    return value.double() if torch.is_tensor(value) and value.is_floating_point() else value

@@ -1,0 +1,121 @@
+"""fusedlm.functional as a model author would write it in plain PyTorch, with the same signatures.
+
+Given float64 these are the truth. Given another dtype they set the error that a kernel may double.
+"""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+
+def widen(x):
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def rms_norm(x, weight, eps=1e-6, *, offset=0.0, residual=None, cast_before_weight=None, out_dtype=None):
+    total = x if residual is None else x + residual
+    y = widen(total)
+    y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + eps)
+    scale = 1 if weight is None else weight
+    if offset == 0 if cast_before_weight is None else cast_before_weight:
+        y = y.to(x.dtype) * (scale + offset)
+    else:
+        y = (y * (1 if weight is None else widen(weight) + offset)).to(out_dtype or x.dtype)
+    y = y.to(out_dtype or y.dtype)
+    return y if residual is None else (y, total)
+
+
+def layer_norm(x, weight, bias, eps=1e-5, *, residual=None, out_dtype=None):
+    total = x if residual is None else x + residual
+    weight, bias = (None if t is None else widen(t) for t in (weight, bias))
+    y = F.layer_norm(widen(total), x.shape[-1:], weight, bias, eps).to(out_dtype or x.dtype)
+    return y if residual is None else (y, total)
+
+
+def rope(q, k, cos, sin, *, interleaved=False):
+    rotary = cos.shape[-1]
+    channel = torch.arange(rotary, device=q.device)
+    partner = channel ^ 1 if interleaved else (channel + rotary // 2) % rotary
+    sign = torch.where(channel < partner, -1, 1)
+
+    def rotate(x):
+        rotated = x[..., :rotary] * cos[..., None, :] + sign * x[..., partner] * sin[..., None, :]
+        return torch.cat((rotated.to(x.dtype), x[..., rotary:]), -1)
+
+    return rotate(q), rotate(k)
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def geglu(gate, up, *, approximate="tanh"):
+    return F.gelu(gate, approximate=approximate) * up
+
+
+def gelu(x, *, approximate="none"):
+    return F.gelu(x, approximate=approximate)
+
+
+def visible_keys(q, k, causal=False, window=None, cu_seqlens=None, cu_seqlens_k=None, key_mask=None, key_range=None):
+    """Bool [batch, q_len, k_len], drawn one sequence at a time."""
+    batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
+    q_bounds = [0, q_len] if cu_seqlens is None else cu_seqlens.tolist()
+    k_bounds = [0, k_len] if cu_seqlens is None else q_bounds if cu_seqlens_k is None else cu_seqlens_k.tolist()
+    visible = torch.zeros(batch, q_len, k_len, dtype=torch.bool, device=q.device)
+    for (q0, q1), (k0, k1) in zip(itertools.pairwise(q_bounds), itertools.pairwise(k_bounds), strict=True):
+        block = torch.ones(q1 - q0, k1 - k0, dtype=torch.bool, device=q.device)
+        diagonal = (k1 - k0) - (q1 - q0)
+        if causal:
+            block = block.tril(diagonal)
+        if window:
+            block = block.tril(diagonal + window - 1).triu(diagonal - window + 1)
+        visible[:, q0:q1, k0:k1] = block
+    if key_mask is not None:
+        visible &= key_mask[:, None]
+    if key_range is not None:
+        keys = torch.arange(k_len, device=q.device)
+        visible &= (key_range[..., 0, None] <= keys) & (keys < key_range[..., 1, None])
+    return visible
+
+
+def attention(q, k, v, *, scale=None, softcap=None, **restrictions):
+    visible = visible_keys(q, k, **restrictions)[:, None]
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = widen(scores)
+    weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
+    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
+
+
+def cross_entropy(
+    logits,
+    target,
+    *,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    z_loss=0.0,
+    softcap=None,
+    logit_scale=1.0,
+    num_items_in_batch=None,
+):
+    z, labels = widen(logits).reshape(-1, logits.shape[-1]) * logit_scale, target.reshape(-1).long()
+    if softcap:
+        z = softcap * torch.tanh(z / softcap)
+    live = labels != ignore_index
+    losses = F.cross_entropy(z, labels, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction="none")
+    if z_loss:
+        losses = losses + z_loss * z.logsumexp(-1) ** 2 * live
+    if reduction == "none":
+        return losses.reshape(target.shape)
+    if num_items_in_batch is not None:
+        return losses.sum() / num_items_in_batch
+    return losses.sum() / (live.sum() if reduction == "mean" else 1)
+
+
+def linear_cross_entropy(hidden, weight, target, bias=None, *, memory_budget=None, **options):
+    return cross_entropy(F.linear(hidden, weight, bias), target, **options)

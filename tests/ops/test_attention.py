@@ -1,0 +1,201 @@
+import pytest
+import torch
+
+import fusedlm.functional as F
+from fusedlm import _C
+
+from .harness import check, guarded_memory, misaligned, randn
+
+HEAD_DIMS = [8, 40, 64, 72, 128, 136, 256]
+both_directions = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+
+
+@pytest.fixture
+def dtype(dtype, backend):
+    if backend.type == "cuda" and dtype == torch.float32:
+        pytest.skip("float32 attention on a GPU is stock code")
+    return dtype
+
+
+def heads_of(device, dtype, q_len, k_len=None, batch=2, heads=4, kv_heads=2, dim=64):
+    k_len = q_len if k_len is None else k_len
+    k, v = (randn(batch, k_len, kv_heads, dim, on=device, dtype=dtype) for _ in range(2))
+    return {"q": randn(batch, q_len, heads, dim, on=device, dtype=dtype), "k": k, "v": v}
+
+
+def padding(device, length, *spans):
+    return torch.tensor([[first <= i < end for i in range(length)] for first, end in spans], device=device)
+
+
+def masks(device):
+    """Name: (q_len, k_len, batch, restrictions). Each spans several tiles, some of them wholly masked."""
+
+    def integers(*values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+    firsts = torch.randint(-20, 150, (2, 150))
+    scattered = torch.stack((firsts, firsts + torch.randint(-5, 90, (2, 150))), -1).to(device, torch.int32)
+    prefix = integers([[0, max(70, i + 1)] for i in range(150)])
+    holes = (torch.rand(2, 200) < 0.7).to(device) & ~padding(device, 200, (60, 135), (0, 0))
+    return {
+        "left-padding": (200, 200, 2, {"key_mask": padding(device, 200, (0, 200), (135, 200))}),
+        "right-padding": (200, 200, 2, {"key_mask": padding(device, 200, (0, 64), (0, 137))}),
+        "all-padding": (70, 70, 2, {"key_mask": padding(device, 70, (2, 70), (0, 0))}),
+        "holes": (200, 200, 2, {"key_mask": holes}),
+        "padded-decode": (1, 200, 2, {"key_mask": padding(device, 200, (0, 200), (135, 200))}),
+        "small-window": (150, 150, 1, {"window": 4}),
+        "tile-window": (270, 270, 1, {"window": 64}),
+        "window-in-a-cache": (5, 270, 2, {"window": 100}),
+        "window-and-padding": (150, 150, 2, {"window": 33, "key_mask": padding(device, 150, (70, 150), (0, 90))}),
+        "packed": (300, 300, 1, {"cu_seqlens": integers(0, 1, 64, 64, 195, 300)}),
+        "packed-with-tail": (200, 200, 1, {"cu_seqlens": integers(0, 3, 3, 60, dtype=torch.int64)}),
+        "packed-window": (200, 200, 1, {"cu_seqlens": integers(0, 130, 200), "window": 20}),
+        "packed-keys": (
+            100,
+            250,
+            1,
+            {"cu_seqlens": integers(0, 1, 30, 40, 40, 100), "cu_seqlens_k": integers(0, 70, 80, 80, 90, 245)},
+        ),
+        "prefix-ranges": (150, 150, 2, {"key_range": prefix}),
+        "scattered-ranges": (150, 200, 2, {"key_range": scattered}),
+        "ranges-and-holes": (150, 200, 2, {"key_range": scattered, "key_mask": holes}),
+    }
+
+
+every_mask = pytest.mark.parametrize("mask", list(masks("cpu")))
+
+
+def check_mask(device, dtype, mask, dim=64, **options):
+    q_len, k_len, batch, restrictions = masks(device)[mask]
+    heads = heads_of(device, dtype, q_len, k_len, batch, heads=2, kv_heads=1, dim=dim)
+    check("attention", **heads, **restrictions, **options)
+
+
+@both_directions
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_head_dims(backend, dtype, causal, dim):
+    check("attention", causal=causal, **heads_of(backend, dtype, 137, batch=1, heads=2, kv_heads=1, dim=dim))
+
+
+def test_every_other_head_dim(backend):
+    for dim in sorted(set(range(8, 257, 8)) - set(HEAD_DIMS)):
+        check("attention", causal=True, **heads_of(backend, torch.bfloat16, 35, batch=1, dim=dim))
+
+
+@both_directions
+@pytest.mark.parametrize("length", [2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513])
+def test_lengths_at_tile_edges(backend, causal, length):
+    check("attention", causal=causal, **heads_of(backend, torch.bfloat16, length, batch=1, heads=2, dim=32))
+
+
+@both_directions
+@pytest.mark.parametrize(
+    ("q_len", "k_len"), [(1, 2), (1, 129), (1, 1100), (3, 64), (64, 65), (70, 200), (200, 70), (0, 5), (5, 0)]
+)
+def test_lengths_that_differ(backend, causal, q_len, k_len):
+    check("attention", causal=causal, **heads_of(backend, torch.bfloat16, q_len, k_len))
+
+
+@pytest.mark.parametrize(("length", "window"), [(1, None), (70, 1)])
+def test_a_single_key(backend, dtype, length, window):
+    """The gradients of q and k are zero, as the difference of two float32 dot products of about 10."""
+    noise = {"dq": 2e-5, "dk": 2e-5}
+    check("attention", window=window, noise=noise, **heads_of(backend, dtype, length))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (8, 1), (9, 3), (14, 2)])
+@pytest.mark.parametrize("q_len", [1, 70])
+def test_grouped_heads(backend, heads, kv_heads, q_len):
+    check("attention", causal=True, **heads_of(backend, torch.bfloat16, q_len, 70, 2, heads, kv_heads, dim=32))
+
+
+@both_directions
+@every_mask
+def test_masks(backend, causal, mask):
+    # float32 shows the smallest slip, where there are kernels for it.
+    check_mask(backend, torch.float16 if backend.type == "cuda" else torch.float32, mask, causal=causal)
+
+
+@pytest.mark.parametrize("options", [{"scale": 0.3}, {"softcap": 2.0}, {"softcap": 50.0, "scale": 0.5}], ids=str)
+def test_scale_and_softcap(backend, dtype, options):
+    check_mask(backend, dtype, "window-and-padding", causal=True, **options)
+
+
+def test_scores_beyond_the_range_of_exp(backend, dtype):
+    check("attention", scale=8.0, **heads_of(backend, dtype, 137, batch=1, dim=32))
+
+
+@pytest.mark.parametrize("layout", ["one-projection", "head-major", "cache-prefix", "expanded", "misaligned"])
+def test_layouts(backend, layout):
+    heads = heads_of(backend, torch.bfloat16, 70, dim=32)
+    if layout == "one-projection":
+        views = torch.cat(list(heads.values()), 2).split([4, 2, 2], 2)
+    elif layout == "head-major":
+        views = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in heads.values()]
+    elif layout == "cache-prefix":
+        views = [torch.cat((x, torch.full_like(x, torch.nan)), 1)[:, :70] for x in heads.values()]
+    elif layout == "expanded":
+        views = [x[:1, :, :1].expand_as(x) for x in heads.values()]
+    else:
+        views = [misaligned(x) for x in heads.values()]
+    check("attention", causal=True, **dict(zip(heads, views, strict=True)))
+
+
+def test_junk_in_hidden_keys_changes_nothing(backend):
+    """As in a static cache's unwritten slots."""
+    heads, key_mask = heads_of(backend, torch.float16, 5, 70), padding(backend, 70, (3, 9), (0, 66))
+    junk = {key: heads[key].masked_fill(~key_mask[..., None, None], 3e4) for key in "kv"}
+    assert torch.equal(F.attention(**heads | junk, key_mask=key_mask), F.attention(**heads, key_mask=key_mask))
+
+
+def test_window_spans_exactly_its_keys(backend):
+    q = torch.zeros(1, 9, 1, 16, dtype=torch.bfloat16, device=backend)
+    one_hot = torch.eye(9, 16).to(q).view_as(q)
+    seen = F.attention(q, q, one_hot, causal=True, window=4)[0, :, 0, :9] > 0
+    assert seen.tolist() == [[i - 3 <= j <= i for j in range(9)] for i in range(9)]
+
+
+def test_packed_sequences_are_independent(backend):
+    heads = heads_of(backend, torch.bfloat16, 6, batch=1)
+    options = {"causal": True, "cu_seqlens": torch.tensor([0, 3, 4, 6], device=backend)}
+    before = F.attention(**heads, **options)
+    for x in heads.values():
+        x[:, 3] += 1
+    assert F.attention(**heads, **options).ne(before).flatten(2).any(-1).tolist() == [[i == 3 for i in range(6)]]
+
+
+def test_rows_past_the_last_sequence_are_zero(backend):
+    heads = {key: x.requires_grad_() for key, x in heads_of(backend, torch.bfloat16, 8, batch=1).items()}
+    with guarded_memory():
+        out = F.attention(**heads, causal=True, cu_seqlens=torch.tensor([0, 3, 3, 6], device=backend))
+        out.sum().backward()
+    for tensor in (out, *(x.grad for x in heads.values())):
+        assert tensor[:, 6:].eq(0).all()
+
+
+def test_workspace_is_linear_in_length(backend):
+    heads = heads_of(backend, torch.bfloat16, 1 << 15, batch=1, heads=1, kv_heads=1, dim=8)
+    q, lse = heads["q"], torch.zeros(1, 1, 1 << 15, device=backend)
+    inputs = (*heads.values(), None, None, None, None, True, 16, 1.0, 0.0)
+    assert _C.attention_forward(*inputs, torch.empty_like(q), lse) < 1 << 25
+    assert _C.attention_backward(q, q, lse, *inputs, *map(torch.empty_like, heads.values())) < 1 << 25
+
+
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_long_sequences(gpu, dim):
+    check("attention", causal=True, **heads_of(gpu, torch.bfloat16, 2100, dim=dim))
+
+
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+@pytest.mark.parametrize("shared_memory_cap", [0, 99 * 1024], ids=["uncapped", "99KB"])
+def test_every_tile_choice(gpu, dim, shared_memory_cap):
+    """99 KB is what a block can have on sm_86, sm_89 and sm_120."""
+    _C.set_cuda_shared_memory_cap(shared_memory_cap)
+    try:
+        check("attention", **heads_of(gpu, torch.bfloat16, 257, dim=dim))
+        check("attention", causal=True, **heads_of(gpu, torch.float16, 257, dim=dim))
+        for mask in ("holes", "packed", "padded-decode"):
+            check_mask(gpu, torch.bfloat16, mask, dim, causal=True)
+        check_mask(gpu, torch.float16, "window-and-padding", dim, softcap=2.0)
+    finally:
+        _C.set_cuda_shared_memory_cap(0)
