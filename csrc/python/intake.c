@@ -1,10 +1,11 @@
 #include "python/intake.h"
 
-static PyObject *exchange_api_name;
+static PyObject *exchange_api_name, *storage_offset_name;
 
 bool intake_init(void) {
     if (!exchange_api_name) exchange_api_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-    return exchange_api_name != NULL;
+    if (!storage_offset_name) storage_offset_name = PyUnicode_InternFromString("storage_offset");
+    return exchange_api_name && storage_offset_name;
 }
 
 bool intake_set_ndim(const char *name, int ndim, fl_tensor *view) {
@@ -23,9 +24,10 @@ bool intake_set_dtype(const char *name, int dl_code, int bits, fl_tensor *view) 
         if (codes[view->dtype] == dl_code && (int)fl_dtype_bytes(view->dtype) * 8 == bits) return true;
 
     static const char *const families[] = {"int", "uint", "float", "opaque", "bfloat", "complex", "bool"};
-    PyErr_Format(PyExc_TypeError,
-                 "%s has dtype %s%d, but values must be float32, bfloat16 or float16, and indices int32 or int64",
-                 name, dl_code <= DL_BOOL ? families[dl_code] : "float", bits);
+    PyErr_Format(
+        PyExc_TypeError,
+        "%s has dtype %s%d, but values must be float32, bfloat16 or float16, and indices int32 or int64",
+        name, dl_code <= DL_BOOL ? families[dl_code] : "float", bits);
     return false;
 }
 
@@ -37,8 +39,9 @@ static bool view_of(const dl_tensor *t, const char *name, fl_tensor *view) {
     case DL_CUDA:
     case DL_CUDA_MANAGED: view->device = (fl_device){FL_CUDA, t->device.device_id}; break;
     default:
-        PyErr_Format(PyExc_ValueError, "%s is on DLPack device type %d, but must be on the CPU or a CUDA device",
-                     name, t->device.device_type);
+        PyErr_Format(PyExc_ValueError,
+                     "%s is on DLPack device type %d, but must be on the CPU or a CUDA device", name,
+                     t->device.device_type);
         return false;
     }
     if (t->dtype.lanes != 1 || (t->ndim > 0 && !t->shape)) {
@@ -65,8 +68,8 @@ static bool take_capsule(PyObject *capsule, const char *name, fl_tensor *view) {
         return view_of(&managed->dl_tensor, name, view);
     }
     if (!PyCapsule_IsValid(capsule, "dltensor_versioned")) {
-        PyErr_Format(PyExc_TypeError, "%s is %R, but must be a DLPack capsule that nothing has consumed", name,
-                     capsule);
+        PyErr_Format(PyExc_TypeError, "%s is %R, but must be a DLPack capsule that nothing has consumed",
+                     name, capsule);
         return false;
     }
     const dl_managed_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
@@ -97,15 +100,18 @@ static PyObject *call_dlpack(PyObject *object) {
     Py_XDECREF(device);
     if (!known) return NULL;
 
-    PyObject *keywords = device_type == DL_CUDA || device_type == DL_CUDA_MANAGED
-                             ? Py_BuildValue("{s:i,s:(ii)}", "stream", -1, "max_version", DL_MAJOR_VERSION, DL_MINOR_VERSION)
-                             : Py_BuildValue("{s:(ii)}", "max_version", DL_MAJOR_VERSION, DL_MINOR_VERSION);
+    PyObject *keywords =
+        device_type == DL_CUDA || device_type == DL_CUDA_MANAGED
+            ? Py_BuildValue("{s:i,s:(ii)}", "stream", -1, "max_version", DL_MAJOR_VERSION, DL_MINOR_VERSION)
+            : Py_BuildValue("{s:(ii)}", "max_version", DL_MAJOR_VERSION, DL_MINOR_VERSION);
     PyObject *no_args = keywords ? PyTuple_New(0) : NULL;
     PyObject *method = no_args ? PyObject_GetAttrString(object, "__dlpack__") : NULL;
     PyObject *capsule = method ? PyObject_Call(method, no_args, keywords) : NULL;
-    if (method && !capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* a producer older than DLPack 1.0 */
+    if (method && !capsule &&
+        PyErr_ExceptionMatches(PyExc_TypeError)) { /* a producer older than DLPack 1.0 */
         PyErr_Clear();
-        if (PyDict_DelItemString(keywords, "max_version") == 0) capsule = PyObject_Call(method, no_args, keywords);
+        if (PyDict_DelItemString(keywords, "max_version") == 0)
+            capsule = PyObject_Call(method, no_args, keywords);
     }
     Py_XDECREF(method);
     Py_XDECREF(no_args);
@@ -113,14 +119,27 @@ static PyObject *call_dlpack(PyObject *object) {
     return capsule;
 }
 
+/* Torch exports a view of a freed storage as NULL plus the view's offset. Only a low address can be that. */
+static bool clear_if_freed(PyObject *object, fl_tensor *view) {
+    const uint64_t address = (uintptr_t)view->data;
+    if (address == 0 || address >> 38 || !PyObject_HasAttr(object, storage_offset_name)) return true;
+    PyObject *offset = PyObject_CallMethodObjArgs(object, storage_offset_name, NULL);
+    if (offset && PyLong_AsUnsignedLongLong(offset) * fl_dtype_bytes(view->dtype) == address)
+        view->data = NULL;
+    Py_XDECREF(offset);
+    return !PyErr_Occurred();
+}
+
 bool intake_take(PyObject *object, const char *name, intake_tensor *out) {
     *out = (intake_tensor){.api = exchange_api_of(object)};
     if (out->api && out->api->dltensor_from_py_object_no_sync) {
         dl_tensor borrowed;
         if (out->api->dltensor_from_py_object_no_sync(object, &borrowed) == 0)
-            return view_of(&borrowed, name, &out->view);
-        PyErr_Format(PyExc_ValueError, "%s cannot be exported through DLPack: it must be dense and hold data "
-                     "(not sparse, not on the meta device)", name);
+            return view_of(&borrowed, name, &out->view) && clear_if_freed(object, &out->view);
+        PyErr_Format(PyExc_ValueError,
+                     "%s cannot be exported through DLPack: it must be dense and hold data "
+                     "(not sparse, not on the meta device)",
+                     name);
         return false;
     }
     if (PyCapsule_CheckExact(object)) return take_capsule(object, name, &out->view);
@@ -129,8 +148,9 @@ bool intake_take(PyObject *object, const char *name, intake_tensor *out) {
     if (from_numpy != 0) return from_numpy > 0;
 
     if (!PyObject_HasAttrString(object, "__dlpack__")) {
-        PyErr_Format(PyExc_TypeError, "%s is of type %R, but must be a tensor, a NumPy array or a DLPack capsule",
-                     name, (PyObject *)Py_TYPE(object));
+        PyErr_Format(PyExc_TypeError,
+                     "%s is of type %R, but must be a tensor, a NumPy array or a DLPack capsule", name,
+                     (PyObject *)Py_TYPE(object));
         return false;
     }
     out->capsule = call_dlpack(object);
