@@ -80,7 +80,7 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
             raise RuntimeError(f"fusedlm's {name} has no second derivative, so create_graph must be False")
         incoming = incoming[:results]
         tensors = (*incoming, *ctx.saved_tensors)
-        if can_call_directly(incoming):
+        if can_call_directly(tensors):
             outputs = operation.backward(library, ctx.options, ctx.needs, *tensors)
         else:
             outputs = dispatch(f"{name}_backward", ctx.options, ctx.needs, tensors)
