@@ -1,7 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import fusedlm.functional as F
+from fusedlm.functional import _head
+from fusedlm.functional._head import Plan
 
 pytest.register_assert_rewrite(f"{__package__}.harness")
 
@@ -15,3 +19,23 @@ def dtype(request):
 def name(request):
     """The name of each operation."""
     return request.param
+
+
+@pytest.fixture(params=list(Plan), ids=lambda plan: plan.name.lower())
+def plan(request):
+    """Forces each plan on calls that want a gradient, with chunks so small that every test has several."""
+
+    def forced(options, needs, hidden, weight):
+        return request.param if any(needs) else Plan.RECOMPUTE, 20_000
+
+    with mock.patch.object(_head, "choose_plan", forced):
+        yield request.param
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _one_torch_thread():
+    """On tensors this small, OpenMP's threads mostly wait for each other: ten times over on a busy machine."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(previous)

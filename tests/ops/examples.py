@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from .harness import labels, randn
+from .harness import check, labels, randn
 
 
 def example(name, device, dtype, length=12):
@@ -28,6 +28,11 @@ def example(name, device, dtype, length=12):
         return {"logits": random(2, length, 50), **loss}
     assert name == "linear_cross_entropy"
     return {"hidden": random(2, length, 32), "weight": random(50, 32, std=0.2), "bias": random(50), **loss}
+
+
+def check_example(name, arguments, **settings):
+    noise = head_noise(**arguments) if name == "linear_cross_entropy" else None
+    return check(name, noise=noise, **settings, **arguments)
 
 
 def head_noise(hidden, target, reduction="mean", **_):

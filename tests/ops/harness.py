@@ -9,7 +9,7 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm.functional._torch import Torch
+from fusedlm.functional._torch import TORCH
 
 from . import reference
 
@@ -24,6 +24,7 @@ KERNELS = {
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),
 }
+THREADS = 3  # for the CPU kernels, whatever torch has
 GUARD_BYTES = 512
 POISON = 0xFF  # a NaN in every float dtype
 
@@ -64,16 +65,16 @@ def guarded_memory():
     """Hands out outputs and workspace full of NaN, and on exit checks that the bytes around each are untouched."""
     buffers = []
 
-    def empty(self, beside, shape, dtype):
+    def empty(beside, shape, dtype):
         size = math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES
         buffers.append(torch.full((size,), POISON, dtype=torch.uint8, device=beside.device))
         tensor = torch.empty(0, dtype=dtype, device=beside.device)
         return tensor.set_(buffers[-1].untyped_storage(), GUARD_BYTES // dtype.itemsize, tuple(shape))
 
-    def empty_like(self, model, dtype=None):
-        return empty(self, model, model.shape, dtype or model.dtype)
+    def empty_like(model, dtype=None):
+        return empty(model, model.shape, dtype or model.dtype)
 
-    with mock.patch.multiple(Torch, empty=empty, empty_like=empty_like):
+    with mock.patch.multiple(TORCH, empty=empty, empty_like=empty_like):
         yield
     for buffer in buffers:
         guards = torch.cat((buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
@@ -116,9 +117,7 @@ def evaluate(function, arguments, upstream=None, frozen=()):
 
 def random_gradient(output):
     """One that is not small for a scalar."""
-    return randn(
-        *output.shape, on=output.device, dtype=output.dtype, std=float(output.ndim > 0), mean=0 if output.ndim else 1.5
-    )
+    return randn(*output.shape, on=output.device, dtype=output.dtype) if output.ndim else torch.full_like(output, 1.5)
 
 
 def check(
@@ -130,14 +129,14 @@ def check(
     the inputs and the incoming gradients as they were. `through` is called in place of the operation.
     """
     fused_function, plain_function = through or getattr(F, name), getattr(reference, name)
-    gradients = [upstream(output) for output in evaluate(plain_function, arguments).values()]
-    doubles = {key: as_double(value) for key, value in arguments.items()}
-    exact = evaluate(plain_function, doubles, gradients, frozen)
-    plain = evaluate(plain_function, arguments, gradients, frozen)
+    # Torch works on plain copies: odd layouts are a test of the kernels alone.
+    copies = {key: plain_copy(value) for key, value in arguments.items()}
+    gradients = [upstream(output) for output in evaluate(plain_function, copies).values()]
+    gradient_copies = [plain_copy(gradient) for gradient in gradients]
+    exact = evaluate(plain_function, {key: as_double(value) for key, value in copies.items()}, gradient_copies, frozen)
+    plain = evaluate(plain_function, copies, gradient_copies, frozen)
 
-    given = [*gradients, *filter(torch.is_tensor, arguments.values())]
-    copies = [tensor.clone() for tensor in given]
-    with guarded_memory(), kernel_calls() as calls:
+    with guarded_memory(), mock.patch.object(TORCH, "threads", return_value=THREADS), kernel_calls() as calls:
         fused = evaluate(fused_function, arguments, gradients, frozen)
         with torch.no_grad():
             inferred = evaluate(fused_function, arguments)
@@ -145,12 +144,18 @@ def check(
     forward, backward = KERNELS[name]
     expected_calls = [forward, forward] + [backward] * (len(fused) > len(inferred))
     assert calls == Counter([] if fallback else expected_calls)
-    assert all(map(torch.equal, given, copies)), "an input or an incoming gradient was overwritten"
+    assert all(map(torch.equal, gradients, gradient_copies)), "an incoming gradient was overwritten"
+    for key, value in arguments.items():
+        assert not torch.is_tensor(value) or torch.equal(value, copies[key]), f"{key} was overwritten"
     assert fused.keys() == exact.keys()
     for prefix, results in (("", fused), ("no_grad ", inferred)):
         for key, value in results.items():
             assert_accurate(prefix + key, value, plain[key], exact[key], (noise or {}).get(key, 0.0))
     return fused
+
+
+def plain_copy(value):
+    return value.clone(memory_format=torch.contiguous_format) if torch.is_tensor(value) else value
 
 
 def as_double(value):

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm.functional import _head
 from fusedlm.functional._head import HeadOptions, Plan, choose_plan
 from fusedlm.functional._torch import Torch
 
@@ -14,17 +13,6 @@ from .harness import check, evaluate, labels, misaligned, randn
 from .test_cross_entropy import OPTIONS
 
 MiB = 1 << 20
-
-
-@pytest.fixture(params=list(Plan), ids=lambda plan: plan.name.lower())
-def plan(request):
-    """Forces each plan on calls that want a gradient, with chunks so small that every test has several."""
-
-    def forced(options, needs, hidden, weight):
-        return request.param if any(needs) else Plan.RECOMPUTE, 20_000
-
-    with mock.patch.object(_head, "choose_plan", forced):
-        yield request.param
 
 
 def head_arguments(device, dtype, rows=(3, 23), width=40, vocab=301):

@@ -1,0 +1,124 @@
+"""torch.compile, and the other ways that torch records or inspects a call."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusedlm.functional as F
+from fusedlm import FallbackWarning
+from fusedlm.functional import _autograd
+
+from .examples import check_example, example
+from .harness import as_tuple, evaluate, kernel_calls, labels, randn, random_gradient
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_one_graph_with_the_same_results(device, name):
+    compiled = torch.compile(getattr(F, name), fullgraph=True, backend="aot_eager")
+    check_example(name, example(name, device, torch.bfloat16), through=compiled)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("layer_norm", {}),
+        ("rope", {}),
+        ("swiglu", {}),
+        ("attention", {}),
+        ("cross_entropy", {}),
+        ("linear_cross_entropy", {}),
+        ("linear_cross_entropy", {"reduction": "none"}),
+    ],
+    ids=str,
+)
+def test_operators_pass_opcheck(device, name, settings):
+    arguments = example(name, device, torch.bfloat16) | settings
+    if name == "linear_cross_entropy":  # opcheck would compare the padding of the logits, which nothing writes or reads
+        arguments |= {"weight": randn(64, 32, on=device, dtype=torch.bfloat16, std=0.2), "bias": None}
+    upstream = [random_gradient(output) for output in as_tuple(getattr(F, name)(**arguments))]
+    with (
+        mock.patch.object(_autograd, "can_call_directly", return_value=False),
+        mock.patch.object(_autograd, "dispatch", wraps=_autograd.dispatch) as dispatch,
+    ):
+        evaluate(getattr(F, name), arguments, upstream, frozen=("cos", "sin"))
+
+    assert dispatch.call_count == 2
+    for call in dispatch.call_args_list:
+        operator, options, needs, tensors = call.args
+        if operator.endswith("_backward"):
+            tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
+        torch.library.opcheck(getattr(torch.ops.fusedlm, operator).default, (*tensors, *options, needs))
+
+
+def decoder_loss(x, norm, head, cos, sin, target, key_mask, cu_seqlens):
+    y, x = F.rms_norm(x, norm, residual=x.sin())
+    v = y.unflatten(-1, (2, 16))
+    q, k = F.rope(v, v[:, :, :1], cos, sin)
+    y = F.attention(q, k, v[:, :, 1:], causal=True, key_mask=key_mask, cu_seqlens=cu_seqlens).flatten(2)
+    hidden = F.layer_norm(x + F.swiglu(y, x), norm, None)
+    return F.linear_cross_entropy(hidden, head, target, num_items_in_batch=target.ne(-100).sum())
+
+
+def decoder_arguments(device, length):
+    shapes = {"x": (1, length, 32), "norm": (32,), "head": (50, 32), "cos": (length, 16), "sin": (length, 16)}
+    return {key: randn(*shape, on=device, dtype=torch.float16, std=0.5) for key, shape in shapes.items()} | {
+        "target": labels(1, length, vocab=50, on=device),
+        "key_mask": torch.arange(length, device=device)[None] > 1,
+        "cu_seqlens": torch.tensor([0, 5, length], device=device),
+    }
+
+
+@pytest.mark.parametrize(
+    ("compiler", "frozen"), [("aot_eager", ("head",)), ("inductor", ())], ids=["aot_eager", "inductor"]
+)
+def test_new_lengths_do_not_recompile(device, compiler, frozen):
+    if compiler == "inductor" and device.type == "cpu":
+        pytest.skip("Inductor takes minutes to compile C++")
+    compiled = torch.compile(decoder_loss, fullgraph=True, dynamic=True, backend=compiler)
+    for length in (17, 19, 33):
+        call = decoder_arguments(device, length), [torch.tensor(16.0, device=device)], (*frozen, "cos", "sin")
+        with torch.compiler.set_stance("default" if length == 17 else "fail_on_recompile"):
+            results = evaluate(compiled, *call)
+        torch.testing.assert_close(results, evaluate(decoder_loss, *call), rtol=1e-2, atol=2e-2)
+
+
+def test_stock_code_compiles_too(device):
+    compiled = torch.compile(F.rope, fullgraph=True, backend="aot_eager")
+    arguments = example("rope", device, torch.float32)
+    arguments["cos"].requires_grad_()
+    with pytest.warns(FallbackWarning, match="no gradient to cos"):
+        q, _ = compiled(**arguments)
+    torch.testing.assert_close(q, F.rope(**arguments)[0])
+
+
+def test_first_call_of_a_process_may_be_compiled():
+    """The operators are then registered in the middle of a trace."""
+    script = """
+import torch, fusedlm.functional as F
+x = torch.randn(4, 8)
+assert torch.equal(torch.compile(F.gelu, fullgraph=True, backend="eager")(x), F.gelu(x))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "export"])
+def test_traced_graphs_hold_the_kernels(tracer):
+    class Norm(torch.nn.Module):
+        def forward(self, x, weight):
+            return F.rms_norm(x, weight)
+
+    traced, other = ((torch.randn(4, 8), torch.randn(8)) for _ in range(2))
+    with torch.no_grad():
+        graph = make_fx(Norm())(*traced) if tracer == "make_fx" else torch.export.export(Norm(), traced).module()
+        with kernel_calls() as calls:
+            result = graph(*other)
+    assert calls == {"norm_forward": 1}
+    assert torch.equal(result, F.rms_norm(*other))

@@ -1,0 +1,139 @@
+"""The raw extension: nothing that a caller passes can crash it."""
+
+import re
+from unittest import mock
+
+import numpy
+import pytest
+import torch
+
+import fusedlm.functional as F
+from fusedlm import _C
+from fusedlm.functional._torch import TORCH, Torch
+
+from .examples import example
+from .harness import as_tuple, evaluate, transposed
+
+
+def raw_calls(name, device):
+    """(kernel, arguments) for the two passes of an example."""
+    arguments = example(name, device, torch.bfloat16)
+    upstream = [torch.ones_like(output) for output in as_tuple(getattr(F, name)(**arguments))]
+    with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
+        evaluate(getattr(F, name), arguments, upstream, frozen=("cos", "sin"))
+    assert launch.call_count == 2
+    return [(call.args[0], list(call.args[1:])) for call in launch.call_args_list]
+
+
+def freed(tensor):
+    tensor = tensor.detach().clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def longer(tensor):
+    return torch.cat((tensor, tensor[..., :1]), -1) if tensor.ndim else tensor[None]
+
+
+DAMAGE = {
+    "string": (lambda tensor: "tensor", TypeError, "is of type <class 'str'>"),
+    "float64": (torch.Tensor.double, TypeError, "has dtype float64"),
+    "uint8": (lambda tensor: tensor.new_zeros(tensor.shape, dtype=torch.uint8), TypeError, "has dtype uint8"),
+    "extra-dimension": (lambda tensor: torch.stack([tensor] * 7), ValueError, "has shape"),
+    "longer": (longer, ValueError, ", but"),
+    "freed": (freed, ValueError, "has no data"),
+    "meta": (lambda tensor: tensor.to("meta"), ValueError, "cannot be exported through DLPack"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_every_tensor_is_checked(device, name, damage):
+    change, error, message = DAMAGE[damage]
+    for kernel, arguments in raw_calls(name, device):
+        for position, tensor in enumerate(arguments):
+            if torch.is_tensor(tensor):
+                with pytest.raises(error, match=re.escape(message)):
+                    kernel(*arguments[:position], change(tensor), *arguments[position + 1 :], matmul=TORCH.matmul)
+
+
+def test_any_tensor_may_be_none(device, name):
+    """An optional one is done without, and a required one is named."""
+    for kernel, arguments in raw_calls(name, device):
+        errors = []
+        for position in (i for i, value in enumerate(arguments) if torch.is_tensor(value)):
+            try:
+                TORCH.launch(kernel, *arguments[:position], None, *arguments[position + 1 :])
+            except TypeError as error:
+                errors.append(str(error))
+        assert len(errors) >= 2
+        assert all(re.fullmatch(r"\w+ must be a tensor, but none was given", error) for error in errors)
+
+
+def test_workspace_protocol(device):
+    (kernel, arguments), _ = raw_calls("cross_entropy", device)
+    loss = arguments[-2].detach()
+    expected = loss.clone()
+    loss.fill_(7)
+    needed = kernel(*arguments)
+    assert needed > 0
+    assert loss == 7
+
+    workspace = torch.empty(needed + 1, dtype=torch.uint8, device=device)
+    with pytest.raises(ValueError, match=f"workspace has {needed - 1} bytes, but {needed} are needed"):
+        kernel(*arguments, workspace=workspace[2:])
+    with pytest.raises(TypeError, match="workspace has dtype float32, but must be uint8"):
+        kernel(*arguments, workspace=workspace.float())
+    assert kernel(*arguments, workspace=workspace[1:]) == 0
+    assert loss == expected
+
+
+def test_layout_error_gives_the_position(device):
+    x = torch.ones(4, 8, device=device)
+    with pytest.raises(_C.LayoutError, match=r"up has shape \[4, 8\], strides \[1, 4\]") as caught:
+        _C.activation_forward(x, transposed(x), 0, x.clone())
+    assert caught.value.position == 1
+    with pytest.raises(_C.LayoutError, match="not overlap itself") as caught:
+        _C.activation_forward(x, x, 0, x[0].clone().expand(4, 8))
+    assert caught.value.position == 3
+
+
+def test_read_only_output():
+    x, y = numpy.ones(8, numpy.float32), numpy.frombuffer(bytes(32), numpy.float32)
+    with pytest.raises(ValueError, match="y is read-only"):
+        _C.activation_forward(x, None, 0, y)
+
+
+def test_sizes_that_no_memory_could_hold():
+    x = torch.ones(1).expand(1 << 24, 1 << 24)
+    with pytest.raises(ValueError, match="x has sizes or strides that no memory could hold"):
+        _C.activation_forward(x, None, 0, x)
+
+
+def test_bad_calls():
+    x = torch.ones(8)
+    with pytest.raises(TypeError, match="takes 4 positional arguments, but 1 were given"):
+        _C.activation_forward(x)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'thread'"):
+        _C.activation_forward(x, None, 0, x.clone(), thread=2)
+    with pytest.raises(ValueError, match="function is 3, but must be 0"):
+        _C.activation_forward(x, None, 3, x.clone())
+    with pytest.raises(TypeError, match=f"function is {1 << 70}, but must be a 64-bit integer"):
+        _C.activation_forward(x, None, 1 << 70, x.clone())
+    with pytest.raises(ValueError, match="the instruction set is 'mmx', but this CPU runs"):
+        _C.set_cpu_isa("mmx")
+
+
+@pytest.mark.parametrize("threads", [-1, 0, 7])
+def test_any_thread_count(threads):
+    x, y = torch.randn(300, 1000), torch.empty(300, 1000)
+    _C.activation_forward(x, None, 2, y, threads=threads)
+    assert torch.equal(y, F.gelu(x))
+
+
+def test_matmul_callback_that_is_missing_or_fails():
+    (kernel, arguments), _ = raw_calls("linear_cross_entropy", "cpu")
+    workspace = torch.empty(1 << 16, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="needs a matmul callback"):
+        kernel(*arguments, workspace=workspace)
+    with pytest.raises(ZeroDivisionError):
+        kernel(*arguments, workspace=workspace, matmul=lambda *_: 1 / 0)

@@ -1,0 +1,151 @@
+"""What the kernels cannot take runs stock code: with one warning, and by the same rule of accuracy."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import fusedlm.functional as F
+from fusedlm import _C, FallbackWarning
+from fusedlm.functional import _torch
+
+from . import reference
+from .examples import check_example, example
+from .harness import as_tuple, check, evaluate, kernel_calls
+from .test_attention import both_directions, check_mask, every_mask, heads_of
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.fixture
+def no_kernels():
+    with (
+        mock.patch.object(_torch, "_device_obstacle", return_value="none here"),
+        pytest.warns(FallbackWarning, match="none here"),
+    ):
+        yield
+
+
+def test_stock_code(device, dtype, name, no_kernels):
+    check_example(name, example(name, device, dtype), fallback=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("rms_norm", {"offset": 1.0, "residual": None}),
+        ("rms_norm", {"weight": None, "out_dtype": torch.float32}),
+        ("rope", {"interleaved": True}),
+        ("geglu", {"approximate": "none"}),
+        ("attention", {"key_mask": None, "window": None}),
+        ("attention", {"softcap": 2.0, "scale": 0.5}),
+        ("cross_entropy", {"reduction": "none", "logit_scale": 0.5}),
+        ("cross_entropy", {"num_items_in_batch": 7}),
+    ],
+    ids=str,
+)
+def test_stock_options(name, settings, no_kernels):
+    check_example(name, example(name, "cpu", torch.bfloat16) | settings, fallback=True)
+
+
+@both_directions
+@every_mask
+def test_stock_masks(causal, mask, no_kernels):
+    check_mask("cpu", torch.float32, mask, dim=8, causal=causal, fallback=True)
+
+
+def test_stock_causal_mask_is_aligned_at_the_end(no_kernels):
+    check("attention", causal=True, fallback=True, **heads_of("cpu", torch.float32, 3, 20))
+
+
+def test_subclass_warns_once_and_keeps_its_type(name):
+    arguments = example(name, "cpu", torch.float32)
+    expected, key = getattr(F, name)(**arguments), next(iter(arguments))
+    arguments[key] = arguments[key].as_subclass(Subclass)
+    with warnings.catch_warnings(record=True) as caught, kernel_calls() as calls:
+        warnings.simplefilter("always")
+        results = [as_tuple(getattr(F, name)(**arguments)) for _ in range(2)]
+    assert [warning.category for warning in caught] == [FallbackWarning]
+    assert "Subclass is a tensor subclass" in str(caught[0].message)
+    assert not calls
+    assert type(results[1][0]) is Subclass
+    torch.testing.assert_close(results[1][0].as_subclass(torch.Tensor), as_tuple(expected)[0])
+
+
+def test_device_without_kernels(name):
+    expected = as_tuple(getattr(F, name)(**example(name, "cpu", torch.float32)))
+    with torch.no_grad(), pytest.warns(FallbackWarning, match="no kernels for the meta device"):
+        results = as_tuple(getattr(F, name)(**example(name, "meta", torch.float32)))
+    assert [result.shape for result in results] == [result.shape for result in expected]
+
+
+def test_obstacle(device):
+    plain = torch.ones(2, device=device)
+    assert _torch.obstacle(plain, None, torch.nn.Parameter(plain)) is None
+    assert "subclass" in _torch.obstacle(plain, plain.as_subclass(Subclass))
+    assert "meta" in _torch.obstacle(plain, plain.to("meta"))
+
+
+def test_torch_func_transforms():
+    x, weight = torch.randn(3, 4, 8), torch.randn(8)
+
+    def per_sample_gradients(module):
+        return torch.vmap(torch.func.grad(lambda w, x: module.rms_norm(x, w).sin().sum()), (None, 0))(weight, x)
+
+    with pytest.warns(FallbackWarning, match=r"torch\.func"):
+        torch.testing.assert_close(per_sample_gradients(F), per_sample_gradients(reference))
+
+
+def test_forward_mode_derivatives():
+    with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="forward-mode"):
+        x = forward_ad.make_dual(torch.randn(8), torch.randn(8))
+        torch.testing.assert_close(*(forward_ad.unpack_dual(module.gelu(x)).tangent for module in (F, reference)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace. is")
+def test_jit_trace():
+    with pytest.warns(FallbackWarning, match=r"torch\.jit\.trace"):
+        traced = torch.jit.trace(lambda x: F.gelu(x), torch.randn(8), check_trace=False)
+    x = torch.randn(8)
+    torch.testing.assert_close(traced(x), F.gelu(x))
+
+
+def test_rope_tables_that_want_a_gradient(device):
+    arguments = example("rope", device, torch.float32)
+    upstream = [torch.randn_like(arguments[key]) for key in "qk"]
+    with pytest.warns(FallbackWarning, match="no gradient to cos or sin"):
+        torch.testing.assert_close(evaluate(F.rope, arguments, upstream), evaluate(reference.rope, arguments, upstream))
+
+
+def test_gpu_without_kernels(gpu):
+    with (
+        mock.patch.dict(_torch._cuda_obstacles, clear=True),
+        mock.patch.object(_C, "cuda_obstacle", return_value="not built for this GPU"),
+        pytest.warns(FallbackWarning, match="not built for this GPU"),
+    ):
+        check_example("rms_norm", example("rms_norm", gpu, torch.bfloat16), fallback=True)
+
+
+def test_float32_attention(gpu):
+    with pytest.warns(FallbackWarning, match="q is float32"):
+        check_mask(gpu, torch.float32, "all-padding", dim=16, causal=True, fallback=True)
+
+
+def test_deterministic_attention(gpu):
+    arguments = heads_of(gpu, torch.bfloat16, 1024) | {"causal": True}
+    upstream = [torch.randn_like(arguments["q"])]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with kernel_calls() as calls:
+            F.attention(**arguments)
+            with pytest.warns(FallbackWarning, match="deterministic"):
+                runs = [evaluate(F.attention, arguments, upstream) for _ in range(30)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert calls == {"attention_forward": 1}
+    for run in runs[1:]:
+        torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
