@@ -134,9 +134,9 @@ def test_bad_label_gives_nan_and_then_one_error(gpu, next_call, name, label):
 
 
 @pytest.mark.parametrize("boundaries", [[0, 1 << 20], [0, 50, 20], [-(1 << 20), 70]], ids=str)
-def test_bad_boundaries_give_one_error(gpu, next_call, boundaries):
+def test_bad_boundaries_give_nan_and_then_one_error(gpu, next_call, boundaries):
     q = torch.ones(1, 70, 1, 16, dtype=torch.bfloat16, device=gpu)
-    F.attention(q, q, q, cu_seqlens=torch.tensor(boundaries, device=gpu))
+    assert F.attention(q, q, q, cu_seqlens=torch.tensor(boundaries, device=gpu)).isnan().all()
     with pytest.raises(IndexError, match="cu_seqlens"):
         next_call()
     next_call()
