@@ -8,7 +8,8 @@ static fl_status check_inputs(fl_call *call, fl_context *context, const fl_tenso
     FL_TRY(fl_begin(call, context, name, gate, 0));
     FL_REQUIRE(call, function >= FL_SILU && function <= FL_GELU_ERF,
                "function is %" PRId64 ", but must be 0 (SiLU), 1 (tanh GELU) or 2 (erf GELU)", function);
-    *p = (fl_activation_problem){.rows = fl_row_count(gate), .cols = fl_last_size(gate), .function = (int)function};
+    *p = (fl_activation_problem){
+        .rows = fl_row_count(gate), .cols = fl_last_size(gate), .function = (int)function};
     FL_TRY(fl_check_rows(call, name, gate, FL_FLOATS, fl_shape_of(gate), &p->gate));
     return fl_check_rows(call, "up", up, FL_DTYPE(gate->dtype) | FL_OPTIONAL, fl_shape_of(gate), &p->up);
 }

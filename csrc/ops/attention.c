@@ -12,20 +12,22 @@ static int head_alignment(const fl_call *call) { return call->device.type == FL_
 
 static fl_status check_like(const fl_call *call, const char *name, const fl_tensor *t, const fl_tensor *model,
                             fl_rule flags, fl_heads *view) {
-    return fl_check_heads(call, name, t, FL_DTYPE(model->dtype) | flags, fl_shape_of(model), head_alignment(call),
-                          view);
+    return fl_check_heads(call, name, t, FL_DTYPE(model->dtype) | flags, fl_shape_of(model),
+                          head_alignment(call), view);
 }
 
 static fl_status check_boundaries(const fl_call *call, const char *name, const fl_tensor *t, int64_t count,
                                   int length, fl_indices *view) {
     FL_TRY(fl_check(call, name, t, FL_INTEGERS | FL_CONTIGUOUS, FL_SHAPE(count)));
     FL_REQUIRE(call, t->shape[0] >= 1 && t->shape[0] <= MAX_COUNT,
-               "%s has %" PRId64 " entries, but must have one more than there are sequences", name, t->shape[0]);
+               "%s has %" PRId64 " entries, but must have one more than there are sequences", name,
+               t->shape[0]);
     *view = fl_indices_of(t);
     for (int i = 0; call->device.type == FL_CPU && i < t->shape[0]; i++)
         if (!fl_boundary_is_valid(*view, i, length))
             return fl_fail(call->context, FL_ERROR_INDEX,
-                           "%s[%d] is %" PRId64 ", but boundaries must start at 0, never fall, and not pass the length %d",
+                           "%s[%d] is %" PRId64
+                           ", but boundaries must start at 0, never fall, and not pass the length %d",
                            name, i, fl_index_at(*view, i), length);
     return FL_OK;
 }
@@ -42,8 +44,8 @@ static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, 
     };
 
     fl_rows key_mask;
-    FL_TRY(fl_check_rows(call, "key_mask", in->key_mask, FL_DTYPE(FL_BOOL) | FL_OPTIONAL, FL_SHAPE(batch, mask->k_len),
-                         &key_mask));
+    FL_TRY(fl_check_rows(call, "key_mask", in->key_mask, FL_DTYPE(FL_BOOL) | FL_OPTIONAL,
+                         FL_SHAPE(batch, mask->k_len), &key_mask));
     mask->key_mask = key_mask.data;
     mask->key_mask_stride = key_mask.stride;
 
@@ -58,7 +60,8 @@ static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, 
     }
     FL_REQUIRE(call, batch == 1, "q has a batch of %" PRId64 ", but cu_seqlens needs a batch of 1", batch);
     FL_REQUIRE(call, in->cu_seqlens_k || mask->q_len == mask->k_len,
-               "there are %d queries and %d keys, so cu_seqlens needs cu_seqlens_k too", mask->q_len, mask->k_len);
+               "there are %d queries and %d keys, so cu_seqlens needs cu_seqlens_k too", mask->q_len,
+               mask->k_len);
     FL_TRY(check_boundaries(call, "cu_seqlens", in->cu_seqlens, FL_ANY, mask->q_len, &mask->cu_seqlens_q));
     mask->sequences = (int)in->cu_seqlens->shape[0] - 1;
     mask->cu_seqlens_k = mask->cu_seqlens_q;
@@ -89,16 +92,18 @@ static fl_status check_inputs(fl_call *call, fl_context *context, const fl_atten
                heads, kv_heads);
     const int64_t longest = fl_max(1, fl_max(in->q->shape[1], in->k->shape[1]));
     FL_REQUIRE(call, fl_max(batch, 1) * heads <= MAX_COUNT / longest,
-               "batch x heads x length is %" PRId64 " x %" PRId64 " x %" PRId64 ", but must be at most 2^30", batch,
-               heads, longest);
-    FL_REQUIRE(call, isfinite(in->scale) && in->scale > 0, "scale is %g, but must be positive and finite", in->scale);
-    FL_REQUIRE(call, isfinite(in->softcap) && in->softcap >= 0, "softcap is %g, but must be positive and finite",
-               in->softcap);
+               "batch x heads x length is %" PRId64 " x %" PRId64 " x %" PRId64 ", but must be at most 2^30",
+               batch, heads, longest);
+    FL_REQUIRE(call, isfinite(in->scale) && in->scale > 0, "scale is %g, but must be positive and finite",
+               in->scale);
+    FL_REQUIRE(call, isfinite(in->softcap) && in->softcap >= 0,
+               "softcap is %g, but must be positive and finite", in->softcap);
     p->batch = (int)batch, p->heads = (int)heads, p->kv_heads = (int)kv_heads, p->dim = (int)dim;
     return check_mask(call, in, &p->mask);
 }
 
-static fl_status check_lse(const fl_call *call, const fl_tensor *lse, fl_rule flags, fl_attention_problem *p) {
+static fl_status check_lse(const fl_call *call, const fl_tensor *lse, fl_rule flags,
+                           fl_attention_problem *p) {
     p->lse = fl_data(lse);
     return fl_check(call, "lse", lse, FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS | flags,
                     FL_SHAPE(p->batch, p->heads, p->mask.q_len));

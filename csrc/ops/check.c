@@ -41,8 +41,10 @@ static text list_text(int count, const int64_t *values, bool wildcards) {
     text out = {"["};
     for (int i = 0; i < count; i++) {
         if (i) append(&out, ", ");
-        if (wildcards && values[i] == FL_ANY) append(&out, "any");
-        else append(&out, "%" PRId64, values[i]);
+        if (wildcards && values[i] == FL_ANY)
+            append(&out, "any");
+        else
+            append(&out, "%" PRId64, values[i]);
     }
     append(&out, "]");
     return out;
@@ -57,8 +59,10 @@ static text dtypes_text(fl_rule rule) {
 
 static text device_text(fl_device device) {
     text out = {""};
-    if (device.type == FL_CPU) append(&out, "cpu");
-    else append(&out, "cuda:%d", device.index);
+    if (device.type == FL_CPU)
+        append(&out, "cpu");
+    else
+        append(&out, "cuda:%d", device.index);
     return out;
 }
 
@@ -72,8 +76,9 @@ fl_status fl_fail(fl_context *context, fl_status status, const char *format, ...
 
 fl_status fl_fail_layout(const fl_call *call, const char *name, const fl_tensor *t, const char *need) {
     call->context->culprit = t;
-    return fl_fail(call->context, FL_ERROR_LAYOUT, "%s has shape %s, strides %s and address %p, but must %s", name,
-                   list_text(t->ndim, t->shape, false).s, list_text(t->ndim, t->stride, false).s, t->data, need);
+    return fl_fail(call->context, FL_ERROR_LAYOUT, "%s has shape %s, strides %s and address %p, but must %s",
+                   name, list_text(t->ndim, t->shape, false).s, list_text(t->ndim, t->stride, false).s,
+                   t->data, need);
 }
 
 /* ---- Layouts ---- */
@@ -110,8 +115,10 @@ static bool merge_rows(const fl_tensor *t, int64_t *row_stride) {
     int64_t rows = 1;
     for (int i = t->ndim - 2; i >= 0; rows *= t->shape[i--]) {
         if (t->shape[i] == 1) continue;
-        if (rows == 1) *row_stride = t->stride[i];
-        else if (t->stride[i] % rows != 0 || t->stride[i] / rows != *row_stride) return false;
+        if (rows == 1)
+            *row_stride = t->stride[i];
+        else if (t->stride[i] % rows != 0 || t->stride[i] / rows != *row_stride)
+            return false;
     }
     return has_adjacent_columns(t);
 }
@@ -134,8 +141,8 @@ static bool may_overlap_itself(const fl_tensor *t) {
 static fl_status check_kind(fl_context *context, const char *name, const fl_tensor *t, fl_rule rule) {
     if (!t) return fl_fail(context, FL_ERROR_TYPE, "%s must be a tensor, but none was given", name);
     if (t->dtype >= DTYPE_COUNT || !(rule & FL_DTYPE(t->dtype)))
-        return fl_fail(context, FL_ERROR_TYPE, "%s has dtype %s, but must be %s", name, fl_dtype_name(t->dtype),
-                       dtypes_text(rule).s);
+        return fl_fail(context, FL_ERROR_TYPE, "%s has dtype %s, but must be %s", name,
+                       fl_dtype_name(t->dtype), dtypes_text(rule).s);
     if (!is_addressable(t))
         return fl_fail(context, FL_ERROR_VALUE, "%s has sizes or strides that no memory could hold", name);
     return FL_OK;
@@ -154,18 +161,20 @@ fl_status fl_check(const fl_call *call, const char *name, const fl_tensor *t, fl
     if (!t && (rule & FL_OPTIONAL)) return FL_OK;
     FL_TRY(check_kind(call->context, name, t, rule));
 
-    bool same_device =
-        t->device.type == call->device.type && (t->device.type == FL_CPU || t->device.index == call->device.index);
+    bool same_device = t->device.type == call->device.type &&
+                       (t->device.type == FL_CPU || t->device.index == call->device.index);
     FL_REQUIRE(call, same_device, "%s is on %s, but %s is on %s", name, device_text(t->device).s,
                call->device_source, device_text(call->device).s);
 
     bool fits = t->ndim == shape.ndim;
-    for (int i = 0; fits && i < shape.ndim; i++) fits = shape.sizes[i] == FL_ANY || shape.sizes[i] == t->shape[i];
-    FL_REQUIRE(call, fits, "%s has shape %s, but must have shape %s", name, list_text(t->ndim, t->shape, false).s,
-               list_text(shape.ndim, shape.sizes, true).s);
+    for (int i = 0; fits && i < shape.ndim; i++)
+        fits = shape.sizes[i] == FL_ANY || shape.sizes[i] == t->shape[i];
+    FL_REQUIRE(call, fits, "%s has shape %s, but must have shape %s", name,
+               list_text(t->ndim, t->shape, false).s, list_text(shape.ndim, shape.sizes, true).s);
     if (is_empty(t)) return FL_OK;
 
-    FL_REQUIRE(call, t->data, "%s has no data: its storage is freed, or it is a fake or wrapper tensor", name);
+    FL_REQUIRE(call, t->data, "%s has no data: its storage is freed, or it is a fake or wrapper tensor",
+               name);
     if ((uintptr_t)t->data % fl_dtype_bytes(t->dtype))
         return fl_fail_layout(call, name, t, "be aligned to its element size");
     int64_t row_stride;
@@ -173,13 +182,14 @@ fl_status fl_check(const fl_call *call, const char *name, const fl_tensor *t, fl
         return fl_fail_layout(call, name, t, "be contiguous");
     if (rule & FL_OUTPUT) {
         FL_REQUIRE(call, !t->read_only, "%s is read-only, but is an output", name);
-        if (may_overlap_itself(t)) return fl_fail_layout(call, name, t, "not overlap itself, being an output");
+        if (may_overlap_itself(t))
+            return fl_fail_layout(call, name, t, "not overlap itself, being an output");
     }
     return FL_OK;
 }
 
-fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape,
-                        fl_rows *view) {
+fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule,
+                        fl_shape shape, fl_rows *view) {
     FL_TRY(fl_check(call, name, t, rule, shape));
     *view = (fl_rows){0};
     if (!t) return FL_OK;
@@ -189,8 +199,8 @@ fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *
     return FL_OK;
 }
 
-fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape,
-                         int alignment, fl_heads *view) {
+fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule,
+                         fl_shape shape, int alignment, fl_heads *view) {
     FL_TRY(fl_check(call, name, t, rule, shape));
     *view = (fl_heads){.data = t->data, .dtype = t->dtype};
     if (is_empty(t)) return FL_OK;
@@ -222,9 +232,10 @@ fl_status fl_reserve(const fl_call *call, int count, const size_t *bytes, void *
     const fl_tensor *workspace = call->context->workspace;
     call->context->workspace_bytes = total;
     if (!workspace) return FL_NEEDS_WORKSPACE;
-    FL_TRY(fl_check(call, "workspace", workspace, FL_DTYPE(FL_UINT8) | FL_OUTPUT | FL_CONTIGUOUS, FL_SHAPE(FL_ANY)));
-    FL_REQUIRE(call, (size_t)workspace->shape[0] >= total, "workspace has %" PRId64 " bytes, but %zu are needed",
-               workspace->shape[0], total);
+    FL_TRY(fl_check(call, "workspace", workspace, FL_DTYPE(FL_UINT8) | FL_OUTPUT | FL_CONTIGUOUS,
+                    FL_SHAPE(FL_ANY)));
+    FL_REQUIRE(call, (size_t)workspace->shape[0] >= total,
+               "workspace has %" PRId64 " bytes, but %zu are needed", workspace->shape[0], total);
 
     char *next = (char *)workspace->data + -(uintptr_t)workspace->data % WORKSPACE_ALIGNMENT;
     for (int i = 0; i < count; i++) {

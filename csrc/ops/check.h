@@ -21,7 +21,8 @@ typedef struct {
 } fl_shape;
 
 #define FL_ANY (-1)
-#define FL_SHAPE(...) ((fl_shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}})
+#define FL_SHAPE(...)                                                                                        \
+    ((fl_shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}})
 
 static inline fl_shape fl_shape_of(const fl_tensor *t) { return (fl_shape){t->ndim, t->shape}; }
 static inline int64_t fl_last_size(const fl_tensor *t) { return t->ndim ? t->shape[t->ndim - 1] : 1; }
@@ -43,11 +44,11 @@ fl_status fl_begin(fl_call *call, fl_context *context, const char *name, const f
 fl_status fl_check(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape);
 
 /* fl_check, then a view. Leading dimensions must merge into one row stride. */
-fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape,
-                        fl_rows *view);
+fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule,
+                        fl_shape shape, fl_rows *view);
 /* fl_check, then a view. Every head must start on a multiple of `alignment` bytes. */
-fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule, fl_shape shape,
-                         int alignment, fl_heads *view);
+fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule,
+                         fl_shape shape, int alignment, fl_heads *view);
 
 fl_status fl_fail_layout(const fl_call *call, const char *name, const fl_tensor *t, const char *need);
 

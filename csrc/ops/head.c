@@ -25,8 +25,8 @@ typedef struct {
 
 /* ---- One block ---- */
 
-/* cuBLAS leaves its fast kernels when a size is not a multiple of 16 bytes, so products take a block with an odd
- * vocabulary as a small remainder and then an aligned part. Returns how many parts there are. */
+/* cuBLAS leaves its fast kernels when a size is not a multiple of 16 bytes, so products take a block with an
+ * odd vocabulary as a small remainder and then an aligned part. Returns how many parts there are. */
 static int aligned_parts(const head *h, block whole, block parts[2]) {
     const int64_t aligned = whole.cols / 8 * 8;
     parts[0] = parts[1] = whole;
@@ -50,8 +50,8 @@ static fl_status evaluate(const head *h, block b, bool want_gradient) {
     for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++)
         FL_TRY(multiply(h, (fl_matmul_problem){b.rows, parts[i].cols, h->width,
                                                .a = fl_rows_from(h->hidden, b.row, 0),
-                                               .b = fl_rows_from(h->weight, parts[i].col, 0), .b_transposed = true,
-                                               .c = parts[i].values}));
+                                               .b = fl_rows_from(h->weight, parts[i].col, 0),
+                                               .b_transposed = true, .c = parts[i].values}));
 
     fl_loss_problem p = h->loss;
     p.rows = b.rows, p.first_col = b.col, p.cols = b.cols;
@@ -70,32 +70,46 @@ static fl_status propagate(const head *h, block b, gradients to, const float *fa
     block parts[2];
     for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++) {
         const block part = parts[i];
-        if (to.dhidden.data)
-            FL_TRY(multiply(h, (fl_matmul_problem){b.rows, h->width, part.cols, .a = part.values,
-                                                   .b = fl_rows_from(h->weight, part.col, 0),
-                                                   .c = fl_rows_from(to.dhidden, b.row, 0),
-                                                   .accumulate = b.col > 0 || i > 0, .alpha = factor}));
-        if (to.dweight.data)
-            FL_TRY(multiply(h, (fl_matmul_problem){part.cols, h->width, b.rows, .a = part.values,
-                                                   .a_transposed = true, .b = fl_rows_from(h->hidden, b.row, 0),
-                                                   .c = fl_rows_from(to.dweight, part.col, 0),
-                                                   .accumulate = b.row > 0, .alpha = factor}));
+        const fl_matmul_problem dhidden = {
+            .m = b.rows,
+            .n = h->width,
+            .k = part.cols,
+            .a = part.values,
+            .b = fl_rows_from(h->weight, part.col, 0),
+            .c = fl_rows_from(to.dhidden, b.row, 0),
+            .accumulate = b.col > 0 || i > 0,
+            .alpha = factor,
+        };
+        const fl_matmul_problem dweight = {
+            .m = part.cols,
+            .n = h->width,
+            .k = b.rows,
+            .a = part.values,
+            .a_transposed = true,
+            .b = fl_rows_from(h->hidden, b.row, 0),
+            .c = fl_rows_from(to.dweight, part.col, 0),
+            .accumulate = b.row > 0,
+            .alpha = factor,
+        };
+        if (to.dhidden.data) FL_TRY(multiply(h, dhidden));
+        if (to.dweight.data) FL_TRY(multiply(h, dweight));
     }
     if (!to.dbias.data) return FL_OK;
-    const fl_scale_problem sum = {b.rows, b.cols, b.values, fl_rows_from(to.dbias, 0, b.col), factor, b.row > 0};
+    const fl_rows dbias = fl_rows_from(to.dbias, 0, b.col);
+    const fl_scale_problem sum = {b.rows, b.cols, b.values, dbias, factor, .accumulate = b.row > 0};
     return h->call.backend->column_sum(&h->call, &sum);
 }
 
 /* ---- The passes ---- */
 
-/* Gradients made in the forward pass know neither the token count nor the loss scale. In float16 they are stored
- * magnified, so that small probabilities keep their bits; the z-loss term needs headroom. */
+/* Gradients made in the forward pass know neither the token count nor the loss scale. In float16 they are
+ * stored magnified, so that small probabilities keep their bits; the z-loss term needs headroom. */
 static float saved_magnification(const head *h) {
     if (h->hidden.dtype != FL_FLOAT16) return 1;
     return h->loss.options.z_loss > 0 ? 256 : 32768;
 }
 
-/* The size of the fewest equal pieces of `total` that are at most `most`: a multiple of `multiple` if one fits. */
+/* Cuts `total` into the fewest equal pieces of at most `most`, each a multiple of `multiple` if one fits. */
 static int64_t piece_size(int64_t total, int64_t most, int64_t multiple) {
     if (most >= total) return total;
     if (most < multiple) return fl_max(most, 1);
@@ -103,7 +117,8 @@ static int64_t piece_size(int64_t total, int64_t most, int64_t multiple) {
 }
 
 static fl_status forward(head *h, fl_rows dlogits, gradients sums, float *loss) {
-    const int64_t rows = h->loss.rows, vocab = h->loss.vocab, stride = fl_round_up(vocab, FL_LOGITS_ALIGNMENT);
+    const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
+    const int64_t stride = fl_round_up(vocab, FL_LOGITS_ALIGNMENT);
     const int64_t row_bytes = stride * fl_float_bytes(h->hidden.dtype);
     const int64_t chunk = dlogits.data ? rows : piece_size(rows, h->chunk_bytes / row_bytes, 128);
     const bool reduced = h->loss.options.reduction != FL_REDUCE_NONE;
@@ -126,12 +141,14 @@ static fl_status forward(head *h, fl_rows dlogits, gradients sums, float *loss) 
     return reduced ? fl_reduce_loss(&h->call, &h->loss, loss) : FL_OK;
 }
 
-static fl_status rescale(const head *h, int64_t rows, int64_t cols, fl_rows in, fl_rows out, const float *factor) {
+static fl_status rescale(const head *h, int64_t rows, int64_t cols, fl_rows in, fl_rows out,
+                         const float *factor) {
     if (!out.data) return FL_OK;
     return h->call.backend->rescale(&h->call, &(fl_scale_problem){rows, cols, in, out, factor, false});
 }
 
-static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogits, gradients sums, gradients to) {
+static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogits, gradients sums,
+                                     gradients to) {
     void *pieces[2];
     const size_t bytes[] = {sizeof(float), dlogits.data ? h->call.backend->matmul_scratch_bytes : 0};
     FL_TRY(fl_reserve(&h->call, 2, bytes, pieces));
@@ -139,7 +156,8 @@ static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogit
     h->matmul_scratch = pieces[1];
 
     const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
-    FL_TRY(fl_spread_dloss(&h->call, &h->loss, dloss, h->loss.options.logit_scale / saved_magnification(h), factor));
+    FL_TRY(fl_spread_dloss(&h->call, &h->loss, dloss, h->loss.options.logit_scale / saved_magnification(h),
+                           factor));
     if (dlogits.data) return propagate(h, (block){0, rows, 0, vocab, dlogits}, to, factor);
     FL_TRY(rescale(h, rows, h->width, sums.dhidden, to.dhidden, factor));
     FL_TRY(rescale(h, vocab, h->width, sums.dweight, to.dweight, factor));
@@ -148,7 +166,8 @@ static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogit
 
 /* Each slice of dweight is written once, so only dhidden, the small gradient, needs a float32 sum. */
 static fl_status backward_by_slices(head *h, const float *dloss, gradients to) {
-    const int64_t rows = h->loss.rows, vocab = h->loss.vocab, col_bytes = rows * fl_float_bytes(h->hidden.dtype);
+    const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
+    const int64_t col_bytes = rows * fl_float_bytes(h->hidden.dtype);
     const int64_t slice = fl_round_up(piece_size(vocab, h->chunk_bytes / col_bytes, FL_LOGITS_ALIGNMENT), 8);
     const bool widen = to.dhidden.data && to.dhidden.dtype != FL_FLOAT32;
 
@@ -188,24 +207,29 @@ static fl_status check_inputs(head *h, fl_context *context, const fl_head_inputs
     h->width = fl_last_size(in->hidden);
 
     FL_REQUIRE(call, h->width > 0, "hidden has width 0, but must have at least 1");
-    FL_REQUIRE(call, in->chunk_bytes > 0, "chunk_bytes is %" PRId64 ", but must be positive", in->chunk_bytes);
-    FL_REQUIRE(call, call->device.type != FL_CPU || context->matmul, "the head needs a matmul callback on the CPU");
+    FL_REQUIRE(call, in->chunk_bytes > 0, "chunk_bytes is %" PRId64 ", but must be positive",
+               in->chunk_bytes);
+    FL_REQUIRE(call, call->device.type != FL_CPU || context->matmul,
+               "the head needs a matmul callback on the CPU");
     FL_TRY(fl_check_rows(call, "hidden", in->hidden, like_hidden, fl_shape_of(in->hidden), &h->hidden));
     FL_TRY(fl_check_rows(call, "weight", in->weight, like_hidden, FL_SHAPE(FL_ANY, h->width), &h->weight));
     const int64_t vocab = in->weight->shape[0];
-    FL_TRY(fl_check_loss(call, in->hidden, vocab, in->target, &in->options, loss, stats, is_forward, &h->loss));
+    FL_TRY(
+        fl_check_loss(call, in->hidden, vocab, in->target, &in->options, loss, stats, is_forward, &h->loss));
     return fl_check_rows(call, "bias", in->bias, like_hidden | FL_OPTIONAL, FL_SHAPE(vocab), &h->loss.bias);
 }
 
-static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_head_saved *saved, fl_rule flags,
-                             fl_rows *dlogits, gradients *sums) {
+static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_head_saved *saved,
+                             fl_rule flags, fl_rows *dlogits, gradients *sums) {
     const fl_call *call = &h->call;
     flags |= FL_OPTIONAL | FL_CONTIGUOUS;
     const fl_rule sum = FL_DTYPE(FL_FLOAT32) | flags;
     FL_TRY(fl_check_rows(call, "dlogits", saved->dlogits, FL_DTYPE(h->hidden.dtype) | flags,
                          FL_SHAPE(h->loss.rows, fl_round_up(h->loss.vocab, FL_LOGITS_ALIGNMENT)), dlogits));
-    FL_TRY(fl_check_rows(call, "dhidden_sum", saved->dhidden_sum, sum, fl_shape_of(in->hidden), &sums->dhidden));
-    FL_TRY(fl_check_rows(call, "dweight_sum", saved->dweight_sum, sum, fl_shape_of(in->weight), &sums->dweight));
+    FL_TRY(
+        fl_check_rows(call, "dhidden_sum", saved->dhidden_sum, sum, fl_shape_of(in->hidden), &sums->dhidden));
+    FL_TRY(
+        fl_check_rows(call, "dweight_sum", saved->dweight_sum, sum, fl_shape_of(in->weight), &sums->dweight));
     FL_TRY(fl_check_rows(call, "dbias_sum", saved->dbias_sum, sum, FL_SHAPE(h->loss.vocab), &sums->dbias));
     const bool any = saved->dlogits || saved->dhidden_sum || saved->dweight_sum || saved->dbias_sum;
     FL_REQUIRE(call, !any || in->options.reduction != FL_REDUCE_NONE,
@@ -229,15 +253,16 @@ fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *a) 
     FL_TRY(check_inputs(&h, context, &a->in, a->dloss, a->stats, false));
     FL_TRY(check_saved(&h, &a->in, &a->saved, 0, &dlogits, &sums));
 
-    const fl_rule out = FL_DTYPE(h.hidden.dtype) | FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS;
+    const fl_rule out =
+        FL_DTYPE(h.hidden.dtype) | FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS;
     FL_TRY(fl_check_rows(&h.call, "dhidden", a->dhidden, out, fl_shape_of(a->in.hidden), &to.dhidden));
     FL_TRY(fl_check_rows(&h.call, "dweight", a->dweight, out, fl_shape_of(a->in.weight), &to.dweight));
     FL_TRY(fl_check_rows(&h.call, "dbias", a->dbias, out, FL_SHAPE(h.loss.vocab), &to.dbias));
 
     if (h.loss.rows == 0) FL_RETURN_ON_DEVICE(&h.call, backward_of_nothing(&h, to));
     if (!a->dhidden && !a->dweight && !a->dbias) return FL_OK;
-    const bool all_summed =
-        (!a->dhidden || sums.dhidden.data) && (!a->dweight || sums.dweight.data) && (!a->dbias || sums.dbias.data);
+    const bool all_summed = (!a->dhidden || sums.dhidden.data) && (!a->dweight || sums.dweight.data) &&
+                            (!a->dbias || sums.dbias.data);
     if (dlogits.data || all_summed)
         FL_RETURN_ON_DEVICE(&h.call, backward_from_saved(&h, a->dloss->data, dlogits, sums, to));
     FL_RETURN_ON_DEVICE(&h.call, backward_by_slices(&h, a->dloss->data, to));

@@ -8,18 +8,18 @@ static fl_status check_options(const fl_call *call, const fl_loss_options *o) {
                "reduction is %" PRId64 ", but must be 0 (none), 1 (sum) or 2 (mean)", o->reduction);
     FL_REQUIRE(call, o->label_smoothing >= 0 && o->label_smoothing <= 1,
                "label_smoothing is %g, but must be between 0 and 1", o->label_smoothing);
-    FL_REQUIRE(call, isfinite(o->z_loss) && o->z_loss >= 0, "z_loss is %g, but must be finite and not negative",
-               o->z_loss);
-    FL_REQUIRE(call, isfinite(o->softcap) && o->softcap >= 0, "softcap is %g, but must be positive and finite",
-               o->softcap);
+    FL_REQUIRE(call, isfinite(o->z_loss) && o->z_loss >= 0,
+               "z_loss is %g, but must be finite and not negative", o->z_loss);
+    FL_REQUIRE(call, isfinite(o->softcap) && o->softcap >= 0,
+               "softcap is %g, but must be positive and finite", o->softcap);
     FL_REQUIRE(call, isfinite(o->logit_scale) && o->logit_scale > 0,
                "logit_scale is %g, but must be positive and finite", o->logit_scale);
     return FL_OK;
 }
 
 fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_tensor *target,
-                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats, bool forward,
-                        fl_loss_problem *p) {
+                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats,
+                        bool forward, fl_loss_problem *p) {
     *p = (fl_loss_problem){
         .rows = fl_row_count(input),
         .cols = vocab,
@@ -32,9 +32,10 @@ fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t voc
     const fl_shape per_row = {input->ndim - 1, input->shape}, scalar = {0, NULL};
     const fl_rule floats = FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS | (forward ? FL_OUTPUT : 0);
 
-    FL_REQUIRE(call, vocab > 0 && vocab <= 1 << 30, "the vocabulary has %" PRId64 " entries, but must have 1 to 2^30",
-               vocab);
-    FL_REQUIRE(call, p->rows <= INT32_MAX, "there are %" PRId64 " rows, but there must be fewer than 2^31", p->rows);
+    FL_REQUIRE(call, vocab > 0 && vocab <= 1 << 30,
+               "the vocabulary has %" PRId64 " entries, but must have 1 to 2^30", vocab);
+    FL_REQUIRE(call, p->rows <= INT32_MAX, "there are %" PRId64 " rows, but there must be fewer than 2^31",
+               p->rows);
     FL_TRY(check_options(call, options));
     FL_TRY(fl_check(call, "target", target, FL_INTEGERS | FL_CONTIGUOUS, per_row));
     FL_TRY(fl_check(call, forward ? "loss" : "dloss", loss, floats,

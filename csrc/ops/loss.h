@@ -7,8 +7,8 @@
 /* Checks what describes the loss over the rows of `input`, and starts the problem for all of them. `loss` is
  * the output if `forward`, else its gradient. */
 fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_tensor *target,
-                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats, bool forward,
-                        fl_loss_problem *p);
+                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats,
+                        bool forward, fl_loss_problem *p);
 
 /* Reduces p->loss to the scalar *total. */
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total);

@@ -20,8 +20,10 @@ FL_INLINE int fl_sequence_of(const fl_mask *mask, int query) {
     int low = 0, high = mask->sequences;
     while (low < high) {
         int middle = low + (high - low) / 2;
-        if (fl_index_at(mask->cu_seqlens_q, middle + 1) <= query) low = middle + 1;
-        else high = middle;
+        if (fl_index_at(mask->cu_seqlens_q, middle + 1) <= query)
+            low = middle + 1;
+        else
+            high = middle;
     }
     return low;
 }

@@ -6,7 +6,8 @@ const char *fl_cuda_architectures(void) { return ""; }
 void fl_set_cuda_shared_memory_cap(int bytes) { (void)bytes; }
 
 fl_status fl_cuda_probe(fl_context *context, int device_index) {
-    return fl_fail(context, FL_ERROR_BACKEND,
-                   "fusedlm was built without CUDA, so it has no kernels for cuda:%d; reinstall it with nvcc on PATH",
-                   device_index);
+    return fl_fail(
+        context, FL_ERROR_BACKEND,
+        "fusedlm was built without CUDA, so it has no kernels for cuda:%d; reinstall it with nvcc on PATH",
+        device_index);
 }

@@ -5,8 +5,10 @@
 /* Views a [seq, rotary] or [1 or batch, seq, rotary] table as one head. */
 static fl_status check_table(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule,
                              const fl_rope_problem *p, int64_t rotary, fl_heads *view) {
-    if (t && t->ndim == 2) FL_TRY(fl_check(call, name, t, rule, FL_SHAPE(p->seq, rotary)));
-    else FL_TRY(fl_check(call, name, t, rule, FL_SHAPE(t && t->shape[0] == 1 ? 1 : p->batch, p->seq, rotary)));
+    if (t && t->ndim == 2)
+        FL_TRY(fl_check(call, name, t, rule, FL_SHAPE(p->seq, rotary)));
+    else
+        FL_TRY(fl_check(call, name, t, rule, FL_SHAPE(t && t->shape[0] == 1 ? 1 : p->batch, p->seq, rotary)));
     if (fl_row_count(t) > 0 && fl_last_size(t) > 1 && t->stride[t->ndim - 1] != 1)
         return fl_fail_layout(call, name, t, "have adjacent elements in each row");
     *view = (fl_heads){
@@ -32,8 +34,8 @@ fl_status fl_rope(fl_context *context, const fl_rope_args *a) {
     FL_TRY(check_table(&call, "cos", a->cos, FL_FLOATS, &p, FL_ANY, &p.cos));
     p.rotary = fl_last_size(a->cos);
     FL_REQUIRE(&call, p.rotary % 2 == 0 && p.rotary <= p.dim,
-               "cos has %" PRId64 " channels, but must have an even number, at most the head dim %" PRId64, p.rotary,
-               p.dim);
+               "cos has %" PRId64 " channels, but must have an even number, at most the head dim %" PRId64,
+               p.rotary, p.dim);
     FL_TRY(check_table(&call, "sin", a->sin, FL_DTYPE(a->cos->dtype), &p, p.rotary, &p.sin));
     FL_TRY(fl_check_heads(&call, "q_out", a->q_out, like_q | FL_OUTPUT, fl_shape_of(a->q), 1, &p.q_out));
     FL_TRY(fl_check_heads(&call, "k_out", a->k_out, like_q | FL_OUTPUT, fl_shape_of(a->k), 1, &p.k_out));

@@ -47,7 +47,8 @@ static bool call_matmul(void *user, const fl_tensor *a, const fl_tensor *b, cons
 
 /* ---- Arguments ---- */
 
-static bool take_tensor(invocation *call, PyObject *object, const char *name, int position, const fl_tensor **view) {
+static bool take_tensor(invocation *call, PyObject *object, const char *name, int position,
+                        const fl_tensor **view) {
     *view = NULL;
     if (object == Py_None) return true;
     intake_tensor *tensor = &call->tensors[call->tensor_count];
@@ -94,8 +95,8 @@ static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t c
     int expected = 0;
     while (call->op->parameters[expected].name) expected++;
     if (count != expected) {
-        PyErr_Format(PyExc_TypeError, "%s() takes %d positional arguments, but %zd were given", call->op->name,
-                     expected, count);
+        PyErr_Format(PyExc_TypeError, "%s() takes %d positional arguments, but %zd were given",
+                     call->op->name, expected, count);
         return false;
     }
     for (int i = 0; i < expected; i++)
@@ -171,9 +172,11 @@ bool add_operations(PyObject *module) {
         {"call_counts", get_call_counts, METH_NOARGS, "How many times each operation has run."}, {0}};
 
     layout_error = PyErr_NewExceptionWithDoc(
-        "fusedlm._C.LayoutError", "The argument at `position` has strides or an alignment that the kernel cannot take.",
+        "fusedlm._C.LayoutError",
+        "The argument at `position` has strides or an alignment that the kernel cannot take.",
         PyExc_ValueError, NULL);
-    bool ok = operation_count <= MAX_OPERATIONS && PyModule_AddObjectRef(module, "LayoutError", layout_error) == 0 &&
+    bool ok = operation_count <= MAX_OPERATIONS &&
+              PyModule_AddObjectRef(module, "LayoutError", layout_error) == 0 &&
               PyModule_AddFunctions(module, helpers) == 0;
     for (int i = 0; ok && i < operation_count; i++) {
         definitions[i] = (PyMethodDef){operations[i].name, (PyCFunction)(void (*)(void))invoke,

@@ -44,8 +44,8 @@ typedef struct dl_managed_versioned {
     dl_tensor dl_tensor;
 } dl_managed_versioned;
 
-/* In a capsule named "dlpack_exchange_api", the class attribute __dlpack_c_exchange_api__. The functions return
- * zero, or set a Python exception. */
+/* In a capsule named "dlpack_exchange_api", the class attribute __dlpack_c_exchange_api__. The functions
+ * return zero, or set a Python exception. */
 typedef struct dl_exchange_api {
     struct {
         dl_version version;

@@ -21,7 +21,8 @@ static PyObject *set_cpu_isa(PyObject *module, PyObject *arg) {
     if (!PyArg_Parse(arg, "s", &name)) return NULL;
     if (fl_set_cpu_isa(name)) Py_RETURN_NONE;
     PyObject *available = cpu_isas(module, NULL);
-    if (available) PyErr_Format(PyExc_ValueError, "the instruction set is %R, but this CPU runs %R", arg, available);
+    if (available)
+        PyErr_Format(PyExc_ValueError, "the instruction set is %R, but this CPU runs %R", arg, available);
     Py_XDECREF(available);
     return NULL;
 }

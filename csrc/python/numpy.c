@@ -21,11 +21,12 @@ int intake_take_numpy(PyObject *object, const char *name, fl_tensor *view) {
 
     const int code = dl_code_of(array), item_bytes = (int)PyArray_ITEMSIZE(array);
     if (code < 0 || PyArray_ISBYTESWAPPED(array)) {
-        PyErr_Format(PyExc_TypeError, "%s has %R, but must hold real numbers in this machine's byte order", name,
-                     (PyObject *)PyArray_DESCR(array));
+        PyErr_Format(PyExc_TypeError, "%s has %R, but must hold real numbers in this machine's byte order",
+                     name, (PyObject *)PyArray_DESCR(array));
         return -1;
     }
-    if (!intake_set_ndim(name, PyArray_NDIM(array), view) || !intake_set_dtype(name, code, 8 * item_bytes, view))
+    if (!intake_set_ndim(name, PyArray_NDIM(array), view) ||
+        !intake_set_dtype(name, code, 8 * item_bytes, view))
         return -1;
 
     view->data = PyArray_DATA(array);
@@ -35,8 +36,8 @@ int intake_take_numpy(PyObject *object, const char *name, fl_tensor *view) {
         view->shape[i] = PyArray_DIM(array, i);
         view->stride[i] = PyArray_STRIDE(array, i) / item_bytes;
         if (view->shape[i] > 1 && PyArray_STRIDE(array, i) % item_bytes) {
-            PyErr_Format(PyExc_ValueError, "%s has a stride of %zd bytes, but strides must be whole elements", name,
-                         (Py_ssize_t)PyArray_STRIDE(array, i));
+            PyErr_Format(PyExc_ValueError, "%s has a stride of %zd bytes, but strides must be whole elements",
+                         name, (Py_ssize_t)PyArray_STRIDE(array, i));
             return -1;
         }
     }

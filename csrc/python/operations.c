@@ -2,7 +2,11 @@
 #include "python/operations.h"
 
 #define KIND_OF(value)                                                                                       \
-    _Generic((value), const fl_tensor *: PARAMETER_TENSOR, float: PARAMETER_FLOAT, int64_t: PARAMETER_INT, bool: PARAMETER_BOOL)
+    _Generic((value),                                                                                        \
+        const fl_tensor *: PARAMETER_TENSOR,                                                                 \
+        float: PARAMETER_FLOAT,                                                                              \
+        int64_t: PARAMETER_INT,                                                                              \
+        bool: PARAMETER_BOOL)
 #define NAMED(name, field) {#name, KIND_OF(((ARGS *)0)->field), offsetof(ARGS, field)}
 #define FIELD(name) NAMED(name, name)
 #define NESTED(group, name) NAMED(name, group.name)
@@ -36,26 +40,31 @@ ADAPTER(cross_entropy_backward)
 ADAPTER(head_forward)
 ADAPTER(head_backward)
 
-#define OPERATION(name, ...) {#name, name, {__VA_ARGS__}}
+#define OPERATION(name, ...)                                                                                 \
+    {                                                                                                        \
+        #name, name, { __VA_ARGS__ }                                                                         \
+    }
 
 const operation operations[] = {
 #define ARGS fl_norm_forward_args
-    OPERATION(norm_forward, FIELD(x), FIELD(residual), FIELD(weight), FIELD(bias), FIELD(eps), FIELD(weight_offset),
-              FIELD(centered), FIELD(cast_before_weight), FIELD(y), FIELD(sum), FIELD(stats)),
+    OPERATION(norm_forward, FIELD(x), FIELD(residual), FIELD(weight), FIELD(bias), FIELD(eps),
+              FIELD(weight_offset), FIELD(centered), FIELD(cast_before_weight), FIELD(y), FIELD(sum),
+              FIELD(stats)),
 #undef ARGS
 #define ARGS fl_norm_backward_args
-    OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(weight), FIELD(stats), FIELD(weight_offset),
-              FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias)),
+    OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(weight), FIELD(stats),
+              FIELD(weight_offset), FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias)),
 #undef ARGS
 #define ARGS fl_rope_args
-    OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint), FIELD(q_out),
-              FIELD(k_out)),
+    OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint),
+              FIELD(q_out), FIELD(k_out)),
 #undef ARGS
 #define ARGS fl_activation_forward_args
     OPERATION(activation_forward, FIELD(gate), FIELD(up), FIELD(function), FIELD(y)),
 #undef ARGS
 #define ARGS fl_activation_backward_args
-    OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate), FIELD(dup)),
+    OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate),
+              FIELD(dup)),
 #undef ARGS
 #define ARGS fl_attention_forward_args
     OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse)),
@@ -65,18 +74,19 @@ const operation operations[] = {
               FIELD(dv)),
 #undef ARGS
 #define ARGS fl_cross_entropy_forward_args
-    OPERATION(cross_entropy_forward, FIELD(logits), FIELD(target), LOSS_OPTIONS(options), FIELD(loss), FIELD(stats)),
+    OPERATION(cross_entropy_forward, FIELD(logits), FIELD(target), LOSS_OPTIONS(options), FIELD(loss),
+              FIELD(stats)),
 #undef ARGS
 #define ARGS fl_cross_entropy_backward_args
-    OPERATION(cross_entropy_backward, FIELD(dloss), FIELD(stats), FIELD(logits), FIELD(target), LOSS_OPTIONS(options),
-              FIELD(dlogits)),
+    OPERATION(cross_entropy_backward, FIELD(dloss), FIELD(stats), FIELD(logits), FIELD(target),
+              LOSS_OPTIONS(options), FIELD(dlogits)),
 #undef ARGS
 #define ARGS fl_head_forward_args
     OPERATION(head_forward, HEAD_INPUTS, FIELD(loss), FIELD(stats), HEAD_SAVED),
 #undef ARGS
 #define ARGS fl_head_backward_args
-    OPERATION(head_backward, FIELD(dloss), FIELD(stats), HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
-              FIELD(dbias)),
+    OPERATION(head_backward, FIELD(dloss), FIELD(stats), HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden),
+              FIELD(dweight), FIELD(dbias)),
 #undef ARGS
 };
 
