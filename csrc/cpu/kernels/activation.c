@@ -19,19 +19,19 @@ FL_INLINE void apply(const fl_activation_problem *p, int64_t row, int64_t begin,
     if (!p->dy.data) {
         const fl_rows y = row_of(p->y, row, dtype);
         FOR_LANES (i, n, begin, end) {
-            const vec x = load(gate, i, n), f = x * weight_of(x, function).value;
-            store(y, i, n, up.data ? rounded(f, dtype) * load(up, i, n) : f);
+            const vec x = stream_in(gate, i, n), f = x * weight_of(x, function).value;
+            stream_out(y, i, n, up.data ? rounded(f, dtype) * stream_in(up, i, n) : f);
         }
         return;
     }
     const fl_rows dy = row_of(p->dy, row, dtype);
     const fl_rows dgate = row_of(p->dgate, row, dtype), dup = row_of(p->dup, row, dtype);
     FOR_LANES (i, n, begin, end) {
-        const vec x = load(gate, i, n), upstream = load(dy, i, n);
-        const vec df = up.data ? upstream * load(up, i, n) : upstream;
+        const vec x = stream_in(gate, i, n), upstream = stream_in(dy, i, n);
+        const vec df = up.data ? upstream * stream_in(up, i, n) : upstream;
         const curve w = weight_of(x, function);
-        store(dgate, i, n, df * (w.value + x * w.slope));
-        if (up.data) store(dup, i, n, upstream * rounded(x * w.value, dtype));
+        stream_out(dgate, i, n, df * (w.value + x * w.slope));
+        if (up.data) stream_out(dup, i, n, upstream * rounded(x * w.value, dtype));
     }
 }
 

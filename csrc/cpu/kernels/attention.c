@@ -86,6 +86,14 @@ void PER_ISA(describe_panel)(const attention_plan *plan, int group, int index, p
 
 /* ---- Packing ---- */
 
+/* A head's rows are too short and too far apart for the hardware to prefetch. */
+#define ROWS_AHEAD 8
+
+FL_INLINE vec load_from_head(fl_rows head, int64_t i, int n) {
+    prefetch(head, i, ROWS_AHEAD * head.stride * fl_float_bytes(head.dtype));
+    return load(head, i, n);
+}
+
 FL_INLINE fl_rows group_row(const attention_plan *plan, const panel *at, fl_heads x, int row) {
     const int head = at->kv_head * plan->group_heads + row % plan->group_heads;
     return fl_rows_from(fl_head_rows(x, at->batch, head), row / plan->group_heads, 0);
@@ -95,7 +103,7 @@ void PER_ISA(gather_rows)(const attention_plan *plan, const panel *at, const til
                           float factor, vec *rows) {
     for (int r = 0; r < t->rows; r++) {
         const fl_rows from = group_row(plan, at, x, t->row + r);
-        FOR_LANES (i, n, 0, plan->p->dim) *rows++ = load(from, i, n) * factor;
+        FOR_LANES (i, n, 0, plan->p->dim) *rows++ = load_from_head(from, i, n) * factor;
     }
     memset(rows, 0, (t->vectors * LANES - t->rows) * plan->head_vectors * sizeof(vec));
 }
@@ -121,7 +129,7 @@ FL_INLINE void pack_rows(fl_rows head, int dim, const int32_t *seen, fl_interval
     for (int key = keys.first; key < keys.end; key++) {
         const fl_rows from = row_of(head, key, dtype);
         const bool wanted = seen[key];
-        FOR_LANES (i, n, 0, dim) *block++ = wanted ? load(from, i, n) : splat(0);
+        FOR_LANES (i, n, 0, dim) *block++ = wanted ? load_from_head(from, i, n) : splat(0);
     }
 }
 

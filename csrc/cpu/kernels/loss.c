@@ -13,7 +13,7 @@ __attribute__((noinline)) static float load_scores(const fl_loss_problem *p, int
     const float cap = p->options.softcap, scale = p->options.logit_scale / (cap > 0 ? cap : 1);
     vec largest = splat(-INFINITY);
     FOR_LANES (i, n, 0, cols) {
-        vec score = load(logits, i, n);
+        vec score = stream_in(logits, i, n);
         if (bias.data) score += load(bias, i, n);
         score *= scale;
         if (cap > 0) score = cap * hyperbolic_tangent(score);
@@ -73,7 +73,7 @@ static void row_gradient(const fl_loss_problem *p, int64_t row, int64_t label) {
             if (label_col >= i && label_col < i + LANES)
                 dz = choose(lane_numbers() == (int)(label_col - i), dz - (1 - smoothing), dz);
             if (cap > 0) dz *= softcap_slope(z[i / LANES], cap);
-            store(dlogits, i, n, dz * scale);
+            stream_out(dlogits, i, n, dz * scale);
         }
     }
 }

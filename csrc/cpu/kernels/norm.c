@@ -21,7 +21,7 @@ FL_INLINE float moment(fl_rows x, int64_t width, float center, bool squared) {
     for (int64_t span = 0; span < width; span += SPAN) {
         vec sum = {0};
         FOR_LANES (i, n, span, fl_min(width, span + SPAN)) {
-            const vec offset = first_lanes(load(x, i, n) - center, n, 0);
+            const vec offset = first_lanes(stream_in(x, i, n) - center, n, 0);
             sum += squared ? offset * offset : offset;
         }
         total += sum_of_lanes(sum);
@@ -34,7 +34,8 @@ FL_INLINE void forward_rows(const fl_norm_forward_problem p, int64_t begin, int6
         fl_rows x = row_of(p.x, row, dtype);
         if (p.residual.data) {
             const fl_rows residual = row_of(p.residual, row, dtype), sum = row_of(p.sum, row, dtype);
-            FOR_LANES (i, n, 0, p.width) store(sum, i, n, load(x, i, n) + load(residual, i, n));
+            FOR_LANES (i, n, 0, p.width)
+                stream_out(sum, i, n, stream_in(x, i, n) + stream_in(residual, i, n));
             x = sum;
         }
         const float mean = p.centered ? moment(x, p.width, 0, false) : 0;
@@ -46,7 +47,7 @@ FL_INLINE void forward_rows(const fl_norm_forward_problem p, int64_t begin, int6
             vec value = (load(x, i, n) - mean) * scale;
             if (p.cast_before_weight) value = rounded(value, dtype);
             value *= load_weight(p.weight, p.weight_offset, i, n);
-            store(y, i, n, p.bias.data ? value + load(p.bias, i, n) : value);
+            stream_out(y, i, n, p.bias.data ? value + load(p.bias, i, n) : value);
         }
     }
 }
@@ -78,7 +79,8 @@ FL_INLINE void backward_row(const fl_norm_backward_problem p, int64_t row, vec *
     for (int64_t span = 0; span < p.width; span += SPAN) {
         vec sum = {0}, dot = {0};
         FOR_LANES (i, n, span, fl_min(p.width, span + SPAN)) {
-            const vec normal = first_lanes((load(x, i, n) - mean) * scale, n, 0), upstream = load(dy, i, n);
+            const vec normal = first_lanes((stream_in(x, i, n) - mean) * scale, n, 0),
+                      upstream = stream_in(dy, i, n);
             const vec g = upstream * load_weight(p.weight, p.weight_offset, i, n);
             sum += g;
             dot += g * normal;
@@ -95,7 +97,7 @@ FL_INLINE void backward_row(const fl_norm_backward_problem p, int64_t row, vec *
         const vec normal = (load(x, i, n) - mean) * scale;
         const vec g = load(dy, i, n) * load_weight(p.weight, p.weight_offset, i, n);
         const vec value = (g - mean_g - normal * mean_gn) * scale;
-        store(dx, i, n, dsum.data ? value + load(dsum, i, n) : value);
+        stream_out(dx, i, n, dsum.data ? value + stream_in(dsum, i, n) : value);
     }
 }
 

@@ -6,10 +6,10 @@
 
 FL_INLINE void rotate_halves(fl_rows x, fl_rows y, fl_rows cos, fl_rows sin, int64_t half, bool adjoint) {
     FOR_LANES (i, n, 0, half) {
-        const vec a = load(x, i, n), b = load(x, half + i, n);
+        const vec a = stream_in(x, i, n), b = stream_in(x, half + i, n);
         const vec sin_a = load(sin, i, n), sin_b = load(sin, half + i, n);
-        store(y, i, n, a * load(cos, i, n) - b * (adjoint ? -sin_b : sin_a));
-        store(y, half + i, n, b * load(cos, half + i, n) + a * (adjoint ? -sin_a : sin_b));
+        stream_out(y, i, n, a * load(cos, i, n) - b * (adjoint ? -sin_b : sin_a));
+        stream_out(y, half + i, n, b * load(cos, half + i, n) + a * (adjoint ? -sin_a : sin_b));
     }
 }
 
@@ -17,8 +17,9 @@ FL_INLINE void rotate_neighbours(fl_rows x, fl_rows y, fl_rows cos, fl_rows sin,
                                  bool adjoint) {
     const vec signs = choose((lane_numbers() & 1) == 0, splat(-1), splat(1));
     FOR_LANES (i, n, 0, rotary) {
-        const vec pairs = load(x, i, n), sines = load(sin, i, n) * signs;
-        store(y, i, n, pairs * load(cos, i, n) + swap_pairs(pairs) * (adjoint ? swap_pairs(sines) : sines));
+        const vec pairs = stream_in(x, i, n), sines = load(sin, i, n) * signs;
+        stream_out(y, i, n,
+                   pairs * load(cos, i, n) + swap_pairs(pairs) * (adjoint ? swap_pairs(sines) : sines));
     }
 }
 

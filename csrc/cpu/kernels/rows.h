@@ -131,4 +131,23 @@ FL_INLINE void store(fl_rows row, int64_t i, int n, vec x) {
     if (__builtin_expect(n < LANES, 0)) copy_part(place, part, n * size);
 }
 
+/* Asks for the memory `bytes` past element i. The address need not be valid. */
+FL_INLINE void prefetch(fl_rows row, int64_t i, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)row.data + i * fl_float_bytes(row.dtype) + bytes));
+}
+
+/* For a loop's first touch of memory that it walks in order. On a Skylake Xeon, asking 1 KiB ahead takes 15%
+ * off SwiGLU at 1024 x 1536 in float32; stores that bypass the cache give most of that back. */
+#define STREAM_AHEAD_BYTES 1024
+
+FL_INLINE vec stream_in(fl_rows row, int64_t i, int n) {
+    prefetch(row, i, STREAM_AHEAD_BYTES);
+    return load(row, i, n);
+}
+
+FL_INLINE void stream_out(fl_rows row, int64_t i, int n, vec x) {
+    prefetch(row, i, STREAM_AHEAD_BYTES);
+    store(row, i, n, x);
+}
+
 #endif

@@ -11,7 +11,7 @@ static void rescale_elements(const void *job, int64_t begin, int64_t end) {
     for (int64_t row = begin / p.cols; row * p.cols < end; row++) {
         const fl_rows in = fl_rows_from(p.in, row, 0), out = fl_rows_from(p.out, row, 0);
         FOR_LANES (i, n, fl_max(0, begin - row * p.cols), fl_min(p.cols, end - row * p.cols))
-            store(out, i, n, load(in, i, n) * factor);
+            stream_out(out, i, n, stream_in(in, i, n) * factor);
     }
 }
 
@@ -30,7 +30,7 @@ static void sum_columns(const void *job, int64_t begin, int64_t end) {
             vec sum[SPAN / LANES] = {0};
             for (int64_t row = band; row < fl_min(p.rows, band + BAND_ROWS); row++) {
                 const fl_rows in = fl_rows_from(p.in, row, col);
-                FOR_LANES (i, n, 0, cols) sum[i / LANES] += load(in, i, n);
+                FOR_LANES (i, n, 0, cols) sum[i / LANES] += stream_in(in, i, n);
             }
             FOR_LANES (i, n, 0, cols) total[i / LANES] += sum[i / LANES];
         }
