@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import sys
 from collections.abc import Sequence
@@ -63,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "info":
         return info()
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences torch's profiler, which measures memory on the CPU
     from fusedlm._check import CheckError, check
 
     try:

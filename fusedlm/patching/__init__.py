@@ -1,11 +1,11 @@
 """Swaps the insides of a HuggingFace model for fused kernels. The public names are exported by `fusedlm`.
 
-    monkey, auto, report              entry points, beside patch_model and unpatch_model
-    model                             walks a model: plans every module, then patches them all
-    norms, activations, attention,    one file a kind of module: how to recognise it, and what runs in its place
-    rope, masks, head
-    logits, deferred                  tensors that are computed only if someone reads them
-    probe                             runs a stand-in for a module, to learn what it computes
-    rebind                            runs a class's own forward with some of its globals replaced
-    patch                             the one mechanism: an instance's `forward`, and its undo log
-"""  # fmt: skip
+monkey, auto, report              entry points, beside patch_model and unpatch_model
+model                             walks a model: plans every module, then patches them all
+norms, activations, attention,    one file a kind of module: how to recognise it, and what runs in its place
+rope, masks, head
+logits, deferred                  tensors that are computed only if someone reads them
+probe                             runs a stand-in for a module, to learn what it computes
+rebind                            runs a class's own forward with some of its globals replaced
+patch                             the one mechanism: an instance's `forward`, and its undo log
+"""

@@ -70,5 +70,5 @@ class Deferred(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._plain().__deepcopy__(memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return self._plain().__repr__(tensor_contents=tensor_contents)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())

@@ -6,9 +6,10 @@ the loss from the hidden states a chunk at a time.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm import functional
-from fusedlm.patching.logits import LazyLogits, lazy_linear
+from fusedlm.patching.logits import LazyLogits, Projection, lazy_linear
 from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, has_hooks, patch_of
 from fusedlm.patching.rebind import Argument, names_used
 from fusedlm.patching.switches import Switches
@@ -46,16 +47,8 @@ class FusedLoss(Fusion):
             raise ValueError("skip_logits=True needs labels: without them there would be neither logits nor a loss")
 
         head = self._plain_head(model) if has_labels and self.fuse_head and skip_logits is not False else None
-        if head is None:
+        with contextlib.nullcontext() if head is None else self._lazy(head):
             output = type(model).forward(model, *args, **kwargs)
-        else:
-            # Only for this call, so that the head is an ordinary Linear to everything else. Another thread that
-            # meets it meanwhile gets lazy logits, which are as good.
-            vars(head)["forward"] = functools.partial(self._project, head)
-            try:
-                output = type(model).forward(model, *args, **kwargs)
-            finally:
-                vars(head).pop("forward", None)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
     def _plain_head(self, model: Any) -> nn.Linear | None:
@@ -74,14 +67,32 @@ class FusedLoss(Fusion):
         self.count_fallback(FUSED, reason)
         return None
 
-    def _project(self, head: nn.Linear, hidden: Tensor) -> Tensor:
-        weight, bias, device = head.weight, head.bias, hidden.device.type
-        if not self.lacks_kernels(FUSED, hidden, weight, bias):
-            if torch.is_autocast_enabled(device):
-                return lazy_linear(hidden, weight, bias, torch.get_autocast_dtype(device))
-            if hidden.dtype == weight.dtype:  # otherwise torch has the error to raise
-                return lazy_linear(hidden, weight, bias, hidden.dtype)
-        return F.linear(hidden, weight, bias)
+    @contextlib.contextmanager
+    def _lazy(self, head: nn.Linear) -> Iterator[None]:
+        """Makes the head return lazy logits. Another thread that calls it meanwhile gets them too, harmlessly."""
+        projections: list[Projection] = []
+
+        def forward(hidden: Tensor) -> Tensor:
+            weight, bias, device = head.weight, head.bias, hidden.device.type
+            if self.lacks_kernels(FUSED, hidden, weight, bias):
+                return F.linear(hidden, weight, bias)
+            autocast = torch.is_autocast_enabled(device)
+            if hidden.dtype != weight.dtype and not autocast:
+                return F.linear(hidden, weight, bias)  # for torch's own error
+            logits = lazy_linear(hidden, weight, bias, torch.get_autocast_dtype(device) if autocast else hidden.dtype)
+            projections.append(logits.recipe.projection)
+            return logits
+
+        state = vars(head)
+        earlier, state["forward"] = state.get("forward"), forward
+        try:
+            yield
+        finally:
+            state.pop("forward", None)
+            if inspect.ismethod(earlier):  # a hub kernel
+                state["forward"] = earlier
+        if any(projection.computed for projection in projections):
+            self.count_fallback(FUSED, "the forward pass itself reads the logits")
 
     def loss(
         self,
@@ -98,11 +109,11 @@ class FusedLoss(Fusion):
         target = target.reshape(-1).to(logits.device)
         options: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
 
-        if isinstance(logits, LazyLogits):
-            call, transform = logits.recipe.projection, logits.recipe.loss_options()
-            if transform is not None and logits.recipe.value is None and logits.size(-1) == vocab_size:
-                hidden = call.hidden.reshape(-1, call.hidden.size(-1))
-                return functional.linear_cross_entropy(hidden, call.weight, target, call.bias, **options, **transform)
+        if isinstance(logits, LazyLogits) and logits.inputs is not None and logits.recipe.value is None:
+            (hidden, weight, bias), transform = logits.inputs, logits.recipe.loss_options()
+            if transform is not None and weight.size(0) == vocab_size:
+                hidden = hidden.reshape(-1, hidden.size(-1))
+                return functional.linear_cross_entropy(hidden, weight, target, bias, **options, **transform)
         rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
         if self.fuse_plain and not self.lacks_kernels(PLAIN, rows):
             return functional.cross_entropy(rows, target, **options)

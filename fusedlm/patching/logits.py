@@ -6,7 +6,7 @@ scale or a softcap reaches the fused loss with no knowledge of the model. Anythi
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,14 +18,16 @@ from fusedlm.patching.deferred import Deferred
 aten = torch.ops.aten
 
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
+Inputs = tuple[Tensor, Tensor, Tensor | None]  # the head's input, weight and bias
 
 
 class Projection:
     """One call of the head, and enough evidence to tell later whether it would still give the same result."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.hidden, self.weight, self.bias, self.dtype = hidden, weight, bias, dtype
-        self.operands = [tensor.detach() for tensor in (hidden, weight, bias) if tensor is not None]
+    def __init__(self, inputs: Inputs, dtype: torch.dtype) -> None:
+        self.operands = [tensor.detach() for tensor in inputs if tensor is not None]
+        self.dtype = dtype
+        self.computed = False
         self.versions = self._versions()
         self.sample = self._sample()
 
@@ -43,6 +45,7 @@ class Projection:
                 "these logits were not built during the forward pass, and the head's weights or input have since been "
                 "changed or freed. Read them before the optimizer steps, or call the model with skip_logits=False."
             )
+        self.computed = True
         return F.linear(*(tensor.to(self.dtype) for tensor in self.operands))
 
 
@@ -52,7 +55,7 @@ class Recipe:
 
     projection: Projection
     steps: tuple[Step, ...] = ()
-    value: Tensor | None = field(default=None, repr=False)
+    value: Tensor | None = None
 
     def loss_options(self) -> dict[str, Any] | None:
         """The steps as the loss's `logit_scale` and `softcap`, if they amount to that."""
@@ -73,12 +76,13 @@ class Recipe:
 
 class LazyLogits(Deferred):
     recipe: Recipe
+    inputs: Inputs | None  # with their autograd history, which detached logits must not keep alive
 
     @classmethod
-    def of(cls, recipe: Recipe, dtype: torch.dtype) -> LazyLogits:
+    def of(cls, recipe: Recipe, dtype: torch.dtype, inputs: Inputs | None) -> LazyLogits:
         hidden, weight = recipe.projection.operands[:2]
         logits = cls.shell((*hidden.shape[:-1], weight.size(0)), dtype, hidden.device)
-        logits.recipe = recipe
+        logits.recipe, logits.inputs = recipe, inputs
         return logits
 
     def compute(self) -> Tensor:
@@ -93,8 +97,13 @@ class LazyLogits(Deferred):
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
         recipe, dtype = self.recipe, self.dtype
+        if operation is aten.detach_.default:
+            self.inputs = None
+            return self
         if operation is aten.detach.default:
-            return LazyLogits.of(recipe, dtype)
+            return LazyLogits.of(recipe, dtype, None)
+        if torch.Tag.inplace_view in operation.tags:
+            raise RuntimeError(f"lazy logits cannot change shape in place ({operation}); pass skip_logits=False")
         if recipe.value is not None:
             return None
         if operation in (aten.mul.Tensor, aten.div.Tensor):
@@ -106,17 +115,19 @@ class LazyLogits(Deferred):
                 return None
         elif operation not in (aten.tanh.default, aten.clone.default):
             return None
-        return LazyLogits.of(Recipe(recipe.projection, (*recipe.steps, (operation, operands, options))), dtype)
+        steps = (*recipe.steps, (operation, operands, options))
+        return LazyLogits.of(Recipe(recipe.projection, steps), dtype, self.inputs)
 
 
 class _LazyLinear(torch.autograd.Function):
     """Gives lazy logits the head's place in the graph, so that whatever is computed from them trains the model."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
-        return LazyLogits.of(Recipe(projection), projection.dtype)
+        inputs = hidden, weight, bias
+        return LazyLogits.of(Recipe(Projection(inputs, dtype)), dtype, inputs)
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -132,6 +143,6 @@ class _LazyLinear(torch.autograd.Function):
         )
 
 
-def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> LazyLogits:
     """`F.linear` in `dtype`, computed if and when the result is read."""
-    return _LazyLinear.apply(hidden, weight, bias, Projection(hidden, weight, bias, dtype))
+    return _LazyLinear.apply(hidden, weight, bias, dtype)

@@ -30,9 +30,16 @@ SUPPORTED = masking_utils is not None and "q_offset" in inspect.signature(maskin
 _BUILDER = "fusedlm"
 _CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
 # Any other argument, such as an overlay for image tokens, changes the pattern.
-_UNDERSTOOD = frozenset(
-    "config inputs_embeds attention_mask cache past_key_values position_ids layer_idx allow_is_causal_skip".split()  # noqa: SIM905
-)
+_UNDERSTOOD = {
+    "config",
+    "inputs_embeds",
+    "attention_mask",
+    "cache",
+    "past_key_values",
+    "position_ids",
+    "layer_idx",
+    "allow_is_causal_skip",
+}
 
 
 class Pattern:

@@ -68,19 +68,21 @@ def _model_type(subject: object) -> str:
 
 def _skeleton(config: Any) -> nn.Module:
     """A model of this type without weights, to see what there is to fuse."""
-    model_type = config.model_type
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise NotImplementedError(
-            f"transformers has no model type {model_type!r}. If the model brings its own code, pass the model itself."
-        )
-    # Building a model writes to its config.
-    config = (
-        copy.deepcopy(config) if isinstance(config, PretrainedConfig) else transformers.CONFIG_MAPPING[model_type]()
+    if isinstance(config, PretrainedConfig):
+        config = copy.deepcopy(config)  # building a model writes to its config
+    elif config.model_type in transformers.CONFIG_MAPPING:
+        config = transformers.AutoConfig.for_model(config.model_type)
+
+    for mapping, factory in [
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+        (transformers.MODEL_MAPPING, transformers.AutoModel),
+    ]:
+        if type(config) in mapping:
+            with torch.random.fork_rng(devices=[]), torch.device("meta"):
+                return factory.from_config(config, trust_remote_code=False)
+    raise NotImplementedError(
+        f"transformers has no model of type {config.model_type!r}. If the model brings its own code, pass the model."
     )
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    factory = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return factory.from_config(config, trust_remote_code=False)
 
 
 def _patched_by_hand(model: nn.Module) -> bool:

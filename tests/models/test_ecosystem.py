@@ -13,14 +13,6 @@ import fusedlm
 
 
 @pytest.fixture
-def accelerate():
-    """accelerate keeps its precision and device in process-wide state."""
-    module = pytest.importorskip("accelerate")
-    yield module
-    module.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
-@pytest.fixture
 def make_trainer(accelerate, tmp_path):
     def make(model, samples, compute_metrics=None, **settings):
         defaults = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "disable_tqdm": True}

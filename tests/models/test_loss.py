@@ -2,13 +2,16 @@
 
 import copy
 import io
+import weakref
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from parity import assert_same, launches, step, stock_and_fused, to
-from zoo import SOFTCAPPED, VOCAB, build, padded, plain
+from transformers.modeling_outputs import CausalLMOutput
+from zoo import SMALL, SOFTCAPPED, VOCAB, build, padded, plain, randomise
 
 import fusedlm
 
@@ -53,6 +56,7 @@ USES = {
     "instead_of_the_loss": lambda output: F.log_softmax(output.logits / 2, -1)[..., 5].mean(),
     "in_a_custom_function": lambda output: Squared.apply(output.logits).mean(),
     "changed_in_place": divide_a_slice_in_place,
+    "overwritten": lambda output: output.logits.index_fill_(-1, output.logits.argmax(-1)[0, :1], -3.0).square().mean(),
     "loss_scaled_in_place": lambda output: output.loss.mul_(3),
 }
 
@@ -120,6 +124,47 @@ def test_reading_logits_after_the_head_has_changed_is_an_error(change, device):
     with pytest.raises(RuntimeError, match="skip_logits=False"):
         late.logits.argmax(-1)
     assert type(forced.logits) is torch.Tensor
+
+
+def test_detached_logits_let_the_graph_go():
+    model, hidden = fusedlm.patch_model(build("llama")), []
+    model.model.layers[0].register_forward_hook(lambda layer, args, output: hidden.append(weakref.ref(output)))
+    output = model(**plain())
+    assert hidden[0]() is not None
+    logits = output.logits.detach()
+    del output
+    assert hidden[0]() is None
+    assert logits.isfinite().all()
+
+
+def test_reshaping_logits_in_place_is_an_error():
+    output = fusedlm.patch_model(build("llama"))(**plain(batch=1))
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        output.logits.squeeze_(0)
+
+
+@pytest.mark.parametrize(
+    ("transform", "fusable"),
+    [
+        (lambda logits: 3 * torch.tanh(logits.float() * 0.2) / 2, True),
+        (lambda logits: logits.tanh().tanh(), False),
+        (lambda logits: logits * -1, False),
+        (lambda logits: logits.mul_(2), False),
+        (lambda logits: logits - logits.detach().tanh(), False),
+    ],
+    ids=["scale_and_cap", "two_caps", "negated", "in_place", "detached"],
+)
+def test_whatever_a_forward_does_to_its_logits_reaches_the_loss(transform, fusable):
+    class Custom(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            logits = transform(self.lm_head(self.model(input_ids).last_hidden_state))
+            return CausalLMOutput(self.loss_function(logits, labels, VOCAB), logits)
+
+    stock = randomise(Custom(transformers.LlamaConfig(**SMALL)))
+    fused, batch = fusedlm.patch_model(copy.deepcopy(stock)), plain()
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert (ran["head_backward"], HEAD not in fusedlm.report(fused).fallbacks) == (fusable, fusable)
 
 
 def test_skip_logits(models, device):

@@ -227,7 +227,7 @@ class TestMonkeyPatch:
         ("arguments", "error", "message"),
         [
             ((transformers.ResNetConfig(),), NotImplementedError, "nothing to fuse in the model type 'resnet'"),
-            ((types.SimpleNamespace(model_type="mine"),), NotImplementedError, "no model type 'mine'"),
+            ((types.SimpleNamespace(model_type="mine"),), NotImplementedError, "no model of type 'mine'"),
             (("llama",), TypeError, "model_type"),
             ((transformers.LlamaConfig(), 2), TypeError, "verbose"),
         ],

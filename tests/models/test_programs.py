@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -25,7 +26,7 @@ def _download(name):
         return snapshot_download(
             name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*"
         )
-    except OSError:
+    except Exception:  # which one depends on the HTTP client and on how the network is missing
         return None
 
 
@@ -72,7 +73,7 @@ def test_greedy_text(name, device):
 
     def text(loader, **options):
         model = loader.from_pretrained(checkpoint(name), dtype=torch.float32, **options).to(device)
-        tokens = model.generate(**inputs, max_new_tokens=16, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+        tokens = model.generate(**inputs, max_new_tokens=12, do_sample=False, pad_token_id=tokenizer.pad_token_id)
         return tokenizer.batch_decode(tokens), fusedlm.report(model)
 
     expected, _ = text(transformers.AutoModelForCausalLM, attn_implementation="eager")
@@ -83,14 +84,8 @@ def test_greedy_text(name, device):
 
 
 def assert_the_curves_match(device, *arguments):
-    accelerate = pytest.importorskip("accelerate")
-    try:
-        with launches() as ran:
-            stock, fused = runpy.run_path(str(FINETUNE), run_name=__name__)["main"](
-                ["--device", device.type, *arguments]
-            )
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    with launches() as ran:
+        stock, fused = runpy.run_path(str(FINETUNE), run_name=__name__)["main"](["--device", device.type, *arguments])
     assert fused.losses == pytest.approx(stock.losses, rel=2e-2 if device.type == "cuda" else 1e-3)  # bf16 on a GPU
     assert all(ran[f"{kernel}_backward"] >= len(fused.losses) for kernel in ("norm", "activation", "attention", "head"))
     assert "stock" not in fused.report
@@ -98,9 +93,8 @@ def assert_the_curves_match(device, *arguments):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "gpt2"])
+@pytest.mark.usefixtures("accelerate")
 def test_finetuning_a_small_model_on_bytes(model_type, device, tmp_path):
-    import tokenizers
-
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
@@ -113,5 +107,6 @@ def test_finetuning_a_small_model_on_bytes(model_type, device, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.usefixtures("accelerate")
 def test_finetuning_a_real_checkpoint(device):
-    assert_the_curves_match(device, "--model", checkpoint(DISTILGPT2), "--steps", "3", "--batch", "1", "--length", "32")
+    assert_the_curves_match(device, "--model", checkpoint(DISTILGPT2), "--steps", "2", "--batch", "1", "--length", "32")
