@@ -52,7 +52,7 @@ def obstacle(*tensors: Tensor | None) -> str | None:
             return reason
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "the kernels have no rules for torch.func transforms or forward-mode derivatives"
-    if torch.jit.is_tracing():
+    if torch._C._get_tracing_state():
         return "torch.jit.trace cannot record the kernels"
     return None
 

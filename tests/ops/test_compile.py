@@ -90,6 +90,13 @@ def test_new_lengths_do_not_recompile(device, compiler, frozen):
         torch.testing.assert_close(results, evaluate(decoder_loss, *call), rtol=1e-2, atol=2e-2)
 
 
+def test_autocast_is_traced(device):
+    arguments = {key: x.float() if x.is_floating_point() else x for key, x in decoder_arguments(device, 17).items()}
+    compiled = torch.compile(decoder_loss, fullgraph=True, backend="eager")
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(compiled(**arguments), decoder_loss(**arguments))
+
+
 def test_stock_code_compiles_too(device):
     compiled = torch.compile(F.rope, fullgraph=True, backend="aot_eager")
     arguments = example("rope", device, torch.float32)

@@ -32,7 +32,7 @@ def freed(tensor):
 
 
 def longer(tensor):
-    return torch.cat((tensor, tensor[..., :1]), -1) if tensor.ndim else tensor[None]
+    return torch.cat((tensor, tensor[:1])) if tensor.ndim else tensor[None]
 
 
 DAMAGE = {
