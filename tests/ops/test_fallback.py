@@ -100,12 +100,14 @@ def test_torch_func_transforms():
         torch.testing.assert_close(per_sample_gradients(F), per_sample_gradients(reference))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script. is")
 def test_forward_mode_derivatives():
     with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="forward-mode"):
         x = forward_ad.make_dual(torch.randn(8), torch.randn(8))
         torch.testing.assert_close(*(forward_ad.unpack_dual(module.gelu(x)).tangent for module in (F, reference)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace. is")
 def test_jit_trace():
     with pytest.warns(FallbackWarning, match=r"torch\.jit\.trace"):
