@@ -8,8 +8,8 @@
  *   panel   up to PANEL_TILES tiles, which share the cost of packing each block of keys
  *   block   up to BLOCK_KEYS keys and values, packed as float32
  *
- * A tile meets only the keys that lie between its rows' intervals' ends. Keys that no query sees are packed
- * as zeros, so they may hold anything. All arithmetic is float32. */
+ * A tile skips the keys before its rows' first visible key and after their last. Keys that no query sees are
+ * packed as zeros, so they may hold anything. All arithmetic is float32. */
 #ifndef FUSEDLM_CPU_ATTENTION_H
 #define FUSEDLM_CPU_ATTENTION_H
 
@@ -21,7 +21,7 @@
 #define TILE_ROWS (TILE_VECTORS * LANES)
 #define PANEL_TILES (256 / TILE_ROWS)
 #define BLOCK_KEYS 96
-#define FEW_ROWS LANES
+#define FEW_ROWS LANES /* or fewer in a group, and the forward pass gives the lanes to keys */
 
 typedef struct {
     const fl_attention_problem *p;
@@ -84,8 +84,7 @@ void PER_ISA(transpose)(int row_vectors, int col_vectors, const vec *from, int f
 void PER_ISA(pack_block)(const attention_plan *plan, const panel *at, fl_heads x, fl_interval keys,
                          vec *block);
 
-/* Writes the [keys, TILE_ROWS] scores of packed keys against scaled queries: capped, and -inf where masked.
- */
+/* The [keys, TILE_ROWS] scores of packed keys against scaled queries: capped, and -inf where masked. */
 void PER_ISA(score_block)(const attention_plan *plan, const panel *at, const tile *t, fl_interval keys,
                           const vec *k, const vec *q_lanes, vec *scores);
 
@@ -104,15 +103,27 @@ FL_INLINE void lanes_to_rows(const attention_plan *plan, const tile *t, const ve
 /* out[keys, TILE_ROWS] = block[keys, dim] lanes[dim, TILE_ROWS] */
 FL_INLINE void multiply_over_channels(const attention_plan *plan, const tile *t, int keys, const vec *block,
                                       const vec *lanes, vec *out) {
-    PER_ISA(multiply)(&(product){keys, plan->p->dim, t->vectors, (const float *)block,
-                                 plan->head_vectors * LANES, 1, lanes, out, TILE_VECTORS, false, NULL});
+    PER_ISA(multiply)(&(product){.rows = keys,
+                                 .depth = plan->p->dim,
+                                 .vectors = t->vectors,
+                                 .a = {block, plan->head_vectors * LANES, 1},
+                                 .b = lanes,
+                                 .c = out,
+                                 .stride = TILE_VECTORS});
 }
 
 /* lanes[dim, TILE_ROWS] = keep lanes + block[keys, dim]^T weights[keys, TILE_ROWS] */
 FL_INLINE void accumulate_over_keys(const attention_plan *plan, const tile *t, int keys, const vec *block,
                                     const vec *weights, const vec *keep, vec *lanes) {
-    PER_ISA(multiply)(&(product){plan->p->dim, keys, t->vectors, (const float *)block, 1,
-                                 plan->head_vectors * LANES, weights, lanes, TILE_VECTORS, true, keep});
+    PER_ISA(multiply)(&(product){.rows = plan->p->dim,
+                                 .depth = keys,
+                                 .vectors = t->vectors,
+                                 .a = {block, 1, plan->head_vectors * LANES},
+                                 .b = weights,
+                                 .c = lanes,
+                                 .stride = TILE_VECTORS,
+                                 .accumulate = true,
+                                 .keep = keep});
 }
 
 #endif

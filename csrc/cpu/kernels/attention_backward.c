@@ -59,8 +59,7 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
     rows_to_lanes(plan, t, state->q_rows, state->q_lanes);
     rows_to_lanes(plan, t, state->dout_rows, state->dout_lanes);
 
-    /* D is summed in the order of dO V^T, so that the two cancel exactly when one key has all of the weight.
-     */
+    /* D is summed in the order of dO V^T, so the two cancel exactly when one key has all the weight. */
     for (int i = 0; i < p->dim * TILE_VECTORS; i += TILE_VECTORS)
         for (int j = 0; j < t->vectors; j++) state->delta[j] += out_lanes[i + j] * state->dout_lanes[i + j];
     memset(state->dq_lanes, 0, size * sizeof(vec));
@@ -72,8 +71,8 @@ static void differentiate_softmax(const tile_state *state, int keys, int vectors
     for (int j = 0; j < vectors; j++) {
         const vec lse = state->lse[j], delta = state->delta[j];
         for (int i = j; i < keys * TILE_VECTORS; i += TILE_VECTORS) {
-            const vec score = scores[i], weight = exponential(score - lse),
-                      ds = weight * (gradients[i] - delta);
+            const vec score = scores[i], weight = exponential(score - lse);
+            const vec ds = weight * (gradients[i] - delta);
             scores[i] = weight;
             gradients[i] = cap > 0 ? ds * softcap_slope(score, cap) : ds;
         }
@@ -83,8 +82,14 @@ static void differentiate_softmax(const tile_state *state, int keys, int vectors
 /* sum[keys, dim] += weights[keys, TILE_ROWS] rows[TILE_ROWS, dim] */
 static void accumulate_over_rows(const attention_plan *plan, const tile *t, int keys, const vec *weights,
                                  const vec *rows, vec *sum) {
-    PER_ISA(multiply)(&(product){keys, t->rows, plan->head_vectors, (const float *)weights, TILE_ROWS, 1,
-                                 rows, sum, plan->head_vectors, true, NULL});
+    PER_ISA(multiply)(&(product){.rows = keys,
+                                 .depth = t->rows,
+                                 .vectors = plan->head_vectors,
+                                 .a = {weights, TILE_ROWS, 1},
+                                 .b = rows,
+                                 .c = sum,
+                                 .stride = plan->head_vectors,
+                                 .accumulate = true});
 }
 
 static void backward_panel(const attention_plan *plan, int group, int index, vec *scratch, vec *dk, vec *dv) {

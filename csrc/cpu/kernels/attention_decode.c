@@ -62,12 +62,17 @@ static void decode_group(const void *data, int64_t group, int worker) {
         ivec seen[KEY_VECTORS] = {0};
         memcpy(seen, plan->seen + (int64_t)at.batch * p->mask.k_len + first, count * sizeof(int32_t));
 
-        /* Lanes past the last key compute with stale memory, and are masked. */
         vec scores[FEW_ROWS * KEY_VECTORS];
         PER_ISA(pack_block)(plan, &at, p->k, block, packed);
+        memset(packed + count * width, 0, (vectors * LANES - count) * width * sizeof(vec));
         PER_ISA(transpose)(vectors, width, packed, width, k_lanes, KEY_VECTORS);
-        PER_ISA(multiply)(&(product){rows, p->dim, vectors, (const float *)q, width * LANES, 1, k_lanes,
-                                     scores, KEY_VECTORS, false, NULL});
+        PER_ISA(multiply)(&(product){.rows = rows,
+                                     .depth = p->dim,
+                                     .vectors = vectors,
+                                     .a = {q, width * LANES, 1},
+                                     .b = k_lanes,
+                                     .c = scores,
+                                     .stride = KEY_VECTORS});
         for (int row = 0; row < rows; row++) {
             const fl_interval visible = {t->first[0][row], t->end[0][row]};
             const vec keep =
@@ -75,8 +80,14 @@ static void decode_group(const void *data, int64_t group, int worker) {
             for (int j = 0; j < width; j++) out[row * width + j] *= keep;
         }
         PER_ISA(pack_block)(plan, &at, p->v, block, packed);
-        PER_ISA(multiply)(
-            &(product){rows, count, width, (const float *)scores, KEYS, 1, packed, out, width, true, NULL});
+        PER_ISA(multiply)(&(product){.rows = rows,
+                                     .depth = count,
+                                     .vectors = width,
+                                     .a = {scores, KEYS, 1},
+                                     .b = packed,
+                                     .c = out,
+                                     .stride = width,
+                                     .accumulate = true});
     }
 
     for (int row = 0; row < rows; row++) {

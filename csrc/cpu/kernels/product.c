@@ -4,8 +4,8 @@
 
 /* `rows` and `vectors` are constants, which lets the sums live in registers. */
 FL_INLINE void multiply_block(const product *p, int row, int rows, int col, int vectors) {
-    const int64_t a_row_stride = p->a_row_stride, a_depth_stride = p->a_depth_stride, stride = p->stride;
-    const float *a = p->a + row * a_row_stride;
+    const int64_t a_row_stride = p->a.row_stride, a_depth_stride = p->a.depth_stride, stride = p->stride;
+    const float *a = (const float *)p->a.floats + row * a_row_stride;
     const vec *b = p->b + col, *keep = p->keep;
     vec *c = p->c + row * stride + col;
 

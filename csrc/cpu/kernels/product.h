@@ -13,8 +13,10 @@
  * layout. */
 typedef struct {
     int rows, depth, vectors;
-    const float *a;
-    int64_t a_row_stride, a_depth_stride;
+    struct {
+        const void *floats;
+        int64_t row_stride, depth_stride;
+    } a;
     const vec *b;
     vec *c;
     int64_t stride;  /* of b and c, in vectors */

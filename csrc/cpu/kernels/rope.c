@@ -1,6 +1,5 @@
-/* Rotary position embedding. A thread takes whole tokens, so a token's angles stay in L1 for all of its
- * heads. The adjoint is the same map with each pair's sines exchanged and negated. Results are rounded once.
- */
+/* Rotary position embedding, rounded once. A thread takes whole tokens, so a token's angles stay in L1 for
+ * all of its heads. The adjoint is the same map with each pair's sines exchanged and negated. */
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 

@@ -7,8 +7,7 @@
 
 #include "cpu/kernels/vector.h"
 
-/* Long rows are taken in spans that fit L1. A float32 sum over one span stays accurate; spans add in double.
- */
+/* Long rows go in spans that fit L1. A float32 sum over one span stays accurate; spans add in double. */
 #define SPAN 1024
 
 /* Steps i over [begin, end) a vector at a time; n is how many of the vector's lanes lie inside. The unrolling
@@ -18,8 +17,7 @@
         UNROLLED (tail_, 2)                                                                                  \
             for (; n = tail_ ? (end_ - i) & (LANES - 1) : LANES, n > 0 && i + n <= end_; i += n)
 
-/* Calls an inline function with a last argument that is `dtype` as a constant, so that its tests fold away.
- */
+/* Calls an inline function with `dtype` as a constant last argument, so that tests of it fold away. */
 #define WITH_DTYPE(dtype, function, ...)                                                                     \
     ((dtype) == FL_FLOAT32    ? function(__VA_ARGS__, FL_FLOAT32)                                            \
      : (dtype) == FL_BFLOAT16 ? function(__VA_ARGS__, FL_BFLOAT16)                                           \

@@ -7,8 +7,7 @@
 
 #include "ops/backend.h"
 
-/* EACH_LANE lists f(lane, b) for every lane; EACH_LANE_BIT runs step(b) for every bit b of a lane's number.
- */
+/* EACH_LANE lists f(lane, b) for every lane; EACH_LANE_BIT runs step(b) for each bit of a lane number. */
 #if defined(__AVX512F__)
 #define LANES 16
 #define EACH_LANE(f, b) FOUR_LANES(f, 0, b), FOUR_LANES(f, 4, b), FOUR_LANES(f, 8, b), FOUR_LANES(f, 12, b)
@@ -29,7 +28,11 @@
 #endif
 
 /* A loop of constant length that must vanish, so that the arrays it indexes can live in registers. */
+#ifdef __clang__ /* given a factor, Clang applies it before inlining has made the length a constant */
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -94,8 +97,7 @@ FL_INLINE float largest_lane(vec x) {
     return x[0];
 }
 
-/* Transposes a square of LANES vectors, by exchanging each bit of the row's number with that of the lane's.
- */
+/* Transposes LANES vectors, by exchanging each bit of the row's number with that of the lane's. */
 FL_INLINE void transpose_square(const vec *from, int64_t from_stride, vec *to, int64_t to_stride) {
     vec rows[LANES];
     UNROLLED (i, LANES) rows[i] = from[i * from_stride];
