@@ -141,11 +141,35 @@ def test_layouts(backend, layout):
     check("attention", causal=True, **dict(zip(heads, views, strict=True)))
 
 
-def test_junk_in_hidden_keys_changes_nothing(backend):
+def results_of(heads, dout, **restrictions):
+    leaves = [x.clone().requires_grad_() for x in heads.values()]
+    out = F.attention(*leaves, **restrictions)
+    return [out, *torch.autograd.grad(out, leaves, dout)]
+
+
+@pytest.mark.parametrize("junk", [3e4, float("nan")])
+def test_junk_in_hidden_keys_changes_nothing(backend, junk):
     """As in a static cache's unwritten slots."""
     heads, key_mask = heads_of(backend, torch.float16, 5, 70), padding(backend, 70, (3, 9), (0, 66))
-    junk = {key: heads[key].masked_fill(~key_mask[..., None, None], 3e4) for key in "kv"}
-    assert torch.equal(F.attention(**heads | junk, key_mask=key_mask), F.attention(**heads, key_mask=key_mask))
+    key_mask[1, 20:50] = False
+    spoiled = heads | {key: heads[key].masked_fill(~key_mask[..., None, None], junk) for key in "kv"}
+    dout = torch.randn_like(heads["q"])
+    results, clean = (results_of(inputs, dout, key_mask=key_mask) for inputs in (spoiled, heads))
+    assert torch.equal(results[0], clean[0])
+    torch.testing.assert_close(results, clean)
+
+
+@pytest.mark.parametrize("cause", ["packing", "padding"])
+def test_nan_in_queries_that_see_nothing_reaches_no_gradient(backend, cause):
+    heads = heads_of(backend, torch.bfloat16, 70, batch=1)
+    dout = torch.randn_like(heads["q"])
+    if cause == "packing":
+        blind, restrictions = slice(40, None), {"cu_seqlens": torch.tensor([0, 3, 3, 40], device=backend)}
+    else:
+        blind, restrictions = slice(40), {"causal": True, "key_mask": padding(backend, 70, (40, 70))}
+    clean = results_of(heads, dout, **restrictions)
+    heads["q"][:, blind] = dout[:, blind] = float("nan")
+    torch.testing.assert_close(results_of(heads, dout, **restrictions), clean)
 
 
 def test_window_spans_exactly_its_keys(backend):
