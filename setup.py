@@ -28,6 +28,9 @@ X86_INSTRUCTION_SETS = {
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
 }
 WERROR = os.environ.get("FUSEDLM_WERROR") == "1"
+# At 255 registers a thread, ptxas parks a few addresses in memory in the widest attention kernels. More than this
+# means that part of a tile has followed them.
+MOST_SPILLED_BYTES = 32
 CC = shlex.split(os.environ.get("CC", "cc"))
 INCLUDES = [f"-I{CSRC}", f"-I{CSRC / 'include'}"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", *(["-Werror"] if WERROR else [])]
@@ -50,7 +53,7 @@ class Unit:
         print(f"compiling {self.source} {self.variant.lstrip('.')}", flush=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)
-        run(command)
+        check_spills(run(command))
         stamp.write_text(shlex.join(command))
         return target
 
@@ -63,9 +66,21 @@ def is_fresh(target: Path, dependencies: Path) -> bool:
         return False
 
 
-def run(command: list[str]) -> None:
-    if subprocess.run(command, check=False).returncode:
+def run(command: list[str]) -> str:
+    """Returns what the command printed, and shows all of that but ptxas's statistics."""
+    result = subprocess.run(command, check=False, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+    print(re.sub(r"(?m)^(ptxas info| +\d+ bytes stack frame).*\n", "", result.stdout), end="", file=sys.stderr)
+    if result.returncode:
         raise SystemExit(f"fusedlm: this command failed:\n{shlex.join(command)}")
+    return result.stdout
+
+
+def check_spills(statistics: str) -> None:
+    for kernel, spilled in re.findall(r"properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill", statistics):
+        if int(spilled) > MOST_SPILLED_BYTES:
+            raise SystemExit(
+                f"fusedlm: {kernel} spills {spilled} bytes of registers; the limit is {MOST_SPILLED_BYTES}"
+            )
 
 
 def output_of(*command: str) -> str:
@@ -115,7 +130,7 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
         *(f"-gencode=arch=compute_{n},code={code}" for n, code in targets),
         f'-DFL_CUDA_ARCHITECTURES="{" ".join(code for _, code in targets)}"',
         f"-Xcompiler={','.join(host_flags)}",
-        *(["-Werror=all-warnings", "-Xptxas=--warn-on-spills"] if WERROR else []),
+        *(["-Werror=all-warnings", "--resource-usage"] if WERROR else []),
         *shlex.split(os.environ.get("NVCCFLAGS", "")),
     ]
     return [Unit(source, command) for source in sorted(CSRC.glob("cuda/*.cu"))]
