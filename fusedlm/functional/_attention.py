@@ -125,6 +125,5 @@ def attention(
     reject_zero("window", window)
     reject_zero("softcap", softcap)
     options = AttentionOptions(causal, window, scale, softcap)
-    return library.run(_ATTENTION, options, *library.autocast(q, k, v), key_mask, key_range, cu_seqlens, cu_seqlens_k)[
-        0
-    ]
+    masks = key_mask, key_range, cu_seqlens, cu_seqlens_k
+    return library.run(_ATTENTION, options, *library.autocast(q, k, v), *masks)[0]

@@ -24,6 +24,7 @@ from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Oper
 __all__ = ["TORCH", "Tensor", "obstacle"]
 
 _KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
+_TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _cuda_obstacles: dict[int, str] = {}
 
@@ -57,6 +58,13 @@ def obstacle(*tensors: Tensor | None) -> str | None:
     return None
 
 
+def _reject_trainable(options: Any) -> None:
+    """The kernels would read a tensor among the options as a number, and give it no gradient."""
+    for name, value in options._asdict().items():
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise TypeError(f"{name} is a tensor that requires a gradient, but must be a number")
+
+
 class Torch(Library):
     array_type = Tensor
     float32 = torch.float32
@@ -68,6 +76,8 @@ class Torch(Library):
             self.check_types(operation, tensors)
         if torch.is_grad_enabled():
             needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
+            if direct and not _TENSOR_TYPES.isdisjoint(map(type, options)):
+                _reject_trainable(options)
         else:
             needs = [False] * len(tensors)
 

@@ -102,6 +102,21 @@ def test_bad_arguments(device, name, changes, error, message):
             getattr(F, name)(**arguments)
 
 
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("rms_norm", "eps"),
+        ("attention", "scale"),
+        ("cross_entropy", "logit_scale"),
+        ("linear_cross_entropy", "softcap"),
+    ],
+)
+def test_an_option_cannot_be_trained(name, option):
+    arguments = {**example(name, "cpu", torch.float32), option: torch.nn.Parameter(torch.tensor(0.5))}
+    with pytest.raises(TypeError, match=f"{option} is a tensor that requires a gradient"):
+        getattr(F, name)(**arguments)
+
+
 @pytest.mark.parametrize("label", [50, -1, 1 << 40])
 @pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
 def test_label_outside_the_vocabulary(name, label):
