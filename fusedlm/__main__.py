@@ -65,13 +65,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return info()
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences torch's profiler, which measures memory on the CPU
+    import torch
+
     from fusedlm._check import CheckError, check
 
     try:
         return 0 if check(options.model, options.device, options.dtype, options.batch, options.length) else 1
     except CheckError as error:
         print(f"fusedlm check: {error}", file=sys.stderr)
-        return 2
+    except torch.OutOfMemoryError as error:
+        print(f"fusedlm check: {error}\nTry a smaller --batch or --length.", file=sys.stderr)
+    return 2
 
 
 if __name__ == "__main__":

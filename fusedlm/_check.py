@@ -19,7 +19,9 @@ import transformers
 from torch import Tensor
 
 import fusedlm
+from fusedlm.patching.versions import UnsupportedVersionError, check_transformers_version
 
+_OLDEST_TRANSFORMERS = "4.56"  # for `dtype=` and set_attn_implementation
 _TIMED_STEPS = 3
 _ERROR_FLOOR = 1e-3  # in float32 the stock model may match the reference exactly
 
@@ -130,13 +132,26 @@ def _measure(model: Any, tokens: Tensor, reference: Results) -> Measurement:
 
 def _device(name: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
+        device = torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise CheckError(f"cannot use the device {name!r}: {error}") from error
+    if device.type not in ("cpu", "cuda"):
+        raise CheckError(f"there are no kernels for the {device.type} device")
+    return device
+
+
+def _require_transformers() -> None:
+    try:
+        check_transformers_version()
+    except UnsupportedVersionError as error:
+        raise CheckError(str(error)) from error
+    if not fusedlm.is_transformers_version_in_range(_OLDEST_TRANSFORMERS):
+        raise CheckError(f"this command needs transformers {_OLDEST_TRANSFORMERS} or later")
 
 
 def check(name: str | None, device_name: str | None, dtype: str | None, batch: int | None, length: int | None) -> bool:
     """Prints the report and the comparison. Returns whether the fused model is as accurate as the stock one."""
+    _require_transformers()
     device = _device(device_name)
     on_gpu = device.type == "cuda"
     dtype = dtype or ("bfloat16" if on_gpu else "float32")

@@ -3,6 +3,7 @@
 import functools
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -15,6 +16,7 @@ from zoo import build
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
+from fusedlm.patching import versions
 
 SMOLLM, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
@@ -58,9 +60,23 @@ def test_check_fails_when_a_kernel_is_wrong(tmp_path, monkeypatch, capsys):
 
 
 def test_check_names_what_is_wrong_with_its_arguments(tmp_path, capsys):
-    for arguments, message in [([str(tmp_path)], "cannot load"), (["--device", "abacus"], "abacus")]:
+    cases = {"cannot load": [str(tmp_path)], "abacus": ["--device", "abacus"], "no kernels": ["--device", "meta"]}
+    for message, arguments in cases.items():
         assert main(["check", *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("release", "message"), [("6.0.0", "transformers>=4.45,<6"), ("4.50.0", "4.56 or later")])
+def test_check_names_a_transformers_that_it_cannot_use(release, message, monkeypatch, capsys):
+    monkeypatch.setattr(versions, "_installed", lambda: versions.Version(release))
+    assert main(["check"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_check_tells_a_lack_of_memory_from_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr("fusedlm._check._load", mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert main(["check", "--device", "cpu"]) == 2
+    assert "smaller --batch" in capsys.readouterr().err
 
 
 @pytest.mark.hub
