@@ -1,4 +1,4 @@
-"""Swaps the insides of a HuggingFace model for fused kernels. The public names are exported by `fusedlm`.
+"""Swaps the insides of a HuggingFace model for fused kernels. Internal: `fusedlm` exports the public names.
 
 monkey, auto, report              entry points, beside patch_model and unpatch_model
 model                             walks a model: plans every module, then patches them all
@@ -9,3 +9,5 @@ probe                             runs a stand-in for a module, to learn what it
 rebind                            runs a class's own forward with some of its globals replaced
 patch                             the one mechanism: an instance's `forward`, and its undo log
 """
+
+__all__: list[str] = []

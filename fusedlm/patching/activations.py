@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
-from fusedlm.patching.patch import Fusion, Plan, has_hooks
+from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_hooks
 from fusedlm.patching.probe import agree, has_weights, probe, random, rows, stand_in
 from fusedlm.patching.switches import Switches
 
@@ -55,13 +55,17 @@ class FusedGatedMlp(Fusion):
 
         gate = children[layout.gate](args[0])
         gate, up = gate.chunk(2, dim=-1) if layout.up is None else (gate, children[layout.up](args[0]))
-        if self.lacks_kernels(self.operation, gate, up):
-            hidden = activation(gate) * up
-        elif layout.approximate is None:
-            hidden = functional.swiglu(gate, up)
-        else:
-            hidden = functional.geglu(gate, up, approximate=layout.approximate)
-        return children[layout.down](hidden)
+        return children[layout.down](self._activate(activation, gate, up))
+
+    def _activate(self, stock: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
+        if not self.lacks_kernels(self.operation, gate, up):
+            try:
+                if self.layout.approximate is None:
+                    return functional.swiglu(gate, up)
+                return functional.geglu(gate, up, approximate=self.layout.approximate)
+            except REFUSALS as error:
+                self.count_refusal(self.operation, error)
+        return stock(gate) * up
 
 
 class FusedGelu(Fusion):

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
 from fusedlm.patching import masks, rope
 from fusedlm.patching.masks import CompactMask
-from fusedlm.patching.patch import SWITCHED_OFF, Plan
+from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Plan
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
 from fusedlm.patching.switches import Switches
@@ -41,26 +42,20 @@ class _Registry:
 
     def __init__(self, owner: FusedAttention, stock: Any, eager: Attend) -> None:
         self.owner, self.stock, self.eager, self.sdpa = owner, stock, eager, _stock_sdpa()
+        self.calls = 0
         self.softcaps = "softcap" in _parameters(eager)
         # Keywords that a stock function acts on and the kernels do not know, whether it names or looks them up.
         looked_up = {constant for constant in eager.__code__.co_consts if isinstance(constant, str)}
         self.foreign_keywords = (_parameters(eager) | _parameters(self.sdpa) | looked_up) - _UNDERSTOOD
 
     def get_interface(self, implementation: str, default: Attend) -> Attend:
-        return self._intercept(self.stock.get_interface(implementation, default))
+        return functools.partial(self._attend, self.stock.get_interface(implementation, default))
 
     def __getitem__(self, implementation: str) -> Attend:
-        return self._intercept(self.stock[implementation])
+        return functools.partial(self._attend, self.stock[implementation])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stock, name)
-
-    def _intercept(self, stock: Attend) -> Attend:
-        # By identity, not by name: sequence parallelism works by registering its own function as "sdpa".
-        if stock is self.sdpa or stock is self.eager:
-            return functools.partial(self._attend, stock)
-        self.owner.count_fallback("attention", "the model uses neither the stock eager nor the stock sdpa function")
-        return stock
 
     def _attend(
         self,
@@ -75,22 +70,31 @@ class _Registry:
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """[batch, heads, seq, dim] in, [batch, seq, heads, dim] out."""
-        if self.owner.lacks_kernels("attention", query, key, value):
-            return self._fall_back(stock, module, query, key, value, attention_mask, args, kwargs)
+        if not torch.compiler.is_compiling():
+            self.calls += 1
         reason = (
-            _tensor_obstacle(query, key, value)
+            self._function_obstacle(stock)
+            or _tensor_obstacle(query, key, value)
             or self._option_obstacle(args, kwargs)
             or _mask_obstacle(attention_mask, query, key, stock is self.eager)
         )
         if reason:
             self.owner.count_fallback("attention", reason)
-            return self._fall_back(stock, module, query, key, value, attention_mask, args, kwargs)
+        elif not self.owner.lacks_kernels("attention", query, key, value):
+            try:
+                return self._launch(module, query, key, value, attention_mask, kwargs), None
+            except REFUSALS as error:
+                self.owner.count_refusal("attention", error)
+        return self._fall_back(stock, module, query, key, value, attention_mask, args, kwargs)
 
+    def _launch(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kwargs: dict[str, Any]
+    ) -> Tensor:
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         scale, softcap = kwargs.get("scaling"), kwargs.get("softcap") if self.softcaps else None
-        if isinstance(attention_mask, CompactMask):
-            pattern = attention_mask.pattern
-            out = functional.attention(
+        if isinstance(mask, CompactMask):
+            pattern = mask.pattern
+            return functional.attention(
                 q,
                 k,
                 v,
@@ -101,14 +105,21 @@ class _Registry:
                 key_mask=pattern.key_mask,
                 key_range=pattern.key_range,
             )
-            return out, None
 
         # sdpa with no mask aligns causal queries with the first keys, and lets a lone query see every key.
         causal, q_len = kwargs.get("is_causal"), q.size(1)
         causal = bool(getattr(module, "is_causal", True) if causal is None else causal) and q_len > 1
         if causal and k.size(1) > q_len:
             k, v = k[:, :q_len], v[:, :q_len]
-        return functional.attention(q, k, v, causal=causal, scale=scale, softcap=softcap), None
+        return functional.attention(q, k, v, causal=causal, scale=scale, softcap=softcap)
+
+    def _function_obstacle(self, stock: Attend) -> str | None:
+        """By identity: sequence parallelism works by registering its own "sdpa", or by replacing torch's."""
+        if stock is not self.sdpa:
+            return None if stock is self.eager else "the model uses neither the stock eager nor the stock sdpa function"
+        if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+            return "other code has replaced torch's scaled_dot_product_attention"
+        return None
 
     def _option_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if args:
@@ -181,14 +192,22 @@ class FusedAttention(Rebinding):
         """`interleaved` is None to leave RoPE alone."""
         stock = globals_used(module_class.forward)
         overrides: dict[str, Any] = {}
+        self.registry = None
         if attention:
-            overrides[_REGISTRY] = _Registry(self, stock[_REGISTRY], stock[_EAGER])
+            self.registry = overrides[_REGISTRY] = _Registry(self, stock[_REGISTRY], stock[_EAGER])
         if interleaved is not None:
-            overrides[rope.GLOBAL_NAME] = rope.FusedRope(self, stock[rope.GLOBAL_NAME], interleaved)
+            overrides.update(rope.replacements(self, stock, interleaved))
         self.forward = rebind(module_class.forward, overrides)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(module, *args, **kwargs)
+        registry = self.registry
+        if registry is None or torch.compiler.is_compiling():
+            return self.forward(module, *args, **kwargs)
+        calls = registry.calls
+        output = self.forward(module, *args, **kwargs)
+        if registry.calls == calls:  # as in an eager GPT-2 with reorder_and_upcast_attn
+            self.count_fallback("attention", "its forward chose attention code of its own")
+        return output
 
 
 @probe

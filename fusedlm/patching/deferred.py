@@ -22,7 +22,9 @@ class Deferred(Tensor):
 
     @classmethod
     def shell(cls: type[Self], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        shell = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(shell)  # or native code such as to_dlpack would be handed NULL
+        return shell
 
     def compute(self) -> Tensor:
         """The values, outside autograd: the same contiguous tensor on every call."""
@@ -33,7 +35,8 @@ class Deferred(Tensor):
         return None
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled caller must not trace the bookkeeping
+    def __torch_dispatch__(
         cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}

@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from transformers import PreTrainedModel
 
 from fusedlm import functional
 from fusedlm.patching.logits import LazyLogits, Projection, lazy_linear
-from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, has_hooks, patch_of
+from fusedlm.patching.patch import SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
 from fusedlm.patching.rebind import Argument, names_used
 from fusedlm.patching.switches import Switches
 
@@ -32,6 +34,81 @@ def _stock_losses() -> dict[str, Any]:
     return LOSS_MAPPING
 
 
+class _LazyPass:
+    """One forward pass of a model, in one thread, during which its head returns lazy logits."""
+
+    def __init__(self, owner: Fusion, head: nn.Linear) -> None:
+        self.owner, self.head = owner, head
+        self.head_called = False
+        self.projections: list[Projection] = []
+
+    def project(self, hidden: Tensor) -> Tensor:
+        self.head_called = True
+        weight, bias, device = self.head.weight, self.head.bias, hidden.device.type
+        if self.owner.lacks_kernels(FUSED, hidden, weight, bias):
+            return F.linear(hidden, weight, bias)
+        autocast = torch.is_autocast_enabled(device)
+        if hidden.dtype != weight.dtype and not autocast:
+            return F.linear(hidden, weight, bias)  # for torch's own error
+        logits = lazy_linear(hidden, weight, bias, torch.get_autocast_dtype(device) if autocast else hidden.dtype)
+        self.projections.append(logits.recipe.projection)
+        return logits
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        detour, token = _HeadDetour.join(self.head), _current_pass.set(self)
+        try:
+            yield
+        finally:
+            _current_pass.reset(token)
+            detour.leave()
+        if not self.head_called:
+            self.owner.count_fallback(FUSED, "the forward pass does not call the head")
+        elif any(projection.computed for projection in self.projections):
+            self.owner.count_fallback(FUSED, "the forward pass itself reads the logits")
+
+
+_current_pass: ContextVar[_LazyPass | None] = ContextVar("fusedlm_pass", default=None)
+
+
+class _HeadDetour(Detour):
+    """The head's `forward` for as long as any thread has a lazy pass. Other threads get ordinary logits."""
+
+    lock = threading.Lock()
+
+    def __init__(self, head: nn.Linear) -> None:
+        self.head, self.displaced, self.passes = head, vars(head).get("forward"), 0
+
+    def __call__(self, input: Tensor) -> Tensor:
+        current = _current_pass.get()
+        if current is not None and current.head is self.head:
+            return current.project(input)
+        return nn.Linear.forward(self.head, input)
+
+    @classmethod
+    def join(cls, head: nn.Linear) -> _HeadDetour:
+        with cls.lock:
+            detour = vars(head).get("forward")
+            if not isinstance(detour, cls):
+                detour = vars(head)["forward"] = cls(head)
+            detour.passes += 1
+            return detour
+
+    def leave(self) -> None:
+        with self.lock:
+            self.passes -= 1
+            if not self.passes:
+                vars(self.head).pop("forward", None)
+                if self.displaced is not None:  # a hub kernel
+                    vars(self.head)["forward"] = self.displaced
+
+
+def _is_of_this_pass(logits: LazyLogits) -> bool:
+    """Older logits may come from weights that have changed since, which only computing them checks."""
+    current = _current_pass.get()
+    return current is not None and logits.recipe.projection in current.projections
+
+
 class FusedLoss(Fusion):
     def __init__(self, module_class: type[nn.Module], fuse_head: bool, fuse_plain: bool) -> None:
         super().__init__()
@@ -42,12 +119,14 @@ class FusedLoss(Fusion):
         return {"_loss_function": self.loss}
 
     def __call__(self, model: Any, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+        if skip_logits is not None and not isinstance(skip_logits, bool):
+            raise TypeError(f"skip_logits must be True, False or None, not {skip_logits!r}")
         has_labels = self.labels.find(args, kwargs) is not None
         if skip_logits and not has_labels:
             raise ValueError("skip_logits=True needs labels: without them there would be neither logits nor a loss")
 
         head = self._plain_head(model) if has_labels and self.fuse_head and skip_logits is not False else None
-        with contextlib.nullcontext() if head is None else self._lazy(head):
+        with contextlib.nullcontext() if head is None else _LazyPass(self, head).running():
             output = type(model).forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
@@ -67,33 +146,6 @@ class FusedLoss(Fusion):
         self.count_fallback(FUSED, reason)
         return None
 
-    @contextlib.contextmanager
-    def _lazy(self, head: nn.Linear) -> Iterator[None]:
-        """Makes the head return lazy logits. Another thread that calls it meanwhile gets them too, harmlessly."""
-        projections: list[Projection] = []
-
-        def forward(hidden: Tensor) -> Tensor:
-            weight, bias, device = head.weight, head.bias, hidden.device.type
-            if self.lacks_kernels(FUSED, hidden, weight, bias):
-                return F.linear(hidden, weight, bias)
-            autocast = torch.is_autocast_enabled(device)
-            if hidden.dtype != weight.dtype and not autocast:
-                return F.linear(hidden, weight, bias)  # for torch's own error
-            logits = lazy_linear(hidden, weight, bias, torch.get_autocast_dtype(device) if autocast else hidden.dtype)
-            projections.append(logits.recipe.projection)
-            return logits
-
-        state = vars(head)
-        earlier, state["forward"] = state.get("forward"), forward
-        try:
-            yield
-        finally:
-            state.pop("forward", None)
-            if inspect.ismethod(earlier):  # a hub kernel
-                state["forward"] = earlier
-        if any(projection.computed for projection in projections):
-            self.count_fallback(FUSED, "the forward pass itself reads the logits")
-
     def loss(
         self,
         logits: Tensor,
@@ -111,7 +163,7 @@ class FusedLoss(Fusion):
 
         if isinstance(logits, LazyLogits) and logits.inputs is not None and logits.recipe.value is None:
             (hidden, weight, bias), transform = logits.inputs, logits.recipe.loss_options()
-            if transform is not None and weight.size(0) == vocab_size:
+            if transform is not None and weight.size(0) == vocab_size and _is_of_this_pass(logits):
                 hidden = hidden.reshape(-1, hidden.size(-1))
                 return functional.linear_cross_entropy(hidden, weight, target, bias, **options, **transform)
         rows = logits.reshape(-1, vocab_size)  # this computes lazy logits

@@ -88,7 +88,8 @@ class LazyLogits(Deferred):
     def compute(self) -> Tensor:
         recipe = self.recipe
         if recipe.value is None:
-            with torch.autocast(self.device.type, enabled=False):
+            # The first reader's modes must not shape what later readers get.
+            with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
                 value = recipe.projection.compute()
                 for operation, operands, options in recipe.steps:
                     value = operation(value, *operands, **options)
@@ -101,7 +102,8 @@ class LazyLogits(Deferred):
             self.inputs = None
             return self
         if operation is aten.detach.default:
-            return LazyLogits.of(recipe, dtype, None)
+            with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
+                return LazyLogits.of(recipe, dtype, None)
         if torch.Tag.inplace_view in operation.tags:
             raise RuntimeError(f"lazy logits cannot change shape in place ({operation}); pass skip_logits=False")
         if recipe.value is not None:

@@ -124,8 +124,8 @@ def _document_starts(positions: Tensor, padding: Tensor | None, any_jump: bool) 
     starts after any step other than +1: that is transformers' rule when it has neither a mask nor a cache.
     """
     is_start = positions != positions.roll(1, -1) + 1 if any_jump else positions == positions.amin(-1, keepdim=True)
-    if padding is not None:
-        is_start = is_start & padding[:, : positions.size(-1)]
+    if (real := _key_mask(padding, 0, positions.size(-1))) is not None:
+        is_start = is_start & real
     return (is_start * torch.arange(positions.size(-1), device=positions.device)).cummax(-1).values
 
 
@@ -145,13 +145,21 @@ def _collect(**request: Any) -> dict[str, Any]:
     return request
 
 
+def _has_stock_builder(implementation: str) -> bool:
+    """One that other code has registered under a stock name may give any pattern."""
+    if implementation not in IMPLEMENTATIONS:
+        return False
+    stock = masking_utils.sdpa_mask if implementation == "sdpa" else masking_utils.eager_mask
+    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation] is stock
+
+
 def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bool, /, *args: Any, **given: Any) -> Any:
     """Takes the place of one of transformers' mask creators."""
     config = given.get("config")
     if (
         args
         or config is None
-        or config._attn_implementation not in IMPLEMENTATIONS
+        or not _has_stock_builder(config._attn_implementation)
         or not getattr(config, "is_causal", True)
         or any(value is not None and name not in _UNDERSTOOD for name, value in given.items())
     ):

@@ -13,6 +13,7 @@ from fusedlm.patching.head import plan_loss
 from fusedlm.patching.masks import plan_masking
 from fusedlm.patching.norms import plan_norm
 from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.probe import probing
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.versions import check_transformers_version
 
@@ -22,6 +23,7 @@ Plans = dict[nn.Module, Plan]
 _PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu)
 
 
+@probing()
 def plan_model(model: nn.Module, switches: Switches) -> Plans:
     """A plan for every module, empty for most. Changes nothing."""
     plans: Plans = {}

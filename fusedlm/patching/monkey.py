@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from fusedlm.patching.model import Plans, apply_plans, plan_model, require_something_to_fuse
-from fusedlm.patching.patch import Patch, Plan, patch_of
+from fusedlm.patching.patch import Plan, patch_of
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.versions import check_transformers_version
 
@@ -68,15 +68,16 @@ def _model_type(subject: object) -> str:
 
 def _skeleton(config: Any) -> nn.Module:
     """A model of this type without weights, to see what there is to fuse."""
-    if isinstance(config, PretrainedConfig):
+    factories = [
+        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+        (transformers.MODEL_MAPPING, transformers.AutoModel),
+    ]
+    if isinstance(config, PretrainedConfig) and any(type(config) in mapping for mapping, _ in factories):
         config = copy.deepcopy(config)  # building a model writes to its config
     elif config.model_type in transformers.CONFIG_MAPPING:
         config = transformers.AutoConfig.for_model(config.model_type)
 
-    for mapping, factory in [
-        (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
-        (transformers.MODEL_MAPPING, transformers.AutoModel),
-    ]:
+    for mapping, factory in factories:
         if type(config) in mapping:
             with torch.random.fork_rng(devices=[]), torch.device("meta"):
                 return factory.from_config(config, trust_remote_code=False)
@@ -120,6 +121,6 @@ def remove_monkey_patch(config: Any = None) -> None:
     """Undoes `apply_monkey_patch` for this config's or model's type, or for every type."""
     model_types = None if config is None else {_model_type(config)}
     _constructions.forget(model_types or set(_constructions.switches))
-    for patch in _alive(Patch):
-        if patch.monkey_type is not None and (model_types is None or patch.monkey_type in model_types):
+    for patch in map(patch_of, _alive(nn.Module)):
+        if patch and patch.monkey_type is not None and (model_types is None or patch.monkey_type in model_types):
             patch.apply(Plan())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm import functional
-from fusedlm.patching.patch import Fusion, Plan
+from fusedlm.patching.patch import REFUSALS, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm.patching.switches import Switches
 
@@ -64,13 +64,17 @@ class FusedNorm(Fusion):
         eps, dtype = getattr(module, self.eps_name), x.dtype
         if form.promotes and weight is not None and weight.dtype != dtype:
             dtype = torch.promote_types(dtype, weight.dtype)
-        if not form.centered:
-            return functional.rms_norm(
-                x, weight, eps, offset=form.offset, cast_before_weight=form.cast_before_weight, out_dtype=dtype
-            )
-        if x.is_cuda and isinstance(module, nn.LayerNorm) and torch.is_autocast_enabled("cuda"):
-            dtype = torch.float32  # as CUDA's autocast does for torch's own
-        return functional.layer_norm(x, weight, bias, eps, out_dtype=dtype)
+        try:
+            if not form.centered:
+                return functional.rms_norm(
+                    x, weight, eps, offset=form.offset, cast_before_weight=form.cast_before_weight, out_dtype=dtype
+                )
+            if x.is_cuda and isinstance(module, nn.LayerNorm) and torch.is_autocast_enabled("cuda"):
+                dtype = torch.float32  # as CUDA's autocast does for torch's own
+            return functional.layer_norm(x, weight, bias, eps, out_dtype=dtype)
+        except REFUSALS as error:
+            self.count_refusal(self.operation, error)
+        return type(module).forward(module, x)
 
 
 @probe
@@ -83,8 +87,8 @@ def _identify(module: nn.Module, eps_name: str) -> Form | None:
     x = rows(width, smallest=max(eps, 1e-12) ** 0.5)
     parameters = {name: random(width) for name in names}
 
-    def run(form: Form, x_dtype: torch.dtype, weight_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        members = dict.fromkeys(module._parameters) | {name: parameters[name].to(weight_dtype) for name in names}
+    def run(form: Form, x_dtype: torch.dtype, weight_dtype: torch.dtype, x: Tensor = x) -> tuple[Tensor, Tensor]:
+        members = {name: parameters[name].to(weight_dtype) for name in names}
         expected = form.evaluate(x.to(x_dtype), members.get("weight"), members.get("bias"), eps)
         return stand_in(module, **members).forward(x.to(x_dtype)), expected
 
@@ -94,6 +98,8 @@ def _identify(module: nn.Module, eps_name: str) -> Form | None:
     form = next((form for form in FORMS if agree(*run(form, torch.float32, torch.float32))), None)
     if form is None or ("bias" in names and not form.centered):
         return None
+    if not agree(*run(form, torch.float32, torch.float32, x.view(2, 3, 4, width))):
+        return None  # it takes four dimensions for an image, with the channels first
     if not form.centered:
         form = max(form, replace(form, cast_before_weight=True), key=bits_in_common)
 
@@ -117,6 +123,6 @@ def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
     form = _identify(module, eps_names[0]) if len(eps_names) == 1 and weights <= {"weight", "bias"} else None
     if form is None:
         operation = "rms_norm" if "rms" in class_name else "layer_norm"
-        return Plan.decline(operation, "it computes no form of RMSNorm or LayerNorm that has a kernel")
+        return Plan.decline(operation, "it matches no known form of RMSNorm or LayerNorm")
     fusion = FusedNorm(form, eps_names[0], "weight" in weights, "bias" in weights)
     return Plan.fuse(fusion.operation, getattr(switches, fusion.operation), fusion)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,11 +23,14 @@ from fusedlm.functional._torch import obstacle
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"
+# How a kernel turns down shapes and dtypes, before it does anything. Stock code may broadcast or promote them.
+REFUSALS = (TypeError, ValueError)
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.
 _HUB_KERNEL_METHODS = ("set_use_kernels", "reset_kernels")
+_FUNCTION_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__globals__", "__kwdefaults__", "__qualname__"}
 
 
 class Fusion:
@@ -45,6 +49,9 @@ class Fusion:
     def count_fallback(self, operation: str, reason: str) -> None:
         if not torch.compiler.is_compiling():  # a counter that changes would recompile every call
             self.fallbacks[operation, reason] += 1
+
+    def count_refusal(self, operation: str, error: Exception) -> None:
+        self.count_fallback(operation, f"the kernel refused its arguments: {error}")
 
     def lacks_kernels(self, operation: str, *tensors: Any) -> bool:
         """Whether these tensors must go to the stock code. If so, says why, once."""
@@ -73,13 +80,20 @@ class Plan:
         return cls(None, {operation: reason})
 
 
+class Detour:
+    """A short-lived `forward` that computes what the module's class does, and so does not count as other code's."""
+
+
 class Patch:
-    """A module's `forward`. To code that inspects it, it looks like the bound method it replaces."""
+    """A module's `forward`. To code that inspects it, it looks like the bound method it replaces.
+
+    Unlike one, it holds its module weakly: a cycle would keep the weights in memory after `del model`.
+    """
 
     __name__ = "forward"
 
     def __init__(self, module: nn.Module) -> None:
-        self.__self__ = module
+        self._module = weakref.ref(module)
         self.plan = Plan()
         self.monkey_type: str | None = None  # the model type, if apply_monkey_patch made this patch
         self.entered = False
@@ -92,6 +106,24 @@ class Patch:
             return type(module).forward(module, *args, **kwargs)
         return fusion(module, *args, **kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_module": self.__self__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FUNCTION_ATTRIBUTES:  # torch.export reads these
+            return getattr(type(self.__self__).forward, name)
+        raise AttributeError(f"a patched forward has no attribute {name!r}")
+
+    @property
+    def __self__(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("this patched forward has outlived its module: keep a reference to the model itself")
+        return module
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(_class_forward(self.__self__))
@@ -103,7 +135,7 @@ class Patch:
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             patch = patch_of(module)
-            return patch(*args, **kwargs) if patch else stock(module, *args, **kwargs)
+            return ((patch and patch.plan.fusion) or stock)(module, *args, **kwargs)
 
         # No __wrapped__: accelerate follows that chain to its end to take its own wrapper off, and must stop here.
         vars(forward)["__signature__"] = inspect.signature(stock)
@@ -188,7 +220,7 @@ def _has_own_forward(module: nn.Module) -> bool:
     forward = vars(module).get(_slot(module))
     if isinstance(forward, MethodType):
         return forward.__func__ is not type(module).forward and "_kernel_repo" not in vars(module)
-    return forward is not None
+    return forward is not None and not isinstance(forward, Detour)
 
 
 def patch_of(module: nn.Module) -> Patch | None:

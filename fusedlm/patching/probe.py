@@ -10,6 +10,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,8 @@ from fusedlm.patching.patch import RECORD
 
 Verdict = TypeVar("Verdict")
 
+_verdicts: ContextVar[dict[Hashable, Any]] = ContextVar("fusedlm_verdicts")
+_WITHHELD = object()
 _SCALARS = (bool, int, float, str, type(None))
 # Attributes that say how a module is called or where it sits, not what it computes.
 _PLUMBING = {
@@ -40,14 +43,21 @@ def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
 
 
+def _members(module: nn.Module) -> dict[str, object]:
+    """The names of the module's own tensors and children: None for an empty slot, else a value that nothing accepts."""
+    tensors = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+    slots = {**module._parameters, **module._buffers, **module._modules, **tensors}
+    return {name: None if value is None else _WITHHELD for name, value in slots.items()}
+
+
 def stand_in(module: nn.Module, **members: Any) -> nn.Module:
     """A module of the same class and settings with no hooks, whose only weights and children are `members`.
 
-    It is in training mode, so that dropout shows.
+    Using any other raises, even behind a `hasattr`. It is in training mode, so that dropout shows.
     """
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
-    vars(twin).update(settings(module), **members)
+    vars(twin).update(settings(module) | _members(module) | members)
     return twin
 
 
@@ -58,7 +68,7 @@ def _fingerprint(value: Any) -> Hashable:
         return tuple(item for item in vars(value).items() if isinstance(item[1], _SCALARS))
     if isinstance(value, nn.Module):
         weights = [(name, weight.shape) for name, weight in value.named_parameters(recurse=False)]
-        members = [*settings(value).items(), *value.named_children()]
+        members = [*settings(value).items(), *_members(value).items(), *value.named_children()]
         return type(value).forward, type(value), *weights, *((name, _fingerprint(member)) for name, member in members)
     return repr(value)
 
@@ -78,13 +88,23 @@ def _isolated() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Probes run inside this, and their verdicts last no longer: code that a forward calls may be replaced later."""
+    token = _verdicts.set({})
+    try:
+        yield
+    finally:
+        _verdicts.reset(token)
+
+
 def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | None]:
     """Runs `identify` in isolation, once for each class and settings. If the stand-in raises, nothing matched."""
-    verdicts: dict[Hashable, Verdict | None] = {}
 
     @functools.wraps(identify)
     def cached(*subjects: Any) -> Verdict | None:
-        key = tuple(_fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
+        verdicts = _verdicts.get()
+        key = identify, *(_fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
         if key not in verdicts:
             with _isolated():
                 try:

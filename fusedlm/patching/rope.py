@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlm import functional
-from fusedlm.patching.patch import Fusion
+from fusedlm.patching.patch import REFUSALS, Fusion
 from fusedlm.patching.probe import agree, probe, random
 
 GLOBAL_NAME = "apply_rotary_pos_emb"
@@ -32,9 +33,23 @@ class FusedRope:
         elif cos.requires_grad or sin.requires_grad:
             self.owner.count_fallback("rope", "its tables are being trained")
         elif not self.owner.lacks_kernels("rope", q, k, cos, sin):
-            q, k = functional.rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin, interleaved=self.interleaved)
-            return q.transpose(1, 2), k.transpose(1, 2)
+            try:
+                q, k = functional.rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin, interleaved=self.interleaved)
+                return q.transpose(1, 2), k.transpose(1, 2)
+            except REFUSALS as error:
+                self.owner.count_refusal("rope", error)
         return self.stock(*args)
+
+
+def replacements(owner: Fusion, used: dict[str, Any], interleaved: bool) -> dict[str, Callable[..., Any]]:
+    """For the globals that a forward uses. It may choose another rotary function, which is then only counted."""
+
+    def counted(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        owner.count_fallback("rope", f"it called `{name}`, which has no kernel")
+        return used[name](*args, **kwargs)
+
+    others = {name: functools.partial(counted, name) for name in used if "rotary" in name and callable(used[name])}
+    return {**others, GLOBAL_NAME: FusedRope(owner, used[GLOBAL_NAME], interleaved)}
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -192,3 +192,20 @@ def test_torch_compile(whole):
         with launches() as ran:
             assert_same(step(fused, batch), step(stock, batch))
         assert ran["norm_backward"] == 3
+
+
+def test_torch_export():
+    stock, fused = stock_and_fused(build("llama", num_hidden_layers=1, use_cache=False).eval())
+    program = torch.export.export(fused, (plain()["input_ids"],)).module()
+    tokens = plain()["input_ids"]
+    with launches() as ran:
+        assert_same(program(tokens).logits, stock(tokens).logits)
+    assert ran["norm_forward"] == 3
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+def test_a_compiled_function_can_read_the_logits():
+    (stock, fused), batch = stock_and_fused(build("llama")), plain()
+    torch.compiler.reset()
+    read = torch.compile(lambda logits: logits.logsumexp(-1).mean(), backend="eager")
+    assert_same(*(step(model, batch, lambda output: read(output.logits)) for model in (fused, stock)))

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -123,7 +125,62 @@ def test_reading_logits_after_the_head_has_changed_is_an_error(change, device):
     change(model)
     with pytest.raises(RuntimeError, match="skip_logits=False"):
         late.logits.argmax(-1)
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        model.loss_function(late.logits, batch["labels"], VOCAB)
     assert type(forced.logits) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.argmax(), lambda x: x[0], lambda x: x.detach()], ids=["all", "row", "alias"]
+)
+def test_logits_first_read_in_inference_mode_still_train(read, models):
+    def loss(output):
+        with torch.inference_mode():
+            read(output.logits).sum()
+        return output.logits[:, :-1].square().mean()
+
+    (stock, fused), batch = models, plain()
+    assert_same(step(fused, batch, loss), step(stock, batch, loss))
+
+
+def test_native_code_is_never_handed_logits_without_memory():
+    logits = fusedlm.patch_model(build("llama"))(**plain()).logits
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(logits)
+
+
+def test_threads_that_share_a_model_do_not_disturb_each_other():
+    stock, fused = stock_and_fused(build("llama"))
+    batches = [plain(), plain(), {"input_ids": plain()["input_ids"]}]
+    barrier = threading.Barrier(len(batches), timeout=60)
+
+    def meet(*_):
+        barrier.wait()
+
+    fused.model.register_forward_hook(meet)
+    with launches() as ran, ThreadPoolExecutor(len(batches)) as pool:
+        outputs = list(pool.map(lambda batch: fused(**batch), batches))
+    for output, batch in zip(outputs[:2], batches, strict=False):
+        assert_same(output.loss, stock(**batch).loss)
+    assert type(outputs[2].logits) is torch.Tensor
+    assert ran["head_forward"] == 2 and not fusedlm.report(fused).fallbacks
+    assert "forward" not in vars(fused.lm_head)
+
+
+def test_a_forward_that_bypasses_its_head_is_reported():
+    class Custom(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            logits = F.linear(self.model(input_ids).last_hidden_state, self.lm_head.weight)
+            return CausalLMOutput(self.loss_function(logits, labels, VOCAB), logits)
+
+    model = fusedlm.patch_model(Custom(transformers.LlamaConfig(**SMALL)))
+    model(**plain())
+    assert fusedlm.report(model).fallbacks == {HEAD: {"the forward pass does not call the head": 1}}
+
+
+def test_skip_logits_must_be_a_bool():
+    with pytest.raises(TypeError, match="skip_logits must be True, False or None, not 'no'"):
+        fusedlm.patch_model(build("llama"))(**plain(), skip_logits="no")
 
 
 def test_detached_logits_let_the_graph_go():

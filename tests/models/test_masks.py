@@ -1,5 +1,6 @@
 """Padding, packing, windows and caches, and the masks that send attention back to the stock code."""
 
+import copy
 import itertools
 
 import pytest
@@ -254,3 +255,39 @@ def test_a_function_registered_over_sdpa_is_still_called(monkeypatch):
     batch = padded()
     assert_same(step(fused, batch), step(stock, batch))
     assert len(masks) == 2
+    fused(**plain())
+    assert masks[2:] == [None, None]  # as in stock, where such a function relies on is_causal
+
+
+def test_a_replacement_for_torchs_sdpa_is_still_called(monkeypatch):
+    """Torch's context parallelism works this way."""
+    sdpa, stock = torch.nn.functional.scaled_dot_product_attention, build("llama")
+    fused, batch = fusedlm.patch_model(copy.deepcopy(stock)), plain()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: 2 * sdpa(*a, **k))
+    assert_same(step(fused, batch), step(stock, batch))
+    assert "scaled_dot_product_attention" in attention_fallbacks(fused)
+
+
+def test_a_mask_builder_registered_over_sdpa_is_still_called(monkeypatch):
+    def no_lookback(batch_size, q_length, **_):
+        return torch.eye(q_length, dtype=torch.bool).expand(batch_size, 1, -1, -1)
+
+    stock = build("llama")
+    fused, batch = fusedlm.patch_model(copy.deepcopy(stock)), plain()
+    monkeypatch.setitem(transformers.AttentionMaskInterface._global_mapping, "sdpa", no_lookback)
+    assert_same(fused(**batch).logits, stock(**batch).logits)
+
+
+def test_a_mask_shorter_than_the_positions_hides_the_rest():
+    stock, fused = stock_and_fused(build("llama"))
+    batch = {**plain(), "attention_mask": torch.ones(2, 5), "position_ids": torch.arange(19)[None]}
+    assert_same(fused(**batch).logits, stock(**batch).logits)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_assisted_decoding(model_type):
+    (stock, fused), (_, assistant) = pair(model_type, torch.device("cpu")), pair(model_type, torch.device("cpu"))
+    prompt = plain(1, 9)["input_ids"]
+    expected = stock.generate(prompt, max_new_tokens=8)
+    assert torch.equal(fused.generate(prompt, max_new_tokens=8, assistant_model=assistant), expected)
+    assert not attention_fallbacks(fused)

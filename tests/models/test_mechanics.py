@@ -1,11 +1,13 @@
 """Patching changes nothing but speed, touches no other model, and can be undone."""
 
 import copy
+import gc
 import inspect
 import pickle
 import subprocess
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -44,7 +46,7 @@ def test_import_loads_neither_torch_nor_transformers():
 
 def test_every_public_name_resolves():
     assert all(getattr(fusedlm, name) for name in fusedlm.__all__)
-    assert set(fusedlm.__all__) <= set(dir(fusedlm))
+    assert set(fusedlm.__all__) == {name for name in dir(fusedlm) if not name.startswith("_")}
     with pytest.raises(AttributeError, match="patch_modle"):
         fusedlm.patch_modle  # noqa: B018
 
@@ -117,6 +119,20 @@ def test_a_copy_is_patched_and_independent(clone):
     assert kernels_run(twin) == ALL_KERNELS
     assert not kernels_run(fusedlm.unpatch_model(twin))
     assert kernels_run(original) == ALL_KERNELS
+
+
+@pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy], ids=["original", "copy"])
+def test_deleting_a_model_frees_it_without_the_garbage_collector(clone, request):
+    fusedlm.patch_model(build("llama"))(**padded())  # what a first call imports may keep its frames alive
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    model = clone(fusedlm.patch_model(build("llama")))
+    step(model, padded())
+    weights, forward = [weakref.ref(weight) for weight in model.parameters()], model.forward
+    del model
+    assert all(weight() is None for weight in weights)
+    with pytest.raises(ReferenceError, match="keep a reference to the model"):
+        forward(**plain())
 
 
 def test_a_saved_checkpoint_is_the_stock_one(tmp_path):
@@ -197,7 +213,7 @@ class TestMonkeyPatch:
         assert_same(step(loaded, batch), expected)
 
     def test_the_same_seed_gives_the_same_weights(self):
-        config = transformers.LlamaConfig(**{**SMALL, "rms_norm_eps": 0.0123})  # not probed before
+        config = transformers.LlamaConfig(**SMALL)
         torch.manual_seed(1)
         fusedlm.apply_monkey_patch(config, verbose=False)
         fused = transformers.LlamaForCausalLM(config)
@@ -214,6 +230,13 @@ class TestMonkeyPatch:
         assert not kernels_run(llama)
         assert kernels_run(qwen2) == kernels_run(build("qwen2")) == ALL_KERNELS - {"activation_forward"}
         assert kernels_run(by_hand) == ALL_KERNELS - {"rope"}
+
+    def test_a_config_of_a_derived_class_names_its_type(self):
+        class Derived(transformers.LlamaConfig):
+            pass
+
+        fusedlm.apply_monkey_patch(Derived(), verbose=False)
+        assert kernels_run(build("llama")) == ALL_KERNELS
 
     def test_prints_one_line_when_verbose(self, capsys):
         config = transformers.LlamaConfig(**SMALL)

@@ -40,6 +40,17 @@ class Gated(nn.Module):
         return self.c(up * self.f(self.b(x))) * self.factor
 
 
+class Optional(Gated):
+    """A stand-in that merely lacked `shift` would take the other branch."""
+
+    def __init__(self, register):
+        super().__init__()
+        register(self, "shift", nn.Parameter(torch.ones(16)))
+
+    def forward(self, x):
+        return super().forward(x) + self.shift if hasattr(self, "shift") else super().forward(x)
+
+
 def rms(x, eps):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
@@ -61,6 +72,14 @@ MODULES = {
     "eps_outside_the_root": (lambda: Norm(lambda x, w, eps: x / (x.square().mean(-1, True).sqrt() + eps) * w), set()),
     "unbiased_variance": (lambda: Norm(lambda x, w, eps: (x - x.mean(-1, True)) / x.std(-1, keepdim=True) * w), set()),
     "squared_weight": (lambda: Norm(lambda x, w, eps: rms(x, eps) * w * w), set()),
+    "channels_first_in_images": (
+        lambda: Norm(
+            lambda x, w, eps: (rms(x.movedim(1, -1), eps) * w).movedim(-1, 1) if x.dim() == 4 else rms(x, eps) * w
+        ),
+        set(),
+    ),
+    "optional_parameter": (lambda: Optional(nn.Module.register_parameter), set()),
+    "optional_buffer": (lambda: Optional(nn.Module.register_buffer), set()),
     "swiglu": (Gated, {"swiglu"}),
     "geglu": (lambda: Gated("gelu"), {"geglu"}),
     "geglu_tanh": (lambda: Gated("gelu_new"), {"geglu"}),
@@ -108,6 +127,45 @@ def test_calls_that_were_not_probed_run_the_stock_code():
     assert sum(fusedlm.report(module).fallbacks["swiglu"].values()) == 2
 
 
+def test_what_stock_code_broadcasts_runs_the_stock_code():
+    stock = nn.Sequential(Norm(lambda x, w, eps: rms(x, eps) * w), Gated())
+    stock[0].weight, stock[1].b = nn.Parameter(torch.tensor([1.5])), nn.Linear(16, 1)
+    fused, x = fusedlm.patch_model(copy.deepcopy(stock)), torch.randn(3, 16)
+    assert_same(fused(x), stock(x))
+    reasons = {operation: " ".join(counts) for operation, counts in fusedlm.report(fused).fallbacks.items()}
+    assert "weight has shape [1]" in reasons["rms_norm"] and "up has shape [3, 24]" in reasons["swiglu"]
+
+
+def test_a_trained_attention_scale_gets_its_gradient():
+    model, batch = build("llama"), plain()
+    model.model.layers[0].self_attn.scaling = nn.Parameter(torch.tensor(0.4))
+    model.set_attn_implementation("eager")
+    stock, fused = stock_and_fused(model)
+    assert_same(step(fused, batch), step(stock, batch))
+
+
+def test_tables_that_broadcast_q_and_k_run_the_stock_code():
+    stock, fused = (model.model.layers[0].self_attn for model in stock_and_fused(build("llama")))
+    stock.o_proj = fused.o_proj = nn.Identity()
+    stock.config._attn_implementation = "sdpa"
+    arguments = torch.randn(1, 5, 64), (torch.randn(2, 5, 16), torch.randn(2, 5, 16)), None
+    assert_same(fused(*arguments)[0], stock(*arguments)[0])
+    assert set(fusedlm.report(fused).fallbacks) == {"rope", "attention"}
+
+
+def test_a_forward_that_takes_another_branch_is_reported():
+    gpt2 = build("gpt2", reorder_and_upcast_attn=True, attn_implementation="eager")
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
+    deepseek = build("deepseek_v3", num_key_value_heads=4, **latent)
+    for model, operation, reason in [
+        (gpt2, "attention", "its forward chose attention code of its own"),
+        (deepseek, "rope", "it called `apply_rotary_pos_emb_interleave`, which has no kernel"),
+    ]:
+        (stock, fused), batch = stock_and_fused(model), padded()
+        assert_same(step(fused, batch), step(stock, batch))
+        assert fusedlm.report(fused).fallbacks == {operation: {reason: 2}}
+
+
 def test_a_forward_that_other_code_replaced_is_left_alone():
     model = build("llama")
     model.model.norm.forward = replacement = lambda x: x
@@ -143,9 +201,16 @@ def test_a_changed_modeling_file_costs_only_what_changed(monkeypatch):
     assert set(fusedlm.report(fusedlm.patch_model(fused)).declined) == {"rope", "attention"}
 
 
+def test_patching_again_sees_a_helper_that_was_replaced(monkeypatch):
+    model, batch = fusedlm.patch_model(build("llama")), plain()
+    monkeypatch.setattr(inspect.getmodule(transformers.LlamaModel), "rotate_half", torch.zeros_like)
+    stock, fused = stock_and_fused(model)
+    assert_same(step(fused, batch), step(stock, batch))
+
+
 def test_weights_on_the_meta_device_are_no_obstacle():
     with torch.device("meta"):
-        model = fusedlm.patch_model(build("llama", rms_norm_eps=0.0456).bfloat16())  # not probed before
+        model = fusedlm.patch_model(build("llama").bfloat16())
     assert not fusedlm.report(model).declined
 
 
