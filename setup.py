@@ -126,6 +126,7 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
         "-std=c++17",
         "-O3",
         "-Xfatbin=-compress-all",
+        "-Xptxas=--register-usage-level=1",  # fewer spills, and faster attention at head dim 128
         *INCLUDES,
         *(f"-gencode=arch=compute_{n},code={code}" for n, code in targets),
         f'-DFL_CUDA_ARCHITECTURES="{" ".join(code for _, code in targets)}"',

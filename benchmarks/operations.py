@@ -70,8 +70,8 @@ def both_directions(contenders: dict[str, Operation], inputs: Sequence[Tensor], 
     return [device_seconds(forward, inner), device_seconds(backward, inner)]
 
 
-def copy_bandwidth() -> float:
-    source = random(32768, 4096).detach()
+def copy_bandwidth(width: int) -> float:
+    source = random(32768, width).detach()
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_seconds({"copy": lambda: target.copy_(source)}, 10)["copy"]
 
@@ -91,7 +91,7 @@ def with_peers(ours: Operation, stock: Operation, liger: Callable[..., object], 
 
 def bandwidth(compiled: bool) -> None:
     """The memory-bound operations, in TB/s of the fewest bytes that each must move."""
-    copy = copy_bandwidth()
+    copy = copy_bandwidth(4096)
     rows = []
 
     def measure(title: str, inputs: list[Tensor], passes: tuple[float, float], *operations: Operation) -> None:
@@ -158,7 +158,8 @@ def bandwidth(compiled: bool) -> None:
         lambda g, u: F.gelu(g, approximate="tanh") * u,
         lambda liger, g, u: liger.liger_geglu(g, u),
     )
-    print(f"A copy moves {copy / 1e12:.2f} TB/s.\n")
+    short_copy = copy_bandwidth(896)
+    print(f"A copy of 32768 x 4096 moves {copy / 1e12:.2f} TB/s, and one of 32768 x 896 {short_copy / 1e12:.2f}.\n")
     print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 

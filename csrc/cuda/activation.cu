@@ -1,5 +1,5 @@
-// y = f(gate) * up, and its gradients. f(gate) is rounded to the dtype before the product, as it is in a model
-// that runs the two as separate operations.
+// y = f(gate) * up, and its gradients. f(gate) is rounded to the dtype before the product, as it is in a
+// model that runs the two as separate operations.
 #include "cuda/vector.cuh"
 
 namespace fl {
@@ -52,8 +52,10 @@ __global__ void activation_kernel(const fl_activation_problem p) {
         UNROLLED (i, N) value[i] *= BACKWARD ? dy[i] : up[i], dgate[i] *= up[i];
         if (BACKWARD) store<T>(p.dup, row, col, value);
     }
-    if (BACKWARD) store<T>(p.dgate, row, col, dgate);
-    else store<T>(p.y, row, col, value);
+    if (BACKWARD)
+        store<T>(p.dgate, row, col, dgate);
+    else
+        store<T>(p.y, row, col, value);
 }
 
 template <typename T, int N, bool BACKWARD>
@@ -71,7 +73,8 @@ fl_status run(const fl_call *call, fl_activation_problem p, int64_t first, int64
     p.cols = end - first;
     return with_type(p.gate.dtype, [&](auto type) {
         using T = decltype(type);
-        const auto kernel = p.dy.data ? kernel_for<T, N, true>(p.function) : kernel_for<T, N, false>(p.function);
+        const auto kernel =
+            p.dy.data ? kernel_for<T, N, true>(p.function) : kernel_for<T, N, false>(p.function);
         return launch(call, kernel, grid_over(p.rows * p.cols / N), p);
     });
 }
@@ -79,7 +82,8 @@ fl_status run(const fl_call *call, fl_activation_problem p, int64_t first, int64
 } // namespace
 
 fl_status activation(const fl_call *call, const fl_activation_problem *p) {
-    const int64_t wide_cols = all_aligned(p->gate, p->up, p->y, p->dy, p->dgate, p->dup) ? p->cols / WIDE * WIDE : 0;
+    const int64_t wide_cols =
+        all_aligned(p->gate, p->up, p->y, p->dy, p->dgate, p->dup) ? p->cols / WIDE * WIDE : 0;
     FL_TRY(run<WIDE>(call, *p, 0, wide_cols));
     return run<1>(call, *p, wide_cols, p->cols);
 }

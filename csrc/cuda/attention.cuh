@@ -8,9 +8,10 @@
 
 namespace fl {
 
-// Maps blockIdx to a head and one of its tiles, where tile 0 is the most work under a causal mask. Heads are taken
-// a section at a time, and within a section the longest tiles go first. A section is large enough to even out the
-// multiprocessors, and no larger, so that the blocks running together share their operands in L2.
+// Maps blockIdx to a head and one of its tiles, where tile 0 is the most work under a causal mask. Heads are
+// taken a section at a time, and within a section the longest tiles go first. A section is large enough to
+// even out the multiprocessors, and no larger, so that the blocks running together share their operands in
+// L2.
 struct Schedule {
     int heads, tiles, section_heads;
 
@@ -29,7 +30,7 @@ struct Schedule {
     FL_DEVICE Job job() const {
         const unsigned first = blockIdx.x / (section_heads * tiles) * section_heads;
         const unsigned index = blockIdx.x - first * tiles, count = min(section_heads, heads - (int)first);
-        return {(int)(first + index % count), (int)(index / count)};
+        return {uniform(first + index % count), uniform(index / count)};
     }
 };
 
@@ -38,7 +39,8 @@ struct ScoreScale {
     float to_tanh, to_log2;
 
     explicit ScoreScale(const fl_attention_problem &p)
-        : to_tanh(p.softcap > 0 ? p.scale / p.softcap : 0), to_log2((p.softcap > 0 ? p.softcap : p.scale) * FL_LOG2E) {}
+        : to_tanh(p.softcap > 0 ? p.scale / p.softcap : 0),
+          to_log2((p.softcap > 0 ? p.softcap : p.scale) * FL_LOG2E) {}
 
     FL_DEVICE bool capped() const { return to_tanh > 0; }
 
@@ -63,9 +65,21 @@ fl_status with_tile_dim(int dim, Body body) {
 FL_DEVICE fl_interval nothing() { return {INT_MAX, 0}; }
 FL_DEVICE bool is_empty(fl_interval x) { return x.first >= x.end; }
 FL_DEVICE bool contains(fl_interval x, int i) { return x.first <= i && i < x.end; }
-FL_DEVICE bool covers(fl_interval x, int first, int count) { return x.first <= first && first + count <= x.end; }
-FL_DEVICE bool touches(fl_interval x, int first, int count) { return x.first < first + count && first < x.end; }
-FL_DEVICE fl_interval hull(fl_interval a, fl_interval b) { return {min(a.first, b.first), max(a.end, b.end)}; }
+FL_DEVICE bool covers(fl_interval x, int first, int count) {
+    return x.first <= first && first + count <= x.end;
+}
+FL_DEVICE bool touches(fl_interval x, int first, int count) {
+    return x.first < first + count && first < x.end;
+}
+FL_DEVICE fl_interval hull(fl_interval a, fl_interval b) {
+    return {min(a.first, b.first), max(a.end, b.end)};
+}
+
+// Bit i tells whether x contains first + i.
+FL_DEVICE unsigned bits_of(fl_interval x, int first) {
+    const auto below = [](int count) { return __funnelshift_lc(ALL_LANES, 0, max(count, 0)); };
+    return below(x.end - first) & ~below(x.first - first);
+}
 
 FL_DEVICE fl_interval warp_hull(fl_interval x) {
     if (is_empty(x)) x = nothing();
@@ -80,7 +94,7 @@ FL_DEVICE fl_interval block_hull(fl_interval x) {
     __syncthreads();
     UNROLLED (warp, WARPS) x = hull(x, of_warp[warp]);
     __syncthreads();
-    return x;
+    return {uniform(x.first), uniform(x.end)};
 }
 
 // One batch entry's row of key_mask, or null.

@@ -1,12 +1,13 @@
-// Flash attention, backward. A first kernel writes a note on each query. In the main one a block owns a tile of
-// keys, keeps their dK and dV in registers, and walks the queries that see them, over every head of the group:
+// Flash attention, backward. A first kernel writes a note on each query. In the main one a block owns a tile
+// of keys, keeps their dK and dV in registers, and walks the queries that see them, over every head of the
+// group:
 //
 //     P = exp2(Q K^T - lse);   dS = P (dO V^T - delta)       both rounded into shared memory
 //     dV += P^T dO;   dK += dS^T Q
 //     dQ += dS K                                             by atomics, while the next Q and dO arrive
 //
-// The warps divide each product into near-square parts, which keeps ldmatrix traffic lowest. When there are too few
-// blocks to fill the GPU, a group's heads are split among several, and dK and dV take atomics too.
+// The warps divide each product into near-square parts, which keeps ldmatrix traffic lowest. When there are
+// too few blocks to fill the GPU, a group's heads are split among several, and dK and dV take atomics too.
 #include "cuda/attention.cuh"
 #include "cuda/attention_sums.cuh"
 
@@ -32,16 +33,17 @@ struct Workspace {
 // How WARPS warps divide a [ROWS, COLS] result.
 template <int ROWS, int COLS, int WARPS>
 struct Division {
-    static constexpr int AREA = ROWS * COLS / WARPS, HEIGHT = AREA >= 32 * 32 ? 32 : 16, WIDTH = AREA / HEIGHT;
+    static constexpr int AREA = ROWS * COLS / WARPS, HEIGHT = AREA >= 32 * 32 ? 32 : 16,
+                         WIDTH = AREA / HEIGHT;
     using Part = Accumulator<HEIGHT, WIDTH>;
     static FL_DEVICE int row(unsigned warp) { return warp % (ROWS / HEIGHT) * HEIGHT; }
     static FL_DEVICE int col(unsigned warp) { return warp / (ROWS / HEIGHT) * WIDTH; }
 };
 
-template <int DIM_, int QUERIES_, int KEYS_, int WARPS_, int BLOCKS_ = 1>
+template <int DIM_, int QUERIES_, int KEYS_, int WARPS_>
 struct Shape {
     static constexpr int DIM = DIM_, QUERIES = QUERIES_, KEYS = KEYS_, WARPS = WARPS_, THREADS = 32 * WARPS;
-    static constexpr int BLOCKS = BLOCKS_; // that the registers of a multiprocessor must hold
+    static constexpr int BLOCKS = 8 / WARPS; // on a multiprocessor, at 255 registers a thread
     using Scores = Division<QUERIES, KEYS, WARPS>;
     using KeyGradient = Division<KEYS, DIM, WARPS>;
     using QueryGradient = Division<QUERIES, DIM, WARPS>;
@@ -55,27 +57,22 @@ struct Shape {
     static constexpr int SHARED_BYTES = sizeof(Shared) + STATIC_SHARED_BYTES;
 };
 
-// Roomy shapes fit an A100, and compact ones the 99 KB of sm_86.
+// The fastest of those tried on an H100. Roomy shapes fit an A100, and compact ones the 99 KB of sm_86.
 template <int DIM>
 struct Shapes;
-#ifndef B64
-#define B64 Shape<64, 128, 128, 8>
-#define B128 Shape<128, 64, 128, 8>
-#define B256 Shape<256, 64, 64, 8>
-#endif
 template <>
 struct Shapes<64> {
-    using Roomy = B64;
-    using Compact = Shape<64, 64, 128, 8>;
+    using Roomy = Shape<64, 32, 128, 4>;
+    using Compact = Roomy;
 };
 template <>
 struct Shapes<128> {
-    using Roomy = B128;
-    using Compact = Shape<128, 64, 64, 8>;
+    using Roomy = Shape<128, 64, 128, 8>;
+    using Compact = Shape<128, 32, 64, 4>;
 };
 template <>
 struct Shapes<256> {
-    using Roomy = B256;
+    using Roomy = Shape<256, 64, 64, 8>;
     using Compact = Shape<256, 32, 32, 4>;
 };
 
@@ -84,12 +81,15 @@ template <typename T, int DIM>
 __global__ void __launch_bounds__(8 * STRIP)
     notes_kernel(const __grid_constant__ fl_attention_problem p, const Workspace<DIM> w) {
     const unsigned strips = w.dq.padded_rows / STRIP;
-    const int head = blockIdx.x % p.heads, strip = blockIdx.x / p.heads % strips, batch = blockIdx.x / p.heads / strips;
+    const int head = blockIdx.x % p.heads, strip = blockIdx.x / p.heads % strips,
+              batch = blockIdx.x / p.heads / strips;
     const int flat_head = batch * p.heads + head, query = strip * STRIP + threadIdx.x / 8;
 
+    const fl_interval keys =
+        query < p.mask.q_len ? fl_visible_keys(&p.mask, batch, query, {0, p.mask.k_len}) : fl_interval{};
     Note note = {};
-    if (query < p.mask.q_len) {
-        const float lse = p.lse[flat_head * p.mask.q_len + query];
+    const float lse = query < p.mask.q_len ? p.lse[flat_head * p.mask.q_len + query] : -INFINITY;
+    if (lse != -INFINITY) {
         UNROLLED (j, DIM / 64) {
             const int col = 64 * j + threadIdx.x % 8 * WIDE;
             if (col >= p.dim) break;
@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(8 * STRIP)
             const Vec<WIDE> dout = load<T, WIDE>(fl_head_rows(p.dout, batch, head), query, col);
             UNROLLED (i, WIDE) note.delta += out[i] * dout[i];
         }
-        note.log2_sum = lse == -INFINITY ? 0 : lse * FL_LOG2E;
-        note.keys = fl_visible_keys(&p.mask, batch, query, {0, p.mask.k_len});
+        note.log2_sum = lse * FL_LOG2E;
+        note.keys = keys;
     }
     note.delta = reduce_lanes(note.delta, 8, Sum{});
     if (threadIdx.x % 8 == 0) w.notes[(int64_t)flat_head * w.dq.padded_rows + query] = note;
@@ -107,33 +107,41 @@ __global__ void __launch_bounds__(8 * STRIP)
     UNROLLED (j, DIM / 32) dq[j * 8 * STRIP + threadIdx.x] = {};
 
     if (head > 0) return;
-    const fl_interval span = block_hull<STRIP / 4>(note.keys);
+    const fl_interval span = block_hull<STRIP / 4>(keys);
     if (threadIdx.x == 0) w.spans[batch * strips + strip] = span;
 }
 
+// Queries that see nothing become zeros, since their P of zero would not cancel a NaN in Q or dO.
+template <typename S>
+FL_DEVICE void wait_for_queries(typename S::Shared &shared) {
+    wait_for_own_copies();
+    const bool blind = threadIdx.x < S::QUERIES && is_empty(shared.notes[threadIdx.x].keys);
+    if (!__syncthreads_or(blind)) return;
+    if (blind) shared.q.zero_row(threadIdx.x), shared.dout.zero_row(threadIdx.x);
+    __syncthreads();
+}
+
 // Writes the warp's part of P and dS. PLAIN means no softcap and nothing to mask: without their branches, the
-// exponentials overlap the second product. Bit c of `kept` tells whether key_mask keeps the thread's column c.
+// exponentials overlap the second product. `kept` has a bit for each of the warp's keys that key_mask keeps.
 template <typename T, typename S, bool PLAIN>
-FL_DEVICE void score_gradients(typename S::Shared &shared, ScoreScale scale, int warp, int first_key, unsigned kept) {
+FL_DEVICE void score_gradients(typename S::Shared &shared, ScoreScale scale, int warp, int first_key,
+                               unsigned kept) {
     const int row = S::Scores::row(warp), col = S::Scores::col(warp);
     typename S::Scores::Part s{}, ds;
     UNROLLED (r, s.OWN_ROWS)
         UNROLLED (c, s.OWN_COLS) ds(r, c) = -shared.notes[row + s.row_of(r)].delta;
-    multiply_add<T, S::DIM>(s, operand<LEFT, ALONG_ROWS>(shared.q, row), operand<RIGHT, ALONG_ROWS>(shared.k, col));
-    multiply_add<T, S::DIM>(ds, operand<LEFT, ALONG_ROWS>(shared.dout, row), operand<RIGHT, ALONG_ROWS>(shared.v, col));
+    multiply_add<T, S::DIM>(s, operand<LEFT, ALONG_ROWS>(shared.q, row),
+                            operand<RIGHT, ALONG_ROWS>(shared.k, col));
+    multiply_add<T, S::DIM>(ds, operand<LEFT, ALONG_ROWS>(shared.dout, row),
+                            operand<RIGHT, ALONG_ROWS>(shared.v, col));
 
     if (!PLAIN && scale.capped())
         UNROLLED (r, s.OWN_ROWS)
             UNROLLED (c, s.OWN_COLS) s(r, c) = scale.cap(s(r, c)), ds(r, c) *= 1 - s(r, c) * s(r, c);
     UNROLLED (r, s.OWN_ROWS) {
         const Note note = shared.notes[row + s.row_of(r)];
-        const int own_key = first_key + col + s.col_of(0);
-        const fl_interval keys = {note.keys.first - own_key, note.keys.end - own_key};
-        UNROLLED (c, s.OWN_COLS) {
-            const bool seen = PLAIN || (contains(keys, s.col_of(c) - s.col_of(0)) && kept >> c & 1);
-            s(r, c) = fast_exp2(seen ? s(r, c) * scale.to_log2 - note.log2_sum : -INFINITY);
-            ds(r, c) *= s(r, c);
-        }
+        if (!PLAIN) s.hide(r, 0, bits_of(note.keys, first_key + col) & kept);
+        UNROLLED (c, s.OWN_COLS) ds(r, c) *= s(r, c) = fast_exp2(s(r, c) * scale.to_log2 - note.log2_sum);
     }
     s.template store<T>(shared.p, row, col);
     ds.template store<T>(shared.ds, row, col);
@@ -166,41 +174,48 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
 
     const Schedule::Job job = schedule.job();
-    const int flat_kv_head = job.head / w.splits, batch = flat_kv_head / p.kv_heads, kv_head = flat_kv_head % p.kv_heads;
-    const int heads = p.heads / p.kv_heads / w.splits, first_head = job.head % (p.kv_heads * w.splits) * heads;
+    const int flat_kv_head = uniform(job.head / w.splits), batch = uniform(flat_kv_head / p.kv_heads);
+    const int kv_head = flat_kv_head - batch * p.kv_heads, heads = uniform(p.heads / p.kv_heads / w.splits);
+    const int first_head = job.head * heads - batch * p.heads;
     const int warp = warp_index(), first_key = job.tile * S::KEYS, strips = w.dq.padded_rows / STRIP;
 
-    // Keys that nothing sees are read as zeros, so they can hold anything.
+    // Keys outside the hull or hidden by key_mask are read as zeros, so they can hold anything.
     const Audience audience = audience_of<S>(w.spans + batch * strips, strips, first_key);
     const uint8_t *key_mask = key_mask_of(p.mask, batch);
-    const auto is_read = [&](int key) { return contains(audience.keys, key) && (!key_mask || key_mask[key]); };
+    const auto is_read = [&](int key) {
+        return contains(audience.keys, key) && (!key_mask || key_mask[key]);
+    };
     shared.k.template fetch<S::THREADS>(fl_head_rows(p.k, batch, kv_head), first_key, p.dim, is_read);
     shared.v.template fetch<S::THREADS>(fl_head_rows(p.v, batch, kv_head), first_key, p.dim, is_read);
-    unsigned kept = 0;
-    UNROLLED (c, Scores::Part::OWN_COLS) kept |= is_read(first_key + Scores::col(warp) + Scores::Part::col_of(c)) << c;
+    static_assert(Scores::WIDTH <= 32, "a word has a bit for each of the warp's keys");
+    const unsigned kept =
+        __ballot_sync(ALL_LANES, is_read(first_key + Scores::col(warp) + lane_index() % Scores::WIDTH));
 
     const auto fetch_queries = [&](int head, int first) {
         const auto exists = [&](int query) { return query < p.mask.q_len; };
         shared.q.template fetch<S::THREADS>(fl_head_rows(p.q, batch, head), first, p.dim, exists);
         shared.dout.template fetch<S::THREADS>(fl_head_rows(p.dout, batch, head), first, p.dim, exists);
         if (const int query = first + threadIdx.x; threadIdx.x < S::QUERIES)
-            copy_async(__cvta_generic_to_shared(&shared.notes[threadIdx.x]),
+            copy_async(shared_address(&shared.notes[threadIdx.x]),
                        w.notes + (int64_t)(batch * p.heads + head) * w.dq.padded_rows + query, exists(query));
     };
 
     // The walk starts from the last queries, so that blocks that start together share them in L2.
-    const int tiles = __syncthreads_or(kept) ? (audience.queries.end - audience.queries.first - 1) / S::QUERIES + 1 : 0;
+    const int tiles =
+        __syncthreads_or(kept) ? (audience.queries.end - audience.queries.first - 1) / S::QUERIES + 1 : 0;
     int head = first_head, first_query = audience.queries.first + (tiles - 1) * S::QUERIES;
     if (tiles > 0) fetch_queries(head, first_query);
 
     typename KeyGradient::Part dk{}, dv{};
     for (int steps = tiles * heads; steps > 0; steps--) {
-        wait_for_copies();
+        wait_for_queries<S>(shared);
         const fl_interval keys = shared.notes[Scores::row(warp) + lane_index() % Scores::HEIGHT].keys;
         const bool plain = !scale.capped() && covers(keys, first_key + Scores::col(warp), Scores::WIDTH) &&
-                           kept == ALL_LANES >> (32 - Scores::Part::OWN_COLS);
-        if (__all_sync(ALL_LANES, plain)) score_gradients<T, S, true>(shared, scale, warp, first_key, kept);
-        else score_gradients<T, S, false>(shared, scale, warp, first_key, kept);
+                           kept == ALL_LANES;
+        if (__all_sync(ALL_LANES, plain))
+            score_gradients<T, S, true>(shared, scale, warp, first_key, kept);
+        else
+            score_gradients<T, S, false>(shared, scale, warp, first_key, kept);
         __syncthreads();
 
         multiply_add<T, S::QUERIES>(dv, operand<LEFT, DOWN_COLUMNS>(shared.p, KeyGradient::row(warp)),
@@ -244,7 +259,8 @@ template <typename T, typename S>
 fl_status run(const fl_call *call, const fl_attention_problem &p) {
     static_assert(GradientSums<S::DIM>::ROW_MULTIPLE == STRIP && S::QUERIES % STRIP == 0);
     const Gpu gpu = gpu_of(call);
-    const int heads = p.batch * p.heads, kv_heads = p.batch * p.kv_heads, tiles = (int)fl_ceil_div(p.mask.k_len, S::KEYS);
+    const int heads = p.batch * p.heads, kv_heads = p.batch * p.kv_heads,
+              tiles = (int)fl_ceil_div(p.mask.k_len, S::KEYS);
 
     Workspace<S::DIM> w;
     w.splits = splits_for((int64_t)kv_heads * tiles, p.heads / p.kv_heads, gpu.multiprocessors * S::BLOCKS);
@@ -260,13 +276,16 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
     w.dv.data = w.dk.data + w.dk.bytes(kv_heads) / sizeof(float);
 
     if (w.dk.data)
-        FL_TRY(check_cuda(call->context, cudaMemsetAsync(w.dk.data, 0, bytes[3], stream_of(call)), "zeroing sums"));
+        FL_TRY(check_cuda(call->context, cudaMemsetAsync(w.dk.data, 0, bytes[3], stream_of(call)),
+                          "zeroing sums"));
     FL_TRY(launch(call, notes_kernel<T, S::DIM>, {heads * strips, dim3(8 * STRIP)}, p, w));
     const Schedule schedule(gpu, kv_heads * w.splits, tiles, 1);
     FL_TRY(launch(call, attention_backward_kernel<T, S>,
-                  {schedule.blocks(), dim3(S::THREADS), sizeof(typename S::Shared)}, p, w, schedule, ScoreScale(p)));
+                  {schedule.blocks(), dim3(S::THREADS), sizeof(typename S::Shared)}, p, w, schedule,
+                  ScoreScale(p)));
 
-    const Extent queries = {p.batch, p.mask.q_len, p.heads, p.dim}, keys = {p.batch, p.mask.k_len, p.kv_heads, p.dim};
+    const Extent queries = {p.batch, p.mask.q_len, p.heads, p.dim},
+                 keys = {p.batch, p.mask.k_len, p.kv_heads, p.dim};
     FL_TRY(round_sums<T>(call, w.dq, p.dq, queries, p.scale));
     FL_TRY(round_sums<T>(call, w.dk, p.dk, keys, 1));
     return round_sums<T>(call, w.dv, p.dv, keys, 1);
@@ -281,7 +300,8 @@ fl_status attention_backward(const fl_call *call, const fl_attention_problem *p)
             using Roomy = typename Shapes<decltype(dim)::value>::Roomy;
             using Compact = typename Shapes<decltype(dim)::value>::Compact;
             static_assert(Roomy::SHARED_BYTES <= 163 << 10 && Compact::SHARED_BYTES <= 99 << 10);
-            return Roomy::SHARED_BYTES <= gpu_of(call).shared_bytes ? run<T, Roomy>(call, *p) : run<T, Compact>(call, *p);
+            return Roomy::SHARED_BYTES <= gpu_of(call).shared_bytes ? run<T, Roomy>(call, *p)
+                                                                    : run<T, Compact>(call, *p);
         });
     });
 }

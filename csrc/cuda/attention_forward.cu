@@ -1,10 +1,10 @@
-// Flash attention, forward. A block owns a tile of one head's queries, and each of its four warps some of the rows.
-// It walks the keys that any of them sees:
+// Flash attention, forward. A block owns a tile of one head's queries, and each of its four warps some of the
+// rows. It walks the keys that any of them sees:
 //
 //     S = Q K^T   while V arrives;   P = exp2(S - reference);   O += P V   while the next K arrives.
 //
-// Q, K and V have one buffer each. Keys that no query of the block may see are read as zeros, so they can hold
-// anything. P is rounded to the dtype for its product; the sums are float32.
+// Q, K and V have one buffer each. Keys outside the block's hull or hidden by key_mask are read as zeros, so
+// they can hold anything. P is rounded to the dtype for its product; the sums are float32.
 #include "cuda/attention.cuh"
 
 namespace fl {
@@ -12,10 +12,9 @@ namespace {
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS;
 
-template <int DIM_, int QUERIES_, int KEYS_, int BLOCKS_>
+template <int DIM_, int QUERIES_, int KEYS_>
 struct Shape {
     static constexpr int DIM = DIM_, QUERIES = QUERIES_, KEYS = KEYS_, WARP_QUERIES = QUERIES / WARPS;
-    static constexpr int BLOCKS = BLOCKS_; // that the registers of a multiprocessor must hold
 
     struct Shared {
         Tile<QUERIES, DIM> q; // and at the end, the output
@@ -25,13 +24,10 @@ struct Shape {
     static_assert(WARP_QUERIES <= 32, "a lane holds each query's interval");
 };
 
-#ifndef F64
-#define F64 Shape<64, 128, 128, 2>
-#define F128 Shape<128, 128, 64, 2>
-#define F256 Shape<256, 64, 64, 2>
-#endif
+// The fastest of those tried on an H100. Two blocks share a multiprocessor, so one multiplies while the other
+// exponentiates.
 template <int DIM>
-using ShapeFor = std::conditional_t<DIM == 64, F64, std::conditional_t<DIM == 128, F128, F256>>;
+using ShapeFor = Shape<DIM, DIM <= 128 ? 128 : 64, 64>;
 
 // Which keys the block's queries see.
 template <typename S>
@@ -50,7 +46,8 @@ struct Visibility {
                 if (kept[key]) unpadded = hull(unpadded, {key, key + 1});
             unpadded = block_hull<WARPS>(unpadded);
             bool hole = false;
-            for (int key = threadIdx.x; key < mask.k_len; key += THREADS) hole |= contains(unpadded, key) && !kept[key];
+            for (int key = threadIdx.x; key < mask.k_len; key += THREADS)
+                hole |= contains(unpadded, key) && !kept[key];
             holes = __syncthreads_or(hole);
         }
         const int query = first_query + warp_index() * S::WARP_QUERIES + lane_index() % S::WARP_QUERIES;
@@ -59,44 +56,52 @@ struct Visibility {
     }
 
     // Of a tile of keys, for the warp's queries.
-    FL_DEVICE bool none_seen(int first_key) const { return !__any_sync(ALL_LANES, touches(own, first_key, S::KEYS)); }
+    FL_DEVICE bool none_seen(int first_key) const {
+        return !__any_sync(ALL_LANES, touches(own, first_key, S::KEYS));
+    }
     FL_DEVICE bool all_seen(int first_key) const {
         return __all_sync(ALL_LANES, !holes && covers(own, first_key, S::KEYS));
     }
 
-    FL_DEVICE bool is_read(int key) const { return key < block.end && (!holes || key_mask_of(mask, batch)[key]); }
+    FL_DEVICE bool is_read(int key) const {
+        return key < block.end && (!holes || key_mask_of(mask, batch)[key]);
+    }
+
+    // A tile may start at any key, so the walk steps over holes.
+    FL_DEVICE int next_read(int key) const {
+        for (; holes && key < block.end; key += 32)
+            if (const unsigned read = __ballot_sync(ALL_LANES, is_read(key + lane_index())))
+                return key + __ffs(read) - 1;
+        return key;
+    }
 
     FL_DEVICE void fetch(Tile<S::KEYS, S::DIM> &tile, fl_rows matrix, int first_key, int dim) const {
         if (!holes && first_key + S::KEYS <= block.end)
             tile.template fetch<THREADS>(matrix, first_key, dim, [](int) { return true; });
-        else tile.template fetch<THREADS>(matrix, first_key, dim, [&](int key) { return is_read(key); });
+        else
+            tile.template fetch<THREADS>(matrix, first_key, dim, [&](int key) { return is_read(key); });
     }
 
     FL_DEVICE void hide(Accumulator<S::WARP_QUERIES, S::KEYS> &s, int first_key) const {
-        UNROLLED (r, s.OWN_ROWS) {
-            const int first = __shfl_sync(ALL_LANES, own.first, s.row_of(r)) - first_key - s.col_of(0);
-            const int end = __shfl_sync(ALL_LANES, own.end, s.row_of(r)) - first_key - s.col_of(0);
-            UNROLLED (c, s.OWN_COLS)
-                if (!contains({first, end}, s.col_of(c) - s.col_of(0))) s(r, c) = -INFINITY;
-        }
-        if (!holes) return;
         UNROLLED (word, S::KEYS / 32) {
-            const unsigned kept = __ballot_sync(ALL_LANES, is_read(first_key + 32 * word + lane_index())) >> s.col_of(0);
-            UNROLLED (c, 8)
-                if (!(kept >> (s.col_of(c) - s.col_of(0)) & 1))
-                    UNROLLED (r, s.OWN_ROWS) s(r, 8 * word + c) = -INFINITY;
+            unsigned seen = bits_of(own, first_key + 32 * word);
+            if (holes) seen &= __ballot_sync(ALL_LANES, is_read(first_key + 32 * word + lane_index()));
+            UNROLLED (r, s.OWN_ROWS) s.hide(r, word, __shfl_sync(ALL_LANES, seen, s.row_of(r)));
         }
     }
 };
 
-// The running softmax of a thread's rows. A row's reference is a recent maximum: it moves only when a score passes
-// it by 2^SLACK, which spares most steps the rescaling of O and keeps P well inside float16.
+// The running softmax of a thread's rows. A row's reference is a recent maximum: it moves only when a score
+// passes it by 2^SLACK, which spares most steps the rescaling of O and keeps P well inside float16.
 template <int ROWS>
 struct Softmax {
-    static constexpr float SLACK = 8, UNSET = -3e38f; // finite, so that a row of -inf gives zeros rather than NaN
-    float reference[ROWS / 8], sum[ROWS / 8];         // a sum is this thread's share until finish()
+    static constexpr float SLACK = 8,
+                           UNSET = -3e38f;    // finite, so that a row of -inf gives zeros rather than NaN
+    float reference[ROWS / 8], sum[ROWS / 8]; // a sum is this thread's share until finish()
 
-    FL_DEVICE Softmax() { UNROLLED (r, ROWS / 8) reference[r] = UNSET, sum[r] = 0; }
+    FL_DEVICE Softmax() {
+        UNROLLED (r, ROWS / 8) reference[r] = UNSET, sum[r] = 0;
+    }
 
     // Turns scores into P.
     template <int KEYS, int DIM>
@@ -146,15 +151,17 @@ FL_DEVICE bool boundaries_are_valid(const fl_mask &mask, Fault *fault) {
 }
 
 template <typename T, typename S>
-__global__ void __launch_bounds__(THREADS, S::BLOCKS)
+__global__ void __launch_bounds__(THREADS, 2)
     attention_forward_kernel(const __grid_constant__ fl_attention_problem p, const Schedule schedule,
                              const ScoreScale scale, Fault *fault) {
     extern __shared__ __align__(128) char shared_bytes[];
     auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
 
     const Schedule::Job job = schedule.job();
-    const int batch = job.head / p.heads, head = job.head % p.heads, kv_head = head / (p.heads / p.kv_heads);
-    const int first_query = (schedule.tiles - 1 - job.tile) * S::QUERIES, warp_row = warp_index() * S::WARP_QUERIES;
+    const int batch = uniform(job.head / p.heads), head = job.head - batch * p.heads;
+    const int kv_head = uniform(head / (p.heads / p.kv_heads));
+    const int first_query = (schedule.tiles - 1 - job.tile) * S::QUERIES,
+              warp_row = warp_index() * S::WARP_QUERIES;
     const fl_rows k = fl_head_rows(p.k, batch, kv_head), v = fl_head_rows(p.v, batch, kv_head);
 
     shared.q.template fetch<THREADS>(fl_head_rows(p.q, batch, head), first_query, p.dim,
@@ -164,16 +171,19 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
 
     Accumulator<S::WARP_QUERIES, S::DIM> o{};
     Softmax<S::WARP_QUERIES> softmax;
-    if (!boundaries_are_valid(p.mask, fault)) UNROLLED (r, o.OWN_ROWS) softmax.sum[r] = NAN;
+    if (!boundaries_are_valid(p.mask, fault))
+        UNROLLED (r, o.OWN_ROWS) softmax.sum[r] = NAN;
 
-    for (int key = visible.block.first; key < visible.block.end; key += S::KEYS) {
+    for (int key = visible.block.first, next; key < visible.block.end; key = next) {
         wait_for_copies();
         visible.fetch(shared.v, v, key, p.dim);
         Accumulator<S::WARP_QUERIES, S::KEYS> s{};
-        multiply_add<T, S::DIM>(s, operand<LEFT, ALONG_ROWS>(shared.q, warp_row), operand<RIGHT, ALONG_ROWS>(shared.k, 0));
+        multiply_add<T, S::DIM>(s, operand<LEFT, ALONG_ROWS>(shared.q, warp_row),
+                                operand<RIGHT, ALONG_ROWS>(shared.k, 0));
 
         wait_for_copies();
-        if (key + S::KEYS < visible.block.end) visible.fetch(shared.k, k, key + S::KEYS, p.dim);
+        next = visible.next_read(key + S::KEYS);
+        if (next < visible.block.end) visible.fetch(shared.k, k, next, p.dim);
         if (visible.none_seen(key)) continue;
         if (scale.capped())
             UNROLLED (r, s.OWN_ROWS)
@@ -186,7 +196,8 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
     UNROLLED (r, o.OWN_ROWS) {
         const float lse = softmax.finish(o, r);
         const int query = first_query + warp_row + o.row_of(r);
-        if (p.lse && lane_index() % 4 == 0 && query < p.mask.q_len) p.lse[job.head * p.mask.q_len + query] = lse;
+        if (p.lse && lane_index() % 4 == 0 && query < p.mask.q_len)
+            p.lse[job.head * p.mask.q_len + query] = lse;
     }
     wait_for_copies(); // Q's, if there was no key to wait for
     o.template store<T>(shared.q, warp_row, 0);

@@ -1,5 +1,5 @@
-// Float32 gradients that several blocks add to. They are kept as the 16 x 8 pieces of accumulators, so that each
-// atomic of a warp covers adjacent addresses, and a last kernel rounds them into rows.
+// Float32 gradients that several blocks add to. They are kept as the 16 x 8 pieces of accumulators, so that
+// each atomic of a warp covers adjacent addresses, and a last kernel rounds them into rows.
 #pragma once
 
 #include "cuda/tile.cuh"
@@ -41,7 +41,8 @@ struct GradientSums {
                 asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v[0]), "f"(v[1]),
                              "f"(v[2]), "f"(v[3]));
 #else
-                UNROLLED (e, 4) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + slot(0, e)), "f"(v[e]));
+                UNROLLED (e, 4)
+                    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + slot(0, e)), "f"(v[e]));
 #endif
             }
     }
@@ -53,16 +54,18 @@ struct Extent {
 
 // A block takes 16 rows of a head. A thread takes what four lanes held of a piece: 8 columns of two rows.
 template <typename T, int DIM>
-__global__ void __launch_bounds__(DIM)
-    round_sums_kernel(const GradientSums<DIM> sums, const fl_heads out, const Extent extent, const float scale) {
-    const unsigned strips = sums.padded_rows / 16, head = blockIdx.x / strips, first_row = blockIdx.x % strips * 16;
+__global__ void __launch_bounds__(DIM) round_sums_kernel(const GradientSums<DIM> sums, const fl_heads out,
+                                                         const Extent extent, const float scale) {
+    const unsigned strips = sums.padded_rows / 16, head = blockIdx.x / strips,
+                   first_row = blockIdx.x % strips * 16;
     const int row = threadIdx.x / (DIM / 8), col = threadIdx.x % (DIM / 8) * 8;
     if (col >= extent.dim) return;
 
     const float *piece = sums.piece_at(head, first_row, col) + sums.slot(4 * row, 0);
     const bool by_lane = sums.slot(0, 1) == 1;
     Vec<4> runs[4];
-    UNROLLED (i, 4) runs[i] = unpack(*(const Pack<float, 4> *)(piece + (by_lane ? sums.slot(i, 0) : sums.slot(0, i))));
+    UNROLLED (i, 4)
+        runs[i] = unpack(*(const Pack<float, 4> *)(piece + (by_lane ? sums.slot(i, 0) : sums.slot(0, i))));
 
     const fl_rows matrix = fl_head_rows(out, head / extent.heads, head % extent.heads);
     UNROLLED (lower, 2) {

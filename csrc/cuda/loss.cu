@@ -1,7 +1,8 @@
-// Cross-entropy, a block for each row. One pass finds the row's logsumexp and a second writes its gradient, which
-// may replace the logits. When both run, the first keeps as much of the row as fits in shared memory.
+// Cross-entropy, a block for each row. One pass finds the row's logsumexp and a second writes its gradient,
+// which may replace the logits. When both run, the first keeps as much of the row as fits in shared memory.
 //
-// d loss / d z[j] = softmax(z)[j] (1 + 2 z_loss L) - label_smoothing / vocab - (1 - label_smoothing) [j = target]
+// d loss / d z[j] = softmax(z)[j] (1 + 2 z_loss L) - label_smoothing / vocab - (1 - label_smoothing) [j =
+// target]
 #include <float.h>
 
 #include "cuda/vector.cuh"
@@ -27,8 +28,8 @@ struct Row {
         packs = agrees(p.dlogits, index) && agrees(p.bias, 0) ? ((int)p.cols - lead) / WIDE : 0;
     }
 
-    // Calls visit(pack index, col, logits) on the packs that fetch(pack index, col) returns, then on the loose
-    // elements, with an index of -1. Every call gives a thread the same share of the row.
+    // Calls visit(pack index, col, logits) on the packs that fetch(pack index, col) returns, then on the
+    // loose elements, with an index of -1. Every call gives a thread the same share of the row.
     template <typename Fetch, typename Visit>
     FL_DEVICE void for_each(Fetch fetch, Visit visit) const {
         constexpr int BATCH = IN_FLIGHT_BYTES / sizeof(Pack<T, WIDE>);
@@ -58,7 +59,8 @@ FL_DEVICE Vec<N> scores(const fl_loss_problem &p, int col, Pack<T, N> logits) {
     if (cap > 0) {
         const float inner = __fdividef(scale, cap);
         // The short form is off by 1e-7 cap, which only float32 logits would notice.
-        UNROLLED (i, N) z[i] = cap * (sizeof(T) == 4 ? tanhf(z[i] * inner) : 2 * sigmoid(2 * inner * z[i]) - 1);
+        UNROLLED (i, N)
+            z[i] = cap * (sizeof(T) == 4 ? tanhf(z[i] * inner) : 2 * sigmoid(2 * inner * z[i]) - 1);
     } else if (scale != 1) {
         UNROLLED (i, N) z[i] *= scale;
     }
@@ -69,7 +71,9 @@ FL_DEVICE Vec<N> scores(const fl_loss_problem &p, int col, Pack<T, N> logits) {
 struct Tally {
     float largest = -FLT_MAX, exp_sum = 0, sum = 0;
 
-    FL_DEVICE void raise_to(float value) { exp_sum *= fast_exp2((largest - value) * FL_LOG2E), largest = value; }
+    FL_DEVICE void raise_to(float value) {
+        exp_sum *= fast_exp2((largest - value) * FL_LOG2E), largest = value;
+    }
 
     template <int N>
     FL_DEVICE void add(Vec<N> z, bool with_sum) {
@@ -77,7 +81,8 @@ struct Tally {
         UNROLLED (i, N) value = fmaxf(value, z[i]);
         raise_to(value);
         UNROLLED (i, N) exp_sum += fast_exp2((z[i] - largest) * FL_LOG2E);
-        if (with_sum) UNROLLED (i, N) sum += z[i];
+        if (with_sum)
+            UNROLLED (i, N) sum += z[i];
     }
 };
 
@@ -90,7 +95,8 @@ struct Slope {
     FL_DEVICE Vec<N> at(int col, Vec<N> z, float cap) const {
         Vec<N> d;
         UNROLLED (i, N) d[i] = of_softmax * fast_exp2((z[i] - largest) * FL_LOG2E - log2_sum) - of_all;
-        if ((unsigned)(target_col - col) < N) UNROLLED (i, N) d[i] -= col + i == target_col ? of_target : 0;
+        if ((unsigned)(target_col - col) < N)
+            UNROLLED (i, N) d[i] -= col + i == target_col ? of_target : 0;
         if (cap > 0) {
             const float inverse = __fdividef(1, cap);
             UNROLLED (i, N) d[i] *= 1 - (z[i] * inverse) * (z[i] * inverse);
@@ -123,8 +129,9 @@ __global__ void __launch_bounds__(MAX_THREADS)
             if (label != o.ignore_index) report_fault(fault, Fault::LABEL, label, p.vocab);
         }
         if (p.dlogits.data)
-            row.for_each([](int, int) { return Pack<T, WIDE>{}; },
-                         [&](int, int col, auto like) { store<T>(p.dlogits, row.index, col, filled(like, value)); });
+            row.for_each(
+                [](int, int) { return Pack<T, WIDE>{}; },
+                [&](int, int col, auto like) { store<T>(p.dlogits, row.index, col, filled(like, value)); });
         return;
     }
 
@@ -177,8 +184,10 @@ __global__ void __launch_bounds__(MAX_THREADS) loss_total_kernel(const fl_loss_t
         sums[1] += fl_index_at(p.target, i) != p.options.ignore_index;
     sums = reduce_row(sums);
     if (threadIdx.x > 0) return;
-    if (mean) *p.total = sums[1] > 0 ? p.scale * sums[0] / sums[1] : p.mean_of_none;
-    else *p.total = p.scale * sums[0];
+    if (mean)
+        *p.total = sums[1] > 0 ? p.scale * sums[0] / sums[1] : p.mean_of_none;
+    else
+        *p.total = p.scale * sums[0];
 }
 
 } // namespace

@@ -1,9 +1,10 @@
-// RMSNorm and LayerNorm. The "resident" kernels read a row once and hold it in registers: threadIdx.x runs along
-// the row, threadIdx.y across the rows that share a block. The "general" ones take any width and alignment, and
-// read the row again from cache.
+// RMSNorm and LayerNorm. The "resident" kernels read a row once and hold it in registers: threadIdx.x runs
+// along the row, threadIdx.y across the rows that share a block. The "general" ones take any width and
+// alignment, and read the row again from cache.
 //
-// Backward, with n the normalised row and g = dy * weight:  dx = rstd (g - n mean(g n) - mean(g) if centered).
-// Each block sums dweight and dbias over its rows, and column_sum adds the blocks up, so no order ever varies.
+// Backward, with n the normalised row and g = dy * weight:  dx = rstd (g - n mean(g n) - mean(g) if
+// centered). Each block sums dweight and dbias over its rows, and column_sum adds the blocks up, so no order
+// ever varies.
 #include "cuda/vector.cuh"
 
 namespace fl {
@@ -22,12 +23,16 @@ dim3 resident_block(int64_t width, int packs, int threads) {
 
 FL_DEVICE int pack_col(int pack) { return (pack * blockDim.x + threadIdx.x) * WIDE; }
 
+// What the normalised row is multiplied by.
 template <int N>
-FL_DEVICE Vec<N> times_weight(Vec<N> x, fl_rows weight, float offset, int64_t col) {
-    if (!weight.data) return x;
-    const Vec<N> w = load_any<N>(weight, 0, col);
-    UNROLLED (i, N) x[i] *= w[i] + offset;
-    return x;
+FL_DEVICE Vec<N> gain_of(fl_rows weight, Vec<N> values, float offset) {
+    UNROLLED (i, N) values[i] += weight.data ? offset : 1;
+    return values;
+}
+
+template <int N>
+FL_DEVICE Vec<N> load_gain(fl_rows weight, float offset, int64_t col) {
+    return gain_of(weight, weight.data ? load_any<N>(weight, 0, col) : Vec<N>{}, offset);
 }
 
 // ---- Forward ----
@@ -42,11 +47,11 @@ FL_DEVICE Pack<T, N> add_residual(const fl_norm_forward_problem &p, int64_t row,
 }
 
 template <typename T, int N>
-FL_DEVICE void store_normalised(const fl_norm_forward_problem &p, int64_t row, int64_t col, Vec<N> x, float mean,
-                                float rstd) {
+FL_DEVICE void store_normalised(const fl_norm_forward_problem &p, int64_t row, int64_t col, Vec<N> x,
+                                Vec<N> gain, float mean, float rstd) {
     UNROLLED (i, N) x[i] = (x[i] - mean) * rstd;
     if (p.cast_before_weight) x = rounded<T>(x);
-    x = times_weight(x, p.weight, p.weight_offset, col);
+    UNROLLED (i, N) x[i] *= gain[i];
     if (p.bias.data) {
         const Vec<N> bias = load_any<N>(p.bias, 0, col);
         UNROLLED (i, N) x[i] += bias[i];
@@ -54,20 +59,25 @@ FL_DEVICE void store_normalised(const fl_norm_forward_problem &p, int64_t row, i
     store_any(p.y, row, col, x);
 }
 
-FL_DEVICE float row_mean(float part, int64_t width) { return reduce_row(Vec<1>{part})[0] / width; }
+FL_DEVICE float row_mean(float part, float width) { return reduce_row(Vec<1>{part})[0] / width; }
 
 FL_DEVICE void store_stats(const fl_norm_forward_problem &p, int64_t row, float mean, float rstd) {
     if (p.stats && threadIdx.x == 0) p.stats[2 * row] = mean, p.stats[2 * row + 1] = rstd;
 }
 
-template <typename T>
-__global__ void __launch_bounds__(MAX_THREADS) resident_forward_kernel(const fl_norm_forward_problem p) {
+template <typename T, typename W>
+__global__ void __launch_bounds__(MAX_THREADS, sizeof(T) + sizeof(W) == 4 ? 2 : 1)
+    resident_forward_kernel(const fl_norm_forward_problem p) {
     const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
     const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
 
     Pack<T, WIDE> x[FORWARD_PACKS] = {};
     UNROLLED (j, FORWARD_PACKS)
         if (pack_col(j) < width) x[j] = pack_at<T, WIDE>(p.x, row, pack_col(j));
+    // Asked for now, the weights arrive with the row rather than after its reduction.
+    Pack<W, WIDE> weight[FORWARD_PACKS] = {};
+    UNROLLED (j, FORWARD_PACKS)
+        if (p.weight.data && pack_col(j) < width) weight[j] = pack_at<W, WIDE>(p.weight, 0, pack_col(j));
     if (p.residual.data) {
         Pack<T, WIDE> residual[FORWARD_PACKS] = {};
         UNROLLED (j, FORWARD_PACKS)
@@ -84,12 +94,15 @@ __global__ void __launch_bounds__(MAX_THREADS) resident_forward_kernel(const fl_
     }
     UNROLLED (j, FORWARD_PACKS) {
         const Vec<WIDE> values = unpack(x[j]);
-        if (pack_col(j) < width) UNROLLED (i, WIDE) squares += (values[i] - mean) * (values[i] - mean);
+        if (pack_col(j) < width)
+            UNROLLED (i, WIDE) squares += (values[i] - mean) * (values[i] - mean);
     }
     const float rstd = rsqrtf(row_mean(squares, p.width) + p.eps);
 
     UNROLLED (j, FORWARD_PACKS)
-        if (pack_col(j) < width) store_normalised<T>(p, row, pack_col(j), unpack(x[j]), mean, rstd);
+        if (pack_col(j) < width)
+            store_normalised<T>(p, row, pack_col(j), unpack(x[j]),
+                                gain_of(p.weight, unpack(weight[j]), p.weight_offset), mean, rstd);
     if (row < p.rows) store_stats(p, row, mean, rstd);
 }
 
@@ -112,7 +125,8 @@ __global__ void __launch_bounds__(GENERAL_THREADS) general_forward_kernel(const 
     const float rstd = rsqrtf(row_mean(squares, p.width) + p.eps);
 
     for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS)
-        store_normalised<T>(p, row, col, load<T, 1>(x, row, col), mean, rstd);
+        store_normalised<T>(p, row, col, load<T, 1>(x, row, col),
+                            load_gain<1>(p.weight, p.weight_offset, col), mean, rstd);
     store_stats(p, row, mean, rstd);
 }
 
@@ -135,70 +149,104 @@ FL_DEVICE void store_dx(const fl_norm_backward_problem &p, int64_t row, int64_t 
 
 FL_DEVICE Vec<2> gradient_means(const fl_norm_backward_problem &p, Vec<2> sums) {
     sums = reduce_row(sums);
-    const float share = 1.0f / p.width;
+    const float share = __frcp_rn(p.width);
     return {sums[0] * share, p.centered ? sums[1] * share : 0};
 }
 
+// A thread's share of the next row, on its way into slots of shared memory that are the thread's own.
+template <typename T, typename DY>
+struct NextRow {
+    static constexpr int X_CHUNKS = sizeof(T) / 2,
+                         CHUNKS = X_CHUNKS + sizeof(DY) / 2; // of 16 bytes, for a pack
+    static constexpr int THREAD_BYTES = BACKWARD_PACKS * CHUNKS * 16;
+    uint4 *slots;
+
+    FL_DEVICE uint4 *slot(int pack, int chunk) const {
+        return slots + (pack * CHUNKS + chunk) * (blockDim.x * blockDim.y);
+    }
+
+    // What lies outside the matrix arrives as zeros.
+    FL_DEVICE void fetch(const fl_norm_backward_problem &p, int64_t row) const {
+        UNROLLED (j, BACKWARD_PACKS) {
+            const bool inside = row < p.rows && pack_col(j) < (int)p.width;
+            const uint4 *x = (const uint4 *)&pack_at<T, WIDE>(p.x, row, pack_col(j));
+            const uint4 *dy = (const uint4 *)&pack_at<DY, WIDE>(p.dy, row, pack_col(j));
+            UNROLLED (c, CHUNKS)
+                copy_async(shared_address(slot(j, c)), c < X_CHUNKS ? x + c : dy + c - X_CHUNKS, inside);
+        }
+    }
+
+    template <typename U>
+    FL_DEVICE Vec<WIDE> read(int pack, int first_chunk) const {
+        Pack<U, WIDE> values;
+        UNROLLED (c, (int)sizeof(U) / 2) ((uint4 *)&values)[c] = *slot(pack, first_chunk + c);
+        return unpack(values);
+    }
+
+    FL_DEVICE void take(Vec<WIDE> (&x)[BACKWARD_PACKS], Vec<WIDE> (&dy)[BACKWARD_PACKS]) const {
+        wait_for_own_copies();
+        UNROLLED (j, BACKWARD_PACKS) x[j] = read<T>(j, 0), dy[j] = read<DY>(j, X_CHUNKS);
+    }
+};
+
 // Adds up the sums of the rows that share the block.
-FL_DEVICE void store_partial(float *partials, int width, const Vec<WIDE> (&sums)[BACKWARD_PACKS]) {
+FL_DEVICE void store_partial(float *partials, int width, const Vec<WIDE> (&sums)[BACKWARD_PACKS],
+                             void *shared) {
     if (!partials) return;
-    __shared__ Pack<float, WIDE> staged[MAX_THREADS * BACKWARD_PACKS];
-    const fl_rows of_row = {staged, width, FL_FLOAT32};
+    const fl_rows of_row = {shared, width, FL_FLOAT32};
+    __syncthreads();
     UNROLLED (j, BACKWARD_PACKS)
         if (pack_col(j) < width) store<float>(of_row, threadIdx.y, pack_col(j), sums[j]);
     __syncthreads();
     for (int col = threadIdx.y * blockDim.x + threadIdx.x; col < width; col += blockDim.x * blockDim.y) {
         float sum = 0;
+#pragma unroll 4
         for (int row = 0; row < blockDim.y; row++) sum += load<float, 1>(of_row, row, col)[0];
         partials[(int64_t)blockIdx.x * width + col] = sum;
     }
-    __syncthreads();
 }
 
 template <typename T, typename DY>
 __global__ void __launch_bounds__(MAX_THREADS)
-    resident_backward_kernel(const fl_norm_backward_problem p, const Partials partials) {
-    // Only 16-bit rows leave the registers to fetch the next row while this one is live.
-    constexpr bool PREFETCH = sizeof(T) == 2 && sizeof(DY) == 2;
-    const int64_t step = (int64_t)gridDim.x * blockDim.y;
-    const auto holds = [&](int64_t row, int pack) { return row < p.rows && pack_col(pack) < (int)p.width; };
-
-    Pack<T, WIDE> next_x[BACKWARD_PACKS];
-    Pack<DY, WIDE> next_dy[BACKWARD_PACKS];
-    float next_mean = 0, next_rstd = 0;
-    const auto fetch = [&](int64_t row) {
-        UNROLLED (j, BACKWARD_PACKS) {
-            next_x[j] = holds(row, j) ? pack_at<T, WIDE>(p.x, row, pack_col(j)) : Pack<T, WIDE>{};
-            next_dy[j] = holds(row, j) ? pack_at<DY, WIDE>(p.dy, row, pack_col(j)) : Pack<DY, WIDE>{};
-        }
-        if (row < p.rows) next_mean = p.stats[2 * row], next_rstd = p.stats[2 * row + 1];
-    };
-
-    Vec<WIDE> dweight[BACKWARD_PACKS] = {}, dbias[BACKWARD_PACKS] = {};
+    resident_backward_kernel(const __grid_constant__ fl_norm_backward_problem p, const Partials partials) {
+    extern __shared__ uint4 shared[];
+    const int width = (int)p.width, step = gridDim.x * blockDim.y;
     int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
-    for (fetch(row); row - threadIdx.y < p.rows; row += step) {
-        const float mean = next_mean, rstd = next_rstd;
-        Vec<WIDE> n[BACKWARD_PACKS], g[BACKWARD_PACKS];
-        UNROLLED (j, BACKWARD_PACKS) n[j] = unpack(next_x[j]), g[j] = unpack(next_dy[j]);
-        if (PREFETCH) fetch(row + step);
+    const NextRow<T, DY> next = {shared + threadIdx.y * blockDim.x + threadIdx.x};
+    static_assert(next.THREAD_BYTES >= sizeof(Vec<WIDE>[BACKWARD_PACKS]), "store_partial reuses the slots");
+    next.fetch(p, row);
 
+    const auto stats_of = [&](int64_t row) {
+        return row < p.rows ? float2{p.stats[2 * row], p.stats[2 * row + 1]} : float2{};
+    };
+    float2 next_stats = stats_of(row);
+    Vec<WIDE> gain[BACKWARD_PACKS] = {}, dweight[BACKWARD_PACKS] = {}, dbias[BACKWARD_PACKS] = {};
+    UNROLLED (j, BACKWARD_PACKS)
+        if (pack_col(j) < width) gain[j] = load_gain<WIDE>(p.weight, p.weight_offset, pack_col(j));
+
+    for (; row - threadIdx.y < p.rows; row += step) {
+        const auto [mean, rstd] = next_stats;
+        Vec<WIDE> n[BACKWARD_PACKS], g[BACKWARD_PACKS];
+        next.take(n, g);
         Vec<2> sums{};
-        UNROLLED (j, BACKWARD_PACKS) {
-            if (!holds(row, j)) continue;
+        UNROLLED (j, BACKWARD_PACKS)
             UNROLLED (i, WIDE) {
                 n[j][i] = (n[j][i] - mean) * rstd;
                 dweight[j][i] += g[j][i] * n[j][i], dbias[j][i] += g[j][i];
+                g[j][i] *= gain[j][i];
+                sums[0] += g[j][i] * n[j][i], sums[1] += g[j][i];
             }
-            g[j] = times_weight(g[j], p.weight, p.weight_offset, pack_col(j));
-            UNROLLED (i, WIDE) sums[0] += g[j][i] * n[j][i], sums[1] += g[j][i];
-        }
+        next_stats = stats_of(row + step);
+        next.fetch(p, row + step);
+
         const Vec<2> means = gradient_means(p, sums);
         UNROLLED (j, BACKWARD_PACKS)
-            if (holds(row, j)) store_dx<T>(p, row, pack_col(j), n[j], g[j], means, rstd);
-        if (!PREFETCH) fetch(row + step);
+            if (row < p.rows && pack_col(j) < width)
+                store_dx<T>(p, row, pack_col(j), n[j], g[j], means, rstd);
     }
-    store_partial(partials.dweight, (int)p.width, dweight);
-    store_partial(partials.dbias, (int)p.width, dbias);
+    wait_for_own_copies();
+    store_partial(partials.dweight, width, dweight, shared);
+    store_partial(partials.dbias, width, dbias, shared);
 }
 
 template <typename T, typename DY>
@@ -207,6 +255,7 @@ __global__ void __launch_bounds__(GENERAL_THREADS)
     for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
         const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
         const auto normalised = [&](int64_t col) { return (load<T, 1>(p.x, row, col)[0] - mean) * rstd; };
+        const auto gain = [&](int64_t col) { return load_gain<1>(p.weight, p.weight_offset, col)[0]; };
         const auto add_to = [&](float *partial, int64_t col, float x) {
             const int64_t i = blockIdx.x * p.width + col;
             if (partial) partial[i] = row == blockIdx.x ? x : partial[i] + x;
@@ -214,21 +263,22 @@ __global__ void __launch_bounds__(GENERAL_THREADS)
 
         Vec<2> sums{};
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
-            const Vec<1> dy = load<DY, 1>(p.dy, row, col);
-            const float n = normalised(col), g = times_weight(dy, p.weight, p.weight_offset, col)[0];
-            add_to(partials.dweight, col, dy[0] * n);
-            add_to(partials.dbias, col, dy[0]);
+            const float dy = load<DY, 1>(p.dy, row, col)[0], n = normalised(col), g = dy * gain(col);
+            add_to(partials.dweight, col, dy * n);
+            add_to(partials.dbias, col, dy);
             sums[0] += g * n, sums[1] += g;
         }
         const Vec<2> means = gradient_means(p, sums);
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
-            const Vec<1> g = times_weight(load<DY, 1>(p.dy, row, col), p.weight, p.weight_offset, col);
+            const Vec<1> g = {load<DY, 1>(p.dy, row, col)[0] * gain(col)};
             store_dx<T>(p, row, col, Vec<1>{normalised(col)}, g, means, rstd);
         }
     }
 }
 
-bool fits_registers(int64_t width, int packs) { return width % WIDE == 0 && width <= MAX_THREADS * packs * WIDE; }
+bool fits_registers(int64_t width, int packs) {
+    return width % WIDE == 0 && width <= MAX_THREADS * packs * WIDE;
+}
 
 fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
     const fl_scale_problem sum = {blocks, width, {partials, width, FL_FLOAT32}, out, nullptr, false};
@@ -238,14 +288,17 @@ fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int
 } // namespace
 
 fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
-    const bool resident =
-        fits_registers(p->width, FORWARD_PACKS) && all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum);
+    const bool resident = fits_registers(p->width, FORWARD_PACKS) &&
+                          all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum);
     const dim3 block = resident ? resident_block(p->width, FORWARD_PACKS, 128) : dim3(GENERAL_THREADS);
-    return with_type(p->x.dtype, [&](auto type) {
-        using T = decltype(type);
-        return launch(call, resident ? resident_forward_kernel<T> : general_forward_kernel<T>,
-                      {fl_ceil_div(p->rows, block.y), block}, *p);
-    });
+    return with_types(p->x.dtype, p->weight.data ? p->weight.dtype : p->x.dtype,
+                      [&](auto type, auto weight_type) {
+                          using T = decltype(type);
+                          return launch(call,
+                                        resident ? resident_forward_kernel<T, decltype(weight_type)>
+                                                 : general_forward_kernel<T>,
+                                        {fl_ceil_div(p->rows, block.y), block}, *p);
+                      });
 }
 
 fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) {
@@ -254,7 +307,8 @@ fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) 
     const dim3 block = resident ? resident_block(p->width, BACKWARD_PACKS, 256) : dim3(GENERAL_THREADS);
     // As many blocks as run at once: the resident kernel's registers allow MAX_THREADS on a multiprocessor.
     const int per_multiprocessor = resident ? MAX_THREADS / (block.x * block.y) : 4;
-    const int64_t blocks = fl_min(fl_ceil_div(p->rows, block.y), gpu_of(call).multiprocessors * per_multiprocessor);
+    const int64_t blocks =
+        fl_min(fl_ceil_div(p->rows, block.y), gpu_of(call).multiprocessors * per_multiprocessor);
 
     const size_t each = blocks * p->width * sizeof(float);
     const size_t bytes[] = {p->dweight.data ? each : 0, p->dbias.data ? each : 0};
@@ -262,13 +316,12 @@ fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) 
     FL_TRY(fl_reserve(call, 2, bytes, pieces));
     const Partials partials = {(float *)pieces[0], (float *)pieces[1]};
 
-    FL_TRY(with_type(p->x.dtype, [&](auto x_type) {
-        return with_type(p->dy.dtype, [&](auto dy_type) {
-            using T = decltype(x_type);
-            using DY = decltype(dy_type);
-            return launch(call, resident ? resident_backward_kernel<T, DY> : general_backward_kernel<T, DY>,
-                          {blocks, block}, *p, partials);
-        });
+    FL_TRY(with_types(p->x.dtype, p->dy.dtype, [&](auto x_type, auto dy_type) {
+        using T = decltype(x_type);
+        using DY = decltype(dy_type);
+        if (!resident) return launch(call, general_backward_kernel<T, DY>, {blocks, block}, *p, partials);
+        const int shared_bytes = block.x * block.y * NextRow<T, DY>::THREAD_BYTES;
+        return launch(call, resident_backward_kernel<T, DY>, {blocks, block, shared_bytes}, *p, partials);
     }));
     FL_TRY(sum_partials(call, partials.dweight, blocks, p->width, p->dweight));
     return sum_partials(call, partials.dbias, blocks, p->width, p->dbias);

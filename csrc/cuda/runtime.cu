@@ -36,49 +36,49 @@ fl_status load_driver(fl_context *context) {
     get_context = (decltype(get_context))dlsym(driver, "cuCtxGetCurrent");
     set_context = (decltype(set_context))dlsym(driver, "cuCtxSetCurrent");
     if (get_context && set_context) return FL_OK;
-    return fl_fail(context, FL_ERROR_BACKEND, "libcuda.so.1 is not an NVIDIA driver: it lacks cuCtxGetCurrent");
+    return fl_fail(context, FL_ERROR_BACKEND,
+                   "libcuda.so.1 is not an NVIDIA driver: it lacks cuCtxGetCurrent");
 }
 
-// Leaves the device current.
-fl_status describe(fl_context *context, int index, Gpu *gpu) {
+// The device must be current.
+fl_status describe(fl_context *context, int index, Device &device) {
+    SetupGuard guard;
     int major, minor;
     const auto query = [&](int *value, cudaDeviceAttr attribute) {
         return check_cuda(context, cudaDeviceGetAttribute(value, attribute, index), "querying the GPU");
     };
     FL_TRY(query(&major, cudaDevAttrComputeCapabilityMajor));
     FL_TRY(query(&minor, cudaDevAttrComputeCapabilityMinor));
-    FL_TRY(query(&gpu->multiprocessors, cudaDevAttrMultiProcessorCount));
-    FL_TRY(query(&gpu->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin));
-    FL_TRY(check_cuda(context, cudaSetDevice(index), "selecting the GPU"));
+    FL_TRY(query(&device.gpu.multiprocessors, cudaDevAttrMultiProcessorCount));
+    FL_TRY(query(&device.gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin));
 
     cudaFuncAttributes attributes;
     if (const cudaError_t error = cudaFuncGetAttributes(&attributes, probe_kernel))
-        return fl_fail(context, FL_ERROR_BACKEND, "cuda:%d is sm_%d%d, but fusedlm was built for %s (%s)", index,
-                       major, minor, FL_CUDA_ARCHITECTURES, cudaGetErrorString(error));
+        return fl_fail(context, FL_ERROR_BACKEND, "cuda:%d is sm_%d%d, but fusedlm was built for %s (%s)",
+                       index, major, minor, FL_CUDA_ARCHITECTURES, cudaGetErrorString(error));
     if (!fault) {
-        FL_TRY(check_cuda(context, cudaHostAlloc(&fault, sizeof *fault, cudaHostAllocMapped | cudaHostAllocPortable),
+        FL_TRY(check_cuda(context,
+                          cudaHostAlloc(&fault, sizeof *fault, cudaHostAllocMapped | cudaHostAllocPortable),
                           "allocating pinned memory"));
         *fault = {};
     }
-    gpu->fault = fault;
+    device.gpu.fault = fault;
     return FL_OK;
 }
 
 fl_status prepare(fl_context *context, int index) {
     if (index < 0 || index >= MAX_GPUS)
-        return fl_fail(context, FL_ERROR_VALUE, "the GPU index is %d, but must be 0 to %d", index, MAX_GPUS - 1);
+        return fl_fail(context, FL_ERROR_VALUE, "the GPU index is %d, but must be 0 to %d", index,
+                       MAX_GPUS - 1);
     Device &device = devices[index];
     if (__atomic_load_n(&device.context, __ATOMIC_ACQUIRE)) return FL_OK;
 
     FL_TRY(load_driver(context));
     void *previous = nullptr, *primary = nullptr;
     get_context(&previous);
-    fl_status status;
-    {
-        SetupGuard guard;
-        status = describe(context, index, &device.gpu);
-        get_context(&primary);
-    }
+    fl_status status = check_cuda(context, cudaSetDevice(index), "selecting the GPU");
+    if (status == FL_OK) status = describe(context, index, device);
+    get_context(&primary);
     set_context(previous);
     if (status == FL_OK) __atomic_store_n(&device.context, primary, __ATOMIC_RELEASE);
     return status;
@@ -86,13 +86,17 @@ fl_status prepare(fl_context *context, int index) {
 
 fl_status take_fault(fl_context *context) {
     if (__atomic_load_n(&fault->kind, __ATOMIC_ACQUIRE) == Fault::NONE) return FL_OK;
-    if (__atomic_exchange_n(&fault->kind, Fault::NONE, __ATOMIC_ACQ_REL) == Fault::LABEL)
+    const int kind = __atomic_exchange_n(&fault->kind, Fault::NONE, __ATOMIC_ACQ_REL);
+    if (kind == Fault::NONE) return FL_OK; // another thread took it
+    if (kind == Fault::LABEL)
         return fl_fail(context, FL_ERROR_INDEX,
-                       "in an earlier call on the GPU, target %" PRId64 " was outside the vocabulary of %" PRId64
+                       "in an earlier call on a GPU, target %" PRId64
+                       " was outside the vocabulary of %" PRId64
                        " and was not ignore_index; that loss is NaN",
                        fault->value, fault->limit);
     return fl_fail(context, FL_ERROR_INDEX,
-                   "in an earlier call on the GPU, cu_seqlens held %" PRId64 ", but boundaries must start at 0, "
+                   "in an earlier call on a GPU, cu_seqlens held %" PRId64
+                   ", but boundaries must start at 0, "
                    "never fall, and not pass the length %" PRId64 "; that attention is NaN",
                    fault->value, fault->limit);
 }
@@ -101,7 +105,8 @@ fl_status enter(fl_call *call) {
     FL_TRY(prepare(call->context, call->device.index));
     FL_TRY(take_fault(call->context));
     void *primary = devices[call->device.index].context;
-    if (get_context(&call->previous_context) == 0 && (call->previous_context == primary || set_context(primary) == 0))
+    if (get_context(&call->previous_context) == 0 &&
+        (call->previous_context == primary || set_context(primary) == 0))
         return FL_OK;
     return fl_fail(call->context, FL_ERROR_BACKEND, "cuda:%d could not be made current", call->device.index);
 }
@@ -137,22 +142,32 @@ fl_status check_cuda(fl_context *context, cudaError_t error, const char *action)
 fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args) {
     if (grid.blocks == 0) return FL_OK;
     if (grid.blocks > INT_MAX)
-        return fl_fail(call->context, FL_ERROR_VALUE, "the tensors need %" PRId64 " blocks, but a GPU launches "
-                       "fewer than 2^31", grid.blocks);
+        return fl_fail(call->context, FL_ERROR_VALUE,
+                       "the tensors need %" PRId64 " blocks, but a GPU launches "
+                       "fewer than 2^31",
+                       grid.blocks);
     const int available = gpu_of(call).shared_bytes;
     if (grid.shared_bytes > 0 && grid.shared_bytes + STATIC_SHARED_BYTES > available)
-        return fl_fail(call->context, FL_ERROR_BACKEND, "a kernel needs %d bytes of shared memory, but cuda:%d has %d",
+        return fl_fail(call->context, FL_ERROR_BACKEND,
+                       "a kernel needs %d bytes of shared memory, but cuda:%d has %d",
                        grid.shared_bytes + STATIC_SHARED_BYTES, call->device.index, available);
     // Always the same limit, so that threads launching one kernel with different sizes do not race.
     if (grid.shared_bytes + STATIC_SHARED_BYTES > DEFAULT_SHARED_BYTES)
-        FL_TRY(check_cuda(call->context,
-                          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                               devices[call->device.index].gpu.shared_bytes - STATIC_SHARED_BYTES),
-                          "reserving shared memory"));
-    return check_cuda(call->context,
-                      cudaLaunchKernel(kernel, dim3((unsigned)grid.blocks), grid.threads, args, grid.shared_bytes,
-                                       stream_of(call)),
-                      "launching a kernel");
+        FL_TRY(check_cuda(
+            call->context,
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 devices[call->device.index].gpu.shared_bytes - STATIC_SHARED_BYTES),
+            "reserving shared memory"));
+
+    const cudaLaunchConfig_t config = {
+        .gridDim = dim3((unsigned)grid.blocks),
+        .blockDim = grid.threads,
+        .dynamicSmemBytes = (size_t)grid.shared_bytes,
+        .stream = stream_of(call),
+        .attrs = nullptr,
+        .numAttrs = 0,
+    };
+    return check_cuda(call->context, cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
 }
 
 } // namespace fl

@@ -9,8 +9,8 @@
 
 namespace fl {
 
-// Where kernels report an index that the host could not check. It lives in mapped host memory, so the next call
-// reads it without synchronising.
+// Where kernels report an index that the host could not check. It lives in mapped host memory, so the next
+// call reads it without synchronising.
 struct Fault {
     enum Kind { NONE, LABEL, BOUNDARY };
     int64_t value, limit;
@@ -24,7 +24,8 @@ struct Gpu {
 };
 
 constexpr int MAX_GPUS = 64;
-constexpr int STATIC_SHARED_BYTES = 1024; // the most that a kernel with dynamic shared memory declares besides
+constexpr int STATIC_SHARED_BYTES =
+    1024; // the most that a kernel with dynamic shared memory declares besides
 constexpr size_t MATMUL_SCRATCH_BYTES = 32 << 20;
 
 Gpu gpu_of(const fl_call *call);
@@ -50,7 +51,9 @@ struct Grid {
 };
 
 // One thread an item.
-inline Grid grid_over(int64_t items, int threads = 256) { return {fl_ceil_div(items, threads), dim3(threads)}; }
+inline Grid grid_over(int64_t items, int threads = 256) {
+    return {fl_ceil_div(items, threads), dim3(threads)};
+}
 
 fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args);
 
@@ -61,7 +64,8 @@ struct Exactly {
 
 // An empty grid launches nothing.
 template <typename... Params>
-fl_status launch(const fl_call *call, void (*kernel)(Params...), Grid grid, typename Exactly<Params>::Type... args) {
+fl_status launch(const fl_call *call, void (*kernel)(Params...), Grid grid,
+                 typename Exactly<Params>::Type... args) {
     void *pointers[] = {&args...};
     return launch_kernel(call, (const void *)kernel, grid, pointers);
 }
@@ -77,8 +81,15 @@ fl_status with_type(fl_dtype dtype, Body body) {
     return dtype == FL_FLOAT32 ? body(float{}) : with_half_type(dtype, body);
 }
 
+template <typename Body>
+fl_status with_types(fl_dtype first, fl_dtype second, Body body) {
+    return with_type(first, [&](auto a) { return with_type(second, [&](auto b) { return body(a, b); }); });
+}
+
 // Whether every row of every operand can be moved in 16-byte pieces. Absent operands can.
-inline bool is_aligned(fl_rows x) { return ((uintptr_t)x.data | x.stride * fl_float_bytes(x.dtype)) % 16 == 0; }
+inline bool is_aligned(fl_rows x) {
+    return ((uintptr_t)x.data | x.stride * fl_float_bytes(x.dtype)) % 16 == 0;
+}
 
 inline bool is_aligned(fl_heads x) {
     return is_aligned(fl_rows{x.data, x.batch_stride | x.seq_stride | x.head_stride, x.dtype});

@@ -6,20 +6,14 @@
 
 namespace fl {
 
+// Marks a value that a whole warp shares, so that it and what follows from it can live in uniform registers.
+FL_DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 FL_DEVICE int lane_index() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that it is uniform. Whole warps must call it.
-FL_DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
-
-// ---- Asynchronous copies ----
-
-// Copies 16 bytes, or writes zeros without reading `from`.
-FL_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0));
-}
+FL_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Waits for the whole block's copies. As a barrier, it also ends all earlier reads of shared memory.
 FL_DEVICE void wait_for_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_own_copies();
     __syncthreads();
 }
 
@@ -43,17 +37,20 @@ struct alignas(128) Tile {
     static constexpr int CHUNKS = COLS / WIDE;
     uint16_t elements[ROWS * COLS];
 
-    FL_DEVICE Cursor<COLS> at(int row, int col) const {
-        return {(uint32_t)__cvta_generic_to_shared(elements) + (row * COLS + (col ^ row % 8 * WIDE)) * 2};
+    FL_DEVICE Cursor<COLS> at(unsigned row, unsigned col) const {
+        return {shared_address(elements) + (row * COLS + (col ^ row % 8 * WIDE)) * 2};
     }
 
-    // Calls visit(row, col, shared address, global address) on this thread's chunks of rows [first, first + ROWS)
-    // of a matrix.
+    // Calls visit(row, col, shared address, global address) on this thread's chunks of rows [first, first +
+    // ROWS) of a matrix.
     template <int THREADS, typename Visit>
     FL_DEVICE void for_each_chunk(fl_rows matrix, int first, Visit visit) const {
         constexpr int STEP = THREADS / CHUNKS;
         static_assert(THREADS % CHUNKS == 0 && ROWS % STEP == 0, "a thread keeps its column");
-        const int row = threadIdx.x / CHUNKS, col = threadIdx.x % CHUNKS * WIDE;
+        // Read afresh: addresses hoisted out of the caller's loop would be spilled.
+        unsigned thread;
+        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+        const int row = thread / CHUNKS, col = thread % CHUNKS * WIDE;
         uint16_t *global = (uint16_t *)matrix.data + (first + row) * matrix.stride + col;
         UNROLLED (i, ROWS / STEP) {
             visit(first + row + i * STEP, col, at(row + i * STEP % 8, col).plus(i * STEP / 8 * 8, 0), global);
@@ -64,9 +61,15 @@ struct alignas(128) Tile {
     // Starts copying the rows that keep(row) accepts, as far as column `cols`. The rest becomes zero.
     template <int THREADS, typename Keep>
     FL_DEVICE void fetch(fl_rows matrix, int first, int cols, Keep keep) {
-        for_each_chunk<THREADS>(matrix, first, [&](int row, int col, uint32_t shared, const uint16_t *global) {
-            copy_async(shared, global, col < cols && keep(row));
-        });
+        for_each_chunk<THREADS>(matrix, first,
+                                [&](int row, int col, uint32_t shared, const uint16_t *global) {
+                                    copy_async(shared, global, col < cols && keep(row));
+                                });
+    }
+
+    FL_DEVICE void zero_row(int row) {
+#pragma unroll 1
+        for (int chunk = 0; chunk < CHUNKS; chunk++) ((uint4 *)elements)[row * CHUNKS + chunk] = {};
     }
 
     // Writes out what lies within a [rows, cols] matrix.
@@ -97,6 +100,13 @@ struct Accumulator {
     static FL_DEVICE int row_of(int r) { return 8 * r + lane_index() / 4; }
     static FL_DEVICE int col_of(int c) { return c / 2 * 8 + c % 2 + lane_index() % 4 * 2; }
 
+    // Sets to -inf what row r holds of columns [32 word, 32 word + 32), unless its bit in `seen` is set.
+    FL_DEVICE void hide(int r, int word, unsigned seen) {
+        seen >>= col_of(0);
+        UNROLLED (c, OWN_COLS < 8 ? OWN_COLS : 8)
+            if (!(seen & 1 << (c / 2 * 8 + c % 2))) (*this)(r, 8 * word + c) = -INFINITY;
+    }
+
     // Rounds it into a tile. `col` is a multiple of COLS.
     template <typename T, int TILE_ROWS, int TILE_COLS>
     FL_DEVICE void store(Tile<TILE_ROWS, TILE_COLS> &tile, int row, int col) const {
@@ -111,8 +121,8 @@ struct Accumulator {
 enum Side { LEFT, RIGHT };
 enum Reduction { ALONG_ROWS, DOWN_COLUMNS }; // which way the summed index runs in the tile
 
-// One side of a product, read from a tile. `origin` is the warp's first row of the result for the left side, and
-// its first column for the right: a multiple of the warp's share, which is a power of two.
+// One side of a product, read from a tile. `origin` is the warp's first row of the result for the left side,
+// and its first column for the right: a multiple of the warp's share, which is a power of two.
 template <Side SIDE, Reduction REDUCTION, int COLS>
 struct TileOperand {
     Cursor<COLS> cursor;
@@ -121,8 +131,8 @@ struct TileOperand {
     FL_DEVICE TileOperand(const Tile<ROWS, COLS> &tile, int origin) {
         // Each eight lanes address one 8 x 8 quarter, in the order that mma wants its registers.
         constexpr bool DOWN_FIRST = (SIDE == LEFT) == (REDUCTION == ALONG_ROWS);
-        const int second = lane_index() / 8 % 2 * 8, third = lane_index() / 16 * 8;
-        const int row = lane_index() % 8 + (DOWN_FIRST ? second : third), col = DOWN_FIRST ? third : second;
+        const int lane = lane_index(), second = lane / 8 % 2 * 8, third = lane / 16 * 8;
+        const int row = lane % 8 + (DOWN_FIRST ? second : third), col = DOWN_FIRST ? third : second;
         cursor = REDUCTION == ALONG_ROWS ? tile.at(origin + row, col) : tile.at(row, origin + col);
     }
 
@@ -166,8 +176,10 @@ FL_DEVICE auto left_operand(const Accumulator<ROWS, COLS> &x) {
 
 template <typename T>
 FL_DEVICE void mma(float (&c)[4], Fragment a, uint32_t b0, uint32_t b1) {
-    if constexpr (std::is_same_v<T, half>) FL_MMA("f16");
-    else FL_MMA("bf16");
+    if constexpr (std::is_same_v<T, half>)
+        FL_MMA("f16");
+    else
+        FL_MMA("bf16");
 }
 
 // c += left right, summing over DEPTH.

@@ -37,23 +37,30 @@ struct Pack<T, 1> {
 template <typename T>
 FL_DEVICE uint32_t pack_pair(float low, float high) {
     uint32_t word;
-    if constexpr (std::is_same_v<T, half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    if constexpr (std::is_same_v<T, half>)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
     return word;
 }
 
 template <typename T>
 FL_DEVICE float2 unpack_pair(uint32_t word) {
-    if constexpr (std::is_same_v<T, half>) return __half22float2(reinterpret_cast<const half2 &>(word));
-    else return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+    if constexpr (std::is_same_v<T, half>)
+        return __half22float2(reinterpret_cast<const half2 &>(word));
+    else
+        return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
 }
 
 template <typename T, int N>
 FL_DEVICE Pack<T, N> pack(Vec<N> x) {
     Pack<T, N> out;
-    if constexpr (N == 1) out.element = T(x[0]);
-    else if constexpr (sizeof(T) == 4) UNROLLED (i, N) out.words[i] = __float_as_uint(x[i]);
-    else UNROLLED (i, N / 2) out.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
+    if constexpr (N == 1)
+        out.element = T(x[0]);
+    else if constexpr (sizeof(T) == 4)
+        UNROLLED (i, N) out.words[i] = __float_as_uint(x[i]);
+    else
+        UNROLLED (i, N / 2) out.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
     return out;
 }
 
@@ -105,10 +112,23 @@ FL_DEVICE Vec<N> load_any(fl_rows x, int64_t row, int64_t col) {
 
 template <int N>
 FL_DEVICE void store_any(fl_rows x, int64_t row, int64_t col, Vec<N> values) {
-    if (x.dtype == FL_BFLOAT16) store<nv_bfloat16>(x, row, col, values);
-    else if (x.dtype == FL_FLOAT16) store<half>(x, row, col, values);
-    else store<float>(x, row, col, values);
+    if (x.dtype == FL_BFLOAT16)
+        store<nv_bfloat16>(x, row, col, values);
+    else if (x.dtype == FL_FLOAT16)
+        store<half>(x, row, col, values);
+    else
+        store<float>(x, row, col, values);
 }
+
+FL_DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
+
+// Starts copying 16 bytes to shared memory, or writing zeros there without reading `from`.
+FL_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
+FL_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 FL_DEVICE int64_t thread_in_grid() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -139,8 +159,8 @@ FL_DEVICE float reduce_lanes(float x, int lanes, Combine combine) {
     return x;
 }
 
-// Combines each element along threadIdx.x, in a fixed order, and gives every thread the result. blockDim.x is a
-// power of two or a multiple of 32, and the whole block must call it.
+// Combines each element along threadIdx.x, in a fixed order, and gives every thread the result. blockDim.x is
+// a power of two or a multiple of 32, and the whole block must call it.
 template <int N, typename Combine = Sum>
 FL_DEVICE Vec<N> reduce_row(Vec<N> x, Combine combine = {}) {
     UNROLLED (i, N) x[i] = reduce_lanes(x[i], blockDim.x, combine);
@@ -152,6 +172,7 @@ FL_DEVICE Vec<N> reduce_row(Vec<N> x, Combine combine = {}) {
     if (threadIdx.x % 32 == 0) row[threadIdx.x / 32] = x;
     __syncthreads();
     x = row[0];
+#pragma unroll 4
     for (int warp = 1; warp < warps; warp++)
         UNROLLED (i, N) x[i] = combine(x[i], row[warp][i]);
     __syncthreads();

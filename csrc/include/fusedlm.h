@@ -207,8 +207,8 @@ FL_API fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_e
  * The caller chooses how gradients are made by what it asks the forward pass to save:
  *   dlogits     all rows at once; the backward pass only multiplies.
  *   the sums    rows in chunks, gradients summed in float32 on the way; the backward pass only scales.
- *   nothing     the backward pass rebuilds the logits, a slice of the vocabulary at a time. This costs a fourth
- *               product, and is the only way that serves FL_REDUCE_NONE. */
+ *   nothing     the backward pass rebuilds the logits, a slice of the vocabulary at a time. This costs a
+ * fourth product, and is the only way that serves FL_REDUCE_NONE. */
 
 #define FL_LOGITS_ALIGNMENT 64
 
@@ -218,7 +218,7 @@ typedef struct {
     const fl_tensor *bias;   /* optional, [vocab], hidden's dtype */
     const fl_tensor *target; /* int [...] */
     fl_loss_options options;
-    int64_t chunk_bytes; /* the most workspace to spend on logits */
+    int64_t chunk_bytes; /* the most workspace to spend on logits, beyond one row or eight columns */
     bool allow_tf32;     /* CUDA: float32 products may round their inputs to TF32 */
 } fl_head_inputs;
 
