@@ -6,17 +6,25 @@
 #include "cuda/runtime.cuh"
 
 #define CUBLAS_FUNCTIONS(X)                                                                                  \
-    X(Create)                                                                                                \
-    X(GetStatusString) X(Matmul) X(MatmulAlgoGetHeuristic) X(MatmulDescCreate) X(MatmulDescSetAttribute)     \
-        X(MatmulDescDestroy) X(MatmulPreferenceCreate) X(MatmulPreferenceSetAttribute)                       \
-            X(MatmulPreferenceDestroy) X(MatrixLayoutCreate) X(MatrixLayoutDestroy)
+    X(Create);                                                                                               \
+    X(GetStatusString);                                                                                      \
+    X(Matmul);                                                                                               \
+    X(MatmulAlgoGetHeuristic);                                                                               \
+    X(MatmulDescCreate);                                                                                     \
+    X(MatmulDescSetAttribute);                                                                               \
+    X(MatmulDescDestroy);                                                                                    \
+    X(MatmulPreferenceCreate);                                                                               \
+    X(MatmulPreferenceSetAttribute);                                                                         \
+    X(MatmulPreferenceDestroy);                                                                              \
+    X(MatrixLayoutCreate);                                                                                   \
+    X(MatrixLayoutDestroy)
 
 namespace fl {
 namespace {
 
 struct {
-#define DECLARE(name) decltype(&cublasLt##name) name;
-    CUBLAS_FUNCTIONS(DECLARE)
+#define DECLARE(name) decltype(&cublasLt##name) name
+    CUBLAS_FUNCTIONS(DECLARE);
 } lt;
 
 // When alpha lives on the device, beta must too.
@@ -52,8 +60,8 @@ fl_status load_functions(const fl_call *call) {
                        "put libcublasLt on LD_LIBRARY_PATH");
 #define RESOLVE(name)                                                                                        \
     if (!(lt.name = (decltype(lt.name))dlsym(library, "cublasLt" #name)))                                    \
-        return fl_fail(call->context, FL_ERROR_BACKEND, "cuBLASLt lacks cublasLt" #name);
-    CUBLAS_FUNCTIONS(RESOLVE)
+    return fl_fail(call->context, FL_ERROR_BACKEND, "cuBLASLt lacks cublasLt" #name)
+    CUBLAS_FUNCTIONS(RESOLVE);
     loaded = true;
     return FL_OK;
 }
