@@ -184,6 +184,8 @@ class BuildExtension(build_ext):
         linker = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,--exclude-libs,ALL"]
         flags = [*linker, *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
         run([*CC, "-shared", *objects, *flags, "-o", str(target)])
+        # Python run from the checkout imports the sources rather than the installed package, so they need it too.
+        self.copy_file(target, Path("fusedlm", target.name))
 
     def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         """Replaces the in-place extension in one step, so that no process imports half of it."""
