@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(MAX_THREADS, sizeof(T) + sizeof(W) == 4 ? 2 : 
     resident_forward_kernel(const fl_norm_forward_problem p) {
     const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
     const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
+    follow_previous_kernel();
 
     Pack<T, WIDE> x[FORWARD_PACKS] = {};
     UNROLLED (j, FORWARD_PACKS)
@@ -214,6 +215,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
     int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
     const NextRow<T, DY> next = {shared + threadIdx.y * blockDim.x + threadIdx.x};
     static_assert(next.THREAD_BYTES >= sizeof(Vec<WIDE>[BACKWARD_PACKS]), "store_partial reuses the slots");
+    follow_previous_kernel();
     next.fetch(p, row);
 
     const auto stats_of = [&](int64_t row) {
@@ -291,14 +293,14 @@ fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
     const bool resident = fits_registers(p->width, FORWARD_PACKS) &&
                           all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum);
     const dim3 block = resident ? resident_block(p->width, FORWARD_PACKS, 128) : dim3(GENERAL_THREADS);
-    return with_types(p->x.dtype, p->weight.data ? p->weight.dtype : p->x.dtype,
-                      [&](auto type, auto weight_type) {
-                          using T = decltype(type);
-                          return launch(call,
-                                        resident ? resident_forward_kernel<T, decltype(weight_type)>
-                                                 : general_forward_kernel<T>,
-                                        {fl_ceil_div(p->rows, block.y), block}, *p);
-                      });
+    return with_types(
+        p->x.dtype, p->weight.data ? p->weight.dtype : p->x.dtype, [&](auto type, auto weight_type) {
+            using T = decltype(type);
+            return launch(call,
+                          resident ? resident_forward_kernel<T, decltype(weight_type)>
+                                   : general_forward_kernel<T>,
+                          {fl_ceil_div(p->rows, block.y), block, 0, resident ? EARLY : IN_TURN}, *p);
+        });
 }
 
 fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) {
@@ -321,7 +323,8 @@ fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) 
         using DY = decltype(dy_type);
         if (!resident) return launch(call, general_backward_kernel<T, DY>, {blocks, block}, *p, partials);
         const int shared_bytes = block.x * block.y * NextRow<T, DY>::THREAD_BYTES;
-        return launch(call, resident_backward_kernel<T, DY>, {blocks, block, shared_bytes}, *p, partials);
+        return launch(call, resident_backward_kernel<T, DY>, {blocks, block, shared_bytes, EARLY}, *p,
+                      partials);
     }));
     FL_TRY(sum_partials(call, partials.dweight, blocks, p->width, p->dweight));
     return sum_partials(call, partials.dbias, blocks, p->width, p->dbias);
