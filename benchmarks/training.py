@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import gc
 import importlib
 import time
 from collections.abc import Callable, Iterator
@@ -192,6 +193,7 @@ def main() -> None:
     print(describe_machine("cuda"), end="\n\n")
     for row in options.rows or WORKLOADS:
         measure(WORKLOADS[row], options.compile, options.profile)
+        gc.collect()  # or this row's weights count towards the next one's peak
         torch.cuda.empty_cache()
 
 
