@@ -229,7 +229,10 @@ def host(_compiled: bool) -> None:
     """What one call costs the CPU when the GPU has almost nothing to do."""
     x, module = random(1, 4096), LlamaRMSNorm(4096).to("cuda", torch.bfloat16)
     contenders = with_peers(
-        fused.rms_norm, lambda x, _: module(x), lambda liger, x, w: liger.liger_rms_norm(x, w, 1e-6), compiled=False
+        lambda x, w: fused.rms_norm(x, w, 1e-6),
+        lambda x, _: module(x),
+        lambda liger, x, w: liger.liger_rms_norm(x, w, 1e-6),
+        compiled=False,
     )
     contenders["aten"] = lambda x, w: F.rms_norm(x, (4096,), w, 1e-6)
     weight, samples = module.weight, {name: [] for name in contenders}

@@ -66,9 +66,11 @@ FL_DEVICE void store_stats(const fl_norm_forward_problem &p, int64_t row, float 
 }
 
 template <typename T, typename W>
-__global__ void __launch_bounds__(MAX_THREADS, 1) resident_forward_kernel(const fl_norm_forward_problem p) {
+__global__ void __launch_bounds__(MAX_THREADS, sizeof(T) + sizeof(W) == 4 ? 2 : 1)
+    resident_forward_kernel(const fl_norm_forward_problem p) {
     const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
     const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
+    follow_previous_kernel();
 
     Pack<T, WIDE> x[FORWARD_PACKS] = {};
     UNROLLED (j, FORWARD_PACKS)
@@ -152,31 +154,27 @@ FL_DEVICE Vec<2> gradient_means(const fl_norm_backward_problem &p, Vec<2> sums) 
     return {sums[0] * share, p.centered ? sums[1] * share : 0};
 }
 
-// The rows that a thread will need next, on their way into slots of shared memory that are its own.
+// A thread's share of the next row, on its way into slots of shared memory that are the thread's own.
 template <typename T, typename DY>
-struct RowQueue {
-    static constexpr int X_CHUNKS = sizeof(T) / 2, DY_CHUNKS = sizeof(DY) / 2,
-                         PACK_CHUNKS = X_CHUNKS + DY_CHUNKS;
-    static constexpr int DEPTH = PACK_CHUNKS == 2 ? 2 : 1; // what 99 KB hold for the widest row
-    static constexpr int THREAD_BYTES = DEPTH * BACKWARD_PACKS * PACK_CHUNKS * 16;
+struct NextRow {
+    static constexpr int X_CHUNKS = sizeof(T) / 2,
+                         CHUNKS = X_CHUNKS + sizeof(DY) / 2; // of 16 bytes, for a pack
+    static constexpr int THREAD_BYTES = BACKWARD_PACKS * CHUNKS * 16;
     uint4 *slots;
-    int stage = 0;
 
     FL_DEVICE uint4 *slot(int pack, int chunk) const {
-        return slots + ((stage * BACKWARD_PACKS + pack) * PACK_CHUNKS + chunk) * (blockDim.x * blockDim.y);
+        return slots + (pack * CHUNKS + chunk) * (blockDim.x * blockDim.y);
     }
 
-    // Replaces the oldest row. What lies outside the matrix arrives as zeros.
-    FL_DEVICE void push(const fl_norm_backward_problem &p, int64_t row) {
+    // What lies outside the matrix arrives as zeros.
+    FL_DEVICE void fetch(const fl_norm_backward_problem &p, int64_t row) const {
         UNROLLED (j, BACKWARD_PACKS) {
             const bool inside = row < p.rows && pack_col(j) < (int)p.width;
             const uint4 *x = (const uint4 *)&pack_at<T, WIDE>(p.x, row, pack_col(j));
             const uint4 *dy = (const uint4 *)&pack_at<DY, WIDE>(p.dy, row, pack_col(j));
-            UNROLLED (c, PACK_CHUNKS)
+            UNROLLED (c, CHUNKS)
                 copy_async(shared_address(slot(j, c)), c < X_CHUNKS ? x + c : dy + c - X_CHUNKS, inside);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
-        stage = stage + 1 == DEPTH ? 0 : stage + 1;
     }
 
     template <typename U>
@@ -186,8 +184,8 @@ struct RowQueue {
         return unpack(values);
     }
 
-    FL_DEVICE void peek(Vec<WIDE> (&x)[BACKWARD_PACKS], Vec<WIDE> (&dy)[BACKWARD_PACKS]) const {
-        asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+    FL_DEVICE void take(Vec<WIDE> (&x)[BACKWARD_PACKS], Vec<WIDE> (&dy)[BACKWARD_PACKS]) const {
+        wait_for_own_copies();
         UNROLLED (j, BACKWARD_PACKS) x[j] = read<T>(j, 0), dy[j] = read<DY>(j, X_CHUNKS);
     }
 };
@@ -215,9 +213,10 @@ __global__ void __launch_bounds__(MAX_THREADS)
     extern __shared__ uint4 shared[];
     const int width = (int)p.width, step = gridDim.x * blockDim.y;
     int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
-    RowQueue<T, DY> queue = {shared + threadIdx.y * blockDim.x + threadIdx.x};
-    static_assert(queue.THREAD_BYTES >= sizeof(Vec<WIDE>[BACKWARD_PACKS]), "store_partial reuses the queue");
-    UNROLLED (ahead, queue.DEPTH) queue.push(p, row + ahead * step);
+    const NextRow<T, DY> next = {shared + threadIdx.y * blockDim.x + threadIdx.x};
+    static_assert(next.THREAD_BYTES >= sizeof(Vec<WIDE>[BACKWARD_PACKS]), "store_partial reuses the slots");
+    follow_previous_kernel();
+    next.fetch(p, row);
 
     const auto stats_of = [&](int64_t row) {
         return row < p.rows ? float2{p.stats[2 * row], p.stats[2 * row + 1]} : float2{};
@@ -230,7 +229,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
     for (; row - threadIdx.y < p.rows; row += step) {
         const auto [mean, rstd] = next_stats;
         Vec<WIDE> n[BACKWARD_PACKS], g[BACKWARD_PACKS];
-        queue.peek(n, g);
+        next.take(n, g);
         Vec<2> sums{};
         UNROLLED (j, BACKWARD_PACKS)
             UNROLLED (i, WIDE) {
@@ -240,7 +239,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
                 sums[0] += g[j][i] * n[j][i], sums[1] += g[j][i];
             }
         next_stats = stats_of(row + step);
-        queue.push(p, row + queue.DEPTH * step);
+        next.fetch(p, row + step);
 
         const Vec<2> means = gradient_means(p, sums);
         UNROLLED (j, BACKWARD_PACKS)
@@ -294,14 +293,14 @@ fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
     const bool resident = fits_registers(p->width, FORWARD_PACKS) &&
                           all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum);
     const dim3 block = resident ? resident_block(p->width, FORWARD_PACKS, 128) : dim3(GENERAL_THREADS);
-    return with_types(p->x.dtype, p->weight.data ? p->weight.dtype : p->x.dtype,
-                      [&](auto type, auto weight_type) {
-                          using T = decltype(type);
-                          return launch(call,
-                                        resident ? resident_forward_kernel<T, decltype(weight_type)>
-                                                 : general_forward_kernel<T>,
-                                        {fl_ceil_div(p->rows, block.y), block}, *p);
-                      });
+    return with_types(
+        p->x.dtype, p->weight.data ? p->weight.dtype : p->x.dtype, [&](auto type, auto weight_type) {
+            using T = decltype(type);
+            return launch(call,
+                          resident ? resident_forward_kernel<T, decltype(weight_type)>
+                                   : general_forward_kernel<T>,
+                          {fl_ceil_div(p->rows, block.y), block, 0, resident ? EARLY : IN_TURN}, *p);
+        });
 }
 
 fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) {
@@ -323,8 +322,9 @@ fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) 
         using T = decltype(x_type);
         using DY = decltype(dy_type);
         if (!resident) return launch(call, general_backward_kernel<T, DY>, {blocks, block}, *p, partials);
-        const int shared_bytes = block.x * block.y * RowQueue<T, DY>::THREAD_BYTES;
-        return launch(call, resident_backward_kernel<T, DY>, {blocks, block, shared_bytes}, *p, partials);
+        const int shared_bytes = block.x * block.y * NextRow<T, DY>::THREAD_BYTES;
+        return launch(call, resident_backward_kernel<T, DY>, {blocks, block, shared_bytes, EARLY}, *p,
+                      partials);
     }));
     FL_TRY(sum_partials(call, partials.dweight, blocks, p->width, p->dweight));
     return sum_partials(call, partials.dbias, blocks, p->width, p->dbias);

@@ -13,7 +13,8 @@ constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
 
 struct Device {
     Gpu gpu;
-    void *context; // the primary one; set last, once the device is ready
+    bool starts_early; // whether the code that it runs was compiled with follow_previous_kernel's wait
+    void *context;     // the primary one; set last, once the device is ready
 };
 
 Device devices[MAX_GPUS];
@@ -63,6 +64,7 @@ fl_status describe(fl_context *context, int index, Device &device) {
         *fault = {};
     }
     device.gpu.fault = fault;
+    device.starts_early = attributes.ptxVersion >= 90;
     return FL_OK;
 }
 
@@ -158,10 +160,19 @@ fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  devices[call->device.index].gpu.shared_bytes - STATIC_SHARED_BYTES),
             "reserving shared memory"));
-    return check_cuda(call->context,
-                      cudaLaunchKernel(kernel, dim3((unsigned)grid.blocks), grid.threads, args,
-                                       grid.shared_bytes, stream_of(call)),
-                      "launching a kernel");
+
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {
+        .gridDim = dim3((unsigned)grid.blocks),
+        .blockDim = grid.threads,
+        .dynamicSmemBytes = (size_t)grid.shared_bytes,
+        .stream = stream_of(call),
+        .attrs = &early,
+        .numAttrs = grid.start == EARLY && devices[call->device.index].starts_early,
+    };
+    return check_cuda(call->context, cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
 }
 
 } // namespace fl

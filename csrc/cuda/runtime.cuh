@@ -44,10 +44,15 @@ class SetupGuard {
 
 // ---- Launching ----
 
+// From sm_90 on, an EARLY kernel's blocks may take their places while the previous kernel drains, which hides
+// the gap between short kernels.
+enum Start { IN_TURN, EARLY };
+
 struct Grid {
     int64_t blocks;
     dim3 threads;
     int shared_bytes = 0;
+    Start start = IN_TURN;
 };
 
 // One thread an item.

@@ -19,6 +19,7 @@ template <typename T>
 __global__ void __launch_bounds__(1024) column_sum_kernel(const fl_scale_problem p) {
     __shared__ float of_warp[32][32];
     const int64_t col = (int64_t)blockIdx.x * 32 + threadIdx.x;
+    follow_previous_kernel();
     float sum = 0;
     if (col < p.cols) {
 #pragma unroll 8
@@ -44,7 +45,8 @@ fl_status rescale(const fl_call *call, const fl_scale_problem *p) {
 
 fl_status column_sum(const fl_call *call, const fl_scale_problem *p) {
     return with_type(p->in.dtype, [&](auto type) {
-        return launch(call, column_sum_kernel<decltype(type)>, {fl_ceil_div(p->cols, 32), dim3(32, 32)}, *p);
+        return launch(call, column_sum_kernel<decltype(type)>,
+                      {fl_ceil_div(p->cols, 32), dim3(32, 32), 0, EARLY}, *p);
     });
 }
 

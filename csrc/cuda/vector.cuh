@@ -130,6 +130,13 @@ FL_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
 
 FL_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// A kernel launched EARLY calls this before it touches global memory.
+FL_DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 FL_DEVICE int64_t thread_in_grid() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
 
 // ---- Arithmetic ----
