@@ -192,6 +192,9 @@ const fl_backend *fl_cuda_backend(void) {
         .loss_total = loss_total,
         .rescale = rescale,
         .column_sum = column_sum,
+        .fake_quantize = fake_quantize,
+        .absolute_max = absolute_max,
+        .histogram = histogram,
         .matmul = matmul,
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
     };

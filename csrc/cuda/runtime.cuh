@@ -117,6 +117,9 @@ fl_status loss(const fl_call *, const fl_loss_problem *);
 fl_status loss_total(const fl_call *, const fl_loss_total_problem *);
 fl_status rescale(const fl_call *, const fl_scale_problem *);
 fl_status column_sum(const fl_call *, const fl_scale_problem *);
+fl_status fake_quantize(const fl_call *, const fl_fake_quantize_problem *);
+fl_status absolute_max(const fl_call *, const fl_absolute_max_problem *);
+fl_status histogram(const fl_call *, const fl_histogram_problem *);
 fl_status matmul(const fl_call *, const fl_matmul_problem *);
 
 } // namespace fl

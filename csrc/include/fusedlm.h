@@ -246,6 +246,45 @@ typedef struct {
 FL_API fl_status fl_head_forward(fl_context *context, const fl_head_forward_args *args);
 FL_API fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *args);
 
+/* ---- Symmetric int8 quantisation, simulated ----
+ * y = step * clamp(round(x / step), -128, 127), where step = max(amax / 127, the least normal float32).
+ * Ties round to even. This is ONNX's QuantizeLinear then DequantizeLinear, bit for bit, but NaN stays NaN.
+ * The gradient passes where |x| <= amax, and is zero elsewhere. */
+
+typedef struct {
+    const fl_tensor *x;    /* float [..., width] */
+    const fl_tensor *amax; /* float32: a scalar, or [...] for a range a row */
+    const fl_tensor *y;    /* out: like x */
+} fl_fake_quantize_forward_args;
+
+typedef struct {
+    const fl_tensor *dy, *x, *amax;
+    const fl_tensor *dx; /* out */
+} fl_fake_quantize_backward_args;
+
+FL_API fl_status fl_fake_quantize_forward(fl_context *context, const fl_fake_quantize_forward_args *args);
+FL_API fl_status fl_fake_quantize_backward(fl_context *context, const fl_fake_quantize_backward_args *args);
+
+/* ---- Calibration: statistics of |x| over the elements that the mask keeps ---- */
+
+typedef struct {
+    const fl_tensor *x;    /* float [..., width] */
+    const fl_tensor *mask; /* optional, bool [..., 1] or [..., width]: false leaves a row or an element out */
+    const fl_tensor
+        *amax; /* out: float32, a scalar or [...]; NaN if any element is, and 0 if there is none */
+} fl_absolute_max_args;
+
+/* An element adds one to counts[floor(|x| / bin_width)], or to the last bin if it lies beyond. NaN adds
+ * nothing. */
+typedef struct {
+    const fl_tensor *x, *mask;
+    float bin_width;
+    const fl_tensor *counts; /* in and out: int64 [bins] */
+} fl_histogram_args;
+
+FL_API fl_status fl_absolute_max(fl_context *context, const fl_absolute_max_args *args);
+FL_API fl_status fl_histogram(fl_context *context, const fl_histogram_args *args);
+
 /* ---- What this build and machine offer. The setters act on the whole process. ---- */
 
 FL_API const char *fl_dtype_name(fl_dtype dtype);

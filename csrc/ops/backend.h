@@ -162,6 +162,36 @@ typedef struct {
     bool accumulate; /* column_sum only */
 } fl_scale_problem;
 
+/* `out` is y, or dx when dy is present. quantize.h has the arithmetic. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x, dy, out;
+    const float *amax;
+    bool per_row;
+} fl_fake_quantize_problem;
+
+/* The elements of x that calibration looks at. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x;
+    const uint8_t *row_mask;     /* optional, [rows] */
+    const uint8_t *element_mask; /* optional, [rows, cols] */
+} fl_sample;
+
+/* The sample may be empty. */
+typedef struct {
+    fl_sample in;
+    float *amax;
+    bool per_row;
+} fl_absolute_max_problem;
+
+typedef struct {
+    fl_sample in;
+    float bin_width;
+    int bins;
+    int64_t *counts;
+} fl_histogram_problem;
+
 typedef struct fl_backend fl_backend;
 
 typedef struct {
@@ -187,6 +217,9 @@ struct fl_backend {
     fl_status (*loss_total)(const fl_call *, const fl_loss_total_problem *);
     fl_status (*rescale)(const fl_call *, const fl_scale_problem *);
     fl_status (*column_sum)(const fl_call *, const fl_scale_problem *);
+    fl_status (*fake_quantize)(const fl_call *, const fl_fake_quantize_problem *);
+    fl_status (*absolute_max)(const fl_call *, const fl_absolute_max_problem *);
+    fl_status (*histogram)(const fl_call *, const fl_histogram_problem *);
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
     size_t matmul_scratch_bytes;
 };

@@ -39,6 +39,10 @@ ADAPTER(cross_entropy_forward)
 ADAPTER(cross_entropy_backward)
 ADAPTER(head_forward)
 ADAPTER(head_backward)
+ADAPTER(fake_quantize_forward)
+ADAPTER(fake_quantize_backward)
+ADAPTER(absolute_max)
+ADAPTER(histogram)
 
 #define OPERATION(name, ...)                                                                                 \
     {                                                                                                        \
@@ -87,6 +91,18 @@ const operation operations[] = {
 #define ARGS fl_head_backward_args
     OPERATION(head_backward, FIELD(dloss), FIELD(stats), HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden),
               FIELD(dweight), FIELD(dbias)),
+#undef ARGS
+#define ARGS fl_fake_quantize_forward_args
+    OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y)),
+#undef ARGS
+#define ARGS fl_fake_quantize_backward_args
+    OPERATION(fake_quantize_backward, FIELD(dy), FIELD(x), FIELD(amax), FIELD(dx)),
+#undef ARGS
+#define ARGS fl_absolute_max_args
+    OPERATION(absolute_max, FIELD(x), FIELD(mask), FIELD(amax)),
+#undef ARGS
+#define ARGS fl_histogram_args
+    OPERATION(histogram, FIELD(x), FIELD(mask), FIELD(bin_width), FIELD(counts)),
 #undef ARGS
 };
 

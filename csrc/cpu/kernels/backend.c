@@ -13,5 +13,8 @@ const fl_backend PER_ISA(backend) = {
     .loss_total = PER_ISA(loss_total),
     .rescale = PER_ISA(rescale),
     .column_sum = PER_ISA(column_sum),
+    .fake_quantize = PER_ISA(fake_quantize),
+    .absolute_max = PER_ISA(absolute_max),
+    .histogram = PER_ISA(histogram),
     .matmul = fl_cpu_matmul,
 };

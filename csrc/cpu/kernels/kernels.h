@@ -19,5 +19,8 @@ fl_status PER_ISA(loss)(const fl_call *, const fl_loss_problem *);
 fl_status PER_ISA(loss_total)(const fl_call *, const fl_loss_total_problem *);
 fl_status PER_ISA(rescale)(const fl_call *, const fl_scale_problem *);
 fl_status PER_ISA(column_sum)(const fl_call *, const fl_scale_problem *);
+fl_status PER_ISA(fake_quantize)(const fl_call *, const fl_fake_quantize_problem *);
+fl_status PER_ISA(absolute_max)(const fl_call *, const fl_absolute_max_problem *);
+fl_status PER_ISA(histogram)(const fl_call *, const fl_histogram_problem *);
 
 #endif
