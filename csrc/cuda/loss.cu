@@ -1,17 +1,23 @@
 // Cross-entropy, a block for each row. One pass finds the row's logsumexp and a second writes its gradient,
 // which may replace the logits. When both run, the first keeps as much of the row as fits in shared memory.
 //
-// d loss / d z[j] = softmax(z)[j] (1 + 2 z_loss L) - label_smoothing / vocab - (1 - label_smoothing) [j =
-// target]
+// The entropy, the argmax and class weights cost registers and work for each element, so the kernel is built
+// for each set of them that is used: a plain loss pays for none.
 #include <float.h>
+#include <limits.h>
 
 #include "cuda/vector.cuh"
+#include "ops/loss_row.h"
 
 namespace fl {
 namespace {
 
 constexpr int MAX_THREADS = 1024;
 constexpr int IN_FLIGHT_BYTES = 64; // that a thread loads before it uses any
+constexpr float LOG2_FLOOR =
+    -200; // stands for the log of a probability of zero, so that their product is zero
+
+enum Extras { NO_EXTRAS = 0, ENTROPY = 1, ARGMAX = 2, CLASS_WEIGHTS = 4, ALL_EXTRAS = 7 };
 
 // A row as whole aligned packs, and the loose elements before and after them.
 template <typename T>
@@ -67,38 +73,108 @@ FL_DEVICE Vec<N> scores(const fl_loss_problem &p, int col, Pack<T, N> logits) {
     return z;
 }
 
-// A running logsumexp. The maximum starts finite, so that logits of -inf add zero rather than NaN.
-struct Tally {
-    float largest = -FLT_MAX, exp_sum = 0, sum = 0;
+template <int EXTRAS>
+FL_DEVICE float class_weight(const fl_loss_problem &p, int col) {
+    return EXTRAS & CLASS_WEIGHTS ? fl_class_weight(&p, p.first_col + col) : 1;
+}
 
-    FL_DEVICE void raise_to(float value) {
-        exp_sum *= fast_exp2((largest - value) * FL_LOG2E), largest = value;
-    }
-
-    template <int N>
-    FL_DEVICE void add(Vec<N> z, bool with_sum) {
-        float value = largest;
-        UNROLLED (i, N) value = fmaxf(value, z[i]);
-        raise_to(value);
-        UNROLLED (i, N) exp_sum += fast_exp2((z[i] - largest) * FL_LOG2E);
-        if (with_sum)
-            UNROLLED (i, N) sum += z[i];
+// Reductions carry floats, so a column travels as the bits of one.
+struct FirstCol {
+    FL_DEVICE float operator()(float a, float b) const {
+        return __int_as_float(min(__float_as_int(a), __float_as_int(b)));
     }
 };
 
-// The gradient of one row, with every factor folded in.
-struct Slope {
-    float largest, log2_sum, of_softmax, of_all, of_target;
+// Running sums over a row, in which e = exp(z - largest). The maximum starts finite, so that logits of -inf
+// add zero rather than NaN.
+template <int EXTRAS>
+struct Tally {
+    float largest = -FLT_MAX;
+    float exps = 0, moment = 0;    // of e, and of e log2(e)
+    float weights = 0, scores = 0; // of the class weights, and of z times them
+    int argmax = INT_MAX;
+
+    FL_DEVICE void raise_to(float value) {
+        const float gap = (largest - value) * FL_LOG2E, factor = fast_exp2(gap);
+        if (EXTRAS & ENTROPY) moment = factor * (moment + fmaxf(gap, LOG2_FLOOR) * exps);
+        if (EXTRAS & ARGMAX && value > largest) argmax = INT_MAX;
+        exps *= factor, largest = value;
+    }
+
+    template <int N>
+    FL_DEVICE void add(const fl_loss_problem &p, int col, Vec<N> z) {
+        float value = largest;
+        UNROLLED (i, N) value = fmaxf(value, z[i]);
+        raise_to(value);
+        UNROLLED (i, N) {
+            const float log2_e = (z[i] - largest) * FL_LOG2E, e = fast_exp2(log2_e);
+            exps += e;
+            if (EXTRAS & ENTROPY) moment += e * fmaxf(log2_e, LOG2_FLOOR);
+            if (EXTRAS & ARGMAX && z[i] == largest) argmax = min(argmax, col + i);
+        }
+        if (p.options.label_smoothing > 0)
+            UNROLLED (i, N) {
+                const float weight = class_weight<EXTRAS>(p, col + i);
+                weights += weight, scores += weight * z[i];
+            }
+    }
+
+    // Gives every thread the tally of the whole row.
+    FL_DEVICE void combine(const fl_loss_problem &p) {
+        raise_to(reduce_row(Vec<1>{largest}, Max{})[0]);
+        const Vec<2> sums = reduce_row(Vec<2>{exps, scores});
+        exps = sums[0], scores = sums[1];
+        if (EXTRAS & ENTROPY) moment = reduce_row(Vec<1>{moment})[0];
+        if (EXTRAS & ARGMAX)
+            argmax = __float_as_int(reduce_row(Vec<1>{__int_as_float(argmax)}, FirstCol{})[0]);
+        weights = EXTRAS & CLASS_WEIGHTS ? reduce_row(Vec<1>{weights})[0] : p.vocab;
+    }
+
+    // Stores the results of a combined tally, given the target's z.
+    FL_DEVICE fl_row_stats finish(const fl_loss_problem &p, int64_t row, int64_t label, float target) const {
+        const fl_loss_options &o = p.options;
+        const float log_sum = logf(exps), logsumexp = largest + log_sum,
+                    surprise = largest - target + log_sum;
+        const float of_label = (1 - o.label_smoothing) * class_weight<EXTRAS>(p, (int)label);
+        const float mean_weight = weights / p.vocab;
+        const fl_row_stats stats = {
+            .largest = largest,
+            .log_sum = log_sum,
+            .log_prob = -surprise,
+            .entropy = EXTRAS & ENTROPY ? log_sum - FL_LN2 * moment / exps : 0,
+            .mass = of_label + o.label_smoothing * mean_weight,
+        };
+        if (threadIdx.x > 0) return stats;
+
+        float loss = of_label * surprise;
+        if (o.label_smoothing > 0) loss += o.label_smoothing * (logsumexp * mean_weight - scores / p.vocab);
+        if (o.z_loss > 0) loss += o.z_loss * logsumexp * logsumexp;
+        if (o.token_scaling) loss *= expf(-surprise);
+        fl_store_row(&p, row, loss, stats, argmax < p.vocab ? argmax : 0); // a row of NaN has no largest
+        return stats;
+    }
+};
+
+// The gradient of one row.
+template <int EXTRAS>
+struct Gradient {
+    fl_slope slope;
+    float largest, log2_sum;
     int target_col; // may lie outside these columns
 
     template <int N>
-    FL_DEVICE Vec<N> at(int col, Vec<N> z, float cap) const {
+    FL_DEVICE Vec<N> at(const fl_loss_problem &p, int col, Vec<N> z) const {
         Vec<N> d;
-        UNROLLED (i, N) d[i] = of_softmax * fast_exp2((z[i] - largest) * FL_LOG2E - log2_sum) - of_all;
+        UNROLLED (i, N) {
+            const float log2_s = (z[i] - largest) * FL_LOG2E - log2_sum;
+            float factor = slope.of_softmax;
+            if (EXTRAS & ENTROPY) factor += slope.of_log * FL_LN2 * fmaxf(log2_s, LOG2_FLOOR);
+            d[i] = factor * fast_exp2(log2_s) - slope.of_all * class_weight<EXTRAS>(p, col + i);
+        }
         if ((unsigned)(target_col - col) < N)
-            UNROLLED (i, N) d[i] -= col + i == target_col ? of_target : 0;
-        if (cap > 0) {
-            const float inverse = __fdividef(1, cap);
+            UNROLLED (i, N) d[i] -= col + i == target_col ? slope.of_target : 0;
+        if (p.options.softcap > 0) {
+            const float inverse = __fdividef(1, p.options.softcap);
             UNROLLED (i, N) d[i] *= 1 - (z[i] * inverse) * (z[i] * inverse);
         }
         return d;
@@ -112,21 +188,19 @@ FL_DEVICE Vec<N> filled(Pack<T, N>, float value) {
     return x;
 }
 
-template <typename T>
+template <typename T, int EXTRAS>
 __global__ void __launch_bounds__(MAX_THREADS)
     loss_kernel(const __grid_constant__ fl_loss_problem p, const int kept_packs, Fault *fault) {
     extern __shared__ uint4 shared[];
     Pack<T, WIDE> *kept = reinterpret_cast<Pack<T, WIDE> *>(shared);
     const Row<T> row(p, blockIdx.x);
-    const fl_loss_options &o = p.options;
     const int64_t label = fl_index_at(p.target, row.index);
-    float *stats = p.stats + 2 * row.index;
 
-    if (label == o.ignore_index || label < 0 || label >= p.vocab) {
-        const float value = label == o.ignore_index ? 0 : NAN;
+    if (const bool ignored = label == p.options.ignore_index; ignored || label < 0 || label >= p.vocab) {
+        const float value = ignored ? 0 : NAN;
         if (p.loss && threadIdx.x == 0) {
-            p.loss[row.index] = stats[0] = stats[1] = value;
-            if (label != o.ignore_index) report_fault(fault, Fault::LABEL, label, p.vocab);
+            fl_store_row(&p, row.index, value, {value, value, value, value, value}, -1);
+            if (!ignored) report_fault(fault, Fault::LABEL, label, p.vocab);
         }
         if (p.dlogits.data)
             row.for_each(
@@ -136,44 +210,36 @@ __global__ void __launch_bounds__(MAX_THREADS)
     }
 
     const auto from_memory = [&](int, int col) { return pack_at<T, WIDE>(p.logits, row.index, col); };
-    float largest, log_sum;
+    fl_row_stats stats;
     if (p.loss) {
         // Read before the reductions below, after which other threads overwrite it.
         const float target = scores(p, (int)label, pack_at<T, 1>(p.logits, row.index, label))[0];
-        Tally tally;
+        Tally<EXTRAS> tally;
         row.for_each(from_memory, [&](int i, int col, auto logits) {
             if constexpr (sizeof logits > sizeof(T))
                 if (i < kept_packs) kept[i] = logits;
-            tally.add(scores(p, col, logits), o.label_smoothing > 0);
+            tally.add(p, col, scores(p, col, logits));
         });
-        tally.raise_to(reduce_row(Vec<1>{tally.largest}, Max{})[0]);
-        const Vec<2> sums = reduce_row(Vec<2>{tally.exp_sum, tally.sum});
-        largest = tally.largest, log_sum = logf(sums[0]);
-
-        if (threadIdx.x == 0) {
-            float loss = (1 - o.label_smoothing) * (largest - target) + log_sum;
-            if (o.label_smoothing > 0) loss += o.label_smoothing * (largest - sums[1] / p.vocab);
-            if (o.z_loss > 0) loss += o.z_loss * (largest + log_sum) * (largest + log_sum);
-            p.loss[row.index] = loss, stats[0] = largest, stats[1] = log_sum;
-        }
+        tally.combine(p);
+        stats = tally.finish(p, row.index, label, target);
     } else {
-        largest = stats[0], log_sum = stats[1];
+        stats = p.stats[row.index];
     }
     if (!p.dlogits.data) return;
 
-    const float scale = p.grad_scale * (p.upstream ? p.upstream[row.index * p.upstream_stride] : 1);
-    const Slope slope = {
-        .largest = largest,
-        .log2_sum = log_sum * FL_LOG2E,
-        .of_softmax = scale * (1 + 2 * o.z_loss * (largest + log_sum)),
-        .of_all = scale * o.label_smoothing / p.vocab,
-        .of_target = scale * (1 - o.label_smoothing),
-        .target_col = (int)(label - p.first_col),
-    };
+    const Gradient<EXTRAS> gradient = {fl_slope_of(&p, row.index, label, stats), stats.largest,
+                                       stats.log_sum * FL_LOG2E, (int)(label - p.first_col)};
     row.for_each([&](int i, int col) { return i < kept_packs ? kept[i] : from_memory(i, col); },
                  [&](int, int col, auto logits) {
-                     store<T>(p.dlogits, row.index, col, slope.at(col, scores(p, col, logits), o.softcap));
+                     store<T>(p.dlogits, row.index, col, gradient.at(p, col, scores(p, col, logits)));
                  });
+}
+
+template <typename T>
+auto loss_kernel_for(const fl_loss_problem &p) {
+    if (p.class_weight.data) return loss_kernel<T, ALL_EXTRAS>;
+    if (p.argmax) return loss_kernel<T, ENTROPY | ARGMAX>;
+    return p.entropy || p.dentropy ? loss_kernel<T, ENTROPY> : loss_kernel<T, NO_EXTRAS>;
 }
 
 __global__ void __launch_bounds__(MAX_THREADS) loss_total_kernel(const fl_loss_total_problem p) {
@@ -201,8 +267,8 @@ fl_status loss(const fl_call *call, const fl_loss_problem *p) {
         const int kept_packs = p->loss && p->dlogits.data ? (int)fl_max(0, fl_min(packs, room)) : 0;
         // A block that takes over half of the shared memory runs alone, so it needs every thread it can have.
         const int threads = kept_packs > room / 2 ? MAX_THREADS : packs >= 2048 ? 512 : 128;
-        return launch(call, loss_kernel<T>, {p->rows, dim3(threads), kept_packs * PACK_BYTES}, *p, kept_packs,
-                      gpu.fault);
+        return launch(call, loss_kernel_for<T>(*p), {p->rows, dim3(threads), kept_packs * PACK_BYTES}, *p,
+                      kept_packs, gpu.fault);
     });
 }
 

@@ -119,16 +119,19 @@ typedef struct {
 } fl_attention_problem;
 
 /* Columns [first_col, first_col + cols) of some rows of logits.
- * With `loss` (whole rows only), fills it and `stats`; without, reads `stats`. With `dlogits`, which may be
- * `logits` itself, then writes the gradient times grad_scale, and times upstream[row] if that is given. */
+ * With `loss` (whole rows only), fills it, `stats`, and `entropy` and `argmax` if given; without, reads
+ * `stats`. With `dlogits`, which may be `logits` itself, then writes grad_scale times the gradient of
+ * upstream[row] * loss + dentropy[row] * entropy, where NULL stands for one and for zero. */
 typedef struct {
     int64_t rows, cols, first_col, vocab;
     fl_rows logits, bias, dlogits;
+    fl_rows class_weight; /* float32, of the whole vocabulary */
     fl_indices target;
     fl_loss_options options;
-    float *loss;
-    float *stats; /* per row: the largest z, and the log of the sum of exp(z - largest) */
-    const float *upstream;
+    float *loss, *entropy;
+    void *argmax; /* as wide as target */
+    fl_row_stats *stats;
+    const float *upstream, *dentropy;
     int64_t upstream_stride;
     float grad_scale;
 } fl_loss_problem;

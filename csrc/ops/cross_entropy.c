@@ -20,22 +20,22 @@ fl_status fl_cross_entropy_forward(fl_context *context, const fl_cross_entropy_f
     fl_call call;
     fl_loss_problem p;
     FL_TRY(fl_begin(&call, context, "logits", a->logits, 1));
-    FL_TRY(fl_check_loss(&call, a->logits, fl_last_size(a->logits), a->target, &a->options, a->loss, a->stats,
-                         true, &p));
+    FL_TRY(fl_check_loss(&call, a->logits, fl_last_size(a->logits), &a->in, &p));
+    FL_TRY(fl_check_loss_outputs(&call, a->in.target, &a->out, &p));
     FL_TRY(fl_check_rows(&call, "logits", a->logits, FL_FLOATS, fl_shape_of(a->logits), &p.logits));
-    FL_RETURN_ON_DEVICE(&call, forward(&call, &p, a->loss->data));
+    FL_RETURN_ON_DEVICE(&call, forward(&call, &p, a->out.loss->data));
 }
 
 fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_entropy_backward_args *a) {
     fl_call call;
     fl_loss_problem p;
     FL_TRY(fl_begin(&call, context, "logits", a->logits, 1));
-    FL_TRY(fl_check_loss(&call, a->logits, fl_last_size(a->logits), a->target, &a->options, a->dloss,
-                         a->stats, false, &p));
+    FL_TRY(fl_check_loss(&call, a->logits, fl_last_size(a->logits), &a->in, &p));
+    FL_TRY(fl_check_loss_upstream(&call, a->in.target, &a->upstream, &p));
     const fl_shape shape = fl_shape_of(a->logits);
     FL_TRY(fl_check_rows(&call, "logits", a->logits, FL_FLOATS, shape, &p.logits));
     FL_TRY(
         fl_check_rows(&call, "dlogits", a->dlogits, FL_DTYPE(p.logits.dtype) | FL_OUTPUT, shape, &p.dlogits));
     if (p.rows == 0) return FL_OK;
-    FL_RETURN_ON_DEVICE(&call, backward(&call, &p, a->dloss->data));
+    FL_RETURN_ON_DEVICE(&call, backward(&call, &p, a->upstream.dloss->data));
 }

@@ -53,14 +53,10 @@ static fl_status evaluate(const head *h, block b, bool want_gradient) {
                                                .b = fl_rows_from(h->weight, parts[i].col, 0),
                                                .b_transposed = true, .c = parts[i].values}));
 
-    fl_loss_problem p = h->loss;
-    p.rows = b.rows, p.first_col = b.col, p.cols = b.cols;
+    fl_loss_problem p = fl_loss_of_rows(h->loss, b.row, b.rows);
+    p.first_col = b.col, p.cols = b.cols;
     p.logits = b.values;
     p.bias = fl_rows_from(p.bias, 0, b.col);
-    p.target.data = (const char *)p.target.data + b.row * (p.target.wide ? 8 : 4);
-    p.stats += 2 * b.row;
-    if (p.loss) p.loss += b.row;
-    if (p.upstream) p.upstream += b.row * p.upstream_stride;
     if (want_gradient) p.dlogits = b.values;
     return h->call.backend->loss(&h->call, &p);
 }
@@ -198,8 +194,7 @@ static fl_status backward_of_nothing(const head *h, gradients to) {
 
 /* ---- Arguments ---- */
 
-static fl_status check_inputs(head *h, fl_context *context, const fl_head_inputs *in, const fl_tensor *loss,
-                              const fl_tensor *stats, bool is_forward) {
+static fl_status check_inputs(head *h, fl_context *context, const fl_head_inputs *in) {
     *h = (head){.chunk_bytes = in->chunk_bytes, .allow_tf32 = in->allow_tf32};
     fl_call *call = &h->call;
     FL_TRY(fl_begin(call, context, "hidden", in->hidden, 1));
@@ -214,8 +209,7 @@ static fl_status check_inputs(head *h, fl_context *context, const fl_head_inputs
     FL_TRY(fl_check_rows(call, "hidden", in->hidden, like_hidden, fl_shape_of(in->hidden), &h->hidden));
     FL_TRY(fl_check_rows(call, "weight", in->weight, like_hidden, FL_SHAPE(FL_ANY, h->width), &h->weight));
     const int64_t vocab = in->weight->shape[0];
-    FL_TRY(
-        fl_check_loss(call, in->hidden, vocab, in->target, &in->options, loss, stats, is_forward, &h->loss));
+    FL_TRY(fl_check_loss(call, in->hidden, vocab, &in->loss, &h->loss));
     return fl_check_rows(call, "bias", in->bias, like_hidden | FL_OPTIONAL, FL_SHAPE(vocab), &h->loss.bias);
 }
 
@@ -232,8 +226,10 @@ static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_h
         fl_check_rows(call, "dweight_sum", saved->dweight_sum, sum, fl_shape_of(in->weight), &sums->dweight));
     FL_TRY(fl_check_rows(call, "dbias_sum", saved->dbias_sum, sum, FL_SHAPE(h->loss.vocab), &sums->dbias));
     const bool any = saved->dlogits || saved->dhidden_sum || saved->dweight_sum || saved->dbias_sum;
-    FL_REQUIRE(call, !any || in->options.reduction != FL_REDUCE_NONE,
+    FL_REQUIRE(call, !any || h->loss.options.reduction != FL_REDUCE_NONE,
                "gradients can be saved only for a reduced loss, but reduction is 0 (none)");
+    /* A weight of any size could overflow a saved float16 gradient. */
+    FL_REQUIRE(call, !any || !in->loss.class_weight, "gradients cannot be saved when class_weight is given");
     return FL_OK;
 }
 
@@ -241,16 +237,18 @@ fl_status fl_head_forward(fl_context *context, const fl_head_forward_args *a) {
     head h;
     fl_rows dlogits;
     gradients sums;
-    FL_TRY(check_inputs(&h, context, &a->in, a->loss, a->stats, true));
+    FL_TRY(check_inputs(&h, context, &a->in));
+    FL_TRY(fl_check_loss_outputs(&h.call, a->in.loss.target, &a->out, &h.loss));
     FL_TRY(check_saved(&h, &a->in, &a->saved, FL_OUTPUT, &dlogits, &sums));
-    FL_RETURN_ON_DEVICE(&h.call, forward(&h, dlogits, sums, a->loss->data));
+    FL_RETURN_ON_DEVICE(&h.call, forward(&h, dlogits, sums, a->out.loss->data));
 }
 
 fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *a) {
     head h;
     fl_rows dlogits;
     gradients sums, to;
-    FL_TRY(check_inputs(&h, context, &a->in, a->dloss, a->stats, false));
+    FL_TRY(check_inputs(&h, context, &a->in));
+    FL_TRY(fl_check_loss_upstream(&h.call, a->in.loss.target, &a->upstream, &h.loss));
     FL_TRY(check_saved(&h, &a->in, &a->saved, 0, &dlogits, &sums));
 
     const fl_rule out =
@@ -263,7 +261,8 @@ fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *a) 
     if (!a->dhidden && !a->dweight && !a->dbias) return FL_OK;
     const bool all_summed = (!a->dhidden || sums.dhidden.data) && (!a->dweight || sums.dweight.data) &&
                             (!a->dbias || sums.dbias.data);
+    const float *dloss = a->upstream.dloss->data;
     if (dlogits.data || all_summed)
-        FL_RETURN_ON_DEVICE(&h.call, backward_from_saved(&h, a->dloss->data, dlogits, sums, to));
-    FL_RETURN_ON_DEVICE(&h.call, backward_by_slices(&h, a->dloss->data, to));
+        FL_RETURN_ON_DEVICE(&h.call, backward_from_saved(&h, dloss, dlogits, sums, to));
+    FL_RETURN_ON_DEVICE(&h.call, backward_by_slices(&h, dloss, to));
 }

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#define PACKED_FLOAT32 (FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS)
+
 static fl_status check_options(const fl_call *call, const fl_loss_options *o) {
     FL_REQUIRE(call, o->reduction >= FL_REDUCE_NONE && o->reduction <= FL_REDUCE_MEAN,
                "reduction is %" PRId64 ", but must be 0 (none), 1 (sum) or 2 (mean)", o->reduction);
@@ -17,30 +19,27 @@ static fl_status check_options(const fl_call *call, const fl_loss_options *o) {
     return FL_OK;
 }
 
-fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_tensor *target,
-                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats,
-                        bool forward, fl_loss_problem *p) {
+fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_loss_inputs *in,
+                        fl_loss_problem *p) {
+    const fl_loss_options *options = &in->options;
     *p = (fl_loss_problem){
         .rows = fl_row_count(input),
         .cols = vocab,
         .vocab = vocab,
-        .target = fl_indices_of(target),
+        .target = fl_indices_of(in->target),
         .options = *options,
-        .stats = fl_data(stats),
         .grad_scale = options->logit_scale,
     };
-    const fl_shape per_row = {input->ndim - 1, input->shape}, scalar = {0, NULL};
-    const fl_rule floats = FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS | (forward ? FL_OUTPUT : 0);
+    const fl_shape per_row = {input->ndim - 1, input->shape};
 
     FL_REQUIRE(call, vocab > 0 && vocab <= 1 << 30,
                "the vocabulary has %" PRId64 " entries, but must have 1 to 2^30", vocab);
     FL_REQUIRE(call, p->rows <= INT32_MAX, "there are %" PRId64 " rows, but there must be fewer than 2^31",
                p->rows);
     FL_TRY(check_options(call, options));
-    FL_TRY(fl_check(call, "target", target, FL_INTEGERS | FL_CONTIGUOUS, per_row));
-    FL_TRY(fl_check(call, forward ? "loss" : "dloss", loss, floats,
-                    options->reduction == FL_REDUCE_NONE ? per_row : scalar));
-    FL_TRY(fl_check(call, "stats", stats, floats, FL_SHAPE(p->rows, 2)));
+    FL_TRY(fl_check(call, "target", in->target, FL_INTEGERS | FL_CONTIGUOUS, per_row));
+    FL_TRY(fl_check_rows(call, "class_weight", in->class_weight, PACKED_FLOAT32 | FL_OPTIONAL,
+                         FL_SHAPE(vocab), &p->class_weight));
 
     for (int64_t row = 0; call->device.type == FL_CPU && row < p->rows; row++) {
         const int64_t label = fl_index_at(p->target, row);
@@ -51,6 +50,48 @@ fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t voc
                            label, row, vocab, options->ignore_index);
     }
     return FL_OK;
+}
+
+/* The loss and the entropy, or their gradients, and the statistics. */
+static fl_status check_results(const fl_call *call, const fl_tensor *target, const fl_tensor *loss,
+                               const fl_tensor *entropy, const fl_tensor *stats, bool forward,
+                               fl_loss_problem *p) {
+    const bool reduced = p->options.reduction != FL_REDUCE_NONE;
+    const fl_shape shape = reduced ? (fl_shape){0, NULL} : fl_shape_of(target);
+    const fl_rule rule = PACKED_FLOAT32 | (forward ? FL_OUTPUT : 0);
+    FL_REQUIRE(call, !(entropy && reduced), "reduction is %" PRId64 ", but the entropy needs 0 (none)",
+               p->options.reduction);
+    FL_TRY(fl_check(call, forward ? "loss" : "dloss", loss, rule, shape));
+    FL_TRY(fl_check(call, forward ? "entropy" : "dentropy", entropy, rule | FL_OPTIONAL, shape));
+    p->stats = fl_data(stats);
+    return fl_check(call, "stats", stats, rule, FL_SHAPE(p->rows, sizeof(fl_row_stats) / sizeof(float)));
+}
+
+fl_status fl_check_loss_outputs(const fl_call *call, const fl_tensor *target, const fl_loss_outputs *out,
+                                fl_loss_problem *p) {
+    p->entropy = fl_data(out->entropy), p->argmax = fl_data(out->argmax);
+    FL_TRY(check_results(call, target, out->loss, out->entropy, out->stats, true, p));
+    return fl_check(call, "argmax", out->argmax,
+                    FL_DTYPE(target->dtype) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS, fl_shape_of(target));
+}
+
+fl_status fl_check_loss_upstream(const fl_call *call, const fl_tensor *target,
+                                 const fl_loss_upstream *upstream, fl_loss_problem *p) {
+    p->dentropy = fl_data(upstream->dentropy);
+    return check_results(call, target, upstream->dloss, upstream->dentropy, upstream->stats, false, p);
+}
+
+fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int64_t rows) {
+    const int64_t index_bytes = first * (p.target.wide ? 8 : 4);
+    p.rows = rows;
+    p.target.data = (const char *)p.target.data + index_bytes;
+    p.stats += first;
+    if (p.loss) p.loss += first;
+    if (p.entropy) p.entropy += first;
+    if (p.argmax) p.argmax = (char *)p.argmax + index_bytes;
+    if (p.upstream) p.upstream += first * p.upstream_stride;
+    if (p.dentropy) p.dentropy += first;
+    return p;
 }
 
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total) {

@@ -4,11 +4,18 @@
 
 #include "ops/check.h"
 
-/* Checks what describes the loss over the rows of `input`, and starts the problem for all of them. `loss` is
- * the output if `forward`, else its gradient. */
-fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_tensor *target,
-                        const fl_loss_options *options, const fl_tensor *loss, const fl_tensor *stats,
-                        bool forward, fl_loss_problem *p);
+/* Checks what describes the loss over the rows of `input`, and starts the problem for all of them. */
+fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t vocab, const fl_loss_inputs *in,
+                        fl_loss_problem *p);
+
+/* Each adds what its pass takes besides, but for `loss` and `upstream`, which may need workspace. */
+fl_status fl_check_loss_outputs(const fl_call *call, const fl_tensor *target, const fl_loss_outputs *out,
+                                fl_loss_problem *p);
+fl_status fl_check_loss_upstream(const fl_call *call, const fl_tensor *target,
+                                 const fl_loss_upstream *upstream, fl_loss_problem *p);
+
+/* The same problem for `rows` rows from `first` on. The caller sets their logits. */
+fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int64_t rows);
 
 /* Reduces p->loss to the scalar *total. */
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total);

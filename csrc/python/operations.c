@@ -15,12 +15,16 @@
     NESTED(in, q), NESTED(in, k), NESTED(in, v), NESTED(in, key_mask), NESTED(in, key_range),                \
         NESTED(in, cu_seqlens), NESTED(in, cu_seqlens_k), NESTED(in, causal), NESTED(in, window),            \
         NESTED(in, scale), NESTED(in, softcap)
-#define LOSS_OPTIONS(group)                                                                                  \
-    NESTED(group, ignore_index), NESTED(group, reduction), NESTED(group, label_smoothing),                   \
-        NESTED(group, z_loss), NESTED(group, softcap), NESTED(group, logit_scale)
+#define LOSS_INPUTS(group)                                                                                   \
+    NESTED(group, target), NESTED(group, class_weight), NESTED(group.options, ignore_index),                 \
+        NESTED(group.options, reduction), NESTED(group.options, label_smoothing),                            \
+        NESTED(group.options, z_loss), NESTED(group.options, softcap), NESTED(group.options, logit_scale),   \
+        NESTED(group.options, token_scaling)
+#define LOSS_OUTPUTS NESTED(out, loss), NESTED(out, entropy), NESTED(out, argmax), NESTED(out, stats)
+#define LOSS_UPSTREAM NESTED(upstream, dloss), NESTED(upstream, dentropy), NESTED(upstream, stats)
 #define HEAD_INPUTS                                                                                          \
-    NESTED(in, hidden), NESTED(in, weight), NESTED(in, bias), NESTED(in, target), LOSS_OPTIONS(in.options),  \
-        NESTED(in, chunk_bytes), NESTED(in, allow_tf32)
+    NESTED(in, hidden), NESTED(in, weight), NESTED(in, bias), LOSS_INPUTS(in.loss), NESTED(in, chunk_bytes), \
+        NESTED(in, allow_tf32)
 #define HEAD_SAVED                                                                                           \
     NESTED(saved, dlogits), NESTED(saved, dhidden_sum), NESTED(saved, dweight_sum), NESTED(saved, dbias_sum)
 
@@ -78,19 +82,17 @@ const operation operations[] = {
               FIELD(dv)),
 #undef ARGS
 #define ARGS fl_cross_entropy_forward_args
-    OPERATION(cross_entropy_forward, FIELD(logits), FIELD(target), LOSS_OPTIONS(options), FIELD(loss),
-              FIELD(stats)),
+    OPERATION(cross_entropy_forward, FIELD(logits), LOSS_INPUTS(in), LOSS_OUTPUTS),
 #undef ARGS
 #define ARGS fl_cross_entropy_backward_args
-    OPERATION(cross_entropy_backward, FIELD(dloss), FIELD(stats), FIELD(logits), FIELD(target),
-              LOSS_OPTIONS(options), FIELD(dlogits)),
+    OPERATION(cross_entropy_backward, LOSS_UPSTREAM, FIELD(logits), LOSS_INPUTS(in), FIELD(dlogits)),
 #undef ARGS
 #define ARGS fl_head_forward_args
-    OPERATION(head_forward, HEAD_INPUTS, FIELD(loss), FIELD(stats), HEAD_SAVED),
+    OPERATION(head_forward, HEAD_INPUTS, LOSS_OUTPUTS, HEAD_SAVED),
 #undef ARGS
 #define ARGS fl_head_backward_args
-    OPERATION(head_backward, FIELD(dloss), FIELD(stats), HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden),
-              FIELD(dweight), FIELD(dbias)),
+    OPERATION(head_backward, LOSS_UPSTREAM, HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
+              FIELD(dbias)),
 #undef ARGS
 #define ARGS fl_fake_quantize_forward_args
     OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y)),

@@ -55,7 +55,7 @@ def _as_tuple(outputs: Arrays | torch.Tensor) -> Arrays:
 
 def register(operation: Operation, library: Library, shapes_only: Library) -> Callable[..., Arrays]:
     """Defines the operators fusedlm::NAME and fusedlm::NAME_backward, and returns the Function's `apply`."""
-    name, results = operation.name, operation.results
+    name, results, details = operation.name, operation.results, operation.details
     _define(name, operation.forward, operation.options, library, shapes_only)
     _define(f"{name}_backward", operation.backward, operation.options, library, shapes_only)
     tensor_count = len(tensor_names(operation.forward))
@@ -64,15 +64,20 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
         ctx.options, ctx.needs = options, needs
         ctx.save_for_backward(*operation.keep(tensors, outputs))
 
+    def detach(ctx: Any, outputs: Arrays) -> None:
+        ctx.mark_non_differentiable(*(tensor for tensor in outputs if tensor is not None))
+
     def forward(ctx: Any, *arguments: Any) -> Arrays:
         tensors, (options, needs) = arguments[:-2], arguments[-2:]
         outputs = operation.forward(library, options, needs, *tensors)
         save(ctx, options, needs, tensors, outputs)
-        return outputs[:results]
+        if details:
+            detach(ctx, outputs[results : results + details])
+        return outputs[: results + details]
 
     def setup_context(ctx: Any, inputs: Arrays, output: Arrays | torch.Tensor) -> None:
         outputs = _as_tuple(output)
-        ctx.mark_non_differentiable(*(tensor for tensor in outputs[results:] if tensor is not None))
+        detach(ctx, outputs[results:])
         save(ctx, operation.options(*inputs[tensor_count:-1]), inputs[-1], inputs[:tensor_count], outputs)
 
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> Arrays:

@@ -20,6 +20,23 @@ class LossOptions(NamedTuple):
     z_loss: float
     softcap: float  # 0 for none
     logit_scale: float
+    token_scaling: bool = False
+    # The kernels take the fields above, and are asked for these by being given somewhere to write.
+    entropy: bool = False
+    details: bool = False
+
+
+KERNEL_OPTIONS = LossOptions._fields.index("entropy")
+LARGEST, LOG_SUM, LOG_PROB, _ENTROPY, _MASS = _STATS = range(5)  # the columns of `stats`: fl_row_stats
+
+
+class Losses(NamedTuple):
+    """What both loss operations give. The last two have no gradient, and need `LossOptions.details`."""
+
+    loss: Array
+    entropy: Array | None
+    argmax: Array | None
+    stats: Array | None
 
 
 def loss_options(
@@ -41,33 +58,67 @@ def loss_options(
     return LossOptions(ignore_index, code, label_smoothing, z_loss, softcap or 0.0, logit_scale)
 
 
-def empty_loss_and_stats(library: Library, rows: Array, reduction: int) -> tuple[Array, Array]:
+def empty_losses(
+    library: Library, options: LossOptions, rows: Array, target: Array
+) -> tuple[Array, Array, Array, Array]:
     leading = rows.shape[:-1]
-    loss = library.empty(rows, leading if reduction == NONE else (), library.float32)
-    return loss, library.empty(rows, (math.prod(leading), 2), library.float32)
+    return (
+        library.empty(rows, leading if options.reduction == NONE else (), library.float32),
+        library.empty(rows, leading, library.float32) if options.entropy else None,
+        library.empty_like(target) if options.details else None,
+        library.empty(rows, (math.prod(leading), len(_STATS)), library.float32),
+    )
 
 
-def _forward(library: Library, options: LossOptions, needs: Needs, logits: Array, target: Array) -> tuple[Array, Array]:
-    loss, stats = empty_loss_and_stats(library, logits, options.reduction)
-    library.launch(_C.cross_entropy_forward, logits, target, *options, loss, stats)
-    return loss, stats
+def _forward(
+    library: Library, options: LossOptions, needs: Needs, logits: Array, target: Array, class_weight: Array | None
+) -> tuple[Array, Array | None, Array | None, Array]:
+    outputs = empty_losses(library, options, logits, target)
+    library.launch(_C.cross_entropy_forward, logits, target, class_weight, *options[:KERNEL_OPTIONS], *outputs)
+    return outputs
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return outputs[1], *tensors
+def keep_stats_and_inputs(tensors: Arrays, outputs: Arrays) -> Arrays:
+    """With whatever follows the statistics among the outputs."""
+    return *outputs[3:], *tensors
 
 
 def _backward(
-    library: Library, options: LossOptions, needs: Needs, dloss: Array, stats: Array, logits: Array, target: Array
+    library: Library,
+    options: LossOptions,
+    needs: Needs,
+    dloss: Array,
+    dentropy: Array | None,
+    stats: Array,
+    logits: Array,
+    target: Array,
+    class_weight: Array | None,
 ) -> tuple[Array]:
     dlogits = library.empty_like(logits)
-    library.launch(_C.cross_entropy_backward, dloss, stats, logits, target, *options, dlogits)
+    inputs = logits, target, class_weight, *options[:KERNEL_OPTIONS]
+    library.launch(_C.cross_entropy_backward, dloss, dentropy, stats, *inputs, dlogits)
     return (dlogits,)
 
 
 _CROSS_ENTROPY = Operation(
-    "cross_entropy", LossOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0,)
+    "cross_entropy",
+    LossOptions,
+    _forward,
+    results=2,
+    details=2,
+    keep=keep_stats_and_inputs,
+    backward=_backward,
+    gradients=(0,),
 )
+
+
+def losses_of_logits(
+    library: Library, options: LossOptions, logits: Array, target: Array, class_weight: Array | None = None
+) -> Losses:
+    """`cross_entropy` with all that its kernels offer. `class_weight` is float32, and must not need a gradient."""
+    if options.details:
+        library.require("target", target)
+    return Losses(*library.run(_CROSS_ENTROPY, options, logits, target, class_weight))
 
 
 def cross_entropy(
@@ -95,5 +146,5 @@ def cross_entropy(
     """
     library = library_of("logits", logits)
     options = loss_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale, num_items_in_batch)
-    loss = library.run(_CROSS_ENTROPY, options, logits, target)[0]
+    loss = losses_of_logits(library, options, logits, target).loss
     return loss if num_items_in_batch is None else library.divide(loss, num_items_in_batch)

@@ -7,9 +7,17 @@ import math
 from typing import Any, NamedTuple
 
 from fusedlm import _C
-from fusedlm.functional._cross_entropy import NONE, empty_loss_and_stats, loss_options
+from fusedlm.functional._cross_entropy import (
+    KERNEL_OPTIONS,
+    NONE,
+    Losses,
+    LossOptions,
+    empty_losses,
+    keep_stats_and_inputs,
+    loss_options,
+)
 from fusedlm.functional._library import Library, library_of
-from fusedlm.functional._operation import Array, Arrays, ArrayT, Needs, Operation
+from fusedlm.functional._operation import Array, ArrayT, Needs, Operation
 
 _SMALLEST_DEFAULT_BUDGET = 2 << 30
 # Products over this many rows run at full speed, and hide a pass over the float32 sum of the weight's gradient.
@@ -27,6 +35,9 @@ class HeadOptions(NamedTuple):
     z_loss: float
     softcap: float
     logit_scale: float
+    token_scaling: bool
+    entropy: bool
+    details: bool
     memory_budget: int | None
 
 
@@ -62,8 +73,17 @@ def choose_plan(options: HeadOptions, needs: Needs, hidden: Array, weight: Array
     return Plan.RECOMPUTE, min(max(beside_dhidden, budget // 4), ample_bytes)
 
 
+def _plan(
+    options: HeadOptions, needs: Needs, hidden: Array, weight: Array, class_weight: Array | None
+) -> tuple[Plan, int]:
+    """Class weights, like losses by row, are served only by rebuilding the logits."""
+    if class_weight is not None:
+        options = HeadOptions(options.ignore_index, NONE, *options[2:])
+    return choose_plan(options, needs, hidden, weight)
+
+
 def _scalars(library: Library, options: HeadOptions, chunk_bytes: int, hidden: Array) -> tuple[Any, ...]:
-    return *options[:-1], max(chunk_bytes, 1), library.allows_tf32(hidden)
+    return *options[:KERNEL_OPTIONS], max(chunk_bytes, 1), library.allows_tf32(hidden)
 
 
 def _forward(
@@ -74,9 +94,10 @@ def _forward(
     weight: Array,
     bias: Array | None,
     target: Array,
-) -> tuple[Array, Array, Array | None, Array | None, Array | None, Array | None]:
-    plan, chunk_bytes = choose_plan(options, needs, hidden, weight)
-    loss, stats = empty_loss_and_stats(library, hidden, options.reduction)
+    class_weight: Array | None,
+) -> tuple[Array, Array | None, Array | None, Array, Array | None, Array | None, Array | None, Array | None]:
+    plan, chunk_bytes = _plan(options, needs, hidden, weight, class_weight)
+    loss, entropy, argmax, stats = empty_losses(library, LossOptions(*options[:-1]), hidden, target)
     dlogits = None
     if plan is Plan.KEEP:
         dlogits = library.empty(hidden, (stats.shape[0], _padded(weight.shape[0])), hidden.dtype)
@@ -84,14 +105,10 @@ def _forward(
         library.empty_like(tensor, library.float32) if needed and plan is Plan.ACCUMULATE else None
         for tensor, needed in zip((hidden, weight, bias), needs, strict=False)
     )
-    outputs = loss, stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
+    outputs = loss, entropy, argmax, stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
     scalars = _scalars(library, options, chunk_bytes, hidden)
-    library.launch(_C.head_forward, hidden, weight, bias, target, *scalars, *outputs)
+    library.launch(_C.head_forward, hidden, weight, bias, target, class_weight, *scalars, *outputs)
     return outputs
-
-
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return *outputs[1:], *tensors
 
 
 def _backward(
@@ -99,6 +116,7 @@ def _backward(
     options: HeadOptions,
     needs: Needs,
     dloss: Array,
+    dentropy: Array | None,
     stats: Array,
     dlogits: Array | None,
     dhidden_sum: Array | None,
@@ -108,19 +126,51 @@ def _backward(
     weight: Array,
     bias: Array | None,
     target: Array,
+    class_weight: Array | None,
 ) -> tuple[Array | None, Array | None, Array | None]:
-    _, chunk_bytes = choose_plan(options, needs, hidden, weight)
+    _, chunk_bytes = _plan(options, needs, hidden, weight, class_weight)
     dhidden, dweight, dbias = (
         library.empty_like(tensor) if needed else None
         for tensor, needed in zip((hidden, weight, bias), needs, strict=False)
     )
     saved = stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
-    scalars = _scalars(library, options, chunk_bytes, hidden)
-    library.launch(_C.head_backward, dloss, *saved, hidden, weight, bias, target, *scalars, dhidden, dweight, dbias)
+    inputs = hidden, weight, bias, target, class_weight, *_scalars(library, options, chunk_bytes, hidden)
+    library.launch(_C.head_backward, dloss, dentropy, *saved, *inputs, dhidden, dweight, dbias)
     return dhidden, dweight, dbias
 
 
-_HEAD = Operation("head", HeadOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0, 1, 2))
+_HEAD = Operation(
+    "head",
+    HeadOptions,
+    _forward,
+    results=2,
+    details=2,
+    keep=keep_stats_and_inputs,
+    backward=_backward,
+    gradients=(0, 1, 2),
+)
+
+
+def losses_of_head(
+    library: Library,
+    options: LossOptions,
+    hidden: Array,
+    weight: Array,
+    bias: Array | None,
+    target: Array,
+    class_weight: Array | None = None,
+    memory_budget: int | None = None,
+) -> Losses:
+    """`losses_of_logits` for the logits `hidden @ weight.T + bias`."""
+    library.require("weight", weight)
+    if options.details:
+        library.require("target", target)
+    if weight.ndim != 2:
+        raise ValueError(f"weight has shape {list(weight.shape)}, but must have shape [vocab, width]")
+    if memory_budget is not None and not (isinstance(memory_budget, int) and memory_budget > 0):
+        raise ValueError(f"memory_budget is {memory_budget!r}, but must be a positive int (bytes) or None")
+    operands = library.autocast(hidden, weight, bias)
+    return Losses(*library.run(_HEAD, HeadOptions(*options, memory_budget), *operands, target, class_weight)[:4])
 
 
 def linear_cross_entropy(
@@ -145,11 +195,6 @@ def linear_cross_entropy(
     those sums and 4096 rows of logits take if that is more. A smaller budget costs time, not accuracy.
     """
     library = library_of("hidden", hidden)
-    library.require("weight", weight)
-    if weight.ndim != 2:
-        raise ValueError(f"weight has shape {list(weight.shape)}, but must have shape [vocab, width]")
-    if memory_budget is not None and not (isinstance(memory_budget, int) and memory_budget > 0):
-        raise ValueError(f"memory_budget is {memory_budget!r}, but must be a positive int (bytes) or None")
     options = loss_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale, num_items_in_batch)
-    loss = library.run(_HEAD, HeadOptions(*options, memory_budget), *library.autocast(hidden, weight, bias), target)[0]
+    loss = losses_of_head(library, options, hidden, weight, bias, target, memory_budget=memory_budget).loss
     return loss if num_items_in_batch is None else library.divide(loss, num_items_in_batch)

@@ -32,7 +32,7 @@ class Operation:
     options: type[Any]
     forward: Pass
     results: int
-    """How many of forward's outputs are for the caller. The rest serve only the backward pass."""
+    """How many of forward's outputs are for the caller, with a gradient."""
     keep: Callable[[Arrays, Arrays], Arrays]
     """Picks, from forward's tensors and outputs, what backward takes after the gradients of the results."""
     backward: Pass
@@ -40,6 +40,8 @@ class Operation:
     """For each of forward's leading tensors, the output of backward that is its gradient."""
     obstacle: Callable[..., str | None] | None = None
     """Called like forward: why the kernels cannot serve these torch tensors, if they cannot."""
+    details: int = 0
+    """How many more outputs the caller gets, with no gradient. The rest serve only the backward pass."""
 
     def __post_init__(self) -> None:
         OPERATIONS.append(self)

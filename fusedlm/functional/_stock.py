@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -110,22 +112,49 @@ def _visible(
     return visible
 
 
-def cross_entropy(options: LossOptions | HeadOptions, logits: Tensor, target: Tensor) -> tuple[Tensor]:
-    z, labels = logits.float().reshape(-1, logits.shape[-1]), target.long().flatten()
+def cross_entropy(
+    options: LossOptions | HeadOptions, logits: Tensor, target: Tensor, class_weight: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32)).reshape(-1, logits.shape[-1])
     if options.logit_scale != 1:
         z = z * options.logit_scale
     if options.softcap:
         z = options.softcap * torch.tanh(z / options.softcap)
+    labels, log_p = target.long().flatten(), z.log_softmax(-1)
     live = labels != options.ignore_index
-    losses = F.cross_entropy(
-        z, labels, ignore_index=options.ignore_index, reduction="none", label_smoothing=options.label_smoothing
-    )
+    surprise = partial(F.nll_loss, log_p, labels, ignore_index=options.ignore_index, reduction="none")
+
+    losses = surprise(weight=None if class_weight is None else class_weight.to(z.dtype))
+    if options.label_smoothing:
+        spread = -(log_p if class_weight is None else log_p * class_weight).mean(-1)
+        losses = losses.lerp(torch.where(live, spread, 0), options.label_smoothing)
     if options.z_loss:
         losses = losses + torch.where(live, options.z_loss * z.logsumexp(-1).square(), 0)
+    if options.token_scaling:
+        losses = losses * torch.exp(-surprise().detach())
     if options.reduction == NONE:
-        return (losses.reshape(target.shape),)
-    return (losses.sum() / live.sum() if options.reduction == MEAN else losses.sum(),)
+        loss = losses.reshape(target.shape)
+    else:
+        loss = losses.sum() / live.sum() if options.reduction == MEAN else losses.sum()
+
+    entropy = argmax = stats = None
+    if options.entropy:
+        terms = log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)
+        entropy = torch.where(live, -terms.sum(-1), 0).reshape(target.shape)
+    if options.details:
+        largest, first = z.detach().max(-1)
+        argmax = torch.where(live, first, -1).to(target.dtype).reshape(target.shape)
+        columns = largest, z.logsumexp(-1) - largest, -surprise()  # those that Python reads
+        stats = torch.where(live[:, None], torch.stack(columns, -1).detach(), 0)
+    return loss, entropy, argmax, stats
 
 
-def head(options: HeadOptions, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> tuple[Tensor]:
-    return cross_entropy(options, F.linear(hidden, weight, bias), target)
+def head(
+    options: HeadOptions,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    return cross_entropy(options, F.linear(hidden, weight, bias), target, class_weight)

@@ -26,8 +26,11 @@ def example(name, device, dtype, length=12):
     loss = {"target": labels(2, length, vocab=50, on=device), "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 9.0}
     if name == "cross_entropy":
         return {"logits": random(2, length, 50), **loss}
+    head = {"hidden": random(2, length, 32), "weight": random(50, 32, std=0.2), "bias": random(50)}
+    if name == "linear_logprobs":
+        return head | {"target": loss["target"], "temperature": 0.7, "softcap": 9.0}
     assert name == "linear_cross_entropy"
-    return {"hidden": random(2, length, 32), "weight": random(50, 32, std=0.2), "bias": random(50), **loss}
+    return head | loss
 
 
 def check_example(name, arguments, **settings):

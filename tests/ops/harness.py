@@ -23,6 +23,7 @@ KERNELS = {
     "attention": ("attention_forward", "attention_backward"),
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),
+    "linear_logprobs": ("head_forward", "head_backward"),
 }
 THREADS = 3  # for the CPU kernels, whatever torch has
 GUARD_BYTES = 512

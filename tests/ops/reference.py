@@ -119,3 +119,23 @@ def cross_entropy(
 
 def linear_cross_entropy(hidden, weight, target, bias=None, *, memory_budget=None, **options):
     return cross_entropy(F.linear(hidden, weight, bias), target, **options)
+
+
+def linear_logprobs(
+    hidden,
+    weight,
+    target,
+    bias=None,
+    *,
+    temperature=1.0,
+    ignore_index=-100,
+    softcap=None,
+    logit_scale=1.0,
+    memory_budget=None,
+):
+    z = widen(F.linear(hidden, weight, bias)) * logit_scale
+    if softcap:
+        z = softcap * torch.tanh(z / softcap)
+    log_p, live = (z / temperature).log_softmax(-1), target != ignore_index
+    log_probs = log_p.gather(-1, (target.long() * live).unsqueeze(-1)).squeeze(-1)
+    return log_probs * live, -(log_p.exp() * log_p).sum(-1) * live

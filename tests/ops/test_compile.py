@@ -36,6 +36,7 @@ def test_one_graph_with_the_same_results(device, name):
         ("cross_entropy", {}),
         ("linear_cross_entropy", {}),
         ("linear_cross_entropy", {"reduction": "none"}),
+        ("linear_logprobs", {}),
     ],
     ids=str,
 )

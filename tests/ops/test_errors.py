@@ -86,6 +86,11 @@ CASES = [
     ),
     ("linear_cross_entropy", {"bias": cut(slice(5))}, ValueError, "bias has shape [5], but must have shape [50]"),
     ("linear_cross_entropy", {"memory_budget": 0}, ValueError, "memory_budget is 0, but must be a positive int"),
+    ("linear_logprobs", {"temperature": 0}, ValueError, "temperature is 0, but must be positive and finite"),
+    ("linear_logprobs", {"temperature": float("nan")}, ValueError, "temperature is nan, but must be positive"),
+    ("linear_logprobs", {"temperature": torch.ones(2)}, TypeError, "temperature is of type Tensor, but must be a"),
+    ("linear_logprobs", {"softcap": 0.0}, ValueError, "softcap is 0.0, but must be positive"),
+    ("linear_logprobs", {"target": None, "return_argmax": True}, TypeError, "target is of type NoneType"),
 ]
 
 
@@ -118,7 +123,7 @@ def test_an_option_cannot_be_trained(name, option):
 
 
 @pytest.mark.parametrize("label", [50, -1, 1 << 40])
-@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy", "linear_logprobs"])
 def test_label_outside_the_vocabulary(name, label):
     arguments = example(name, "cpu", torch.float32)
     arguments["target"][1, 2] = label

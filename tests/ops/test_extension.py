@@ -71,7 +71,7 @@ def test_any_tensor_may_be_none(device, name):
 
 def test_workspace_protocol(device):
     (kernel, arguments), _ = raw_calls("cross_entropy", device)
-    loss = arguments[-2].detach()
+    loss = arguments[-4].detach()
     expected = loss.clone()
     loss.fill_(7)
     needed = kernel(*arguments)

@@ -139,7 +139,9 @@ def allocations(arguments, frozen=()):
 
 
 def plan_for(hidden, weight, needs=(True, True), reduction=2, memory_budget=None):
-    return choose_plan(HeadOptions(-100, reduction, 0.0, 0.0, 0.0, 1.0, memory_budget), needs, hidden, weight)[0]
+    return choose_plan(
+        HeadOptions(-100, reduction, 0.0, 0.0, 0.0, 1.0, False, False, False, memory_budget), needs, hidden, weight
+    )[0]
 
 
 @pytest.mark.parametrize(

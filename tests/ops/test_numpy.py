@@ -28,7 +28,7 @@ def test_arrays_give_what_tensors_give(name, dtype, order):
     assert calls.total() == 1
     assert all(type(result) is numpy.ndarray for result in results)
     # The head's products come from another BLAS, which may round a float16 logit the other way.
-    tolerance = torch.finfo(dtype).eps if name == "linear_cross_entropy" else 0
+    tolerance = torch.finfo(dtype).eps if name.startswith("linear") else 0
     expected = as_tuple(getattr(F, name)(**arguments))
     torch.testing.assert_close(tuple(map(torch.from_numpy, results)), expected, rtol=2 * tolerance, atol=0)
 
