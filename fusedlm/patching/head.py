@@ -1,7 +1,7 @@
 """The output head and the loss of a causal language model.
 
 The model's own forward runs. While it does, its head returns lazy logits, and its loss function, given those, computes
-the loss from the hidden states a chunk at a time.
+the loss from the hidden states a chunk at a time. Log-probs are computed from the same lazy logits, afterwards.
 """
 
 from __future__ import annotations
@@ -20,9 +20,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm import functional
-from fusedlm.patching.logits import LazyLogits, Projection, lazy_linear
+from fusedlm.functional import _stock
+from fusedlm.functional._cross_entropy import Losses, losses_of_logits
+from fusedlm.functional._logprobs import as_logprobs, check_temperature, logprob_options
+from fusedlm.functional._torch import TORCH
+from fusedlm.patching.logits import Inputs, LazyLogits, Projection, lazy_linear
+from fusedlm.patching.logprobs import TargetArguments, Targets, shifted, with_log_probs
 from fusedlm.patching.patch import SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
-from fusedlm.patching.rebind import Argument, names_used
+from fusedlm.patching.rebind import names_used
 from fusedlm.patching.switches import Switches
 
 FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
@@ -103,39 +108,72 @@ class _HeadDetour(Detour):
                     vars(self.head)["forward"] = self.displaced
 
 
-def _is_of_this_pass(logits: LazyLogits) -> bool:
-    """Older logits may come from weights that have changed since, which only computing them checks."""
-    current = _current_pass.get()
-    return current is not None and logits.recipe.projection in current.projections
+def _unbuilt(logits: Tensor) -> tuple[Inputs, dict[str, Any]] | None:
+    """The head's operands and the options that lead from them to these logits, if the kernels can start there."""
+    if not isinstance(logits, LazyLogits) or logits.inputs is None or logits.recipe.value is not None:
+        return None
+    # Older logits may come from weights that have changed since, which only computing them checks.
+    current, transform = _current_pass.get(), logits.recipe.loss_options()
+    if current is None or logits.recipe.projection not in current.projections or transform is None:
+        return None
+    return logits.inputs, transform
 
 
 class FusedLoss(Fusion):
     def __init__(self, module_class: type[nn.Module], fuse_head: bool, fuse_plain: bool) -> None:
         super().__init__()
         self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
-        self.labels = Argument(module_class.forward, "labels")
+        self.arguments = TargetArguments(module_class.forward)
 
     def attributes(self) -> dict[str, Any]:
         return {"_loss_function": self.loss}
 
-    def __call__(self, model: Any, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, model: Any, /, *args: Any, skip_logits: bool | None = None, return_log_probs: bool = False, **kwargs: Any
+    ) -> Any:
         if skip_logits is not None and not isinstance(skip_logits, bool):
             raise TypeError(f"skip_logits must be True, False or None, not {skip_logits!r}")
-        has_labels = self.labels.find(args, kwargs) is not None
-        if skip_logits and not has_labels:
+        if not isinstance(return_log_probs, bool):
+            raise TypeError(f"return_log_probs must be True or False, not {return_log_probs!r}")
+        scored = return_log_probs or self.arguments.labels.find(args, kwargs) is not None
+        if skip_logits and not scored:
             raise ValueError("skip_logits=True needs labels: without them there would be neither logits nor a loss")
 
-        head = self._plain_head(model) if has_labels and self.fuse_head and skip_logits is not False else None
+        lazy = scored and self.fuse_head and skip_logits is not False
+        head = self._plain_head(model, for_loss=not return_log_probs) if lazy else None
         with contextlib.nullcontext() if head is None else _LazyPass(self, head).running():
-            output = type(model).forward(model, *args, **kwargs)
+            forward = self._forward_with_log_probs if return_log_probs else type(model).forward
+            output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
-    def _plain_head(self, model: Any) -> nn.Linear | None:
+    def _forward_with_log_probs(self, model: Any, /, *args: Any, temperature: float = 1.0, **kwargs: Any) -> Any:
+        check_temperature(temperature)
+        if kwargs.get("return_dict") is False:
+            raise ValueError("return_log_probs=True needs return_dict=True: a tuple has no place for them")
+        targets, args, kwargs = self.arguments.take(args, kwargs)
+        output = type(model).forward(model, *args, **{**kwargs, "return_dict": True})
+        return with_log_probs(output, *self.log_probs(output.logits, targets, temperature))
+
+    def log_probs(self, logits: Tensor, targets: Targets, temperature: float) -> tuple[Tensor, ...]:
+        """Each position's log-prob and entropy."""
+        target, ignore_index = targets.of(logits), targets.ignore_index
+        if unbuilt := _unbuilt(logits):
+            (hidden, weight, bias), transform = unbuilt
+            return functional.linear_logprobs(
+                hidden, weight, target, bias, temperature=temperature, ignore_index=ignore_index, **transform
+            )
+        options = logprob_options(temperature, ignore_index)
+        logits = logits.view_as(logits)  # this computes lazy logits
+        if self.fuse_plain and not self.lacks_kernels(PLAIN, logits):
+            return as_logprobs(losses_of_logits(TORCH, options, logits, target))
+        return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
+
+    def _plain_head(self, model: Any, for_loss: bool) -> nn.Linear | None:
         """The head, if reading its weights is the same as calling it. Checked on every call: adapters come and go."""
         if torch.compiler.is_compiling():
             return None
         head = model.get_output_embeddings()
-        if model.loss_function != self.loss:
+        if for_loss and model.loss_function != self.loss:
             reason = "the model has a custom loss function"
         elif type(head).forward is not nn.Linear.forward:
             reason = f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
@@ -157,15 +195,14 @@ class FusedLoss(Fusion):
         **kwargs: Any,
     ) -> Tensor:
         """Takes the place of transformers' causal language-model loss."""
-        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        target = shifted(labels, ignore_index) if shift_labels is None else shift_labels
         target = target.reshape(-1).to(logits.device)
         options: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
 
-        if isinstance(logits, LazyLogits) and logits.inputs is not None and logits.recipe.value is None:
-            (hidden, weight, bias), transform = logits.inputs, logits.recipe.loss_options()
-            if transform is not None and weight.size(0) == vocab_size and _is_of_this_pass(logits):
-                hidden = hidden.reshape(-1, hidden.size(-1))
-                return functional.linear_cross_entropy(hidden, weight, target, bias, **options, **transform)
+        if logits.size(-1) == vocab_size and (unbuilt := _unbuilt(logits)):
+            (hidden, weight, bias), transform = unbuilt
+            hidden = hidden.reshape(-1, hidden.size(-1))
+            return functional.linear_cross_entropy(hidden, weight, target, bias, **options, **transform)
         rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
         if self.fuse_plain and not self.lacks_kernels(PLAIN, rows):
             return functional.cross_entropy(rows, target, **options)
