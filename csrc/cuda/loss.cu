@@ -14,8 +14,8 @@ namespace {
 
 constexpr int MAX_THREADS = 1024;
 constexpr int IN_FLIGHT_BYTES = 64; // that a thread loads before it uses any
-constexpr float LOG2_FLOOR =
-    -200; // stands for the log of a probability of zero, so that their product is zero
+// Stands for the log of a probability of zero, so that their product is zero.
+constexpr float LOG2_FLOOR = -200;
 
 enum Extras { NO_EXTRAS = 0, ENTROPY = 1, ARGMAX = 2, CLASS_WEIGHTS = 4, ALL_EXTRAS = 7 };
 
@@ -133,8 +133,8 @@ struct Tally {
     // Stores the results of a combined tally, given the target's z.
     FL_DEVICE fl_row_stats finish(const fl_loss_problem &p, int64_t row, int64_t label, float target) const {
         const fl_loss_options &o = p.options;
-        const float log_sum = logf(exps), logsumexp = largest + log_sum,
-                    surprise = largest - target + log_sum;
+        const float log_sum = logf(exps), logsumexp = largest + log_sum;
+        const float surprise = largest - target + log_sum;
         const float of_label = (1 - o.label_smoothing) * class_weight<EXTRAS>(p, (int)label);
         const float mean_weight = weights / p.vocab;
         const fl_row_stats stats = {

@@ -138,6 +138,19 @@ struct Partials {
     float *dweight, *dbias;
 };
 
+// The normalised value behind what the forward pass kept: its input, or with FROM_OUTPUT its output.
+template <bool FROM_OUTPUT, int N>
+FL_DEVICE Vec<N> normalised(const fl_norm_backward_problem &p, int64_t col, Vec<N> kept, Vec<N> gain,
+                            float mean, float rstd) {
+    if constexpr (FROM_OUTPUT) {
+        const Vec<N> bias = p.bias.data && col < p.width ? load_any<N>(p.bias, 0, col) : Vec<N>{};
+        UNROLLED (i, N) kept[i] = fabsf(gain[i]) < FL_LEAST_GAIN ? 0 : __fdividef(kept[i] - bias[i], gain[i]);
+    } else {
+        UNROLLED (i, N) kept[i] = (kept[i] - mean) * rstd;
+    }
+    return kept;
+}
+
 // `means` holds mean(g n) and mean(g).
 template <typename T, int N>
 FL_DEVICE void store_dx(const fl_norm_backward_problem &p, int64_t row, int64_t col, Vec<N> n, Vec<N> g,
@@ -207,13 +220,14 @@ FL_DEVICE void store_partial(float *partials, int width, const Vec<WIDE> (&sums)
     }
 }
 
-template <typename T, typename DY>
+// T is the type of dx, and X that of what was kept.
+template <typename T, typename X, typename DY, bool FROM_OUTPUT>
 __global__ void __launch_bounds__(MAX_THREADS)
     resident_backward_kernel(const __grid_constant__ fl_norm_backward_problem p, const Partials partials) {
     extern __shared__ uint4 shared[];
     const int width = (int)p.width, step = gridDim.x * blockDim.y;
     int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
-    const NextRow<T, DY> next = {shared + threadIdx.y * blockDim.x + threadIdx.x};
+    const NextRow<X, DY> next = {shared + threadIdx.y * blockDim.x + threadIdx.x};
     static_assert(next.THREAD_BYTES >= sizeof(Vec<WIDE>[BACKWARD_PACKS]), "store_partial reuses the slots");
     follow_previous_kernel();
     next.fetch(p, row);
@@ -231,13 +245,14 @@ __global__ void __launch_bounds__(MAX_THREADS)
         Vec<WIDE> n[BACKWARD_PACKS], g[BACKWARD_PACKS];
         next.take(n, g);
         Vec<2> sums{};
-        UNROLLED (j, BACKWARD_PACKS)
+        UNROLLED (j, BACKWARD_PACKS) {
+            n[j] = normalised<FROM_OUTPUT>(p, pack_col(j), n[j], gain[j], mean, rstd);
             UNROLLED (i, WIDE) {
-                n[j][i] = (n[j][i] - mean) * rstd;
                 dweight[j][i] += g[j][i] * n[j][i], dbias[j][i] += g[j][i];
                 g[j][i] *= gain[j][i];
                 sums[0] += g[j][i] * n[j][i], sums[1] += g[j][i];
             }
+        }
         next_stats = stats_of(row + step);
         next.fetch(p, row + step);
 
@@ -251,13 +266,15 @@ __global__ void __launch_bounds__(MAX_THREADS)
     store_partial(partials.dbias, width, dbias, shared);
 }
 
-template <typename T, typename DY>
+template <typename T, typename X, typename DY, bool FROM_OUTPUT>
 __global__ void __launch_bounds__(GENERAL_THREADS)
     general_backward_kernel(const fl_norm_backward_problem p, const Partials partials) {
     for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
         const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
-        const auto normalised = [&](int64_t col) { return (load<T, 1>(p.x, row, col)[0] - mean) * rstd; };
-        const auto gain = [&](int64_t col) { return load_gain<1>(p.weight, p.weight_offset, col)[0]; };
+        const auto gain = [&](int64_t col) { return load_gain<1>(p.weight, p.weight_offset, col); };
+        const auto normal = [&](int64_t col) {
+            return normalised<FROM_OUTPUT>(p, col, load<X, 1>(p.x, row, col), gain(col), mean, rstd);
+        };
         const auto add_to = [&](float *partial, int64_t col, float x) {
             const int64_t i = blockIdx.x * p.width + col;
             if (partial) partial[i] = row == blockIdx.x ? x : partial[i] + x;
@@ -265,21 +282,32 @@ __global__ void __launch_bounds__(GENERAL_THREADS)
 
         Vec<2> sums{};
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
-            const float dy = load<DY, 1>(p.dy, row, col)[0], n = normalised(col), g = dy * gain(col);
+            const float dy = load<DY, 1>(p.dy, row, col)[0], n = normal(col)[0], g = dy * gain(col)[0];
             add_to(partials.dweight, col, dy * n);
             add_to(partials.dbias, col, dy);
             sums[0] += g * n, sums[1] += g;
         }
         const Vec<2> means = gradient_means(p, sums);
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
-            const Vec<1> g = {load<DY, 1>(p.dy, row, col)[0] * gain(col)};
-            store_dx<T>(p, row, col, Vec<1>{normalised(col)}, g, means, rstd);
+            const Vec<1> g = {load<DY, 1>(p.dy, row, col)[0] * gain(col)[0]};
+            store_dx<T>(p, row, col, normal(col), g, means, rstd);
         }
     }
 }
 
 bool fits_registers(int64_t width, int packs) {
     return width % WIDE == 0 && width <= MAX_THREADS * packs * WIDE;
+}
+
+template <typename T, typename DY, bool FROM_OUTPUT>
+fl_status launch_backward(const fl_call *call, const fl_norm_backward_problem &p, bool resident,
+                          int64_t blocks, dim3 block, Partials partials) {
+    using X = std::conditional_t<FROM_OUTPUT, DY, T>;
+    if (!resident)
+        return launch(call, general_backward_kernel<T, X, DY, FROM_OUTPUT>, {blocks, block}, p, partials);
+    const int shared_bytes = block.x * block.y * NextRow<X, DY>::THREAD_BYTES;
+    return launch(call, resident_backward_kernel<T, X, DY, FROM_OUTPUT>, {blocks, block, shared_bytes, EARLY},
+                  p, partials);
 }
 
 fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
@@ -304,8 +332,8 @@ fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
 }
 
 fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) {
-    const bool resident =
-        fits_registers(p->width, BACKWARD_PACKS) && all_aligned(p->dy, p->dsum, p->x, p->weight, p->dx);
+    const bool resident = fits_registers(p->width, BACKWARD_PACKS) &&
+                          all_aligned(p->dy, p->dsum, p->x, p->weight, p->bias, p->dx);
     const dim3 block = resident ? resident_block(p->width, BACKWARD_PACKS, 256) : dim3(GENERAL_THREADS);
     // As many blocks as run at once: the resident kernel's registers allow MAX_THREADS on a multiprocessor.
     const int per_multiprocessor = resident ? MAX_THREADS / (block.x * block.y) : 4;
@@ -318,13 +346,11 @@ fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) 
     FL_TRY(fl_reserve(call, 2, bytes, pieces));
     const Partials partials = {(float *)pieces[0], (float *)pieces[1]};
 
-    FL_TRY(with_types(p->x.dtype, p->dy.dtype, [&](auto x_type, auto dy_type) {
-        using T = decltype(x_type);
+    FL_TRY(with_types(p->dx.dtype, p->dy.dtype, [&](auto dx_type, auto dy_type) {
+        using T = decltype(dx_type);
         using DY = decltype(dy_type);
-        if (!resident) return launch(call, general_backward_kernel<T, DY>, {blocks, block}, *p, partials);
-        const int shared_bytes = block.x * block.y * NextRow<T, DY>::THREAD_BYTES;
-        return launch(call, resident_backward_kernel<T, DY>, {blocks, block, shared_bytes, EARLY}, *p,
-                      partials);
+        const auto run = p->from_output ? launch_backward<T, DY, true> : launch_backward<T, DY, false>;
+        return run(call, *p, resident, blocks, block, partials);
     }));
     FL_TRY(sum_partials(call, partials.dweight, blocks, p->width, p->dweight));
     return sum_partials(call, partials.dbias, blocks, p->width, p->dbias);

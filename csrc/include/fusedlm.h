@@ -79,11 +79,15 @@ typedef struct {
     const fl_tensor *stats;  /* out, optional: float32 [rows, 2], mean and reciprocal deviation */
 } fl_norm_forward_args;
 
+/* Given y in place of x, the normalised value is rebuilt as (y - bias) / (weight + weight_offset), or taken
+ * as zero where that divisor is. */
 typedef struct {
     const fl_tensor *dy;     /* like y */
     const fl_tensor *dsum;   /* optional, like x: added to dx */
     const fl_tensor *x;      /* what was normalised: `sum` if there was a residual */
+    const fl_tensor *y;      /* optional, in place of x */
     const fl_tensor *weight; /* optional */
+    const fl_tensor *bias;   /* optional, and read only with y */
     const fl_tensor *stats;
     float weight_offset;
     bool centered;

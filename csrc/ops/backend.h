@@ -75,12 +75,16 @@ typedef struct {
     bool centered, cast_before_weight;
 } fl_norm_forward_problem;
 
+/* A norm's output is not divided by a weight smaller than this, so that quotients stay finite. */
+#define FL_LEAST_GAIN 0x1p-64f
+
 typedef struct {
     int64_t rows, width;
-    fl_rows dy, dsum, x, weight, dx, dweight, dbias;
+    fl_rows dy, dsum, x, weight, bias, dx, dweight, dbias;
     const float *stats;
     float weight_offset;
     bool centered;
+    bool from_output; /* x holds y, and so has dy's dtype */
 } fl_norm_backward_problem;
 
 typedef struct {

@@ -33,24 +33,29 @@ fl_status fl_norm_forward(fl_context *context, const fl_norm_forward_args *a) {
 }
 
 fl_status fl_norm_backward(fl_context *context, const fl_norm_backward_args *a) {
+    const char *kept_name = a->y ? "y" : "x";
+    const fl_tensor *kept = a->y ? a->y : a->x;
     fl_call call;
-    FL_TRY(fl_begin(&call, context, "x", a->x, 1));
+    FL_TRY(fl_begin(&call, context, kept_name, kept, 1));
+    FL_REQUIRE(&call, !(a->x && a->y), "x and y were both given, but the backward pass takes one");
     fl_norm_backward_problem p = {
-        .rows = fl_row_count(a->x),
-        .width = fl_last_size(a->x),
+        .rows = fl_row_count(kept),
+        .width = fl_last_size(kept),
         .stats = fl_data(a->stats),
         .weight_offset = a->weight_offset,
         .centered = a->centered,
+        .from_output = a->y != NULL,
     };
-    const fl_shape shape = fl_shape_of(a->x), row = FL_SHAPE(p.width);
-    const fl_rule like_x = FL_DTYPE(a->x->dtype);
+    const fl_shape shape = fl_shape_of(kept), row = FL_SHAPE(p.width);
+    const fl_rule like_kept = FL_DTYPE(kept->dtype);
 
-    FL_TRY(fl_check_rows(&call, "x", a->x, like_x, shape, &p.x));
-    FL_TRY(fl_check_rows(&call, "dy", a->dy, FL_FLOATS, shape, &p.dy));
-    FL_TRY(fl_check_rows(&call, "dsum", a->dsum, like_x | FL_OPTIONAL, shape, &p.dsum));
+    FL_TRY(fl_check_rows(&call, kept_name, kept, like_kept, shape, &p.x));
+    FL_TRY(fl_check_rows(&call, "dy", a->dy, a->y ? like_kept : FL_FLOATS, shape, &p.dy));
+    FL_TRY(fl_check_rows(&call, "dx", a->dx, (a->y ? FL_FLOATS : like_kept) | FL_OUTPUT, shape, &p.dx));
+    FL_TRY(fl_check_rows(&call, "dsum", a->dsum, FL_DTYPE(p.dx.dtype) | FL_OPTIONAL, shape, &p.dsum));
     FL_TRY(fl_check_rows(&call, "weight", a->weight, FL_FLOATS | FL_OPTIONAL, row, &p.weight));
+    FL_TRY(fl_check_rows(&call, "bias", a->bias, FL_FLOATS | FL_OPTIONAL, row, &p.bias));
     FL_TRY(fl_check(&call, "stats", a->stats, FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS, FL_SHAPE(p.rows, 2)));
-    FL_TRY(fl_check_rows(&call, "dx", a->dx, like_x | FL_OUTPUT, shape, &p.dx));
     FL_TRY(fl_check_rows(&call, "dweight", a->dweight, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, row, &p.dweight));
     FL_TRY(fl_check_rows(&call, "dbias", a->dbias, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, row, &p.dbias));
 

@@ -60,8 +60,8 @@ const operation operations[] = {
               FIELD(stats)),
 #undef ARGS
 #define ARGS fl_norm_backward_args
-    OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(weight), FIELD(stats),
-              FIELD(weight_offset), FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias)),
+    OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(y), FIELD(weight), FIELD(bias),
+              FIELD(stats), FIELD(weight_offset), FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias)),
 #undef ARGS
 #define ARGS fl_rope_args
     OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint),

@@ -31,12 +31,12 @@ LARGEST, LOG_SUM, LOG_PROB, _ENTROPY, _MASS = _STATS = range(5)  # the columns o
 
 
 class Losses(NamedTuple):
-    """What both loss operations give. The last two have no gradient, and need `LossOptions.details`."""
+    """What both loss operations give. `LossOptions` asks for all but the first; the last two have no gradient."""
 
     loss: Array
-    entropy: Array | None
-    argmax: Array | None
-    stats: Array | None
+    entropy: Array
+    argmax: Array
+    stats: Array
 
 
 def loss_options(

@@ -18,7 +18,7 @@ class NormOptions(NamedTuple):
     out_dtype: DType | None
 
 
-def _forward(
+def forward_pass(
     library: Library,
     options: NormOptions,
     needs: Needs,
@@ -58,11 +58,12 @@ def _backward(
     dx = library.empty_like(x)
     dweight = library.empty_like(weight) if needs[2] else None
     dbias = library.empty_like(bias) if needs[3] else None
-    library.launch(_C.norm_backward, dy, dsum, x, weight, stats, options.offset, options.centered, dx, dweight, dbias)
+    scalars = options.offset, options.centered
+    library.launch(_C.norm_backward, dy, dsum, x, None, weight, None, stats, *scalars, dx, dweight, dbias)
     return dx, dweight, dbias
 
 
-_NORM = Operation("norm", NormOptions, _forward, results=2, keep=_keep, backward=_backward, gradients=(0, 0, 1, 2))
+_NORM = Operation("norm", NormOptions, forward_pass, results=2, keep=_keep, backward=_backward, gradients=(0, 0, 1, 2))
 
 
 def _normalise(library: Library, options: NormOptions, x: Array, residual: Array, weight: Array, bias: Array) -> Any:

@@ -12,15 +12,20 @@ from fusedlm.functional._activation import GELU_TANH, SILU, ActivationOptions
 from fusedlm.functional._attention import AttentionOptions
 from fusedlm.functional._cross_entropy import MEAN, NONE, LossOptions
 from fusedlm.functional._head import HeadOptions
+from fusedlm.functional._lean_norm import LeanNormOptions
 from fusedlm.functional._norm import NormOptions
 from fusedlm.functional._rope import RopeOptions
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def norm(
     options: NormOptions, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    y, dtype = total.float(), total.dtype
+    y, dtype = _widened(total), total.dtype
     if options.centered:
         y = y - y.mean(-1, keepdim=True)
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + options.eps)
@@ -28,10 +33,14 @@ def norm(
         y = y.to(dtype)
         dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
     if weight is not None:
-        y = y * (weight.float() + options.offset)
+        y = y * (_widened(weight) + options.offset)
     if bias is not None:
         y = y + bias
     return y.to(dtype if options.out_dtype is None else options.out_dtype), total
+
+
+def lean_norm(options: LeanNormOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor]:
+    return norm(options.ordinary(), x, None, weight, bias)[:1]
 
 
 def rope(options: RopeOptions, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +124,7 @@ def _visible(
 def cross_entropy(
     options: LossOptions | HeadOptions, logits: Tensor, target: Tensor, class_weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    z = logits.to(torch.promote_types(logits.dtype, torch.float32)).reshape(-1, logits.shape[-1])
+    z = _widened(logits).reshape(-1, logits.shape[-1])
     if options.logit_scale != 1:
         z = z * options.logit_scale
     if options.softcap:

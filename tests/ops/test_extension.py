@@ -87,6 +87,20 @@ def test_workspace_protocol(device):
     assert loss == expected
 
 
+def test_combinations_that_the_kernels_do_not_serve(device):
+    _, (norm_backward, arguments) = raw_calls("rms_norm", device)
+    with pytest.raises(ValueError, match="x and y were both given"):
+        norm_backward(*arguments[:3], arguments[2], *arguments[4:])
+
+    (forward, arguments), _ = raw_calls("cross_entropy", device)
+    with pytest.raises(ValueError, match=r"reduction is 2, but the entropy needs 0 \(none\)"):
+        forward(*arguments[:-3], torch.zeros((), device=device), *arguments[-2:])
+
+    (forward, arguments), _ = raw_calls("linear_cross_entropy", device)
+    with pytest.raises(ValueError, match="cannot be saved when class_weight is given"):
+        forward(*arguments[:4], torch.ones(50, device=device), *arguments[5:], matmul=TORCH.matmul)
+
+
 def test_layout_error_gives_the_position(device):
     x = torch.ones(4, 8, device=device)
     with pytest.raises(_C.LayoutError, match=r"up has shape \[4, 8\], strides \[1, 4\]") as caught:

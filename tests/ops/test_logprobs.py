@@ -91,7 +91,7 @@ def test_large_logits_keep_the_entropy_accurate(backend):
     """logsumexp(z) - sum(p z) would lose it to cancellation."""
     logits = torch.tensor([3e4, 3e4, 3e4, -3e4], device=backend)
     target = torch.tensor([1], device=backend)
-    log_probs, entropy = F.linear_logprobs(torch.ones(1, 1, device=backend), logits[:, None], target)
+    log_probs, entropy = F.linear_logprobs(torch.eye(1, 8, device=backend), logits[:, None].repeat(1, 8), target)
     assert (log_probs.item(), entropy.item()) == pytest.approx((-math.log(3), math.log(3)), rel=1e-6)
 
 

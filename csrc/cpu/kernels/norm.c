@@ -70,18 +70,25 @@ typedef struct {
     fl_rows dweight_bands, dbias_bands; /* float32 [bands, width], rows padded to whole vectors */
 } backward_job;
 
+/* The normalised value behind elements [i, i + n) of an output. */
+FL_INLINE vec rebuilt(const fl_norm_backward_problem *p, vec y, vec gain, int64_t i, int n) {
+    if (p->bias.data) y -= load(p->bias, i, n);
+    return if_below(magnitude(gain), FL_LEAST_GAIN, splat(0), y / gain);
+}
+
 FL_INLINE void backward_row(const fl_norm_backward_problem p, int64_t row, vec *dweight, vec *dbias,
-                            fl_dtype dtype) {
-    const fl_rows x = row_of(p.x, row, dtype), dy = fl_rows_from(p.dy, row, 0);
+                            bool from_output, fl_dtype dtype) {
+    const fl_rows x = row_of(p.x, row, from_output ? p.x.dtype : dtype), dy = fl_rows_from(p.dy, row, 0);
     const float mean = p.centered ? p.stats[2 * row] : 0, scale = p.stats[2 * row + 1];
 
     double total = 0, projection = 0;
     for (int64_t span = 0; span < p.width; span += SPAN) {
         vec sum = {0}, dot = {0};
         FOR_LANES (i, n, span, fl_min(p.width, span + SPAN)) {
-            const vec normal = first_lanes((stream_in(x, i, n) - mean) * scale, n, 0),
-                      upstream = stream_in(dy, i, n);
-            const vec g = upstream * load_weight(p.weight, p.weight_offset, i, n);
+            const vec kept = stream_in(x, i, n), upstream = stream_in(dy, i, n);
+            const vec gain = load_weight(p.weight, p.weight_offset, i, n), g = upstream * gain;
+            const vec normal =
+                first_lanes(from_output ? rebuilt(&p, kept, gain, i, n) : (kept - mean) * scale, n, 0);
             sum += g;
             dot += g * normal;
             if (dweight) dweight[i / LANES] += upstream * normal;
@@ -94,9 +101,9 @@ FL_INLINE void backward_row(const fl_norm_backward_problem p, int64_t row, vec *
     const float mean_g = p.centered ? (float)(total / p.width) : 0, mean_gn = (float)(projection / p.width);
     const fl_rows dsum = row_of(p.dsum, row, dtype), dx = row_of(p.dx, row, dtype);
     FOR_LANES (i, n, 0, p.width) {
-        const vec normal = (load(x, i, n) - mean) * scale;
-        const vec g = load(dy, i, n) * load_weight(p.weight, p.weight_offset, i, n);
-        const vec value = (g - mean_g - normal * mean_gn) * scale;
+        const vec kept = load(x, i, n), gain = load_weight(p.weight, p.weight_offset, i, n);
+        const vec normal = from_output ? rebuilt(&p, kept, gain, i, n) : (kept - mean) * scale;
+        const vec value = (load(dy, i, n) * gain - mean_g - normal * mean_gn) * scale;
         stream_out(dx, i, n, dsum.data ? value + stream_in(dsum, i, n) : value);
     }
 }
@@ -111,7 +118,10 @@ static void backward_bands(const void *data, int64_t begin, int64_t end) {
         vec *dweight = cleared_band(job->dweight_bands, band), *dbias = cleared_band(job->dbias_bands, band);
         for (int64_t row = band * job->band_rows; row < fl_min(job->p.rows, (band + 1) * job->band_rows);
              row++)
-            WITH_DTYPE(job->p.x.dtype, backward_row, job->p, row, dweight, dbias);
+            if (job->p.from_output)
+                backward_row(job->p, row, dweight, dbias, true, job->p.dx.dtype);
+            else
+                WITH_DTYPE(job->p.dx.dtype, backward_row, job->p, row, dweight, dbias, false);
     }
 }
 
