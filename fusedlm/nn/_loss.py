@@ -1,0 +1,202 @@
+"""Cross-entropy modules with the arguments of Liger's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm.functional._cross_entropy import (
+    LARGEST,
+    LOG_PROB,
+    LOG_SUM,
+    Losses,
+    LossOptions,
+    loss_options,
+    losses_of_logits,
+)
+from fusedlm.functional._head import losses_of_head
+from fusedlm.functional._torch import TORCH
+
+
+@dataclass
+class CrossEntropyOutput:
+    """What a loss module returns if any of its `return_` flags is set. Only `loss` has a gradient."""
+
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+class _CrossEntropy(nn.Module):
+    """The settings that both modules have. Callers may change them between calls."""
+
+    def __init__(
+        self,
+        ignore_index: int,
+        lse_square_scale: float,
+        label_smoothing: float,
+        reduction: str,
+        softcap: float | None,
+        returns: tuple[bool, bool, bool],
+    ) -> None:
+        super().__init__()
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"label_smoothing is {label_smoothing}, but must be between 0 and 1")
+        if not 0 <= lse_square_scale < math.inf:
+            raise ValueError(f"lse_square_scale is {lse_square_scale}, but must be finite and not negative")
+        if softcap is not None and not 0 < softcap < math.inf:
+            raise ValueError(f"softcap is {softcap}, but must be positive and finite, or None")
+        self.ignore_index, self.lse_square_scale, self.label_smoothing = ignore_index, lse_square_scale, label_smoothing
+        self.reduction, self.softcap = reduction, softcap
+        self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens = returns
+        self._options(token_scaling=False)  # for its check of the reduction
+
+    def _options(self, token_scaling: bool) -> LossOptions:
+        """These ask for the sum in place of the mean: with no live target, Liger's mean is zero rather than NaN."""
+        reduction = "sum" if self.reduction == "mean" else self.reduction
+        options = loss_options(
+            self.ignore_index, reduction, self.label_smoothing, self.lse_square_scale, self.softcap, 1.0, None
+        )
+        details = self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens
+        return options._replace(token_scaling=token_scaling, details=details)
+
+    def _evaluate(
+        self,
+        run: Callable[[LossOptions, Tensor | None], Losses],
+        target: Tensor,
+        class_weight: Tensor | None,
+        token_scaling: bool = False,
+    ) -> Tensor | CrossEntropyOutput:
+        """`run` takes the options and the class weights to the kernels."""
+        TORCH.require("target", target)
+        live = target != self.ignore_index
+        count = live.sum().clamp(min=1)
+        if class_weight is not None:
+            class_weight = self._class_weights(class_weight, target, live, count)
+        options = self._options(token_scaling)
+        total, _, argmax, stats = run(options, class_weight)
+        loss = total / count if self.reduction == "mean" else total
+        if not options.details:
+            return loss
+
+        output, by_row = CrossEntropyOutput(loss), self.reduction == "none"
+        if self.return_z_loss:
+            terms = self.lse_square_scale * (stats[:, LARGEST] + stats[:, LOG_SUM]).square()
+            if token_scaling:
+                terms = terms * stats[:, LOG_PROB].exp()
+            output.z_loss = (
+                terms.view(target.shape) if by_row else terms.sum() / (count if self.reduction == "mean" else 1)
+            )
+        if self.return_token_accuracy:
+            hits = ((argmax == target) & live).float()
+            output.token_accuracy = hits if by_row else hits.sum() / count
+        if self.return_predicted_tokens:
+            output.predicted_tokens = argmax.long()
+        return output
+
+    def _class_weights(self, given: Tensor, target: Tensor, live: Tensor, count: Tensor) -> Tensor:
+        """A mean divides the main term by the targets' weights but the z-loss by their count, so it rescales them."""
+        if not given.is_floating_point():
+            raise TypeError(f"the class weights have dtype {given.dtype}, but must be floating-point")
+        if given.ndim != 1 or not len(given):
+            raise ValueError(f"the class weights have shape {list(given.shape)}, but must have shape [vocab]")
+        if given.requires_grad and torch.is_grad_enabled():
+            raise ValueError("the class weights require a gradient, but the loss gives them none")
+        weights = given.to(target.device, torch.float32)
+        if self.reduction != "mean":
+            return weights
+        # The kernels report a target that is out of range.
+        total = (weights[target.clamp(0, len(weights) - 1)] * live).sum()
+        return weights * torch.where(live.any(), count / total, 0)
+
+
+class FusedCrossEntropyLoss(_CrossEntropy):
+    """`fusedlm.functional.cross_entropy`, with class weights and metrics. Called as `loss(logits, target)`.
+
+    Args:
+        weight: one for each class, as in torch.
+        lse_square_scale: adds this times `logsumexp(logits)²` to each row's loss: the z-loss.
+        return_z_loss, return_token_accuracy, return_predicted_tokens: any makes the result a `CrossEntropyOutput`.
+        loss_dtype, in_place: have no effect. The loss is float32, and the logits are never overwritten.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+    ) -> None:
+        returns = return_z_loss, return_token_accuracy, return_predicted_tokens
+        super().__init__(ignore_index, lse_square_scale, label_smoothing, reduction, softcap, returns)
+        if loss_dtype not in (None, torch.float32):
+            raise ValueError(f"loss_dtype is {loss_dtype!r}, but the loss is always float32")
+        self.weight, self.loss_dtype, self.in_place = weight, loss_dtype, in_place
+
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
+        def run(options: LossOptions, class_weight: Tensor | None) -> Losses:
+            return losses_of_logits(TORCH, options, _input, target, class_weight)
+
+        TORCH.require("_input", _input)
+        return self._evaluate(run, target, self.weight)
+
+
+class FusedLinearCrossEntropyLoss(_CrossEntropy):
+    """`FusedCrossEntropyLoss` of `_input @ lin_weight.T + bias`, in bounded memory.
+
+    Called as `loss(lin_weight, _input, target, bias=None)`: the weight comes first.
+
+    Args:
+        ce_weight: one for each class, as in torch.
+        accum_dtype: has no effect, since gradients are always summed in float32.
+        use_token_scaling: multiplies each row's loss by its target's probability, taken as a constant.
+        memory_budget: as in `fusedlm.functional.linear_cross_entropy`.
+    """
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        *,
+        memory_budget: int | None = None,
+    ) -> None:
+        returns = return_z_loss, return_token_accuracy, return_predicted_tokens
+        super().__init__(ignore_index, lse_square_scale, label_smoothing, reduction, softcap, returns)
+        if accum_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"accum_dtype is {accum_dtype!r}, but gradients are summed in float32 and nothing wider")
+        self.ce_weight, self.use_token_scaling = ce_weight, use_token_scaling
+        self.accum_dtype, self.memory_budget = accum_dtype, memory_budget
+
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
+        def run(options: LossOptions, class_weight: Tensor | None) -> Losses:
+            return losses_of_head(TORCH, options, _input, lin_weight, bias, target, class_weight, self.memory_budget)
+
+        TORCH.require("_input", _input)
+        return self._evaluate(run, target, self.ce_weight, token_scaling=self.use_token_scaling)
+
+
+LigerCrossEntropyLoss = FusedCrossEntropyLoss
+LigerFusedLinearCrossEntropyLoss = FusedLinearCrossEntropyLoss

@@ -1,0 +1,105 @@
+"""Megatron's sequence parallelism: ranks share a norm's parameters but not its tokens, so gradients are partial."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+_MARKERS = ("sequence_parallel_enabled", "sequence_parallel")  # apex's name, and Megatron-Core's
+
+
+class MarkedModule(nn.Module):
+    """Keeps the markers on its parameters, though torch drops a parameter's attributes whenever it replaces one."""
+
+    def __init__(self, sequence_parallel_enabled: bool) -> None:
+        super().__init__()
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _MARKERS:
+            super().__setattr__(name, value)
+            return
+        for holder in (self, *self.parameters(recurse=False)):
+            vars(holder).update(dict.fromkeys(_MARKERS, value))
+
+    def _restore_markers(self) -> None:
+        """A marker that other code has put on a parameter stays."""
+        for parameter in self.parameters(recurse=False):
+            for name in _MARKERS:
+                setattr(parameter, name, self.sequence_parallel_enabled or getattr(parameter, name, False))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._restore_markers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._restore_markers()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._restore_markers()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._restore_markers()
+
+
+def _is_marked(holder: object) -> bool:
+    return any(getattr(holder, name, False) for name in _MARKERS)
+
+
+def _marked_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Each once. Loaders that write to `_parameters` leave only the module's marker, so that counts too.
+
+    Only on our own modules: Megatron's parallel Linear layers have the attribute, but whole gradients.
+    """
+    found = {
+        id(parameter): parameter
+        for module in model.modules()
+        for parameter in module.parameters(recurse=False)
+        if parameter.requires_grad
+        and (_is_marked(parameter) or (isinstance(module, MarkedModule) and _is_marked(module)))
+    }
+    return list(found.values())
+
+
+def _local(gradient: Any) -> Tensor:
+    return gradient.to_local() if hasattr(gradient, "to_local") else gradient  # FSDP2's are DTensors
+
+
+@torch.no_grad()
+def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Sums the gradients of the model's marked parameters over the group, in place and in one exchange.
+
+    Every rank of the group calls this once between the last backward pass and the optimizer's step. Megatron's
+    `main_grad` is summed where a parameter has one. A gradient stays None only if it is None on every rank.
+    """
+    parameters = _marked_parameters(model)
+    if not parameters:
+        return
+    own = [getattr(parameter, "main_grad", parameter.grad) for parameter in parameters]
+    gradients = [
+        torch.zeros_like(p) if gradient is None else gradient for p, gradient in zip(parameters, own, strict=True)
+    ]
+    pieces = [_local(gradient) for gradient in gradients]
+
+    device = pieces[0].device
+    dtype = torch.float64 if any(parameter.dtype == torch.float64 for parameter in parameters) else torch.float32
+    present = torch.ones(len(own), dtype=dtype, device=device)
+    absent = [index for index, gradient in enumerate(own) if gradient is None]
+    if absent:
+        present[absent] = 0
+    flat = torch.cat([*(piece.flatten().to(device, dtype) for piece in pieces), present])
+    dist.all_reduce(flat, group=group)
+
+    *sums, present = flat.split([*(piece.numel() for piece in pieces), len(own)])
+    for piece, total in zip(pieces, sums, strict=True):
+        piece.copy_(total.view(piece.shape))
+    for index in absent:  # only this waits for the device
+        if present[index]:
+            parameters[index].grad = gradients[index]
