@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fusedlm._warnings import FallbackWarning
 
 if TYPE_CHECKING:
-    from fusedlm import functional
+    from fusedlm import functional, nn
     from fusedlm.patching.auto import AutoFusedForCausalLM
     from fusedlm.patching.model import patch_model, unpatch_model
     from fusedlm.patching.monkey import apply_monkey_patch, remove_monkey_patch
@@ -25,13 +25,14 @@ __all__ = [
     "apply_monkey_patch",
     "functional",
     "is_transformers_version_in_range",
+    "nn",
     "patch_model",
     "remove_monkey_patch",
     "report",
     "unpatch_model",
 ]
 
-_SUBPACKAGES = {"functional"}
+_SUBPACKAGES = {"functional", "nn"}
 _HOMES = {
     "AutoFusedForCausalLM": "patching.auto",
     "apply_monkey_patch": "patching.monkey",
