@@ -1,0 +1,28 @@
+"""Simulated int8 (Q/DQ) for BERT-family encoders: patching, calibration, training and ONNX export."""
+
+# _entry, _wrapper                        add_qdq and remove_qdq, and what catches models as they are built
+# _calibration, _sensitivity, _onnx       what is done with a quantised model
+# _model, _checkpoint                     gives one model its quantisers, and saves and loads them
+# _families, _sites                       where the quantisers sit, and the forwards that reach them
+# _quantizer, _observers, _kernels        one site, the statistics behind its range, and the arithmetic
+
+from fusedlm.quantization._calibration import QATCalibrate
+from fusedlm.quantization._entry import add_qdq, from_pretrained, remove_qdq
+from fusedlm.quantization._families import PatchModule, tested_models
+from fusedlm.quantization._onnx import export_onnx
+from fusedlm.quantization._quantizer import CalibrationError, Quantizer, quantizers
+from fusedlm.quantization._sensitivity import disable_sensitive_sites
+
+__all__ = [
+    "CalibrationError",
+    "PatchModule",
+    "QATCalibrate",
+    "Quantizer",
+    "add_qdq",
+    "disable_sensitive_sites",
+    "export_onnx",
+    "from_pretrained",
+    "quantizers",
+    "remove_qdq",
+    "tested_models",
+]

@@ -1,0 +1,108 @@
+"""Ranges through save_pretrained and from_pretrained. docs/quantization.md defines the format.
+
+The ranges are in the state dict. transformers loads only the tensors that a model already has, so config.json says
+that there are ranges to expect. A live config does not say so, because models may share one.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, quantizers, require_known_version
+from fusedlm.quantization._wrapper import Wrapper
+
+MARK = "fusedlm_quantization"
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    return [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def is_marked(model: nn.Module) -> bool:
+    return any(MARK in vars(config) for config in _configs(model))
+
+
+def unmark(model: nn.Module) -> None:
+    for config in _configs(model):
+        vars(config).pop(MARK, None)
+
+
+# ---- Saving ----
+
+
+def _wrap_save_pretrained(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        sites = quantizers(model)
+        if not sites:
+            return stock(model, *args, **kwargs)
+        unmark(model)
+        if any(site.state_dict() for site in sites.values()):
+            for config in _configs(model):
+                vars(config)[MARK] = {"version": FORMAT_VERSION}
+        try:
+            return stock(model, *args, **kwargs)
+        finally:
+            unmark(model)
+
+    return save_pretrained
+
+
+# On the class: a method on the instance would either keep the model alive in a cycle, or lose it in `load().save(...)`.
+_holders: weakref.WeakSet[object] = weakref.WeakSet()
+_saving = Wrapper("save_pretrained", _wrap_save_pretrained, lambda: _holders)
+update_saving = _saving.update  # holders that were freed are noticed only here
+
+
+def hold_saving(holder: object) -> None:
+    """Keeps save_pretrained marking quantised models until `release_saving`."""
+    _holders.add(holder)
+    _saving.update()
+
+
+def release_saving(holder: object) -> None:
+    _holders.discard(holder)
+    _saving.update()
+
+
+# ---- Loading ----
+
+
+def expect_ranges(model: PreTrainedModel) -> None:
+    """Before the weights are loaded."""
+    if MARK in vars(model.config):
+        mark = vars(model.config)[MARK]
+        require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark)
+        for site in quantizers(model).values():
+            site._expect_buffers()
+
+
+def adopt_ranges(model: nn.Module, report: Mapping[str, Any]) -> None:
+    """After the weights are loaded. Tensors that `report` lists were not, and hold whatever the memory did."""
+    resized = {key for key, *_ in report["mismatched_keys"]}
+    absent, found = {*report["missing_keys"], *resized}, False
+    for name, site in quantizers(model).items():
+        amax, settings = (None if f"{name}.{key}" in absent else site.state_dict().get(key) for key in BUFFERS)
+        if (amax is None and settings is None) or f"{name}._amax" in resized:
+            site._reset()
+        else:
+            site._read(amax, settings)
+            found = True
+
+    if is_marked(model) and not found:
+        warnings.warn(
+            "the checkpoint is marked as quantised but holds no ranges, so the model is uncalibrated. It was probably "
+            "saved again after being loaded as a float model.",
+            stacklevel=3,
+        )
+    unused = [key.removesuffix("._amax") for key in {*report["unexpected_keys"], *resized} if key.endswith("._amax")]
+    if unused:
+        warnings.warn(f"the checkpoint's ranges for {listing(sorted(unused))} were not loaded", stacklevel=3)
+    unmark(model)

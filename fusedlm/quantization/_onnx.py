@@ -1,0 +1,115 @@
+"""Writing a calibrated model as an ONNX graph of QuantizeLinear and DequantizeLinear pairs."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm.patching.model import require_module, unpatch_model
+from fusedlm.quantization._model import encoders_in
+from fusedlm.quantization._quantizer import calibrated_sites
+
+_OLDEST_OPSET = 14  # 13 has scales per channel, but not all that transformers' masks need
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+
+
+class _Positional(nn.Module):
+    """The model as a function from tensors to named tensors."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
+        output = self.model(**{name: x.long() for name, x in zip(self.names, inputs, strict=True)})
+        if not isinstance(output, Mapping):
+            output = {f"output_{i}": x for i, x in enumerate(output if isinstance(output, tuple) else [output])}
+        return {name: x for name, x in output.items() if isinstance(x, Tensor)}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.outputs(*inputs).values())
+
+
+def _trace_length(model: nn.Module) -> int:
+    """DeBERTa takes the least of the length and its span of relative positions, and a trace freezes that choice.
+
+    The span is right for every length, so the trace is longer than it if the model allows.
+    """
+    length = 3
+    for config in (encoder.config for encoder in encoders_in(model)):
+        if config.model_type == "deberta" and config.relative_attention:
+            longest = config.max_position_embeddings
+            beyond = 1 + (config.max_relative_positions if config.max_relative_positions > 0 else longest)
+            length = max(length, min(beyond, longest) if config.position_biased_input else beyond)
+    return length
+
+
+def _samples(leading: Mapping[str, Sequence[int]], length: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The mask has padding, so that the trace cannot take a short cut for a mask without any."""
+    samples = {name: torch.zeros(*shape, length, dtype=dtype, device="cpu") for name, shape in leading.items()}
+    if "attention_mask" in samples:
+        samples["attention_mask"][..., :-1] = 1
+    return tuple(samples.values())
+
+
+def export_onnx(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    output_names: Sequence[str] | None = None,
+    input_dtype: torch.dtype = torch.int32,
+    opset: int = 18,
+) -> None:
+    """Writes the model in float32, with a Q/DQ pair at each active site, for any batch size and length.
+
+    `inputs` is a tokenizer's output, of which only the names and ranks matter. Without it, the graph takes input_ids
+    and attention_mask. The outputs have the model's names for them, unless `output_names` gives others.
+    """
+    require_module(model)
+    calibrated_sites(model)
+    if input_dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"input_dtype is {input_dtype}, but must be torch.int32 or torch.int64")
+    if opset < _OLDEST_OPSET:
+        raise ValueError(f"opset is {opset}, but must be {_OLDEST_OPSET} or more")
+    shapes = {"input_ids": (2, 1), "attention_mask": (2, 1)} if inputs is None else _shapes_of(inputs)
+    if importlib.util.find_spec("onnx") is None:
+        raise ModuleNotFoundError("export_onnx needs the onnx package: pip install 'fusedlm[onnx]'", name="onnx")
+
+    twin = _Positional(unpatch_model(copy.deepcopy(model)).to("cpu", torch.float32), list(shapes)).eval()
+    leading, length = {name: (2, *shape[1:-1]) for name, shape in shapes.items()}, _trace_length(model)
+    samples = _samples(leading, length, input_dtype)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the tracer's, about transformers' code, on which the caller cannot act
+        short, longer = (twin.outputs(*_samples(leading, tokens, input_dtype)) for tokens in (2, 3))
+        names = list(short if output_names is None else output_names)
+        if len(names) != len(short):
+            raise ValueError(f"output_names has {len(names)} names, but the model's outputs are {list(short)}")
+
+        axes = {name: {0: "batch", len(shape): "sequence"} for name, shape in leading.items()}
+        for name, a, b in zip(names, short.values(), longer.values(), strict=True):
+            axes[name] = {0: "batch"} | {axis: "sequence" for axis in range(a.ndim) if a.size(axis) != b.size(axis)}
+        torch.onnx.export(
+            twin,
+            samples,
+            os.fspath(path),
+            input_names=list(shapes),
+            output_names=names,
+            dynamic_axes=axes,
+            opset_version=opset,
+            dynamo=False,
+        )
+
+
+def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Sequence[int]]:
+    if not isinstance(inputs, Mapping) or "input_ids" not in inputs or not set(inputs) <= set(_PER_TOKEN):
+        given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+        raise ValueError(f"inputs must have input_ids and may have {', '.join(_PER_TOKEN[1:])}, but is {given}")
+    return {name: torch.as_tensor(value).shape for name, value in inputs.items()}

@@ -1,0 +1,254 @@
+"""One quantised site: its range, its switches, and their stored form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm.quantization._kernels import fake_quantize, readable
+from fusedlm.quantization._observers import Maximum, Recipe
+
+# docs/quantization.md defines each version. A release reads every version up to its own.
+FORMAT_VERSION = 1
+BUFFERS = ("_amax", "_settings")
+
+
+class CalibrationError(RuntimeError):
+    """A site has no range, or was shown data that cannot give it one."""
+
+
+class Layout(Enum):
+    """Where the tokens lie in what a site sees, and so where the padding does."""
+
+    FEATURES = auto()  # [batch, tokens, channels], if it is about tokens at all
+    ROWS = auto()  # [batch x heads, tokens, channels], with the first two apart or merged
+    COLUMNS = auto()  # the same, transposed
+    PAIRS = auto()  # [batch x heads, tokens, tokens]
+    POSITIONS = auto()  # no tokens
+    WEIGHT = auto()  # [outputs, inputs]
+
+
+@dataclass(frozen=True)
+class _State:
+    """What the buffers say, kept on the host so that a forward pass never waits to read it."""
+
+    enabled: bool = True
+    quantizes: bool = True
+    per_channel: bool = False
+    calibrated: bool = False
+
+
+class Quantizer(nn.Module):
+    """Rounds a tensor to the int8 levels of a fixed range, and passes the gradient inside that range.
+
+    While it calibrates, it gathers statistics instead and changes nothing.
+    """
+
+    _amax: Tensor
+    _settings: Tensor
+
+    def __init__(self, name: str, layout: Layout, device: torch.device, rows: int | None = None) -> None:
+        super().__init__()
+        self._name, self._layout, self._state = name, layout, _State()
+        self._observer: Maximum | None = None
+        self._calibrating = False
+        self._mask_of: Callable[[Tensor, Layout], Tensor | None] | None = None
+        # Left out of the state dict until they have something to say, so that float checkpoints load as ever.
+        shape = () if rows is None else (rows,)
+        self.register_buffer("_amax", torch.zeros(shape, dtype=torch.float32, device=device), persistent=False)
+        self.register_buffer("_settings", torch.zeros(4, dtype=torch.int32, device=device), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = self._state
+        if self._calibrating and state.enabled:
+            self._observe(x)
+        elif state.enabled and state.quantizes:
+            if not state.calibrated:
+                raise uncalibrated([self._name])
+            return fake_quantize(x, self._range().to(x.device))
+        return x
+
+    def extra_repr(self) -> str:
+        amax = self.amax
+        extent = "uncalibrated" if amax is None else f"amax={float(amax.max()):.4g}"
+        return extent + ", per channel" * self._state.per_channel + ", off" * (not self.is_active)
+
+    # ---- Switches ----
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it rounds, when it is not calibrating."""
+        return self._state.enabled and self._state.quantizes
+
+    def enable(self) -> None:
+        self._switch(enabled=True)
+
+    def disable(self) -> None:
+        """Leaves the site in float. Calibration skips it, and does not switch it back on."""
+        self._switch(enabled=False)
+
+    def enable_quant(self) -> None:
+        self._switch(quantizes=True)
+
+    def disable_quant(self) -> None:
+        """Stops rounding until `enable_quant`, or the end of the next calibration."""
+        self._switch(quantizes=False)
+
+    def enable_calib(self) -> None:
+        """Gathers statistics for `load_calib_amax`, in place of rounding."""
+        self._observer = self._observer or Recipe().observer(self._layout is Layout.WEIGHT)
+        self._calibrating = True
+
+    def disable_calib(self) -> None:
+        self._calibrating = False
+
+    # ---- The range ----
+
+    @property
+    def amax(self) -> Tensor | None:
+        """The magnitude that level 127 stands for: a scalar, or one for each row of a weight. None if uncalibrated."""
+        return self._range().clone() if self._state.calibrated else None
+
+    @amax.setter
+    def amax(self, value: Tensor | float) -> None:
+        amax = torch.as_tensor(value, dtype=torch.float32, device="cpu").detach().squeeze()
+        if amax.shape not in ((), self._amax.shape):
+            rows = f" or {len(self._amax)}" if self._amax.ndim else ""
+            raise ValueError(f"amax has shape {list(amax.shape)}, but {self._name} takes 1{rows} values")
+        if not _is_range(amax):
+            raise ValueError(f"amax of {self._name} must be finite and positive, but is {value}")
+        self._write(replace(self._state, calibrated=True, per_channel=amax.ndim > 0), amax)
+
+    def load_calib_amax(self) -> None:
+        """Sets the range from the statistics gathered so far, and starts them afresh."""
+        if obstacle := self._calibration_obstacle():
+            raise CalibrationError(f"{self._name} {obstacle}")
+        assert self._observer is not None
+        self.amax, self._observer = self._observer.range(), None
+        if self._calibrating:
+            self.enable_calib()
+
+    def _range(self) -> Tensor:
+        return self._amax if self._state.per_channel or not self._amax.ndim else self._amax[0]
+
+    def _calibration_obstacle(self) -> str | None:
+        if self._observer is None or self._observer.largest is None:
+            return "saw no data"
+        return None if self._observer.largest.any() else "saw only zeros"
+
+    def _observe(self, x: Tensor) -> None:
+        assert self._observer is not None
+        mask = self._mask_of(x, self._layout) if self._mask_of else None
+        x = readable(x)
+        peak = self._observer.observe(x, None if mask is None else mask.to(x.device).contiguous())
+        if not math.isfinite(peak):
+            raise CalibrationError(f"{self._name} saw {peak} during calibration: check the batch and the weights")
+
+    # ---- The stored form ----
+
+    def _switch(self, **switches: bool) -> None:
+        self._write(replace(self._state, **switches), self._amax if self._state.calibrated else None)
+
+    @torch.inference_mode(False)  # a range that is set under inference mode must still serve training
+    def _write(self, state: _State, amax: Tensor | None) -> None:
+        stored = torch.zeros_like(self._amax)
+        settings = self._settings.new_tensor([FORMAT_VERSION, state.enabled, state.quantizes, state.per_channel])
+        self.register_buffer("_amax", stored if amax is None else stored.copy_(amax), persistent=state != _State())
+        self.register_buffer("_settings", settings, persistent=state != _State())
+        self._state = state
+
+    def _reset(self) -> None:
+        self._write(_State(), None)
+
+    def _expect_buffers(self) -> None:
+        """Puts the buffers in the state dict, for a loader that fills only what it finds there."""
+        self._non_persistent_buffers_set.clear()
+
+    def _read(self, amax: Tensor | None, settings: Tensor | None) -> None:
+        """Adopts a checkpoint's two tensors, if they make sense."""
+        if settings is not None and settings.ndim == 1 and len(settings):
+            require_known_version(settings[0].item())
+        problem = _problem_with(amax, settings, self._amax.shape)
+        if problem:
+            raise ValueError(f"the checkpoint's range for {self._name} {problem}")
+        assert amax is not None and settings is not None
+        enabled, quantizes, per_channel = map(bool, settings[1:].tolist())
+        self._write(_State(enabled, quantizes, per_channel, calibrated=bool(amax.any())), amax)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        amax, settings = (state_dict.get(prefix + name) for name in BUFFERS)
+        if amax is None and settings is None:
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)  # which reports what is missing
+        else:
+            self._read(amax, settings)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantizer:
+        """Follows the model to another device, but not to another dtype."""
+
+        def move(buffer: Tensor) -> Tensor:
+            moved = fn(buffer)
+            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+
+def _is_range(amax: Tensor) -> bool:
+    return bool(((amax > 0) & amax.isfinite()).all())
+
+
+def _problem_with(amax: Tensor | None, settings: Tensor | None, shape: torch.Size) -> str | None:
+    if amax is None or settings is None:
+        return f"has no {'_amax' if amax is None else '_settings'} tensor"
+    if settings.shape != (4,) or not set(settings[1:].tolist()) <= {0, 1}:
+        return f"has the settings {settings.tolist()}, but needs a version and three flags"
+    if amax.dtype != torch.float32 or amax.shape != shape:
+        return f"is {amax.dtype} {list(amax.shape)}, but must be {torch.float32} {list(shape)}"
+    if amax.any() and not _is_range(amax):
+        return "is not finite and positive"
+    return None if settings[3] or amax.min() == amax.max() else "is marked as per tensor, but varies by channel"
+
+
+def require_known_version(version: object) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"the checkpoint's quantisation format is version {version!r}, but this release of fusedlm reads up to "
+            f"version {FORMAT_VERSION}. Upgrade fusedlm to open it."
+        )
+
+
+def listing(names: Iterable[str]) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def uncalibrated(names: Iterable[str]) -> CalibrationError:
+    return CalibrationError(
+        f"there is no calibrated range for {listing(names)}. Calibrate the model with QATCalibrate, load a quantised "
+        "checkpoint, or leave such a site in float with its disable()."
+    )
+
+
+def quantizers(model: nn.Module) -> dict[str, Quantizer]:
+    """Every quantiser in the model, by its name there."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Quantizer)}
+
+
+def calibrated_sites(model: nn.Module) -> dict[str, Quantizer]:
+    """The sites that round. There must be some, and each must have a range."""
+    sites = quantizers(model)
+    if any(site._calibrating for site in sites.values()):
+        raise CalibrationError("the model is still calibrating: call finalize_calibration() first")
+    active = {name: site for name, site in sites.items() if site.is_active}
+    if not active:
+        cause = "every quantiser is switched off" if sites else "it has no quantisers; calibrate it with QATCalibrate"
+        raise CalibrationError(f"this {type(model).__name__} is not quantised: {cause}")
+    if lacking := [name for name, site in active.items() if not site._state.calibrated]:
+        raise uncalibrated(lacking)
+    return active
