@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fusedlm._warnings import FallbackWarning
 
 if TYPE_CHECKING:
-    from fusedlm import functional, nn
+    from fusedlm import functional, nn, quantization
     from fusedlm.patching.auto import AutoFusedForCausalLM
     from fusedlm.patching.model import patch_model, unpatch_model
     from fusedlm.patching.monkey import apply_monkey_patch, remove_monkey_patch
@@ -27,12 +27,13 @@ __all__ = [
     "is_transformers_version_in_range",
     "nn",
     "patch_model",
+    "quantization",
     "remove_monkey_patch",
     "report",
     "unpatch_model",
 ]
 
-_SUBPACKAGES = {"functional", "nn"}
+_SUBPACKAGES = {"functional", "nn", "quantization"}
 _HOMES = {
     "AutoFusedForCausalLM": "patching.auto",
     "apply_monkey_patch": "patching.monkey",
