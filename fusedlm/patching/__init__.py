@@ -5,6 +5,7 @@ model                             walks a model: plans every module, then patche
 norms, activations, attention,    one file a kind of module: how to recognise it, and what runs in its place
 rope, masks, head
 logits, deferred                  tensors that are computed only if someone reads them
+parallel, shard, rehearsal        sequence parallelism: a call on one block, what it gathers, and which models can
 probe                             runs a stand-in for a module, to learn what it computes
 rebind                            runs a class's own forward with some of its globals replaced
 patch                             the one mechanism: an instance's `forward`, and its undo log

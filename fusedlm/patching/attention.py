@@ -18,10 +18,12 @@ from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Plan
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
 from fusedlm.patching.switches import Switches
+from fusedlm.ulysses._attention import gather_heads, scatter_heads
+from fusedlm.ulysses._group import UlyssesError, parallel_group
 
 Attend = Callable[..., tuple[Tensor, Tensor | None]]
 
-_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _EAGER = "eager_attention_forward"
 _MAX_HEAD_DIM = 256
 _UNDERSTOOD = {"dropout", "scaling", "softcap", "is_causal"}
@@ -72,6 +74,45 @@ class _Registry:
         """[batch, heads, seq, dim] in, [batch, seq, heads, dim] out."""
         if not torch.compiler.is_compiling():
             self.calls += 1
+        attend = self._attend_across_ranks if _holds_one_block(attention_mask) else self._attend_here
+        return attend(stock, module, query, key, value, attention_mask, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _attend_across_ranks(
+        self,
+        stock: Attend,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Tensor, None]:
+        """Trades heads for tokens and back. In between, stock code is as right as the kernels are."""
+        shard = masks.require_shard(mask, module)
+        assert shard.group is not None
+        tensors = {name: option for name, option in kwargs.items() if isinstance(option, Tensor)}  # no one slices these
+        if reason := self._function_obstacle(stock) or self._option_obstacle(args, tensors):
+            raise UlyssesError(f"{type(module).__name__} cannot be sequence-parallel: {reason}")
+        shard.exchanges += 1
+
+        q, k, v = (_as_autocast(x).transpose(1, 2) for x in (query, key, value))
+        q, k, v = (x.transpose(1, 2) for x in scatter_heads(q, k, v, shard.group))
+        out, _ = self._attend_here(stock, _Regrouped(module, q.size(1) // k.size(1)), q, k, v, mask, args, kwargs)
+        return gather_heads(out, shard.group), None
+
+    def _attend_here(
+        self,
+        stock: Attend,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Tensor, Tensor | None]:
         reason = (
             self._function_obstacle(stock)
             or _tensor_obstacle(query, key, value)
@@ -151,6 +192,31 @@ class _Registry:
         return stock(module, query, key, value, mask, *args, **kwargs)
 
 
+class _Regrouped:
+    """A view of an attention module, for stock code that repeats each KV head as often as the module says."""
+
+    def __init__(self, module: nn.Module, groups: int) -> None:
+        self._module, self.num_key_value_groups = module, groups
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _holds_one_block(mask: Tensor | None) -> bool:
+    """A layer that runs again for the backward pass does what it did the first time, whatever group is set now."""
+    if masks.shard_of(mask) is not None:
+        return True
+    return parallel_group() is not None and torch._C._current_graph_task_id() == -1
+
+
+def _as_autocast(x: Tensor) -> Tensor:
+    """RoPE leaves q and k in float32, which attention would cast down only after they had travelled."""
+    device = x.device.type
+    return (
+        x.to(torch.get_autocast_dtype(device)) if x.dtype == torch.float32 and torch.is_autocast_enabled(device) else x
+    )
+
+
 def _tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     if query.dim() != 4 or key.shape != value.shape:
         return "keys and values differ in shape"
@@ -194,7 +260,7 @@ class FusedAttention(Rebinding):
         overrides: dict[str, Any] = {}
         self.registry = None
         if attention:
-            self.registry = overrides[_REGISTRY] = _Registry(self, stock[_REGISTRY], stock[_EAGER])
+            self.registry = overrides[REGISTRY] = _Registry(self, stock[REGISTRY], stock[_EAGER])
         if interleaved is not None:
             overrides.update(rope.replacements(self, stock, interleaved))
         self.forward = rebind(module_class.forward, overrides)
@@ -232,7 +298,7 @@ def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
 def _attention_obstacle(module: nn.Module, used: dict[str, Any]) -> str | None:
     if not masks.SUPPORTED:
         return "this release of transformers is too old to describe its masks"
-    if _REGISTRY not in used or not inspect.isfunction(used.get(_EAGER)):
+    if REGISTRY not in used or not inspect.isfunction(used.get(_EAGER)):
         return "it does not go through transformers' attention interface"
     implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "eager"
     if implementation not in masks.IMPLEMENTATIONS:
@@ -247,7 +313,7 @@ def plan_attention(module: nn.Module, switches: Switches) -> Plan | None:
     used = globals_used(forward)
     # The name decides only whether the report mentions it; BERT's wrapper round its real attention is left out.
     named = [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]
-    if _REGISTRY not in used and rope.GLOBAL_NAME not in used and not named:
+    if REGISTRY not in used and rope.GLOBAL_NAME not in used and not named:
         return None
 
     findings = {"attention": _attention_obstacle(module, used) if switches.attention else SWITCHED_OFF}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from torch import Tensor, nn
 
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.patch import Plan
-from fusedlm.patching.rebind import Argument, Forward, Rebinding, can_rebind, globals_used, rebind
+from fusedlm.patching.rebind import Argument, Forward, Rebinding, can_rebind, globals_used, names_used, rebind
+from fusedlm.patching.shard import Shard, current_shard
+from fusedlm.ulysses._group import UlyssesError
 
 try:
     from transformers import masking_utils
@@ -29,6 +32,7 @@ SUPPORTED = masking_utils is not None and "q_offset" in inspect.signature(maskin
 
 _BUILDER = "fusedlm"
 _CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
+_BIDIRECTIONAL = "create_bidirectional_mask"  # compact only under sequence parallelism
 # Any other argument, such as an overlay for image tokens, changes the pattern.
 _UNDERSTOOD = {
     "config",
@@ -45,9 +49,17 @@ _UNDERSTOOD = {
 class Pattern:
     """Which keys each query sees, both as arguments for `functional.attention` and as the stock mask."""
 
-    def __init__(self, implementation: str, request: dict[str, Any], window: int | None, starts: Tensor | None) -> None:
+    def __init__(
+        self,
+        implementation: str,
+        request: dict[str, Any],
+        window: int | None,
+        starts: Tensor | None,
+        shard: Shard | None,
+    ) -> None:
         """`request` is what transformers gives a mask builder; `starts` is the start of each token's document."""
         self.implementation, self.request, self.starts = implementation, request, starts
+        self.shard = shard  # under sequence parallelism, where the pattern spans every rank's tokens
         self.built: dict[tuple[str, bool], Tensor | None] = {}
         self.q_len, self.k_len = request["q_length"], request["kv_length"]
         self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
@@ -75,9 +87,20 @@ class Pattern:
                 )
                 request["allow_is_causal_skip"] = False
             if not may_omit:
-                request["allow_is_causal_skip"] = False
+                request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
             self.built[implementation, may_omit] = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request)
         return self.built[implementation, may_omit]
+
+
+class TwoWayPattern(Pattern):
+    """An encoder's. Some releases of transformers separate documents in it, after any step other than +1."""
+
+    def __init__(self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard) -> None:
+        super().__init__(implementation, request, None, None, shard)
+        self.causal = False
+        if positions is not None and request["mask_function"] is not masking_utils.bidirectional_mask_function:
+            starts = _document_starts(positions, None, any_jump=True)
+            self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
 
 
 class CompactMask(Deferred):
@@ -109,6 +132,21 @@ class CompactMask(Deferred):
 
     def may_have_changed(self) -> bool:
         return self.filled is not None and (self.is_inference() or self._version > 0)
+
+
+def shard_of(mask: Tensor | None) -> Shard | None:
+    return mask.pattern.shard if isinstance(mask, CompactMask) else None
+
+
+def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
+    """Any other mask would keep attention within this rank's block."""
+    shard = shard_of(mask)
+    if shard is None or not isinstance(mask, CompactMask) or mask.may_have_changed():
+        raise UlyssesError(
+            f"{type(module).__name__} would see one rank's tokens only. It needs a causal, sliding-window or "
+            "bidirectional mask that the model has made for self-attention, and cannot be called on its own."
+        )
+    return shard
 
 
 def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
@@ -153,17 +191,34 @@ def _has_stock_builder(implementation: str) -> bool:
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation] is stock
 
 
+def _is_understood(given: dict[str, Any]) -> bool:
+    config = given.get("config")
+    return (
+        config is not None
+        and _has_stock_builder(config._attn_implementation)
+        and all(value is None or name in _UNDERSTOOD for name, value in given.items())
+    )
+
+
+def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
+    """A mask creator's arguments as one process would have given them. It reads only the embeddings' shape."""
+    embeds = given["inputs_embeds"]
+    whole = {"inputs_embeds": embeds[:, :1].expand(-1, shard.length, -1)}
+    if given.get("attention_mask") is not None:  # some models make one of ones
+        ones = torch.ones(1, 1, dtype=torch.bool, device=embeds.device).expand(len(embeds), shard.length)
+        whole["attention_mask"] = ones if shard.padding is None else shard.padding
+    if given.get("position_ids") is not None:
+        whole["position_ids"] = shard.positions
+    return given | whole
+
+
 def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bool, /, *args: Any, **given: Any) -> Any:
     """Takes the place of one of transformers' mask creators."""
-    config = given.get("config")
-    if (
-        args
-        or config is None
-        or not _has_stock_builder(config._attn_implementation)
-        or not getattr(config, "is_causal", True)
-        or any(value is not None and name not in _UNDERSTOOD for name, value in given.items())
-    ):
+    if args or not _is_understood(given) or not getattr(given["config"], "is_causal", True):
         return stock(*args, **given)
+    config, shard = given["config"], current_shard()
+    if shard is not None:
+        given = _whole_sequence(given, shard)
 
     # Positions are withheld because transformers would wait for the device to look at them.
     request = stock(**{**given, "config": _Redirect(config), "position_ids": None})
@@ -180,18 +235,49 @@ def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bo
     positions = given.get("position_ids") if packed else None
     nothing_cached = not isinstance(q_offset, Tensor) and q_offset == 0
     if positions is not None and nothing_cached and positions.shape[1:] == (request["q_length"],):
-        any_jump = padding is None and given.get("cache", given.get("past_key_values")) is None
-        starts = _document_starts(positions.to(request["device"]), padding, any_jump)
+        cached = given.get("cache", given.get("past_key_values")) is not None if shard is None else shard.cached
+        starts = _document_starts(positions.to(request["device"]), padding, padding is None and not cached)
 
-    pattern = Pattern(config._attn_implementation, request, config.sliding_window if sliding else None, starts)
+    pattern = Pattern(config._attn_implementation, request, config.sliding_window if sliding else None, starts, shard)
     if torch.compiler.is_compiling():  # a tensor without storage cannot be traced
         return pattern.dense(pattern.implementation, may_omit=True)
     return CompactMask.of(pattern, weights_wanted)
 
 
-def _creators_used(forward: Forward) -> dict[str, Forward]:
-    used = globals_used(forward)
-    return {name: used[name] for name in _CREATORS if used.get(name) is getattr(masking_utils, name)}
+def _create_bidirectional_mask(stock: Forward, /, *args: Any, **given: Any) -> Any:
+    shard = current_shard()
+    if shard is None or args or not _is_understood(given):
+        return stock(*args, **given)
+    config, given = given["config"], _whole_sequence(given, shard)
+    request = stock(**{**given, "config": _Redirect(config)}) | {"config": config}
+    if shard.pads:  # a causal mask hides them by itself
+        real = torch.arange(shard.length, device=request["device"]) < shard.length - shard.pads
+        padding = request["attention_mask"]
+        request["attention_mask"] = real.repeat(request["batch_size"], 1) if padding is None else padding & real
+    pattern = TwoWayPattern(config._attn_implementation, request, given.get("position_ids"), shard)
+    return CompactMask.of(pattern, weights_wanted=False)
+
+
+def _creators_used(function: Forward) -> dict[str, Forward]:
+    used = globals_used(function)
+    names = (*_CREATORS, _BIDIRECTIONAL)
+    return {name: used[name] for name in names if name in used and used[name] is getattr(masking_utils, name)}
+
+
+def _with_compact_masks(function: Forward, packed: bool, weights_wanted: bool) -> Forward:
+    creators = {
+        name: functools.partial(_create_mask, stock, _CREATORS[name], packed, weights_wanted)
+        if name in _CREATORS
+        else functools.partial(_create_bidirectional_mask, stock)
+        for name, stock in _creators_used(function).items()
+    }
+    return rebind(function, creators) if creators else function
+
+
+def _masking_methods(module_class: type[nn.Module]) -> dict[str, Forward]:
+    """The methods that the forward leaves its masks to, as BERT's does."""
+    methods = {name: inspect.getattr_static(module_class, name, None) for name in names_used(module_class.forward)}
+    return {name: method for name, method in methods.items() if can_rebind(method) and _creators_used(method)}
 
 
 class CompactMasking(Rebinding):
@@ -202,24 +288,30 @@ class CompactMasking(Rebinding):
         forward = module_class.forward
         self.position_ids = Argument(forward, "position_ids")
         self.output_attentions = Argument(forward, "output_attentions")
-        self.forwards = {}
-        for options in itertools.product((False, True), repeat=2):
-            creators = {
-                name: functools.partial(_create_mask, stock, _CREATORS[name], *options)
-                for name, stock in _creators_used(forward).items()
-            }
-            self.forwards[options] = rebind(forward, creators)
+        self.forwards = {
+            options: _with_compact_masks(forward, *options) for options in itertools.product((False, True), repeat=2)
+        }
+        self.methods = {
+            name: _with_compact_masks(method, packed=True, weights_wanted=False)
+            for name, method in _masking_methods(module_class).items()
+        }
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         packed = self.position_ids.find(args, kwargs) is not None  # positions that the model makes never restart
         weights_wanted = self.output_attentions.find(args, kwargs)
         if weights_wanted is None:
             weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
+        if self.methods and current_shard() is not None:
+            view = object.__new__(type(module))  # with the same children, so that the module itself stays as it is
+            vars(view).update(
+                vars(module), **{name: MethodType(method, module) for name, method in self.methods.items()}
+            )
+            module = view
         return self.forwards[packed, bool(weights_wanted)](module, *args, **kwargs)
 
 
 def plan_masking(module: nn.Module) -> Plan | None:
-    forward = type(module).forward
-    if SUPPORTED and _creators_used(forward) and can_rebind(forward):
-        return Plan(CompactMasking(module_class=type(module)))
+    module_class, forward = type(module), type(module).forward
+    if SUPPORTED and (_creators_used(forward) or _masking_methods(module_class)) and can_rebind(forward):
+        return Plan(CompactMasking(module_class=module_class))
     return None

@@ -12,10 +12,12 @@ from fusedlm.patching.attention import plan_attention
 from fusedlm.patching.head import plan_loss
 from fusedlm.patching.masks import plan_masking
 from fusedlm.patching.norms import plan_norm
+from fusedlm.patching.parallel import plan_guards, require_parallel
 from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.probe import probing
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.versions import check_transformers_version
+from fusedlm.ulysses._group import request_size
 
 Model = TypeVar("Model", bound=nn.Module)
 Plans = dict[nn.Module, Plan]
@@ -44,6 +46,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
                 plans[module] = plan_masking(module) or plan
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
+    plan_guards(plans, switches.ulysses_sp_size)
     return plans
 
 
@@ -52,6 +55,13 @@ def require_something_to_fuse(plans: Plans, subject: str) -> None:
     if not any(reason in (None, SWITCHED_OFF) for _, reason in findings):
         details = "".join(f"\n  {name}: {reason}" for name, reason in sorted(findings))
         raise NotImplementedError(f"fusedlm found nothing to fuse in {subject}{details}")
+
+
+def prepare_parallel(model: nn.Module, plans: Plans, switches: Switches) -> None:
+    """Sets the group that `ulysses_sp_size` asks for. The model is checked first, so no rank waits for another."""
+    if switches.ulysses_sp_size > 1:
+        require_parallel(model, plans, switches.ulysses_sp_size)
+        request_size(switches.ulysses_sp_size)
 
 
 def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
@@ -67,11 +77,13 @@ def require_module(model: object) -> None:
 def patch_model(model: Model, **switches: Any) -> Model:
     """Fuses this model in place, and no other. Patching again replaces the earlier switches.
 
-    Raises NotImplementedError if no part of it can be fused.
+    Raises NotImplementedError if no part of it can be fused, and ValueError if `ulysses_sp_size` cannot be met.
     """
     check_transformers_version()
     require_module(model)
-    plans = plan_model(model, Switches.parse(switches))
+    chosen = Switches.parse(switches)
+    plans = plan_model(model, chosen)
+    prepare_parallel(model, plans, chosen)
     require_something_to_fuse(plans, type(model).__name__)
     apply_plans(plans)
     return model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import gc
@@ -12,12 +13,23 @@ import transformers
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fusedlm.patching.model import Plans, apply_plans, plan_model, require_something_to_fuse
+from fusedlm.patching.model import Plans, apply_plans, plan_model, prepare_parallel, require_something_to_fuse
+from fusedlm.patching.parallel import require_parallel
 from fusedlm.patching.patch import Plan, patch_of
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.versions import check_transformers_version
+from fusedlm.ulysses._group import UlyssesError
 
 Kind = TypeVar("Kind")
+
+
+def _plan_another(model: nn.Module, switches: Switches) -> Plans:
+    """For a model that the caller did not name. If it cannot be sequence-parallel, it says so when called as such."""
+    plans = plan_model(model, switches)
+    if switches.ulysses_sp_size > 1:
+        with contextlib.suppress(UlyssesError):
+            require_parallel(model, plans, switches.ulysses_sp_size)  # now, before anything flattens its weights
+    return plans
 
 
 class _Constructions:
@@ -38,7 +50,7 @@ class _Constructions:
             stock(model, *args, **kwargs)
             built_type = model.config.model_type
             if built_type in self.switches:
-                apply_plans(plan_model(model, self.switches[built_type]), built_type)
+                apply_plans(_plan_another(model, self.switches[built_type]), built_type)
 
         PreTrainedModel.post_init = self.wrapper = post_init
 
@@ -101,13 +113,15 @@ def apply_monkey_patch(config: Any, verbose: bool = True, **switches: Any) -> bo
         raise TypeError(f"verbose must be True or False, not {verbose!r}. Switches are passed by keyword.")
     chosen, model_type = Switches.parse(switches), _model_type(config)
 
-    example = plan_model(config if isinstance(config, nn.Module) else _skeleton(config), chosen)
+    subject = config if isinstance(config, nn.Module) else _skeleton(config)
+    example = plan_model(subject, chosen)
+    prepare_parallel(subject, example, chosen)
     require_something_to_fuse(example, f"the model type {model_type!r}")
     plans: Plans = dict(example) if isinstance(config, nn.Module) else {}
     for model in _alive(PreTrainedModel):
         of_this_type = getattr(vars(model).get("config"), "model_type", None) == model_type
         if of_this_type and model not in plans and not _patched_by_hand(model):
-            plans.update(plan_model(model, chosen))
+            plans.update(_plan_another(model, chosen))
 
     apply_plans(plans, model_type)
     _constructions.watch(model_type, chosen)

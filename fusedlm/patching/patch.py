@@ -63,6 +63,13 @@ class Fusion:
         return True
 
 
+class Guard:
+    """Runs round a module's forward, fused or not, to keep it right under sequence parallelism."""
+
+    def __call__(self, forward: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
 @dataclass
 class Plan:
     """The verdict on one module."""
@@ -70,6 +77,17 @@ class Plan:
     fusion: Fusion | None = None
     findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
     encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
+    guard: Guard | None = None
+
+    @property
+    def intercepts(self) -> bool:
+        return self.fusion is not None or self.guard is not None
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = type(module).forward if self.fusion is None else self.fusion
+        if self.guard is None:
+            return forward(module, *args, **kwargs)
+        return self.guard(forward, module, *args, **kwargs)
 
     @classmethod
     def fuse(cls, operation: str, enabled: bool, fusion: Fusion) -> Plan:
@@ -101,10 +119,7 @@ class Patch:
         self.undo_log: dict[str, Any] = {}  # the attributes set beside `forward`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, fusion = self.__self__, self.plan.fusion
-        if fusion is None:
-            return type(module).forward(module, *args, **kwargs)
-        return fusion(module, *args, **kwargs)
+        return self.plan.run(self.__self__, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_module": self.__self__}
@@ -135,7 +150,7 @@ class Patch:
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             patch = patch_of(module)
-            return ((patch and patch.plan.fusion) or stock)(module, *args, **kwargs)
+            return (patch.plan.run if patch else stock)(module, *args, **kwargs)
 
         # No __wrapped__: accelerate follows that chain to its end to take its own wrapper off, and must stop here.
         vars(forward)["__signature__"] = inspect.signature(stock)
@@ -154,10 +169,11 @@ class Patch:
                 del state[name]
         self.plan, self.monkey_type, self.undo_log = plan, monkey_type, {}
 
-        if plan.fusion is None:
-            self._leave_call_path()
-        else:
+        if plan.intercepts:
             self._enter_call_path()
+        else:
+            self._leave_call_path()
+        if plan.fusion is not None:
             self.undo_log.update(plan.fusion.attributes())
         if self.entered:
             self.undo_log["_replicate_for_data_parallel"] = self._replicate
@@ -194,7 +210,7 @@ class Patch:
             return getattr(type(self.__self__), method)(self.__self__, *args, **kwargs)
         finally:
             for patch in map(patch_of, self.__self__.modules()):
-                if patch and patch.plan.fusion:
+                if patch and patch.plan.intercepts:
                     patch._enter_call_path()
 
     def _replicate(self) -> nn.Module:

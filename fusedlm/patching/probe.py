@@ -74,7 +74,7 @@ def _fingerprint(value: Any) -> Hashable:
 
 
 @contextlib.contextmanager
-def _isolated() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Shields a probe from the caller's default device and autocast, and the caller's random state from the probe."""
     with (
         torch.random.fork_rng(devices=[]),
@@ -106,7 +106,7 @@ def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | No
         verdicts = _verdicts.get()
         key = identify, *(_fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
         if key not in verdicts:
-            with _isolated():
+            with isolated():
                 try:
                     verdicts[key] = identify(*subjects)
                 except Exception:

@@ -93,3 +93,10 @@ class Argument:
         if self.position is not None and self.position < len(args):
             return args[self.position]
         return kwargs.get(self.name)
+
+    def replace(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], value: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.position is not None and self.position < len(args):
+            return (*args[: self.position], value, *args[self.position + 1 :]), dict(kwargs)
+        return args, {**kwargs, self.name: value}

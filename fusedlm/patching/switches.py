@@ -48,5 +48,3 @@ def _check_sequence_parallel_size(size: object) -> None:
         raise TypeError(f"ulysses_sp_size must be an int, not {size!r}")
     if size < 1:
         raise ValueError(f"ulysses_sp_size must be at least 1, not {size}")
-    if size > 1:
-        raise NotImplementedError(f"ulysses_sp_size={size}: this version of fusedlm has no sequence parallelism")

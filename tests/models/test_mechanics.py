@@ -270,7 +270,7 @@ class TestMonkeyPatch:
         ({"rope": "no"}, TypeError, "True or False"),
         ({"ulysses_sp_size": True}, TypeError, "must be an int"),
         ({"ulysses_sp_size": 0}, ValueError, "at least 1"),
-        ({"ulysses_sp_size": 2}, NotImplementedError, "sequence parallelism"),
+        ({"ulysses_sp_size": 3}, ValueError, "4 attention heads cannot be split among 3 ranks"),
     ],
 )
 def test_bad_switches(switches, error, message):

@@ -1,0 +1,225 @@
+"""A patched model under sequence parallelism: its inputs are this rank's block of a sequence.
+
+The outermost transformers model that is called checks the call, and gathers what attention must know of the other
+blocks. Whatever one rank refuses, all of them refuse, so none is left waiting in an exchange.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
+
+from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.rebind import Argument, Forward
+from fusedlm.patching.rehearsal import Findings, rehearse
+from fusedlm.patching.shard import Shard, current_shard
+from fusedlm.ulysses._batch import IGNORE_INDEX, PADDING, check_shapes, tokens_of
+from fusedlm.ulysses._collectives import all_gather_numbers, gather_outputs_and_unpad
+from fusedlm.ulysses._group import UlyssesError, device_of, parallel_group, validate_ulysses_config
+
+Inputs = dict[str, Any]
+
+_TOKEN_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "labels"}
+_GATHERED = ("attention_mask", "position_ids")
+_TURN_OFF = "To run on whole sequences, call fusedlm.ulysses.set_ulysses_sequence_parallel_group(None) first."
+
+
+def _plan_in_force(module: nn.Module) -> Plan:
+    patch = patch_of(module)
+    return patch.plan if patch else Plan()
+
+
+class SequenceParallel(Guard):
+    """Guards a transformers model. Without a group it passes calls through."""
+
+    def __init__(self, module_class: type[nn.Module], size: int) -> None:
+        self.size = size  # the switch; the group that is set at each call decides
+        self.findings: Findings | None = None
+        named = list(inspect.signature(module_class.forward).parameters.values())[1:]
+        self.parameters = [parameter.name for parameter in named if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+    def __call__(self, forward: Forward, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if current_shard() is not None:  # an enclosing model has seen to it
+            return forward(model, *args, **kwargs)
+        group = parallel_group()
+        if group is None and self.size > 1 and not dist.is_initialized():
+            raise RuntimeError(
+                f"the model was patched with ulysses_sp_size={self.size}, but torch.distributed is not initialised. "
+                "Start the script with torchrun, and call torch.distributed.init_process_group()."
+            )
+        if group is None:
+            return forward(model, *args, **kwargs)
+        return self._run_on_block(forward, model, group, args, kwargs)
+
+    def check(self, model: nn.Module, ranks: int, plan_of: Callable[[nn.Module], Plan] = _plan_in_force) -> Findings:
+        """Raises unless this many ranks can share the model's sequences."""
+        self.findings = self.findings or rehearse(model, plan_of)
+        for heads in set(self.findings.heads):
+            validate_ulysses_config(heads, ranks)
+        return self.findings
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compact mask cannot be traced
+    def _run_on_block(
+        self, forward: Forward, model: Any, group: ProcessGroup, args: tuple[Any, ...], kwargs: Inputs
+    ) -> Any:
+        inputs = dict(**dict(zip(self.parameters[: len(args)], args, strict=True)), **kwargs)
+        try:
+            findings = self.check(model, group.size())
+            self._check_call(model, inputs, findings)
+        except UlyssesError as error:
+            _confer(None, group)
+            raise UlyssesError(f"{error}\n{_TURN_OFF}") from error.__cause__
+        live = _confer(inputs, group)
+
+        if inputs.get("labels") is not None and inputs.get("num_items_in_batch") is None:
+            inputs["num_items_in_batch"] = max(live, 1) / group.size()  # never a mean of the blocks' means
+        shard = _gather(model, inputs, group)
+        with shard.running():
+            output = forward(model, **inputs | {"use_cache": False})
+        if shard.exchanges != len(findings.heads):
+            raise UlyssesError(
+                f"{shard.exchanges} of {len(findings.heads)} attention layers saw the whole sequence. "
+                "Layers were skipped, or have been changed since the model was patched: patch it again."
+            )
+        return output
+
+    def _check_call(self, model: Any, inputs: Inputs, findings: Findings) -> None:
+        def given(name: str) -> bool:
+            return inputs.get(name) is not None
+
+        if given("cache") or given("past_key_values") or inputs.get("use_cache"):
+            raise UlyssesError("a sequence-parallel model cannot use a cache, and so cannot generate")
+        for name in self.parameters:
+            if isinstance(inputs.get(name), Tensor) and name not in _TOKEN_INPUTS:
+                raise UlyssesError(f"a sequence-parallel model cannot take {name}")
+        if inputs.get("logits_to_keep"):
+            raise UlyssesError("a sequence-parallel model cannot take logits_to_keep, and so cannot generate")
+        if _option(model, inputs, "output_attentions"):
+            raise UlyssesError("output_attentions is on, but each rank has the weights of some heads only")
+        if _option(model, inputs, "output_router_logits"):
+            raise UlyssesError("output_router_logits is on, but the balancing loss would see one block of tokens only")
+        check_shapes(inputs)
+
+        if not given("position_ids") and not findings.counts_from_zero:
+            raise UlyssesError(f"{type(model).__name__} numbers its tokens in a way of its own: pass position_ids")
+        if given("labels") and not findings.loss_adds_up:
+            raise UlyssesError(
+                f"the loss of {type(model).__name__} cannot be computed a block at a time. "
+                "Leave out labels, and compute it from the outputs."
+            )
+        if (given("labels") or inputs.get("return_log_probs")) and not given("shift_labels"):
+            raise UlyssesError(
+                "the target of a block's last token is on the next rank. Pass the batch through "
+                "fusedlm.ulysses.shard_batch, or shift the labels before slicing and pass them as shift_labels too."
+            )
+
+
+def _option(model: Any, inputs: Inputs, name: str) -> bool:
+    value = inputs.get(name)
+    return bool(getattr(model.config.get_text_config(), name, False) if value is None else value)
+
+
+def _confer(inputs: Inputs | None, group: ProcessGroup) -> int:
+    """Raises unless every rank has a block like this one's. Returns their number of live labels.
+
+    A rank that is about to raise an error of its own passes None.
+    """
+    summary, device = [0, 0, 0, 0, 0], device_of(group)
+    if inputs is not None:
+        tokens, targets = tokens_of(inputs), inputs.get("shift_labels")
+        live = 0 if targets is None else int((targets != inputs.get("ignore_index", IGNORE_INDEX)).sum())
+        summary = [*tokens.shape[:2], *(inputs.get(name) is not None for name in _GATHERED), live]
+    everyone = all_gather_numbers(summary, group, device)
+    if inputs is None:
+        return 0
+    if refusing := [rank for rank, (_, length, *_) in enumerate(everyone) if length == 0]:
+        raise UlyssesError(f"rank {refusing[0]} of the sequence-parallel group refused this call, and says why")
+    if any(other[:4] != summary[:4] for other in everyone):
+        blocks = "; ".join(
+            " with ".join([str([rows, length]), *(name for name, has in zip(_GATHERED, flags, strict=True) if has)])
+            for rows, length, *flags, _ in everyone
+        )
+        raise UlyssesError(f"the ranks of the group must have blocks of one shape, but have {blocks}")
+    return sum(other[4] for other in everyone)
+
+
+def _gather(model: Any, inputs: Inputs, group: ProcessGroup) -> Shard:
+    """Fetches the whole mask and positions, in one exchange. Adds this block's positions to inputs that lack them."""
+    tokens = tokens_of(inputs)
+    rows, block = tokens.shape[:2]
+    length, pads = block * group.size(), inputs.pop(PADDING, 0)
+
+    whole: dict[str, Tensor] = {}
+    if names := [name for name in _GATHERED if inputs.get(name) is not None]:
+        local = torch.stack([inputs[name].to(tokens.device, torch.long).expand(rows, -1) for name in names])
+        whole.update(zip(names, gather_outputs_and_unpad(local, 2, group=group), strict=True))
+    positions = whole.get("position_ids")
+    if positions is None:
+        positions = torch.arange(length, device=tokens.device).clamp(max=length - pads - 1)[None]
+        inputs["position_ids"] = positions.narrow(1, group.rank() * block, block)
+
+    checkpointing = model.training and getattr(model.base_model, "gradient_checkpointing", False)
+    cached = _option(model, inputs, "use_cache") and not checkpointing
+    return Shard(group, length, whole.get("attention_mask"), whole.get("position_ids"), positions.max(), pads, cached)
+
+
+class WholeRange(Guard):
+    """Guards a rotary embedding whose frequencies may depend on the highest position, by showing it the group's."""
+
+    def __init__(self, module_class: type[nn.Module]) -> None:
+        self.position_ids = Argument(module_class.forward, "position_ids")
+
+    def __call__(self, forward: Forward, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        shard = current_shard()
+        if shard is None:
+            return forward(module, *args, **kwargs)
+        positions = self.position_ids.find(args, kwargs)
+        highest = shard.highest_position.to(positions).expand(*positions.shape[:-1], 1)
+        args, kwargs = self.position_ids.replace(args, kwargs, torch.cat((positions, highest), -1))
+        return tree_map_only(Tensor, lambda table: table[..., :-1, :], forward(module, *args, **kwargs))
+
+
+def _has_scaled_rope(module: nn.Module) -> bool:
+    kinds = getattr(module, "rope_type", "default")
+    scaled = any(kind != "default" for kind in (kinds.values() if isinstance(kinds, dict) else [kinds]))
+    return scaled and "position_ids" in inspect.signature(type(module).forward).parameters
+
+
+def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
+
+
+def plan_guards(plans: dict[nn.Module, Plan], size: int) -> None:
+    for model in [module for module in plans if isinstance(module, PreTrainedModel)]:
+        if not has_foreign_forward(model):
+            plans[model].guard = SequenceParallel(type(model), size)
+        # Not one inside a layer, which may be run again after the forward pass.
+        for child in filter(_has_scaled_rope, model.children()):
+            if not has_foreign_forward(child):
+                plans[child].guard = WholeRange(type(child))
+
+
+def require_parallel(subject: nn.Module, plans: dict[nn.Module, Plan], size: int) -> None:
+    """Raises unless `size` ranks can share the sequences of every model in `subject`. Does not communicate."""
+    models = list(_outermost_models(subject))
+    if not models:
+        raise UlyssesError(f"ulysses_sp_size needs a transformers model, and {type(subject).__name__} holds none")
+    for model in models:
+        guard = plans[model].guard
+        if not isinstance(guard, SequenceParallel):
+            raise UlyssesError(
+                f"{type(model).__name__} cannot be sequence-parallel: other code has replaced its forward"
+            )
+        guard.check(model, size, plans.__getitem__)

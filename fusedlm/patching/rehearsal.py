@@ -1,0 +1,207 @@
+"""Learns whether a model can run on a block of a sequence.
+
+Sequence parallelism is right only if attention is the one thing that looks across tokens. So a stand-in for the whole
+model, in which attention does not, must give each half of a short sequence what it gives that half of the whole. A
+convolution, a recurrence, a pooled head or a position taken from the tensor's length all fail that test.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from fusedlm.patching import masks
+from fusedlm.patching.attention import REGISTRY
+from fusedlm.patching.patch import Plan, patch_of
+from fusedlm.patching.probe import agree, isolated, random, settings
+from fusedlm.patching.rebind import globals_used, names_used, rebind
+from fusedlm.patching.shard import Shard
+from fusedlm.ulysses._batch import IGNORE_INDEX
+from fusedlm.ulysses._group import UlyssesError
+
+_LENGTH = 12
+_TOLERANCE = 1e-3
+# Where PEFT, FSDP, activation checkpointing and torch.compile keep the module that they wrap.
+_WRAPPED = ("base_layer", "original_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+@dataclass(frozen=True)
+class Findings:
+    heads: tuple[int, ...]  # of each attention call, in order
+    counts_from_zero: bool  # without position_ids, the model numbers its tokens 0, 1, 2...
+    loss_adds_up: bool  # given shift_labels and num_items_in_batch, the blocks' losses sum to the whole's
+
+
+def _random_like(tensor: Tensor | None) -> Tensor | None:
+    """Reads only the shape of a weight, which may be sharded. Its rows overlap, so a matrix takes no room."""
+    if tensor is None:
+        return None
+    if not tensor.is_floating_point():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.to("cpu", copy=True)
+    values = random(sum(tensor.shape) + 1)
+    values = values * tensor.size(-1) ** -0.5 if tensor.dim() > 1 else 0.8 + 0.2 * values
+    return values.as_strided(tensor.shape, [1] * tensor.dim())
+
+
+class _Projection(nn.Module):
+    """For a Linear of any kind: each output is one of the inputs, scaled."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.sources, self.scales, self.bias = torch.randint(inputs, (outputs,)), random(outputs), None
+        self.weight = _random_like(torch.empty(outputs, inputs, device="meta"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., self.sources] * self.scales
+
+
+class _Experts(nn.Module):
+    """For transformers' experts, which are given a flat list of tokens and their routes."""
+
+    def forward(self, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
+        return hidden * (weights * (1 + routes % 2)).sum(-1, keepdim=True)
+
+
+class _Attention:
+    """For transformers' table of attention functions: each token's output depends on its own q, k and v."""
+
+    def __init__(self) -> None:
+        self.heads: list[int] = []
+
+    def get_interface(self, *_: Any) -> _Attention:
+        return self
+
+    __getitem__ = get_interface
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        masks.require_shard(attention_mask, module)
+        self.heads.append(query.size(1))
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+        q_and_k = (query + key).tanh()[..., torch.arange(value.size(3)) * query.size(3) // value.size(3)]
+        return (value + q_and_k).transpose(1, 2).contiguous(), None
+
+
+def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention: _Attention) -> nn.Module:
+    """A copy in eval mode with random weights and no hooks, cheap to run whatever the model's size."""
+    for name in _WRAPPED:
+        if (wrapped := module._modules.get(name)) is not None:
+            return _stand_in(wrapped, plan_of, attention)
+    if isinstance(module, Conv1D):
+        return _Projection(module.nx, module.nf)
+    if hasattr(module, "in_features") and not type(module).forward.__module__.startswith("transformers.models"):
+        return _Projection(module.in_features, module.out_features)  # type: ignore[arg-type]
+    if hasattr(module, "_apply_gate"):
+        return _Experts()
+
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    patch, plan = patch_of(module), plan_of(module)
+    left_out = {"_compiled_call_impl", *(patch.undo_log if patch else ())}
+    state = vars(twin)
+    state.update({name: value for name, value in settings(module).items() if name not in left_out}, training=False)
+    state.update({name: _random_like(value) for name, value in vars(module).items() if isinstance(value, Tensor)})
+    if "_kernel_funcs" in vars(module):  # new ones, which have no GPU kernel from the hub
+        state["_kernel_funcs"] = {name: type(function)() for name, function in vars(module)["_kernel_funcs"].items()}
+    for slots in ("_parameters", "_buffers"):
+        state[slots].update({name: _random_like(value) for name, value in vars(module)[slots].items()})
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else _stand_in(child, plan_of, attention)
+
+    reason = plan.findings.get("attention", "it was added after the model was patched")
+    if reason is None and "arange" in names_used(type(module).forward):
+        # What it does with the numbers may show only after thousands of tokens, as in Llama 4.
+        state["forward"] = functools.partial(_refuse, f"{type(module).__name__} numbers the tokens itself")
+    elif reason is None:
+        state["forward"] = functools.partial(rebind(type(module).forward, {REGISTRY: attention}), twin)
+    elif "attention" in plan.findings or REGISTRY in globals_used(type(module).forward):
+        state["forward"] = functools.partial(_refuse, f"{type(module).__name__} is not fused: {reason}")
+    elif isinstance(plan.fusion, masks.CompactMasking) or (plan.guard and not plan.encloses_patches):
+        state["forward"] = functools.partial(plan.run, twin)
+    return twin
+
+
+def _refuse(reason: str, /, *args: Any, **kwargs: Any) -> None:
+    raise UlyssesError(reason)
+
+
+def _batch(config: Any) -> dict[str, Tensor]:
+    """The second half has high positions: beyond the trained ones where RoPE allows it, so that its scaling shows."""
+    trained = getattr(config, "max_position_embeddings", None) or 0
+    last = 2 * trained if getattr(config, "rope_parameters", None) else trained - 4
+    positions, mask = torch.arange(_LENGTH).repeat(2, 1), torch.ones(2, _LENGTH, dtype=torch.long)
+    positions[:, _LENGTH // 2 :] += max(last - _LENGTH, 0)
+    mask[1, :2] = 0
+    tokens = torch.randint(config.vocab_size, (2, _LENGTH))
+    return {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+
+
+def _run(twin: Any, batch: dict[str, Tensor], block: slice = slice(None), **options: Any) -> Any:
+    inputs = {name: value[:, block].contiguous() for name, value in batch.items()}
+    positions = batch.get("position_ids", torch.arange(_LENGTH))
+    if hasattr(twin.config.get_text_config(), "output_router_logits"):
+        options["output_router_logits"] = False
+    with Shard(None, _LENGTH, batch["attention_mask"], None, positions.max()).running():
+        return twin(**inputs, **options, use_cache=False, return_dict=True)
+
+
+def _per_token(twin: Any, batch: dict[str, Tensor], block: slice = slice(None)) -> Tensor:
+    """Every output, side by side: [batch, seq, channels]."""
+    shape, outputs = batch["input_ids"][:, block].shape, []
+    for name, value in _run(twin, batch, block).items():
+        if isinstance(value, Tensor) and value.dim():
+            if value.shape[:2] != shape:
+                raise UlyssesError(f"its output `{name}` pools the sequence, of which each rank has only a block")
+            outputs.append(value.reshape(*shape, -1))
+    return torch.cat(outputs, 2)
+
+
+def _loss_adds_up(twin: Any, batch: dict[str, Tensor], halves: tuple[slice, slice]) -> bool:
+    labels = torch.full((2, _LENGTH), IGNORE_INDEX)  # a loss that reads these is 0 or NaN
+    batch = batch | {"labels": labels, "shift_labels": torch.randint(2, labels.shape)}
+    try:
+        whole, first, second = (_run(twin, batch, block, num_items_in_batch=7).loss for block in (slice(None), *halves))
+        return bool(whole != 0) and agree((first + second).view(1), whole.view(1), _TOLERANCE)
+    except Exception:  # it takes no such labels
+        return False
+
+
+def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Findings:
+    attention = _Attention()
+    twin, batch = _stand_in(model, plan_of, attention), _batch(model.config.get_text_config())
+    whole, heads = _per_token(twin, batch), tuple(attention.heads)
+    if not heads:
+        raise UlyssesError("it has no fused attention")
+    halves = slice(_LENGTH // 2), slice(_LENGTH // 2, None)
+    if not agree(torch.cat([_per_token(twin, batch, half) for half in halves], 1), whole, _TOLERANCE):
+        raise UlyssesError(
+            "something other than attention looks across tokens, such as a convolution, a recurrence, "
+            "or positions that do not come from position_ids"
+        )
+
+    unnumbered = {name: value for name, value in batch.items() if name != "position_ids"}
+    numbered = {**unnumbered, "position_ids": torch.arange(_LENGTH).repeat(2, 1)}
+    counts_from_zero = agree(_per_token(twin, unnumbered), _per_token(twin, numbered), _TOLERANCE)
+    return Findings(heads, counts_from_zero, _loss_adds_up(twin, batch, halves))
+
+
+def rehearse(model: nn.Module, plan_of: Callable[[nn.Module], Plan]) -> Findings:
+    """Raises if the model cannot be sequence-parallel. Every rank reaches the same verdict, without communicating."""
+    refusal = f"{type(model).__name__} cannot be sequence-parallel"
+    try:
+        with isolated():
+            return _rehearse(model, plan_of)
+    except UlyssesError as error:
+        raise UlyssesError(f"{refusal}: {error}") from None
+    except Exception as error:
+        raise UlyssesError(
+            f"{refusal}: a trial on a few tokens failed with {error!r}. "
+            "If its weights have been flattened, as by FSDP1 or ZeRO-3, patch it with ulysses_sp_size before that."
+        ) from error

@@ -1,0 +1,76 @@
+"""Processes that join a gloo group on loopback once, and then run one test after another."""
+
+import datetime
+import multiprocessing.connection
+import os
+import socket
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fusedlm
+from fusedlm import ulysses
+
+PATIENCE = 120  # seconds
+# Importing is most of the cost, so one process does it and the ranks are forks of that one.
+PRELOADED = ["torch.distributed.fsdp", "transformers.models.llama.modeling_llama", "transformers.trainer", "peft"]
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def _serve(rank, size, rendezvous, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, CUDA_VISIBLE_DEVICES="")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", fusedlm.FallbackWarning)
+    timeout = datetime.timedelta(seconds=PATIENCE)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, size, rank)
+    for function, args in iter(pipe.recv, None):
+        torch.manual_seed(0)
+        try:
+            pipe.send((function(*args), None))
+        except BaseException:  # pytest's failures are not Exceptions
+            pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
+        ulysses.set_ulysses_sequence_parallel_group(None)
+
+
+class Ranks:
+    def __init__(self, size, folders):
+        self.size, self.folders = size, folders
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        rendezvous = self.folders.mktemp("ranks") / "rendezvous"
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, rendezvous, theirs), daemon=True)
+            process.start()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+    def run(self, function, *args):
+        """Calls a module-level function on every rank, and returns the results in rank order."""
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send((function, args))
+        results = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, PATIENCE)
+            result, failure = ready[0].recv() if ready else (None, f"{len(waiting)} ranks hang")
+            if failure:
+                self.stop()  # the others may be waiting in a collective
+                pytest.fail(failure, pytrace=False)
+            results[ready[0]] = result
+        return [results[pipe] for pipe in self.pipes]

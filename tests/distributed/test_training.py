@@ -1,0 +1,395 @@
+"""Sequence-parallel training gives one process's loss, and every one of its gradients."""
+
+import copy
+import pickle
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from parity import assert_as_accurate, assert_same, eager_twin, launches
+from training import (
+    across_ranks,
+    assert_matches_one_process,
+    assert_ran_the_kernels,
+    average,
+    ddp,
+    fsdp2,
+    gradients,
+    one_process,
+    patched_twin,
+)
+from zoo import SMALL, WINDOWED, ZOO, build, packed, padded, plain
+
+import fusedlm
+from fusedlm import ulysses
+
+WRAPPERS = pytest.mark.parametrize("wrap", [ddp, fsdp2])
+
+
+@pytest.fixture(params=[("two", 2), ("four", 4), ("four", 2)], ids=["sp2", "sp4", "dp2-sp2"])
+def layout(request):
+    """The ranks, and how many of them share a sequence."""
+    return request.getfixturevalue(request.param[0]), request.param[1]
+
+
+def labelled_at_the_start():
+    batch = plain()
+    batch["labels"][:, 4:] = -100
+    return batch
+
+
+def shorter_than_the_group():
+    return plain(length=3)
+
+
+def divisible():
+    return plain(length=20)
+
+
+def packed_and_padded():
+    batch = packed()
+    batch["attention_mask"] = torch.ones(2, 19, dtype=torch.long)
+    batch["attention_mask"][1, 16:] = 0
+    batch["labels"][1, 16:] = -100
+    return batch
+
+
+def packed_with_the_default_cache():
+    """Documents start at 5, and the jump to 40 starts none."""
+    return plain() | {"position_ids": torch.tensor([[*range(5, 12), *range(5, 11), *range(40, 46)]])}
+
+
+def packed_with_a_jump():
+    return packed_with_the_default_cache() | {"use_cache": False}
+
+
+def embedded():
+    batch = plain()
+    return {"inputs_embeds": torch.randn(*batch["input_ids"].shape, SMALL["hidden_size"]), "labels": batch["labels"]}
+
+
+def _batch_kind(data, size, wrap, settings):
+    assert_ran_the_kernels(assert_matches_one_process(build("qwen2", **settings), data, size, wrap))
+
+
+@WRAPPERS
+@pytest.mark.parametrize(
+    ("data", "settings"),
+    [(data, {}) for data in (divisible, plain, padded, packed, labelled_at_the_start, shorter_than_the_group)]
+    + [(padded, WINDOWED), (packed, WINDOWED)],
+    ids=lambda value: getattr(value, "__name__", "windowed" if value else "full"),
+)
+def test_every_kind_of_batch(layout, wrap, data, settings):
+    ranks, size = layout
+    ranks.run(_batch_kind, data, size, wrap, settings)
+
+
+def _deliberate_difference(data):
+    assert_matches_one_process(build("llama"), data, 4, reference=patched_twin)
+
+
+@pytest.mark.parametrize("data", [packed_and_padded, packed_with_the_default_cache, packed_with_a_jump])
+def test_documents_start_where_they_do_in_one_process(four, data):
+    four.run(_deliberate_difference, data)
+
+
+def _embeddings():
+    model = build("llama")
+    model.model.embed_tokens.requires_grad_(False)
+    assert_matches_one_process(model, embedded, 2)
+
+
+def test_embeddings_in_place_of_ids(two):
+    two.run(_embeddings)
+
+
+def _zoo_entry(name):
+    entry = ZOO[name]
+    model = entry.model()
+    model.config.output_router_logits = False
+    assert_ran_the_kernels(assert_matches_one_process(model, entry.data, 2))
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if not name.startswith("qwen2")])
+def test_every_family(two, name):
+    two.run(_zoo_entry, name)
+
+
+def _head_counts(heads, kv_heads, size, head_dim, implementation):
+    settings = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    model = build("qwen2", hidden_size=48, **settings, **WINDOWED)
+    model.set_attn_implementation(implementation)
+    ran = assert_matches_one_process(model, padded, size)
+    assert bool(ran["attention_backward"]) == (head_dim == 8)
+
+
+@pytest.mark.parametrize(("head_dim", "implementation"), [(8, "sdpa"), (8, "eager"), (6, "sdpa"), (6, "eager")])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 2, 4), (8, 1, 4), (8, 8, 4), (12, 3, 2), (12, 6, 4)])
+def test_any_number_of_kv_heads_in_the_kernels_and_in_stock_attention(
+    four, heads, kv_heads, size, head_dim, implementation
+):
+    four.run(_head_counts, heads, kv_heads, size, head_dim, implementation)
+
+
+def _stock_attention(name, data):
+    """Dropout this small drops nothing, but may leave attention to the stock code."""
+    settings = {"attn_pdrop" if name.startswith("gpt2") else "attention_dropout": 1e-12}
+    assert_matches_one_process(build(ZOO[name].model_type, **ZOO[name].settings, **settings), data, 4)
+
+
+@pytest.mark.parametrize("data", [plain, padded, packed])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2_softcapped"])
+def test_attention_dropout(four, name, data):
+    four.run(_stock_attention, name, data)
+
+
+def _latent_attention():
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    assert_matches_one_process(build("deepseek_v3", num_key_value_heads=4, **sizes), packed, 2)
+
+
+def test_values_narrower_than_keys(two):
+    two.run(_latent_attention)
+
+
+def _switched_off(switches):
+    ran = assert_matches_one_process(build("llama"), labelled_at_the_start, 2, **dict.fromkeys(switches, False))
+    assert ran["attention_backward"] and not ran["head_backward"]
+
+
+@pytest.mark.parametrize("others", [[], ["cross_entropy", "rope", "rms_norm", "swiglu"]])
+def test_only_attention_need_be_fused(two, others):
+    two.run(_switched_off, ["fused_linear_cross_entropy", *others])
+
+
+def _scaled_rope(kind, length):
+    """Only the last rank holds a position beyond the 17 trained ones, and at length 17 only in its padding."""
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": 17}
+    model = build("llama", rope_parameters=rope, max_position_embeddings=17 if kind == "dynamic" else 68)
+    assert_matches_one_process(model, lambda: plain(length=length), 4)
+
+
+@pytest.mark.parametrize("length", [17, 19])
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rope_that_scales_with_the_longest_position(four, kind, length):
+    four.run(_scaled_rope, kind, length)
+
+
+def _full_table_of_positions():
+    assert_matches_one_process(build("gpt2", n_positions=19), plain, 4)
+
+
+def test_padding_needs_no_learned_position_of_its_own(four):
+    four.run(_full_table_of_positions)
+
+
+def _accumulation(size, wrap, reentrant):
+    model = build("qwen2", **WINDOWED)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    kinds = iter([packed, labelled_at_the_start, padded, plain])
+    ran = assert_matches_one_process(model, lambda: next(kinds)(), size, wrap, micro_batches=2)
+    assert ran["attention_forward"] == (4 if reentrant is None else 8)
+
+
+@WRAPPERS
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["kept", "checkpointed", "reentrant"])
+def test_accumulation_and_checkpointing(layout, wrap, reentrant):
+    ranks, size = layout
+    ranks.run(_accumulation, size, wrap, reentrant)
+
+
+def _recomputation(reentrant):
+    model, batches = build("gpt2"), [packed(), padded(), plain()]
+    expected = one_process(eager_twin(model), batches)
+    count = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)
+    fusedlm.patch_model(model).gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    whole = model(**batches.pop(), num_items_in_batch=count).loss
+    ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
+    shards = ulysses.shard_batch([batch | {"num_items_in_batch": count} for batch in batches])
+    parallel = sum(model(**shard).loss for shard in shards)
+    whole.backward()
+    ulysses.set_ulysses_sequence_parallel_group(None)
+    parallel.backward()
+    actual = {"loss": whole + parallel, **gradients(model)}
+    assert_same({name: average(value) for name, value in actual.items()}, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_repeats_its_own_forward_pass_whatever_has_happened_since(two, reentrant):
+    two.run(_recomputation, reentrant)
+
+
+def _collectives(checkpointing):
+    model = fusedlm.patch_model(build("qwen2", num_hidden_layers=3, **WINDOWED), ulysses_sp_size=4)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    shard = ulysses.shard_batch(packed_and_padded())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(**shard).loss.backward()
+    return Counter(event.name for event in profile.events() if event.name.startswith("gloo:"))
+
+
+@pytest.mark.parametrize(("checkpointing", "each_layer"), [(False, 4), (True, 6)])
+def test_a_layer_makes_two_exchanges_each_way_and_gathers_nothing(four, checkpointing, each_layer):
+    expected = {"gloo:all_to_all": 3 * each_layer, "gloo:all_gather": 2}  # the shapes, then mask and positions
+    assert four.run(_collectives, checkpointing) == [expected] * 4
+
+
+def _traffic():
+    """The bytes that docs/ulysses.md works out."""
+    heads, kv_heads, dim, rows, length = 8, 2, 16, 2, 20
+    model = build("llama", num_hidden_layers=1, num_attention_heads=heads, num_key_value_heads=kv_heads)
+    fusedlm.patch_model(model, ulysses_sp_size=4)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**ulysses.shard_batch(plain(rows, length))).loss
+        loss.backward()
+    sent = sum(call.args[1].nbytes for call in exchange.call_args_list)
+    assert sent == 2 * 2 * rows * (length // 4) * dim * (2 * heads + 2 * 4)
+
+
+def test_under_autocast_sixteen_bits_travel(four):
+    four.run(_traffic)
+
+
+def _sixteen_bits():
+    model, batch = build("qwen2", **WINDOWED), packed()
+    exact = one_process(eager_twin(model), [batch])
+    stock = one_process(eager_twin(model.bfloat16()), [batch])
+    actual = across_ranks(fusedlm.patch_model(model, ulysses_sp_size=4), ddp, [batch])
+    assert_as_accurate(actual, stock, exact, torch.bfloat16)
+
+
+def test_bfloat16(four):
+    four.run(_sixteen_bits)
+
+
+def _own_count():
+    model, batch = build("llama"), labelled_at_the_start()
+    expected = one_process(eager_twin(model), [batch])
+    fusedlm.patch_model(model, ulysses_sp_size=2)
+    shard = ulysses.shard_batch(batch)
+    del shard["num_items_in_batch"]
+    loss = ddp(model)(shard.pop("input_ids"), **shard).loss
+    assert_same(average(loss), expected["loss"])
+
+
+def test_without_a_count_the_loss_is_the_mean_over_the_group(two):
+    two.run(_own_count)
+
+
+def _no_live_label():
+    model, batch = fusedlm.patch_model(build("llama"), ulysses_sp_size=2), plain()
+    batch["labels"][:] = -100
+    assert not any(value.any() for value in across_ranks(model, ddp, [batch]).values())
+
+
+def test_a_step_with_no_live_label_anywhere_is_zero(two):
+    two.run(_no_live_label)
+
+
+def _monkey_patch():
+    return fusedlm.apply_monkey_patch(build("llama").config, False, ulysses_sp_size=2) and build("llama")
+
+
+def _auto_class():
+    return fusedlm.AutoFusedForCausalLM.from_config(build("llama").config, ulysses_sp_size=2)
+
+
+def _group_set_later():
+    model = fusedlm.patch_model(build("llama"))
+    ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
+    return model
+
+
+def _copied():
+    model = fusedlm.patch_model(build("llama"), ulysses_sp_size=2)
+    return pickle.loads(pickle.dumps(copy.deepcopy(model)))
+
+
+def _entry_point(make, wrap):
+    try:
+        model, batch = make(), packed()
+        expected = one_process(eager_twin(model), [batch])
+        assert ulysses.get_ulysses_sequence_parallel_world_size() == 2
+        assert_same(across_ranks(model, wrap, [batch]), expected)
+    finally:
+        fusedlm.remove_monkey_patch()
+
+
+@pytest.mark.parametrize(
+    ("make", "wrap"),
+    [(_monkey_patch, ddp), (_auto_class, ddp), (_copied, ddp), (_group_set_later, ddp), (_group_set_later, fsdp2)],
+)
+def test_every_entry_point(two, make, wrap):
+    two.run(_entry_point, make, wrap)
+
+
+def _lora():
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model, batch = peft.get_peft_model(build("llama"), config), packed()
+    expected = one_process(copy.deepcopy(model), [batch])
+    assert_same(across_ranks(fusedlm.patch_model(model, ulysses_sp_size=2), ddp, [batch]), expected)
+
+
+def test_lora(two):
+    pytest.importorskip("peft")
+    two.run(_lora)
+
+
+def _compiled(whole):
+    model, batch = build("llama", num_hidden_layers=1), packed()
+    expected = one_process(eager_twin(model), [batch])
+    fusedlm.patch_model(model)
+    ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
+    torch.compiler.reset()
+    (model if whole else model.model.layers[0]).compile(backend="eager")
+    assert_same(across_ranks(model, ddp, [batch]), expected)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+def test_torch_compile(two, whole):
+    two.run(_compiled, whole)
+
+
+def _per_token_outputs(model_type, auto, data, settings):
+    """With a loss that every rank computes from the gathered outputs, as a critic's is."""
+    model, batch = build(model_type, getattr(transformers, auto), **settings).eval(), data()
+    del batch["labels"]
+    real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+    def step(module, logits):
+        logits[real].square().mean().backward()
+        return {"logits": logits[real].detach(), **gradients(module)}
+
+    stock = eager_twin(model)
+    expected = step(stock, stock(**batch).logits)
+    wrapped = ddp(fusedlm.patch_model(model, ulysses_sp_size=4))
+    with launches() as ran:
+        logits = wrapped(**ulysses.shard_batch(batch)).logits
+    assert_same(step(model, ulysses.gather_outputs_and_unpad(logits, 1, 1, padding_size=1)), expected)
+    assert bool(ran["attention_forward"]) == ("hidden_size" not in settings)
+
+
+@pytest.mark.parametrize("data", [plain, padded, packed])
+@pytest.mark.parametrize(
+    ("model_type", "auto", "settings"),
+    [
+        ("qwen2", "AutoModelForTokenClassification", {}),
+        ("bert", "AutoModelForMaskedLM", {}),
+        ("bert", "AutoModelForMaskedLM", {"hidden_size": 24}),
+        ("bert", "AutoModelForCausalLM", {"is_decoder": True}),
+    ],
+    ids=["critic", "encoder", "encoder-stock-attention", "bert-decoder"],
+)
+def test_models_with_an_output_for_each_token(four, model_type, auto, data, settings):
+    four.run(_per_token_outputs, model_type, auto, data, settings)

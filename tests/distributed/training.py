@@ -1,0 +1,85 @@
+"""One optimizer step's loss and gradients, across ranks and in one process."""
+
+import contextlib
+import copy
+
+import torch.distributed as dist
+from parity import assert_same, eager_twin, launches
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fusedlm
+from fusedlm import ulysses
+
+
+def ddp(model):
+    return DistributedDataParallel(model)
+
+
+def fsdp2(model):
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for module in list(model.modules()):
+        if type(module).__name__ in model._no_split_modules:
+            fully_shard(module, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def gradients(model):
+    found = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in found.items()}
+
+
+def average(value):
+    total = value.detach().clone()
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
+
+
+@contextlib.contextmanager
+def accumulating(wrapped):
+    if isinstance(wrapped, DistributedDataParallel):
+        with wrapped.no_sync():
+            yield
+    else:
+        wrapped.set_requires_gradient_sync(False)
+        yield
+        wrapped.set_requires_gradient_sync(True)
+
+
+def one_process(model, batches):
+    """The mean over every live label of every batch."""
+    count = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)
+    loss = sum(model(**batch, num_items_in_batch=count).loss for batch in batches)
+    loss.backward()
+    return {"loss": loss.detach(), **gradients(model)}
+
+
+def across_ranks(model, wrap, batches):
+    wrapped, total = wrap(model), 0
+    for index, shard in enumerate(ulysses.shard_batch(batches), start=1):
+        with accumulating(wrapped) if index < len(batches) else contextlib.nullcontext():
+            loss = wrapped(**shard).loss
+            loss.backward()
+        total += loss.detach()
+    return {"loss": average(total), **gradients(model)}
+
+
+def assert_matches_one_process(model, data, size, wrap=ddp, micro_batches=1, reference=eager_twin, **switches):
+    """Each sequence-parallel group gets batches of its own. Returns the kernels that this rank launched."""
+    batches = [[data() for _ in range(micro_batches)] for _ in range(dist.get_world_size() // size)]
+    expected = one_process(reference(model), [batch for group in batches for batch in group])
+    fusedlm.patch_model(model, ulysses_sp_size=size, **switches)
+    with launches() as ran:
+        assert_same(across_ranks(model, wrap, batches[dist.get_rank() // size]), expected)
+    return ran
+
+
+def patched_twin(model):
+    """The reference where a patched model deliberately differs from stock."""
+    return fusedlm.patch_model(copy.deepcopy(model))
+
+
+def assert_ran_the_kernels(ran):
+    assert ran["attention_forward"] and ran["attention_backward"] and ran["head_backward"], ran
