@@ -7,11 +7,13 @@ blocks. Whatever one rank refuses, all of them refuse, so none is left waiting i
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
@@ -21,14 +23,16 @@ from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, Forward
 from fusedlm.patching.rehearsal import Findings, rehearse
 from fusedlm.patching.shard import Shard, current_shard
-from fusedlm.ulysses._batch import IGNORE_INDEX, PADDING, check_shapes, tokens_of
+from fusedlm.ulysses._batch import PADDING, check_shapes, ignore_index_of, tokens_of
 from fusedlm.ulysses._collectives import all_gather_numbers, gather_outputs_and_unpad
-from fusedlm.ulysses._group import UlyssesError, device_of, parallel_group, validate_ulysses_config
+from fusedlm.ulysses._group import UlyssesError, parallel_group, validate_ulysses_config
+from fusedlm.ulysses._slicing import slice_input_tensor
 
 Inputs = dict[str, Any]
 
 _TOKEN_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "labels"}
-_GATHERED = ("attention_mask", "position_ids")
+_GATHERED = ("attention_mask", "position_ids", "input_ids")
+_REFUSAL = [0] * (3 + len(_GATHERED))  # what a rank that is about to raise tells the others, in `_confer`
 _TURN_OFF = "To run on whole sequences, call fusedlm.ulysses.set_ulysses_sequence_parallel_group(None) first."
 
 
@@ -75,7 +79,7 @@ class SequenceParallel(Guard):
             findings = self.check(model, group.size())
             self._check_call(model, inputs, findings)
         except UlyssesError as error:
-            _confer(None, group)
+            all_gather_numbers(_REFUSAL, group)
             raise UlyssesError(f"{error}\n{_TURN_OFF}") from error.__cause__
         live = _confer(inputs, group)
 
@@ -110,12 +114,12 @@ class SequenceParallel(Guard):
 
         if not given("position_ids") and not findings.counts_from_zero:
             raise UlyssesError(f"{type(model).__name__} numbers its tokens in a way of its own: pass position_ids")
-        if given("labels") and not findings.loss_adds_up:
+        if given("labels") and not inputs.get("return_log_probs") and not findings.loss_adds_up:
             raise UlyssesError(
                 f"the loss of {type(model).__name__} cannot be computed a block at a time. "
                 "Leave out labels, and compute it from the outputs."
             )
-        if (given("labels") or inputs.get("return_log_probs")) and not given("shift_labels"):
+        if given("labels") and not given("shift_labels"):  # most often a whole batch that no one has sharded
             raise UlyssesError(
                 "the target of a block's last token is on the next rank. Pass the batch through "
                 "fusedlm.ulysses.shard_batch, or shift the labels before slicing and pass them as shift_labels too."
@@ -127,44 +131,46 @@ def _option(model: Any, inputs: Inputs, name: str) -> bool:
     return bool(getattr(model.config.get_text_config(), name, False) if value is None else value)
 
 
-def _confer(inputs: Inputs | None, group: ProcessGroup) -> int:
-    """Raises unless every rank has a block like this one's. Returns their number of live labels.
+def _to_gather(inputs: Inputs) -> list[str]:
+    """The ids only if they are scored themselves: the target of a block's last token is in the next block."""
+    scores_ids = inputs.get("return_log_probs") and inputs.get("shift_labels") is None
+    return [name for name in _GATHERED if inputs.get(name) is not None and (name != "input_ids" or scores_ids)]
 
-    A rank that is about to raise an error of its own passes None.
-    """
-    summary, device = [0, 0, 0, 0, 0], device_of(group)
-    if inputs is not None:
-        tokens, targets = tokens_of(inputs), inputs.get("shift_labels")
-        live = 0 if targets is None else int((targets != inputs.get("ignore_index", IGNORE_INDEX)).sum())
-        summary = [*tokens.shape[:2], *(inputs.get(name) is not None for name in _GATHERED), live]
-    everyone = all_gather_numbers(summary, group, device)
-    if inputs is None:
-        return 0
-    if refusing := [rank for rank, (_, length, *_) in enumerate(everyone) if length == 0]:
-        raise UlyssesError(f"rank {refusing[0]} of the sequence-parallel group refused this call, and says why")
-    if any(other[:4] != summary[:4] for other in everyone):
+
+def _confer(inputs: Inputs, group: ProcessGroup) -> int:
+    """Raises unless every rank has a block like this one's. Returns their number of live labels."""
+    targets, gathered = inputs.get("shift_labels"), _to_gather(inputs)
+    live = 0 if targets is None else int((targets != ignore_index_of(inputs)).sum())
+    form = [*tokens_of(inputs).shape[:2], *(name in gathered for name in _GATHERED)]
+    everyone = all_gather_numbers([live, *form], group)
+    if _REFUSAL in everyone:
+        raise UlyssesError(f"rank {everyone.index(_REFUSAL)} of the sequence-parallel group refused this call")
+    if any(other[1:] != form for other in everyone):
         blocks = "; ".join(
-            " with ".join([str([rows, length]), *(name for name, has in zip(_GATHERED, flags, strict=True) if has)])
-            for rows, length, *flags, _ in everyone
+            " with ".join([str([rows, length]), *itertools.compress(_GATHERED, flags)])
+            for _, rows, length, *flags in everyone
         )
         raise UlyssesError(f"the ranks of the group must have blocks of one shape, but have {blocks}")
-    return sum(other[4] for other in everyone)
+    return sum(other[0] for other in everyone)
 
 
 def _gather(model: Any, inputs: Inputs, group: ProcessGroup) -> Shard:
-    """Fetches the whole mask and positions, in one exchange. Adds this block's positions to inputs that lack them."""
+    """Fetches the whole mask and positions, in one exchange. Adds positions and targets to inputs that lack them."""
     tokens = tokens_of(inputs)
     rows, block = tokens.shape[:2]
     length, pads = block * group.size(), inputs.pop(PADDING, 0)
 
     whole: dict[str, Tensor] = {}
-    if names := [name for name in _GATHERED if inputs.get(name) is not None]:
+    if names := _to_gather(inputs):
         local = torch.stack([inputs[name].to(tokens.device, torch.long).expand(rows, -1) for name in names])
         whole.update(zip(names, gather_outputs_and_unpad(local, 2, group=group), strict=True))
+    if "input_ids" in whole:
+        targets = F.pad(whole["input_ids"][:, 1 : length - pads], (0, pads + 1), value=ignore_index_of(inputs))
+        inputs["shift_labels"] = slice_input_tensor(targets, 1, group=group)
     positions = whole.get("position_ids")
     if positions is None:
         positions = torch.arange(length, device=tokens.device).clamp(max=length - pads - 1)[None]
-        inputs["position_ids"] = positions.narrow(1, group.rank() * block, block)
+        inputs["position_ids"] = slice_input_tensor(positions, 1, group=group)
 
     checkpointing = model.training and getattr(model.base_model, "gradient_checkpointing", False)
     cached = _option(model, inputs, "use_cache") and not checkpointing

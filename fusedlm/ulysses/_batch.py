@@ -51,7 +51,7 @@ def shard_batch(
     shards = [_shard(each) for each in batches]
 
     labelled = [shard for shard in shards if "shift_labels" in shard]
-    live = sum(int((shard["shift_labels"] != IGNORE_INDEX).sum()) for shard in labelled)
+    live = sum(int((shard["shift_labels"] != ignore_index_of(shard)).sum()) for shard in labelled)
     differ, ranks = _batches_differ(batches), 1
     if dist.is_initialized():
         totals = torch.tensor([live, differ], device=device_of(reduce_group))
@@ -65,6 +65,10 @@ def shard_batch(
     for shard in labelled:
         shard["num_items_in_batch"] = shard.get("num_items_in_batch", max(live, 1)) / ranks
     return shards[0] if isinstance(batch, Mapping) else shards
+
+
+def ignore_index_of(batch: Batch) -> int:
+    return batch.get("ignore_index", IGNORE_INDEX)
 
 
 def tokens_of(batch: Batch) -> Tensor:
@@ -96,14 +100,15 @@ def _shard(batch: Batch) -> dict[str, Any]:
     if "shift_labels" in shard:
         shard.setdefault("labels", shard["shift_labels"])  # without them, transformers computes no loss
     elif "labels" in shard:
-        shard["shift_labels"] = F.pad(shard["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
+        shard["shift_labels"] = F.pad(shard["labels"][:, 1:], (0, 1), value=ignore_index_of(batch))
 
     for name, value in shard.items():
         if name == "position_ids":
             # Repeating the last keeps the lowest and the highest, on which documents and RoPE's scaling depend.
             shard[name] = slice_input_tensor(torch.cat((value, value[:, -1:].expand(-1, padding)), 1), 1)
         elif isinstance(value, Tensor) and value.shape[:2] == (rows, length):
-            shard[name] = slice_input_tensor(pad_to_multiple(value, 1, ranks, IGNORE_INDEX * (name in _TARGETS)), 1)
+            filler = ignore_index_of(batch) if name in _TARGETS else 0
+            shard[name] = slice_input_tensor(pad_to_multiple(value, 1, ranks, filler), 1)
     return {**shard, PADDING: padding} if padding else shard
 
 
@@ -117,4 +122,4 @@ def _batches_differ(batches: Sequence[Batch]) -> bool:
         for name in ("input_ids", *_PER_TOKEN):
             if batch.get(name) is not None:
                 digest = zlib.crc32(batch[name].long().cpu().numpy().tobytes(), digest)
-    return any(other != [digest] for other in all_gather_numbers([digest], group, device_of(group)))
+    return any(other != [digest] for other in all_gather_numbers([digest], group))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fusedlm.ulysses._group import UlyssesError, get_ulysses_sequence_parallel_world_size, resolve
+from fusedlm.ulysses._group import UlyssesError, device_of, get_ulysses_sequence_parallel_world_size, resolve
 from fusedlm.ulysses._slicing import block_size, pad_to_multiple, slice_input_tensor
 
 
@@ -59,9 +59,9 @@ def _all_gather() -> Callable[..., Any]:
     return getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 
 
-def all_gather_numbers(numbers: list[int], group: ProcessGroup, device: torch.device) -> list[list[int]]:
+def all_gather_numbers(numbers: list[int], group: ProcessGroup) -> list[list[int]]:
     """Every rank's list. The host waits for them."""
-    return all_gather_tensor(torch.tensor([numbers], device=device), group).tolist()
+    return all_gather_tensor(torch.tensor([numbers], device=device_of(group)), group).tolist()
 
 
 class SeqAllToAll(torch.autograd.Function):

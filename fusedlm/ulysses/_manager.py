@@ -62,12 +62,11 @@ def _map(function: Callable[[Rows, ProcessGroup], Rows], data: Any, group: Proce
 
 
 def _gather_rows(rows: Rows, group: ProcessGroup) -> Rows:
-    device = device_of(group)
     shape = list(rows.shape) if isinstance(rows, Tensor) else [len(rows)]
-    if len({digest for (digest,) in all_gather_numbers([hash(tuple(shape))], group, device)}) > 1:
+    if len({digest for (digest,) in all_gather_numbers([hash(tuple(shape))], group)}) > 1:
         raise UlyssesError(f"the ranks of the group hold data of different shapes: this one has {shape}")
     if isinstance(rows, Tensor):
-        return all_gather_tensor(rows.to(device) if rows.is_cpu else rows, group).to(rows.device)
+        return all_gather_tensor(rows.to(device_of(group)) if rows.is_cpu else rows, group).to(rows.device)
     parts: list[Any] = [None] * group.size()
     dist.all_gather_object(parts, rows, group)
     return list(itertools.chain(*parts)) if isinstance(rows, list) else np.concatenate(parts)

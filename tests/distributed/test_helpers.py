@@ -197,9 +197,7 @@ def _verl_step():
     fsdp2(fusedlm.patch_model(model))
     with ulysses.FSDPUlyssesShardingManager(mesh):
         block, positions, pads = ulysses.ulysses_pad_and_slice_inputs(ids, positions, sp_size=2)
-        targets, _, _ = ulysses.ulysses_pad_and_slice_inputs(ids.roll(-1, 1), sp_size=2)
-        logits = model(block, position_ids=positions, use_cache=False).logits
-        log_probs = logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+        log_probs = model(block, position_ids=positions, use_cache=False, return_log_probs=True).log_probs
         log_probs = ulysses.gather_outputs_and_unpad(log_probs, gather_dim=1, unpad_dim=1, padding_size=pads)
         (-log_probs[live].sum() / count * 2).backward()
     del expected["loss"]

@@ -175,6 +175,7 @@ def _bad_calls():
         ("logits_to_keep", lambda: model(ids, logits_to_keep=torch.tensor([1, 2]))),
         ("output_attentions", lambda: model(ids, output_attentions=True)),
         ("shard_batch", lambda: model(ids, labels=ids)),
+        ("shard_batch", lambda: model(ids, labels=ids, return_log_probs=True)),
         (r"attention_mask has shape \[4, 1, 10, 10\]", lambda: model(ids, square)),
         (r"attention_mask has shape \[4, 19\]", lambda: model.model(ids, batch["attention_mask"])),
         ("attention_mask is a dict", lambda: model(ids, {"full_attention": None})),

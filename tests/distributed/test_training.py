@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from parity import assert_as_accurate, assert_same, eager_twin, launches
 from training import (
@@ -271,13 +272,55 @@ def test_bfloat16(four):
     four.run(_sixteen_bits)
 
 
+def _another_ignore_index():
+    model, batch = build("llama"), plain() | {"ignore_index": 7}
+    batch["labels"][:, 5:12] = 7
+    expected = eager_twin(model)(**batch).loss.detach()
+    fusedlm.patch_model(model, ulysses_sp_size=2)
+    assert_same(average(model(**ulysses.shard_batch(batch)).loss), expected)
+
+
+def test_another_ignore_index(two):
+    two.run(_another_ignore_index)
+
+
+def _log_probs(size, wrap, with_labels):
+    """A document lies across each split. With only the ids, the ranks must fetch each other's targets."""
+    model, batch = build("qwen2"), packed()
+    labels = batch["labels"] if with_labels else batch.pop("labels").copy_(batch["input_ids"])
+    targets, weights = F.pad(labels[:, 1:], (0, 1), value=-100), torch.randn(2, 2, 19)
+
+    def step(module, log_probs, entropy):
+        (torch.stack((log_probs, entropy * (targets != -100))) * weights).sum().backward()
+        return {"log_probs": log_probs.detach(), "entropy": entropy[targets != -100].detach(), **gradients(module)}
+
+    stock = eager_twin(model)
+    logits = stock(**batch).logits / 0.7
+    entropy = torch.distributions.Categorical(logits=logits).entropy()
+    expected = step(stock, -F.cross_entropy(logits.mT, targets, reduction="none"), entropy)
+
+    wrapped = wrap(fusedlm.patch_model(model, ulysses_sp_size=size))
+    with launches() as ran:
+        output = wrapped(**ulysses.shard_batch(batch), return_log_probs=True, temperature=0.7)
+    gathered = (ulysses.gather_outputs_and_unpad(x, 1)[:, :19] for x in (output.log_probs, output.entropy))
+    assert_same(step(model, *gathered), expected)
+    assert ran["head_forward"]
+
+
+@WRAPPERS
+@pytest.mark.parametrize("with_labels", [True, False], ids=["labels", "ids"])
+def test_log_probs(layout, wrap, with_labels):
+    ranks, size = layout
+    ranks.run(_log_probs, size, wrap, with_labels)
+
+
 def _own_count():
     model, batch = build("llama"), labelled_at_the_start()
     expected = one_process(eager_twin(model), [batch])
     fusedlm.patch_model(model, ulysses_sp_size=2)
     shard = ulysses.shard_batch(batch)
     del shard["num_items_in_batch"]
-    loss = ddp(model)(shard.pop("input_ids"), **shard).loss
+    loss = model(shard.pop("input_ids"), **shard).loss
     assert_same(average(loss), expected["loss"])
 
 
