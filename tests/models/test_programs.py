@@ -1,39 +1,21 @@
 """The command line, the example and real checkpoints."""
 
-import functools
 import runpy
 from pathlib import Path
 from unittest import mock
 
 import pytest
-import tokenizers
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from parity import launches
-from zoo import build
+from zoo import DISTILGPT2, SMOLLM, build, checkpoint, save_on_bytes
 
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
 from fusedlm.patching import versions
 
-SMOLLM, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
-
-
-@functools.cache
-def _download(name):
-    try:
-        return snapshot_download(
-            name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*"
-        )
-    except Exception:  # which one depends on the HTTP client and on how the network is missing
-        return None
-
-
-def checkpoint(name):
-    return _download(name) or pytest.skip(f"{name} cannot be downloaded")
 
 
 def test_info(capsys):
@@ -111,11 +93,7 @@ def assert_the_curves_match(device, *arguments):
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "gpt2"])
 @pytest.mark.usefixtures("accelerate")
 def test_finetuning_a_small_model_on_bytes(model_type, device, tmp_path):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    build(model_type, vocab_size=260).save_pretrained(tmp_path)
+    save_on_bytes(model_type, tmp_path)
 
     text = ["--model", str(tmp_path), "--text", str(FINETUNE), "--length", "64", "--accumulation", "2"]
     losses = assert_the_curves_match(device, *text, "--learning-rate", "3e-3")

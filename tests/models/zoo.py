@@ -1,11 +1,16 @@
 """The models and batches of the parity tests: a name, a model, its data and its loss."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import pytest
+import tokenizers
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
+SMOLLM, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 VOCAB = 211
 SMALL = {
     "vocab_size": VOCAB,
@@ -62,6 +67,29 @@ def build(model_type, auto=transformers.AutoModelForCausalLM, base=None, **setti
     base = base or (SMALL_GPT2 if model_type == "gpt2" else SMALL)
     config = transformers.AutoConfig.for_model(model_type, **{**base, **settings})
     return randomise(auto.from_config(config))
+
+
+def save_on_bytes(model_type, folder):
+    """A small checkpoint with a tokenizer."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    build(model_type, vocab_size=260).save_pretrained(folder)
+
+
+@functools.cache
+def _download(name):
+    try:
+        return snapshot_download(
+            name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except Exception:  # which one depends on the HTTP client and on how the network is missing
+        return None
+
+
+def checkpoint(name):
+    return _download(name) or pytest.skip(f"{name} cannot be downloaded")
 
 
 def plain(batch=2, length=19):
