@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fusedlm._warnings import FallbackWarning
 
 if TYPE_CHECKING:
-    from fusedlm import functional, nn, quantization
+    from fusedlm import functional, nn, quantization, ulysses
     from fusedlm.patching.auto import AutoFusedForCausalLM
     from fusedlm.patching.model import patch_model, unpatch_model
     from fusedlm.patching.monkey import apply_monkey_patch, remove_monkey_patch
@@ -30,10 +30,11 @@ __all__ = [
     "quantization",
     "remove_monkey_patch",
     "report",
+    "ulysses",
     "unpatch_model",
 ]
 
-_SUBPACKAGES = {"functional", "nn", "quantization"}
+_SUBPACKAGES = {"functional", "nn", "quantization", "ulysses"}
 _HOMES = {
     "AutoFusedForCausalLM": "patching.auto",
     "apply_monkey_patch": "patching.monkey",
