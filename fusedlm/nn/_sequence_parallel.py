@@ -68,6 +68,11 @@ def _marked_parameters(model: nn.Module) -> list[nn.Parameter]:
     return list(found.values())
 
 
+def _gradient_of(parameter: nn.Parameter) -> Tensor | None:
+    main_grad = getattr(parameter, "main_grad", None)
+    return parameter.grad if main_grad is None else main_grad
+
+
 def _local(gradient: Any) -> Tensor:
     return gradient.to_local() if hasattr(gradient, "to_local") else gradient  # FSDP2's are DTensors
 
@@ -82,7 +87,7 @@ def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup |
     parameters = _marked_parameters(model)
     if not parameters:
         return
-    own = [getattr(parameter, "main_grad", parameter.grad) for parameter in parameters]
+    own = [_gradient_of(parameter) for parameter in parameters]
     gradients = [
         torch.zeros_like(p) if gradient is None else gradient for p, gradient in zip(parameters, own, strict=True)
     ]

@@ -48,6 +48,15 @@ def test_either_output_alone(device, unused):
     torch.testing.assert_close(hidden.grad, expected["dhidden"])
 
 
+def test_autocast(device):
+    arguments = head_arguments(device, torch.float32)
+    upstream = [torch.randn(3, 23, device=device) for _ in range(2)]
+    actual = evaluate(torch.autocast(device.type, torch.bfloat16)(F.linear_logprobs), arguments, upstream)
+    lowered = arguments | {key: arguments[key].bfloat16() for key in ("hidden", "weight", "bias")}
+    expected = {key: value.float() for key, value in evaluate(F.linear_logprobs, lowered, upstream).items()}
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def test_gradients_only_where_asked(device):
     for frozen in [("hidden",), ("weight",), ("weight", "bias"), ("hidden", "weight", "bias")]:
         check("linear_logprobs", frozen=frozen, **head_arguments(device, torch.bfloat16))
@@ -129,6 +138,15 @@ def test_argmax_on_every_route(device, route):
         compiled = torch.compile(F.linear_logprobs, fullgraph=True, backend="aot_eager")
         results = evaluate(compiled if route == "compiled" else F.linear_logprobs, *call)
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_compiled_with_a_changing_temperature(device):
+    torch.compiler.reset()
+    arguments = head_arguments(device, torch.float32)
+    compiled = torch.compile(F.linear_logprobs, fullgraph=True, backend="aot_eager")
+    for temperature in (0.5, 0.7, 1.3):
+        given = arguments | {"temperature": temperature}
+        torch.testing.assert_close(compiled(**given), F.linear_logprobs(**given), rtol=0, atol=0)
 
 
 def test_nan_reaches_the_results(backend):

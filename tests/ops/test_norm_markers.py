@@ -101,6 +101,7 @@ def run_rank(rank, store):
     backward(model, rank)
     weight = model.norm.weight
     weight.main_grad, weight.grad = weight.grad, None
+    model.norm.bias.main_grad = None
     nn.sum_sequence_parallel_gradients(model, dist.new_group([0, 1]))
     nn.sum_sequence_parallel_gradients(model.unmarked)
     dist.destroy_process_group()

@@ -123,7 +123,7 @@ def check_from_output(cls, x, weight, bias=None):
 @pytest.mark.parametrize("cls", CLASSES[2:4], ids=["layer_norm", "rms_norm"])
 @pytest.mark.parametrize(("rows", "width"), [(37, 7), (777, 72), (9, 1001), (9, 4104), (9, 8192), (5, 20000)])
 def test_kernels_work_from_the_output(backend, dtype, cls, rows, width):
-    for x_dtype in {dtype, torch.float32, torch.bfloat16}:
+    for x_dtype in dict.fromkeys((dtype, torch.float32, torch.bfloat16)):
         x = randn(rows, width, on=backend, dtype=x_dtype, mean=0.5, std=2)
         check_from_output(cls, x, **parameters(cls, (width,), backend, dtype))
 
