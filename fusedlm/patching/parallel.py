@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, Forward
-from fusedlm.patching.rehearsal import Findings, rehearse
+from fusedlm.patching.rehearsal import Findings, custom_loss, rehearse
 from fusedlm.patching.shard import Shard, current_shard
 from fusedlm.ulysses._batch import PADDING, check_shapes, ignore_index_of, tokens_of
 from fusedlm.ulysses._collectives import all_gather_numbers, gather_outputs_and_unpad
@@ -44,9 +44,10 @@ def _plan_in_force(module: nn.Module) -> Plan:
 class SequenceParallel(Guard):
     """Guards a transformers model. Without a group it passes calls through."""
 
-    def __init__(self, module_class: type[nn.Module], size: int) -> None:
+    def __init__(self, module_class: type[nn.Module], size: int, obstacle: str | None) -> None:
         self.size = size  # the switch; the group that is set at each call decides
         self.findings: Findings | None = None
+        self.obstacle = obstacle  # in a model that encloses this one, and has no guard
         named = list(inspect.signature(module_class.forward).parameters.values())[1:]
         self.parameters = [parameter.name for parameter in named if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
@@ -65,7 +66,10 @@ class SequenceParallel(Guard):
 
     def check(self, model: nn.Module, ranks: int, plan_of: Callable[[nn.Module], Plan] = _plan_in_force) -> Findings:
         """Raises unless this many ranks can share the model's sequences."""
-        self.findings = self.findings or rehearse(model, plan_of)
+        if self.obstacle:
+            raise UlyssesError(self.obstacle)
+        if self.findings is None or self.findings.custom_loss != custom_loss(model):
+            self.findings = rehearse(model, plan_of)
         for heads in set(self.findings.heads):
             validate_ulysses_config(heads, ranks)
         return self.findings
@@ -207,10 +211,16 @@ def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
             yield from _outermost_models(child)
 
 
+def _taken(model: nn.Module) -> str:
+    return f"{type(model).__name__} cannot be sequence-parallel: other code replaced its forward before it was patched"
+
+
 def plan_guards(plans: dict[nn.Module, Plan], size: int) -> None:
-    for model in [module for module in plans if isinstance(module, PreTrainedModel)]:
+    models = [module for module in plans if isinstance(module, PreTrainedModel)]
+    obstacles = {inner: _taken(model) for model in filter(has_foreign_forward, models) for inner in model.modules()}
+    for model in models:
         if not has_foreign_forward(model):
-            plans[model].guard = SequenceParallel(type(model), size)
+            plans[model].guard = SequenceParallel(type(model), size, obstacles.get(model))
         # Not one inside a layer, which may be run again after the forward pass.
         for child in filter(_has_scaled_rope, model.children()):
             if not has_foreign_forward(child):
@@ -225,7 +235,5 @@ def require_parallel(subject: nn.Module, plans: dict[nn.Module, Plan], size: int
     for model in models:
         guard = plans[model].guard
         if not isinstance(guard, SequenceParallel):
-            raise UlyssesError(
-                f"{type(model).__name__} cannot be sequence-parallel: other code has replaced its forward"
-            )
+            raise UlyssesError(_taken(model))
         guard.check(model, size, plans.__getitem__)

@@ -243,6 +243,13 @@ def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(RECORD)
 
 
+def unpatched_state(module: nn.Module) -> dict[str, Any]:
+    """The instance's attributes, less those that a patch has set beside `forward` and no one has changed since."""
+    patch = patch_of(module)
+    ours = patch.undo_log if patch else {}
+    return {name: value for name, value in vars(module).items() if name not in ours or ours[name] != value}
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether other code has replaced this instance's forward, so that its class no longer tells what it does."""
     patch = patch_of(module)

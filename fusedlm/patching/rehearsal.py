@@ -2,7 +2,7 @@
 
 Sequence parallelism is right only if attention is the one thing that looks across tokens. So a stand-in for the whole
 model, in which attention does not, must give each half of a short sequence what it gives that half of the whole. A
-convolution, a recurrence, a pooled head or a position taken from the tensor's length all fail that test.
+recurrence, a pooled head or a position taken from the tensor's length all fail that test.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fusedlm.patching import masks
 from fusedlm.patching.attention import REGISTRY
-from fusedlm.patching.patch import Plan, patch_of
+from fusedlm.patching.patch import Plan, unpatched_state
 from fusedlm.patching.probe import agree, isolated, random, settings
 from fusedlm.patching.rebind import globals_used, names_used, rebind
 from fusedlm.patching.shard import Shard
@@ -35,6 +35,7 @@ _WRAPPED = ("base_layer", "original_module", "_fsdp_wrapped_module", "_checkpoin
 class Findings:
     heads: tuple[int, ...]  # of each attention call, in order
     counts_from_zero: bool  # without position_ids, the model numbers its tokens 0, 1, 2...
+    custom_loss: object  # the loss function that the user had set, if any
     loss_adds_up: bool  # given shift_labels and num_items_in_batch, the blocks' losses sum to the whole's
 
 
@@ -58,7 +59,7 @@ class _Projection(nn.Module):
         self.weight = _random_like(torch.empty(outputs, inputs, device="meta"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x[..., self.sources] * self.scales
+        return x.flatten(0, -2).index_select(1, self.sources).unflatten(0, x.shape[:-1]) * self.scales
 
 
 class _Experts(nn.Module):
@@ -103,10 +104,10 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
 
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
-    patch, plan = patch_of(module), plan_of(module)
-    left_out = {"_compiled_call_impl", *(patch.undo_log if patch else ())}
-    state = vars(twin)
-    state.update({name: value for name, value in settings(module).items() if name not in left_out}, training=False)
+    plan, state, own = plan_of(module), vars(twin), unpatched_state(module)
+    state.update(plan.fusion.attributes() if plan.fusion else {})
+    state.update({name: value for name, value in settings(module).items() if name in own})
+    state.update(training=False, _compiled_call_impl=None)
     state.update({name: _random_like(value) for name, value in vars(module).items() if isinstance(value, Tensor)})
     if "_kernel_funcs" in vars(module):  # new ones, which have no GPU kernel from the hub
         state["_kernel_funcs"] = {name: type(function)() for name, function in vars(module)["_kernel_funcs"].items()}
@@ -115,17 +116,26 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
     for name, child in module._modules.items():
         twin._modules[name] = None if child is None else _stand_in(child, plan_of, attention)
 
-    reason = plan.findings.get("attention", "it was added after the model was patched")
-    if reason is None and "arange" in names_used(type(module).forward):
-        # What it does with the numbers may show only after thousands of tokens, as in Llama 4.
-        state["forward"] = functools.partial(_refuse, f"{type(module).__name__} numbers the tokens itself")
-    elif reason is None:
+    if reason := _obstacle(module, plan):
+        state["forward"] = functools.partial(_refuse, f"{type(module).__name__} {reason}")
+    elif "attention" in plan.findings:
         state["forward"] = functools.partial(rebind(type(module).forward, {REGISTRY: attention}), twin)
-    elif "attention" in plan.findings or REGISTRY in globals_used(type(module).forward):
-        state["forward"] = functools.partial(_refuse, f"{type(module).__name__} is not fused: {reason}")
     elif isinstance(plan.fusion, masks.CompactMasking) or (plan.guard and not plan.encloses_patches):
         state["forward"] = functools.partial(plan.run, twin)
     return twin
+
+
+def _obstacle(module: nn.Module, plan: Plan) -> str | None:
+    """What rules the model out if it calls this module. A vision tower, for one, is not called on text."""
+    forward = type(module).forward
+    if any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in module.children()):
+        return "has a convolution, which looks across tokens"  # the trial would tell too, but Mamba's takes a minute
+    if "attention" not in plan.findings:
+        return "was added after the model was patched" if REGISTRY in globals_used(forward) else None
+    if reason := plan.findings["attention"]:
+        return f"is not fused: {reason}"
+    # What it does with the numbers may show only after thousands of tokens, as in Llama 4.
+    return "numbers the tokens itself" if "arange" in names_used(forward) else None
 
 
 def _refuse(reason: str, /, *args: Any, **kwargs: Any) -> None:
@@ -163,6 +173,10 @@ def _per_token(twin: Any, batch: dict[str, Tensor], block: slice = slice(None)) 
     return torch.cat(outputs, 2)
 
 
+def custom_loss(model: nn.Module) -> object:
+    return unpatched_state(model).get("_loss_function")
+
+
 def _loss_adds_up(twin: Any, batch: dict[str, Tensor], halves: tuple[slice, slice]) -> bool:
     labels = torch.full((2, _LENGTH), IGNORE_INDEX)  # a loss that reads these is 0 or NaN
     batch = batch | {"labels": labels, "shift_labels": torch.randint(2, labels.shape)}
@@ -182,14 +196,14 @@ def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Findings:
     halves = slice(_LENGTH // 2), slice(_LENGTH // 2, None)
     if not agree(torch.cat([_per_token(twin, batch, half) for half in halves], 1), whole, _TOLERANCE):
         raise UlyssesError(
-            "something other than attention looks across tokens, such as a convolution, a recurrence, "
+            "something other than attention looks across tokens, such as a recurrence "
             "or positions that do not come from position_ids"
         )
 
     unnumbered = {name: value for name, value in batch.items() if name != "position_ids"}
     numbered = {**unnumbered, "position_ids": torch.arange(_LENGTH).repeat(2, 1)}
     counts_from_zero = agree(_per_token(twin, unnumbered), _per_token(twin, numbered), _TOLERANCE)
-    return Findings(heads, counts_from_zero, _loss_adds_up(twin, batch, halves))
+    return Findings(heads, counts_from_zero, custom_loss(model), _loss_adds_up(twin, batch, halves))
 
 
 def rehearse(model: nn.Module, plan_of: Callable[[nn.Module], Plan]) -> Findings:

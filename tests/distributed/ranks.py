@@ -1,11 +1,13 @@
 """Processes that join a gloo group on loopback once, and then run one test after another."""
 
 import datetime
+import gc
 import multiprocessing.connection
 import os
 import socket
 import traceback
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,15 +18,16 @@ from fusedlm import ulysses
 
 PATIENCE = 120  # seconds
 # Importing is most of the cost, so one process does it and the ranks are forks of that one.
-PRELOADED = ["torch.distributed.fsdp", "transformers.models.llama.modeling_llama", "transformers.trainer", "peft"]
+PRELOADED = ["pytest", "torch.distributed.fsdp", "torch._dynamo.backends.debugging", "transformers.trainer", "peft"]
+PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "gpt2", "bert")]
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # a process that has touched CUDA cannot be forked
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
 def _serve(rank, size, rendezvous, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, CUDA_VISIBLE_DEVICES="")
+    gc.freeze()  # or each collection would walk, and so copy, everything that was imported
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME=LOOPBACK)
     warnings.simplefilter("error", fusedlm.FallbackWarning)
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, size, rank)
@@ -49,7 +52,8 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, rendezvous, theirs), daemon=True)
-            process.start()
+            with mock.patch.dict(os.environ, ENVIRONMENT):
+                process.start()
             self.processes.append(process)
             self.pipes.append(ours)
 

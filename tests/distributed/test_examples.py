@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from parity import assert_same
-from ranks import LOOPBACK
+from ranks import ENVIRONMENT, LOOPBACK
 from zoo import DISTILGPT2, VOCAB, build, checkpoint, save_on_bytes
 
 import fusedlm
@@ -94,7 +94,7 @@ def test_the_trainer_script(two, tmp_path):
 def test_long_context_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = [EXAMPLES / "long_context.py", "--model", checkpoint(DISTILGPT2), "--length", "63"]
-    settings = {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
+    settings = {"GLOO_SOCKET_IFNAME": LOOPBACK, **ENVIRONMENT}
     settings["PYTHONPATH"] = os.pathsep.join([str(Path(fusedlm.__file__).parents[1]), *sys.path])
     result = subprocess.run(
         [*torchrun, "--nproc-per-node=2", *script],

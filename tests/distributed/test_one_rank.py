@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from parity import assert_as_accurate, eager_twin, launches, to
+from parity import assert_as_accurate, assert_same, eager_twin, launches, to
 from ranks import LOOPBACK
 from training import across_ranks, assert_ran_the_kernels, ddp, fsdp2, one_process
 from zoo import WINDOWED, build, packed, padded
@@ -51,7 +51,7 @@ def test_a_step_in_bfloat16(device, exchanges, wrap, checkpointing):
 def test_a_step_in_float32_which_a_gpu_leaves_to_stock_attention(device, exchanges):
     model, batches = build("qwen2", **WINDOWED).to(device), to(device, [packed(), padded()])
     expected = one_process(eager_twin(model), batches)
-    torch.testing.assert_close(across_ranks(fusedlm.patch_model(model), ddp, batches), expected, rtol=1e-3, atol=1e-5)
+    assert_same(across_ranks(fusedlm.patch_model(model), ddp, batches), expected)
     assert ("attention" in fusedlm.report(model).fallbacks) == (device.type == "cuda") and len(exchanges) == 16
 
 

@@ -19,13 +19,13 @@ def hybrid():
     return build("lfm2", layer_types=["conv", "full_attention"])
 
 
-def with_a_convolution_added():
-    class Smoothed(nn.Conv1d):
+def with_a_token_shift_added():
+    class Shift(nn.Module):
         def forward(self, x):
-            return super().forward(x.mT).mT
+            return 0.1 * x.roll(1, 1)
 
     model = build("llama")
-    model.model.layers[1].mlp = Smoothed(64, 64, 3, padding=1, groups=64)
+    model.model.layers[1].mlp = Shift()
     return model
 
 
@@ -47,18 +47,23 @@ def with_attention_of_its_own():
     return model
 
 
-def with_a_layer_that_other_code_has_taken():
-    model = build("llama")
-    attention = model.model.layers[1].self_attn
-    attention.forward = lambda *args, **kwargs: type(attention).forward(attention, *args, **kwargs)
+def take(model, name):
+    module = model.get_submodule(name)
+    module.forward = lambda *args, **kwargs: type(module).forward(module, *args, **kwargs)
     return model
+
+
+def taken_by_other_code():
+    return take(build("llama"), "")
+
+
+def with_a_layer_that_other_code_has_taken():
+    return take(build("llama"), "model.layers.1.self_attn")
 
 
 def with_scaled_rope_that_other_code_has_taken():
     model = build("llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0})
-    rotary = model.model.rotary_emb
-    rotary.forward = lambda *args, **kwargs: type(rotary).forward(rotary, *args, **kwargs)
-    return model
+    return take(model, "model.rotary_emb")
 
 
 def with_another_back_end():
@@ -81,14 +86,15 @@ def llama():
 
 UNFIT = [
     (six_heads, {}, "6 attention heads cannot be split among 4 ranks.*1, 2, 3, 6"),
-    (hybrid, {}, "other than attention looks across tokens"),
-    (with_a_convolution_added, {}, "other than attention looks across tokens"),
+    (hybrid, {}, "has a convolution"),
+    (with_a_token_shift_added, {}, "other than attention looks across tokens"),
     (with_scaled_rope_that_other_code_has_taken, {}, "other than attention looks across tokens"),
     (pooled, {}, "`logits` pools the sequence"),
     (with_a_pooler, {}, "`pooler_output` pools the sequence"),
     (with_sinks, {}, "GptOssAttention is not fused"),
     (with_attention_of_its_own, {}, "GPT2LMHeadModel cannot be sequence-parallel"),
     (with_a_layer_that_other_code_has_taken, {}, "other code has replaced its forward"),
+    (taken_by_other_code, {}, "LlamaForCausalLM cannot be sequence-parallel: other code replaced its forward"),
     (with_another_back_end, {}, "set to use flash_attention_2"),
     (counting_tokens_in_attention, {}, "Llama4TextAttention numbers the tokens itself"),
     (llama, {"attention": False}, "LlamaAttention is not fused: switched off"),
@@ -252,6 +258,11 @@ def _changed_later():
     attention = model.model.layers[1].self_attn
     attention.forward = lambda hidden_states, **_: (hidden_states, None)
     with pytest.raises(ValueError, match="1 of 2 attention layers"):
+        model(**shard)
+
+    model = fusedlm.patch_model(llama(), ulysses_sp_size=2)
+    model.loss_function = with_a_mean_of_its_own().loss_function
+    with pytest.raises(ValueError, match="cannot be computed a block at a time"):
         model(**shard)
 
     model = fusedlm.patch_model(llama(), ulysses_sp_size=2)

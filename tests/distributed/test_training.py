@@ -11,6 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from parity import assert_as_accurate, assert_same, eager_twin, launches
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from training import (
     across_ranks,
     assert_matches_one_process,
@@ -352,6 +354,11 @@ def _group_set_later():
     return model
 
 
+def _patched_before_initialising():
+    with mock.patch.object(dist, "is_initialized", return_value=False):
+        return fusedlm.patch_model(build("llama"), ulysses_sp_size=2)
+
+
 def _copied():
     model = fusedlm.patch_model(build("llama"), ulysses_sp_size=2)
     return pickle.loads(pickle.dumps(copy.deepcopy(model)))
@@ -369,10 +376,33 @@ def _entry_point(make, wrap):
 
 @pytest.mark.parametrize(
     ("make", "wrap"),
-    [(_monkey_patch, ddp), (_auto_class, ddp), (_copied, ddp), (_group_set_later, ddp), (_group_set_later, fsdp2)],
+    [
+        (_monkey_patch, ddp),
+        (_auto_class, ddp),
+        (_copied, ddp),
+        (_patched_before_initialising, ddp),
+        (_group_set_later, ddp),
+        (_group_set_later, fsdp2),
+    ],
 )
 def test_every_entry_point(two, make, wrap):
     two.run(_entry_point, make, wrap)
+
+
+def _fsdp1():
+    model, batch = build("llama"), packed()
+    expected = one_process(eager_twin(model), [batch])
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    fusedlm.patch_model(model, ulysses_sp_size=2)
+    wrapped = FSDP(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True)
+    loss = wrapped(**ulysses.shard_batch(batch)).loss
+    loss.backward()
+    with FSDP.summon_full_params(wrapped, with_grads=True):
+        assert_same({"loss": average(loss), **gradients(wrapped)}, expected)
+
+
+def test_fsdp1(two):
+    two.run(_fsdp1)
 
 
 def _lora():
