@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +37,19 @@ def _stock_sdpa() -> Attend:
 
 def _parameters(function: Attend) -> set[str]:
     return set(inspect.signature(function).parameters)
+
+
+class _Call(NamedTuple):
+    """One call of the function `stock`. Tensors are [batch, heads, seq, dim]."""
+
+    stock: Attend
+    module: Any
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class _Registry:
@@ -74,63 +87,45 @@ class _Registry:
         """[batch, heads, seq, dim] in, [batch, seq, heads, dim] out."""
         if not torch.compiler.is_compiling():
             self.calls += 1
-        attend = self._attend_across_ranks if _holds_one_block(attention_mask) else self._attend_here
-        return attend(stock, module, query, key, value, attention_mask, args, kwargs)
+        call = _Call(stock, module, query, key, value, attention_mask, args, kwargs)
+        return self._attend_across_ranks(call) if _holds_one_block(attention_mask) else self._attend_here(call)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _attend_across_ranks(
-        self,
-        stock: Attend,
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> tuple[Tensor, None]:
+    def _attend_across_ranks(self, call: _Call) -> tuple[Tensor, None]:
         """Trades heads for tokens and back. In between, stock code is as right as the kernels are."""
-        shard = masks.require_shard(mask, module)
+        shard = masks.require_shard(call.mask, call.module)
         assert shard.group is not None
-        tensors = {name: option for name, option in kwargs.items() if isinstance(option, Tensor)}  # no one slices these
-        if reason := self._function_obstacle(stock) or self._option_obstacle(args, tensors):
-            raise UlyssesError(f"{type(module).__name__} cannot be sequence-parallel: {reason}")
+        # A tensor among the options may be per head or per token, and is not exchanged.
+        tensors = {name: option for name, option in call.kwargs.items() if isinstance(option, Tensor)}
+        if reason := self._function_obstacle(call.stock) or self._option_obstacle(call.args, tensors):
+            raise UlyssesError(f"{type(call.module).__name__} cannot be sequence-parallel: {reason}")
         shard.exchanges += 1
 
-        q, k, v = (_as_autocast(x).transpose(1, 2) for x in (query, key, value))
+        q, k, v = (_as_autocast(x).transpose(1, 2) for x in (call.query, call.key, call.value))
         q, k, v = (x.transpose(1, 2) for x in scatter_heads(q, k, v, shard.group))
-        out, _ = self._attend_here(stock, _Regrouped(module, q.size(1) // k.size(1)), q, k, v, mask, args, kwargs)
+        module = _Regrouped(call.module, q.size(1) // k.size(1))
+        out, _ = self._attend_here(call._replace(module=module, query=q, key=k, value=v))
         return gather_heads(out, shard.group), None
 
-    def _attend_here(
-        self,
-        stock: Attend,
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> tuple[Tensor, Tensor | None]:
+    def _attend_here(self, call: _Call) -> tuple[Tensor, Tensor | None]:
+        stock, _, query, key, value, mask, args, kwargs = call
         reason = (
             self._function_obstacle(stock)
             or _tensor_obstacle(query, key, value)
             or self._option_obstacle(args, kwargs)
-            or _mask_obstacle(attention_mask, query, key, stock is self.eager)
+            or _mask_obstacle(mask, query, key, stock is self.eager)
         )
         if reason:
             self.owner.count_fallback("attention", reason)
         elif not self.owner.lacks_kernels("attention", query, key, value):
             try:
-                return self._launch(module, query, key, value, attention_mask, kwargs), None
+                return self._launch(call), None
             except REFUSALS as error:
                 self.owner.count_refusal("attention", error)
-        return self._fall_back(stock, module, query, key, value, attention_mask, args, kwargs)
+        return self._fall_back(call)
 
-    def _launch(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kwargs: dict[str, Any]
-    ) -> Tensor:
+    def _launch(self, call: _Call) -> Tensor:
+        _, module, query, key, value, mask, _, kwargs = call
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         scale, softcap = kwargs.get("scaling"), kwargs.get("softcap") if self.softcaps else None
         if isinstance(mask, CompactMask):
@@ -172,17 +167,8 @@ class _Registry:
                 return f"it was given `{name}`"
         return None
 
-    def _fall_back(
-        self,
-        stock: Attend,
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> tuple[Tensor, Tensor | None]:
+    def _fall_back(self, call: _Call) -> tuple[Tensor, Tensor | None]:
+        stock, module, query, key, value, mask, args, kwargs = call
         if isinstance(mask, CompactMask) and not mask.may_have_changed():
             # Omitting the mask lets sdpa pick its fastest kernel, as it does in the stock model.
             mask = mask.pattern.dense(mask.pattern.implementation, may_omit=True)
@@ -211,10 +197,9 @@ def _holds_one_block(mask: Tensor | None) -> bool:
 
 def _as_autocast(x: Tensor) -> Tensor:
     """RoPE leaves q and k in float32, which attention would cast down only after they had travelled."""
-    device = x.device.type
-    return (
-        x.to(torch.get_autocast_dtype(device)) if x.dtype == torch.float32 and torch.is_autocast_enabled(device) else x
-    )
+    if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 
 def _tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:

@@ -291,23 +291,25 @@ class CompactMasking(Rebinding):
         self.forwards = {
             options: _with_compact_masks(forward, *options) for options in itertools.product((False, True), repeat=2)
         }
-        self.methods = {
-            name: _with_compact_masks(method, packed=True, weights_wanted=False)
-            for name, method in _masking_methods(module_class).items()
-        }
+        self.methods = _masking_methods(module_class)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         packed = self.position_ids.find(args, kwargs) is not None  # positions that the model makes never restart
         weights_wanted = self.output_attentions.find(args, kwargs)
         if weights_wanted is None:
             weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
-        if self.methods and current_shard() is not None:
-            view = object.__new__(type(module))  # with the same children, so that the module itself stays as it is
-            vars(view).update(
-                vars(module), **{name: MethodType(method, module) for name, method in self.methods.items()}
-            )
-            module = view
+        if self.methods and (shard := current_shard()):
+            module = self._with_compact_methods(module, shard)
         return self.forwards[packed, bool(weights_wanted)](module, *args, **kwargs)
+
+    def _with_compact_methods(self, module: nn.Module, shard: Shard) -> nn.Module:
+        """A view with the module's children. In one process these masks are stock, so documents follow stock's rule."""
+        packed = shard.padding is None and not shard.cached
+        view = object.__new__(type(module))
+        vars(view).update(vars(module))
+        for name, method in self.methods.items():
+            vars(view)[name] = MethodType(_with_compact_masks(method, packed, weights_wanted=False), module)
+        return view
 
 
 def plan_masking(module: nn.Module) -> Plan | None:
