@@ -93,11 +93,13 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _adapters_in(model: nn.Module) -> set[nn.Module]:
-    """PEFT's own layers, which stay in float beside the layer that they adapt."""
+    """PEFT's own layers, which stay in float beside the layer that they adapt, and the layers that it has set aside."""
     adapters: set[nn.Module] = set()
     for module in model.modules():
         if "base_layer" in module._modules:
             adapters |= set(module.modules()) - set(module.get_submodule("base_layer").modules())
+        elif "modules_to_save" in module._modules:
+            adapters.update(module.get_submodule("original_module").modules())
     return adapters
 
 

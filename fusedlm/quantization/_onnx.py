@@ -16,7 +16,7 @@ from fusedlm.patching.model import require_module, unpatch_model
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._quantizer import calibrated_sites
 
-_OLDEST_OPSET = 14  # 13 has scales per channel, but not all that transformers' masks need
+_OLDEST_OPSET = 13  # the first with a scale for each channel
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -106,6 +106,18 @@ def export_onnx(
             opset_version=opset,
             dynamo=False,
         )
+    _keep_inputs(path, {name: ["batch", *shape[1:], "sequence"] for name, shape in leading.items()}, input_dtype)
+
+
+def _keep_inputs(path: str | os.PathLike[str], shapes: Mapping[str, list[Any]], dtype: torch.dtype) -> None:
+    """torch drops an input that the model ignores, and a runtime would then refuse the tokenizer's output."""
+    onnx = importlib.import_module("onnx")
+    written = onnx.load(path, load_external_data=False)
+    if len(written.graph.input) < len(shapes):
+        element = onnx.TensorProto.INT32 if dtype == torch.int32 else onnx.TensorProto.INT64
+        del written.graph.input[:]
+        written.graph.input.extend(onnx.helper.make_tensor_value_info(name, element, shapes[name]) for name in shapes)
+        onnx.save(written, path)
 
 
 def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Sequence[int]]:

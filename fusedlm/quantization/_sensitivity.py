@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,26 +22,23 @@ Error = Callable[[Any, Any, Batch], Tensor | float]
 Measure = Callable[[Iterable[str]], float]
 
 
-def _prediction(output: Any) -> tuple[Tensor, bool]:
-    """The first output that is not a loss, and whether it is scores over classes."""
-    named = (
-        output.items() if isinstance(output, Mapping) else enumerate(output if isinstance(output, tuple) else [output])
-    )
-    name, tensor = next((name, tensor) for name, tensor in named if tensor.ndim and name != "loss")
-    return tensor.float(), str(name).endswith("logits") and tensor.size(-1) > 1
-
-
-def _default_error(expected: Any, actual: Any, batch: Batch) -> Tensor:
-    """The KL divergence of logits or the squared error of anything else, averaged over sequences or real tokens."""
-    (target, are_classes), (value, _) = _prediction(expected), _prediction(actual)
+def _prediction(output: Any, batch: Batch) -> Tensor:
+    """The first output that is not a loss, at the real tokens. Logits are centred, since a shift means nothing."""
+    if not isinstance(output, Mapping):
+        output = dict(enumerate(output if isinstance(output, tuple) else [output]))
+    name, x = next((name, x.float()) for name, x in output.items() if x.ndim and name != "loss")
     mask = batch.get("attention_mask")
-    if mask is not None and target.shape[:2] == mask.shape and (target.ndim > 2 or not are_classes):
-        real = mask.to(target.device) != 0
-        target, value = target[real], value[real]
-    if not are_classes:
-        return (value - target).square().mean()
-    target = target.log_softmax(-1)
-    return (target.exp() * (target - value.log_softmax(-1))).sum(-1).mean()
+    if mask is not None and x.shape[:-1] == mask.shape:
+        x = x[mask.to(x.device) != 0]
+    elif mask is not None and name == "start_logits":
+        return x[mask.to(x.device) != 0]
+    return x - x.mean(-1, keepdim=True) if name == "logits" and x.size(-1) > 1 else x
+
+
+def _relative_error(expected: Any, actual: Any, batch: Batch) -> Tensor:
+    """Not a divergence of probabilities, to which the confident majority of a few examples would add nothing."""
+    target = _prediction(expected, batch)
+    return (_prediction(actual, batch) - target).norm() / target.norm()
 
 
 @contextlib.contextmanager
@@ -57,13 +54,13 @@ def _only(sites: Mapping[str, Quantizer], names: Iterable[str]) -> Iterator[None
             site._state = state
 
 
-def _worst_first(names: Sequence[str], measure: Measure) -> Iterator[str]:
+def _worst_first(names: Iterable[str], measure: Measure) -> Iterator[str]:
     """Sites in falling order of the error that each causes alone.
 
-    A group of sites does about as much harm as its members together, so halving the most harmful group until it is one
-    site finds the worst few without trying the rest.
+    A group does at least about as much harm as its worst member, so halving the most harmful group until it is one site
+    finds the worst without trying the rest. Like sites of different layers tend to be alike, and so are kept together.
     """
-    groups = [(0.0, names)]
+    groups = [(0.0, sorted(names, key=lambda name: re.sub(r"\.\d+\.", ".", name)))]
     while groups:
         _, group = heapq.heappop(groups)
         if len(group) == 1:
@@ -76,21 +73,25 @@ def _worst_first(names: Sequence[str], measure: Measure) -> Iterator[str]:
 def disable_sensitive_sites(
     model: nn.Module,
     batches: Iterable[Batch],
-    max_sites: int = 8,
+    max_sites: int | None = None,
     *,
-    tolerance: float = 0.0,
+    tolerance: float = 0.02,
     error: Error | None = None,
     progress: bool = True,
 ) -> dict[str, float]:
-    """Leaves in float the sites that do most harm: at most `max_sites`, and only until the error is within `tolerance`.
+    """Leaves in float the sites that do most harm, until the error is within `tolerance` or `max_sites` are disabled.
 
-    `error(float_output, quantised_output, batch)` is averaged over the batches. Returns the sites in the order in which
-    they were disabled, each with the error that then remained.
+    `max_sites` defaults to a fifth of the active sites. `error(float_output, quantised_output, batch)` is averaged over
+    the batches, and defaults to the relative error of the first output. Returns the sites in the order in which they
+    were chosen, each with the error that then remained.
     """
     require_module(model)
+    sites, batches, judge = calibrated_sites(model), list(batches), error or _relative_error
+    max_sites = len(sites) // 5 if max_sites is None else max_sites
     if not isinstance(max_sites, int) or max_sites < 0:
         raise ValueError(f"max_sites is {max_sites!r}, but must be an integer of 0 or more")
-    sites, batches, judge = calibrated_sites(model), list(batches), error or _default_error
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance is {tolerance!r}, but must be 0 or more")
     if not batches:
         raise ValueError("batches is empty")
 
@@ -108,12 +109,10 @@ def disable_sensitive_sites(
     with evaluating(model), torch.no_grad(), tqdm(desc="Searching", unit="trial", disable=not progress) as bar:
         with _only(sites, ()):
             targets = [run(model, batch) for batch in batches]
-        remaining, candidates = measure(sites), itertools.islice(_worst_first(list(sites), measure), 2 * max_sites)
-        while len(disabled) < max_sites and remaining > tolerance and (name := next(candidates, None)):
-            # Errors may cancel, so a site that does harm alone need not do any among the others.
-            without = measure(sites.keys() - {*disabled, name})
-            if without < remaining:
-                disabled[name] = remaining = without
+        remaining, candidates = measure(sites), _worst_first(sites, measure)
+        while len(disabled) < min(max_sites, len(sites)) and remaining > tolerance:
+            name = next(candidates)
+            disabled[name] = remaining = measure(sites.keys() - {*disabled, name})
     for name in disabled:
         sites[name].disable()
     return disabled

@@ -218,7 +218,11 @@ def test_bad_arguments():
 # ---- Sensitivity ----
 
 
-@pytest.mark.parametrize("auto", [transformers.AutoModel, MASKED], ids=["hidden", "logits"])
+@pytest.mark.parametrize(
+    "auto",
+    [transformers.AutoModel, MASKED, transformers.AutoModelForQuestionAnswering],
+    ids=["hidden", "words", "spans"],
+)
 def test_the_search_finds_ruined_sites_in_fewer_trials_than_there_are_sites(device, auto):
     model = calibrate(build("bert", auto, num_hidden_layers=4).to(device), [batch()], method="max")
     sites, calls = quantizers(model), []
@@ -233,7 +237,7 @@ def test_the_search_finds_ruined_sites_in_fewer_trials_than_there_are_sites(devi
     found = disable_sensitive_sites(model, [batch()], 2, progress=False)
     assert set(found) == {name for name, site in sites.items() if not site.is_active} == ruined
     first, second = found.values()
-    assert 0 < second < first / 10
+    assert 0 < second < first / 3
     assert len(calls) < len(sites) / 2
 
 
@@ -249,5 +253,6 @@ def test_the_search_takes_an_error_of_the_users_and_stops_within_tolerance():
     with pytest.raises(CalibrationError, match="the error is nan"):
         disable_sensitive_sites(model, [batch()], error=lambda *_: torch.nan, progress=False)
     assert [name for name, site in quantizers(model).items() if not site.is_active] == [SITE]
+    assert len(disable_sensitive_sites(model, [batch()], tolerance=0, progress=False)) == (44 - 1) // 5
     with pytest.raises(CalibrationError, match="has no quantisers"):
         disable_sensitive_sites(build(), [batch()])

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fusedlm import is_transformers_version_in_range
 from fusedlm.quantization import CalibrationError, add_qdq, from_pretrained, quantizers
 
 from .encoders import CLASSIFIER, MASKED, build, calibrate, logits
@@ -57,6 +58,7 @@ def test_version_1_opens_whole(device):
     for name, site in quantizers(model).items():
         amax = stored[f"{name}._amax"]
         assert not amax.any() if site.amax is None else (site.amax == amax).all()
+    # These inputs keep every value well away from a tie, where another machine's last bit could change its level.
     inputs = {key: torch.tensor(x, device=device) for key, x in record["inputs"].items()}
     torch.testing.assert_close(logits(model.to(device), inputs).cpu(), torch.tensor(record["logits"]))
 
@@ -68,6 +70,8 @@ def test_the_stored_names_of_every_type_stay():
 
 
 def test_a_round_trip(name, tmp_path):
+    if name == "deberta-v3" and not is_transformers_version_in_range("5.27"):
+        pytest.skip("older transformers cannot load this head even in float")
     model = varied(build(name, MASKED))
     model.save_pretrained(tmp_path, max_shard_size=8000)
     loaded, report = from_pretrained(MASKED, tmp_path, output_loading_info=True)

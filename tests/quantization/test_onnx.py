@@ -84,12 +84,18 @@ def test_inputs_outputs_and_sites_in_float(path):
     model = calibrate(build("bert", transformers.AutoModel, num_hidden_layers=1), per_channel=False)
     model.pooler.dense._weight_quantizer.disable()
     inputs = batch() | {"token_type_ids": torch.randint(2, (3, 9))}
-    export_onnx(model, path, inputs, output_names=["tokens", "pooled"], input_dtype=torch.int64, opset=14)
+    export_onnx(model, path, inputs, output_names=["tokens", "pooled"], input_dtype=torch.int64, opset=13)
     graph = onnx.load(path).graph
     assert axes(graph.input) == {name: ["batch", "sequence"] for name in inputs}
     assert [axes(graph.output)[name].count("sequence") for name in ("tokens", "pooled")] == [1, 0]
     assert float_operands(graph) == ["model.pooler.dense.weight"]
     torch.testing.assert_close(run(session_of(path), inputs, torch.int64), list(model(**inputs).values()))
+
+
+def test_an_input_that_the_model_ignores_is_still_accepted(path):
+    model, inputs = calibrate(build("distilbert")), batch() | {"token_type_ids": torch.zeros(3, 9)}
+    export_onnx(model, path, inputs)
+    torch.testing.assert_close(run(session_of(path), inputs)[0], logits(model))
 
 
 def test_multiple_choice(path):

@@ -244,7 +244,7 @@ def test_trainer_learns_with_frozen_ranges_and_resumes(device, tmp_path):
 @pytest.mark.parametrize("adapters_first", [True, False])
 def test_lora_stays_in_float_and_trains(adapters_first):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules=["query", "dense"])
+    config = peft.LoraConfig(r=2, target_modules=["query", "dense"], task_type="SEQ_CLS")
     model = (
         calibrate(peft.get_peft_model(build(), config))
         if adapters_first
