@@ -44,7 +44,8 @@ class QdqPatch(Patch):
     def apply(self, plan: Plan, monkey_type: str | None = None) -> None:
         self.wanted = plan
         if self.quantized:
-            plan = Plan(self.quantized, {name: why or "it is quantised" for name, why in plan.findings.items()})
+            findings: dict[str, str | None] = {name: why or "it is quantised" for name, why in plan.findings.items()}
+            plan = replace(plan, fusion=self.quantized, findings=findings)
         super().apply(replace(plan, encloses_patches=not self.quantized), monkey_type)
 
     def remove(self) -> None:
