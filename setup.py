@@ -21,6 +21,7 @@ from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 OLDEST_ARCHITECTURE = 80
+HOPPER = 90
 # Code for sm_80 also runs on sm_86 and sm_89.
 USUAL_ARCHITECTURES = (80, 90, 100, 120)
 X86_INSTRUCTION_SETS = {
@@ -28,7 +29,8 @@ X86_INSTRUCTION_SETS = {
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
 }
 WERROR = os.environ.get("FUSEDLM_WERROR") == "1"
-# At 255 registers a thread, ptxas parks a few addresses in memory in the widest attention kernels. More than this
+LENIENT = os.environ.get("FUSEDLM_WERROR") == "0"
+# At 255 registers a thread, ptxas parks a few addresses in memory in the widest portable kernels. More than this
 # means that part of a tile has followed them.
 MOST_SPILLED_BYTES = 32
 CC = shlex.split(os.environ.get("CC", "cc"))
@@ -43,6 +45,7 @@ class Unit:
     source: Path
     command: list[str]
     variant: str = ""
+    most_spilled_bytes: int = MOST_SPILLED_BYTES
 
     def build(self, directory: Path) -> Path:
         target = directory / self.source.parent / f"{self.source.stem}{self.variant}.o"
@@ -53,7 +56,7 @@ class Unit:
         print(f"compiling {self.source} {self.variant.lstrip('.')}", flush=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)
-        check_spills(run(command))
+        check_kernels(run(command), self.most_spilled_bytes)
         stamp.write_text(shlex.join(command))
         return target
 
@@ -75,12 +78,15 @@ def run(command: list[str]) -> str:
     return result.stdout
 
 
-def check_spills(statistics: str) -> None:
-    for kernel, spilled in re.findall(r"properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill", statistics):
-        if int(spilled) > MOST_SPILLED_BYTES:
-            raise SystemExit(
-                f"fusedlm: {kernel} spills {spilled} bytes of registers; the limit is {MOST_SPILLED_BYTES}"
-            )
+def check_kernels(statistics: str, most_spilled_bytes: int) -> None:
+    """ptxas mentions, but does not warn of, the faults that make a kernel slow: spills, and products run in series."""
+    spills = re.findall(r"properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill", statistics)
+    faults = [
+        f"{kernel} spills {count} bytes of registers" for kernel, count in spills if int(count) > most_spilled_bytes
+    ]
+    faults += re.findall(r"Potential Performance Loss: (.*)", statistics)
+    if faults and not LENIENT:
+        raise SystemExit("\n".join(["fusedlm: this nvcc makes slow kernels; FUSEDLM_WERROR=0 accepts them.", *faults]))
 
 
 def output_of(*command: str) -> str:
@@ -128,13 +134,22 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
         "-Xfatbin=-compress-all",
         "-Xptxas=--register-usage-level=1",  # fewer spills, and faster attention at head dim 128
         *INCLUDES,
-        *(f"-gencode=arch=compute_{n},code={code}" for n, code in targets),
+        *(["-DFL_HOPPER"] if HOPPER in architectures else []),
         f'-DFL_CUDA_ARCHITECTURES="{" ".join(code for _, code in targets)}"',
         f"-Xcompiler={','.join(host_flags)}",
         *(["-Werror=all-warnings", "--resource-usage"] if WERROR else []),
         *shlex.split(os.environ.get("NVCCFLAGS", "")),
     ]
-    return [Unit(source, command) for source in sorted(CSRC.glob("cuda/*.cu"))]
+    portable = [*command, *(f"-gencode=arch=compute_{n},code={code}" for n, code in targets)]
+    hopper = [*command, "-gencode=arch=compute_90a,code=sm_90a", *([] if WERROR else ["--resource-usage"])]
+    return [
+        *(
+            Unit(source, hopper, most_spilled_bytes=0)
+            for source in sorted(CSRC.glob("cuda/sm90/*.cu"))
+            if HOPPER in architectures
+        ),
+        *(Unit(source, portable) for source in sorted(CSRC.glob("cuda/*.cu"))),
+    ]
 
 
 def cuda_libraries(nvcc: str) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from contest import peak_mebibytes
 from timing import describe_machine, interleaved, print_table
 from torch import Tensor
 from torch.autograd import DeviceType
@@ -59,14 +60,6 @@ def require_agreement(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> N
     for name, one, other in zip(names, ours, theirs, strict=True):
         if not torch.dist(one.float(), other.float()) < 0.02 * other.float().norm():
             raise SystemExit(f"fusedlm's and stock's {name} disagree")
-
-
-def peak_mebibytes(step: Step) -> int:
-    """Beyond the inputs, and with the gradients."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
 def print_kernels(name: str, step: Step) -> None:

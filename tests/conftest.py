@@ -1,5 +1,7 @@
 """Fixtures for every suite. A test's id contains "cuda" exactly when it uses the GPU, so `-k cuda` selects those."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -7,6 +9,14 @@ from fusedlm import _C, _warnings
 
 # Tests run on a GPU even if the build has no kernels for it: the fallback's warning then fails them, as it should.
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
+# Each family of attention kernels, and its cap on shared memory. 99 KB is what sm_86, sm_89 and sm_120 have.
+GPU_KERNELS = {"cuda_portable": ("portable", 0), "cuda_99KB": ("portable", 99 << 10), "cuda_hopper": ("hopper", 0)}
+_IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+EACH_GPU_FAMILY = [
+    pytest.param("cuda_portable", marks=CUDA.marks),
+    pytest.param("cuda_99KB", marks=CUDA.marks),
+    pytest.param("cuda_hopper", marks=pytest.mark.skipif(not _IS_HOPPER, reason="there is no Hopper GPU")),
+]
 
 
 @pytest.fixture(params=["cpu", CUDA])
@@ -21,16 +31,38 @@ def gpu(request):
     return torch.device(request.param)
 
 
+@contextlib.contextmanager
+def _using(kernels):
+    with contextlib.ExitStack() as stack:
+        if kernels in GPU_KERNELS:
+            family, shared_memory = GPU_KERNELS[kernels]
+            stack.callback(_C.set_cuda_attention_family, _C.set_cuda_attention_family(family))
+            stack.callback(_C.set_cuda_shared_memory_cap, 0)
+            _C.set_cuda_shared_memory_cap(shared_memory)
+        elif kernels != "cuda":
+            stack.callback(_C.set_cpu_isa, _C.cpu_isa())
+            _C.set_cpu_isa(kernels)
+        yield torch.device("cuda" if "cuda" in kernels else "cpu")
+
+
 @pytest.fixture(params=[*_C.cpu_isas(), CUDA])
 def backend(request):
     """The device of each set of kernels: the CPU once for each instruction set that it runs, then the GPU."""
-    if request.param == "cuda":
-        yield torch.device("cuda")
-        return
-    previous = _C.cpu_isa()
-    _C.set_cpu_isa(request.param)
-    yield torch.device("cpu")
-    _C.set_cpu_isa(previous)
+    with _using(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=[*_C.cpu_isas(), *EACH_GPU_FAMILY])
+def kernels(request):
+    """Like `backend`, with the GPU once for each family of attention kernels."""
+    with _using(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=EACH_GPU_FAMILY)
+def gpu_kernels(request):
+    with _using(request.param) as device:
+        yield device
 
 
 @pytest.fixture(autouse=True)

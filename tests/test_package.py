@@ -1,7 +1,9 @@
 """The extension as a file and as a guest in a process: what it links, what it imports, and how it uses threads."""
 
+import contextlib
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -93,6 +95,14 @@ def test_an_unknown_instruction_set_is_reported_and_the_best_is_used():
     assert "FUSEDLM_CPU_ISA is 'mmx'" in result.stderr
 
 
+def test_the_environment_chooses_the_attention_kernels():
+    show = "from fusedlm import _C; print(_C.set_cuda_attention_family('hopper'))"
+    assert run_python(show, FUSEDLM_ATTENTION="").stdout.strip() == "fastest"
+    assert run_python(show, FUSEDLM_ATTENTION="portable").stdout.strip() == "portable"
+    with pytest.raises(AssertionError, match="FUSEDLM_ATTENTION is 'cudnn', but must be"):
+        run_python(show, FUSEDLM_ATTENTION="cudnn")
+
+
 @linux_only
 def test_the_best_instruction_set_is_the_one_that_linux_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
@@ -175,6 +185,24 @@ def test_kernels_run_on_torchs_threads_and_on_their_own_after_a_fork():
 
 
 # ---- Building ----
+
+
+@pytest.mark.parametrize(
+    ("statistics", "fault"),
+    [
+        ("Function properties for kernel\n    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", None),
+        ("Function properties for kernel\n    8 bytes stack frame, 4 bytes spill stores", "kernel spills 4 bytes"),
+        ("(C7512) Potential Performance Loss: wgmma.mma_async instructions are serialized", "are serialized"),
+    ],
+    ids=["clean", "spill", "serialised"],
+)
+def test_slow_kernels_fail_the_build(statistics, fault, monkeypatch):
+    setuptools = pytest.importorskip("setuptools", minversion="70.1")
+    monkeypatch.setattr(setuptools, "setup", lambda **_: None)
+    monkeypatch.delenv("FUSEDLM_WERROR", raising=False)
+    check_kernels = runpy.run_path(str(ROOT / "setup.py"))["check_kernels"]
+    with pytest.raises(SystemExit, match=fault) if fault else contextlib.nullcontext():
+        check_kernels(f"ptxas info    : {statistics}", most_spilled_bytes=0)
 
 
 @pytest.mark.parametrize("architectures", ["75", "hopper"])

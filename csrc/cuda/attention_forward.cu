@@ -5,9 +5,9 @@
 //
 // Q, K and V have one buffer each. Keys outside the block's hull or hidden by key_mask are read as zeros, so
 // they can hold anything. P is rounded to the dtype for its product; the sums are float32.
-#include "cuda/attention.cuh"
+#include "cuda/attention_softmax.cuh"
 
-namespace fl {
+namespace fl::portable {
 namespace {
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS;
@@ -34,24 +34,15 @@ template <typename S>
 struct Visibility {
     const fl_mask &mask;
     int batch;
-    fl_interval own;    // to the query in row `lane` of this warp
-    fl_interval block;  // to any of the block's
-    bool holes = false; // whether key_mask hides more than padding at the ends
+    fl_interval own;   // to the query in row `lane` of this warp
+    fl_interval block; // to any of the block's
+    bool holes;
 
     FL_DEVICE Visibility(const fl_mask &mask, int batch, int first_query) : mask(mask), batch(batch) {
-        fl_interval unpadded = {0, mask.k_len};
-        if (const uint8_t *kept = key_mask_of(mask, batch)) {
-            unpadded = nothing();
-            for (int key = threadIdx.x; key < mask.k_len; key += THREADS)
-                if (kept[key]) unpadded = hull(unpadded, {key, key + 1});
-            unpadded = block_hull<WARPS>(unpadded);
-            bool hole = false;
-            for (int key = threadIdx.x; key < mask.k_len; key += THREADS)
-                hole |= contains(unpadded, key) && !kept[key];
-            holes = __syncthreads_or(hole);
-        }
+        const Padding padding = padding_of<WARPS>(mask, batch);
+        holes = padding.holes;
         const int query = first_query + warp_index() * S::WARP_QUERIES + lane_index() % S::WARP_QUERIES;
-        own = query < mask.q_len ? fl_visible_keys(&mask, batch, query, unpadded) : fl_interval{};
+        own = query < mask.q_len ? fl_visible_keys(&mask, batch, query, padding.unpadded) : fl_interval{};
         block = block_hull<WARPS>(own);
     }
 
@@ -91,73 +82,14 @@ struct Visibility {
     }
 };
 
-// The running softmax of a thread's rows. A row's reference is a recent maximum: it moves only when a score
-// passes it by 2^SLACK, which spares most steps the rescaling of O and keeps P well inside float16.
-template <int ROWS>
-struct Softmax {
-    static constexpr float SLACK = 8,
-                           UNSET = -3e38f;    // finite, so that a row of -inf gives zeros rather than NaN
-    float reference[ROWS / 8], sum[ROWS / 8]; // a sum is this thread's share until finish()
-
-    FL_DEVICE Softmax() {
-        UNROLLED (r, ROWS / 8) reference[r] = UNSET, sum[r] = 0;
-    }
-
-    // Turns scores into P.
-    template <int KEYS, int DIM>
-    FL_DEVICE void step(Accumulator<ROWS, KEYS> &s, Accumulator<ROWS, DIM> &o, float to_log2) {
-        float largest[ROWS / 8];
-        bool moves = false;
-        UNROLLED (r, s.OWN_ROWS) {
-            largest[r] = s(r, 0);
-            UNROLLED (c, s.OWN_COLS) largest[r] = fmaxf(largest[r], s(r, c));
-            largest[r] = reduce_lanes(largest[r], 4, Max{}) * to_log2;
-            moves |= largest[r] > reference[r] + SLACK;
-        }
-        if (__any_sync(ALL_LANES, moves)) {
-            // Rows decide alone, so that none affects another's rounding.
-            UNROLLED (r, s.OWN_ROWS) {
-                const float next = largest[r] > reference[r] + SLACK ? largest[r] : reference[r];
-                const float factor = fast_exp2(reference[r] - next);
-                reference[r] = next, sum[r] *= factor;
-                UNROLLED (c, o.OWN_COLS) o(r, c) *= factor;
-            }
-        }
-        UNROLLED (c, s.OWN_COLS)
-            UNROLLED (r, s.OWN_ROWS) sum[r] += s(r, c) = fast_exp2(s(r, c) * to_log2 - reference[r]);
-    }
-
-    // Normalises a row of O, and returns its logsumexp.
-    template <int DIM>
-    FL_DEVICE float finish(Accumulator<ROWS, DIM> &o, int r) const {
-        const float total = reduce_lanes(sum[r], 4, Sum{}), inverse = total == 0 ? 0 : __fdividef(1, total);
-        UNROLLED (c, o.OWN_COLS) o(r, c) *= inverse;
-        return (reference[r] + __log2f(total)) * FL_LN2;
-    }
-};
-
-// The host cannot read boundaries that live on the GPU, so each block checks them all.
-FL_DEVICE bool boundaries_are_valid(const fl_mask &mask, Fault *fault) {
-    if (!mask.cu_seqlens_q.data) return true;
-    bool valid = true;
-    const auto check = [&](fl_indices boundaries, int i, int length) {
-        if (fl_boundary_is_valid(boundaries, i, length)) return;
-        if (blockIdx.x == 0) report_fault(fault, Fault::BOUNDARY, fl_index_at(boundaries, i), length);
-        valid = false;
-    };
-    for (int i = threadIdx.x; i <= mask.sequences; i += THREADS)
-        check(mask.cu_seqlens_q, i, mask.q_len), check(mask.cu_seqlens_k, i, mask.k_len);
-    return __syncthreads_and(valid);
-}
-
-template <typename T, typename S>
+template <typename T, typename S, bool DROPOUT>
 __global__ void __launch_bounds__(THREADS, 2)
     attention_forward_kernel(const __grid_constant__ fl_attention_problem p, const Schedule schedule,
                              const ScoreScale scale, Fault *fault) {
     extern __shared__ __align__(128) char shared_bytes[];
     auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
 
-    const Schedule::Job job = schedule.job();
+    const Schedule::Job job = schedule.job(blockIdx.x);
     const int batch = uniform(job.head / p.heads), head = job.head - batch * p.heads;
     const int kv_head = uniform(head / (p.heads / p.kv_heads));
     const int first_query = (schedule.tiles - 1 - job.tile) * S::QUERIES,
@@ -170,9 +102,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     if (!is_empty(visible.block)) visible.fetch(shared.k, k, visible.block.first, p.dim);
 
     Accumulator<S::WARP_QUERIES, S::DIM> o{};
-    Softmax<S::WARP_QUERIES> softmax;
-    if (!boundaries_are_valid(p.mask, fault))
-        UNROLLED (r, o.OWN_ROWS) softmax.sum[r] = NAN;
+    Softmax<S::WARP_QUERIES> softmax(boundaries_are_valid<WARPS>(p.mask, fault));
 
     for (int key = visible.block.first, next; key < visible.block.end; key = next) {
         wait_for_copies();
@@ -190,15 +120,13 @@ __global__ void __launch_bounds__(THREADS, 2)
                 UNROLLED (c, s.OWN_COLS) s(r, c) = scale.cap(s(r, c));
         if (!visible.all_seen(key)) visible.hide(s, key);
         softmax.step(s, o, scale.to_log2);
+        if (DROPOUT)
+            for_each_dropped(p, s, job.head, first_query + warp_row, key, [&](int r, int c) { s(r, c) = 0; });
         multiply_add<T, S::KEYS>(o, left_operand<T>(s), operand<RIGHT, DOWN_COLUMNS>(shared.v, 0));
     }
 
-    UNROLLED (r, o.OWN_ROWS) {
-        const float lse = softmax.finish(o, r);
-        const int query = first_query + warp_row + o.row_of(r);
-        if (p.lse && lane_index() % 4 == 0 && query < p.mask.q_len)
-            p.lse[job.head * p.mask.q_len + query] = lse;
-    }
+    UNROLLED (r, o.OWN_ROWS)
+        o.scale_row(r, softmax.finish(p, r, batch, head, first_query + warp_row + o.row_of(r)));
     wait_for_copies(); // Q's, if there was no key to wait for
     o.template store<T>(shared.q, warp_row, 0);
     __syncthreads();
@@ -207,18 +135,20 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 } // namespace
 
-fl_status attention_forward(const fl_call *call, const fl_attention_problem *p) {
+fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
     const Gpu gpu = gpu_of(call);
-    return with_half_type(p->q.dtype, [&](auto type) {
-        return with_tile_dim(p->dim, [&](auto dim) {
-            using S = ShapeFor<decltype(dim)::value>;
-            const Schedule schedule(gpu, p->batch * p->heads, (int)fl_ceil_div(p->mask.q_len, S::QUERIES),
-                                    p->heads / p->kv_heads);
-            return launch(call, attention_forward_kernel<decltype(type), S>,
-                          {schedule.blocks(), dim3(THREADS), sizeof(typename S::Shared)}, *p, schedule,
-                          ScoreScale(*p), gpu.fault);
-        });
+    return with_type_and_dim(p, [&](auto type, auto dim) {
+        using T = decltype(type);
+        using S = ShapeFor<decltype(dim)::value>;
+        const auto schedule =
+            Schedule::in_sections(p.batch * p.heads, (int)fl_ceil_div(p.mask.q_len, S::QUERIES),
+                                  5 * gpu.multiprocessors, p.heads / p.kv_heads);
+        return launch(call,
+                      p.dropout.seed ? attention_forward_kernel<T, S, true>
+                                     : attention_forward_kernel<T, S, false>,
+                      {schedule.jobs(), dim3(THREADS), sizeof(typename S::Shared)}, p, schedule,
+                      ScoreScale(p), gpu.fault);
     });
 }
 
-} // namespace fl
+} // namespace fl::portable

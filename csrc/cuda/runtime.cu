@@ -63,6 +63,7 @@ fl_status describe(fl_context *context, int index, Device &device) {
                           "allocating pinned memory"));
         *fault = {};
     }
+    device.gpu.architecture = 10 * major + minor;
     device.gpu.fault = fault;
     device.starts_early = attributes.ptxVersion >= 90;
     return FL_OK;
@@ -149,16 +150,16 @@ fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void
                        "fewer than 2^31",
                        grid.blocks);
     const int available = gpu_of(call).shared_bytes;
-    if (grid.shared_bytes > 0 && grid.shared_bytes + STATIC_SHARED_BYTES > available)
+    if (grid.shared_bytes > 0 && grid.shared_bytes + grid.static_shared_bytes > available)
         return fl_fail(call->context, FL_ERROR_BACKEND,
                        "a kernel needs %d bytes of shared memory, but cuda:%d has %d",
-                       grid.shared_bytes + STATIC_SHARED_BYTES, call->device.index, available);
+                       grid.shared_bytes + grid.static_shared_bytes, call->device.index, available);
     // Always the same limit, so that threads launching one kernel with different sizes do not race.
-    if (grid.shared_bytes + STATIC_SHARED_BYTES > DEFAULT_SHARED_BYTES)
+    if (grid.shared_bytes + grid.static_shared_bytes > DEFAULT_SHARED_BYTES)
         FL_TRY(check_cuda(
             call->context,
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 devices[call->device.index].gpu.shared_bytes - STATIC_SHARED_BYTES),
+                                 devices[call->device.index].gpu.shared_bytes - grid.static_shared_bytes),
             "reserving shared memory"));
 
     cudaLaunchAttribute early = {};

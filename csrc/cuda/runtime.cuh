@@ -18,6 +18,7 @@ struct Fault {
 };
 
 struct Gpu {
+    int architecture; // such as 90
     int multiprocessors;
     int shared_bytes; // the most that one block can have
     Fault *fault;
@@ -53,6 +54,7 @@ struct Grid {
     dim3 threads;
     int shared_bytes = 0;
     Start start = IN_TURN;
+    int static_shared_bytes = STATIC_SHARED_BYTES; // at most
 };
 
 // One thread an item.

@@ -103,8 +103,17 @@ struct Accumulator {
     // Sets to -inf what row r holds of columns [32 word, 32 word + 32), unless its bit in `seen` is set.
     FL_DEVICE void hide(int r, int word, unsigned seen) {
         seen >>= col_of(0);
-        UNROLLED (c, OWN_COLS < 8 ? OWN_COLS : 8)
-            if (!(seen & 1 << (c / 2 * 8 + c % 2))) (*this)(r, 8 * word + c) = -INFINITY;
+        UNROLLED (c, 8)
+            if (8 * word + c < OWN_COLS && !(seen & 1 << (c / 2 * 8 + c % 2)))
+                (*this)(r, 8 * word + c) = -INFINITY;
+    }
+
+    FL_DEVICE void scale(float factor) {
+        UNROLLED (r, OWN_ROWS) scale_row(r, factor);
+    }
+
+    FL_DEVICE void scale_row(int r, float factor) {
+        UNROLLED (c, OWN_COLS) (*this)(r, c) *= factor;
     }
 
     // Rounds it into a tile. `col` is a multiple of COLS.
@@ -117,6 +126,29 @@ struct Accumulator {
                     pack_pair<T>((*this)(r, 2 * j), (*this)(r, 2 * j + 1));
     }
 };
+
+// Rounds a warp's accumulator into what lies at (row, col) of a [rows, cols] matrix. The four lanes that
+// share a row first trade words, so that each has 16 adjacent bytes.
+template <typename T, int COLS>
+FL_DEVICE void store_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int row, int col, int rows,
+                          int cols) {
+    const int lane = lane_index(), own_col = col + lane % 4 * WIDE;
+    UNROLLED (r, x.OWN_ROWS) {
+        Pack<T, WIDE> *to = &pack_at<T, WIDE>(matrix, row + x.row_of(r), own_col);
+        const int spare_cols = (unsigned)(row + x.row_of(r)) < rows ? cols - own_col : 0;
+        UNROLLED (j, COLS / 32) {
+            Pack<T, WIDE> own;
+            UNROLLED (i, 4) own.words[i] = pack_pair<T>(x(r, 8 * j + 2 * i), x(r, 8 * j + 2 * i + 1));
+            UNROLLED (trade, 4) {
+                const int bit = 1 << trade / 2, low = trade % 2 * (3 - bit);
+                uint32_t &a = own.words[low], &b = own.words[low + bit];
+                const uint32_t got = __shfl_xor_sync(ALL_LANES, lane & bit ? a : b, bit);
+                a = lane & bit ? got : a, b = lane & bit ? b : got;
+            }
+            if (32 * j < spare_cols) to[4 * j] = own;
+        }
+    }
+}
 
 enum Side { LEFT, RIGHT };
 enum Reduction { ALONG_ROWS, DOWN_COLUMNS }; // which way the summed index runs in the tile

@@ -154,7 +154,10 @@ typedef struct {
     bool causal;
     int64_t window; /* if positive, only keys fewer than this many positions away */
     float scale;
-    float softcap; /* if positive, scores become softcap * tanh(score / softcap) */
+    float softcap;          /* if positive, scores become softcap * tanh(score / softcap) */
+    const fl_tensor *sinks; /* optional, float [heads]: the score of one more key, whose value is zero */
+    float dropout;          /* the share of weights to zero, below 1; the rest are scaled up to match */
+    const fl_tensor *seed;  /* with dropout: int64 [1], which decides those weights in both passes */
 } fl_attention_inputs;
 
 typedef struct {
@@ -166,7 +169,9 @@ typedef struct {
 typedef struct {
     const fl_tensor *dout, *out, *lse;
     fl_attention_inputs in;
+    bool deterministic;            /* CUDA: add up in a fixed order, as the CPU always does */
     const fl_tensor *dq, *dk, *dv; /* out */
+    const fl_tensor *dsinks;       /* out, optional: like sinks */
 } fl_attention_backward_args;
 
 FL_API fl_status fl_attention_forward(fl_context *context, const fl_attention_forward_args *args);
@@ -331,6 +336,11 @@ FL_API const char *fl_cuda_architectures(void);
 FL_API fl_status fl_cuda_probe(fl_context *context, int device_index);
 /* Makes kernels choose tiles as if a block had at most this much shared memory; 0 lifts the cap. */
 FL_API void fl_set_cuda_shared_memory_cap(int bytes);
+
+/* Hopper's attention kernels run where they exist and are the faster; the others force a choice where there
+ * is one. Returns the previous setting. */
+typedef enum { FL_FASTEST_KERNELS, FL_PORTABLE_KERNELS, FL_HOPPER_KERNELS } fl_kernel_family;
+FL_API fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family);
 
 #ifdef __cplusplus
 }

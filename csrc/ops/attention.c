@@ -70,6 +70,15 @@ static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, 
                             &mask->cu_seqlens_k);
 }
 
+static fl_status check_dropout(const fl_call *call, const fl_attention_inputs *in, fl_dropout *dropout) {
+    FL_REQUIRE(call, in->dropout >= 0 && in->dropout < 1, "dropout is %g, but must be at least 0 and below 1",
+               in->dropout);
+    *dropout = (fl_dropout){NULL, (uint32_t)ldexp(in->dropout, 32), 1 / (1 - in->dropout)};
+    if (in->dropout == 0) return FL_OK;
+    dropout->seed = fl_data(in->seed);
+    return fl_check(call, "seed", in->seed, FL_DTYPE(FL_INT64), FL_SHAPE(1));
+}
+
 static fl_status check_inputs(fl_call *call, fl_context *context, const fl_attention_inputs *in,
                               fl_attention_problem *p) {
     FL_TRY(fl_begin(call, context, "q", in->q, 0));
@@ -99,6 +108,8 @@ static fl_status check_inputs(fl_call *call, fl_context *context, const fl_atten
     FL_REQUIRE(call, isfinite(in->softcap) && in->softcap >= 0,
                "softcap is %g, but must be positive and finite", in->softcap);
     p->batch = (int)batch, p->heads = (int)heads, p->kv_heads = (int)kv_heads, p->dim = (int)dim;
+    FL_TRY(fl_check_rows(call, "sinks", in->sinks, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(heads), &p->sinks));
+    FL_TRY(check_dropout(call, in, &p->dropout));
     return check_mask(call, in, &p->mask);
 }
 
@@ -130,8 +141,15 @@ fl_status fl_attention_backward(fl_context *context, const fl_attention_backward
     FL_TRY(check_like(&call, "dq", a->dq, a->in.q, FL_OUTPUT, &p.dq));
     FL_TRY(check_like(&call, "dk", a->dk, a->in.k, FL_OUTPUT, &p.dk));
     FL_TRY(check_like(&call, "dv", a->dv, a->in.k, FL_OUTPUT, &p.dv));
+    FL_REQUIRE(&call, a->in.sinks || !a->dsinks, "dsinks was given without sinks");
+    FL_TRY(fl_check_rows(&call, "dsinks", a->dsinks, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, FL_SHAPE(p.heads),
+                         &p.dsinks));
+    p.deterministic = a->deterministic;
 
-    /* With no queries or no keys, the other side's gradients are still to be zeroed. */
+    /* With no queries or no keys, the other gradients are still to be zeroed. */
+    const fl_scale_problem sum_of_nothing = {.cols = p.heads, .out = p.dsinks};
+    if (p.batch == 0 && a->dsinks)
+        FL_RETURN_ON_DEVICE(&call, call.backend->column_sum(&call, &sum_of_nothing));
     if (p.batch == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->attention_backward(&call, &p));
 }

@@ -113,13 +113,25 @@ typedef struct {
     int sequences;
 } fl_mask;
 
+/* dropout.h evaluates it. */
+typedef struct {
+    const uint64_t *seed; /* NULL for no dropout */
+    uint32_t threshold;   /* a weight that draws less is dropped */
+    float gain;           /* of the others */
+} fl_dropout;
+
 typedef struct {
     int batch, heads, kv_heads, dim;
     fl_mask mask;
     float scale, softcap;
+    fl_rows sinks;
+    fl_dropout dropout;
     fl_heads q, k, v, out;
-    float *lse;
-    fl_heads dout, dq, dk, dv; /* backward only */
+    float *lse; /* counts the sink; but -inf for a query that sees no key */
+    /* Backward only. */
+    fl_heads dout, dq, dk, dv;
+    fl_rows dsinks;
+    bool deterministic;
 } fl_attention_problem;
 
 /* Columns [first_col, first_col + cols) of some rows of logits.

@@ -2,6 +2,9 @@
 #include "python/intake.h"
 #include "python/operations.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 static PyObject *cpu_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyList_New(0);
     for (int i = 0; names && fl_cpu_isa_available(i); i++) {
@@ -42,6 +45,21 @@ static PyObject *set_cuda_shared_memory_cap(PyObject *Py_UNUSED(module), PyObjec
     Py_RETURN_NONE;
 }
 
+/* Returns the name of the previous family. `source` is what to call the name if it is wrong. */
+static const char *set_family(const char *name, const char *source) {
+    static const char *const names[] = {
+        [FL_FASTEST_KERNELS] = "fastest", [FL_PORTABLE_KERNELS] = "portable", [FL_HOPPER_KERNELS] = "hopper"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (strcmp(name, names[i]) == 0) return names[fl_set_cuda_attention_family((fl_kernel_family)i)];
+    PyErr_Format(PyExc_ValueError, "%s is '%s', but must be 'fastest', 'portable' or 'hopper'", source, name);
+    return NULL;
+}
+
+static PyObject *set_cuda_attention_family(PyObject *Py_UNUSED(module), PyObject *arg) {
+    const char *name, *previous = PyArg_Parse(arg, "s", &name) ? set_family(name, "the family") : NULL;
+    return previous ? PyUnicode_FromString(previous) : NULL;
+}
+
 static PyMethodDef functions[] = {
     {"cpu_isas", cpu_isas, METH_NOARGS, "The instruction sets that this CPU runs, best first."},
     {"cpu_isa", cpu_isa, METH_NOARGS, "The instruction set in use."},
@@ -49,6 +67,8 @@ static PyMethodDef functions[] = {
     {"cuda_obstacle", cuda_obstacle, METH_O, "Why the kernels cannot run on this GPU, or None if they can."},
     {"set_cuda_shared_memory_cap", set_cuda_shared_memory_cap, METH_O,
      "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
+    {"set_cuda_attention_family", set_cuda_attention_family, METH_O,
+     "Prefer the 'fastest', 'portable' or 'hopper' attention kernels. Returns the previous choice."},
     {0},
 };
 
@@ -61,6 +81,8 @@ static struct PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit__C(void) {
+    const char *family = getenv("FUSEDLM_ATTENTION");
+    if (family && *family && !set_family(family, "FUSEDLM_ATTENTION")) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && intake_init() && add_operations(module) &&
         PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", fl_cuda_architectures()) == 0 &&

@@ -12,9 +12,9 @@
 #define NESTED(group, name) NAMED(name, group.name)
 
 #define ATTENTION_INPUTS                                                                                     \
-    NESTED(in, q), NESTED(in, k), NESTED(in, v), NESTED(in, key_mask), NESTED(in, key_range),                \
-        NESTED(in, cu_seqlens), NESTED(in, cu_seqlens_k), NESTED(in, causal), NESTED(in, window),            \
-        NESTED(in, scale), NESTED(in, softcap)
+    NESTED(in, q), NESTED(in, k), NESTED(in, v), NESTED(in, sinks), NESTED(in, key_mask),                    \
+        NESTED(in, key_range), NESTED(in, cu_seqlens), NESTED(in, cu_seqlens_k), NESTED(in, seed),           \
+        NESTED(in, causal), NESTED(in, window), NESTED(in, scale), NESTED(in, softcap), NESTED(in, dropout)
 #define LOSS_INPUTS(group)                                                                                   \
     NESTED(group, target), NESTED(group, class_weight), NESTED(group.options, ignore_index),                 \
         NESTED(group.options, reduction), NESTED(group.options, label_smoothing),                            \
@@ -78,8 +78,8 @@ const operation operations[] = {
     OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse)),
 #undef ARGS
 #define ARGS fl_attention_backward_args
-    OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(dq), FIELD(dk),
-              FIELD(dv)),
+    OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(deterministic),
+              FIELD(dq), FIELD(dk), FIELD(dv), FIELD(dsinks)),
 #undef ARGS
 #define ARGS fl_cross_entropy_forward_args
     OPERATION(cross_entropy_forward, FIELD(logits), LOSS_INPUTS(in), LOSS_OUTPUTS),

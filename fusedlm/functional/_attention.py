@@ -14,13 +14,14 @@ class AttentionOptions(NamedTuple):
     window: int | None
     scale: float | None
     softcap: float | None
+    dropout: float
 
 
-def _scalars(options: AttentionOptions, q: Array) -> tuple[bool, int, float, float]:
-    causal, window, scale, softcap = options
+def _scalars(options: AttentionOptions, q: Array) -> tuple[bool, int, float, float, float]:
+    causal, window, scale, softcap, dropout = options
     if scale is None:
         scale = (q.shape[3] or 1) ** -0.5  # the kernel's checks reject a head dim of 0
-    return causal, window or 0, scale, softcap or 0.0
+    return causal, window or 0, scale, softcap or 0.0, dropout
 
 
 def _forward(
@@ -30,15 +31,17 @@ def _forward(
     q: Array,
     k: Array,
     v: Array,
+    sinks: Array | None,
     key_mask: Array | None,
     key_range: Array | None,
     cu_seqlens: Array | None,
     cu_seqlens_k: Array | None,
+    seed: Array | None,
 ) -> tuple[Array, Array | None]:
     batch, q_len, heads, _ = q.shape
     out = library.empty_like(q)
     lse = library.empty(q, (batch, heads, q_len), library.float32) if True in needs else None
-    inputs = (q, k, v, key_mask, key_range, cu_seqlens, cu_seqlens_k, *_scalars(options, q))
+    inputs = (q, k, v, sinks, key_mask, key_range, cu_seqlens, cu_seqlens_k, seed, *_scalars(options, q))
     library.launch(_C.attention_forward, *inputs, out, lse)
     return out, lse
 
@@ -57,24 +60,23 @@ def _backward(
     q: Array,
     k: Array,
     v: Array,
+    sinks: Array | None,
     key_mask: Array | None,
     key_range: Array | None,
     cu_seqlens: Array | None,
     cu_seqlens_k: Array | None,
-) -> tuple[Array, Array, Array]:
+    seed: Array | None,
+) -> tuple[Array, Array, Array, Array | None]:
     dq, dk, dv = library.empty_like(q), library.empty_like(k), library.empty_like(v)
-    inputs = (q, k, v, key_mask, key_range, cu_seqlens, cu_seqlens_k, *_scalars(options, q))
-    library.launch(_C.attention_backward, dout, out, lse, *inputs, dq, dk, dv)
-    return dq, dk, dv
+    dsinks = library.empty_like(sinks) if needs[3] else None
+    inputs = (q, k, v, sinks, key_mask, key_range, cu_seqlens, cu_seqlens_k, seed, *_scalars(options, q))
+    library.launch(_C.attention_backward, dout, out, lse, *inputs, library.is_deterministic(), dq, dk, dv, dsinks)
+    return dq, dk, dv, dsinks
 
 
 def _obstacle(library: Library, options: AttentionOptions, needs: Needs, q: Array, *others: Array) -> str | None:
-    if not library.is_cuda(q):
-        return None
-    if q.dtype == library.float32:
+    if library.is_cuda(q) and q.dtype == library.float32:
         return "attention on CUDA needs bfloat16 or float16, but q is float32"
-    if True in needs and library.is_deterministic():
-        return "deterministic algorithms are on, but attention's backward pass on CUDA sums with atomics"
     return None
 
 
@@ -85,7 +87,7 @@ _ATTENTION = Operation(
     results=1,
     keep=_keep,
     backward=_backward,
-    gradients=(0, 1, 2),
+    gradients=(0, 1, 2, 3),
     obstacle=_obstacle,
 )
 
@@ -103,6 +105,8 @@ def attention(
     cu_seqlens_k: ArrayT | None = None,
     key_mask: ArrayT | None = None,
     key_range: ArrayT | None = None,
+    sinks: ArrayT | None = None,
+    dropout: float = 0.0,
 ) -> ArrayT:
     """`softmax(scale * q kᵀ) v`, for q of [batch, q_len, heads, dim] and k and v of [batch, k_len, kv_heads, dim].
 
@@ -118,12 +122,15 @@ def attention(
         cu_seqlens_k: the keys' boundaries, if they differ from the queries'.
         key_mask: bool [batch, k_len]; False hides a key.
         key_range: int32 [1 or batch, q_len, 2], each query's keys as [first, end).
+        sinks: [heads], the score of one more key that every query sees and whose value is zero.
+        dropout: the share of weights to zero, drawn from the generator of q's device; the rest are scaled up to match.
     """
     library = library_of("q", q)
     if q.ndim != 4:
         raise ValueError(f"q has shape {list(q.shape)}, but must have shape [batch, seq, heads, dim]")
     reject_zero("window", window)
     reject_zero("softcap", softcap)
-    options = AttentionOptions(causal, window, scale, softcap)
+    options = AttentionOptions(causal, window, scale, softcap, dropout)
     masks = key_mask, key_range, cu_seqlens, cu_seqlens_k
-    return library.run(_ATTENTION, options, *library.autocast(q, k, v), *masks)[0]
+    seed = library.draw_seed(q) if dropout else None
+    return library.run(_ATTENTION, options, *library.autocast(q, k, v), sinks, *masks, seed)[0]

@@ -16,6 +16,7 @@ from fusedlm.functional._operation import Array, Arrays, DType, Operation, tenso
 
 Matrix: TypeAlias = tuple[memoryview, str, tuple[int, int], tuple[int, int]]  # memory, dtype, shape, strides
 
+SEEDS = 2**63 - 1
 _TILE = 2048  # 16 MiB in float32: enough for BLAS's full speed, and little beside a chunk of logits
 
 
@@ -44,6 +45,10 @@ class Library(ABC):
 
     @abstractmethod
     def threads(self) -> int: ...
+
+    @abstractmethod
+    def draw_seed(self, beside: Array) -> Array:
+        """A random int64 [1], from the library's global generator for the device of `beside`."""
 
     def can_launch_at_once(self, *arrays: Array) -> bool:
         """True only if `run` would do nothing but call the forward pass, so that a caller in a hurry may skip it."""
@@ -137,6 +142,9 @@ class NumPy(Library):
     def threads(self) -> int:
         torch = sys.modules.get("torch")
         return torch.get_num_threads() if torch else _usable_cores()
+
+    def draw_seed(self, beside: Array) -> Array:
+        return numpy.random.randint(SEEDS, size=1, dtype=numpy.int64)
 
 
 def _usable_cores() -> int:

@@ -66,26 +66,35 @@ def activation(options: ActivationOptions, gate: Tensor, up: Tensor | None) -> t
     return (y if up is None else y * up,)
 
 
-def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor | None) -> tuple[Tensor]:
-    (q_len, heads, dim), k_len = q.shape[1:], k.shape[1]
+def attention(
+    options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *masks_and_seed: Tensor | None
+) -> tuple[Tensor]:
+    """Dropout is torch's, so it draws another mask than the kernels would."""
+    (q_len, heads, dim), k_len, masks = q.shape[1:], k.shape[1], masks_and_seed[:-1]
     scale = dim**-0.5 if options.scale is None else options.scale
     q = q.transpose(1, 2)
     k, v = (x.transpose(1, 2).repeat_interleave(heads // x.shape[2], 1) for x in (k, v))
 
+    suits_sdpa = options.softcap is None and sinks is None
     unmasked = options.window is None and all(mask is None for mask in masks)
-    if unmasked and options.softcap is None and (q_len == k_len or not options.causal):
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=options.causal, scale=scale)
+    if unmasked and suits_sdpa and (q_len == k_len or not options.causal):
+        out = F.scaled_dot_product_attention(q, k, v, None, options.dropout, options.causal, scale=scale)
         return (out.transpose(1, 2).contiguous(),)
 
     visible = _visible(options, q_len, k_len, q.device, *masks).unsqueeze(1)
     # A query that sees no key is shown all of them, which keeps NaN out of the gradients, and is zeroed afterwards.
     blind = ~visible.any(-1, keepdim=True)
     visible = visible | blind
-    if options.softcap is None:
-        out = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+    if suits_sdpa:
+        out = F.scaled_dot_product_attention(q, k, v, visible, options.dropout, scale=scale)
     else:
-        scores = options.softcap * torch.tanh((q @ k.mT).float() * (scale / options.softcap))
-        out = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+        scores = (q @ k.mT).float() * scale
+        if options.softcap is not None:
+            scores = options.softcap * torch.tanh(scores / options.softcap)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks.float().view(heads, 1, 1).expand(*scores.shape[:3], 1)), -1)
+        out = F.dropout(scores.softmax(-1)[..., :k_len], options.dropout).to(v.dtype) @ v
     return (out.masked_fill(blind, 0).transpose(1, 2).contiguous(),)
 
 

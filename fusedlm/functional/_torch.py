@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from fusedlm import _C
 from fusedlm._warnings import run_while_tracing, warn_once
 from fusedlm.functional import _autograd, _stock
-from fusedlm.functional._library import Library, Matrix
+from fusedlm.functional._library import SEEDS, Library, Matrix
 from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Operation
 
 __all__ = ["TORCH", "Tensor", "obstacle"]
@@ -113,6 +113,10 @@ class Torch(Library):
         return torch.frombuffer(memory, dtype=getattr(torch, name)).as_strided(shape, strides)
 
     threads = staticmethod(torch.get_num_threads)
+
+    def draw_seed(self, beside: Array) -> Array:
+        # Drawn on the device, so that checkpointing repeats it and each replay of a CUDA graph does not.
+        return torch.randint(SEEDS, (1,), device=beside.device)
 
     def is_cuda(self, array: Array) -> bool:
         return array.is_cuda

@@ -80,15 +80,44 @@ def visible_keys(q, k, causal=False, window=None, cu_seqlens=None, cu_seqlens_k=
     return visible
 
 
-def attention(q, k, v, *, scale=None, softcap=None, **restrictions):
+def product(equation, a, b):
+    """Rounds as a 16-bit product does, without cuBLAS's 16-bit kernels, which fault under racecheck."""
+    result = torch.einsum(equation, widen(a), widen(b))
+    return result.to(a.dtype) if a.itemsize == 2 else result  # which autocast may have lowered
+
+
+def dropout_draws(seed, shape, device):
+    """csrc/ops/dropout.h, for weights of [batch, heads, q_len, k_len]: numbers from 0 up to 1."""
+
+    def stir(x, salt):
+        x = x % 2**32
+        x = ((x ^ x >> 16) * 0x85EBCA6B + salt) % 2**32
+        return (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+
+    rows = torch.arange(shape[:3].numel(), device=device).view(*shape[:3], 1)
+    words = stir(rows + seed % 2**32, seed >> 32)
+    return stir(torch.arange(shape[3], device=device) * 0x9E3779B9 + words, words).double() / 2**32
+
+
+SEED = 0x1234_5678_9ABC_DEF0
+
+
+def attention(q, k, v, *, scale=None, softcap=None, sinks=None, dropout=0.0, **restrictions):
+    """Dropout's mask is that of SEED."""
     visible = visible_keys(q, k, **restrictions)[:, None]
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    scores = product("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     scores = widen(scores)
-    weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
-    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
+    scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.to(scores.dtype).view(-1, 1, 1).expand(*scores.shape[:3], 1)), -1)
+    weights = scores.softmax(-1)[..., : k.shape[1]] * visible
+    if dropout:
+        kept = dropout_draws(SEED, weights.shape, q.device) >= torch.tensor(dropout).item()
+        weights = weights * kept / (1 - dropout)
+    return product("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
 
 
 def cross_entropy(

@@ -11,8 +11,8 @@ both_directions = pytest.mark.parametrize("causal", [False, True], ids=["full", 
 
 
 @pytest.fixture
-def dtype(dtype, backend):
-    if backend.type == "cuda" and dtype == torch.float32:
+def dtype(dtype, kernels):
+    if kernels.type == "cuda" and dtype == torch.float32:
         pytest.skip("float32 attention on a GPU is stock code")
     return dtype
 
@@ -73,61 +73,61 @@ def check_mask(device, dtype, mask, dim=64, **options):
 
 @both_directions
 @pytest.mark.parametrize("dim", HEAD_DIMS)
-def test_head_dims(backend, dtype, causal, dim):
-    check("attention", causal=causal, **heads_of(backend, dtype, 137, batch=1, heads=2, kv_heads=1, dim=dim))
+def test_head_dims(kernels, dtype, causal, dim):
+    check("attention", causal=causal, **heads_of(kernels, dtype, 137, batch=1, heads=2, kv_heads=1, dim=dim))
 
 
-def test_every_other_head_dim(backend):
+def test_every_other_head_dim(kernels):
     for dim in sorted(set(range(8, 257, 8)) - set(HEAD_DIMS)):
-        check("attention", causal=True, **heads_of(backend, torch.bfloat16, 35, batch=1, dim=dim))
+        check("attention", causal=True, **heads_of(kernels, torch.bfloat16, 35, batch=1, dim=dim))
 
 
 @both_directions
 @pytest.mark.parametrize("length", [2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513])
-def test_lengths_at_tile_edges(backend, causal, length):
-    check("attention", causal=causal, **heads_of(backend, torch.bfloat16, length, batch=1, heads=2, dim=32))
+def test_lengths_at_tile_edges(kernels, causal, length):
+    check("attention", causal=causal, **heads_of(kernels, torch.bfloat16, length, batch=1, heads=2, dim=32))
 
 
 @both_directions
 @pytest.mark.parametrize(
     ("q_len", "k_len"), [(1, 2), (1, 129), (1, 1100), (3, 64), (64, 65), (70, 200), (200, 70), (0, 5), (5, 0)]
 )
-def test_lengths_that_differ(backend, causal, q_len, k_len):
-    check("attention", causal=causal, **heads_of(backend, torch.bfloat16, q_len, k_len))
+def test_lengths_that_differ(kernels, causal, q_len, k_len):
+    check("attention", causal=causal, **heads_of(kernels, torch.bfloat16, q_len, k_len))
 
 
 @pytest.mark.parametrize(("length", "window"), [(1, None), (70, 1)])
-def test_a_single_key(backend, dtype, length, window):
+def test_a_single_key(kernels, dtype, length, window):
     """The gradients of q and k are zero, as the difference of two float32 dot products of about 10."""
     noise = {"dq": 2e-5, "dk": 2e-5}
-    check("attention", window=window, noise=noise, **heads_of(backend, dtype, length))
+    check("attention", window=window, noise=noise, **heads_of(kernels, dtype, length))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (3, 3), (8, 1), (9, 3), (14, 2)])
 @pytest.mark.parametrize("q_len", [1, 70])
-def test_grouped_heads(backend, heads, kv_heads, q_len):
-    check("attention", causal=True, **heads_of(backend, torch.bfloat16, q_len, 70, 2, heads, kv_heads, dim=32))
+def test_grouped_heads(kernels, heads, kv_heads, q_len):
+    check("attention", causal=True, **heads_of(kernels, torch.bfloat16, q_len, 70, 2, heads, kv_heads, dim=32))
 
 
 @both_directions
 @every_mask
-def test_masks(backend, causal, mask):
+def test_masks(kernels, causal, mask):
     # float32 shows the smallest slip, where there are kernels for it.
-    check_mask(backend, torch.float16 if backend.type == "cuda" else torch.float32, mask, causal=causal)
+    check_mask(kernels, torch.float16 if kernels.type == "cuda" else torch.float32, mask, causal=causal)
 
 
 @pytest.mark.parametrize("options", [{"scale": 0.3}, {"softcap": 2.0}, {"softcap": 50.0, "scale": 0.5}], ids=str)
-def test_scale_and_softcap(backend, dtype, options):
-    check_mask(backend, dtype, "window-and-padding", causal=True, **options)
+def test_scale_and_softcap(kernels, dtype, options):
+    check_mask(kernels, dtype, "window-and-padding", causal=True, **options)
 
 
-def test_scores_beyond_the_range_of_exp(backend, dtype):
-    check("attention", scale=8.0, **heads_of(backend, dtype, 137, batch=1, dim=32))
+def test_scores_beyond_the_range_of_exp(kernels, dtype):
+    check("attention", scale=8.0, **heads_of(kernels, dtype, 137, batch=1, dim=32))
 
 
 @pytest.mark.parametrize("layout", ["one-projection", "head-major", "cache-prefix", "expanded", "misaligned"])
-def test_layouts(backend, layout):
-    heads = heads_of(backend, torch.bfloat16, 70, dim=32)
+def test_layouts(kernels, layout):
+    heads = heads_of(kernels, torch.bfloat16, 70, dim=32)
     if layout == "one-projection":
         views = torch.cat(list(heads.values()), 2).split([4, 2, 2], 2)
     elif layout == "head-major":
@@ -148,9 +148,9 @@ def results_of(heads, dout, **restrictions):
 
 
 @pytest.mark.parametrize("junk", [3e4, float("nan")])
-def test_junk_in_hidden_keys_changes_nothing(backend, junk):
+def test_junk_in_hidden_keys_changes_nothing(kernels, junk):
     """As in a static cache's unwritten slots."""
-    heads, key_mask = heads_of(backend, torch.float16, 5, 70), padding(backend, 70, (3, 9), (0, 66))
+    heads, key_mask = heads_of(kernels, torch.float16, 5, 70), padding(kernels, 70, (3, 9), (0, 66))
     key_mask[1, 20:50] = False
     spoiled = heads | {key: heads[key].masked_fill(~key_mask[..., None, None], junk) for key in "kv"}
     dout = torch.randn_like(heads["q"])
@@ -160,66 +160,98 @@ def test_junk_in_hidden_keys_changes_nothing(backend, junk):
 
 
 @pytest.mark.parametrize("cause", ["packing", "padding"])
-def test_nan_in_queries_that_see_nothing_reaches_no_gradient(backend, cause):
-    heads = heads_of(backend, torch.bfloat16, 70, batch=1)
+def test_nan_in_queries_that_see_nothing_reaches_no_gradient(kernels, cause):
+    heads = heads_of(kernels, torch.bfloat16, 70, batch=1)
     dout = torch.randn_like(heads["q"])
     if cause == "packing":
-        blind, restrictions = slice(40, None), {"cu_seqlens": torch.tensor([0, 3, 3, 40], device=backend)}
+        blind, restrictions = slice(40, None), {"cu_seqlens": torch.tensor([0, 3, 3, 40], device=kernels)}
     else:
-        blind, restrictions = slice(40), {"causal": True, "key_mask": padding(backend, 70, (40, 70))}
+        blind, restrictions = slice(40), {"causal": True, "key_mask": padding(kernels, 70, (40, 70))}
     clean = results_of(heads, dout, **restrictions)
     heads["q"][:, blind] = dout[:, blind] = float("nan")
     torch.testing.assert_close(results_of(heads, dout, **restrictions), clean)
 
 
-def test_window_spans_exactly_its_keys(backend):
-    q = torch.zeros(1, 9, 1, 16, dtype=torch.bfloat16, device=backend)
+def test_window_spans_exactly_its_keys(kernels):
+    q = torch.zeros(1, 9, 1, 16, dtype=torch.bfloat16, device=kernels)
     one_hot = torch.eye(9, 16).to(q).view_as(q)
     seen = F.attention(q, q, one_hot, causal=True, window=4)[0, :, 0, :9] > 0
     assert seen.tolist() == [[i - 3 <= j <= i for j in range(9)] for i in range(9)]
 
 
-def test_packed_sequences_are_independent(backend):
-    heads = heads_of(backend, torch.bfloat16, 6, batch=1)
-    options = {"causal": True, "cu_seqlens": torch.tensor([0, 3, 4, 6], device=backend)}
+def test_packed_sequences_are_independent(kernels):
+    heads = heads_of(kernels, torch.bfloat16, 6, batch=1)
+    options = {"causal": True, "cu_seqlens": torch.tensor([0, 3, 4, 6], device=kernels)}
     before = F.attention(**heads, **options)
     for x in heads.values():
         x[:, 3] += 1
     assert F.attention(**heads, **options).ne(before).flatten(2).any(-1).tolist() == [[i == 3 for i in range(6)]]
 
 
-def test_rows_past_the_last_sequence_are_zero(backend):
-    heads = {key: x.requires_grad_() for key, x in heads_of(backend, torch.bfloat16, 8, batch=1).items()}
+def test_rows_past_the_last_sequence_are_zero(kernels):
+    heads = {key: x.requires_grad_() for key, x in heads_of(kernels, torch.bfloat16, 8, batch=1).items()}
     with guarded_memory():
-        out = F.attention(**heads, causal=True, cu_seqlens=torch.tensor([0, 3, 3, 6], device=backend))
+        out = F.attention(**heads, causal=True, cu_seqlens=torch.tensor([0, 3, 3, 6], device=kernels))
         out.sum().backward()
     for tensor in (out, *(x.grad for x in heads.values())):
         assert tensor[:, 6:].eq(0).all()
 
 
-def test_workspace_is_linear_in_length(backend):
-    heads = heads_of(backend, torch.bfloat16, 1 << 15, batch=1, heads=1, kv_heads=1, dim=8)
-    q, lse = heads["q"], torch.zeros(1, 1, 1 << 15, device=backend)
-    inputs = (*heads.values(), None, None, None, None, True, 16, 1.0, 0.0)
+def test_workspace_is_linear_in_length(kernels):
+    heads = heads_of(kernels, torch.bfloat16, 1 << 15, batch=1, heads=1, kv_heads=1, dim=8)
+    q, lse = heads["q"], torch.zeros(1, 1, 1 << 15, device=kernels)
+    inputs = (*heads.values(), *[None] * 6, True, 16, 1.0, 0.0, 0.0)
     assert _C.attention_forward(*inputs, torch.empty_like(q), lse) < 1 << 25
-    assert _C.attention_backward(q, q, lse, *inputs, *map(torch.empty_like, heads.values())) < 1 << 25
+    assert _C.attention_backward(q, q, lse, *inputs, False, *map(torch.empty_like, heads.values()), None) < 1 << 25
 
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)
-def test_long_sequences(gpu, dim):
-    check("attention", causal=True, **heads_of(gpu, torch.bfloat16, 2100, dim=dim))
+def test_long_sequences(gpu_kernels, dim):
+    check("attention", causal=True, **heads_of(gpu_kernels, torch.bfloat16, 2100, dim=dim))
 
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)
-@pytest.mark.parametrize("shared_memory_cap", [0, 99 * 1024], ids=["uncapped", "99KB"])
-def test_every_tile_choice(gpu, dim, shared_memory_cap):
-    """99 KB is what a block can have on sm_86, sm_89 and sm_120."""
-    _C.set_cuda_shared_memory_cap(shared_memory_cap)
-    try:
-        check("attention", **heads_of(gpu, torch.bfloat16, 257, dim=dim))
-        check("attention", causal=True, **heads_of(gpu, torch.float16, 257, dim=dim))
-        for mask in ("holes", "packed", "padded-decode"):
-            check_mask(gpu, torch.bfloat16, mask, dim, causal=True)
-        check_mask(gpu, torch.float16, "window-and-padding", dim, softcap=2.0)
-    finally:
-        _C.set_cuda_shared_memory_cap(0)
+@every_mask
+def test_masks_at_every_tile_size(gpu_kernels, dim, mask):
+    check_mask(gpu_kernels, torch.bfloat16, mask, dim, causal=True)
+    check_mask(gpu_kernels, torch.float16, mask, dim, softcap=2.0)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("kv_heads", [1, 6])
+@pytest.mark.parametrize("restriction", ["none", "window", "padding", "documents"])
+def test_many_jobs_for_each_multiprocessor(gpu_kernels, dim, kv_heads, restriction):
+    """Long, short and empty jobs follow each other through a block's pipeline."""
+    batch, length = 24, 600
+    firsts, ends = torch.randint(length, (2, batch)).sort(0).values.tolist()
+    starts = torch.arange(length).mul(torch.rand(batch, length) < 0.01).cummax(1).values
+    options = {
+        "none": {},
+        "window": {"window": 30},
+        "padding": {"key_mask": padding(gpu_kernels, length, *zip(firsts, ends, strict=True))},
+        "documents": {"key_range": torch.stack((starts, starts + length), -1).to(gpu_kernels, torch.int32)},
+    }[restriction]
+    heads = heads_of(gpu_kernels, torch.bfloat16, length, batch=batch, heads=6, kv_heads=kv_heads, dim=dim)
+    check("attention", causal=True, **heads, **options)
+
+
+def test_the_chosen_family_runs(gpu_kernels, request):
+    heads = heads_of(gpu_kernels, torch.bfloat16, 130)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
+        results_of(heads, heads["q"])
+        torch.cuda.synchronize()
+    family = "sm90" if "hopper" in request.node.name else "portable"
+    for kernel in ("attention_forward_kernel", "attention_backward_kernel"):
+        assert [f"fl::{family}::" in event.name for event in trace.events() if kernel in event.name] == [True]
+
+
+@pytest.mark.parametrize("slope", [0.02, -0.02, 3.0, -3.0])
+@pytest.mark.parametrize("softcap", [None, 50.0])
+def test_scores_that_keep_rising(kernels, slope, softcap):
+    """A running softmax must move its reference in every tile, by a little or by more than exp's range.
+
+    q is frozen: with keys this large, its gradient measures only the rounding of the saved output.
+    """
+    heads = heads_of(kernels, torch.float16, 70, 700, batch=1, heads=2, kv_heads=1)
+    heads["q"][..., ::2, :, 0], heads["k"][..., 0, 0] = 8, slope * torch.arange(700)
+    check("attention", frozen="q", softcap=softcap, **heads)

@@ -43,6 +43,7 @@ def test_stock_code(device, dtype, name, no_kernels):
         ("geglu", {"approximate": "none"}),
         ("attention", {"key_mask": None, "window": None}),
         ("attention", {"softcap": 2.0, "scale": 0.5}),
+        ("attention", {"sinks": torch.tensor([-1.0, 0.0, 1.0, 3.0])}),
         ("cross_entropy", {"reduction": "none", "logit_scale": 0.5}),
         ("cross_entropy", {"num_items_in_batch": 7}),
     ],
@@ -135,19 +136,3 @@ def test_gpu_without_kernels(gpu):
 def test_float32_attention(gpu):
     with pytest.warns(FallbackWarning, match="q is float32"):
         check_mask(gpu, torch.float32, "all-padding", dim=16, causal=True, fallback=True)
-
-
-def test_deterministic_attention(gpu):
-    arguments = heads_of(gpu, torch.bfloat16, 1024) | {"causal": True}
-    upstream = [torch.randn_like(arguments["q"])]
-    torch.use_deterministic_algorithms(True)
-    try:
-        with kernel_calls() as calls:
-            F.attention(**arguments)
-            with pytest.warns(FallbackWarning, match="deterministic"):
-                runs = [evaluate(F.attention, arguments, upstream) for _ in range(30)]
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert calls == {"attention_forward": 1}
-    for run in runs[1:]:
-        torch.testing.assert_close(run, runs[0], rtol=0, atol=0)

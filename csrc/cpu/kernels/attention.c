@@ -68,6 +68,7 @@ void PER_ISA(describe_panel)(const attention_plan *plan, int group, int index, p
     out->tile_count = 0, out->any = (fl_interval){0, 0};
     const fl_interval *visible = plan->visible + (int64_t)out->batch * plan->p->mask.q_len;
     const int end = (int)fl_min(plan->rows, (index + 1) * plan->panel_rows);
+    const uint64_t *seed = plan->p->dropout.seed;
 
     for (int row = index * plan->panel_rows; row < end; row += TILE_ROWS) {
         tile *t = &out->tiles[out->tile_count++];
@@ -77,6 +78,7 @@ void PER_ISA(describe_panel)(const attention_plan *plan, int group, int index, p
             const fl_interval keys = visible[(row + i) / plan->group_heads];
             t->first[i / LANES][i % LANES] = keys.first;
             t->end[i / LANES][i % LANES] = keys.end;
+            if (seed) t->words[i / LANES][i % LANES] = fl_dropout_word(*seed, lse_index(plan, out, row + i));
             t->any = cover(t->any, keys);
             t->all = overlap(t->all, keys);
         }
@@ -160,4 +162,18 @@ void PER_ISA(score_block)(const attention_plan *plan, const panel *at, const til
             scores[j] =
                 choose((t->first[j] <= key) & (t->end[j] > key) & -seen[key], scores[j], splat(-INFINITY));
     }
+}
+
+float PER_ISA(finish_softmax)(const attention_plan *plan, const panel *at, int row, float largest,
+                              float sum) {
+    const fl_attention_problem *p = plan->p;
+    const bool blind = sum == 0;
+    float share = 1;
+    if (p->sinks.data && !blind) {
+        const float sink = load(p->sinks, at->kv_head * plan->group_heads + row % plan->group_heads, 1)[0];
+        const float shift = fmaxf(sink, largest);
+        share = expf(largest - shift), sum = sum * share + expf(sink - shift), largest = shift;
+    }
+    if (p->lse) p->lse[lse_index(plan, at, row)] = largest + logf(sum);
+    return blind ? 0 : share / sum;
 }

@@ -15,6 +15,7 @@
 
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/rows.h"
+#include "ops/dropout.h"
 #include "ops/mask.h"
 
 #define TILE_VECTORS BLOCK_VECTORS
@@ -38,6 +39,7 @@ typedef struct {
 typedef struct {
     ivec first[TILE_VECTORS], end[TILE_VECTORS]; /* each row's interval */
     fl_interval any, all;                        /* what covers the intervals, and what they have in common */
+    uvec words[TILE_VECTORS];                    /* each row's, for dropout */
     int row, rows, vectors;
 } tile;
 
@@ -60,6 +62,11 @@ FL_INLINE fl_interval overlap(fl_interval a, fl_interval b) {
 FL_INLINE int64_t lse_index(const attention_plan *plan, const panel *at, int row) {
     const int head = at->kv_head * plan->group_heads + row % plan->group_heads;
     return ((int64_t)at->batch * plan->p->heads + head) * plan->p->mask.q_len + row / plan->group_heads;
+}
+
+/* What dropout multiplies these weights by. */
+FL_INLINE vec dropout_factors(const fl_dropout *dropout, uvec words, uvec keys) {
+    return choose(FL_DRAW(keys, words) < dropout->threshold, splat(0), splat(dropout->gain));
 }
 
 attention_plan PER_ISA(plan_attention)(const fl_call *call, const fl_attention_problem *p);
@@ -87,6 +94,9 @@ void PER_ISA(pack_block)(const attention_plan *plan, const panel *at, fl_heads x
 /* The [keys, TILE_ROWS] scores of packed keys against scaled queries: capped, and -inf where masked. */
 void PER_ISA(score_block)(const attention_plan *plan, const panel *at, const tile *t, fl_interval keys,
                           const vec *k, const vec *q_lanes, vec *scores);
+
+/* Ends a row's softmax: writes its lse, and returns the factor that normalises its output. */
+float PER_ISA(finish_softmax)(const attention_plan *plan, const panel *at, int row, float largest, float sum);
 
 /* The forward pass for groups of at most FEW_ROWS rows. */
 fl_status PER_ISA(attention_decode)(const fl_call *call, attention_plan *plan);

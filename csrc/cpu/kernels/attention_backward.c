@@ -15,6 +15,7 @@ typedef struct {
     int shares;
     vec *scratch;
     vec *sums; /* [k_len, dim] of dK and then of dV: for each share, or for each worker if groups are whole */
+    float *sink_terms; /* like lse, if dsinks is wanted */
 } backward_job;
 
 typedef struct {
@@ -65,17 +66,32 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
     memset(state->dq_lanes, 0, size * sizeof(vec));
 }
 
-/* Turns S into P and dP into dS. */
-static void differentiate_softmax(const tile_state *state, int keys, int vectors, float cap, vec *scores,
-                                  vec *gradients) {
-    for (int j = 0; j < vectors; j++) {
+/* Turns S into P, as dropout leaves it, and dP into dS. */
+static void differentiate_softmax(const fl_attention_problem *p, const tile *t, const tile_state *state,
+                                  fl_interval keys, vec *scores, vec *gradients) {
+    const float cap = p->softcap;
+    const fl_dropout dropout = p->dropout;
+    for (int j = 0; j < t->vectors; j++) {
         const vec lse = state->lse[j], delta = state->delta[j];
-        for (int i = j; i < keys * TILE_VECTORS; i += TILE_VECTORS) {
+        for (uint32_t key = keys.first, i = j; key < (uint32_t)keys.end; key++, i += TILE_VECTORS) {
+            const vec factor =
+                dropout.seed ? dropout_factors(&dropout, t->words[j], key + (uvec){0}) : splat(1);
             const vec score = scores[i], weight = exponential(score - lse);
-            const vec ds = weight * (gradients[i] - delta);
-            scores[i] = weight;
+            const vec ds = weight * (gradients[i] * factor - delta);
+            scores[i] = weight * factor;
             gradients[i] = cap > 0 ? ds * softcap_slope(score, cap) : ds;
         }
+    }
+}
+
+/* A sink is a key whose value is zero, so its dS is -P D. */
+static void differentiate_sinks(const attention_plan *plan, const panel *at, const tile *t,
+                                const tile_state *state, float *terms) {
+    const fl_attention_problem *p = plan->p;
+    for (int i = 0; i < t->rows; i++) {
+        const int64_t index = lse_index(plan, at, t->row + i);
+        const float sink = load(p->sinks, index / p->mask.q_len % p->heads, 1)[0], lse = p->lse[index];
+        terms[index] = lse == -INFINITY ? 0 : -expf(sink - lse) * state->delta[i / LANES][i % LANES];
     }
 }
 
@@ -92,7 +108,8 @@ static void accumulate_over_rows(const attention_plan *plan, const tile *t, int 
                                  .accumulate = true});
 }
 
-static void backward_panel(const attention_plan *plan, int group, int index, vec *scratch, vec *dk, vec *dv) {
+static void backward_panel(const backward_job *job, int group, int index, vec *scratch, vec *dk, vec *dv) {
+    const attention_plan *plan = &job->plan;
     const fl_attention_problem *p = plan->p;
     vec *scores = scratch, *gradients = scores + SCORES_SIZE;
     vec *k = gradients + SCORES_SIZE, *v = k + block_size(plan), *tile_buffers = v + block_size(plan);
@@ -118,7 +135,7 @@ static void backward_panel(const attention_plan *plan, int group, int index, vec
 
             PER_ISA(score_block)(plan, &at, t, keys, k + skipped, state->q_lanes, scores);
             multiply_over_channels(plan, t, count, v + skipped, state->dout_lanes, gradients);
-            differentiate_softmax(state, count, t->vectors, p->softcap, scores, gradients);
+            differentiate_softmax(p, t, state, keys, scores, gradients);
             accumulate_over_keys(plan, t, count, k + skipped, gradients, NULL, state->dq_lanes);
             accumulate_over_rows(plan, t, count, gradients, state->q_rows, dk + offset);
             accumulate_over_rows(plan, t, count, scores, state->dout_rows, dv + offset);
@@ -127,6 +144,7 @@ static void backward_panel(const attention_plan *plan, int group, int index, vec
     for (int i = 0; i < at.tile_count; i++) {
         lanes_to_rows(plan, &at.tiles[i], states[i].dq_lanes, states[i].q_rows);
         PER_ISA(scatter_rows)(plan, &at, &at.tiles[i], states[i].q_rows, p->scale, p->dq);
+        if (p->dsinks.data) differentiate_sinks(plan, &at, &at.tiles[i], &states[i], job->sink_terms);
     }
 }
 
@@ -171,7 +189,7 @@ static void backward_share(const void *data, int64_t task, int worker) {
     for (int round = 0; round * shares < plan->panels; round++) {
         const int index = round * shares + (round % 2 ? shares - 1 - share : share);
         if (index < plan->panels)
-            backward_panel(plan, group, index, job->scratch + worker * worker_size(plan), dk, dv);
+            backward_panel(job, group, index, job->scratch + worker * worker_size(plan), dk, dv);
     }
     for (int key = 0; shares == 1 && key < plan->p->mask.k_len; key++) write_key(job, group, key, dk);
 }
@@ -185,6 +203,16 @@ static int share_count(const attention_plan *plan) {
     return (int)shares;
 }
 
+static void sum_sink_terms(const fl_attention_problem *p, const float *terms) {
+    for (int head = 0; head < p->heads; head++) {
+        double sum = 0;
+        for (int64_t batch = 0; batch < p->batch; batch++)
+            for (int query = 0; query < p->mask.q_len; query++)
+                sum += terms[(batch * p->heads + head) * p->mask.q_len + query];
+        store(p->dsinks, head, 1, splat((float)sum));
+    }
+}
+
 fl_status PER_ISA(attention_backward)(const fl_call *call, const fl_attention_problem *p) {
     backward_job job = {.plan = PER_ISA(plan_attention)(call, p)};
     attention_plan *plan = &job.plan;
@@ -192,12 +220,14 @@ fl_status PER_ISA(attention_backward)(const fl_call *call, const fl_attention_pr
     const int64_t tasks = (int64_t)plan->groups * job.shares,
                   scratch_size = plan->workers * worker_size(plan);
     const int64_t sums_size = 2 * sum_size(plan) * (job.shares > 1 ? tasks : plan->workers);
-    FL_TRY(PER_ISA(prepare_attention)(call, plan, scratch_size + sums_size, &job.scratch));
-    job.sums = job.scratch + scratch_size;
+    const int64_t terms_size = p->dsinks.data ? fl_ceil_div((int64_t)plan->groups * plan->rows, LANES) : 0;
+    FL_TRY(PER_ISA(prepare_attention)(call, plan, scratch_size + sums_size + terms_size, &job.scratch));
+    job.sums = job.scratch + scratch_size, job.sink_terms = (float *)(job.sums + sums_size);
 
     fl_parallel_tasks(call, plan->workers, tasks, backward_share, &job);
     if (job.shares > 1)
         fl_parallel_ranges(call, (int64_t)plan->groups * p->mask.k_len, 2 * job.shares * p->dim,
                            write_shared_keys, &job);
+    if (p->dsinks.data) sum_sink_terms(p, job.sink_terms);
     return FL_OK;
 }

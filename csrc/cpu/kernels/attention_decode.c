@@ -78,6 +78,9 @@ static void decode_group(const void *data, int64_t group, int worker) {
             const vec keep =
                 update_softmax(&states[row], visible, block, seen, p->softcap, scores + row * KEY_VECTORS);
             for (int j = 0; j < width; j++) out[row * width + j] *= keep;
+            for (int j = 0; p->dropout.seed && j < vectors; j++)
+                scores[row * KEY_VECTORS + j] *= dropout_factors(&p->dropout, t->words[0][row] + (uvec){0},
+                                                                 (uvec)lane_numbers() + (first + j * LANES));
         }
         PER_ISA(pack_block)(plan, &at, p->v, block, packed);
         PER_ISA(multiply)(&(product){.rows = rows,
@@ -91,10 +94,10 @@ static void decode_group(const void *data, int64_t group, int worker) {
     }
 
     for (int row = 0; row < rows; row++) {
-        const float sum = sum_of_lanes(states[row].sum);
+        const float factor =
+            PER_ISA(finish_softmax)(plan, &at, row, states[row].largest, sum_of_lanes(states[row].sum));
         for (int j = 0; j < width; j++)
-            out[row * width + j] = sum == 0 ? splat(0) : out[row * width + j] / sum;
-        if (p->lse) p->lse[lse_index(plan, &at, row)] = states[row].largest + logf(sum);
+            out[row * width + j] = factor == 0 ? splat(0) : out[row * width + j] * factor;
     }
     PER_ISA(scatter_rows)(plan, &at, t, out, 1, p->out);
 }

@@ -37,19 +37,25 @@ FL_INLINE void update_softmax(tile_state *state, int keys, int vectors, vec *sco
 static void finish_tile(const attention_plan *plan, const panel *at, const tile *t, tile_state *state,
                         vec *rows) {
     const fl_attention_problem *p = plan->p;
-    for (int j = 0; j < t->vectors; j++) {
-        const ivec blind = state->sum[j] == 0;
-        const vec scale = 1 / state->sum[j];
-        for (int channel = 0; channel < p->dim; channel++) {
-            vec *out = &state->out_lanes[channel * TILE_VECTORS + j];
-            *out = choose(blind, splat(0), *out * scale);
-        }
+    vec factors[TILE_VECTORS] = {0};
+    for (int i = 0; i < t->rows; i++) {
+        const int j = i / LANES, lane = i % LANES;
+        factors[j][lane] =
+            PER_ISA(finish_softmax)(plan, at, t->row + i, state->largest[j][lane], state->sum[j][lane]);
     }
+    for (int channel = 0; channel < p->dim; channel++)
+        for (int j = 0; j < t->vectors; j++) {
+            vec *out = &state->out_lanes[channel * TILE_VECTORS + j];
+            *out = choose(factors[j] == 0, splat(0), *out * factors[j]);
+        }
     lanes_to_rows(plan, t, state->out_lanes, rows);
     PER_ISA(scatter_rows)(plan, at, t, rows, 1, p->out);
-    for (int i = 0; p->lse && i < t->rows; i++)
-        p->lse[lse_index(plan, at, t->row + i)] =
-            state->largest[i / LANES][i % LANES] + logf(state->sum[i / LANES][i % LANES]);
+}
+
+static void drop_weights(const fl_dropout *dropout, const tile *t, fl_interval keys, vec *weights) {
+    for (uint32_t key = keys.first; key < (uint32_t)keys.end; key++, weights += TILE_VECTORS)
+        for (int j = 0; j < t->vectors; j++)
+            weights[j] *= dropout_factors(dropout, t->words[j], key + (uvec){0});
 }
 
 static void forward_panel(const void *data, int64_t task, int worker) {
@@ -92,6 +98,7 @@ static void forward_panel(const void *data, int64_t task, int worker) {
                 update_softmax(&states[i], count, TILE_VECTORS, scores, keep);
             else
                 update_softmax(&states[i], count, t->vectors, scores, keep);
+            if (p->dropout.seed) drop_weights(&p->dropout, t, keys, scores);
             accumulate_over_keys(plan, t, count, v + skipped, scores, keep, states[i].out_lanes);
         }
     }

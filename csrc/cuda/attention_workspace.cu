@@ -1,0 +1,130 @@
+// The small kernels before and after attention's backward pass.
+#include "cuda/attention_workspace.cuh"
+
+namespace fl {
+namespace {
+
+// A block takes a strip of one head, with eight lanes to a query. It also zeroes the strip's dQ.
+template <typename T, int DIM>
+__global__ void __launch_bounds__(8 * STRIP)
+    notes_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w) {
+    const int head = blockIdx.x % p.heads, strip = blockIdx.x / p.heads % w.strips,
+              batch = blockIdx.x / p.heads / w.strips;
+    const int flat_head = batch * p.heads + head, row = threadIdx.x / 8, query = strip * STRIP + row;
+    const bool exists = query < p.mask.q_len;
+    follow_previous_kernel();
+
+    Pack<T, WIDE> out[DIM / 64] = {}, dout[DIM / 64] = {};
+    UNROLLED (j, DIM / 64)
+        if (const int col = 64 * j + threadIdx.x % 8 * WIDE; exists && col < p.dim) {
+            out[j] = pack_at<T, WIDE>(fl_head_rows(p.out, batch, head), query, col);
+            dout[j] = pack_at<T, WIDE>(fl_head_rows(p.dout, batch, head), query, col);
+        }
+    const float lse = exists ? p.lse[flat_head * p.mask.q_len + query] : -INFINITY;
+    const fl_interval keys =
+        exists ? fl_visible_keys(&p.mask, batch, query, {0, p.mask.k_len}) : fl_interval{};
+
+    float4 *dq = (float4 *)w.dq.piece_at<DIM>(flat_head, strip * STRIP, 0);
+    UNROLLED (j, DIM / 32) dq[j * 8 * STRIP + threadIdx.x] = {};
+
+    float delta = 0;
+    UNROLLED (j, DIM / 64)
+        UNROLLED (i, WIDE) delta += unpack(out[j])[i] * unpack(dout[j])[i];
+    delta = reduce_lanes(delta, 8, Sum{});
+    const bool blind = lse == -INFINITY;
+    if (threadIdx.x % 8 == 0) {
+        Notes &notes = w.notes[(int64_t)flat_head * w.strips + strip];
+        notes.log2_sum[row] = blind ? 0 : lse * FL_LOG2E;
+        notes.delta[row] = blind ? 0 : delta;
+        notes.keys[row] = blind ? fl_interval{} : keys;
+    }
+
+    if (head > 0) return;
+    const Span span = {block_hull<STRIP / 4>(keys), __syncthreads_or(exists && blind) != 0};
+    if (threadIdx.x == 0) w.spans[batch * w.strips + strip] = span, *w.jobs_taken = 0;
+}
+
+// A block takes a strip of a head, and each of its warps 16 x 64 of that.
+template <typename T, int DIM>
+__global__ void __launch_bounds__(DIM)
+    round_sums_kernel(const GradientSums sums, const fl_heads out, const Extent extent, const float scale) {
+    // From the end, where the last jobs have left their sums in L2.
+    const unsigned block = gridDim.x - 1 - blockIdx.x, strips = sums.padded_rows / STRIP,
+                   head = block / strips;
+    const int row = block % strips * STRIP + threadIdx.x / (DIM / 2) * 16,
+              col = threadIdx.x % (DIM / 2) / 32 * 64;
+    follow_previous_kernel();
+    Accumulator<16, 64> part = sums.read<DIM, 64>(head, row, col);
+    part.scale(scale);
+    store_rows<T>(part, fl_head_rows(out, head / extent.heads, head % extent.heads), row, col, extent.rows,
+                  extent.dim);
+}
+
+// A block takes a head. A sink is a key whose value is zero, so its dS is -P delta.
+__global__ void __launch_bounds__(1024)
+    sink_gradient_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w) {
+    const int head = blockIdx.x, row = lane_index();
+    const float sink = load_any<1>(p.sinks, 0, head)[0] * FL_LOG2E;
+    float sum = 0;
+    for (int i = threadIdx.x / STRIP; i < p.batch * w.strips; i += blockDim.x / STRIP) {
+        const Notes &notes = w.notes[(int64_t)(i / w.strips * p.heads + head) * w.strips + i % w.strips];
+        if (!is_empty(notes.keys[row])) sum -= exp2f(sink - notes.log2_sum[row]) * notes.delta[row];
+    }
+    const Vec<1> total = reduce_row(Vec<1>{sum});
+    if (threadIdx.x == 0) store_any(p.dsinks, 0, head, total);
+}
+
+// Under a causal mask, it takes about two jobs for each place on the GPU to pair long ones with short ones.
+int splits_for(int64_t jobs, int group, int places) {
+    int splits = 1;
+    while (splits < group && (group % splits != 0 || 4 * jobs * splits < 7 * places)) splits++;
+    return splits;
+}
+
+} // namespace
+
+fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, BackwardTiling tiling,
+                         Workspace *w) {
+    const int64_t heads = p.batch * p.heads, kv_heads = p.batch * p.kv_heads;
+    const int64_t jobs = kv_heads * fl_ceil_div(p.mask.k_len, tiling.keys);
+    w->splits = p.deterministic ? 1 : splits_for(jobs, p.heads / p.kv_heads, tiling.places);
+    w->dq.padded_rows = (int)fl_round_up(p.mask.q_len, tiling.queries);
+    w->dk.padded_rows = w->dv.padded_rows = w->splits > 1 ? (int)fl_round_up(p.mask.k_len, STRIP) : 0;
+    w->strips = w->dq.padded_rows / STRIP;
+
+    const size_t dq_floats = heads * w->dq.padded_rows * tiling.dim;
+    const size_t dk_floats = kv_heads * w->dk.padded_rows * tiling.dim;
+    const size_t zeroed_bytes =
+        p.deterministic ? dq_floats / (16 * 32) * sizeof(int) : 2 * dk_floats * sizeof(float);
+    const size_t bytes[] = {heads * w->strips * sizeof(Notes), (size_t)p.batch * w->strips * sizeof(Span),
+                            sizeof *w->jobs_taken, dq_floats * sizeof(float), zeroed_bytes};
+    void *pieces[5];
+    FL_TRY(fl_reserve(call, 5, bytes, pieces));
+    w->notes = (Notes *)pieces[0], w->spans = (Span *)pieces[1], w->jobs_taken = (unsigned *)pieces[2];
+    w->dq.data = (float *)pieces[3], w->dk.data = (float *)pieces[4], w->dv.data = w->dk.data + dk_floats;
+    w->turns = p.deterministic ? (int *)pieces[4] : nullptr;
+
+    if (zeroed_bytes)
+        FL_TRY(check_cuda(call->context, cudaMemsetAsync(pieces[4], 0, zeroed_bytes, stream_of(call)),
+                          "zeroing sums"));
+    return with_type_and_dim(p, [&](auto type, auto dim) {
+        return launch(call, notes_kernel<decltype(type), dim.value>,
+                      {heads * w->strips, dim3(8 * STRIP), 0, EARLY}, p, *w);
+    });
+}
+
+fl_status end_backward(const fl_call *call, const fl_attention_problem &p, const Workspace &w) {
+    if (p.dsinks.data) FL_TRY(launch(call, sink_gradient_kernel, {p.heads, dim3(1024)}, p, w));
+    return with_type_and_dim(p, [&](auto type, auto dim) {
+        const auto round = [&](GradientSums sums, fl_heads out, Extent extent, float scale) {
+            const int64_t blocks = (int64_t)extent.batch * extent.heads * (sums.padded_rows / STRIP);
+            return launch(call, round_sums_kernel<decltype(type), dim.value>,
+                          {blocks, dim3(dim.value), 0, EARLY}, sums, out, extent, scale);
+        };
+        FL_TRY(round(w.dq, p.dq, query_extent(p), p.scale));
+        FL_TRY(round(w.dk, p.dk, key_extent(p), 1));
+        return round(w.dv, p.dv, key_extent(p), 1);
+    });
+}
+
+} // namespace fl

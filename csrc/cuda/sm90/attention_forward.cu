@@ -1,0 +1,302 @@
+// Flash attention on Hopper, forward. A job is a tile of one head's queries, 64 to each consuming warpgroup;
+// one more warp claims the jobs and loads their tiles. A job walks the keys that any of its queries sees,
+// from the last down, so that the causal edge costs the fewest tiles. The warpgroups take turns to multiply,
+//
+//     S(t) = Q K(t)^T;   O += P(t-1) V(t-1)
+//
+// and each makes P(t) = exp2(S(t) - reference) during the others' turns. A block's jobs form one unbroken
+// stream of tiles: the first S of a job runs beside the last product of the one before. An idle job at either
+// end, which lies outside the tensors, spares the loop any special case.
+#include "cuda/attention_softmax.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace fl::sm90 {
+namespace {
+
+// ---- The survey: the mask, evaluated once for all heads ----
+
+constexpr int SURVEY_WARPS = 8, SURVEY_QUERIES = 32 * SURVEY_WARPS;
+
+struct Entry { // of the batch
+    Padding padding;
+    bool valid;
+};
+
+struct Survey {
+    // Jobs are aligned with the last query, so that the partial one is the shortest under a causal mask.
+    int rows;          // q_len, rounded up to whole jobs
+    fl_interval *keys; // [batch, rows]: empty ones, and then each query's
+    Entry *entries;
+    unsigned *jobs_taken;
+};
+
+__global__ void __launch_bounds__(SURVEY_QUERIES)
+    survey_kernel(const __grid_constant__ fl_mask mask, const Survey survey, Fault *fault) {
+    const int blocks = (int)fl_ceil_div(survey.rows, SURVEY_QUERIES), batch = blockIdx.x / blocks;
+    const int row = blockIdx.x % blocks * SURVEY_QUERIES + threadIdx.x,
+              query = row - survey.rows + mask.q_len;
+    follow_previous_kernel();
+    const Padding padding = padding_of<SURVEY_WARPS>(mask, batch);
+    if (row < survey.rows)
+        survey.keys[(int64_t)batch * survey.rows + row] =
+            query >= 0 ? fl_visible_keys(&mask, batch, query, padding.unpadded) : fl_interval{};
+    if (row >= SURVEY_QUERIES) return;
+    const bool valid = boundaries_are_valid<SURVEY_WARPS>(mask, fault);
+    if (row == 0) survey.entries[batch] = {padding, valid}, *survey.jobs_taken = 0;
+}
+
+// ---- The kernel ----
+
+struct Job {
+    int batch, head, first_query;
+    fl_interval keys;
+    bool holes, valid, last;
+};
+
+template <int DIM_, int GROUPS_, int KEYS_, int Q_STAGES_, int STAGES_>
+struct Shape {
+    static constexpr int DIM = DIM_, GROUPS = GROUPS_, KEYS = KEYS_, Q_STAGES = Q_STAGES_, STAGES = STAGES_;
+    static constexpr int QUERIES = 64 * GROUPS, WORDS = (KEYS + 31) / 32, THREADS = WARPGROUP * (1 + GROUPS);
+    static constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32,
+                         CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160;
+    // A job's description is read until its output is stored, at most Q_STAGES + 2 jobs behind the producer.
+    static constexpr int JOB_SLOTS = 8;
+    using QueryTile = Tile<64, DIM>;
+    using KeyTile = Tile<KEYS, DIM>;
+
+    struct Shared {
+        QueryTile q[GROUPS][Q_STAGES];
+        KeyTile k[STAGES], v[STAGES];
+        fl_interval keys[GROUPS][Q_STAGES][64]; // of each query
+        Ring<Q_STAGES> q_ring[GROUPS];          // also announces the job
+        Ring<STAGES> k_ring, v_ring;            // item t is K(t), and V(t-1)
+        Barrier inspection;
+        Job jobs[JOB_SLOTS];
+    };
+};
+
+// The fastest of those tried on an H100. Narrow heads are bound by the softmax, which a third warpgroup
+// hides: it gains 21% at 4096 causal keys, and loses 6% at 512.
+template <int DIM>
+struct ShapeFor;
+template <>
+struct ShapeFor<64> : Shape<64, 3, 128, 2, 4> {};
+template <>
+struct ShapeFor<128> : Shape<128, 2, 128, 2, 2> {};
+template <>
+struct ShapeFor<256> : Shape<256, 2, 80, 1, 2> {};
+
+struct Arguments {
+    TensorMap q, k, v;
+    fl_attention_problem p;
+    Survey survey;
+    Schedule schedule;
+    ScoreScale scale;
+};
+
+// An idle job, which lies past the last query, borrows another's.
+FL_DEVICE const fl_interval *keys_of(const Arguments &a, int batch, int first_query) {
+    const int from_end = a.p.mask.q_len - first_query;
+    return a.survey.keys + (int64_t)batch * a.survey.rows + (from_end > 0 ? a.survey.rows - from_end : 0);
+}
+
+FL_DEVICE Job idle_job(const Arguments &a) { return {0, 0, a.p.mask.q_len, {}, false, true, true}; }
+
+template <typename S>
+FL_DEVICE Job describe_job(const Arguments &a, unsigned ticket) {
+    if (ticket >= a.schedule.jobs()) return idle_job(a);
+    const Schedule::Job job = a.schedule.job(ticket);
+    const int batch = job.head / a.p.heads, first_query = a.p.mask.q_len - (job.tile + 1) * S::QUERIES;
+    fl_interval keys = nothing();
+    UNROLLED (i, S::QUERIES / 32)
+        keys = hull(keys, or_nothing(keys_of(a, batch, first_query)[32 * i + lane_index()]));
+    const Entry &entry = a.survey.entries[batch];
+    keys = warp_hull(keys);
+    return {batch,
+            job.head - batch * a.p.heads,
+            first_query,
+            is_empty(keys) ? fl_interval{} : keys,
+            entry.padding.holes,
+            entry.valid,
+            false};
+}
+
+template <typename T, typename S, bool CAPPED>
+__global__ void __launch_bounds__(S::THREADS, 1)
+    attention_forward_kernel(const __grid_constant__ Arguments a) {
+    auto &shared = shared_memory<typename S::Shared>();
+    const fl_attention_problem &p = a.p;
+
+    if (threadIdx.x == 0) {
+        UNROLLED (group, S::GROUPS) shared.q_ring[group].init(4);
+        shared.k_ring.init(4 * S::GROUPS), shared.v_ring.init(4 * S::GROUPS);
+        shared.inspection.init(1);
+        shared.jobs[S::JOB_SLOTS - 1] = idle_job(a);
+    }
+    begin_pipeline();
+
+    if (warpgroup_index() == S::GROUPS) {
+        // ---- Producer ----
+        shrink_registers<S::PRODUCER_REGISTERS>();
+        if (warp_index() % 4 > 0) return;
+        Producer producer(shared.inspection);
+        Tickets tickets(a.survey.jobs_taken);
+        Place v_at = {0, 0, -S::KEYS};
+        bool v_dirty = false;
+
+        for (unsigned jobs = 0, tile = 0;; jobs++) {
+            const Job job = describe_job<S>(a, tickets.current());
+            const int kv_head = job.head / (p.heads / p.kv_heads);
+            const int padding_end = p.mask.key_mask ? a.survey.entries[job.batch].padding.unpadded.first : 0;
+            if (elect_one()) shared.jobs[jobs % S::JOB_SLOTS] = job;
+
+            const auto q_at = [&](int group) {
+                return Place{job.batch, job.head, job.first_query + 64 * group};
+            };
+            const auto load_queries = [&] {
+                UNROLLED (group, S::GROUPS)
+                    producer.fill(shared.q_ring[group], jobs,
+                                  sizeof(typename S::QueryTile) + sizeof(fl_interval[64]),
+                                  [&](int stage, Barrier &landed) {
+                                      shared.q[group][stage].load(a.q, q_at(group), landed);
+                                      load_bytes(shared.keys[group][stage],
+                                                 keys_of(a, job.batch, job.first_query) + 64 * group,
+                                                 sizeof(fl_interval[64]), landed);
+                                  });
+            };
+            // A lone buffer for Q is still in use, and waiting for it would hold up the last V.
+            if (S::Q_STAGES > 1)
+                load_queries();
+            else if (elect_one())
+                UNROLLED (group, S::GROUPS) S::QueryTile::prefetch(a.q, q_at(group));
+
+            int key = job.keys.end;
+            do {
+                key -= S::KEYS;
+                if (key <= job.keys.first) tickets.claim();
+                const Place at = {job.batch, kv_head, key};
+                producer.fill(shared.k_ring, tile, sizeof(typename S::KeyTile),
+                              [&](int stage, Barrier &landed) { shared.k[stage].load(a.k, at, landed); });
+                producer.fill(
+                    shared.v_ring, tile, sizeof(typename S::KeyTile),
+                    [&](int stage, Barrier &landed) { shared.v[stage].load(a.v, v_at, landed); }, v_dirty,
+                    [&](int stage) {
+                        shared.v[stage].zero_rows(
+                            [&](int row) { return is_hidden(p.mask, v_at.batch, v_at.row + row); });
+                    });
+                if (S::Q_STAGES == 1 && key + S::KEYS == job.keys.end) load_queries();
+                v_at = at, v_dirty = job.holes || max(key, 0) < padding_end;
+                tile++;
+            } while (key > job.keys.first);
+            if (job.last) return;
+        }
+    } else {
+        // ---- Consumers ----
+        grow_registers<S::CONSUMER_REGISTERS>();
+        const int group = warpgroup_index(), warp_row = 16 * warp_index();
+        const Baton<S::GROUPS> baton(group);
+        Accumulator<16, S::DIM> o;
+        Rounded<S::KEYS> weights = {};
+        Softmax<16> softmax(true);
+        fl_interval own[2];
+        unsigned job = ~0u;
+        int key = 0, first_key = 0;
+        bool adds = false, holes = false;
+
+        for (unsigned tile = 0;; tile++) {
+            const bool starts = key <= first_key;
+            if (starts) shared.q_ring[group].wait(++job);
+            const Job &now = shared.jobs[job % S::JOB_SLOTS], &before = shared.jobs[(job - 1) % S::JOB_SLOTS];
+
+            Accumulator<16, S::KEYS> s;
+            shared.k_ring.wait(tile);
+            baton.take();
+            start_product<T, S::DIM>(s, shared.q[group][job % S::Q_STAGES].rows(),
+                                     shared.k[tile % S::STAGES].rows(), false);
+            shared.v_ring.wait(tile);
+            start_product<T, S::KEYS>(o, weights, shared.v[tile % S::STAGES].columns(), adds);
+            baton.pass();
+            adds = !starts;
+
+            if (starts) {
+                key = uniform(now.keys.end), first_key = uniform(now.keys.first), holes = uniform(now.holes);
+                UNROLLED (r, 2) own[r] = shared.keys[group][job % S::Q_STAGES][warp_row % 64 + s.row_of(r)];
+            }
+            key -= S::KEYS;
+            const bool all_seen =
+                __all_sync(ALL_LANES, covers(own[0], key, S::KEYS) & covers(own[1], key, S::KEYS));
+
+            wait_for_products<1>(s);
+            shared.k_ring.release(tile);
+            if (key <= first_key) shared.q_ring[group].release(job);
+            if (CAPPED)
+                UNROLLED (r, s.OWN_ROWS)
+                    UNROLLED (c, s.OWN_COLS) s(r, c) = a.scale.cap(s(r, c));
+            if (holes)
+                UNROLLED (word, S::WORDS) {
+                    const unsigned kept = ~__ballot_sync(
+                        ALL_LANES, is_hidden(p.mask, now.batch, key + 32 * word + lane_index()));
+                    UNROLLED (r, 2) s.hide(r, word, kept);
+                }
+            if (!all_seen)
+                UNROLLED (word, S::WORDS)
+                    UNROLLED (r, 2) s.hide(r, word, bits_of(own[r], key + 32 * word));
+
+            wait_for_products<0>(o, weights);
+            shared.v_ring.release(tile);
+            if (starts) {
+                const int row = before.first_query + warp_row;
+                UNROLLED (r, 2)
+                    o.scale_row(r, softmax.finish(p, r, before.batch, before.head, row + o.row_of(r)));
+                store_rows<T>(o, fl_head_rows(p.out, before.batch, before.head), row, 0, p.mask.q_len, p.dim);
+                if (uniform(now.last)) return;
+                softmax = Softmax<16>(now.valid);
+            }
+            // With narrow heads, the special-function unit cannot keep up with both tanh and exp2.
+            constexpr int RELIEVED = CAPPED && S::DIM == 64 ? 2 : 0;
+            softmax.step_hopefully<RELIEVED>(s, o, a.scale.to_log2, starts,
+                                             [&](const auto &x) { weights.template assign<T>(x); });
+            if (p.dropout.seed)
+                for_each_dropped(p, s, now.batch * p.heads + now.head, now.first_query + warp_row, key,
+                                 [&](int r, int c) { weights.zero(r, c); });
+        }
+    }
+}
+
+template <typename T, typename S>
+fl_status run(const fl_call *call, const fl_attention_problem &p) {
+    const Gpu gpu = gpu_of(call);
+    const int tiles = (int)fl_ceil_div(p.mask.q_len, S::QUERIES), rows = tiles * S::QUERIES;
+    const size_t bytes[] = {(size_t)p.batch * rows * sizeof(fl_interval), p.batch * sizeof(Entry),
+                            sizeof(unsigned)};
+    void *pieces[3];
+    FL_TRY(fl_reserve(call, 3, bytes, pieces));
+    Arguments a = {
+        .q = {},
+        .k = {},
+        .v = {},
+        .p = p,
+        .survey = {rows, (fl_interval *)pieces[0], (Entry *)pieces[1], (unsigned *)pieces[2]},
+        .schedule =
+            Schedule::in_sections(p.batch * p.heads, tiles, 4 * gpu.multiprocessors, p.heads / p.kv_heads),
+        .scale = ScoreScale(p),
+    };
+    FL_TRY(S::QueryTile::map(call, p.q, query_extent(p), &a.q));
+    FL_TRY(S::KeyTile::map(call, p.k, key_extent(p), &a.k));
+    FL_TRY(S::KeyTile::map(call, p.v, key_extent(p), &a.v));
+
+    const Grid survey_grid = {p.batch * fl_ceil_div(rows, SURVEY_QUERIES), dim3(SURVEY_QUERIES), 0, EARLY};
+    FL_TRY(launch(call, survey_kernel, survey_grid, p.mask, a.survey, gpu.fault));
+    return launch(
+        call, p.softcap > 0 ? attention_forward_kernel<T, S, true> : attention_forward_kernel<T, S, false>,
+        persistent_grid<typename S::Shared>(gpu, a.schedule.jobs(), S::THREADS), a);
+}
+
+} // namespace
+
+fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
+    return with_type_and_dim(
+        p, [&](auto type, auto dim) { return run<decltype(type), ShapeFor<dim.value>>(call, p); });
+}
+
+} // namespace fl::sm90
