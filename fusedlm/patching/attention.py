@@ -125,29 +125,25 @@ class _Registry:
         return self._fall_back(call)
 
     def _launch(self, call: _Call) -> Tensor:
-        _, module, query, key, value, mask, _, kwargs = call
+        stock, module, query, key, value, mask, _, kwargs = call
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        scale, softcap = kwargs.get("scaling"), kwargs.get("softcap") if self.softcaps else None
+        options: dict[str, Any] = {
+            "scale": kwargs.get("scaling"),
+            "softcap": kwargs.get("softcap") if self.softcaps else None,
+            # Eager functions look at the module's mode themselves.
+            "dropout": (kwargs.get("dropout") or 0.0) if stock is self.sdpa or module.training else 0.0,
+        }
         if isinstance(mask, CompactMask):
             pattern = mask.pattern
-            return functional.attention(
-                q,
-                k,
-                v,
-                causal=pattern.causal,
-                scale=scale,
-                window=pattern.window,
-                softcap=softcap,
-                key_mask=pattern.key_mask,
-                key_range=pattern.key_range,
-            )
+            options |= {"window": pattern.window, "key_mask": pattern.key_mask, "key_range": pattern.key_range}
+            return functional.attention(q, k, v, causal=pattern.causal, **options)
 
         # sdpa with no mask aligns causal queries with the first keys, and lets a lone query see every key.
         causal, q_len = kwargs.get("is_causal"), q.size(1)
         causal = bool(getattr(module, "is_causal", True) if causal is None else causal) and q_len > 1
         if causal and k.size(1) > q_len:
             k, v = k[:, :q_len], v[:, :q_len]
-        return functional.attention(q, k, v, causal=causal, scale=scale, softcap=softcap)
+        return functional.attention(q, k, v, causal=causal, **options)
 
     def _function_obstacle(self, stock: Attend) -> str | None:
         """By identity: sequence parallelism works by registering its own "sdpa", or by replacing torch's."""
@@ -160,8 +156,6 @@ class _Registry:
     def _option_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if args:
             return "its options were passed by position"
-        if kwargs.get("dropout"):
-            return "attention dropout is on"
         for name, value in kwargs.items():
             if name in self.foreign_keywords and value is not None and value is not False:
                 return f"it was given `{name}`"
@@ -208,11 +202,8 @@ def _tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     dim = query.size(3)
     if dim % 8 or dim > _MAX_HEAD_DIM:
         return f"the head size is {dim}, not a multiple of 8 up to {_MAX_HEAD_DIM}"
-    if query.is_cuda:
-        if query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
-            return "float32 attention has no CUDA kernel"
-        if torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled():
-            return "deterministic algorithms are on, and the CUDA backward pass sums with atomics"
+    if query.is_cuda and query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
+        return "float32 attention has no CUDA kernel"
     return None
 
 

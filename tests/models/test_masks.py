@@ -112,11 +112,11 @@ def test_a_row_that_is_all_padding_stays_finite(device):
     assert_same(logits[:1, 2:], stock(tokens[:1, 2:]).logits, 2e-2)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 1e-9], ids=["fused", "fallback"])
+@pytest.mark.parametrize("head_dim", [16, 12], ids=["fused", "fallback"])
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("extra", ["no_cache", "cache", "mask_of_ones"])
-def test_restarting_positions_separate_documents(extra, rows, dropout, device):
-    stock, fused = stock_and_fused(build("llama", attention_dropout=dropout).to(device, torch.float16))
+def test_restarting_positions_separate_documents(extra, rows, head_dim, device):
+    stock, fused = stock_and_fused(build("llama", head_dim=head_dim).to(device, torch.float16))
     tokens = plain(rows, 6)["input_ids"].to(device)
     options = {"position_ids": torch.tensor([[0, 1, 2, 0, 0, 1]], device=device), "use_cache": extra == "cache"}
     if extra == "mask_of_ones":
@@ -204,15 +204,33 @@ def test_output_attentions_and_hidden_states(model_type):
 
 @pytest.mark.parametrize("data", [plain, padded, packed])
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
-def test_attention_dropout_draws_the_stock_masks(implementation, data, device):
-    model, batch = build("gpt2", attn_pdrop=0.3).to(device), data()
+def test_attention_dropout_follows_the_seed_and_the_mode(implementation, data, device):
+    model, batch = build("gpt2", attn_pdrop=0.3).to(device, torch.float16), data()
     model.set_attn_implementation(implementation)
-    torch.manual_seed(1)
-    expected = step(model, batch)
     fusedlm.patch_model(model)
-    torch.manual_seed(1)
-    assert_same(step(model, batch), expected)
-    assert ("float32" if device.type == "cuda" else "dropout") in attention_fallbacks(model)
+
+    def step_from(seed):
+        torch.manual_seed(seed)
+        return step(model, batch)
+
+    first = step_from(1)
+    assert not torch.equal(first["output"], step_from(2)["output"])
+    model.gradient_checkpointing_enable()
+    assert_same(step_from(1), first, 2e-3)
+    model.eval()
+    assert torch.equal(step_from(1)["output"], step_from(2)["output"])
+    assert not attention_fallbacks(model)
+
+
+def test_attention_dropout_has_the_stock_mean_and_spread(device):
+    stock, fused = stock_and_fused(build("llama", attention_dropout=0.3).to(device, torch.float16))
+    tokens = plain(1, 12)["input_ids"].expand(400, -1).to(device)
+    with torch.no_grad():
+        (expected_spread, expected), (spread, mean) = (
+            torch.std_mean(m(tokens).logits.float(), 0) for m in (stock, fused)
+        )
+    assert abs(spread.mean() / expected_spread.mean() - 1) < 0.05
+    assert (mean - expected).norm() < 0.1 * expected_spread.norm()  # sampling alone gives 0.07
 
 
 def test_a_head_size_without_a_kernel_runs_the_stock_code(device):

@@ -215,13 +215,13 @@ def test_weights_on_the_meta_device_are_no_obstacle():
 
 
 def test_the_report():
-    model = fusedlm.patch_model(build("gpt2", attn_pdrop=0.1), geglu=False)
-    model(**plain())
+    model = fusedlm.patch_model(build("gpt2"), geglu=False)
+    model(plain(1, 4)["input_ids"], attention_mask=torch.zeros(1, 1, 4, 4))
     report = fusedlm.report(model)
     assert str(report).splitlines() == [
         "GPT2LMHeadModel",
         "  attention                   2 x GPT2Attention      fused",
-        "                                                     stock in 2 calls: attention dropout is on",
+        "                                                     stock in 2 calls: it was given a full 4-D mask",
         "  cross_entropy               1 x GPT2LMHeadModel    fused",
         "  fused_linear_cross_entropy  1 x GPT2LMHeadModel    fused",
         "  gelu                        2 x NewGELUActivation  stock: switched off",
