@@ -24,6 +24,11 @@ from fusedlm import AutoFusedForCausalLM, ulysses
 
 
 class UlyssesTrainer(Trainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.label_smoother is not None or self.compute_loss_func is not None:
+            raise ValueError("label_smoothing_factor and compute_loss_func would take each block for a whole sequence")
+
     def get_train_dataloader(self) -> DataLoader:
         """Splits the data among the groups, so that the ranks of one group read the same batches."""
         size = ulysses.get_ulysses_sequence_parallel_world_size()
@@ -31,7 +36,7 @@ class UlyssesTrainer(Trainer):
             self.train_dataset,
             self.args.train_batch_size,
             sampler=self._get_train_sampler(),
-            collate_fn=self.data_collator,
+            collate_fn=self._get_collator_with_removed_columns(self.data_collator, "training"),
             num_workers=self.args.dataloader_num_workers,
             drop_last=self.args.dataloader_drop_last,
         )

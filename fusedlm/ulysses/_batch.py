@@ -43,28 +43,62 @@ def shard_batch(
         batch: the same on every rank of a sequence-parallel group. A list is the micro-batches of one optimizer
             step: their labels are counted together, so their losses are summed. If a batch has `num_items_in_batch`,
             that is taken as the step's number of live labels, each counted once.
-        reduce_group: the ranks over which gradients are averaged; by default, all.
+        reduce_group: the ranks over which gradients are averaged; by default, all. It includes the whole
+            sequence-parallel group.
     """
-    batches = [batch] if isinstance(batch, Mapping) else batch
-    if not isinstance(batches, Sequence) or not all(isinstance(each, Mapping) for each in batches):
-        raise TypeError(f"batch must be a mapping of a model's inputs, or a list of those, not {type(batch).__name__}")
-    shards = [_shard(each) for each in batches]
+    _check_reduce_group(reduce_group)
+    try:
+        batches = _as_batches(batch)
+        shards = [_shard(each) for each in batches]
+    except (TypeError, UlyssesError):
+        _confer([], 0, reduce_group, refusing=True)  # or the other ranks would wait for this one
+        raise
 
     labelled = [shard for shard in shards if "shift_labels" in shard]
     live = sum(int((shard["shift_labels"] != ignore_index_of(shard)).sum()) for shard in labelled)
-    differ, ranks = _batches_differ(batches), 1
-    if dist.is_initialized():
-        totals = torch.tensor([live, differ], device=device_of(reduce_group))
-        dist.all_reduce(totals, group=reduce_group)
-        (live, differ), ranks = totals.tolist(), dist.get_world_size(reduce_group)
-    if differ:
+    live, differing, refusing, ranks = _confer(batches, live, reduce_group)
+    if refusing:
+        raise UlyssesError("shard_batch refused another rank's batch. That rank's error says why.")
+    if differing:
         raise UlyssesError(
             "the ranks of a sequence-parallel group were given different batches. Split the data by data-parallel "
             "rank, which is `rank // ulysses_sp_size`, or pass shard_batch the batches of the whole group in turn."
         )
     for shard in labelled:
-        shard["num_items_in_batch"] = shard.get("num_items_in_batch", max(live, 1)) / ranks
+        count = shard.get("num_items_in_batch", live)
+        shard["num_items_in_batch"] = (count + (count == 0)) / ranks  # no live label gives a loss of 0, not NaN
     return shards[0] if isinstance(batch, Mapping) else shards
+
+
+def _check_reduce_group(reduce_group: ProcessGroup | None) -> None:
+    group = parallel_group()
+    if group is None or reduce_group is None:
+        return
+    sharing, reducing = dist.get_process_group_ranks(group), dist.get_process_group_ranks(reduce_group)
+    if not set(sharing) <= set(reducing):
+        raise UlyssesError(
+            f"reduce_group has ranks {reducing}, but must include all of the sequence-parallel group, {sharing}: "
+            "each of those has only its own block's part of the gradients"
+        )
+
+
+def _as_batches(batch: object) -> Sequence[Batch]:
+    batches = [batch] if isinstance(batch, Mapping) else batch
+    if not isinstance(batches, Sequence) or not all(isinstance(each, Mapping) for each in batches):
+        raise TypeError(f"batch must be a mapping of a model's inputs, or a list of those, not {type(batch).__name__}")
+    return batches
+
+
+def _confer(
+    batches: Sequence[Batch], live: int, reduce_group: ProcessGroup | None, refusing: bool = False
+) -> list[int]:
+    """Counts over the ranks: live labels, ranks whose group's batches differ, ranks that refuse theirs, and ranks."""
+    counts = [live, _batches_differ(batches), refusing, 1]
+    if not dist.is_initialized():
+        return counts
+    totals = torch.tensor(counts, device=device_of(reduce_group))
+    dist.all_reduce(totals, group=reduce_group)
+    return totals.tolist()
 
 
 def ignore_index_of(batch: Batch) -> int:

@@ -16,7 +16,10 @@ from fusedlm.ulysses._slicing import block_size, pad_to_multiple, slice_input_te
 
 def _join(blocks: Tensor, dim: int) -> Tensor:
     """From [ranks, ...], the blocks end to end along their `dim`."""
-    dim %= blocks.dim() - 1
+    ndim = blocks.dim() - 1
+    if not -ndim <= dim < ndim:
+        raise IndexError(f"a tensor of shape {list(blocks.shape[1:])} has no dimension {dim} to gather along")
+    dim %= ndim
     return blocks.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
 

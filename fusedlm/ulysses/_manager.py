@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,25 +47,42 @@ class FSDPUlyssesShardingManager:
 
     def preprocess_data(self, data: Any) -> Any:
         """The samples of every rank in the group, so that all of them work on the same ones."""
-        return data if self._group is None else _map(_gather_rows, data, self._group)
+        if self._group is None:
+            return data
+        form = _describe(data)
+        if len({digest for (digest,) in all_gather_numbers([zlib.crc32(form.encode())], self._group)}) > 1:
+            raise UlyssesError(f"the ranks of the group hold different shapes, dtypes or keys: this one has {form}")
+        return _map(_gather_rows, data, self._group)
 
     def postprocess_data(self, data: Any) -> Any:
         """This rank's share of the samples again."""
         return data if self._group is None else _map(_own_rows, data, self._group)
 
 
+def _shared_order(data: Mapping[Any, Any]) -> list[Any]:
+    """Ranks may hold the same keys in different orders, as when those come from a set."""
+    return sorted(data, key=repr)
+
+
+def _describe(data: Any) -> str:
+    """What must be the same on every rank."""
+    if isinstance(data, Mapping):
+        return "{" + ", ".join(f"{name!r}: {_describe(data[name])}" for name in _shared_order(data)) + "}"
+    if isinstance(data, Tensor):
+        return f"{data.dtype}{list(data.shape)}"
+    return type(data).__name__ + (f"[{len(data)}]" if isinstance(data, (np.ndarray, list)) else "")
+
+
 def _map(function: Callable[[Rows, ProcessGroup], Rows], data: Any, group: ProcessGroup) -> Any:
     if isinstance(data, Mapping):
-        return {name: _map(function, value, group) for name, value in data.items()}
+        mapped = {name: _map(function, data[name], group) for name in _shared_order(data)}
+        return {name: mapped[name] for name in data}
     if not isinstance(data, (Tensor, np.ndarray, list)):
         raise TypeError(f"data must be a tensor, an array, a list or a mapping of those, not {type(data).__name__}")
     return function(data, group)
 
 
 def _gather_rows(rows: Rows, group: ProcessGroup) -> Rows:
-    shape = list(rows.shape) if isinstance(rows, Tensor) else [len(rows)]
-    if len({digest for (digest,) in all_gather_numbers([hash(tuple(shape))], group)}) > 1:
-        raise UlyssesError(f"the ranks of the group hold data of different shapes: this one has {shape}")
     if isinstance(rows, Tensor):
         return all_gather_tensor(rows.to(device_of(group)) if rows.is_cpu else rows, group).to(rows.device)
     parts: list[Any] = [None] * group.size()

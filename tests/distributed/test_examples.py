@@ -32,6 +32,7 @@ def trainer_example():
 
 
 def collate(rows):
+    assert all(row.keys() == {"input_ids"} for row in rows)  # Trainer drops the columns that the model does not take
     ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
@@ -39,7 +40,8 @@ def collate(rows):
 def _train(folder, size, batch, average_tokens):
     """Two epochs of 12 sequences. A step takes two micro-batches of 4, and so an epoch ends with half a step."""
     torch.manual_seed(0)
-    model, data = build("qwen2"), [{"input_ids": torch.randint(1, VOCAB, (length,))} for length in range(3, 27, 2)]
+    model = build("qwen2")
+    data = [{"input_ids": torch.randint(1, VOCAB, (length,)), "source": "a"} for length in range(3, 27, 2)]
     with trainer_example() as example:
         if size > 1:
             fusedlm.patch_model(model, ulysses_sp_size=size)
@@ -75,6 +77,14 @@ def test_the_trainer_takes_the_stock_trainers_steps(four, size, batch, average_t
     for losses, weights in four.run(_train, tmp_path, size, batch, average_tokens):
         assert losses == pytest.approx(expected_losses, rel=1e-4) and len(losses) >= 4
         assert_same(*({name: torch.tensor(value) for name, value in each.items()} for each in (weights, expected)))
+
+
+def test_the_trainer_refuses_a_loss_that_is_not_the_models(tmp_path):
+    with trainer_example() as example:
+        for settings, keywords in [({"label_smoothing_factor": 0.1}, {}), ({}, {"compute_loss_func": print})]:
+            arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none", **settings)
+            with pytest.raises(ValueError, match="each block for a whole sequence"):
+                example["UlyssesTrainer"](build("llama"), arguments, **keywords)
 
 
 def _trainer_script(folder, size):

@@ -1,5 +1,7 @@
 """The functions of fusedlm.ulysses, against what slicing the whole tensor gives."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -111,6 +113,9 @@ def _exchanges(explicit):
             call()
     with pytest.raises(ValueError, match="cannot be cut to 9"):
         ulysses.gather_seq_scatter_heads(local, 1, 2, 9, group)
+    for call in (ulysses.gather_outputs_and_unpad, functools.partial(ulysses.gather_seq_scatter_heads, head_dim=2)):
+        with pytest.raises(IndexError, match="no dimension 4"):
+            call(local, 4, group=group)
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["the group that is set", "another group"])
@@ -158,11 +163,34 @@ def test_what_a_sharded_batch_holds(two):
 def _counted_over_a_part_of_the_world():
     fusedlm.patch_model(build("llama"), ulysses_sp_size=2)
     batch, group = plain(1, 5 if dist.get_rank() < 2 else 9), ulysses.get_ulysses_sequence_parallel_group()
+    data_parallel = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+    with pytest.raises(ValueError, match="must include all of the sequence-parallel group"):
+        ulysses.shard_batch(batch, reduce_group=data_parallel)
     return [ulysses.shard_batch(batch, reduce_group=each)["num_items_in_batch"] for each in (None, group)]
 
 
 def test_labels_are_counted_over_the_ranks_that_average_gradients(four):
     assert four.run(_counted_over_a_part_of_the_world) == [[3, 2], [3, 2], [3, 4], [3, 4]]
+
+
+def _one_bad_batch():
+    fusedlm.patch_model(build("llama"), ulysses_sp_size=2)
+    batch, at_fault = plain(), dist.get_rank() == 3
+    for bad, message in [(batch | {"labels": batch["labels"][:, 1:]}, "labels has shape"), (None, "must be a mapping")]:
+        with pytest.raises((ValueError, TypeError), match=message if at_fault else "another rank's batch"):
+            ulysses.shard_batch(bad if at_fault else batch)
+    return ulysses.shard_batch(batch)["num_items_in_batch"]
+
+
+def test_one_ranks_bad_batch_raises_on_every_rank(four):
+    assert four.run(_one_bad_batch) == [18] * 4
+
+
+@pytest.mark.parametrize("count", [0, torch.tensor(0)], ids=["int", "tensor"])
+def test_a_given_count_of_zero_gives_a_loss_of_zero(count):
+    batch = plain() | {"num_items_in_batch": count}
+    batch["labels"][:] = -100
+    assert build("llama")(**ulysses.shard_batch(batch)).loss == 0
 
 
 def _manager():
@@ -182,6 +210,21 @@ def _manager():
 
 def test_the_sharding_manager(four):
     four.run(_manager)
+
+
+def _unlike_data():
+    manager = ulysses.FSDPUlyssesShardingManager(init_device_mesh("cpu", (2,), mesh_dim_names=("sp",)))
+    data, first = {"a": torch.zeros(1), "b": torch.ones(1)}, dist.get_rank() == 0
+    for other in ({"a": data["a"]}, data | {"b": data["b"].int()}, data | {"b": [1.0]}, data | {"b": None}):
+        with pytest.raises(ValueError, match="different shapes, dtypes or keys"):
+            manager.preprocess_data(data if first else other)
+    gathered = manager.preprocess_data(data if first else dict(reversed(data.items())))
+    return [(name, value.tolist()) for name, value in gathered.items()]
+
+
+def test_the_manager_pairs_values_by_key_and_refuses_unlike_ones(two):
+    expected = [("a", [0, 0]), ("b", [1, 1])]
+    assert two.run(_unlike_data) == [expected, expected[::-1]]
 
 
 def _verl_step():
