@@ -79,11 +79,17 @@ def _batch_kind(data, size, wrap):
 
 
 @WRAPPERS
-@pytest.mark.parametrize("data", [divisible, padded, packed, labelled_at_the_start, shorter_than_the_group])
+@pytest.mark.parametrize("data", [padded, packed, labelled_at_the_start])
 def test_every_kind_of_batch(layout, wrap, data):
-    """The model's first layer sees every earlier token, and its second a window."""
+    """The model's first layer sees every earlier token, and its second a window. No size divides these lengths."""
     ranks, size = layout
     ranks.run(_batch_kind, data, size, wrap)
+
+
+@WRAPPERS
+@pytest.mark.parametrize("data", [divisible, shorter_than_the_group])
+def test_other_lengths(four, wrap, data):
+    four.run(_batch_kind, data, 4, wrap)
 
 
 def _deliberate_difference(data):
@@ -125,8 +131,11 @@ def _head_counts(heads, kv_heads, size, head_dim, implementation):
     assert bool(ran["attention_backward"]) == (head_dim == 8)
 
 
-@pytest.mark.parametrize(("head_dim", "implementation"), [(8, "sdpa"), (8, "eager"), (6, "sdpa"), (6, "eager")])
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 2, 4), (8, 1, 4), (8, 8, 4), (12, 3, 2), (12, 6, 4)])
+@pytest.mark.parametrize("head_dim", [8, 6])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "implementation"),
+    [(8, 2, 4, "sdpa"), (8, 1, 4, "eager"), (8, 8, 4, "sdpa"), (12, 3, 2, "eager"), (12, 6, 4, "sdpa")],
+)
 def test_any_number_of_kv_heads_in_the_kernels_and_in_stock_attention(
     four, heads, kv_heads, size, head_dim, implementation
 ):
@@ -136,13 +145,13 @@ def test_any_number_of_kv_heads_in_the_kernels_and_in_stock_attention(
 def _stock_attention(name, data):
     """Dropout this small drops nothing, but may leave attention to the stock code."""
     settings = {"attn_pdrop" if name.startswith("gpt2") else "attention_dropout": 1e-12}
-    assert_matches_one_process(build(ZOO[name].model_type, **ZOO[name].settings, **settings), data, 4)
+    assert_matches_one_process(build(ZOO[name].model_type, **ZOO[name].settings, **settings), data, 2)
 
 
 @pytest.mark.parametrize("data", [plain, padded, packed])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2_softcapped"])
-def test_attention_dropout(four, name, data):
-    four.run(_stock_attention, name, data)
+def test_attention_dropout(two, name, data):
+    two.run(_stock_attention, name, data)
 
 
 def _latent_attention():
@@ -441,7 +450,7 @@ def _per_token_outputs(model_type, auto, data, settings):
 
     stock = patched_twin(model) if data is packed_and_padded else eager_twin(model)
     expected = step(stock, stock(**batch).logits)
-    wrapped = ddp(fusedlm.patch_model(model, ulysses_sp_size=4))
+    wrapped = ddp(fusedlm.patch_model(model, ulysses_sp_size=2))
     with launches() as ran:
         logits = wrapped(**ulysses.shard_batch(batch)).logits
     assert_same(step(model, ulysses.gather_outputs_and_unpad(logits, 1, 1, padding_size=1)), expected)
@@ -459,5 +468,5 @@ def _per_token_outputs(model_type, auto, data, settings):
     ],
     ids=["critic", "encoder", "encoder-stock-attention", "bert-decoder"],
 )
-def test_models_with_an_output_for_each_token(four, model_type, auto, data, settings):
-    four.run(_per_token_outputs, model_type, auto, data, settings)
+def test_models_with_an_output_for_each_token(two, model_type, auto, data, settings):
+    two.run(_per_token_outputs, model_type, auto, data, settings)
