@@ -9,14 +9,18 @@ from typing import Literal, overload
 from fusedlm.functional._cross_entropy import NONE, Losses, LossOptions
 from fusedlm.functional._head import losses_of_head
 from fusedlm.functional._library import library_of
-from fusedlm.functional._operation import Arrays, ArrayT, reject_zero
+from fusedlm.functional._operation import Arrays, ArrayT
+
+
+def _check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is of type {type(value).__name__}, but must be a number")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {value}, but must be positive and finite")
 
 
 def check_temperature(temperature: object) -> None:
-    if not isinstance(temperature, numbers.Real):
-        raise TypeError(f"temperature is of type {type(temperature).__name__}, but must be a number")
-    if not 0 < float(temperature) < math.inf:
-        raise ValueError(f"temperature is {temperature}, but must be positive and finite")
+    _check_positive("temperature", temperature)
 
 
 def logprob_options(
@@ -24,7 +28,10 @@ def logprob_options(
 ) -> LossOptions:
     """Dividing `cap * tanh(scale * logits / cap)` by the temperature divides both the cap and the scale."""
     check_temperature(temperature)
-    reject_zero("softcap", softcap)
+    # The kernels check these two as well, but would quote the quotients.
+    _check_positive("logit_scale", logit_scale)
+    if softcap is not None:
+        _check_positive("softcap", softcap)
     cap, scale = (softcap or 0.0) / temperature, logit_scale / temperature
     return LossOptions(ignore_index, NONE, 0.0, 0.0, cap, scale, entropy=True, details=argmax)
 

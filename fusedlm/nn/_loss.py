@@ -101,6 +101,8 @@ class _CrossEntropy(nn.Module):
 
     def _class_weights(self, given: Tensor, target: Tensor, live: Tensor, count: Tensor) -> Tensor:
         """A mean divides the main term by the targets' weights but the z-loss by their count, so it rescales them."""
+        if not isinstance(given, Tensor):
+            raise TypeError(f"the class weights are a {type(given).__name__}, but must be a tensor")
         if not given.is_floating_point():
             raise TypeError(f"the class weights have dtype {given.dtype}, but must be floating-point")
         if given.ndim != 1 or not len(given):
@@ -110,8 +112,8 @@ class _CrossEntropy(nn.Module):
         weights = given.to(target.device, torch.float32)
         if self.reduction != "mean":
             return weights
-        # The kernels report a target that is out of range.
-        total = (weights[target.clamp(0, len(weights) - 1)] * live).sum()
+        # The kernels report a target that is out of range or of the wrong dtype.
+        total = (weights[target.long().clamp(0, len(weights) - 1)] * live).sum()
         return weights * torch.where(live.any(), count / total, 0)
 
 

@@ -31,6 +31,8 @@ class _Norm(MarkedModule):
     ) -> None:
         super().__init__(sequence_parallel_enabled)
         self.normalized_shape = torch.Size(as_sizes(normalized_shape))
+        if min(self.normalized_shape) < 0:
+            raise ValueError(f"normalized_shape is {normalized_shape!r}, but cannot have a negative size")
         self.eps, self.elementwise_affine, self.memory_efficient = eps, elementwise_affine, memory_efficient
         for name in ("weight", "bias") if self._centered else ("weight",):
             values = torch.empty(self.normalized_shape, device=device, dtype=dtype)
@@ -44,6 +46,7 @@ class _Norm(MarkedModule):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        self._mark_before_use()
         bias = self.bias if self._centered else None
         settings = self.normalized_shape, self.eps, self.memory_efficient
         return normalise(input, self.weight, bias, *settings, centered=self._centered, mixed=self._mixed)

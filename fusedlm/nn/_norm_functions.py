@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -20,7 +21,12 @@ Shape: TypeAlias = int | Sequence[int]
 
 
 def as_sizes(normalized_shape: Shape) -> tuple[int, ...]:
-    sizes = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (operator.index(normalized_shape),)
+    if isinstance(normalized_shape, Iterable):
+        sizes = tuple(normalized_shape)
+    elif isinstance(normalized_shape, (numbers.Integral, torch.SymInt)):
+        sizes = (operator.index(normalized_shape),)
+    else:
+        raise TypeError(f"normalized_shape is {normalized_shape!r}, but must be an int or a sequence of ints")
     if not sizes:
         raise ValueError("normalized_shape is empty, but must have at least one dimension")
     return sizes

@@ -31,6 +31,11 @@ class MarkedModule(nn.Module):
             for name in _MARKERS:
                 setattr(parameter, name, self.sequence_parallel_enabled or getattr(parameter, name, False))
 
+    def _mark_before_use(self) -> None:
+        """Loaders such as accelerate's write to `_parameters`, which nothing reports."""
+        if self.sequence_parallel_enabled and not torch.compiler.is_compiling():
+            self._restore_markers()
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         self._restore_markers()
@@ -54,7 +59,7 @@ def _is_marked(holder: object) -> bool:
 
 
 def _marked_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Each once. Loaders that write to `_parameters` leave only the module's marker, so that counts too.
+    """Each once. A module's marker counts too, since a parameter may have lost its own in a compiled model.
 
     Only on our own modules: Megatron's parallel Linear layers have the attribute, but whole gradients.
     """
@@ -83,6 +88,7 @@ def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup |
 
     Every rank of the group calls this once between the last backward pass and the optimizer's step. Megatron's
     `main_grad` is summed where a parameter has one. A gradient stays None only if it is None on every rank.
+    With no `group`, the sum is over all ranks.
     """
     parameters = _marked_parameters(model)
     if not parameters:

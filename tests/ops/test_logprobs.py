@@ -149,6 +149,12 @@ def test_compiled_with_a_changing_temperature(device):
         torch.testing.assert_close(compiled(**given), F.linear_logprobs(**given), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["softcap", "logit_scale"])
+def test_errors_quote_options_as_they_were_given(name):
+    with pytest.raises(ValueError, match=f"{name} is -3, but"):
+        F.linear_logprobs(**head_arguments("cpu", torch.float32), temperature=2, **{name: -3})
+
+
 def test_nan_reaches_the_results(backend):
     arguments = head_arguments(backend, torch.bfloat16, (4,))
     arguments["target"].fill_(3)

@@ -183,8 +183,10 @@ def test_bad_settings(cls, settings):
         (torch.ones(7).long(), 0, TypeError, "dtype torch.int64, but must be floating-point"),
         (torch.ones(7, requires_grad=True), 0, ValueError, "require a gradient"),
         (torch.ones(7), 7, IndexError, "outside the vocabulary"),
+        ([1.0] * 7, 0, TypeError, "are a list, but must be a tensor"),
+        (torch.ones(7), 0.5, TypeError, "target has dtype float32"),
     ],
-    ids=["short", "matrix", "integer", "trainable", "label"],
+    ids=["short", "matrix", "integer", "trainable", "label", "list", "float label"],
 )
 def test_bad_class_weights(classes, label, error, message):
     with pytest.raises(error, match=message):

@@ -6,6 +6,7 @@ import weakref
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.func import functional_call
@@ -224,6 +225,24 @@ def test_wrong_shapes():
         nn.fused_rms_norm_affine(torch.ones(4, 8), torch.ones(8, 4), (4, 8))
     with pytest.raises(ValueError, match="normalized_shape is empty"):
         nn.FusedLayerNorm(())
+    with pytest.raises(ValueError, match=r"normalized_shape is \(4, -1\), but"):
+        nn.FusedLayerNorm((4, -1))
+    with pytest.raises(TypeError, match=r"normalized_shape is 8\.0, but"):
+        nn.FusedLayerNorm(8.0)
+
+
+def test_shapes_from_numpy():
+    assert [nn.FusedRMSNorm(shape).normalized_shape for shape in (np.int64(8), np.array([4, 8]))] == [(8,), (4, 8)]
+
+
+def test_markers_return_after_accelerate_has_loaded_the_parameters():
+    accelerate = pytest.importorskip("accelerate")
+    with accelerate.init_empty_weights():
+        module = nn.FusedLayerNorm(8, sequence_parallel_enabled=True)
+    for name in ("weight", "bias"):
+        accelerate.utils.set_module_tensor_to_device(module, name, "cpu", torch.ones(8))
+    module(torch.randn(2, 8))
+    assert module.weight.sequence_parallel and module.bias.sequence_parallel_enabled
 
 
 @plain_classes
