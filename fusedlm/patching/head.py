@@ -2,6 +2,7 @@
 
 The model's own forward runs. While it does, its head returns lazy logits, and its loss function, given those, computes
 the loss from the hidden states a chunk at a time. Log-probs are computed from the same lazy logits, afterwards.
+Under torch.compile, traced logits take their place.
 """
 
 from __future__ import annotations
@@ -12,10 +13,10 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,11 +25,12 @@ from fusedlm.functional import _stock
 from fusedlm.functional._cross_entropy import Losses, losses_of_logits
 from fusedlm.functional._logprobs import as_logprobs, check_temperature, logprob_options
 from fusedlm.functional._torch import TORCH
-from fusedlm.patching.logits import Inputs, LazyLogits, Projection, lazy_linear
+from fusedlm.patching.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
 from fusedlm.patching.logprobs import TargetArguments, Targets, shifted, with_log_probs
 from fusedlm.patching.patch import SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
-from fusedlm.patching.rebind import names_used
+from fusedlm.patching.rebind import Forward, names_used
 from fusedlm.patching.switches import Switches
+from fusedlm.patching.traced import TracedLogits, is_exporting, without_traced_logits
 
 FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
 
@@ -37,6 +39,16 @@ def _stock_losses() -> dict[str, Any]:
     from transformers.loss.loss_utils import LOSS_MAPPING  # absent before 4.46
 
     return LOSS_MAPPING
+
+
+def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype | None:
+    """None if the head has to run at once: the kernels cannot serve it, or torch has an error to raise."""
+    device = hidden.device.type
+    if owner.lacks_kernels(FUSED, hidden, head.weight, head.bias):
+        return None
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return hidden.dtype if hidden.dtype == head.weight.dtype else None
 
 
 class _LazyPass:
@@ -49,13 +61,15 @@ class _LazyPass:
 
     def project(self, hidden: Tensor) -> Tensor:
         self.head_called = True
-        weight, bias, device = self.head.weight, self.head.bias, hidden.device.type
-        if self.owner.lacks_kernels(FUSED, hidden, weight, bias):
-            return F.linear(hidden, weight, bias)
-        autocast = torch.is_autocast_enabled(device)
-        if hidden.dtype != weight.dtype and not autocast:
-            return F.linear(hidden, weight, bias)  # for torch's own error
-        logits = lazy_linear(hidden, weight, bias, torch.get_autocast_dtype(device) if autocast else hidden.dtype)
+        dtype = _logits_dtype(self.owner, self.head, hidden)
+        if dtype is None:
+            return nn.Linear.forward(self.head, hidden)
+        weight: Tensor = self.head.weight
+        bias: Tensor | None = self.head.bias
+        if getattr(self.head, "_is_fsdp_managed_module", False) and not torch.is_grad_enabled():
+            # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+        logits = lazy_linear(hidden, weight, bias, dtype)
         self.projections.append(logits.recipe.projection)
         return logits
 
@@ -108,22 +122,85 @@ class _HeadDetour(Detour):
                     vars(self.head)["forward"] = self.displaced
 
 
-def _unbuilt(logits: Tensor) -> tuple[Inputs, dict[str, Any]] | None:
+class _TracedHead:
+    """Sits in the head's place while torch.compile reads a forward pass. The compiler would not see a detour."""
+
+    def __init__(self, owner: Fusion, head: nn.Linear) -> None:
+        self._owner, self._head = owner, head
+
+    def __call__(self, input: Tensor) -> Tensor | TracedLogits:
+        head, dtype = self._head, _logits_dtype(self._owner, self._head, input)
+        return head(input) if dtype is None else TracedLogits((input, head.weight, head.bias), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+class _Seat(NamedTuple):
+    """Where a head is registered."""
+
+    modules: dict[str, Any]
+    name: str
+
+    @property
+    def head(self) -> Any:
+        return self.modules[self.name]
+
+    def run_traced(self, owner: Fusion, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        head = self.head
+        self.modules[self.name] = _TracedHead(owner, head)
+        try:
+            return without_traced_logits(forward(*args, **kwargs))
+        finally:
+            self.modules[self.name] = head
+
+
+def _copy_in_use(module: Any) -> list[str]:
+    """PEFT's `modules_to_save` wraps a module with a copy for each adapter. The path to the one that it calls."""
+    copies = module._modules.get("modules_to_save")
+    if copies is None:
+        return []
+    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in copies]
+    return ["modules_to_save", active[0]] if active else ["original_module"]
+
+
+def _find_head(model: nn.Module, path: list[str]) -> _Seat | str:
+    """The head, if reading its weights after it has run is the same as calling it, or else the reason."""
+    module, names = model, list(path)
+    while names:
+        seat = _Seat(module._modules, names.pop(0))
+        if seat.modules.get(seat.name) is None or seat.name == "_fsdp_wrapped_module":
+            return "the head has been moved, or is inside a wrapper"
+        module = seat.head
+        if has_hooks(module):  # which may free or offload the weights inside it
+            return "the head has hooks"
+        names = names or _copy_in_use(module)
+    if type(module).forward is not nn.Linear.forward:
+        return f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear"
+    return seat
+
+
+def _unbuilt(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:
     """The head's operands and the options that lead from them to these logits, if the kernels can start there."""
+    if isinstance(logits, TracedLogits):
+        transform = loss_options(logits.steps)
+        return None if logits.value is not None or transform is None else (logits.inputs, transform)
     if not isinstance(logits, LazyLogits) or logits.inputs is None or logits.recipe.value is not None:
         return None
     # Older logits may come from weights that have changed since, which only computing them checks.
-    current, transform = _current_pass.get(), logits.recipe.loss_options()
+    current, transform = _current_pass.get(), loss_options(logits.recipe.steps)
     if current is None or logits.recipe.projection not in current.projections or transform is None:
         return None
     return logits.inputs, transform
 
 
 class FusedLoss(Fusion):
-    def __init__(self, module_class: type[nn.Module], fuse_head: bool, fuse_plain: bool) -> None:
+    def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool) -> None:
         super().__init__()
+        head = model.get_output_embeddings()
+        self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
         self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
-        self.arguments = TargetArguments(module_class.forward)
+        self.arguments = TargetArguments(type(model).forward)
 
     def attributes(self) -> dict[str, Any]:
         return {"_loss_function": self.loss}
@@ -139,11 +216,21 @@ class FusedLoss(Fusion):
         if skip_logits and not scored:
             raise ValueError("skip_logits=True needs labels: without them there would be neither logits nor a loss")
 
-        lazy = scored and self.fuse_head and skip_logits is not False
-        head = self._plain_head(model, for_loss=not return_log_probs) if lazy else None
-        with contextlib.nullcontext() if head is None else _LazyPass(self, head).running():
-            forward = self._forward_with_log_probs if return_log_probs else type(model).forward
+        compiling = torch.compiler.is_compiling()
+        if skip_logits is None and compiling:  # a graph cannot put its logits off, so only training goes without
+            lazy = model.training and not return_log_probs and not is_exporting()
+        else:
+            lazy = skip_logits is not False
+        seat = self._plain_head(model, for_loss=not return_log_probs) if scored and lazy and self.fuse_head else None
+
+        forward = self._forward_with_log_probs if return_log_probs else type(model).forward
+        if seat is None:
             output = forward(model, *args, **kwargs)
+        elif compiling:
+            output = seat.run_traced(self, forward, model, *args, **kwargs)
+        else:
+            with _LazyPass(self, seat.head).running():
+                output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, temperature: float = 1.0, **kwargs: Any) -> Any:
@@ -163,25 +250,19 @@ class FusedLoss(Fusion):
                 hidden, weight, target, bias, temperature=temperature, ignore_index=ignore_index, **transform
             )
         options = logprob_options(temperature, ignore_index)
-        logits = logits.view_as(logits)  # this computes lazy logits
+        logits = logits.view(logits.shape)  # this computes lazy logits
         if self.fuse_plain and not self.lacks_kernels(PLAIN, logits):
             return as_logprobs(losses_of_logits(TORCH, options, logits, target))
         return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
 
-    def _plain_head(self, model: Any, for_loss: bool) -> nn.Linear | None:
-        """The head, if reading its weights is the same as calling it. Checked on every call: adapters come and go."""
-        if torch.compiler.is_compiling():
-            return None
-        head = model.get_output_embeddings()
-        if for_loss and model.loss_function != self.loss:
-            reason = "the model has a custom loss function"
-        elif type(head).forward is not nn.Linear.forward:
-            reason = f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-        elif has_hooks(head):
-            reason = "the head has hooks"
-        else:
-            return head
-        self.count_fallback(FUSED, reason)
+    def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
+        """Checked on every call: adapters come and go."""
+        loss = model.loss_function  # torch.compile finds no two bound methods equal
+        custom = for_loss and not (isinstance(loss, MethodType) and loss.__self__ is self)
+        found = "the model has a custom loss function" if custom else _find_head(model, self.head_path)
+        if isinstance(found, _Seat):
+            return found
+        self.count_fallback(FUSED, found)
         return None
 
     def loss(
@@ -236,4 +317,4 @@ def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
     findings = {name: reason if getattr(switches, name) else SWITCHED_OFF for name in (FUSED, PLAIN)}
     if all(findings.values()):
         return Plan(None, findings)
-    return Plan(FusedLoss(type(module), switches.fused_linear_cross_entropy, switches.cross_entropy), findings)
+    return Plan(FusedLoss(module, switches.fused_linear_cross_entropy, switches.cross_entropy), findings)

@@ -21,6 +21,28 @@ Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other op
 Inputs = tuple[Tensor, Tensor, Tensor | None]  # the head's input, weight and bias
 
 
+def is_scale(operand: Any) -> bool:
+    """Whether the loss's kernels can multiply or divide the logits by this."""
+    return isinstance(operand, (int, float)) and operand > 0
+
+
+def loss_options(steps: tuple[Step, ...]) -> dict[str, Any] | None:
+    """The steps as the loss's `logit_scale` and `softcap`, if they amount to that."""
+    factors = [1.0]  # before the tanh, and after it
+    for operation, operands, _ in steps:
+        if operation is aten.tanh.default:
+            factors.append(1.0)
+        elif operation is aten.mul.Tensor:
+            factors[-1] *= operands[0]
+        elif operation is aten.div.Tensor:
+            factors[-1] /= operands[0]
+    if len(factors) == 1:
+        return {"logit_scale": factors[0]}
+    if len(factors) == 2:
+        return {"logit_scale": factors[0] * factors[1], "softcap": factors[1]}
+    return None
+
+
 class Projection:
     """One call of the head, and enough evidence to tell later whether it would still give the same result."""
 
@@ -56,22 +78,6 @@ class Recipe:
     projection: Projection
     steps: tuple[Step, ...] = ()
     value: Tensor | None = None
-
-    def loss_options(self) -> dict[str, Any] | None:
-        """The steps as the loss's `logit_scale` and `softcap`, if they amount to that."""
-        factors = [1.0]  # before the tanh, and after it
-        for operation, operands, _ in self.steps:
-            if operation is aten.tanh.default:
-                factors.append(1.0)
-            elif operation is aten.mul.Tensor:
-                factors[-1] *= operands[0]
-            elif operation is aten.div.Tensor:
-                factors[-1] /= operands[0]
-        if len(factors) == 1:
-            return {"logit_scale": factors[0]}
-        if len(factors) == 2:
-            return {"logit_scale": factors[0] * factors[1], "softcap": factors[1]}
-        return None
 
 
 class LazyLogits(Deferred):
@@ -109,7 +115,7 @@ class LazyLogits(Deferred):
         if recipe.value is not None:
             return None
         if operation in (aten.mul.Tensor, aten.div.Tensor):
-            if not (isinstance(operands[0], (int, float)) and operands[0] > 0):
+            if not is_scale(operands[0]):
                 return None
         elif operation in (aten._to_copy.default, aten.to.dtype):  # accelerate calls .float() on every output
             dtype = operands[0] if operands else options.get("dtype", dtype)

@@ -1,0 +1,207 @@
+"""Data, parameter and tensor parallelism over two processes, each with a batch of its own and an untied head."""
+
+import copy
+import importlib.util
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from parity import assert_same, eager_twin, launches, step
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from training import accumulating, average, gradients
+from zoo import build, padded, plain
+
+import fusedlm
+
+pytestmark = pytest.mark.slow
+
+
+def needs(package):
+    """Without importing it here."""
+    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"{package} is not installed")
+
+
+def reference(model, micro_batches=1):
+    """This rank's batches, and the results of one stock process that averages over the ranks."""
+    stock, batches = eager_twin(model), [padded() for _ in range(2 * micro_batches)]
+    loss = sum(stock(**batch).loss for batch in batches) / 2
+    loss.backward()
+    return batches[dist.get_rank() :: 2], {"loss": loss.detach(), **gradients(stock)}
+
+
+def assert_accumulates(model, wrap, fused_head):
+    (first, second), expected = reference(model, micro_batches=2)
+    wrapped = wrap(fusedlm.patch_model(model))
+    for _ in range(2):  # the second step fails if the first left a gradient unreduced
+        model.zero_grad()
+        with launches() as ran:
+            with accumulating(wrapped):
+                (early := wrapped(**first).loss).backward()
+            (late := wrapped(**second).loss).backward()
+        assert_same({"loss": average(early + late), **gradients(model)}, expected)
+    assert (ran["attention_backward"], ran["norm_backward"]) == (4, 10)
+    assert (ran["head_backward"], ran["cross_entropy_backward"]) == ((2, 0) if fused_head else (0, 2))
+
+
+def _ddp(options):
+    assert_accumulates(build("llama"), lambda model: DistributedDataParallel(model, **options), fused_head=True)
+
+
+@pytest.mark.parametrize("option", [None, "find_unused_parameters", "gradient_as_bucket_view"])
+def test_ddp(two, option):
+    two.run(_ddp, {option: True} if option else {})
+
+
+def fsdp2(model, layout):
+    mesh = init_device_mesh("cpu", (2,))
+    apart = {"head_apart": [model.lm_head], "norm_and_head_apart": [[model.model.norm, model.lm_head]]}
+    for unit in (*model.model.layers, *apart.get(layout, ())):
+        fully_shard(unit, mesh=mesh)
+    return fully_shard(model, mesh=mesh, reshard_after_forward=layout == "root_resharded")
+
+
+def _fsdp2(layout):
+    assert_accumulates(build("llama"), lambda model: fsdp2(model, layout), fused_head="apart" not in layout)
+
+
+def _fsdp2_evaluation(layout):
+    model, batch = build("llama").eval(), plain()
+    expected = eager_twin(model)(**batch)
+    with torch.no_grad():
+        actual = fsdp2(fusedlm.patch_model(model), layout)(**batch)
+    assert_same(actual.loss, expected.loss)
+    assert_same(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize("layout", ["root_kept", "root_resharded", "head_apart", "norm_and_head_apart"])
+def test_fsdp2(two, layout):
+    two.run(_fsdp2, layout)
+    two.run(_fsdp2_evaluation, layout)
+
+
+def _fsdp2_round_the_heads_parent():
+    model, batch = build("bert", is_decoder=True, tie_word_embeddings=False).eval(), plain()
+    model.cls.predictions.bias = None  # which FSDP would find in two places
+    expected, mesh = step(eager_twin(model), batch), init_device_mesh("cpu", (2,))
+    fully_shard(fusedlm.patch_model(model).cls, mesh=mesh)
+    output = fully_shard(model, mesh=mesh)(**batch)
+    output.loss.backward()
+    assert_same({"loss": output.loss, "output": output.logits, **gradients(model)}, expected)
+
+
+def test_fsdp2_round_the_heads_parent(two):
+    two.run(_fsdp2_round_the_heads_parent)
+
+
+def _fsdp1(head_apart, lora, original_parameters):
+    model = build("llama")
+    units = [*model.model.layers]
+    if lora:
+        import peft
+
+        saved = ["lm_head", "embed_tokens"]
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=saved, init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+    if head_apart:
+        units.append(model.lm_head.modules_to_save.default if lora else model.lm_head)
+    (batch,), expected = reference(model)
+    before = copy.deepcopy(model.state_dict())
+
+    policy, cpu = CustomPolicy(lambda module: module in units), torch.device("cpu")
+    wrapped = FullyShardedDataParallel(
+        fusedlm.patch_model(model), auto_wrap_policy=policy, device_id=cpu, use_orig_params=original_parameters
+    )
+    with launches() as ran:
+        loss = wrapped(**batch).loss
+        loss.backward()
+    assert (ran["head_backward"], ran["cross_entropy_backward"]) == (not head_apart, head_apart)
+    torch.optim.SGD(wrapped.parameters(), lr=1.0).step()
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        changes = {name: before[name] - weight for name, weight in wrapped.named_parameters() if name in expected}
+    assert_same({"loss": average(loss), **changes}, expected)
+    with torch.no_grad():
+        output = wrapped(**batch)
+        assert_same(output.logits.clone(), wrapped(**batch, skip_logits=False).logits)
+
+
+@pytest.mark.parametrize("head_apart", [False, True], ids=["head_in_root", "head_apart"])
+@pytest.mark.parametrize("kind", ["flat", "original", pytest.param("lora", marks=needs("peft"))])
+def test_fsdp1(two, kind, head_apart):
+    two.run(_fsdp1, head_apart, kind == "lora", kind != "flat")
+
+
+def _tensor_parallel(folder):
+    batch = padded()
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    with mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")):
+        fused = fusedlm.AutoFusedForCausalLM.from_pretrained(folder, tp_plan="auto")
+    with launches() as ran:
+        output = fused(**batch)
+        output.loss.backward()
+    expected = step(stock, batch)
+    actual = {"loss": output.loss, "output": output.logits[batch["attention_mask"].bool()], **gradients(fused)}
+    assert_same(actual, expected)
+    assert (ran["attention_backward"], ran["norm_backward"], ran["head_backward"]) == (2, 5, 0)
+
+
+def test_tensor_parallelism(two, tmp_path):
+    build("llama", vocab_size=212).save_pretrained(tmp_path)
+    two.run(_tensor_parallel, tmp_path)
+
+
+def _dtensor_activations():
+    layer, mesh = fusedlm.patch_model(build("llama")).model.layers[0], init_device_mesh("cpu", (2,))
+    block, x = torch.nn.Sequential(layer.post_attention_layernorm, layer.mlp), torch.randn(2, 6, 64)
+    expected = fusedlm.unpatch_model(copy.deepcopy(block))(x)
+    distribute_module(block, mesh)
+    with pytest.warns(fusedlm.FallbackWarning, match="DTensor"), launches() as ran:
+        for placement in (Replicate(), Shard(0), Shard(2)):
+            assert_same(block(distribute_tensor(x, mesh, [placement])).full_tensor(), expected)
+    assert not ran
+
+
+def test_dtensor_activations_run_the_stock_code(two):
+    two.run(_dtensor_activations)
+
+
+def _deepspeed(stage, folder):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+    from deepspeed.utils import safe_get_full_grad
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+    (batch,), expected = reference(transformers.AutoModelForCausalLM.from_pretrained(folder))
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True}
+    # Small parameters would otherwise stay whole.
+    config["zero_optimization"] = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+    config["zero_optimization"] |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+
+    with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):  # which would compile C++ for a minute
+        loading = HfDeepSpeedConfig(config)  # as Trainer does: while it lives, ZeRO-3 shards models as they load
+        model = fusedlm.AutoFusedForCausalLM.from_pretrained(folder).train()
+        del loading
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    assert (model.lm_head.weight.numel() == model.model.norm.weight.numel() == 0) == (stage == 3)
+
+    with launches() as ran:
+        loss = engine(**batch).loss
+        engine.backward(loss)
+    actual = {name: safe_get_full_grad(weight) for name, weight in model.named_parameters()}
+    assert_same({"loss": average(loss), **actual}, expected)
+    assert (ran["attention_backward"], ran["norm_backward"], ran["activation_backward"]) == (2, 5, 2)
+    assert (ran["head_backward"], ran["cross_entropy_backward"]) == (stage < 3, stage == 3)
+
+
+@needs("deepspeed")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_zero(two, stage, tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    two.run(_deepspeed, stage, tmp_path)
