@@ -1,8 +1,9 @@
-"""Gated MLPs, and GELU modules outside them. Projections are still called as modules, so adapters and hooks work."""
+"""Gated MLPs, experts and lone GELUs. Projections are still called as modules, so adapters and hooks work."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fusedlm import functional
-from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_hooks
+from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_hooks, unpatched_state
 from fusedlm.patching.probe import agree, has_weights, probe, random, rows, stand_in
 from fusedlm.patching.switches import Switches
 
@@ -22,8 +24,17 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "none": F.gelu,
     "tanh": functools.partial(F.gelu, approximate="tanh"),
 }
+_APPLY_GATE = "_apply_gate"
 _WIDTH = 16
 _TOLERANCE = 1e-6  # the two GELUs differ by about 1e-4
+
+
+@dataclass(frozen=True)
+class Gate:
+    """activation(gate) * up."""
+
+    approximate: str | None
+    child: str | None  # the name of the activation, if that is a module
 
 
 @dataclass(frozen=True)
@@ -32,40 +43,89 @@ class Layout:
 
     gate: str
     up: str | None  # None if `gate` computes both, with the gate in its first half
-    down: str
-    activation: str
-    approximate: str | None
+    down: tuple[str, ...]  # called in turn: a projection, and any norm or dropout before or after it
 
 
-class FusedGatedMlp(Fusion):
-    def __init__(self, layout: Layout, activation_class: type[nn.Module]) -> None:
+class FusedGate(Fusion):
+    """A module whose activation is no longer called."""
+
+    def __init__(self, module: nn.Module, gate: Gate) -> None:
         super().__init__()
-        self.layout, self.activation_class = layout, activation_class
-        self.operation = "swiglu" if layout.approximate is None else "geglu"
+        self.approximate, self.child = gate.approximate, gate.child
+        self.child_class = None if gate.child is None else type(module._modules[gate.child])
+        self.operation = "swiglu" if gate.approximate is None else "geglu"
+
+    def must_call_activation(self, module: Any) -> bool:
+        if self.child is None:
+            return False
+        activation: Any = module._modules[self.child]
+        changed = type(activation) is not self.child_class or has_hooks(activation)
+        if changed:
+            self.count_fallback(self.operation, "its activation has hooks or was replaced")
+        return changed
+
+    def activate(self, gate: Tensor, up: Tensor, stock: Callable[[Tensor], Tensor] | None) -> Tensor:
+        if not self.lacks_kernels(self.operation, gate, up):
+            try:
+                if self.approximate is None:
+                    return functional.swiglu(gate, up)
+                return functional.geglu(gate, up, approximate=self.approximate)
+            except REFUSALS as error:
+                self.count_refusal(self.operation, error)
+        return (ACTIVATIONS[self.approximate] if stock is None else stock)(gate) * up
+
+
+class FusedGatedMlp(FusedGate):
+    def __init__(self, module: nn.Module, gate: Gate, layout: Layout) -> None:
+        super().__init__(module, gate)
+        self.layout = layout
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        layout, children = self.layout, module._modules
-        activation = children[layout.activation]
         if kwargs or len(args) != 1:
             self.count_fallback(self.operation, "it was not called with one positional argument")
             return type(module).forward(module, *args, **kwargs)
-        if type(activation) is not self.activation_class or has_hooks(activation):
-            self.count_fallback(self.operation, "its activation has hooks or was replaced")
+        if self.must_call_activation(module):
             return type(module).forward(module, *args)
 
+        layout, children = self.layout, module._modules
         gate = children[layout.gate](args[0])
         gate, up = gate.chunk(2, dim=-1) if layout.up is None else (gate, children[layout.up](args[0]))
-        return children[layout.down](self._activate(activation, gate, up))
+        x = self.activate(gate, up, children.get(self.child))
+        for name in layout.down:
+            x = children[name](x)
+        return x
 
-    def _activate(self, stock: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
-        if not self.lacks_kernels(self.operation, gate, up):
-            try:
-                if self.layout.approximate is None:
-                    return functional.swiglu(gate, up)
-                return functional.geglu(gate, up, approximate=self.layout.approximate)
-            except REFUSALS as error:
-                self.count_refusal(self.operation, error)
-        return stock(gate) * up
+
+class FusedExperts(FusedGate):
+    """transformers' experts. Their products stay with its back ends, which call `_apply_gate` in between."""
+
+    def __init__(self, module: nn.Module, gate: Gate) -> None:
+        super().__init__(module, gate)
+        self.calls = 0
+        self.required_activation: nn.Module | None = None
+
+    def attributes(self) -> dict[str, Any]:
+        return {_APPLY_GATE: self.apply_gate}
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        required = module._modules[self.child] if self.must_call_activation(module) else None
+        if required is not self.required_activation:
+            self.required_activation = required
+        if torch.compiler.is_compiling():
+            return type(module).forward(module, *args, **kwargs)
+        calls = self.calls
+        output = type(module).forward(module, *args, **kwargs)
+        if self.calls == calls:
+            self.count_fallback(self.operation, "its experts implementation applies the activation itself")
+        return output
+
+    def apply_gate(self, gate_up: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self.calls += 1
+        gate, up = gate_up.chunk(2, dim=-1)
+        if self.required_activation is not None:
+            return self.required_activation(gate) * up
+        return self.activate(gate, up, None)
 
 
 class FusedGelu(Fusion):
@@ -81,33 +141,48 @@ class FusedGelu(Fusion):
         return type(module).forward(module, *args, **kwargs)
 
 
+def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
+    return {} if child is None else {child: stand_in(module.get_submodule(child))}
+
+
 @probe
-def _identify_gated(module: nn.Module, activation: str) -> Layout | None:
-    names = [name for name, _ in module.named_children() if name != activation]
+def _identify_gated(module: nn.Module, child: str | None, projections: int) -> tuple[Gate, Layout] | None:
+    """Every other child becomes a random matrix. The first `projections` to be called compute gate and up."""
+    names = [name for name, _ in module.named_children() if name != child]
     called: list[str] = []
     matrices: dict[str, Tensor] = {}
 
     def project(name: str, x: Tensor) -> Tensor:
-        # Of only two projections, the first must compute both halves.
-        width = 2 * _WIDTH if len(names) == 2 and not called else _WIDTH
+        width = 2 * _WIDTH if projections == 1 and not called else _WIDTH
         called.append(name)
         matrices[name] = random(_WIDTH, width, dtype=torch.float64)
         return x @ matrices[name]
 
-    members: dict[str, Any] = {name: functools.partial(project, name) for name in names}
-    members[activation] = stand_in(module.get_submodule(activation))
+    members = {name: functools.partial(project, name) for name in names} | _activation_of(module, child)
     x = rows(_WIDTH, dtype=torch.float64)
-    actual = stand_in(module, **members).forward(x)
-    if sorted(called) != sorted(names):
+    actual = stand_in(module, **members).forward(x.clone())
+    inputs, down = called[:projections], tuple(called[projections:])
+    if sorted(called) != sorted(names) or not down:
         return None
 
-    *inputs, down = called
-    for gate, up in [(inputs[0], None)] if len(inputs) == 1 else [inputs, inputs[::-1]]:
+    for gate, up in [(inputs[0], None)] if projections == 1 else [inputs, inputs[::-1]]:
         halves = (x @ matrices[gate]).chunk(2, dim=-1) if up is None else (x @ matrices[gate], x @ matrices[up])
         for approximate, function in ACTIVATIONS.items():
-            if agree(actual, (function(halves[0]) * halves[1]) @ matrices[down], _TOLERANCE):
-                return Layout(gate, up, down, activation, approximate)
+            expected = functools.reduce(
+                torch.matmul, [matrices[name] for name in down], function(halves[0]) * halves[1]
+            )
+            if agree(actual, expected, _TOLERANCE):
+                return Gate(approximate, child), Layout(gate, up, down)
     return None
+
+
+@probe
+def _identify_experts(module: Any, child: str | None) -> Gate | None:
+    x = rows(2 * _WIDTH, dtype=torch.float64).flatten(0, 1)
+    actual = getattr(type(module), _APPLY_GATE)(stand_in(module, **_activation_of(module, child)), x.clone())
+    gate, up = x.chunk(2, dim=-1)
+    matches = (name for name, function in ACTIVATIONS.items() if agree(actual, function(gate) * up, _TOLERANCE))
+    return next((Gate(approximate, child) for approximate in matches), None)
 
 
 @probe
@@ -121,18 +196,38 @@ def _is_gelu(module: nn.Module) -> bool:
     return "gelu" in type(module).__name__.lower() and not has_weights(module)
 
 
-def plan_mlp(module: nn.Module, switches: Switches) -> Plan | None:
-    """A gated MLP is two or three projections and one child without weights."""
-    if not 1 <= len(module._modules) <= 5:
-        return None
+def _fusion(module: nn.Module) -> FusedGate | None:
     children = dict(module.named_children())
     weightless = [name for name, child in children.items() if not has_weights(child)]
-    if len(children) in (3, 4) and len(weightless) == 1 and (layout := _identify_gated(module, weightless[0])):
-        fusion = FusedGatedMlp(layout, type(children[layout.activation]))
+    activations = [name for name in weightless if not isinstance(children[name], nn.Dropout)]
+    if len(activations) > 1:
+        return None
+    child = activations[0] if activations else None
+
+    if hasattr(type(module), _APPLY_GATE):
+        is_stock = getattr(module, "has_gate", True) and _APPLY_GATE not in unpatched_state(module)
+        gate = _identify_experts(module, child) if is_stock else None
+        return FusedExperts(module, gate) if gate else None
+    takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
+    if 2 <= len(children) - len(weightless) <= 4 and (child or takes_one_tensor):
+        found = _identify_gated(module, child, 2) or _identify_gated(module, child, 1)
+        return FusedGatedMlp(module, *found) if found else None
+    return None
+
+
+def _is_named_mlp(module: nn.Module) -> bool:
+    return type(module).__name__.lower().endswith(("mlp", "experts"))
+
+
+def plan_mlp(module: nn.Module, switches: Switches) -> Plan | None:
+    """A gated MLP has a few children, of which at most one is an activation."""
+    if len(module._modules) > 6 or isinstance(module, PreTrainedModel):
+        return None
+    if fusion := _fusion(module):
         return Plan.fuse(fusion.operation, getattr(switches, fusion.operation), fusion)
 
-    # The name decides only whether the report mentions it. A GELU inside gets a line of its own.
-    if type(module).__name__.lower().endswith(("mlp", "experts")) and not any(map(_is_gelu, children.values())):
+    # The name decides only whether the report mentions it. A GELU or experts inside get lines of their own.
+    if _is_named_mlp(module) and not any(_is_gelu(child) or _is_named_mlp(child) for child in module.children()):
         return Plan.decline("swiglu", "it does not compute down(act(gate(x)) * up(x)) with SiLU or GELU")
     return None
 

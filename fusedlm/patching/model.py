@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedlm.patching.activations import FusedGatedMlp, plan_gelu, plan_mlp
+from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
 from fusedlm.patching.head import plan_loss
 from fusedlm.patching.masks import plan_masking
@@ -36,8 +36,8 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         if plan.fusion and has_foreign_forward(module):
             reason = "other code has replaced its forward"
             plan = Plan(None, {operation: earlier or reason for operation, earlier in plan.findings.items()})
-        if isinstance(plan.fusion, FusedGatedMlp):  # whose activation is never called
-            plans[module.get_submodule(plan.fusion.layout.activation)] = Plan()
+        if isinstance(plan.fusion, FusedGate) and plan.fusion.child:  # whose activation is never called
+            plans[module.get_submodule(plan.fusion.child)] = Plan()
         plans[module] = plan
 
     if any(plan.findings.get("attention", "absent") is None for plan in plans.values()):

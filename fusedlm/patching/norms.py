@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedlm import functional
+from fusedlm.nn._norm import _Norm
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm.patching.switches import Switches
@@ -45,10 +48,26 @@ FORMS = (
 )
 
 
+class Members(NamedTuple):
+    """What a module calls the terms of a Form."""
+
+    eps: str | float  # a number if the forward has it as a constant
+    weight: str | None = None
+    bias: str | None = None
+
+    def of(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None, float]:
+        eps, weight, bias = self.eps, self.weight, self.bias
+        return (
+            None if weight is None else getattr(module, weight),
+            None if bias is None else getattr(module, bias),
+            getattr(module, eps) if isinstance(eps, str) else eps,
+        )
+
+
 class FusedNorm(Fusion):
-    def __init__(self, form: Form, eps_name: str, has_weight: bool, has_bias: bool) -> None:
+    def __init__(self, form: Form, members: Members) -> None:
         super().__init__()
-        self.form, self.eps_name, self.has_weight, self.has_bias = form, eps_name, has_weight, has_bias
+        self.form, self.members = form, members
         self.operation = "layer_norm" if form.centered else "rms_norm"
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,12 +75,11 @@ class FusedNorm(Fusion):
             self.count_fallback(self.operation, "it was not called with one positional argument")
             return type(module).forward(module, *args, **kwargs)
         x, form = args[0], self.form
-        weight = module.weight if self.has_weight else None
-        bias = module.bias if self.has_bias else None
+        weight, bias, eps = self.members.of(module)
         if self.lacks_kernels(self.operation, x, weight, bias):
             return type(module).forward(module, x)
 
-        eps, dtype = getattr(module, self.eps_name), x.dtype
+        dtype = x.dtype
         if form.promotes and weight is not None and weight.dtype != dtype:
             dtype = torch.promote_types(dtype, weight.dtype)
         try:
@@ -78,25 +96,24 @@ class FusedNorm(Fusion):
 
 
 @probe
-def _identify(module: nn.Module, eps_name: str) -> Form | None:
-    eps = getattr(module, eps_name)
-    names = [name for name, _ in module.named_parameters()]
-    shape = getattr(module, "normalized_shape", None) or getattr(module, "weight", torch.empty(0)).shape
+def _identify(module: nn.Module, members: Members) -> Form | None:
+    weight, _, eps = members.of(module)
+    shape = getattr(module, "normalized_shape", None) or (0 if weight is None else weight.shape)
     (width,) = (shape,) if isinstance(shape, int) else shape
     width = width or 64  # there is no weight, or it lives on another rank
     x = rows(width, smallest=max(eps, 1e-12) ** 0.5)
-    parameters = {name: random(width) for name in names}
+    parameters = {name: random(width) for name, _ in module.named_parameters()}
 
     def run(form: Form, x_dtype: torch.dtype, weight_dtype: torch.dtype, x: Tensor = x) -> tuple[Tensor, Tensor]:
-        members = {name: parameters[name].to(weight_dtype) for name in names}
-        expected = form.evaluate(x.to(x_dtype), members.get("weight"), members.get("bias"), eps)
-        return stand_in(module, **members).forward(x.to(x_dtype)), expected
+        twin = stand_in(module, **{name: values.to(weight_dtype) for name, values in parameters.items()})
+        expected = form.evaluate(x.to(x_dtype), *members.of(twin))
+        return twin.forward(x.to(x_dtype)), expected
 
     def bits_in_common(form: Form) -> int:
         return int(torch.eq(*run(form, torch.bfloat16, torch.bfloat16)).sum())
 
     form = next((form for form in FORMS if agree(*run(form, torch.float32, torch.float32))), None)
-    if form is None or ("bias" in names and not form.centered):
+    if form is None or (members.bias and not form.centered):
         return None
     if not agree(*run(form, torch.float32, torch.float32, x.view(2, 3, 4, width))):
         return None  # it takes four dimensions for an image, with the channels first
@@ -112,17 +129,32 @@ def _identify(module: nn.Module, eps_name: str) -> Form | None:
     return form
 
 
+def _epsilons(module: nn.Module) -> list[str | float]:
+    """The settings that may be the epsilon, or else the small constants in the forward."""
+    names = [name for name, value in settings(module).items() if "eps" in name and isinstance(value, float)]
+    if names or "norm" not in type(module).__name__.lower():
+        return [*names]
+    constants = getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_consts", ())
+    return [constant for constant in constants if isinstance(constant, float) and 0 < constant < 1]
+
+
 def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
-    """A norm is a leaf with an epsilon among its settings."""
-    eps_names = [name for name, value in settings(module).items() if "eps" in name and isinstance(value, float)]
-    class_name = type(module).__name__.lower()
-    if next(module.children(), None) is not None or not (eps_names or "norm" in class_name):
+    """A norm is a leaf with an epsilon, and at most a weight and a bias."""
+    if isinstance(module, _Norm):  # one of ours, with options of its own. A subclass may do anything.
+        operation = "layer_norm" if module._centered else "rms_norm"
+        return Plan(None, {operation: None}) if type(module).forward is _Norm.forward else None
+    if next(module.children(), None) is not None:
         return None
 
-    weights = {name for name, _ in module.named_parameters()}
-    form = _identify(module, eps_names[0]) if len(eps_names) == 1 and weights <= {"weight", "bias"} else None
-    if form is None:
+    epsilons, weights = _epsilons(module), [name for name, _ in module.named_parameters()]
+    for eps, order in itertools.product(epsilons, itertools.permutations(weights) if len(weights) <= 2 else ()):
+        members = Members(eps, *order)
+        if form := _identify(module, members):
+            fusion = FusedNorm(form, members)
+            return Plan.fuse(fusion.operation, getattr(switches, fusion.operation), fusion)
+
+    class_name = type(module).__name__.lower()
+    if "norm" in class_name or (epsilons and "weight" in weights):  # this decides only whether the report mentions it
         operation = "rms_norm" if "rms" in class_name else "layer_norm"
         return Plan.decline(operation, "it matches no known form of RMSNorm or LayerNorm")
-    fusion = FusedNorm(form, eps_names[0], "weight" in weights, "bias" in weights)
-    return Plan.fuse(fusion.operation, getattr(switches, fusion.operation), fusion)
+    return None

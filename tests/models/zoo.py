@@ -188,6 +188,5 @@ ZOO = {
     "mixtral_router_loss": Entry(
         "mixtral",
         {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0},
-        fused=LLAMA_LIKE - {"swiglu"} | LOSSES,
     ),
 }
