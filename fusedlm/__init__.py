@@ -12,7 +12,7 @@ from fusedlm._warnings import FallbackWarning
 
 if TYPE_CHECKING:
     from fusedlm import functional, nn, quantization, ulysses
-    from fusedlm.patching.auto import AutoFusedForCausalLM
+    from fusedlm.patching.auto import AutoFusedForCausalLM, AutoFusedForSequenceClassification, AutoFusedModel
     from fusedlm.patching.model import patch_model, unpatch_model
     from fusedlm.patching.monkey import apply_monkey_patch, remove_monkey_patch
     from fusedlm.patching.report import report
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AutoFusedForCausalLM",
+    "AutoFusedForSequenceClassification",
+    "AutoFusedModel",
     "FallbackWarning",
     "apply_monkey_patch",
     "functional",
@@ -37,6 +39,8 @@ __all__ = [
 _SUBPACKAGES = {"functional", "nn", "quantization", "ulysses"}
 _HOMES = {
     "AutoFusedForCausalLM": "patching.auto",
+    "AutoFusedForSequenceClassification": "patching.auto",
+    "AutoFusedModel": "patching.auto",
     "apply_monkey_patch": "patching.monkey",
     "is_transformers_version_in_range": "patching.versions",
     "patch_model": "patching.model",

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fusedlm._warnings import FallbackWarning
 from fusedlm.patching.model import patch_model
@@ -15,21 +15,38 @@ from fusedlm.patching.switches import NAMES, Switches, nearest_switch
 from fusedlm.patching.versions import check_transformers_version
 
 
-class AutoFusedForCausalLM(AutoModelForCausalLM):
-    """`AutoModelForCausalLM` that takes fusedlm's switches too, and patches the one model it returns.
+class _Patching:
+    """Makes an Auto class take fusedlm's switches too, and patch the one model it returns."""
 
-    A model with nothing to fuse is returned as it is, with a FallbackWarning.
-    """
-
-    # Both go through the parent by name: remote code is looked up under the name of the class that is asked.
+    # Both methods go through this by name: remote code is looked up under the name of the class that is asked.
+    _stock: ClassVar[Any]
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
-        return _load(AutoModelForCausalLM.from_pretrained, (pretrained_model_name_or_path, *model_args), kwargs)
+        """A model with nothing to fuse is returned as it is, with a FallbackWarning."""
+        return _load(cls._stock.from_pretrained, (pretrained_model_name_or_path, *model_args), kwargs)
 
     @classmethod
     def from_config(cls, config: Any, **kwargs: Any) -> Any:
-        return _load(AutoModelForCausalLM.from_config, (config,), kwargs)
+        return _load(cls._stock.from_config, (config,), kwargs)
+
+
+class AutoFusedModel(_Patching, AutoModel):
+    """`AutoModel`, then `patch_model`. Takes the arguments of both."""
+
+    _stock = AutoModel
+
+
+class AutoFusedForCausalLM(_Patching, AutoModelForCausalLM):
+    """`AutoModelForCausalLM`, then `patch_model`. Takes the arguments of both."""
+
+    _stock = AutoModelForCausalLM
+
+
+class AutoFusedForSequenceClassification(_Patching, AutoModelForSequenceClassification):
+    """`AutoModelForSequenceClassification`, then `patch_model`. Takes the arguments of both."""
+
+    _stock = AutoModelForSequenceClassification
 
 
 def _load(loader: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
