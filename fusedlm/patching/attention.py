@@ -55,9 +55,9 @@ class _Call(NamedTuple):
 class _Registry:
     """Takes the place of transformers' table of attention functions."""
 
-    def __init__(self, owner: FusedAttention, stock: Any, eager: Attend) -> None:
+    def __init__(self, owner: FusedAttention, stock: Any, eager: Attend, has_sinks: bool) -> None:
         self.owner, self.stock, self.eager, self.sdpa = owner, stock, eager, _stock_sdpa()
-        self.calls = 0
+        self.calls, self.has_sinks = 0, has_sinks
         self.softcaps = "softcap" in _parameters(eager)
         # Keywords that a stock function acts on and the kernels do not know, whether it names or looks them up.
         looked_up = {constant for constant in eager.__code__.co_consts if isinstance(constant, str)}
@@ -103,12 +103,14 @@ class _Registry:
 
         q, k, v = (_as_autocast(x).transpose(1, 2) for x in (call.query, call.key, call.value))
         q, k, v = (x.transpose(1, 2) for x in scatter_heads(q, k, v, shard.group))
-        module = _Regrouped(call.module, q.size(1) // k.size(1))
+        sinks = call.module.sinks.view(shard.group.size(), -1)[shard.group.rank()] if self.has_sinks else None
+        module = _Regrouped(call.module, q.size(1) // k.size(1), sinks)
         out, _ = self._attend_here(call._replace(module=module, query=q, key=k, value=v))
         return gather_heads(out, shard.group), None
 
     def _attend_here(self, call: _Call) -> tuple[Tensor, Tensor | None]:
-        stock, _, query, key, value, mask, args, kwargs = call
+        stock, module, query, key, value, mask, args, kwargs = call
+        sinks = module.sinks if self.has_sinks else None
         reason = (
             self._function_obstacle(stock)
             or _tensor_obstacle(query, key, value)
@@ -117,19 +119,20 @@ class _Registry:
         )
         if reason:
             self.owner.count_fallback("attention", reason)
-        elif not self.owner.lacks_kernels("attention", query, key, value):
+        elif not self.owner.lacks_kernels("attention", query, key, value, sinks):
             try:
-                return self._launch(call), None
+                return self._launch(call, sinks), None
             except REFUSALS as error:
                 self.owner.count_refusal("attention", error)
         return self._fall_back(call)
 
-    def _launch(self, call: _Call) -> Tensor:
+    def _launch(self, call: _Call, sinks: Tensor | None) -> Tensor:
         stock, module, query, key, value, mask, _, kwargs = call
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         options: dict[str, Any] = {
             "scale": kwargs.get("scaling"),
             "softcap": kwargs.get("softcap") if self.softcaps else None,
+            "sinks": sinks,
             # Eager functions look at the module's mode themselves.
             "dropout": (kwargs.get("dropout") or 0.0) if stock is self.sdpa or module.training else 0.0,
         }
@@ -166,17 +169,17 @@ class _Registry:
         if isinstance(mask, CompactMask) and not mask.may_have_changed():
             # Omitting the mask lets sdpa pick its fastest kernel, as it does in the stock model.
             mask = mask.pattern.dense(mask.pattern.implementation, may_omit=True)
-        if stock is self.sdpa and self.softcaps and kwargs.get("softcap") is not None:
-            # sdpa has no softcap, and the result must not depend on which calls were fused.
+        if stock is self.sdpa and (self.has_sinks or (self.softcaps and kwargs.get("softcap") is not None)):
+            # sdpa has neither, and the result must not depend on which calls were fused.
             stock, mask = self.eager, _additive(mask, module, query, key)
         return stock(module, query, key, value, mask, *args, **kwargs)
 
 
 class _Regrouped:
-    """A view of an attention module, for stock code that repeats each KV head as often as the module says."""
+    """A view of an attention module that has only this rank's heads: their sinks, and how many share a KV head."""
 
-    def __init__(self, module: nn.Module, groups: int) -> None:
-        self._module, self.num_key_value_groups = module, groups
+    def __init__(self, module: nn.Module, groups: int, sinks: Tensor | None) -> None:
+        self._module, self.num_key_value_groups, self.sinks = module, groups, sinks
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -230,15 +233,12 @@ def _additive(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) -> T
 
 
 class FusedAttention(Rebinding):
-    def bind(self, module_class: type[nn.Module], attention: bool, interleaved: bool | None) -> None:
-        """`interleaved` is None to leave RoPE alone."""
+    def bind(self, module_class: type[nn.Module], attention: bool, has_sinks: bool, rotations: rope.Recipes) -> None:
         stock = globals_used(module_class.forward)
-        overrides: dict[str, Any] = {}
+        overrides: dict[str, Any] = rope.replacements(self, stock, rotations)
         self.registry = None
         if attention:
-            self.registry = overrides[REGISTRY] = _Registry(self, stock[REGISTRY], stock[_EAGER])
-        if interleaved is not None:
-            overrides.update(rope.replacements(self, stock, interleaved))
+            self.registry = overrides[REGISTRY] = _Registry(self, stock[REGISTRY], stock[_EAGER], has_sinks)
         self.forward = rebind(module_class.forward, overrides)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -252,6 +252,10 @@ class FusedAttention(Rebinding):
         return output
 
 
+def _has_sinks(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "sinks", None), Tensor)
+
+
 @probe
 def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
     """Whether the model's eager function, which defines what the model means, computes what the kernels do."""
@@ -260,12 +264,14 @@ def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
     query *= torch.tensor([0.1, 1, 3, 10, 30]).view(5, 1)  # large scores reveal a cap that is not passed as an argument
     mask = torch.full((5, 7), torch.finfo(torch.float32).min, dtype=torch.float32).triu(3).expand(2, 1, 5, 7)
     scores = 0.3 * query @ key.repeat_interleave(groups, 1).mT
+    members = {"sinks": random(2 * groups)} if _has_sinks(module) else {}
+    sinks = members.get("sinks", torch.tensor(-torch.inf)).view(-1, 1, 1).expand(2, 2 * groups, 5, 1)
 
     for softcap in (None, 2.0) if "softcap" in _parameters(eager) else (None,):
         options = {"softcap": softcap} if softcap else {}
-        actual, _ = eager(stand_in(module), query, key, value, mask, scaling=0.3, dropout=0.0, **options)
+        actual, _ = eager(stand_in(module, **members), query, key, value, mask, scaling=0.3, dropout=0.0, **options)
         capped = softcap * torch.tanh(scores / softcap) if softcap else scores
-        expected = (capped + mask).softmax(-1) @ value.repeat_interleave(groups, 1)
+        expected = torch.cat((capped + mask, sinks), -1).softmax(-1)[..., :-1] @ value.repeat_interleave(groups, 1)
         if not agree(actual, expected.transpose(1, 2), 1e-4):
             return False
     return True
@@ -289,20 +295,19 @@ def plan_attention(module: nn.Module, switches: Switches) -> Plan | None:
     used = globals_used(forward)
     # The name decides only whether the report mentions it; BERT's wrapper round its real attention is left out.
     named = [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]
-    if REGISTRY not in used and rope.GLOBAL_NAME not in used and not named:
+    if REGISTRY not in used and not rope.functions(used) and not named:
         return None
 
     findings = {"attention": _attention_obstacle(module, used) if switches.attention else SWITCHED_OFF}
-    interleaved = None
-    if not switches.rope and any("rotary" in name for name in used):
-        findings["rope"] = SWITCHED_OFF
-    elif any("rotary" in name for name in used):
-        interleaved = rope.is_interleaved(used[rope.GLOBAL_NAME]) if rope.GLOBAL_NAME in used else None
-        findings["rope"] = "it rotates in a layout that has no kernel" if interleaved is None else None
+    rotations = rope.identify(used) if switches.rope else {}
+    if any(rotations.values()):
+        findings["rope"] = None
+    elif rope.functions(used):
+        findings["rope"], rotations = "it rotates in a layout that has no kernel" if switches.rope else SWITCHED_OFF, {}
 
     if all(findings.values()):
         return Plan(None, findings)
     if not can_rebind(forward):
         return Plan(None, {name: reason or "its forward has an unknown decorator" for name, reason in findings.items()})
-    attention = findings["attention"] is None
-    return Plan(FusedAttention(module_class=type(module), attention=attention, interleaved=interleaved), findings)
+    recipe = {"attention": findings["attention"] is None, "has_sinks": _has_sinks(module), "rotations": rotations}
+    return Plan(FusedAttention(module_class=type(module), **recipe), findings)

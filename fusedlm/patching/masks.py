@@ -32,7 +32,7 @@ SUPPORTED = masking_utils is not None and "q_offset" in inspect.signature(maskin
 
 _BUILDER = "fusedlm"
 _CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
-_BIDIRECTIONAL = "create_bidirectional_mask"  # compact only under sequence parallelism
+_BIDIRECTIONAL = "create_bidirectional_mask"
 # Any other argument, such as an overlay for image tokens, changes the pattern.
 _UNDERSTOOD = {
     "config",
@@ -44,6 +44,7 @@ _UNDERSTOOD = {
     "layer_idx",
     "allow_is_causal_skip",
 }
+_UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"encoder_hidden_states", "allow_is_bidirectional_skip"}
 
 
 class Pattern:
@@ -95,11 +96,13 @@ class Pattern:
 class TwoWayPattern(Pattern):
     """An encoder's. Some releases of transformers separate documents in it, after any step other than +1."""
 
-    def __init__(self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard) -> None:
+    def __init__(
+        self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard | None
+    ) -> None:
         super().__init__(implementation, request, None, None, shard)
-        self.causal = False
+        self.causal, self.key_range = False, None
         if positions is not None and request["mask_function"] is not masking_utils.bidirectional_mask_function:
-            starts = _document_starts(positions, None, any_jump=True)
+            starts = _document_starts(positions.to(request["device"]), None, any_jump=True)
             self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
 
 
@@ -191,12 +194,12 @@ def _has_stock_builder(implementation: str) -> bool:
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation] is stock
 
 
-def _is_understood(given: dict[str, Any]) -> bool:
+def _is_understood(given: dict[str, Any], understood: set[str] = _UNDERSTOOD) -> bool:
     config = given.get("config")
     return (
         config is not None
         and _has_stock_builder(config._attn_implementation)
-        and all(value is None or name in _UNDERSTOOD for name, value in given.items())
+        and all(value is None or name in understood for name, value in given.items())
     )
 
 
@@ -244,40 +247,84 @@ def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bo
     return CompactMask.of(pattern, weights_wanted)
 
 
-def _create_bidirectional_mask(stock: Forward, /, *args: Any, **given: Any) -> Any:
-    shard = current_shard()
-    if shard is None or args or not _is_understood(given):
+def _create_bidirectional_mask(stock: Forward, weights_wanted: bool, /, *args: Any, **given: Any) -> Any:
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
         return stock(*args, **given)
-    config, given = given["config"], _whole_sequence(given, shard)
-    request = stock(**{**given, "config": _Redirect(config)}) | {"config": config}
-    if shard.pads:  # a causal mask hides them by itself
+    config, shard = given["config"], current_shard()
+    if shard is None and given.get("attention_mask") is None and given.get("position_ids") is None:
+        return stock(**given)
+    if shard is not None:
+        if given.get("encoder_hidden_states") is not None:
+            return stock(**given)
+        given = _whole_sequence(given, shard)
+
+    request = stock(**{**given, "config": _Redirect(config)})
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    request["config"], padding = config, request["attention_mask"]
+    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+        return stock(**given)
+    if shard is not None and shard.pads:  # a causal mask hides them by itself
         real = torch.arange(shard.length, device=request["device"]) < shard.length - shard.pads
-        padding = request["attention_mask"]
         request["attention_mask"] = real.repeat(request["batch_size"], 1) if padding is None else padding & real
+
     pattern = TwoWayPattern(config._attn_implementation, request, given.get("position_ids"), shard)
-    return CompactMask.of(pattern, weights_wanted=False)
+    if shard is None and pattern.key_mask is None and pattern.key_range is None:
+        return pattern.dense(pattern.implementation, may_omit=True)  # models take None to mean that nothing is hidden
+    return CompactMask.of(pattern, weights_wanted)
 
 
-def _creators_used(function: Forward) -> dict[str, Forward]:
-    used = globals_used(function)
-    names = (*_CREATORS, _BIDIRECTIONAL)
-    return {name: used[name] for name in names if name in used and used[name] is getattr(masking_utils, name)}
+def _compact(value: Any, packed: bool, weights_wanted: bool, callers: tuple[Any, ...] = ()) -> Any:
+    """A version of a mask creator, or of a function or table that leads to one, whose masks are compact.
+
+    None for anything else.
+    """
+    for name, sliding in _CREATORS.items():
+        if value is getattr(masking_utils, name):
+            return functools.partial(_create_mask, value, sliding, packed, weights_wanted)
+    if value is getattr(masking_utils, _BIDIRECTIONAL):
+        return functools.partial(_create_bidirectional_mask, value, weights_wanted)
+
+    if any(value is caller for caller in callers):
+        return None
+    if type(value) is dict:
+        members = value
+    elif can_rebind(value):
+        members = {name: member for name, member in globals_used(value).items() if "mask" in name.lower()}
+    else:
+        return None
+    versions = {name: _compact(member, packed, weights_wanted, (*callers, value)) for name, member in members.items()}
+    overrides = {name: version for name, version in versions.items() if version is not None}
+    if not overrides:
+        return None
+    return value | overrides if members is value else rebind(value, overrides)
 
 
-def _with_compact_masks(function: Forward, packed: bool, weights_wanted: bool) -> Forward:
-    creators = {
-        name: functools.partial(_create_mask, stock, _CREATORS[name], packed, weights_wanted)
-        if name in _CREATORS
-        else functools.partial(_create_bidirectional_mask, stock)
-        for name, stock in _creators_used(function).items()
-    }
-    return rebind(function, creators) if creators else function
+def _compact_methods(module_class: type[nn.Module], packed: bool, weights_wanted: bool) -> dict[str, Forward]:
+    """The forward if it makes masks, and the methods that it leaves them to, as BERT's does."""
+    names = {"forward", *(name for name in names_used(module_class.forward) if "mask" in name)}
+    methods = {name: inspect.getattr_static(module_class, name, None) for name in names}
+    versions = {name: _compact(method, packed, weights_wanted) for name, method in methods.items() if callable(method)}
+    return {name: version for name, version in versions.items() if version is not None}
 
 
-def _masking_methods(module_class: type[nn.Module]) -> dict[str, Forward]:
-    """The methods that the forward leaves its masks to, as BERT's does."""
-    methods = {name: inspect.getattr_static(module_class, name, None) for name in names_used(module_class.forward)}
-    return {name: method for name, method in methods.items() if can_rebind(method) and _creators_used(method)}
+class _WithMethods:
+    """A module, to all appearances, but for some of its methods."""
+
+    def __init__(self, module: nn.Module, methods: dict[str, Forward]) -> None:
+        own = {name: MethodType(method, module) for name, method in methods.items() if name not in vars(module)}
+        vars(self).update(own, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._module)
 
 
 class CompactMasking(Rebinding):
@@ -288,32 +335,23 @@ class CompactMasking(Rebinding):
         forward = module_class.forward
         self.position_ids = Argument(forward, "position_ids")
         self.output_attentions = Argument(forward, "output_attentions")
-        self.forwards = {
-            options: _with_compact_masks(forward, *options) for options in itertools.product((False, True), repeat=2)
+        self.methods = {
+            options: _compact_methods(module_class, *options) for options in itertools.product((False, True), repeat=2)
         }
-        self.methods = _masking_methods(module_class)
+        self.forwards = {options: methods.pop("forward", forward) for options, methods in self.methods.items()}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         packed = self.position_ids.find(args, kwargs) is not None  # positions that the model makes never restart
         weights_wanted = self.output_attentions.find(args, kwargs)
         if weights_wanted is None:
             weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
-        if self.methods and (shard := current_shard()):
-            module = self._with_compact_methods(module, shard)
-        return self.forwards[packed, bool(weights_wanted)](module, *args, **kwargs)
-
-    def _with_compact_methods(self, module: nn.Module, shard: Shard) -> nn.Module:
-        """A view with the module's children. In one process these masks are stock, so documents follow stock's rule."""
-        packed = shard.padding is None and not shard.cached
-        view = object.__new__(type(module))
-        vars(view).update(vars(module))
-        for name, method in self.methods.items():
-            vars(view)[name] = MethodType(_with_compact_masks(method, packed, weights_wanted=False), module)
-        return view
+        options = packed, bool(weights_wanted)
+        if self.methods[options] and not torch.compiler.is_compiling():
+            module = _WithMethods(module, self.methods[options])
+        return self.forwards[options](module, *args, **kwargs)
 
 
 def plan_masking(module: nn.Module) -> Plan | None:
-    module_class, forward = type(module), type(module).forward
-    if SUPPORTED and (_creators_used(forward) or _masking_methods(module_class)) and can_rebind(forward):
-        return Plan(CompactMasking(module_class=module_class))
+    if SUPPORTED and _compact_methods(type(module), packed=False, weights_wanted=False):
+        return Plan(CompactMasking(module_class=type(module)))
     return None

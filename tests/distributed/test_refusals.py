@@ -37,10 +37,6 @@ def with_a_pooler():
     return build("bert", transformers.AutoModel)
 
 
-def with_sinks():
-    return build("gpt_oss", **EXPERTS)
-
-
 def with_attention_of_its_own():
     model = build("gpt2", reorder_and_upcast_attn=True)
     model.set_attn_implementation("eager")
@@ -91,7 +87,6 @@ UNFIT = [
     (with_scaled_rope_that_other_code_has_taken, {}, "other than attention looks across tokens"),
     (pooled, {}, "`logits` pools the sequence"),
     (with_a_pooler, {}, "`pooler_output` pools the sequence"),
-    (with_sinks, {}, "GptOssAttention is not fused"),
     (with_attention_of_its_own, {}, "GPT2LMHeadModel cannot be sequence-parallel"),
     (with_a_layer_that_other_code_has_taken, {}, "other code has replaced its forward"),
     (taken_by_other_code, {}, "LlamaForCausalLM cannot be sequence-parallel: other code replaced its forward"),

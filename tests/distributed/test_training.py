@@ -123,6 +123,17 @@ def test_every_family(two, name):
     two.run(_zoo_entry, name)
 
 
+def _sinks(head_dim):
+    model = build("gpt_oss", head_dim=head_dim, num_local_experts=2, num_experts_per_tok=1, sliding_window=4)
+    ran = assert_matches_one_process(model, padded, 2)
+    assert bool(ran["attention_backward"]) == (head_dim == 8)
+
+
+@pytest.mark.parametrize("head_dim", [8, 6], ids=["kernels", "stock"])
+def test_each_rank_takes_the_sinks_of_its_own_heads(two, head_dim):
+    two.run(_sinks, head_dim)
+
+
 def _head_counts(heads, kv_heads, size, head_dim, implementation):
     settings = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     model = build("qwen2", hidden_size=48, **settings, **WINDOWED)

@@ -10,6 +10,16 @@ from torch.utils._pytree import tree_map_only
 import fusedlm
 from fusedlm import _C
 
+KERNELS = {
+    "rms_norm": "norm",
+    "layer_norm": "norm",
+    "swiglu": "activation",
+    "geglu": "activation",
+    "gelu": "activation",
+    "attention": "attention",
+    "fused_linear_cross_entropy": "head",
+}
+
 
 def eager_twin(model):
     """An unpatched copy with eager attention: the reference."""
@@ -43,7 +53,7 @@ def step(model, batch, loss=lambda output: output.loss, autocast=None):
         value = loss(output)
     value.backward()
 
-    result = (output["logits"] if "logits" in output else output["last_hidden_state"]).detach()
+    result = next(output[name] for name in ("logits", "start_logits", "last_hidden_state") if name in output).detach()
     mask = batch.get("attention_mask")
     if mask is not None and mask.shape == result.shape[:-1]:
         result = result[mask.bool()]
@@ -51,7 +61,7 @@ def step(model, batch, loss=lambda output: output.loss, autocast=None):
     return {"loss": value.detach(), "output": result.clone(), **gradients}
 
 
-def assert_same(actual, expected, tolerance=1e-4):
+def assert_same(actual, expected, tolerance=1e-4, floor=1e-7):
     """In float32: each tensor's largest error is a small share of its largest value."""
     if isinstance(expected, torch.Tensor):
         actual, expected = {"tensor": actual}, {"tensor": expected}
@@ -59,7 +69,7 @@ def assert_same(actual, expected, tolerance=1e-4):
     for name, reference in expected.items():
         assert (actual[name].shape, actual[name].dtype) == (reference.shape, reference.dtype), name
         error, scale = (actual[name] - reference).abs().max().item(), reference.abs().max().item()
-        assert error <= tolerance * scale + 1e-7, f"{name}: error {error:.2e} in values up to {scale:.2e}"
+        assert error <= tolerance * scale + floor, f"{name}: error {error:.2e} in values up to {scale:.2e}"
 
 
 def assert_as_accurate(actual, stock, exact, dtype):

@@ -187,7 +187,7 @@ def test_bert(data):
     batch = data()
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
-    assert ran["attention_backward"] == (2 if data is plain else 0)
+    assert ran["attention_backward"] == 2
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

@@ -2,20 +2,11 @@
 
 import pytest
 import torch
-from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused
+from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused
 from zoo import LOSSES, ZOO, build, packed, padded, plain
 
 import fusedlm
 
-KERNELS = {
-    "rms_norm": "norm",
-    "layer_norm": "norm",
-    "swiglu": "activation",
-    "geglu": "activation",
-    "gelu": "activation",
-    "attention": "attention",
-    "fused_linear_cross_entropy": "head",
-}
 SIXTEEN_BIT = ["llama_padded", "qwen2_windowed_packed", "qwen3", "gpt2", "gemma2_softcapped"]
 FLOAT32_ON_CUDA = {"attention": {"float32 attention has no CUDA kernel"}}
 

@@ -153,7 +153,9 @@ def test_tables_that_broadcast_q_and_k_run_the_stock_code():
     assert set(fusedlm.report(fused).fallbacks) == {"rope", "attention"}
 
 
-def test_a_forward_that_takes_another_branch_is_reported():
+def test_a_forward_that_takes_another_branch_is_reported(monkeypatch):
+    modeling = inspect.getmodule(transformers.DeepseekV3Model)
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb_interleave", lambda q, k, cos, sin: (q.flip(-1), k))
     gpt2 = build("gpt2", reorder_and_upcast_attn=True, attn_implementation="eager")
     latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
     deepseek = build("deepseek_v3", num_key_value_heads=4, **latent)
@@ -173,12 +175,12 @@ def test_a_forward_that_other_code_replaced_is_left_alone():
     assert fusedlm.unpatch_model(model).model.norm.forward is replacement
 
 
-def test_attention_sinks_are_declined():
-    settings = {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 4}
-    stock, fused = stock_and_fused(build("gpt_oss", **settings))
-    batch = padded()
+def test_sinks_apply_where_attention_falls_back_from_sdpa():
+    model = build("gpt_oss", head_dim=12, num_local_experts=2, num_experts_per_tok=1)
+    (stock, fused), batch = stock_and_fused(model), padded()
+    fused.config._attn_implementation = "sdpa"
     assert_same(step(fused, batch), step(stock, batch))
-    assert {"attention", "rope"} <= set(fusedlm.report(fused).declined)
+    assert set(fusedlm.report(fused).fallbacks) == {"attention"}
 
 
 def test_another_attention_back_end_is_left_alone():
