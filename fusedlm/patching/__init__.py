@@ -6,6 +6,7 @@ norms, activations, attention,    one file a kind of module: how to recognise it
 rope, masks, head
 logits, deferred                  tensors that are computed only if someone reads them
 parallel, shard, rehearsal        sequence parallelism: a call on one block, what it gathers, and which models can
+releases/                         what older releases of transformers do differently
 probe                             runs a stand-in for a module, to learn what it computes
 rebind                            runs a class's own forward with some of its globals replaced
 patch                             the one mechanism: an instance's `forward`, and its undo log

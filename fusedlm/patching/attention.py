@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,22 +15,14 @@ from fusedlm.patching.masks import CompactMask
 from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Plan
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
+from fusedlm.patching.releases import attention as routes
+from fusedlm.patching.releases.attention import Attend, StockFunctions
 from fusedlm.patching.switches import Switches
 from fusedlm.ulysses._attention import gather_heads, scatter_heads
 from fusedlm.ulysses._group import UlyssesError, parallel_group
 
-Attend = Callable[..., tuple[Tensor, Tensor | None]]
-
-REGISTRY = "ALL_ATTENTION_FUNCTIONS"
-_EAGER = "eager_attention_forward"
 _MAX_HEAD_DIM = 256
 _UNDERSTOOD = {"dropout", "scaling", "softcap", "is_causal"}
-
-
-def _stock_sdpa() -> Attend:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward  # absent before 4.48
-
-    return sdpa_attention_forward
 
 
 def _parameters(function: Attend) -> set[str]:
@@ -52,27 +42,19 @@ class _Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class _Registry:
-    """Takes the place of transformers' table of attention functions."""
+class _Dispatcher:
+    """Receives the calls of a module's attention function, and runs the kernels where they mean the same."""
 
-    def __init__(self, owner: FusedAttention, stock: Any, eager: Attend, has_sinks: bool) -> None:
-        self.owner, self.stock, self.eager, self.sdpa = owner, stock, eager, _stock_sdpa()
+    def __init__(self, owner: FusedAttention, stock: StockFunctions, has_sinks: bool) -> None:
+        self.owner, self.eager, self.sdpa = owner, stock.eager, stock.sdpa
+        eager = stock.eager or stock.sdpa
         self.calls, self.has_sinks = 0, has_sinks
         self.softcaps = "softcap" in _parameters(eager)
         # Keywords that a stock function acts on and the kernels do not know, whether it names or looks them up.
         looked_up = {constant for constant in eager.__code__.co_consts if isinstance(constant, str)}
         self.foreign_keywords = (_parameters(eager) | _parameters(self.sdpa) | looked_up) - _UNDERSTOOD
 
-    def get_interface(self, implementation: str, default: Attend) -> Attend:
-        return functools.partial(self._attend, self.stock.get_interface(implementation, default))
-
-    def __getitem__(self, implementation: str) -> Attend:
-        return functools.partial(self._attend, self.stock[implementation])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stock, name)
-
-    def _attend(
+    def attend(
         self,
         stock: Attend,
         /,
@@ -171,6 +153,7 @@ class _Registry:
             mask = mask.pattern.dense(mask.pattern.implementation, may_omit=True)
         if stock is self.sdpa and (self.has_sinks or (self.softcaps and kwargs.get("softcap") is not None)):
             # sdpa has neither, and the result must not depend on which calls were fused.
+            assert self.eager is not None
             stock, mask = self.eager, _additive(mask, module, query, key)
         return stock(module, query, key, value, mask, *args, **kwargs)
 
@@ -236,18 +219,19 @@ class FusedAttention(Rebinding):
     def bind(self, module_class: type[nn.Module], attention: bool, has_sinks: bool, rotations: rope.Recipes) -> None:
         stock = globals_used(module_class.forward)
         overrides: dict[str, Any] = rope.replacements(self, stock, rotations)
-        self.registry = None
-        if attention:
-            self.registry = overrides[REGISTRY] = _Registry(self, stock[REGISTRY], stock[_EAGER], has_sinks)
+        self.dispatcher = None
+        if attention and (functions := routes.stock_functions(module_class.forward)):
+            self.dispatcher = _Dispatcher(self, functions, has_sinks)
+            overrides |= routes.redirections(module_class, self.dispatcher.attend)
         self.forward = rebind(module_class.forward, overrides)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        registry = self.registry
-        if registry is None or torch.compiler.is_compiling():
+        dispatcher = self.dispatcher
+        if dispatcher is None or torch.compiler.is_compiling():
             return self.forward(module, *args, **kwargs)
-        calls = registry.calls
+        calls = dispatcher.calls
         output = self.forward(module, *args, **kwargs)
-        if registry.calls == calls:  # as in an eager GPT-2 with reorder_and_upcast_attn
+        if dispatcher.calls == calls:  # as in an eager GPT-2 with reorder_and_upcast_attn
             self.count_fallback("attention", "its forward chose attention code of its own")
         return output
 
@@ -277,15 +261,14 @@ def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
     return True
 
 
-def _attention_obstacle(module: nn.Module, used: dict[str, Any]) -> str | None:
-    if not masks.SUPPORTED:
-        return "this release of transformers is too old to describe its masks"
-    if REGISTRY not in used or not inspect.isfunction(used.get(_EAGER)):
-        return "it does not go through transformers' attention interface"
+def _attention_obstacle(module: nn.Module) -> str | None:
     implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "eager"
     if implementation not in masks.IMPLEMENTATIONS:
         return f"the model was set to use {implementation}"
-    if not _is_softmax_attention(module, used[_EAGER]):
+    stock = routes.stock_functions(type(module).forward)
+    if stock is None:
+        return routes.why_unreachable(type(module))
+    if stock.eager and not _is_softmax_attention(module, stock.eager):
         return "it computes more than a softmax over scaled, masked scores"
     return None
 
@@ -295,10 +278,10 @@ def plan_attention(module: nn.Module, switches: Switches) -> Plan | None:
     used = globals_used(forward)
     # The name decides only whether the report mentions it; BERT's wrapper round its real attention is left out.
     named = [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]
-    if REGISTRY not in used and not rope.functions(used) and not named:
+    if not routes.uses_table(forward) and not rope.functions(used) and not named:
         return None
 
-    findings = {"attention": _attention_obstacle(module, used) if switches.attention else SWITCHED_OFF}
+    findings = {"attention": _attention_obstacle(module) if switches.attention else SWITCHED_OFF}
     rotations = rope.identify(used) if switches.rope else {}
     if any(rotations.values()):
         findings["rope"] = None

@@ -28,17 +28,12 @@ from fusedlm.functional._torch import TORCH
 from fusedlm.patching.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
 from fusedlm.patching.logprobs import TargetArguments, Targets, shifted, with_log_probs
 from fusedlm.patching.patch import SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
-from fusedlm.patching.rebind import Forward, names_used
+from fusedlm.patching.rebind import Forward
+from fusedlm.patching.releases import loss as releases
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.traced import TracedLogits, is_exporting, without_traced_logits
 
 FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
-
-
-def _stock_losses() -> dict[str, Any]:
-    from transformers.loss.loss_utils import LOSS_MAPPING  # absent before 4.46
-
-    return LOSS_MAPPING
 
 
 def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype | None:
@@ -200,7 +195,7 @@ class FusedLoss(Fusion):
         head = model.get_output_embeddings()
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
         self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
-        self.arguments = TargetArguments(type(model).forward)
+        self.arguments, self.adapter = TargetArguments(type(model).forward), releases.forward_of(model)
 
     def attributes(self) -> dict[str, Any]:
         return {"_loss_function": self.loss}
@@ -223,7 +218,7 @@ class FusedLoss(Fusion):
             lazy = skip_logits is not False
         seat = self._plain_head(model, for_loss=not return_log_probs) if scored and lazy and self.fuse_head else None
 
-        forward = self._forward_with_log_probs if return_log_probs else type(model).forward
+        forward = self._forward_with_log_probs if return_log_probs else self.run_stock
         if seat is None:
             output = forward(model, *args, **kwargs)
         elif compiling:
@@ -233,12 +228,16 @@ class FusedLoss(Fusion):
                 output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
+    def run_stock(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own forward, calling `loss`."""
+        return (self.adapter or type(model).forward)(model, *args, **kwargs)
+
     def _forward_with_log_probs(self, model: Any, /, *args: Any, temperature: float = 1.0, **kwargs: Any) -> Any:
         check_temperature(temperature)
         if kwargs.get("return_dict") is False:
             raise ValueError("return_log_probs=True needs return_dict=True: a tuple has no place for them")
         targets, args, kwargs = self.arguments.take(args, kwargs)
-        output = type(model).forward(model, *args, **{**kwargs, "return_dict": True})
+        output = self.run_stock(model, *args, **{**kwargs, "return_dict": True})
         return with_log_probs(output, *self.log_probs(output.logits, targets, temperature))
 
     def log_probs(self, logits: Tensor, targets: Targets, temperature: float) -> tuple[Tensor, ...]:
@@ -257,7 +256,7 @@ class FusedLoss(Fusion):
 
     def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
         """Checked on every call: adapters come and go."""
-        loss = model.loss_function  # torch.compile finds no two bound methods equal
+        loss = releases.loss_function_of(model)  # torch.compile finds no two bound methods equal
         custom = for_loss and not (isinstance(loss, MethodType) and loss.__self__ is self)
         found = "the model has a custom loss function" if custom else _find_head(model, self.head_path)
         if isinstance(found, _Seat):
@@ -287,24 +286,15 @@ class FusedLoss(Fusion):
         rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
         if self.fuse_plain and not self.lacks_kernels(PLAIN, rows):
             return functional.cross_entropy(rows, target, **options)
-        return _stock_losses()["ForCausalLM"](rows, labels, vocab_size, shift_labels=target, **options, **kwargs)
+        return releases.stock_loss(rows, target, **options)
 
 
 def _loss_obstacle(model: PreTrainedModel) -> str | None:
-    forwards = [vars(base)["forward"] for base in type(model).__mro__ if "forward" in vars(base)]
-    if not any("loss_function" in names_used(forward) for forward in forwards):
-        return "its forward computes the loss itself"
     patch = patch_of(model)
     ours = patch.undo_log.get("_loss_function") if patch else None
     if vars(model).get("_loss_function", ours) != ours:
         return "the model has a custom loss function"
-    losses = _stock_losses()
-    causal = losses["ForCausalLM"]
-    if "shift_labels" not in inspect.signature(causal).parameters:
-        return "this release of transformers is too old to have its loss replaced"
-    if losses.get(getattr(model, "loss_type", ""), causal) is not causal:
-        return "its loss is not that of a causal language model"
-    return None
+    return releases.loss_obstacle(model)
 
 
 def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from types import MethodType
 from typing import Any
 
 import torch
@@ -19,18 +18,14 @@ from torch import Tensor, nn
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.patch import Plan
 from fusedlm.patching.rebind import Argument, Forward, Rebinding, can_rebind, globals_used, names_used, rebind
+from fusedlm.patching.releases import masks as requests
 from fusedlm.patching.shard import Shard, current_shard
 from fusedlm.ulysses._group import UlyssesError
 
-try:
-    from transformers import masking_utils
-except ImportError:  # before 4.53
-    masking_utils = None
+aten = torch.ops.aten
 
 IMPLEMENTATIONS = ("eager", "sdpa")
-SUPPORTED = masking_utils is not None and "q_offset" in inspect.signature(masking_utils.sdpa_mask).parameters
 
-_BUILDER = "fusedlm"
 _CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
 _BIDIRECTIONAL = "create_bidirectional_mask"
 # Any other argument, such as an overlay for image tokens, changes the pattern.
@@ -62,6 +57,7 @@ class Pattern:
         self.implementation, self.request, self.starts = implementation, request, starts
         self.shard = shard  # under sequence parallelism, where the pattern spans every rank's tokens
         self.built: dict[tuple[str, bool], Tensor | None] = {}
+        self.filled: Tensor | None = None  # what stock code has been given to read, and perhaps to write
         self.q_len, self.k_len = request["q_length"], request["kv_length"]
         self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
 
@@ -82,14 +78,12 @@ class Pattern:
         if (implementation, may_omit) not in self.built:
             request, starts = dict(self.request), self.starts
             if starts is not None and (torch.compiler.is_compiling() or starts.any()):
-                starts = starts.expand(request["batch_size"], -1)
-                request["mask_function"] = masking_utils.and_masks(
-                    request["mask_function"], lambda batch, head, query, key: key >= starts[batch, query]
-                )
+                visible, first = request["mask_function"], starts.expand(request["batch_size"], -1)
+                request["mask_function"] = lambda row, head, q, k: visible(row, head, q, k) & (k >= first[row, q])
                 request["allow_is_causal_skip"] = False
             if not may_omit:
                 request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
-            self.built[implementation, may_omit] = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request)
+            self.built[implementation, may_omit] = requests.build(implementation, request)
         return self.built[implementation, may_omit]
 
 
@@ -101,7 +95,7 @@ class TwoWayPattern(Pattern):
     ) -> None:
         super().__init__(implementation, request, None, None, shard)
         self.causal, self.key_range = False, None
-        if positions is not None and request["mask_function"] is not masking_utils.bidirectional_mask_function:
+        if positions is not None and request["mask_function"] is not requests.stock("bidirectional_mask_function"):
             starts = _document_starts(positions.to(request["device"]), None, any_jump=True)
             self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
 
@@ -111,30 +105,38 @@ class CompactMask(Deferred):
 
     pattern: Pattern
     weights_wanted: bool  # the caller asked for output_attentions
-    filled: Tensor | None
 
     @classmethod
     def of(cls, pattern: Pattern, weights_wanted: bool) -> CompactMask:
         request = pattern.request
-        dtype = torch.bool if pattern.implementation == "sdpa" else request["dtype"]
+        dtype = requests.dtype_of(pattern.implementation, request)
         mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), dtype, request["device"])
-        mask.pattern, mask.weights_wanted, mask.filled = pattern, weights_wanted, None
+        mask.pattern, mask.weights_wanted = pattern, weights_wanted
         return mask
 
     def compute(self) -> Tensor:
-        if self.filled is None:
+        if self.pattern.filled is None:
             dense = self.pattern.dense(self.pattern.implementation, may_omit=False)
             assert dense is not None
-            self.filled = dense.contiguous()
-        return self.filled
+            self.pattern.filled = dense.contiguous()
+        return self.pattern.filled
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-        if operation is torch.ops.aten.detach.default and self.filled is None:  # reentrant checkpointing does this
+        if self.pattern.filled is None and self._is_kept_whole(operation, *operands):
             return CompactMask.of(self.pattern, self.weights_wanted)
         return None
 
+    def _is_kept_whole(self, operation: Any, *operands: Any) -> bool:
+        """Reentrant checkpointing detaches a mask, and attention may cut it to the number of keys."""
+        if operation is not aten.slice.Tensor:
+            return operation in (aten.detach.default, aten.alias.default)
+        dim, start, stop, step = operands + (0, None, None, 1)[len(operands) :]
+        if dim == 3 and self.pattern.shard:  # it has counted one rank's keys
+            stop = None
+        return slice(start, stop, step).indices(self.size(dim)) == (0, self.size(dim), 1)
+
     def may_have_changed(self) -> bool:
-        return self.filled is not None and (self.is_inference() or self._version > 0)
+        return self.pattern.filled is not None and (self.is_inference() or self._version > 0)
 
 
 def shard_of(mask: Tensor | None) -> Shard | None:
@@ -173,7 +175,7 @@ def _document_starts(positions: Tensor, padding: Tensor | None, any_jump: bool) 
 class _Redirect:
     """A view of a config that names our mask builder, which collects the request and builds nothing."""
 
-    _attn_implementation = _BUILDER
+    _attn_implementation = requests.COLLECTOR
 
     def __init__(self, config: Any) -> None:
         self._config = config
@@ -182,23 +184,12 @@ class _Redirect:
         return getattr(self._config, name)
 
 
-def _collect(**request: Any) -> dict[str, Any]:
-    return request
-
-
-def _has_stock_builder(implementation: str) -> bool:
-    """One that other code has registered under a stock name may give any pattern."""
-    if implementation not in IMPLEMENTATIONS:
-        return False
-    stock = masking_utils.sdpa_mask if implementation == "sdpa" else masking_utils.eager_mask
-    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation] is stock
-
-
 def _is_understood(given: dict[str, Any], understood: set[str] = _UNDERSTOOD) -> bool:
     config = given.get("config")
     return (
         config is not None
-        and _has_stock_builder(config._attn_implementation)
+        and config._attn_implementation in IMPLEMENTATIONS
+        and requests.has_stock_builder(config._attn_implementation)
         and all(value is None or name in understood for name, value in given.items())
     )
 
@@ -215,7 +206,7 @@ def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
     return given | whole
 
 
-def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bool, /, *args: Any, **given: Any) -> Any:
+def _create_mask(sliding: bool, packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
     """Takes the place of one of transformers' mask creators."""
     if args or not _is_understood(given) or not getattr(given["config"], "is_causal", True):
         return stock(*args, **given)
@@ -239,7 +230,8 @@ def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bo
     nothing_cached = not isinstance(q_offset, Tensor) and q_offset == 0
     if positions is not None and nothing_cached and positions.shape[1:] == (request["q_length"],):
         cached = given.get("cache", given.get("past_key_values")) is not None if shard is None else shard.cached
-        starts = _document_starts(positions.to(request["device"]), padding, padding is None and not cached)
+        any_jump = padding is None and not cached and requests.knows_documents(request)
+        starts = _document_starts(positions.to(request["device"]), padding, any_jump)
 
     pattern = Pattern(config._attn_implementation, request, config.sliding_window if sliding else None, starts, shard)
     if torch.compiler.is_compiling():  # a tensor without storage cannot be traced
@@ -247,8 +239,8 @@ def _create_mask(stock: Forward, sliding: bool, packed: bool, weights_wanted: bo
     return CompactMask.of(pattern, weights_wanted)
 
 
-def _create_bidirectional_mask(stock: Forward, weights_wanted: bool, /, *args: Any, **given: Any) -> Any:
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
+    traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
     if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
         return stock(*args, **given)
     config, shard = given["config"], current_shard()
@@ -281,10 +273,10 @@ def _compact(value: Any, packed: bool, weights_wanted: bool, callers: tuple[Any,
     None for anything else.
     """
     for name, sliding in _CREATORS.items():
-        if value is getattr(masking_utils, name):
-            return functools.partial(_create_mask, value, sliding, packed, weights_wanted)
-    if value is getattr(masking_utils, _BIDIRECTIONAL):
-        return functools.partial(_create_bidirectional_mask, value, weights_wanted)
+        if value is requests.stock(name):
+            return requests.with_newest_names(functools.partial(_create_mask, sliding, packed, weights_wanted), value)
+    if value is requests.stock(_BIDIRECTIONAL):
+        return requests.with_newest_names(functools.partial(_create_bidirectional_mask, weights_wanted), value)
 
     if any(value is caller for caller in callers):
         return None
@@ -310,14 +302,20 @@ def _compact_methods(module_class: type[nn.Module], packed: bool, weights_wanted
 
 
 class _WithMethods:
-    """A module, to all appearances, but for some of its methods."""
+    """A module but for some of its methods, in a form that torch.compile can trace."""
 
     def __init__(self, module: nn.Module, methods: dict[str, Forward]) -> None:
-        own = {name: MethodType(method, module) for name, method in methods.items() if name not in vars(module)}
-        vars(self).update(own, _module=module)
+        object.__setattr__(self, "_module", module)
+        object.__setattr__(self, "_methods", methods)
 
     def __getattr__(self, name: str) -> Any:
+        if name in self._methods and name not in vars(self._module):
+            return functools.partial(self._methods[name], self._module)
         return getattr(self._module, name)
+
+
+class _Disguised(_WithMethods):
+    """One that also passes for the module with `super()` and with code that writes to it."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
@@ -330,9 +328,9 @@ class _WithMethods:
 class CompactMasking(Rebinding):
     """The forward of a stack of layers, making compact masks."""
 
-    def bind(self, module_class: type[nn.Module]) -> None:
-        masking_utils.AttentionMaskInterface.register(_BUILDER, _collect)
-        forward = module_class.forward
+    def bind(self, module_class: type[nn.Module], own_method: requests.MaskMethod | None) -> None:
+        requests.register_collector()
+        forward, self.own_method = module_class.forward, own_method
         self.position_ids = Argument(forward, "position_ids")
         self.output_attentions = Argument(forward, "output_attentions")
         self.methods = {
@@ -341,17 +339,23 @@ class CompactMasking(Rebinding):
         self.forwards = {options: methods.pop("forward", forward) for options, methods in self.methods.items()}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        packed = self.position_ids.find(args, kwargs) is not None  # positions that the model makes never restart
+        positions = self.position_ids.find(args, kwargs)
+        packed = positions is not None  # positions that the model makes never restart
         weights_wanted = self.output_attentions.find(args, kwargs)
         if weights_wanted is None:
             weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
         options = packed, bool(weights_wanted)
-        if self.methods[options] and not torch.compiler.is_compiling():
-            module = _WithMethods(module, self.methods[options])
+        if self.own_method:
+            create = functools.partial(_create_mask, self.own_method.slides, *options)
+            view = _WithMethods if torch.compiler.is_compiling() else _Disguised
+            module = view(module, self.own_method.replacement(create, positions))
+        elif self.methods[options] and not torch.compiler.is_compiling():
+            module = _Disguised(module, self.methods[options])
         return self.forwards[options](module, *args, **kwargs)
 
 
 def plan_masking(module: nn.Module) -> Plan | None:
-    if SUPPORTED and _compact_methods(type(module), packed=False, weights_wanted=False):
-        return Plan(CompactMasking(module_class=type(module)))
+    own_method = requests.mask_method(module)
+    if own_method or _compact_methods(type(module), packed=False, weights_wanted=False):
+        return Plan(CompactMasking(module_class=type(module), own_method=own_method))
     return None

@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fusedlm.patching import masks
-from fusedlm.patching.attention import REGISTRY
+from fusedlm.patching.head import FusedLoss
 from fusedlm.patching.patch import Plan, unpatched_state
 from fusedlm.patching.probe import agree, isolated, random, settings
-from fusedlm.patching.rebind import globals_used, names_used, rebind
+from fusedlm.patching.rebind import names_used, rebind
+from fusedlm.patching.releases import attention as routes
+from fusedlm.patching.releases.names import has_rope
 from fusedlm.patching.shard import Shard
 from fusedlm.ulysses._batch import IGNORE_INDEX
 from fusedlm.ulysses._group import UlyssesError
@@ -70,18 +72,13 @@ class _Experts(nn.Module):
 
 
 class _Attention:
-    """For transformers' table of attention functions: each token's output depends on its own q, k and v."""
+    """For any attention function: each token's output depends on its own q, k and v."""
 
     def __init__(self) -> None:
         self.heads: list[int] = []
 
-    def get_interface(self, *_: Any) -> _Attention:
-        return self
-
-    __getitem__ = get_interface
-
     def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **_: Any
+        self, _: Any, /, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **__: Any
     ) -> tuple[Tensor, None]:
         masks.require_shard(attention_mask, module)
         self.heads.append(query.size(1))
@@ -119,9 +116,12 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
     if reason := _obstacle(module, plan):
         state["forward"] = functools.partial(_refuse, f"{type(module).__name__} {reason}")
     elif "attention" in plan.findings:
-        state["forward"] = functools.partial(rebind(type(module).forward, {REGISTRY: attention}), twin)
+        overrides = routes.redirections(type(module), attention)
+        state["forward"] = functools.partial(rebind(type(module).forward, overrides), twin)
     elif isinstance(plan.fusion, masks.CompactMasking) or (plan.guard and not plan.encloses_patches):
         state["forward"] = functools.partial(plan.run, twin)
+    elif isinstance(plan.fusion, FusedLoss):
+        state["forward"] = functools.partial(plan.fusion.run_stock, twin)
     return twin
 
 
@@ -131,7 +131,7 @@ def _obstacle(module: nn.Module, plan: Plan) -> str | None:
     if any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in module.children()):
         return "has a convolution, which looks across tokens"  # the trial would tell too, but Mamba's takes a minute
     if "attention" not in plan.findings:
-        return "was added after the model was patched" if REGISTRY in globals_used(forward) else None
+        return "was added after the model was patched" if routes.stock_functions(forward) else None
     if reason := plan.findings["attention"]:
         return f"is not fused: {reason}"
     # What it does with the numbers may show only after thousands of tokens, as in Llama 4.
@@ -145,7 +145,7 @@ def _refuse(reason: str, /, *args: Any, **kwargs: Any) -> None:
 def _batch(config: Any) -> dict[str, Tensor]:
     """The second half has high positions: beyond the trained ones where RoPE allows it, so that its scaling shows."""
     trained = getattr(config, "max_position_embeddings", None) or 0
-    last = 2 * trained if getattr(config, "rope_parameters", None) else trained - 4
+    last = 2 * trained if has_rope(config) else trained - 4
     positions, mask = torch.arange(_LENGTH).repeat(2, 1), torch.ones(2, _LENGTH, dtype=torch.long)
     positions[:, _LENGTH // 2 :] += max(last - _LENGTH, 0)
     mask[1, :2] = 0
