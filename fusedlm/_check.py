@@ -19,9 +19,9 @@ import transformers
 from torch import Tensor
 
 import fusedlm
+from fusedlm.patching.releases.names import DTYPE, use_eager_attention
 from fusedlm.patching.versions import UnsupportedVersionError, check_transformers_version
 
-_OLDEST_TRANSFORMERS = "4.56"  # for `dtype=` and set_attn_implementation
 _TIMED_STEPS = 3
 _ERROR_FLOOR = 1e-3  # in float32 the stock model may match the reference exactly
 
@@ -64,9 +64,9 @@ def _load(name: str | None, dtype: torch.dtype) -> Any:
             num_attention_heads=4,
             num_key_value_heads=2,
         )
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return transformers.AutoModelForCausalLM.from_config(config, **{DTYPE: dtype})
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return transformers.AutoModelForCausalLM.from_pretrained(name, **{DTYPE: dtype})
     except (OSError, ValueError) as error:
         raise CheckError(f"cannot load {name!r} as a causal language model: {error}") from error
 
@@ -145,8 +145,6 @@ def _require_transformers() -> None:
         check_transformers_version()
     except UnsupportedVersionError as error:
         raise CheckError(str(error)) from error
-    if not fusedlm.is_transformers_version_in_range(_OLDEST_TRANSFORMERS):
-        raise CheckError(f"this command needs transformers {_OLDEST_TRANSFORMERS} or later")
 
 
 def check(name: str | None, device_name: str | None, dtype: str | None, batch: int | None, length: int | None) -> bool:
@@ -166,7 +164,7 @@ def check(name: str | None, device_name: str | None, dtype: str | None, batch: i
     tokens = torch.randint(config.vocab_size, (batch, length), device=device)
 
     exact = copy.deepcopy(model).float()
-    exact.set_attn_implementation("eager")
+    use_eager_attention(exact)
     reference = _results(exact, tokens)
     del exact
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedlm._warnings import run_while_tracing
 from fusedlm.patching.rebind import Argument, Forward
+from fusedlm.patching.releases.names import logits_to_keep
 
 _output_classes: dict[type[Any], type[Any]] = {}
 
@@ -44,7 +45,7 @@ class TargetArguments:
 
     def __init__(self, forward: Forward) -> None:
         self.input_ids, self.labels, self.logits_to_keep = (
-            Argument(forward, name) for name in ("input_ids", "labels", "logits_to_keep")
+            Argument(forward, name) for name in ("input_ids", "labels", logits_to_keep(forward))
         )
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Targets, tuple[Any, ...], dict[str, Any]]:

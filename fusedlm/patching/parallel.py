@@ -22,6 +22,7 @@ from transformers import PreTrainedModel
 from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, Forward
 from fusedlm.patching.rehearsal import Findings, custom_loss, rehearse
+from fusedlm.patching.releases.names import logits_to_keep
 from fusedlm.patching.shard import Shard, current_shard
 from fusedlm.ulysses._batch import PADDING, check_shapes, ignore_index_of, tokens_of
 from fusedlm.ulysses._collectives import all_gather_numbers, gather_outputs_and_unpad
@@ -108,7 +109,7 @@ class SequenceParallel(Guard):
         for name in self.parameters:
             if isinstance(inputs.get(name), Tensor) and name not in _TOKEN_INPUTS:
                 raise UlyssesError(f"a sequence-parallel model cannot take {name}")
-        if inputs.get("logits_to_keep"):
+        if inputs.get(logits_to_keep(type(model).forward)):
             raise UlyssesError("a sequence-parallel model cannot take logits_to_keep, and so cannot generate")
         if _option(model, inputs, "output_attentions"):
             raise UlyssesError("output_attentions is on, but each rank has the weights of some heads only")

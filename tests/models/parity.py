@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import fusedlm
 from fusedlm import _C
+from fusedlm.patching.releases.names import use_eager_attention
 
 KERNELS = {
     "rms_norm": "norm",
@@ -24,7 +25,7 @@ KERNELS = {
 def eager_twin(model):
     """An unpatched copy with eager attention: the reference."""
     twin = fusedlm.unpatch_model(copy.deepcopy(model))
-    twin.set_attn_implementation("eager")
+    use_eager_attention(twin)
     return twin
 
 

@@ -48,7 +48,9 @@ def test_check_names_what_is_wrong_with_its_arguments(tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("release", "message"), [("6.0.0", "transformers>=4.45,<6"), ("4.50.0", "4.56 or later")])
+@pytest.mark.parametrize(
+    ("release", "message"), [("6.0.0", "transformers>=4.45,<6"), ("4.44.2", "transformers>=4.45,<6")]
+)
 def test_check_names_a_transformers_that_it_cannot_use(release, message, monkeypatch, capsys):
     monkeypatch.setattr(versions, "_installed", lambda: versions.Version(release))
     assert main(["check"]) == 2
