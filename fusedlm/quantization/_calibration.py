@@ -15,7 +15,7 @@ from fusedlm.patching.rebind import Argument
 from fusedlm.quantization._entry import add_missing_quantizers, add_qdq, remove_qdq
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._observers import Recipe
-from fusedlm.quantization._quantizer import CalibrationError, Layout, Quantizer, listing, quantizers
+from fusedlm.quantization._quantizer import CalibrationError, Layout, Quantizer, listing, quantizers, sites_in_use
 
 Model = TypeVar("Model", bound=nn.Module)
 Batch = Mapping[str, Any]
@@ -27,6 +27,8 @@ def run(model: nn.Module, batch: Batch) -> Any:
         raise TypeError(
             f"a batch must map the model's arguments to tensors, as a tokenizer's does, not be {batch!r:.60}"
         )
+    if isinstance(batch.get("input_ids"), list):
+        raise TypeError('a batch must hold tensors, but its input_ids is a list: tokenize with return_tensors="pt"')
     device = next(model.parameters()).device
     return model(**{name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()})
 
@@ -56,12 +58,18 @@ class _Padding:
         self.positions: Tensor | None = None  # DeBERTa's table, whose shape may happen to be that of the tokens
 
     def note_batch(self, encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        mask = Argument(type(encoder).forward, "attention_mask").find(args, kwargs)
+        mask, ids, embeddings = (
+            Argument(type(encoder).forward, name).find(args, kwargs)
+            for name in ("attention_mask", "input_ids", "inputs_embeds")
+        )
         if mask is not None and mask.ndim != 2:
             raise ValueError(f"calibration needs a [batch, tokens] attention_mask, not one of shape {list(mask.shape)}")
         self.real = None if mask is None else mask != 0
         if self.real is not None and not self.real.any():
             raise CalibrationError("a calibration batch is all padding: its attention_mask is all zeros")
+        # No site would notice, since positions and biases are added first.
+        if any(x is not None and not x.any() for x in (ids, embeddings)):
+            raise CalibrationError("a calibration batch has no text: its input_ids or inputs_embeds are all zeros")
 
     def note_positions(self, module: nn.Module, args: tuple[Any, ...], positions: Tensor) -> None:
         self.positions = positions
@@ -151,7 +159,7 @@ class QATCalibrate:
         add_missing_quantizers(model)
         undo, padding = self._undo, _Padding()
         undo.callback(self._stop)
-        for site in quantizers(model).values():
+        for site in sites_in_use(model).values():
             site._observer, site._mask_of = self._recipe.observer(site._layout is Layout.WEIGHT), padding.mask_of
             site.enable_calib()
             self._sites.append(site)

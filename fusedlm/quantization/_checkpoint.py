@@ -19,6 +19,7 @@ from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, qu
 from fusedlm.quantization._wrapper import Wrapper
 
 MARK = "fusedlm_quantization"
+_UNLESS_RANGE = rf"^(?!.*\.(?:{'|'.join(BUFFERS)})$).*(?:"  # opens a pattern that then matches no stored tensor of ours
 
 
 def _configs(model: nn.Module) -> list[Any]:
@@ -43,6 +44,12 @@ def _wrap_save_pretrained(stock: Any) -> Any:
         sites = quantizers(model)
         if not sites:
             return stock(model, *args, **kwargs)
+        if any(site._calibrating for site in sites.values()):
+            warnings.warn(
+                "the model is still calibrating, so this checkpoint lacks the new ranges. Save it after the "
+                "QATCalibrate block, or after finalize_calibration().",
+                stacklevel=2,
+            )
         unmark(model)
         if any(site.state_dict() for site in sites.values()):
             for config in _configs(model):
@@ -75,6 +82,14 @@ def release_saving(holder: object) -> None:
 # ---- Loading ----
 
 
+def _keep_missing_ranges_reported(model: nn.Module, keep: bool) -> None:
+    """A class may hide its head's missing keys, and the head's ranges would then be read from unwritten memory."""
+    for state in map(vars, model.modules()):
+        if patterns := state.get("_keys_to_ignore_on_load_missing"):
+            own = {p[len(_UNLESS_RANGE) : -1] if p.startswith(_UNLESS_RANGE) else p for p in patterns}
+            state["_keys_to_ignore_on_load_missing"] = {f"{_UNLESS_RANGE}{p})" for p in own} if keep else own
+
+
 def expect_ranges(model: PreTrainedModel) -> None:
     """Before the weights are loaded."""
     if MARK in vars(model.config):
@@ -82,10 +97,12 @@ def expect_ranges(model: PreTrainedModel) -> None:
         require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark)
         for site in quantizers(model).values():
             site._expect_buffers()
+        _keep_missing_ranges_reported(model, True)
 
 
 def adopt_ranges(model: nn.Module, report: Mapping[str, Any]) -> None:
     """After the weights are loaded. Tensors that `report` lists were not, and hold whatever the memory did."""
+    _keep_missing_ranges_reported(model, False)
     resized = {key for key, *_ in report["mismatched_keys"]}
     absent, found = {*report["missing_keys"], *resized}, False
     for name, site in quantizers(model).items():

@@ -37,6 +37,15 @@ class _Positional(nn.Module):
         return tuple(self.outputs(*inputs).values())
 
 
+def _float32_copy(model: nn.Module) -> nn.Module:
+    """On the CPU, unfused, and without the autocast that Trainer's mixed precision leaves round the forward."""
+    twin = copy.deepcopy(model)
+    for state in map(vars, twin.modules()):
+        if "_original_forward" in state:
+            state["forward"] = state.pop("_original_forward")
+    return unpatch_model(twin).to("cpu", torch.float32)
+
+
 def _trace_length(model: nn.Module) -> int:
     """DeBERTa takes the least of the length and its span of relative positions, and a trace freezes that choice.
 
@@ -83,7 +92,7 @@ def export_onnx(
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError("export_onnx needs the onnx package: pip install 'fusedlm[onnx]'", name="onnx")
 
-    twin = _Positional(unpatch_model(copy.deepcopy(model)).to("cpu", torch.float32), list(shapes)).eval()
+    twin = _Positional(_float32_copy(model), list(shapes)).eval()
     leading, length = {name: (2, *shape[1:-1]) for name, shape in shapes.items()}, _trace_length(model)
     samples = _samples(leading, length, input_dtype)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), warnings.catch_warnings():

@@ -59,6 +59,7 @@ class Quantizer(nn.Module):
         self._observer: Maximum | None = None
         self._calibrating = False
         self._mask_of: Callable[[Tensor, Layout], Tensor | None] | None = None
+        self._pending: dict[str, Tensor] = {}  # one stored tensor, while the other is in a shard yet to be loaded
         # Left out of the state dict until they have something to say, so that float checkpoints load as ever.
         shape = () if rows is None else (rows,)
         self.register_buffer("_amax", torch.zeros(shape, dtype=torch.float32, device=device), persistent=False)
@@ -71,6 +72,11 @@ class Quantizer(nn.Module):
         elif state.enabled and state.quantizes:
             if not state.calibrated:
                 raise uncalibrated([self._name])
+            if self._amax.ndim and len(x) != len(self._amax):
+                raise CalibrationError(
+                    f"{self._name} was calibrated for {len(self._amax)} rows, but the weight now has {len(x)}. "
+                    "Calibrate the model again after resizing it."
+                )
             return fake_quantize(x, self._range().to(x.device))
         return x
 
@@ -157,8 +163,10 @@ class Quantizer(nn.Module):
 
     @torch.inference_mode(False)  # a range that is set under inference mode must still serve training
     def _write(self, state: _State, amax: Tensor | None) -> None:
-        stored = torch.zeros_like(self._amax)
-        settings = self._settings.new_tensor([FORMAT_VERSION, state.enabled, state.quantizes, state.per_channel])
+        device = amax.device if self._amax.is_meta and amax is not None else self._amax.device
+        stored = torch.zeros_like(self._amax, device=device)
+        flags = state.enabled, state.quantizes, state.per_channel
+        settings = torch.tensor([FORMAT_VERSION, *flags], dtype=torch.int32, device=device)
         self.register_buffer("_amax", stored if amax is None else stored.copy_(amax), persistent=state != _State())
         self.register_buffer("_settings", settings, persistent=state != _State())
         self._state = state
@@ -181,12 +189,19 @@ class Quantizer(nn.Module):
         enabled, quantizes, per_channel = map(bool, settings[1:].tolist())
         self._write(_State(enabled, quantizes, per_channel, calibrated=bool(amax.any())), amax)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        amax, settings = (state_dict.get(prefix + name) for name in BUFFERS)
-        if amax is None and settings is None:
-            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)  # which reports what is missing
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *lists: Any
+    ) -> None:
+        given = {name: state_dict[prefix + name] for name in BUFFERS if prefix + name in state_dict}
+        if not given:
+            super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *lists)
+            return
+        missing.extend(prefix + name for name in BUFFERS if name not in given)
+        stored, self._pending = self._pending | given, {}
+        if len(stored) < len(BUFFERS):
+            self._pending = {name: x.clone() for name, x in stored.items()}
         else:
-            self._read(amax, settings)
+            self._read(*(stored[name] for name in BUFFERS))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantizer:
         """Follows the model to another device, but not to another dtype."""
@@ -240,9 +255,14 @@ def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Quantizer)}
 
 
+def sites_in_use(model: nn.Module) -> dict[str, Quantizer]:
+    """Without those of a head that PEFT has set aside for a copy, which no batch reaches."""
+    return {name: site for name, site in quantizers(model).items() if "original_module" not in name.split(".")}
+
+
 def calibrated_sites(model: nn.Module) -> dict[str, Quantizer]:
     """The sites that round. There must be some, and each must have a range."""
-    sites = quantizers(model)
+    sites = sites_in_use(model)
     if any(site._calibrating for site in sites.values()):
         raise CalibrationError("the model is still calibrating: call finalize_calibration() first")
     active = {name: site for name, site in sites.items() if site.is_active}

@@ -179,6 +179,8 @@ def test_bad_batches_are_named_and_leave_the_earlier_ranges(device, method):
     for batches, message in [
         ([], "saw no data"),
         ([batch(), zeros], "all padding"),
+        ([batch(), {"input_ids": zeros["input_ids"]}], "has no text"),
+        ([{"inputs_embeds": torch.zeros(2, 5, 16)}], "has no text"),
         ([batch(), {"inputs_embeds": poisoned}], r"layer.0.attention.self.query._input_quantizer saw nan"),
     ]:
         with pytest.raises(CalibrationError, match=message):
@@ -200,6 +202,7 @@ def test_bad_arguments():
         (ValueError, "percentile is nan", lambda: QATCalibrate(percentile=torch.nan)),
         (TypeError, "per_channel", lambda: QATCalibrate(per_channel="no")),
         (TypeError, "a batch must map", lambda: calibrate(model, batch())),
+        (TypeError, "return_tensors", lambda: calibrate(model, [{key: x.tolist() for key, x in batch().items()}])),
         (
             ValueError,
             r"shape \[3, 1, 9, 9\]",

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fusedlm import is_transformers_version_in_range
-from fusedlm.quantization import CalibrationError, add_qdq, from_pretrained, quantizers
+from fusedlm.quantization import CalibrationError, QATCalibrate, add_qdq, from_pretrained, quantizers
 
 from .encoders import CLASSIFIER, MASKED, build, calibrate, logits
 
@@ -100,6 +100,44 @@ def test_a_state_dict_carries_everything(device):
         twin.load_state_dict(build().state_dict())
     with pytest.raises(RuntimeError, match=r"Unexpected key.*_amax"):
         build().load_state_dict(model.state_dict())
+
+
+def test_a_site_may_be_split_between_shards():
+    """Trainer resumes from a sharded checkpoint with one load_state_dict for each file."""
+    model, twin = varied(build()), add_qdq(build())
+    shards = [{key: x for key, x in model.state_dict().items() if key.endswith("_amax") == half} for half in (0, 1)]
+    for shard in shards:
+        twin.load_state_dict(shard, strict=False)
+    assert sites_of(twin) == sites_of(model)
+    with pytest.raises(RuntimeError, match=r"Missing key.*_amax"):
+        add_qdq(build()).load_state_dict(shards[0])
+
+
+def test_ranges_are_assigned_to_layers_without_memory():
+    model, twin = varied(build()), add_qdq(build())
+    twin.bert.encoder.to("meta")
+    twin.load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(logits(twin), logits(model))
+
+
+def test_a_new_head_whose_missing_keys_are_hidden_is_uncalibrated(tmp_path):
+    class Quiet(transformers.BertForSequenceClassification):
+        _keys_to_ignore_on_load_missing = ("^classifier|other",)
+
+    encoder = calibrate(build("bert", transformers.AutoModel))
+    encoder.save_pretrained(tmp_path)
+    model, report = from_pretrained(Quiet, tmp_path, output_loading_info=True)
+    assert sites_of(model.bert) == sites_of(encoder)
+    assert sites_of(model.classifier) == sites_of(add_qdq(build()).classifier)
+    assert "classifier.weight" not in report["missing_keys"]
+    assert model._keys_to_ignore_on_load_missing == {"^classifier|other"}
+
+
+def test_saving_before_calibration_ends_warns(tmp_path):
+    model = build()
+    QATCalibrate(progress=False).setup_model_qat(model)
+    with pytest.warns(UserWarning, match="still calibrating"):
+        model.save_pretrained(tmp_path)
 
 
 def test_a_float_checkpoint_loads_uncalibrated_and_an_uncalibrated_model_saves_as_one(tmp_path):

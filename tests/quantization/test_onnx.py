@@ -114,6 +114,20 @@ def test_a_fused_half_model_in_training_exports_and_stays_as_it_was(path, device
     torch.testing.assert_close(run(session_of(path), batch())[0], expected)
 
 
+def test_a_model_that_trainer_left_in_mixed_precision_exports_in_float32(path):
+    accelerate = pytest.importorskip("accelerate")
+    model = calibrate(build(num_hidden_layers=1))
+    expected = logits(model)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    export_onnx(model, path)
+    torch.testing.assert_close(run(session_of(path), batch())[0], expected)
+    assert not torch.equal(logits(model), expected)
+
+
 def test_refusals_write_nothing(path):
     model = calibrate(build())
     for error, message, subject, options in [

@@ -113,6 +113,8 @@ def test_an_encoder_inside_a_model_of_the_users():
 def test_a_resized_vocabulary_is_calibrated_again():
     model = calibrate(build("bert", MASKED))
     model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    with pytest.raises(quantization.CalibrationError, match=r"decoder._weight_quantizer was calibrated for 50 rows"):
+        logits(model)
     assert logits(calibrate(model)).size(-1) == len(model.cls.predictions.decoder._weight_quantizer.amax) == VOCAB + 3
 
 
@@ -187,6 +189,16 @@ def test_patch_model_fuses_the_rest(name, fused_first):
     assert snapshot(fusedlm.unpatch_model(model)) == snapshot(build(name))
 
 
+@pytest.mark.parametrize("name", ["bert", "distilbert", "albert", "deberta-v2"])
+def test_patch_model_skips_no_site_in_training_with_dropout(name, device):
+    model, inputs = fusedlm.patch_model(calibrate(build(name, MASKED))).to(device).train(), batch(device=device)
+    reached = set()
+    for key, site in quantizers(model).items():
+        site.register_forward_hook(lambda *_, key=key: reached.add(key))
+    model(**inputs, labels=inputs["input_ids"])
+    assert reached == set(quantizers(model))
+
+
 def test_both_process_wide_patches_at_once(process_wide):
     stock = transformers.PreTrainedModel.post_init
     expected = logits(calibrate(build()))
@@ -253,3 +265,10 @@ def test_lora_stays_in_float_and_trains(adapters_first):
     assert torch.equal(logits(model.eval()), logits(calibrate(build())))
     model(**batch()).logits.sum().backward()
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
+
+
+def test_a_head_that_peft_has_set_aside_needs_no_range():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(add_qdq(build()), peft.LoraConfig(r=2, target_modules=["query"], task_type="SEQ_CLS"))
+    assert torch.equal(logits(calibrate(model).eval()), logits(calibrate(build())))
+    assert len(quantization.disable_sensitive_sites(model, [batch()], 1, tolerance=0, progress=False)) == 1
