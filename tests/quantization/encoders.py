@@ -1,5 +1,6 @@
 """Tiny encoders of every supported kind, and batches for them."""
 
+import pytest
 import torch
 import transformers
 
@@ -25,6 +26,12 @@ ENCODERS = {
     "deberta-v3": ("deberta-v2", {**_RELATIVE, "share_att_key": True, "position_buckets": 6, "legacy": False}),
 }
 CLASSIFIER, MASKED = transformers.AutoModelForSequenceClassification, transformers.AutoModelForMaskedLM
+
+
+def slow_except(*quick):
+    """Runs a test on each kind of encoder, but by default only on these."""
+    names = [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in ENCODERS]
+    return pytest.mark.parametrize("name", names)
 
 
 def build(name="bert", auto=CLASSIFIER, **settings):

@@ -7,7 +7,7 @@ import transformers
 import fusedlm
 from fusedlm.quantization import CalibrationError, add_qdq, export_onnx
 
-from .encoders import MASKED, batch, build, calibrate, logits
+from .encoders import MASKED, batch, build, calibrate, logits, slow_except
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -49,6 +49,7 @@ def float_operands(graph):
     return [name for name in operands if path_to(name) != ["DequantizeLinear", "QuantizeLinear"]]
 
 
+@slow_except("bert", "deberta-v3")
 def test_every_type_exports_with_dynamic_shapes(name, path):
     model = calibrate(build(name, MASKED))
     export_onnx(model, path)
@@ -92,12 +93,14 @@ def test_inputs_outputs_and_sites_in_float(path):
     torch.testing.assert_close(run(session_of(path), inputs, torch.int64), list(model(**inputs).values()))
 
 
+@pytest.mark.slow
 def test_an_input_that_the_model_ignores_is_still_accepted(path):
     model, inputs = calibrate(build("distilbert")), batch() | {"token_type_ids": torch.zeros(3, 9)}
     export_onnx(model, path, inputs)
     torch.testing.assert_close(run(session_of(path), inputs)[0], logits(model))
 
 
+@pytest.mark.slow
 def test_multiple_choice(path):
     inputs = {key: x.view(2, 3, -1) for key, x in batch((5, 6, 7, 4, 5, 6)).items()}
     model = calibrate(build("bert", transformers.AutoModelForMultipleChoice), [inputs])

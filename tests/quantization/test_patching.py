@@ -15,7 +15,7 @@ import fusedlm
 from fusedlm import quantization
 from fusedlm.quantization import PatchModule, _checkpoint, add_qdq, quantizers, remove_qdq
 
-from .encoders import CLASSIFIER, ENCODERS, MASKED, VOCAB, batch, build, calibrate, logits
+from .encoders import CLASSIFIER, ENCODERS, MASKED, VOCAB, batch, build, calibrate, logits, slow_except
 
 
 def snapshot(model):
@@ -121,6 +121,7 @@ def test_a_resized_vocabulary_is_calibrated_again():
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"]
 )
+@slow_except("bert", "deberta")
 def test_a_copy_is_quantised_and_independent(name, clone):
     model = calibrate(build(name))
     expected, twin = logits(model), clone(model)
@@ -172,6 +173,7 @@ def test_data_parallel_replicas_use_their_own_weights():
 
 
 @pytest.mark.parametrize("fused_first", [True, False])
+@slow_except("bert", "distilbert", "deberta")
 def test_patch_model_fuses_the_rest(name, fused_first):
     fused, quantised = fusedlm.patch_model(build(name)), calibrate(build(name))
     model = add_qdq(fusedlm.patch_model(build(name))) if fused_first else fusedlm.patch_model(add_qdq(build(name)))

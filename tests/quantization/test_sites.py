@@ -13,7 +13,7 @@ from fusedlm import _C, FallbackWarning
 from fusedlm.quantization import add_qdq, quantizers
 from fusedlm.quantization._kernels import _stock_fake_quantize, fake_quantize
 
-from .encoders import MASKED, batch, build, calibrate, logits
+from .encoders import MASKED, batch, build, calibrate, logits, slow_except
 
 # Activations and weights, in one layer.
 PER_LAYER = {"deberta": (18, 6), "deberta-v2": (20, 8), "deberta-v3": (18, 6), "deberta-talking": (17, 7)}
@@ -32,6 +32,7 @@ def test_every_linear_has_sites_heads_included(name):
 
 
 @pytest.mark.parametrize("implementation", ["eager", None])
+@slow_except("bert", "distilbert", "albert")
 def test_each_site_acts_alone_and_none_leaves_the_eager_model(name, implementation):
     expected = logits(build(name, MASKED, attn_implementation="eager"))
     model = calibrate(build(name, MASKED, attn_implementation=implementation))
@@ -107,6 +108,7 @@ def test_other_attention_functions_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@slow_except("bert", "distilbert")
 def test_gradient_checkpointing_gives_the_same_gradients(name):
     model = calibrate(build(name)).train()
     if not model.supports_gradient_checkpointing:
@@ -144,6 +146,7 @@ def test_a_quantised_step_never_waits_for_the_gpu(gpu):
     assert layer.output.dense.weight.grad.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "albert"])
 def test_torch_compile(name):
     model = calibrate(build(name, num_hidden_layers=1))
