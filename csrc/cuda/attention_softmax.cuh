@@ -5,16 +5,6 @@
 
 namespace fl {
 
-// exp2 without the special-function unit, to 1e-4. Like the unit's, it keeps NaN and gives 0 for -inf.
-FL_DEVICE float polynomial_exp2(float x) {
-    asm("max.NaN.f32 %0, %0, 0fC2FE0000; min.NaN.f32 %0, %0, 0f42FE0000;" : "+f"(x)); // to -127 and 127
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves that, with the exponent's bias, in the low bits.
-    constexpr float SHIFTER = 0x1.8p23f + 127;
-    const float shifted = x + SHIFTER, f = x - (shifted - SHIFTER);
-    return __uint_as_float(__float_as_uint(shifted) << 23) *
-           (((0.0550089321f * f + 0.242210976f) * f + 0.693282929f) * f + 1);
-}
-
 // The running softmax of a thread's rows: P = exp2(score - reference). A row's reference is a recent maximum.
 // It moves only when P would pass 2^SLACK, which spares most steps the rescaling of O and keeps P inside
 // float16.
@@ -65,9 +55,8 @@ struct Softmax {
 
     // The same where there are registers to keep the scores, which are handed to keep(P). It does not look
     // for the maximum, but tries the references as they are, and goes back if the sum shows that they were
-    // too low. `first` means that there are no references yet, and no O. RELIEVED of every eight exponentials
-    // are polynomials.
-    template <int RELIEVED, int KEYS, int DIM, typename Keep>
+    // too low. `first` means that there are no references yet, and no O.
+    template <int KEYS, int DIM, typename Keep>
     FL_DEVICE void step_hopefully(const Accumulator<ROWS, KEYS> &s, Accumulator<ROWS, DIM> &o, float to_log2,
                                   bool first, Keep keep) {
         float part[ROWS / 8];
@@ -75,8 +64,7 @@ struct Softmax {
             Accumulator<ROWS, KEYS> weights;
             UNROLLED (c, s.OWN_COLS)
                 UNROLLED (r, s.OWN_ROWS) {
-                    const float x = s(r, c) * to_log2 - reference[r];
-                    weights(r, c) = c % 8 < RELIEVED ? polynomial_exp2(x) : fast_exp2(x);
+                    weights(r, c) = fast_exp2(s(r, c) * to_log2 - reference[r]);
                     part[r] = c > 0 ? part[r] + weights(r, c) : weights(r, c);
                 }
             keep(weights);

@@ -60,8 +60,8 @@ struct Shape {
         Notes notes[STAGES][STRIPS];
         Step steps[STAGES];
         Job job;
-        Ring<1> job_ring;
-        Ring<STAGES> step_ring;
+        Ring<1, BY_THREADS> job_ring;
+        Ring<STAGES, BY_THREADS> step_ring;
         Barrier written, inspection;
     };
 };
@@ -220,7 +220,7 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
     const bool ordered = p.deterministic;
 
     if (threadIdx.x == 0) {
-        shared.job_ring.init(CONSUMER_WARPS), shared.step_ring.init(CONSUMER_WARPS);
+        shared.job_ring.init(2), shared.step_ring.init(2);
         shared.written.init(CONSUMER_WARPS), shared.inspection.init(1);
     }
     begin_pipeline();
@@ -393,7 +393,6 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
             }
 
             const int batch = shared.job.batch, kv_head = shared.job.kv_head, col = KeyGradient::col(group);
-            __syncwarp();
             shared.job_ring.release(jobs);
             if (ordered) wait_for_additions_to_land(), turn.pass(w);
             dk.scale(p.scale);

@@ -67,9 +67,9 @@ struct Shape {
     struct Shared {
         QueryTile q[GROUPS][Q_STAGES];
         KeyTile k[STAGES], v[STAGES];
-        fl_interval keys[GROUPS][Q_STAGES][64]; // of each query
-        Ring<Q_STAGES> q_ring[GROUPS];          // also announces the job
-        Ring<STAGES> k_ring, v_ring;            // item t is K(t), and V(t-1)
+        fl_interval keys[GROUPS][Q_STAGES][64];    // of each query
+        Ring<Q_STAGES, BY_THREADS> q_ring[GROUPS]; // also announces the job
+        Ring<STAGES, BY_WARPS> k_ring, v_ring;     // item t is K(t), and V(t-1)
         Barrier inspection;
         Job jobs[JOB_SLOTS];
     };
@@ -128,8 +128,8 @@ __global__ void __launch_bounds__(S::THREADS, 1)
     const fl_attention_problem &p = a.p;
 
     if (threadIdx.x == 0) {
-        UNROLLED (group, S::GROUPS) shared.q_ring[group].init(4);
-        shared.k_ring.init(4 * S::GROUPS), shared.v_ring.init(4 * S::GROUPS);
+        UNROLLED (group, S::GROUPS) shared.q_ring[group].init(1);
+        shared.k_ring.init(S::GROUPS), shared.v_ring.init(S::GROUPS);
         shared.inspection.init(1);
         shared.jobs[S::JOB_SLOTS - 1] = idle_job(a);
     }
@@ -252,10 +252,8 @@ __global__ void __launch_bounds__(S::THREADS, 1)
                 if (uniform(now.last)) return;
                 softmax = Softmax<16>(now.valid);
             }
-            // With narrow heads, the special-function unit cannot keep up with both tanh and exp2.
-            constexpr int RELIEVED = CAPPED && S::DIM == 64 ? 2 : 0;
-            softmax.step_hopefully<RELIEVED>(s, o, a.scale.to_log2, starts,
-                                             [&](const auto &x) { weights.template assign<T>(x); });
+            softmax.step_hopefully(s, o, a.scale.to_log2, starts,
+                                   [&](const auto &x) { weights.template assign<T>(x); });
             if (p.dropout.seed)
                 for_each_dropped(p, s, now.batch * p.heads + now.head, now.first_query + warp_row, key,
                                  [&](int r, int c) { weights.zero(r, c); });

@@ -5,20 +5,23 @@
 
 namespace fl::sm90 {
 
-// Guards STAGES buffers that items pass through in order. Both sides count the items from zero.
-template <int STAGES>
+// Guards STAGES buffers that items pass through in order. Both sides count the items from zero. What only
+// wgmma reads, one lane can release for its warp; what threads load for themselves, each must.
+enum Readers { BY_WARPS, BY_THREADS };
+
+template <int STAGES, Readers READERS>
 struct Ring {
     Barrier full[STAGES], empty[STAGES];
 
-    FL_DEVICE void init(int consumer_warps) {
-        UNROLLED (stage, STAGES) full[stage].init(1), empty[stage].init(consumer_warps);
+    FL_DEVICE void init(int warpgroups) {
+        UNROLLED (stage, STAGES)
+            full[stage].init(1), empty[stage].init(warpgroups * (READERS == BY_WARPS ? 4 : WARPGROUP));
     }
 
     FL_DEVICE void wait(unsigned item) { full[item % STAGES].wait(item / STAGES); }
 
-    // Each consuming warp calls it, once its reads have finished.
     FL_DEVICE void release(unsigned item) {
-        if (elect_one()) empty[item % STAGES].arrive();
+        if (READERS == BY_THREADS || elect_one()) empty[item % STAGES].arrive();
     }
 };
 
@@ -32,15 +35,16 @@ class Producer {
 
     // Once the item's buffer is free, one lane calls load(stage, barrier), which starts copies of `bytes` and
     // may write to shared memory.
-    template <int STAGES, typename Load>
-    FL_DEVICE void fill(Ring<STAGES> &ring, unsigned item, int bytes, Load load) {
+    template <int STAGES, Readers READERS, typename Load>
+    FL_DEVICE void fill(Ring<STAGES, READERS> &ring, unsigned item, int bytes, Load load) {
         fill(ring, item, bytes, load, false, [](int) {});
     }
 
     // A weight of zero does not cancel a NaN, and the copy engine cannot skip rows. So if the item is
     // `dirty`, the warp waits for it and calls scrub(stage) before the consumers see it.
-    template <int STAGES, typename Load, typename Scrub>
-    FL_DEVICE void fill(Ring<STAGES> &ring, unsigned item, int bytes, Load load, bool dirty, Scrub scrub) {
+    template <int STAGES, Readers READERS, typename Load, typename Scrub>
+    FL_DEVICE void fill(Ring<STAGES, READERS> &ring, unsigned item, int bytes, Load load, bool dirty,
+                        Scrub scrub) {
         const int stage = item % STAGES;
         ring.empty[stage].wait(item / STAGES - 1);
         if (elect_one()) {
