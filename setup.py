@@ -56,8 +56,8 @@ class Unit:
         print(f"compiling {self.source} {self.variant.lstrip('.')}", flush=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)
-        check_kernels(run(command), self.most_spilled_bytes)
-        stamp.write_text(shlex.join(command))
+        if check_kernels(run(command), self.most_spilled_bytes):
+            stamp.write_text(shlex.join(command))
         return target
 
 
@@ -78,15 +78,19 @@ def run(command: list[str]) -> str:
     return result.stdout
 
 
-def check_kernels(statistics: str, most_spilled_bytes: int) -> None:
+def check_kernels(statistics: str, most_spilled_bytes: int) -> bool:
     """ptxas mentions, but does not warn of, the faults that make a kernel slow: spills, and products run in series."""
     spills = re.findall(r"properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill", statistics)
     faults = [
         f"{kernel} spills {count} bytes of registers" for kernel, count in spills if int(count) > most_spilled_bytes
     ]
     faults += re.findall(r"Potential Performance Loss: (.*)", statistics)
-    if faults and not LENIENT:
-        raise SystemExit("\n".join(["fusedlm: this nvcc makes slow kernels; FUSEDLM_WERROR=0 accepts them.", *faults]))
+    if faults:
+        message = "\n".join(["fusedlm: this nvcc makes slow kernels; FUSEDLM_WERROR=0 accepts them.", *faults])
+        if not LENIENT:
+            raise SystemExit(message)
+        print(message, file=sys.stderr)
+    return not faults
 
 
 def output_of(*command: str) -> str:
@@ -144,7 +148,7 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
     hopper = [*command, "-gencode=arch=compute_90a,code=sm_90a", *([] if WERROR else ["--resource-usage"])]
     return [
         *(
-            Unit(source, hopper, most_spilled_bytes=0)
+            Unit(source, hopper, most_spilled_bytes=0 if WERROR else MOST_SPILLED_BYTES)
             for source in sorted(CSRC.glob("cuda/sm90/*.cu"))
             if HOPPER in architectures
         ),

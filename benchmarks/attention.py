@@ -103,6 +103,13 @@ def padded(left: bool) -> Mask:
     return Mask(2048, {"key_mask": key_mask}, key_mask.cumsum(1))
 
 
+def gapped() -> Mask:
+    """A right-padded prompt, and then a completion."""
+    positions = torch.arange(2048, device="cuda")
+    key_mask = (positions < torch.arange(288, 513, 32, device="cuda")[:, None]) | (positions >= 512)
+    return Mask(2048, {"key_mask": key_mask}, key_mask.cumsum(1))
+
+
 def packed(lengths: Sequence[int]) -> Mask:
     counts = torch.tensor(list(lengths) * (TOKENS // sum(lengths)), device="cuda")
     boundaries = F.pad(counts.cumsum(0), (1, 0)).int()
@@ -126,6 +133,7 @@ def masks(compiled: bool) -> None:
     cases = {
         "right padding": padded(left=False),
         "left padding": padded(left=True),
+        "padding in the middle": gapped(),
         "packed 1024, 512, 256, 256": packed([1024, 512, 256, 256]),
         "packed 2011, 1234, 701, 150": packed([2011, 1234, 701, 150]),
         "window of 1024": windowed(1024),

@@ -5,7 +5,7 @@
 namespace fl {
 namespace {
 
-fl_kernel_family preferred = FL_FASTEST_KERNELS;
+int preferred = FL_FASTEST_KERNELS;
 
 #ifdef FL_HOPPER
 constexpr int HOPPER_SHARED_BYTES = 227 << 10;
@@ -23,8 +23,9 @@ bool can_be_mapped(fl_heads x, Extent extent) {
 bool suits_hopper(const fl_call *call, const fl_attention_problem &p) {
     const Gpu gpu = gpu_of(call);
     if (gpu.architecture != 90 || gpu.shared_bytes < HOPPER_SHARED_BYTES) return false;
-    if (preferred == FL_PORTABLE_KERNELS) return false;
-    if (preferred == FL_FASTEST_KERNELS && p.mask.q_len < FEWEST_HOPPER_QUERIES) return false;
+    const int family = __atomic_load_n(&preferred, __ATOMIC_RELAXED);
+    if (family == FL_PORTABLE_KERNELS) return false;
+    if (family == FL_FASTEST_KERNELS && p.mask.q_len < FEWEST_HOPPER_QUERIES) return false;
     return can_be_mapped(p.q, query_extent(p)) && can_be_mapped(p.k, key_extent(p)) &&
            can_be_mapped(p.v, key_extent(p)) && (!p.dout.data || can_be_mapped(p.dout, query_extent(p)));
 }
@@ -49,5 +50,5 @@ fl_status attention_backward(const fl_call *call, const fl_attention_problem *p)
 } // namespace fl
 
 fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family) {
-    return (fl_kernel_family)__atomic_exchange_n((int *)&fl::preferred, family, __ATOMIC_RELAXED);
+    return (fl_kernel_family)__atomic_exchange_n(&fl::preferred, family, __ATOMIC_RELAXED);
 }

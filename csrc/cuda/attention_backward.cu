@@ -133,6 +133,14 @@ FL_DEVICE Audience audience_of(const Span *spans, int strips, int first_key) {
     return {block_hull<S::WARPS>(queries), block_hull<S::WARPS>(keys)};
 }
 
+// Blocks need not start in the order of their numbers, but one may wait only for those that have started.
+FL_DEVICE unsigned order_of_arrival(unsigned *arrivals) {
+    __shared__ unsigned own;
+    if (threadIdx.x == 0) own = atomicAdd(arrivals, 1);
+    __syncthreads();
+    return own;
+}
+
 // EXTRAS adds dropout and the deterministic order.
 template <typename T, typename S, bool EXTRAS>
 __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
@@ -144,12 +152,12 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     extern __shared__ __align__(128) char shared_bytes[];
     auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
 
-    const Schedule::Job job = schedule.job(blockIdx.x);
+    const bool ordered = EXTRAS && p.deterministic;
+    const Schedule::Job job = schedule.job(ordered ? order_of_arrival(w.jobs_taken) : blockIdx.x);
     const int flat_kv_head = uniform(job.head / w.splits), batch = uniform(flat_kv_head / p.kv_heads);
     const int kv_head = flat_kv_head - batch * p.kv_heads, heads = uniform(p.heads / p.kv_heads / w.splits);
     const int first_head = job.head * heads - batch * p.heads;
     const int warp = warp_index(), first_key = job.tile * S::KEYS;
-    const bool ordered = EXTRAS && w.turns;
 
     // Keys outside the hull or hidden by key_mask are read as zeros, so they can hold anything.
     const Audience audience = audience_of<S>(w.spans + batch * w.strips, w.strips, first_key);

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(8 * STRIP)
         notes.keys[row] = blind ? fl_interval{} : keys;
     }
 
-    if (head > 0) return;
+    if (head > 0) return; // the mask is the same for all
     const Span span = {block_hull<STRIP / 4>(keys), __syncthreads_or(exists && blind) != 0};
     if (threadIdx.x == 0) w.spans[batch * w.strips + strip] = span, *w.jobs_taken = 0;
 }

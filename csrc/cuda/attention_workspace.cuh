@@ -33,7 +33,8 @@ struct GradientSums {
         return data + ((int64_t)head * padded_rows + row) * DIM + col / 8 * PIECE;
     }
 
-    // A piece is four floats from each lane. From sm_90 on, one atomic adds all four.
+    // A piece is four floats from each lane. From sm_90 on, one atomic adds all four. Hopper's kernels count
+    // on that layout, and are built only beside sm_90 code for the rest.
     static FL_DEVICE int slot(int lane, int i) {
 #if __CUDA_ARCH__ >= 900
         return 4 * lane + i;
@@ -106,10 +107,14 @@ class Turn {
                          : "=r"(added)
                          : "l"(w.turns + held)
                          : "memory");
+#if __CUDA_ARCH__ >= 900
+        asm volatile("fence.proxy.async.global;" ::: "memory"); // the copy engine must wait for the turn too
+#endif
         return true;
     }
 
-    // Put off until the next take() or the end of the job, by when the additions have landed.
+    // Put off until the next take() or the end of the job. Before either, the caller must wait for additions
+    // that it has left to the copy engine.
     FL_DEVICE void pass(const Workspace &w) {
         if (held < 0) return;
         __syncwarp();

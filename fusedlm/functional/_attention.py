@@ -130,6 +130,8 @@ def attention(
         raise ValueError(f"q has shape {list(q.shape)}, but must have shape [batch, seq, heads, dim]")
     reject_zero("window", window)
     reject_zero("softcap", softcap)
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout is {dropout:g}, but must be at least 0 and below 1")
     options = AttentionOptions(causal, window, scale, softcap, dropout)
     masks = key_mask, key_range, cu_seqlens, cu_seqlens_k
     seed = library.draw_seed(q) if dropout else None

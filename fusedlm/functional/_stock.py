@@ -72,6 +72,8 @@ def attention(
     """Dropout is torch's, so it draws another mask than the kernels would."""
     (q_len, heads, dim), k_len, masks = q.shape[1:], k.shape[1], masks_and_seed[:-1]
     scale = dim**-0.5 if options.scale is None else options.scale
+    if (key_mask := masks[0]) is not None:  # a weight of zero would not cancel a NaN
+        k, v = (x.masked_fill(~key_mask[..., None, None], 0) for x in (k, v))
     q = q.transpose(1, 2)
     k, v = (x.transpose(1, 2).repeat_interleave(heads // x.shape[2], 1) for x in (k, v))
 
@@ -84,11 +86,11 @@ def attention(
     visible = _visible(options, q_len, k_len, q.device, *masks).unsqueeze(1)
     # A query that sees no key is shown all of them, which keeps NaN out of the gradients, and is zeroed afterwards.
     blind = ~visible.any(-1, keepdim=True)
-    visible = visible | blind
+    q, visible = q.masked_fill(blind, 0), visible | blind
     if suits_sdpa:
         out = F.scaled_dot_product_attention(q, k, v, visible, options.dropout, scale=scale)
     else:
-        scores = (q @ k.mT).float() * scale
+        scores = ((q.float() * scale) @ k.float().mT).float()  # unscaled, they could overflow float16
         if options.softcap is not None:
             scores = options.softcap * torch.tanh(scores / options.softcap)
         scores = scores.masked_fill(~visible, -torch.inf)

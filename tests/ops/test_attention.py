@@ -1,12 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import fusedlm.functional as F
 from fusedlm import _C
+from fusedlm.functional._torch import TORCH
 
 from .harness import check, guarded_memory, misaligned, randn
 
 HEAD_DIMS = [8, 40, 64, 72, 128, 136, 256]
+every_tile_size = pytest.mark.parametrize("dim", [64, 128, 256])
 both_directions = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
 
@@ -86,6 +90,13 @@ def test_every_other_head_dim(kernels):
 @pytest.mark.parametrize("length", [2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513])
 def test_lengths_at_tile_edges(kernels, causal, length):
     check("attention", causal=causal, **heads_of(kernels, torch.bfloat16, length, batch=1, heads=2, dim=32))
+
+
+@every_tile_size
+@pytest.mark.parametrize("length", [63, 65, 79, 80, 81, 127, 128, 129, 160, 161, 191, 192, 193, 385])
+def test_lengths_at_the_edges_of_every_tile_size(gpu_kernels, dim, length):
+    for causal in (False, True):
+        check("attention", causal=causal, **heads_of(gpu_kernels, torch.bfloat16, length, batch=1, dim=dim))
 
 
 @both_directions
@@ -172,6 +183,33 @@ def test_nan_in_queries_that_see_nothing_reaches_no_gradient(kernels, cause):
     torch.testing.assert_close(results_of(heads, dout, **restrictions), clean)
 
 
+def assert_junk_is_ignored(device, dim, batch):
+    """Left padding, whose queries see nothing, and a gap before a completion, all full of NaN."""
+    heads = heads_of(device, torch.bfloat16, 300, batch=batch, dim=dim)
+    dout = torch.randn_like(heads["q"])
+    first, gap, end = torch.randint(300, (3, batch, 1)).sort(0).values.to(device)
+    positions = torch.arange(300, device=device)
+    blind = positions < first
+    hidden = blind | (positions >= gap) & (positions < end) & (positions > first)
+    clean = results_of(heads, dout, causal=True, key_mask=~hidden)
+    heads["k"][hidden] = heads["v"][hidden] = heads["q"][blind] = dout[blind] = float("nan")
+    torch.testing.assert_close(results_of(heads, dout, causal=True, key_mask=~hidden), clean)
+
+
+@every_tile_size
+def test_junk_at_every_tile_size(kernels, dim):
+    assert_junk_is_ignored(kernels, dim, batch=40 if kernels.type == "cuda" else 2)
+
+
+def test_the_passes_may_be_of_different_families(gpu_kernels):
+    """A gradient that repeats over the batch sends Hopper's backward pass to the portable kernels."""
+
+    def repeated(out):
+        return torch.randn_like(out[:1]).expand_as(out)
+
+    check("attention", causal=True, upstream=repeated, **heads_of(gpu_kernels, torch.bfloat16, 200))
+
+
 def test_window_spans_exactly_its_keys(kernels):
     q = torch.zeros(1, 9, 1, 16, dtype=torch.bfloat16, device=kernels)
     one_hot = torch.eye(9, 16).to(q).view_as(q)
@@ -217,10 +255,10 @@ def test_masks_at_every_tile_size(gpu_kernels, dim, mask):
     check_mask(gpu_kernels, torch.float16, mask, dim, softcap=2.0)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("kv_heads", [1, 6])
+@every_tile_size
+@pytest.mark.parametrize(("kv_heads", "ordered"), [(1, False), (6, False), (6, True)])
 @pytest.mark.parametrize("restriction", ["none", "window", "padding", "documents"])
-def test_many_jobs_for_each_multiprocessor(gpu_kernels, dim, kv_heads, restriction):
+def test_many_jobs_for_each_multiprocessor(gpu_kernels, dim, kv_heads, ordered, restriction):
     """Long, short and empty jobs follow each other through a block's pipeline."""
     batch, length = 24, 600
     firsts, ends = torch.randint(length, (2, batch)).sort(0).values.tolist()
@@ -232,7 +270,8 @@ def test_many_jobs_for_each_multiprocessor(gpu_kernels, dim, kv_heads, restricti
         "documents": {"key_range": torch.stack((starts, starts + length), -1).to(gpu_kernels, torch.int32)},
     }[restriction]
     heads = heads_of(gpu_kernels, torch.bfloat16, length, batch=batch, heads=6, kv_heads=kv_heads, dim=dim)
-    check("attention", causal=True, **heads, **options)
+    with mock.patch.object(TORCH, "is_deterministic", return_value=ordered):
+        check("attention", causal=True, **heads, **options)
 
 
 def test_the_chosen_family_runs(gpu_kernels, request):

@@ -12,10 +12,9 @@ from fusedlm.functional._torch import TORCH
 
 from . import reference
 from .harness import check, evaluate, guarded_memory, randn
-from .test_attention import check_mask, every_mask, heads_of, masks, results_of
+from .test_attention import check_mask, every_mask, every_tile_size, heads_of, masks, results_of
 
 SOME_MASKS = ["left-padding", "holes", "padded-decode", "window-in-a-cache", "packed-with-tail", "scattered-ranges"]
-every_tile_size = pytest.mark.parametrize("dim", [64, 128, 256])
 
 
 def finest_dtype(device):
@@ -146,6 +145,14 @@ def test_both_passes_drop_the_same_weights(device, route):
         function(*leaves).backward(heads["q"])
         results.append([x.grad for x in leaves])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_both_passes_drop_the_same_weights_under_inductor(gpu):
+    """The output is linear in v, so the two products below are one number if the masks are."""
+    q, k, v = (x.requires_grad_() for x in heads_of(gpu, torch.float16, 70).values())
+    out = torch.compile(lambda *heads: F.attention(*heads, dropout=0.5), fullgraph=True)(q, k, v)
+    (dv,) = torch.autograd.grad(out, v, out.detach())
+    torch.testing.assert_close((dv.float() * v).sum(), out.float().square().sum(), rtol=2e-3, atol=0)
 
 
 @pytest.mark.usefixtures("deterministic")

@@ -14,7 +14,7 @@ from fusedlm.functional import _torch
 from . import reference
 from .examples import check_example, example
 from .harness import as_tuple, check, evaluate, kernel_calls
-from .test_attention import both_directions, check_mask, every_mask, heads_of
+from .test_attention import assert_junk_is_ignored, both_directions, check_mask, every_mask, heads_of
 
 
 class Subclass(torch.Tensor):
@@ -61,6 +61,15 @@ def test_stock_masks(causal, mask, no_kernels):
 
 def test_stock_causal_mask_is_aligned_at_the_end(no_kernels):
     check("attention", causal=True, fallback=True, **heads_of("cpu", torch.float32, 3, 20))
+
+
+def test_stock_attention_ignores_junk(no_kernels):
+    assert_junk_is_ignored("cpu", dim=8, batch=2)
+
+
+def test_stock_attention_takes_products_beyond_float16(no_kernels):
+    x = torch.full((1, 4, 2, 128), 24.0, dtype=torch.float16)
+    torch.testing.assert_close(F.attention(x, x, x, sinks=torch.zeros(2)), x)
 
 
 def test_subclass_warns_once_and_keeps_its_type(name):

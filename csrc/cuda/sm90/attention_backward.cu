@@ -54,7 +54,8 @@ struct Shape {
     struct Shared {
         KeyTile k, v;
         QueryTile q[STAGES], dout[STAGES];
-        // dS^T, then P^T if it is shared. Steps alternate, so passing `written` also frees the other's.
+        // dS^T, then P^T if it is shared. Once `written` ends for a step, every warp has finished reading the
+        // buffer of the step before.
         Tile<KEYS, QUERIES> crossing[2][1 + SHARES_KEYS];
         float4 dq[CONSUMER_WARPS][STAGES_DQ ? QueryGradient::WIDTH * 4 : 1];
         Notes notes[STAGES][STRIPS];
@@ -272,7 +273,8 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
             };
 
             const bool slides = count > 0 && p.mask.window > 0 && audience.count * S::QUERIES > p.mask.window;
-            Walk walk(audience.tiles, job.rank >= gridDim.x && a.schedule.single_heads == 0, slides);
+            const bool second_round = job.rank >= gridDim.x && a.schedule.single_heads == 0;
+            Walk walk(audience.tiles, second_round, slides);
             for (int left = count; left > 0; walk.advance()) {
                 const int tile = walk.tile;
                 const Span span = span_of<S>(spans, tile, keys_at.row);
@@ -377,7 +379,12 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
 
                 const int dq_row = at.first_query + QueryGradient::row(group) + warp_row,
                           dq_col = QueryGradient::col(group);
-                if (S::STAGES_DQ) ordered ? wait_for_additions_to_land() : wait_for_additions_to_read();
+                if constexpr (S::STAGES_DQ) {
+                    if (ordered)
+                        wait_for_additions_to_land();
+                    else
+                        wait_for_additions_to_read();
+                }
                 if (!ordered || turn.take<S::DIM, S::KEYS>(w, shared.job.batch, at.head, dq_row, dq_col,
                                                            shared.job.tile)) {
                     if constexpr (S::STAGES_DQ)

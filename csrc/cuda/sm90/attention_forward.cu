@@ -25,7 +25,7 @@ struct Entry { // of the batch
 struct Survey {
     // Jobs are aligned with the last query, so that the partial one is the shortest under a causal mask.
     int rows;          // q_len, rounded up to whole jobs
-    fl_interval *keys; // [batch, rows]: empty ones, and then each query's
+    fl_interval *keys; // [batch, rows]: rows - q_len empty intervals, then one for each query
     Entry *entries;
     unsigned *jobs_taken;
 };
@@ -94,7 +94,7 @@ struct Arguments {
     ScoreScale scale;
 };
 
-// An idle job, which lies past the last query, borrows another's.
+// An idle job, which lies past the last query, reads the first intervals. Its results are never stored.
 FL_DEVICE const fl_interval *keys_of(const Arguments &a, int batch, int first_query) {
     const int from_end = a.p.mask.q_len - first_query;
     return a.survey.keys + (int64_t)batch * a.survey.rows + (from_end > 0 ? a.survey.rows - from_end : 0);
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         for (unsigned jobs = 0, tile = 0;; jobs++) {
             const Job job = describe_job<S>(a, tickets.current());
             const int kv_head = job.head / (p.heads / p.kv_heads);
-            const int padding_end = p.mask.key_mask ? a.survey.entries[job.batch].padding.unpadded.first : 0;
+            const int first_kept = p.mask.key_mask ? a.survey.entries[job.batch].padding.unpadded.first : 0;
             if (elect_one()) shared.jobs[jobs % S::JOB_SLOTS] = job;
 
             const auto q_at = [&](int group) {
@@ -185,7 +185,11 @@ __global__ void __launch_bounds__(S::THREADS, 1)
                             [&](int row) { return is_hidden(p.mask, v_at.batch, v_at.row + row); });
                     });
                 if (S::Q_STAGES == 1 && key + S::KEYS == job.keys.end) load_queries();
-                v_at = at, v_dirty = job.holes || max(key, 0) < padding_end;
+                bool hides = false;
+                if (job.holes || max(key, 0) < first_kept)
+                    UNROLLED (word, S::WORDS)
+                        hides |= is_hidden(p.mask, job.batch, key + 32 * word + lane_index());
+                v_at = at, v_dirty = __any_sync(ALL_LANES, hides);
                 tile++;
             } while (key > job.keys.first);
             if (job.last) return;
@@ -232,12 +236,14 @@ __global__ void __launch_bounds__(S::THREADS, 1)
             if (CAPPED)
                 UNROLLED (r, s.OWN_ROWS)
                     UNROLLED (c, s.OWN_COLS) s(r, c) = a.scale.cap(s(r, c));
-            if (holes)
-                UNROLLED (word, S::WORDS) {
-                    const unsigned kept = ~__ballot_sync(
-                        ALL_LANES, is_hidden(p.mask, now.batch, key + 32 * word + lane_index()));
-                    UNROLLED (r, 2) s.hide(r, word, kept);
-                }
+            if (holes) {
+                bool hidden[S::WORDS];
+                UNROLLED (word, S::WORDS)
+                    hidden[word] = is_hidden(p.mask, now.batch, key + 32 * word + lane_index());
+                UNROLLED (word, S::WORDS)
+                    if (const unsigned bits = __ballot_sync(ALL_LANES, hidden[word]))
+                        UNROLLED (r, 2) s.hide(r, word, ~bits);
+            }
             if (!all_seen)
                 UNROLLED (word, S::WORDS)
                     UNROLLED (r, 2) s.hide(r, word, bits_of(own[r], key + 32 * word));
