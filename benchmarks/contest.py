@@ -35,10 +35,7 @@ def require_agreement(contenders: dict[str, Operation], inputs: Sequence[Tensor]
 
 
 def device_seconds(calls: dict[str, Call], inner: int) -> dict[str, float]:
-    """Median seconds on the GPU alone: launches queue up behind a delay.
-
-    The order of turns is shuffled, since a contender inherits the clock that its predecessor's power draw has left.
-    """
+    """Median seconds on the GPU alone: launches queue up behind a delay. Turns are shuffled, as in `interleaved`."""
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     shuffler = Random(0)
     for _ in range(9):

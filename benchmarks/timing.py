@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
+from random import Random
 
 import torch
 
@@ -39,15 +40,16 @@ def interleaved(
 ) -> dict[str, float]:
     """Each contender's median seconds a call, from `repeats` timings of `inner` calls after a warm-up.
 
-    Contenders take turns, and the order rotates, so that heat and other load fall on all of them alike.
+    Contenders take turns in shuffled order, so that heat and other load fall on all of them alike: each inherits the
+    clock that its predecessor's power draw has left.
     """
     names = list(contenders)
     for name in names:
         _seconds(contenders[name], device, WARM_UP_CALLS)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for repeat in range(repeats):
-        for turn in range(len(names)):
-            name = names[(repeat + turn) % len(names)]
+    shuffler = Random(0)
+    for _ in range(repeats):
+        for name in shuffler.sample(names, len(names)):
             samples[name].append(_seconds(contenders[name], device, inner) / inner)
     return {name: statistics.median(times) for name, times in samples.items()}
 

@@ -62,6 +62,7 @@ struct Shapes<256> {
 template <typename S>
 FL_DEVICE void wait_for_queries(typename S::Shared &shared) {
     wait_for_own_copies();
+    __syncwarp(); // each warp has copied one strip's notes
     const bool blind =
         threadIdx.x < S::QUERIES && is_empty(shared.notes[threadIdx.x / STRIP].keys[lane_index()]);
     if (!__syncthreads_or(blind)) return;
