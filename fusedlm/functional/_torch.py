@@ -21,7 +21,7 @@ from fusedlm.functional import _autograd, _stock
 from fusedlm.functional._library import SEEDS, Library, Matrix
 from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Operation
 
-__all__ = ["TORCH", "Tensor", "obstacle"]
+__all__ = ["TORCH", "ShapesOnly", "Tensor", "obstacle"]
 
 _KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
 _TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
@@ -161,7 +161,7 @@ class Torch(Library):
                 super().matmul(a, b, c, alpha, accumulate)
 
 
-class _ShapesOnly(Torch):
+class ShapesOnly(Torch):
     """For fake tensors: a pass allocates its outputs and stops there."""
 
     def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
@@ -172,4 +172,4 @@ class _ShapesOnly(Torch):
 
 
 TORCH = Torch()
-_FUNCTIONS = {operation.name: _autograd.register(operation, TORCH, _ShapesOnly()) for operation in OPERATIONS}
+_FUNCTIONS = {operation.name: _autograd.register(operation, TORCH, ShapesOnly()) for operation in OPERATIONS}

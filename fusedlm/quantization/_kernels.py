@@ -12,7 +12,7 @@ from fusedlm._warnings import warn_once
 from fusedlm.functional import _autograd
 from fusedlm.functional._library import Library
 from fusedlm.functional._operation import Array, Arrays, Needs, Operation
-from fusedlm.functional._torch import TORCH, _ShapesOnly, obstacle
+from fusedlm.functional._torch import TORCH, ShapesOnly, obstacle
 
 LOWEST, HIGHEST = -128, 127
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,7 +46,7 @@ def _backward(library: Library, options: _NoOptions, needs: Needs, dy: Array, x:
 
 
 _OPERATION = Operation("fake_quantize", _NoOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0,))
-_apply = _autograd.register(_OPERATION, TORCH, _ShapesOnly())
+_apply = _autograd.register(_OPERATION, TORCH, ShapesOnly())
 
 
 def step_of(amax: Tensor) -> Tensor:

@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         grow_registers<S::CONSUMER_REGISTERS>();
         const int group = warpgroup_index(), warp_row = 16 * warp_index();
         const Baton<S::GROUPS> baton(group);
-        Accumulator<16, S::DIM> o;
+        Accumulator<16, S::DIM> o{}; // left undefined, it makes CUDA 12.8 serialise the products
         Rounded<S::KEYS> weights = {};
         Softmax<16> softmax(true);
         fl_interval own[2];
