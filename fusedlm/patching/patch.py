@@ -12,7 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.
 _HUB_KERNEL_METHODS = ("set_use_kernels", "reset_kernels")
+_ZERO3_MODULES = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
 _FUNCTION_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__globals__", "__kwdefaults__", "__qualname__"}
 
 
@@ -256,11 +257,18 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return _has_own_forward(module) and not (patch and patch.in_call_path)
 
 
+def _has_only_idle_hooks(module: nn.Module) -> bool:
+    """ZeRO-3 hooks every module to gather its parameters, even one that has none."""
+    if module._parameters or module._modules:
+        return False
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return all(isinstance(hook, FunctionType) and str(hook.__module__).startswith(_ZERO3_MODULES) for hook in hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's forward."""
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
+        ((module._forward_hooks or module._forward_pre_hooks) and not _has_only_idle_hooks(module))
         or module._backward_hooks
         or module._backward_pre_hooks
         or ("forward" in vars(module) and ("_old_forward" in vars(module) or _has_own_forward(module)))
