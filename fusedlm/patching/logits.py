@@ -43,6 +43,10 @@ def loss_options(steps: tuple[Step, ...]) -> dict[str, Any] | None:
     return None
 
 
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 class Projection:
     """One call of the head, and enough evidence to tell later whether it would still give the same result."""
 
@@ -50,6 +54,7 @@ class Projection:
         self.operands = [tensor.detach() for tensor in inputs if tensor is not None]
         self.dtype = dtype
         self.computed = False
+        self.captured = _is_capturing(inputs[0])
         self.versions = self._versions()
         self.sample = self._sample()
 
@@ -60,9 +65,19 @@ class Projection:
         """Fused optimizers and writes through `.data` leave version counters alone, but not this column."""
         return torch.cat((self.operands[1][:, 0], *self.operands[2:]))
 
+    def _has_the_same_sample(self) -> bool:
+        return self._sample().allclose(self.sample, rtol=0, atol=0, equal_nan=True)
+
     def compute(self) -> Tensor:
+        capturing = _is_capturing(self.operands[0])
+        if self.captured and not capturing:
+            raise RuntimeError(
+                "these logits are not part of the CUDA graph, so its replays would not update them. "
+                "Capture the model with skip_logits=False."
+            )
         freed = any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in self.operands)
-        if freed or self._versions() != self.versions or not self._sample().allclose(self.sample, 0, 0, True):
+        # Comparing values waits for the device, which a capture forbids.
+        if freed or self._versions() != self.versions or not (capturing or self._has_the_same_sample()):
             raise RuntimeError(
                 "these logits were not built during the forward pass, and the head's weights or input have since been "
                 "changed or freed. Read them before the optimizer steps, or call the model with skip_logits=False."
