@@ -144,6 +144,15 @@ def test_a_graph_break_keeps_the_fused_head():
     assert fused.lm_head is head and "forward" not in vars(head)
 
 
+@slow
+def test_a_hook_on_an_activation_runs():
+    stock, fused = stock_and_fused(one_layer(use_cache=False))
+    for model in (stock, fused):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, args, output: output.sin())
+    fused.compile(fullgraph=True, backend="eager")
+    assert_trains_alike(fused, stock, plain())
+
+
 def test_a_hook_on_the_head_runs():
     stock, fused = without_layers()
     for model in (stock, fused):

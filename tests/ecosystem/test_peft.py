@@ -104,16 +104,18 @@ def test_virtual_tokens(method, peft):
 @pytest.mark.parametrize("adapter", ["every_projection", "saved_modules"])
 def test_an_adapter_directory_through_the_auto_class(adapter, peft, tmp_path):
     build("llama").save_pretrained(tmp_path / "base")
-    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", attn_implementation="eager")
-    stock, batch = adapt(peft, base, adapter), plain()
-    stock.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    base, batch = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), plain()
+    without_adapter = base(**batch).logits
+    adapt(peft, base, adapter).save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
 
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", attn_implementation="eager")
     fused = fusedlm.AutoFusedForCausalLM.from_pretrained(tmp_path / "adapter")
     with launches() as ran:
         actual, expected = fused(**batch), stock(**batch)
     assert (ran["attention_forward"], ran["head_forward"]) == (2, 1)
     assert_same(actual.loss, expected.loss)
     assert_same(actual.logits, expected.logits)
+    assert not torch.allclose(actual.logits, without_adapter, atol=1e-2)
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
-from training import accumulating, average, gradients
+from trainers import make_trainer, uneven_samples, update
+from training import accumulating, average, gradients, one_process
 from zoo import build, padded, plain
 
 import fusedlm
@@ -57,6 +58,33 @@ def _ddp(options):
 @pytest.mark.parametrize("option", [None, "find_unused_parameters", "gradient_as_bucket_view"])
 def test_ddp(two, option):
     two.run(_ddp, {option: True} if option else {})
+
+
+def _trainer(folder):
+    import accelerate
+
+    stock, samples = eager_twin(build("llama")), uneven_samples()
+    fused = fusedlm.patch_model(copy.deepcopy(stock))
+    batch = {name: torch.stack([sample[name] for sample in samples]) for name in ("input_ids", "labels")}
+    with torch.no_grad():
+        logits = stock(**batch).logits
+    expected = one_process(stock, [batch])
+
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+    predictor = make_trainer(folder, copy.deepcopy(fused), samples, per_device_eval_batch_size=1, **settings)
+    assert_same(torch.from_numpy(predictor.predict(samples).predictions), logits)
+    trainer = make_trainer(folder, fused, samples, **settings)
+    with launches() as ran:
+        changes = update(trainer)
+    assert isinstance(trainer.model_wrapped, DistributedDataParallel), trainer.accelerator.state
+    assert_same({name: average(value) if name == "loss" else -value for name, value in changes.items()}, expected)
+    assert ran["head_backward"] == 2
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@needs("accelerate")
+def test_trainer_weighs_tokens_and_gathers_logits_across_ranks(two, tmp_path):
+    two.run(_trainer, tmp_path)
 
 
 def fsdp2(model, layout):

@@ -1,12 +1,17 @@
 """transformers.Trainer and accelerate on a patched model."""
 
+import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_as_accurate, assert_same, eager_twin, launches, stock_and_fused, to
+from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused, to
+from torch.autograd.graph import save_on_cpu
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from trainers import uneven_samples, update
 from zoo import VOCAB, build, padded, plain
 
@@ -41,6 +46,29 @@ def test_checkpointing(reentrant, make_trainer, device):
     with launches() as ran:
         assert_same(update(make_trainer(fused, samples, **settings)), update(make_trainer(stock, samples)))
     assert (ran["activation_forward"], ran["activation_backward"], ran["head_backward"]) == (4, 2, 1)
+
+
+def selectively(model):
+    """Keeps the products and recomputes the rest, which it decides under a dispatch mode."""
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    return contextlib.nullcontext()
+
+
+def in_wrappers(model):
+    """As accelerate does for FSDP."""
+    apply_activation_checkpointing(model, check_fn=lambda module: module in model.model.layers)
+    return contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("save", [selectively, in_wrappers, lambda _: save_on_cpu()], ids=["selective", "wrap", "host"])
+def test_other_ways_to_save_activations(save, device):
+    (stock, fused), batch = stock_and_fused(build("llama", use_cache=False).to(device)), padded()
+    with save(fused), launches() as ran:
+        actual = step(fused, batch)
+    actual = {name.replace("_checkpoint_wrapped_module.", ""): value for name, value in actual.items()}
+    assert_same(actual, step(stock, batch))
+    assert (ran["activation_backward"], ran["head_backward"]) == (2, 1)
 
 
 @pytest.mark.usefixtures("no_logits")
@@ -89,8 +117,10 @@ def test_trainers_own_torch_compile(make_trainer):
     (stock, fused), samples = stock_and_fused(build("llama", num_hidden_layers=1)), uneven_samples()
     expected = update(make_trainer(stock, samples))
     torch.compiler.reset()
+    # Compiling would otherwise turn TF32 on for the whole process.
+    trainer = make_trainer(fused, samples, torch_compile_backend="eager", gradient_checkpointing=True, tf32=False)
     with launches() as ran:
-        assert_same(update(make_trainer(fused, samples, torch_compile_backend="eager")), expected)
+        assert_same(update(trainer), expected)
     assert ran["head_backward"] == 1
 
 
@@ -133,6 +163,18 @@ def test_evaluation_of_the_loss_alone_builds_no_logits(make_trainer, device):
         for model in stock_and_fused(build("llama").to(device))
     )
     assert actual == pytest.approx(expected, rel=1e-4)
+
+
+def test_evaluation_of_a_long_row_takes_less_memory_than_training(make_trainer, gpu):
+    model = fusedlm.patch_model(build("llama", vocab_size=152_000, max_position_embeddings=8192).to(gpu))
+    samples = [{name: value[0] for name, value in plain(1, 8192).items()}]
+    trainer, peaks = make_trainer(model, samples, bf16=True), []
+    for run in (lambda: trainer.evaluate(samples), trainer.train):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[0] < peaks[1] < 8192 * 152_000 * 4  # the float32 logits alone
 
 
 def test_mixed_precision_keeps_the_patch_and_the_logits_unbuilt(accelerate, device):

@@ -11,6 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fusedlm.functional as F
 from fusedlm import FallbackWarning
 from fusedlm.functional import _autograd
+from fusedlm.functional._lean_norm import lean_norm
+from fusedlm.functional._operation import OPERATIONS
+from fusedlm.quantization._kernels import fake_quantize
 
 from .examples import check_example, example
 from .harness import as_tuple, evaluate, kernel_calls, labels, randn, random_gradient
@@ -26,30 +29,14 @@ def test_one_graph_with_the_same_results(device, name):
     check_example(name, example(name, device, torch.bfloat16), through=compiled)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("layer_norm", {}),
-        ("rope", {}),
-        ("swiglu", {}),
-        ("attention", {}),
-        ("cross_entropy", {}),
-        ("linear_cross_entropy", {}),
-        ("linear_cross_entropy", {"reduction": "none"}),
-        ("linear_logprobs", {}),
-    ],
-    ids=str,
-)
-def test_operators_pass_opcheck(device, name, settings):
-    arguments = example(name, device, torch.bfloat16) | settings
-    if name == "linear_cross_entropy":  # opcheck would compare the padding of the logits, which nothing writes or reads
-        arguments |= {"weight": randn(64, 32, on=device, dtype=torch.bfloat16, std=0.2), "bias": None}
-    upstream = [random_gradient(output) for output in as_tuple(getattr(F, name)(**arguments))]
+def assert_passes_opcheck(function, arguments):
+    """Returns the names of the forward and the backward operator."""
+    upstream = [random_gradient(output) for output in as_tuple(function(**arguments))]
     with (
         mock.patch.object(_autograd, "can_call_directly", return_value=False),
         mock.patch.object(_autograd, "dispatch", wraps=_autograd.dispatch) as dispatch,
     ):
-        evaluate(getattr(F, name), arguments, upstream, frozen=("cos", "sin"))
+        evaluate(function, arguments, upstream, frozen=("cos", "sin", "amax"))
 
     assert dispatch.call_count == 2
     for call in dispatch.call_args_list:
@@ -57,6 +44,49 @@ def test_operators_pass_opcheck(device, name, settings):
         if operator.endswith("_backward"):
             tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
         torch.library.opcheck(getattr(torch.ops.fusedlm, operator).default, (*tensors, *options, needs))
+    return [call.args[0] for call in dispatch.call_args_list]
+
+
+def opcheck_call(operator, device):
+    """A function that reaches the operator, and its arguments."""
+    x = randn(3, 8, on=device, dtype=torch.bfloat16)
+    if operator == "fake_quantize":
+        return fake_quantize, {"x": x, "amax": torch.ones(3, device=device)}
+    if operator == "lean_norm":
+        options = {"eps": 1e-3, "centered": True, "out_dtype": x.dtype}
+        return lean_norm, {"x": x, "weight": x[0] + 4, "bias": x[1].clone(), **options}
+    name = {"norm": "layer_norm", "activation": "swiglu", "head": "linear_cross_entropy"}.get(operator, operator)
+    arguments = example(name, device, torch.bfloat16)
+    if operator == "head":  # opcheck would compare the padding of the logits, which nothing writes or reads
+        arguments |= {"weight": randn(64, 32, on=device, dtype=torch.bfloat16, std=0.2), "bias": None}
+    return getattr(F, name), arguments
+
+
+@pytest.mark.parametrize("operator", [operation.name for operation in OPERATIONS])
+def test_every_operator_passes_opcheck(device, operator):
+    assert assert_passes_opcheck(*opcheck_call(operator, device)) == [operator, f"{operator}_backward"]
+
+
+def test_losses_by_row_pass_opcheck(device):
+    function, arguments = opcheck_call("head", device)
+    assert_passes_opcheck(function, arguments | {"reduction": "none"})
+
+
+@pytest.mark.slow
+def test_each_head_plan_passes_opcheck(device, plan):
+    assert_passes_opcheck(*opcheck_call("head", device))
+
+
+@pytest.mark.slow
+def test_attention_with_sinks_and_dropout_passes_opcheck(device):
+    function, arguments = opcheck_call("attention", device)
+    assert_passes_opcheck(function, arguments | {"sinks": randn(4, on=device, dtype=torch.float32), "dropout": 0.2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rms_norm", "geglu", "gelu", "linear_logprobs"])
+def test_the_other_functions_pass_opcheck(device, name):
+    assert_passes_opcheck(getattr(F, name), example(name, device, torch.bfloat16))
 
 
 def decoder_loss(x, norm, head, cos, sin, target, key_mask, cu_seqlens):
