@@ -27,8 +27,8 @@ def with_documents_apart(stock, batch):
         return batch
     document = (batch["position_ids"] == 0).cumsum(-1)
     visible = (document[:, :, None] == document[:, None]).tril()
-    if window := getattr(stock.config, "sliding_window", None) if stock.config.model_type == "mistral" else None:
-        visible = visible.triu(1 - window)
+    if stock.config.model_type == "mistral":
+        visible = visible.triu(1 - stock.config.sliding_window)
     hidden = torch.zeros(visible.shape, dtype=stock.dtype).masked_fill(~visible, torch.finfo(stock.dtype).min)
     return batch | {"attention_mask": hidden[:, None]}
 

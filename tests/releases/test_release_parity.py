@@ -44,7 +44,7 @@ def test_bf16(name, data, autocast, device):
 
 OTHERS = {
     "gpt2": {},
-    "gemma2": {**SOFTCAPPED, "attn_implementation": "eager"},
+    "gemma2": {**SOFTCAPPED, "attn_implementation": "sdpa" if in_range("4.48") else "eager"},
     "phi3": {},
     "phi": {},
     "cohere": {"logit_scale": 0.5},
@@ -90,8 +90,9 @@ def test_no_mask_is_built_no_head_repeated_and_no_value_read_back(data):
     model, batch = fusedlm.patch_model(family("mistral")), data()
     with profile(record_shapes=True) as recorded:
         model(**batch).loss.backward()
-    shapes = [shape for event in recorded.events() for shape in event.input_shapes]
-    assert not [shape for shape in shapes if shape[-2:] == [19, 19] and len(shape) != 4]
+    views = ("aten::alias", "aten::slice", "PythonSubclass")  # of the compact mask, which has no storage
+    shapes = [shape for event in recorded.events() if event.name not in views for shape in event.input_shapes]
+    assert not [shape for shape in shapes if shape[-2:] == [19, 19]]
     assert not [shape for shape in shapes if shape[1:] == [2, 2, 19, 16] or shape[-2:] == [18, VOCAB]]
     assert not {"aten::_local_scalar_dense", "aten::masked_fill"} & {event.name for event in recorded.events()}
 
@@ -123,6 +124,17 @@ def test_output_attentions_and_hidden_states(implementation):
     with launches() as ran:  # some releases capture outputs by swapping forwards
         step(fused, plain())
     assert ran["norm_backward"] == 5 and ran["rope"] == 4
+
+
+def test_a_mask_edited_through_a_slice_takes_effect():
+    def hide_the_second_key(layer, args, kwargs):
+        mask = kwargs["attention_mask"][:, :, :, :19]
+        mask[..., 1] = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+
+    (stock, fused), batch = stock_and_fused(family("llama")), padded()
+    for model in (stock, fused):
+        model.model.layers[1].register_forward_pre_hook(hide_the_second_key, with_kwargs=True)
+    assert_same(step(fused, batch), step(stock, batch))
 
 
 def test_a_4d_mask_runs_the_stock_code():
@@ -232,13 +244,17 @@ def test_log_probs(kept):
 
 
 @pytest.mark.parametrize("data", [padded, packed])
-def test_compiling(data):
-    (stock, fused), batch = stock_and_fused(family("llama").eval()), data() | {"use_cache": False}
+def test_compiling_a_training_step(data):
+    (stock, fused), batch = stock_and_fused(family("llama")), data() | {"use_cache": False}
     torch.compiler.reset()
     fused.compile(backend="eager", fullgraph=True)
     with launches() as ran:
-        assert_same(step(fused, batch), stock_step(stock, batch))
-    assert ran["norm_backward"] == 5
+        loss = fused(**batch).loss
+        loss.backward()
+    expected = stock_step(stock, batch)
+    del expected["output"]
+    assert_same({"loss": loss.detach()} | {name: weight.grad for name, weight in fused.named_parameters()}, expected)
+    assert (ran["norm_backward"], ran["head_backward"]) == (5, 1)
 
 
 def test_copies_are_patched_and_unpatching_leaves_nothing():

@@ -122,8 +122,11 @@ class _Repeated:
     def contiguous(self) -> _Repeated:
         return self
 
-    def for_attention(self) -> Tensor:
-        return vars(self).get("_built", self.heads)  # once built, it may have been written to
+    @staticmethod
+    def for_attention(*both: _Repeated | Tensor) -> list[Tensor]:
+        """Keys and values with the same number of heads. One that has been built may have been written to."""
+        untouched = all(isinstance(x, _Repeated) and "_built" not in vars(x) for x in both)
+        return [(x.heads if untouched else x._built) if isinstance(x, _Repeated) else x for x in both]
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._built[index]
@@ -178,7 +181,7 @@ def _redirect_torch(module_class: type[nn.Module], used: dict[str, Any], attend:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        key, value = (x.for_attention() if isinstance(x, _Repeated) else x for x in (key, value))
+        key, value = _Repeated.for_attention(key, value)
         causal = is_causal if attn_mask is None or is_causal else None
         out, _ = attend(
             _torch_sdpa, module, query, key, value, attn_mask, dropout=dropout_p, scaling=scale, is_causal=causal
@@ -189,6 +192,11 @@ def _redirect_torch(module_class: type[nn.Module], used: dict[str, Any], attend:
     layers = _Amended(nn, functional=functional)
     twins = [(F.scaled_dot_product_attention, sdpa), (F, functional), (nn, layers), (torch, _Amended(torch, nn=layers))]
     overrides = {name: twin for name, value in used.items() for stock, twin in twins if value is stock}
-    if _REPEAT in used and _repeats_each_head(used[_REPEAT]):
+    # Code from elsewhere might do arithmetic on the result, which a `_Repeated` does not support.
+    if (
+        _REPEAT in used
+        and module_class.forward.__module__.startswith("transformers.")
+        and _repeats_each_head(used[_REPEAT])
+    ):
         overrides[_REPEAT] = functools.partial(_Repeated.of, used[_REPEAT])
     return overrides

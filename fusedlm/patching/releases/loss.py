@@ -42,7 +42,7 @@ def stock_loss(rows: Tensor, target: Tensor, num_items_in_batch: Tensor | int | 
 def loss_obstacle(model: PreTrainedModel) -> str | None:
     """Why a causal loss that is set as `_loss_function` would not give what the stock forward does."""
     if not _REPLACEABLE:
-        return None if _precision(model) else "its forward computes more than the cross-entropy of the next token"
+        return None if _precision(model) else "its loss is not just the cross-entropy of the next token"
     forwards = [vars(base)["forward"] for base in type(model).__mro__ if "forward" in vars(base)]
     if not any("loss_function" in names_used(forward) for forward in forwards):
         return "its forward computes the loss itself"

@@ -3,7 +3,7 @@
 In the newest releases it calls a creator, such as `create_causal_mask`. That works out a request, which is a dict of
 lengths, offsets and a mask function, and gives it to the builder registered for the attention implementation.
 
-4.53 to 5.3   the same, but the queries are described by the tensor `cache_position`
+4.53 on       the same, but until after 5.3 the queries are described by the tensor `cache_position`
 4.45 to 4.52  the model's own `_update_causal_mask` does it all. Some models keep this until 5.0.
 
 Both are presented here as creators of the newest kind. `create(creator, **arguments)` is the caller's stand-in for one.
@@ -17,6 +17,7 @@ import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
@@ -38,7 +39,7 @@ _ABSENT = object()
 _FROM_METHOD = "from_method"  # a key of the requests made here
 _METHOD_PARAMETERS = {"attention_mask", "input_tensor", "cache_position", "past_key_values"}
 _METHOD_OPTIONS = {"output_attentions", "use_cache"}
-_HAS_METHODS = not since("5.0")
+_HAS_METHODS = _BUILDS_WITH_VMAP = not since("5.0")
 _HAS_OFFSETS = masking_utils is not None and "q_offset" in inspect.signature(masking_utils.sdpa_mask).parameters
 
 
@@ -61,7 +62,9 @@ def has_stock_builder(implementation: str) -> bool:
 
 def build(implementation: str, request: Request) -> Tensor | None:
     if _FROM_METHOD in request:
-        return _build_additive(implementation, request)
+        return _build_as_the_method(implementation, request)
+    if _BUILDS_WITH_VMAP and not request["allow_is_causal_skip"]:  # vmap fails while a compact mask is being read
+        return _allowed(request) if implementation == "sdpa" else _additive(_allowed(request), request["dtype"])
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request)
 
 
@@ -134,20 +137,29 @@ def _request(padding: Tensor | None, embeds: Tensor, past: int, window: int | No
     }
 
 
-def _build_additive(implementation: str, request: Request) -> Tensor | None:
-    """What the method returns."""
-    padding, device, dtype = request["attention_mask"], request["device"], request["dtype"]
-    may_omit = implementation == "sdpa" and request["allow_is_causal_skip"]
+def _allowed(request: Request) -> Tensor:
+    """[batch, 1, queries, keys]: True where the query sees the key."""
+    sizes = [request[name] for name in ("batch_size", "q_length", "kv_length")]
+    rows, queries, keys = (torch.arange(size, device=request["device"]) for size in sizes)
+    queries, keys = queries + request["q_offset"], keys + request["kv_offset"]
+    allowed = request["mask_function"](rows.view(-1, 1, 1, 1), None, queries[:, None], keys)
+    if (padding := request["attention_mask"]) is not None:  # keys beyond its end are hidden
+        allowed = allowed & F.pad(padding, (0, 1))[:, None, None, keys.clamp(max=padding.size(-1))]
+    return allowed.expand(sizes[0], 1, *sizes[1:])
+
+
+def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return allowed.new_zeros(allowed.shape, dtype=dtype).masked_fill(~allowed, torch.finfo(dtype).min)
+
+
+def _build_as_the_method(implementation: str, request: Request) -> Tensor | None:
+    padding, may_omit = request["attention_mask"], implementation == "sdpa" and request["allow_is_causal_skip"]
     if may_omit and (padding is None or (not torch.compiler.is_compiling() and padding.all())):
         return None
-    rows, keys = (torch.arange(request[size], device=device) for size in ("batch_size", "kv_length"))
-    visible = request["mask_function"](rows.view(-1, 1, 1, 1), None, keys[request["q_offset"] :, None], keys)
-    if padding is not None:
-        visible = visible & padding[:, None, None]
-    if implementation == "sdpa" and device.type == "cuda":  # some of its kernels give NaN to a query with no key
-        visible = visible | ~visible.any(-1, keepdim=True)
-    shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
-    return torch.zeros(shape, dtype=dtype, device=device).masked_fill(~visible, torch.finfo(dtype).min)
+    allowed = _allowed(request)
+    if implementation == "sdpa" and allowed.is_cuda:  # some of its kernels give NaN to a query with no key
+        allowed = allowed | ~allowed.any(-1, keepdim=True)
+    return _additive(allowed, request["dtype"])
 
 
 class MaskMethod:
@@ -193,8 +205,7 @@ def _slides(module: nn.Module) -> bool | None:
     given = {"attention_mask": padding, "input_tensor": embeds, "cache_position": torch.arange(past, 8)}
     actual = method(**{name: given.get(name) for name in inspect.signature(method).parameters})
     for window in (None, 4):
-        expected = _build_additive("eager", _request(padding, embeds, past, window, may_omit=False))
-        if expected is not None and actual.equal(expected):
+        if actual.equal(_additive(_allowed(_request(padding, embeds, past, window, may_omit=False)), embeds.dtype)):
             return window is not None
     return None
 

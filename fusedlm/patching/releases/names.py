@@ -6,14 +6,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from torch import nn
-
-from fusedlm.patching.versions import is_transformers_version_in_range
 
 
 def since(release: str) -> bool:
     """A release's development versions count as that release."""
-    return is_transformers_version_in_range(f"{release}.dev0")
+    return Version(transformers.__version__).release >= Version(release).release
 
 
 DTYPE = "dtype" if since("4.56") else "torch_dtype"  # in from_pretrained and from_config
