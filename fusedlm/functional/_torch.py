@@ -23,6 +23,9 @@ from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Oper
 
 __all__ = ["TORCH", "ShapesOnly", "Tensor", "obstacle"]
 
+if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
+    raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
+
 _KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
 _TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -1,5 +1,7 @@
 """The entry points and subpackages, which either work or say why not."""
 
+import runpy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,11 +10,12 @@ from parity import assert_same, eager_twin, launches, step
 from ranks import Ranks
 from reference import assert_every_kernel_ran, family, token_losses, with_documents_apart
 from training import across_ranks, ddp, gradients
-from zoo import SMALL, build, packed, padded, plain
+from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm import __main__, quantization, ulysses
 from fusedlm import is_transformers_version_in_range as in_range
+from fusedlm.functional import _torch
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +39,12 @@ def test_the_check_command(tmp_path, capsys):
     family("llama").save_pretrained(tmp_path)
     assert __main__.main(["check", str(tmp_path), "--device", "cpu", "--length", "16"]) == 0
     assert "OK" in capsys.readouterr().out
+
+
+def test_a_torch_without_the_exchange_table_is_refused(monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    with pytest.raises(ImportError, match=r"needs torch>=2\.10"):
+        runpy.run_path(_torch.__file__)
 
 
 def test_quantisation():
@@ -100,6 +109,6 @@ def test_sequence_parallel_log_probs(two):
 
 @pytest.mark.skipif(in_range("4.48"), reason="eager attention is fused")
 def test_sequence_parallelism_says_how_to_load_the_model():
-    model = build("llama", base=SMALL, attn_implementation="eager")
+    model = build("llama", attn_implementation="eager")
     with pytest.raises(ValueError, match='attn_implementation="sdpa"'):
         fusedlm.patch_model(model, ulysses_sp_size=2)
