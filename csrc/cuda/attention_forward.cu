@@ -25,9 +25,9 @@ struct Shape {
 };
 
 // The fastest of those tried on an H100. Two blocks share a multiprocessor, so one multiplies while the other
-// exponentiates.
-template <int DIM>
-using ShapeFor = Shape<DIM, DIM <= 128 ? 128 : 64, 64>;
+// exponentiates. Dropout needs registers of its own.
+template <int DIM, bool DROPOUT>
+using ShapeFor = Shape<DIM, DIM <= (DROPOUT ? 64 : 128) ? 128 : 64, 64>;
 
 // Which keys the block's queries see.
 template <typename S>
@@ -133,21 +133,23 @@ __global__ void __launch_bounds__(THREADS, 2)
     shared.q.template flush<THREADS>(fl_head_rows(p.out, batch, head), first_query, p.mask.q_len, p.dim);
 }
 
+template <typename T, int DIM, bool DROPOUT>
+fl_status run(const fl_call *call, const fl_attention_problem &p) {
+    using S = ShapeFor<DIM, DROPOUT>;
+    const Gpu gpu = gpu_of(call);
+    const auto schedule = Schedule::in_sections(p.batch * p.heads, (int)fl_ceil_div(p.mask.q_len, S::QUERIES),
+                                                5 * gpu.multiprocessors, p.heads / p.kv_heads);
+    return launch(call, attention_forward_kernel<T, S, DROPOUT>,
+                  {schedule.jobs(), dim3(THREADS), sizeof(typename S::Shared)}, p, schedule, ScoreScale(p),
+                  gpu.fault);
+}
+
 } // namespace
 
 fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
-    const Gpu gpu = gpu_of(call);
     return with_type_and_dim(p, [&](auto type, auto dim) {
         using T = decltype(type);
-        using S = ShapeFor<decltype(dim)::value>;
-        const auto schedule =
-            Schedule::in_sections(p.batch * p.heads, (int)fl_ceil_div(p.mask.q_len, S::QUERIES),
-                                  5 * gpu.multiprocessors, p.heads / p.kv_heads);
-        return launch(call,
-                      p.dropout.seed ? attention_forward_kernel<T, S, true>
-                                     : attention_forward_kernel<T, S, false>,
-                      {schedule.jobs(), dim3(THREADS), sizeof(typename S::Shared)}, p, schedule,
-                      ScoreScale(p), gpu.fault);
+        return p.dropout.seed ? run<T, dim.value, true>(call, p) : run<T, dim.value, false>(call, p);
     });
 }
 
