@@ -16,7 +16,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from fusedlm.patching.model import Plans, apply_plans, plan_model, prepare_parallel, require_something_to_fuse
 from fusedlm.patching.parallel import require_parallel
 from fusedlm.patching.patch import Plan, patch_of
-from fusedlm.patching.switches import Switches
+from fusedlm.patching.switches import Switches, without_verl_keywords
 from fusedlm.patching.versions import check_transformers_version
 from fusedlm.ulysses._group import UlyssesError
 
@@ -65,7 +65,7 @@ class _Constructions:
 _constructions = _Constructions()
 
 
-def _alive(kind: type[Kind]) -> list[Kind]:
+def alive(kind: type[Kind]) -> list[Kind]:
     # isinstance would ask each object for its __class__, which wakes lazy proxies.
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
@@ -102,8 +102,8 @@ def _patched_by_hand(model: nn.Module) -> bool:
     return any(patch and patch.monkey_type is None and patch.plan.findings for patch in map(patch_of, model.modules()))
 
 
-def apply_monkey_patch(config: Any, verbose: bool = True, **switches: Any) -> bool:
-    """Fuses every model of this config's type, built before or after. `config` may also be a model.
+def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any = None, **switches: Any) -> bool:
+    """Fuses every model of this config's type, built before or after. A model may take its place.
 
     Other models that `patch_model` has patched keep their own switches. Returns True, or raises NotImplementedError
     if the type has nothing to fuse.
@@ -111,17 +111,20 @@ def apply_monkey_patch(config: Any, verbose: bool = True, **switches: Any) -> bo
     check_transformers_version()
     if not isinstance(verbose, bool):
         raise TypeError(f"verbose must be True or False, not {verbose!r}. Switches are passed by keyword.")
-    chosen, model_type = Switches.parse(switches), _model_type(config)
+    if config is not None and model is not None:
+        raise TypeError("apply_monkey_patch takes a config or a model, not both")
+    config = model if config is None else config
+    chosen, model_type = Switches.parse(without_verl_keywords(switches)), _model_type(config)
 
     subject = config if isinstance(config, nn.Module) else _skeleton(config)
     example = plan_model(subject, chosen)
     prepare_parallel(subject, example, chosen)
     require_something_to_fuse(example, f"the model type {model_type!r}")
     plans: Plans = dict(example) if isinstance(config, nn.Module) else {}
-    for model in _alive(PreTrainedModel):
-        of_this_type = getattr(vars(model).get("config"), "model_type", None) == model_type
-        if of_this_type and model not in plans and not _patched_by_hand(model):
-            plans.update(_plan_another(model, chosen))
+    for other in alive(PreTrainedModel):
+        of_this_type = getattr(vars(other).get("config"), "model_type", None) == model_type
+        if of_this_type and other not in plans and not _patched_by_hand(other):
+            plans.update(_plan_another(other, chosen))
 
     apply_plans(plans, model_type)
     _constructions.watch(model_type, chosen)
@@ -135,6 +138,6 @@ def remove_monkey_patch(config: Any = None) -> None:
     """Undoes `apply_monkey_patch` for this config's or model's type, or for every type."""
     model_types = None if config is None else {_model_type(config)}
     _constructions.forget(model_types or set(_constructions.switches))
-    for patch in map(patch_of, _alive(nn.Module)):
+    for patch in map(patch_of, alive(nn.Module)):
         if patch and patch.monkey_type is not None and (model_types is None or patch.monkey_type in model_types):
             patch.apply(Plan())

@@ -39,6 +39,24 @@ class Switches:
 NAMES = tuple(field.name for field in fields(Switches))
 
 
+# The keywords of verl's apply_monkey_patch, and why each cannot be turned on. None marks one that changes nothing.
+_VERL_KEYWORDS = {
+    "use_remove_padding": None,
+    "fused_kernels_backend": None,
+    "tiled_mlp_shards": None,
+    "use_fused_kernels": "leave it off, and call the model with return_log_probs=True",
+    "use_tiled_mlp": "fusedlm does not tile the MLP",
+    "use_prefix_grouper": "fusedlm does not share prefixes",
+}
+
+
+def without_verl_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name, advice in _VERL_KEYWORDS.items():
+        if advice and given.get(name):
+            raise ValueError(f"verl's {name} is not supported: {advice}")
+    return {name: value for name, value in given.items() if name not in _VERL_KEYWORDS}
+
+
 def nearest_switch(name: str) -> str | None:
     return next(iter(difflib.get_close_matches(name, NAMES, n=1)), None)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedlm.patching.monkey import _alive
+from fusedlm.patching.monkey import alive
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._families import FAMILIES, PatchModule, model_type_of
 from fusedlm.quantization._model import check_version, qdq_patches, quantize_model
@@ -125,7 +125,7 @@ def remove_qdq(modules_to_patch: nn.Module | ModelTypes = None) -> nn.Module | N
     model_types = _model_types(modules_to_patch)
     _watched.difference_update(model_types)
     _update_wrappers()
-    patches = [patch for patch in qdq_patches(_alive(nn.Module)) if patch.global_type in model_types]
+    patches = [patch for patch in qdq_patches(alive(nn.Module)) if patch.global_type in model_types]
     sites = [site for patch in patches for site in patch.__self__.children() if isinstance(site, Quantizer)]
     if any(site._state.calibrated for site in sites):
         warnings.warn(

@@ -93,6 +93,19 @@ def test_patching_again_replaces_the_switches():
     assert kernels_run(fusedlm.patch_model(model, rms_norm=False)) == ALL_KERNELS - {"norm_forward"}
 
 
+@pytest.mark.usefixtures("monkey_patches")
+def test_the_call_that_verl_makes():
+    model = build("llama")
+    with pytest.raises(ValueError, match="return_log_probs=True"):
+        fusedlm.apply_monkey_patch(model=model, use_fused_kernels=True)
+    with pytest.raises(TypeError, match="not both"):
+        fusedlm.apply_monkey_patch(model.config, model=model)
+    assert not kernels_run(model)
+    unused = {"use_fused_kernels": False, "fused_kernels_backend": None, "use_tiled_mlp": False, "tiled_mlp_shards": 4}
+    fusedlm.apply_monkey_patch(model=model, ulysses_sp_size=1, use_remove_padding=True, **unused)
+    assert kernels_run(model) == ALL_KERNELS
+
+
 def test_a_patch_that_fails_leaves_the_model_as_it_was(monkeypatch):
     def fail_on_the_last_module(module, switches):
         if module is model.lm_head:
