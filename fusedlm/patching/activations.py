@@ -58,8 +58,8 @@ class FusedGate(Fusion):
     def must_call_activation(self, module: Any) -> bool:
         if self.child is None:
             return False
-        activation: Any = module._modules[self.child]
-        changed = type(activation) is not self.child_class or has_hooks(activation)
+        activation = module._modules[self.child]
+        changed = has_hooks(activation) or type(activation) is not self.child_class
         if changed:
             self.count_fallback(self.operation, "its activation has hooks or was replaced")
         return changed

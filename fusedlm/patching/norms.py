@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
@@ -95,13 +96,62 @@ class FusedNorm(Fusion):
         return type(module).forward(module, x)
 
 
-@probe
-def _identify(module: nn.Module, members: Members) -> Form | None:
+class FusedGatedNorm(Fusion):
+    """An RMSNorm whose input (Mamba 2) or output (Qwen3-Next) is multiplied by silu(gate)."""
+
+    operation = "rms_norm"
+
+    def __init__(self, gates_input: bool, promotes: bool, members: Members) -> None:
+        super().__init__()
+        self.gates_input, self.promotes, self.members = gates_input, promotes, members
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        weight, _, eps = self.members.of(module)
+        if kwargs or len(args) != 2 or args[1] is None:
+            self.count_fallback(self.operation, "it was not called with an input and a gate, by position")
+        elif not self.lacks_kernels(self.operation, *args, weight):
+            x, gate = args
+            dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype
+            gate = gate.float() if x.dtype == torch.float32 else gate
+            try:
+                if self.gates_input:
+                    x = functional.swiglu(gate, x)
+                y = functional.rms_norm(x, weight, eps, cast_before_weight=False, out_dtype=x.dtype)
+                return (y if self.gates_input else functional.swiglu(gate, y)).to(dtype)
+            except REFUSALS as error:
+                self.count_refusal(self.operation, error)
+        return type(module).forward(module, *args, **kwargs)
+
+
+def _inputs(module: nn.Module, members: Members) -> Tensor:
     weight, _, eps = members.of(module)
     shape = getattr(module, "normalized_shape", None) or (0 if weight is None else weight.shape)
     (width,) = (shape,) if isinstance(shape, int) else shape
     width = width or 64  # there is no weight, or it lives on another rank
-    x = rows(width, smallest=max(eps, 1e-12) ** 0.5)
+    return rows(width, smallest=max(eps, 1e-12) ** 0.5)
+
+
+@probe
+def _identify_gated(module: nn.Module, members: Members) -> tuple[bool, bool] | None:
+    """Whether it gates its input, and whether it promotes."""
+    x = _inputs(module, members)
+    width, gate = x.size(-1), 4 * random(*x.shape)
+    twin = stand_in(module, **{name: random(width) for name, _ in module.named_parameters()})
+
+    def normalise(x: Tensor) -> Tensor:
+        return Form(centered=False).evaluate(x, *members.of(twin))
+
+    for gates_input, expected in ((True, normalise(x * F.silu(gate))), (False, normalise(x) * F.silu(gate))):
+        shapes = (2, 12, width), (24, width), (24, 1, width), (2, 3, 4, width)  # some squeeze a single token
+        if all(agree(twin.forward(x.view(shape), gate.view(shape)), expected.view(shape)) for shape in shapes):
+            return gates_input, twin.forward(x.bfloat16(), gate.bfloat16()).dtype == torch.float32
+    return None
+
+
+@probe
+def _identify(module: nn.Module, members: Members) -> Form | None:
+    x = _inputs(module, members)
+    width = x.size(-1)
     parameters = {name: random(width) for name, _ in module.named_parameters()}
 
     def run(form: Form, x_dtype: torch.dtype, weight_dtype: torch.dtype, x: Tensor = x) -> tuple[Tensor, Tensor]:
@@ -138,6 +188,13 @@ def _epsilons(module: nn.Module) -> list[str | float]:
     return [constant for constant in constants if isinstance(constant, float) and 0 < constant < 1]
 
 
+def _fusion(module: nn.Module, members: Members) -> FusedNorm | FusedGatedNorm | None:
+    if members.bias is None and (gating := _identify_gated(module, members)):
+        return FusedGatedNorm(*gating, members)
+    form = _identify(module, members)
+    return FusedNorm(form, members) if form else None
+
+
 def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
     """A norm is a leaf with an epsilon, and at most a weight and a bias."""
     if isinstance(module, _Norm):  # one of ours, with options of its own. A subclass may do anything.
@@ -148,13 +205,12 @@ def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
 
     epsilons, weights = _epsilons(module), [name for name, _ in module.named_parameters()]
     for eps, order in itertools.product(epsilons, itertools.permutations(weights) if len(weights) <= 2 else ()):
-        members = Members(eps, *order)
-        if form := _identify(module, members):
-            fusion = FusedNorm(form, members)
+        if fusion := _fusion(module, Members(eps, *order)):
             return Plan.fuse(fusion.operation, getattr(switches, fusion.operation), fusion)
 
     class_name = type(module).__name__.lower()
-    if "norm" in class_name or (epsilons and "weight" in weights):  # this decides only whether the report mentions it
+    looks_like_a_norm = "norm" in class_name or (epsilons and (len(weights) == 1 or "weight" in weights))
+    if looks_like_a_norm:  # this decides only whether the report mentions it
         operation = "rms_norm" if "rms" in class_name else "layer_norm"
         return Plan.decline(operation, "it matches no known form of RMSNorm or LayerNorm")
     return None

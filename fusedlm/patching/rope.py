@@ -17,11 +17,12 @@ from fusedlm.patching.patch import REFUSALS, Fusion
 from fusedlm.patching.probe import agree, probe, random
 
 Rotate = Callable[..., Any]
-# How a function is called: the number of tensors before (cos, sin), and its `unsqueeze_dim` if that is given.
-Call = tuple[int, int | None]
+# How a function is called: the number of tensors before (cos, sin), the tables' number of dimensions, and
+# `unsqueeze_dim` if that is given.
+Call = tuple[int, int, int | None]
 
 _NAME = re.compile(r"apply(_\w+)?_(rotary|rope)")
-_CALLS: tuple[Call, ...] = ((2, None), (2, 2), (1, None), (1, 2))
+_CALLS: tuple[Call, ...] = ((2, 3, None), (2, 3, 2), (2, 2, None), (1, 3, None), (1, 3, 2), (1, 2, None))
 _DIM = 16
 
 
@@ -54,7 +55,7 @@ class Layout:
         return torch.stack((table, table), -1 if self.interleaved else -2).flatten(-2)
 
     def evaluate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x, cos, sin = self.operand(x), self.table(cos)[:, :, None], self.table(sin)[:, :, None]
+        x, cos, sin = self.operand(x), self.table(cos).unsqueeze(-2), self.table(sin).unsqueeze(-2)
         rotated, kept = x.tensor_split([cos.size(-1)], -1)
         pairs, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
         a, b = rotated.unflatten(-1, pairs).unbind(axis)
@@ -80,7 +81,8 @@ class FusedRope:
         self.owner, self.name, self.stock, self.layouts = owner, name, stock, layouts
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layout = self.layouts.get((len(args) - 2, kwargs.get("unsqueeze_dim")))
+        table_dims = args[-1].dim() if args and isinstance(args[-1], Tensor) else 0
+        layout = self.layouts.get((len(args) - 2, table_dims, kwargs.get("unsqueeze_dim")))
         if not self.layouts:
             self.owner.count_fallback("rope", f"it called `{self.name}`, which has no kernel")
         elif layout is None or len(kwargs) > ("unsqueeze_dim" in kwargs):
@@ -98,8 +100,8 @@ class FusedRope:
 def _obstacle(layout: Layout, *tensors: Tensor) -> str | None:
     q, k, cos, sin = tensors[0], tensors[-3], tensors[-2], tensors[-1]
     seq = 3 - layout.heads_axis
-    usual = q.dim() == k.dim() == 4 and cos.dim() == 3 and q.size(seq) == k.size(seq) == cos.size(1)
-    if not usual or not (layout.partial or cos.size(2) * layout.channels_per_entry == q.size(3)):
+    usual = q.dim() == k.dim() == 4 and cos.shape == sin.shape and q.size(seq) == k.size(seq) == cos.size(-2)
+    if not usual or not (layout.partial or cos.size(-1) * layout.channels_per_entry == q.size(3)):
         return "q, k and the tables do not have the usual shapes"
     return "its tables are being trained" if cos.requires_grad or sin.requires_grad else None
 
@@ -114,15 +116,14 @@ def _launch(layout: Layout, *tensors: Tensor) -> Tensor | tuple[Tensor, Tensor]:
 
 @probe
 def _identify(function: Rotate, call: Call, heads_axis: int) -> Layout | None:
-    count, unsqueeze_dim = call
+    count, table_dims, unsqueeze_dim = call
     options = {} if unsqueeze_dim is None else {"unsqueeze_dim": unsqueeze_dim}
     scales = torch.logspace(-3, 3, 5).view(5, 1, 1)  # a clamp shows at some position
     operands = [(scales * random(2, 5, heads, _DIM)).transpose(heads_axis, 2) for heads in (4, 3)[:count]]
 
     def matches(layout: Layout, rotary: int) -> bool | None:
         """None if the function refuses tables of this width."""
-        width = rotary // layout.channels_per_entry
-        cos, sin = random(2, 5, width), random(2, 5, width)
+        cos, sin = random(2, *(2, 5, rotary // layout.channels_per_entry)[-table_dims:])
         with contextlib.suppress(RuntimeError):
             actual = function(*(x.clone() for x in operands), cos.clone(), sin.clone(), **options)
             pairs = zip(operands, [actual] if count == 1 else actual, strict=True)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -51,6 +52,30 @@ class Optional(Gated):
         return super().forward(x) + self.shift if hasattr(self, "shift") else super().forward(x)
 
 
+class RenamedNorm(nn.Module):
+    """A LayerNorm with names of its own, and with its epsilon written out."""
+
+    def __init__(self):
+        super().__init__()
+        self.beta, self.gamma = nn.Parameter(torch.zeros(16)), nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        return F.layer_norm(x, (16,), self.gamma, self.beta, 1e-3)
+
+
+class Functional(nn.Module):
+    """Its activation is no module, and more than a projection follows it."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.both, self.norm, self.out = nn.Linear(16, 48), nn.RMSNorm(24, 1e-3), nn.Linear(24, 16)
+        self.dropout, self.function = nn.Dropout(0.5), function
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, -1)
+        return self.dropout(self.out(self.norm(self.function(gate) * up)))
+
+
 def rms(x, eps):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
@@ -80,6 +105,9 @@ MODULES = {
     ),
     "optional_parameter": (lambda: Optional(nn.Module.register_parameter), set()),
     "optional_buffer": (lambda: Optional(nn.Module.register_buffer), set()),
+    "names_of_its_own": (RenamedNorm, {"layer_norm"}),
+    "functional_silu": (lambda: Functional(F.silu), {"swiglu", "rms_norm"}),
+    "functional_mish": (lambda: Functional(F.mish), {"rms_norm"}),
     "swiglu": (Gated, {"swiglu"}),
     "geglu": (lambda: Gated("gelu"), {"geglu"}),
     "geglu_tanh": (lambda: Gated("gelu_new"), {"geglu"}),
@@ -98,6 +126,25 @@ def test_a_module_is_judged_by_what_it_computes(name):
     assert fused_operations(make()) == expected
 
 
+def test_dropout_in_a_gated_mlp_still_draws_the_stock_mask():
+    stock, x = randomise(Functional(F.silu)), torch.randn(3, 16)
+    fused, outputs = fusedlm.patch_model(copy.deepcopy(stock)), []
+    for module in (fused, stock):
+        torch.manual_seed(1)
+        outputs.append(module(x))
+    assert_same(*outputs)
+    assert not outputs[0].all()
+
+
+@pytest.mark.parametrize("name", [name for name in fusedlm.nn.__all__ if name.endswith("Norm")])
+def test_our_own_norms_keep_their_forward_and_their_options(name):
+    norm = getattr(fusedlm.nn, name)(16, memory_efficient=True)
+    fusedlm.patch_model(nn.Sequential(norm, nn.GELU()))
+    assert "forward" not in vars(norm)
+    assert fusedlm.report(norm).fused == {"rms_norm" if "RMS" in name else "layer_norm": 1}
+    assert "stock" not in str(fusedlm.report(norm))
+
+
 def test_dropout_that_acts_only_in_training_is_seen():
     class Noisy(Gated):
         def forward(self, x):
@@ -114,6 +161,18 @@ def test_a_norm_keeps_its_own_rounding_and_dtype(norm, weight_dtype, device):
     actual = fusedlm.patch_model(module)(x)
     assert actual.dtype == expected.dtype
     assert (actual == expected).float().mean() > 0.99  # the wrong order of rounding gets about 0.75
+
+
+@pytest.mark.parametrize("dtypes", [*itertools.product([torch.bfloat16, torch.float32], repeat=2)], ids=str)
+@pytest.mark.parametrize(("family", "name"), [("bamba", "BambaRMSNormGated"), ("qwen3_next", "Qwen3NextRMSNormGated")])
+def test_a_gated_norm_keeps_its_order_and_dtype(family, name, dtypes, device):
+    norm = getattr(pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), name)
+    module = randomise(norm(64)).to(device, dtypes[0])
+    x, gate = torch.randn(9, 64).to(device, dtypes[1]), torch.randn(9, 64).to(device, torch.bfloat16)
+    expected = module(x, gate)
+    with launches() as ran:
+        assert_same(fusedlm.patch_model(module)(x, gate), expected, 2e-2)
+    assert ran == {"norm_forward": 1, "activation_forward": 1}
 
 
 def test_calls_that_were_not_probed_run_the_stock_code():

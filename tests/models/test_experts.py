@@ -1,0 +1,70 @@
+"""The activation of a mixture of experts."""
+
+import copy
+
+import pytest
+import torch
+from parity import assert_same, launches, step, stock_and_fused
+from torch import nn
+from zoo import build, plain
+
+import fusedlm
+
+
+def mixtral(**settings):
+    return build("mixtral", num_local_experts=4, num_experts_per_tok=2, **settings)
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+@pytest.mark.parametrize(("activation", "operation"), [("silu", "swiglu"), ("gelu", "geglu")])
+def test_each_implementation_is_fused_or_reported(implementation, activation, operation):
+    (stock, fused), batch = stock_and_fused(mixtral(hidden_act=activation)), plain()
+    fused.set_experts_implementation(implementation)
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert ran["activation_backward"] == (0 if implementation == "eager" else 2)
+    assert set(fusedlm.report(fused).fallbacks) == ({operation} if implementation == "eager" else set())
+
+
+def hook(experts):
+    experts.act_fn.register_forward_hook(lambda module, args, output: 2 * output)
+
+
+def replace(experts):
+    experts.act_fn = nn.Tanh()
+
+
+@pytest.mark.parametrize("change", [hook, replace])
+def test_an_activation_that_changes_after_patching_is_called(change):
+    (stock, fused), batch = stock_and_fused(mixtral()), plain()
+    for model in (stock, fused):
+        change(experts_of(model))
+    assert_same(step(fused, batch), step(stock, batch))
+    assert fusedlm.report(fused).fallbacks == {"swiglu": {"its activation has hooks or was replaced": 1}}
+
+
+def test_a_gate_that_other_code_has_set_is_left_alone():
+    model = mixtral()
+    experts_of(model)._apply_gate = gate = lambda gate_up: gate_up.chunk(2, -1)[0]
+    assert fusedlm.report(fusedlm.patch_model(model)).fused["swiglu"] == 1
+    assert experts_of(fusedlm.unpatch_model(model))._apply_gate is gate
+
+
+def test_patching_twice_and_unpatching_a_copy_leave_no_trace():
+    model = mixtral()
+    attributes = set(vars(experts_of(model)))
+    assert fusedlm.report(fusedlm.patch_model(fusedlm.patch_model(model))).fused["swiglu"] == 2
+    assert set(vars(experts_of(fusedlm.unpatch_model(copy.deepcopy(model))))) == attributes
+
+
+@pytest.mark.slow
+def test_they_compile_whole():
+    stock, fused = map(experts_of, stock_and_fused(mixtral(experts_implementation="batched_mm")))
+    arguments = torch.randn(6, 64), torch.randint(4, (6, 2)), torch.rand(6, 2)
+    with launches() as ran:
+        assert_same(torch.compile(fused, fullgraph=True, backend="eager")(*arguments), stock(*arguments))
+    assert ran["activation_forward"] == 1

@@ -1,0 +1,55 @@
+"""Models from outside transformers are fused for the usual forms, and declined for ones that differ a little."""
+
+import pytest
+import torch
+from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused
+from zoo import LLAMA_LIKE, LOSSES, padded, randomise
+
+import fusedlm
+
+outsider = pytest.importorskip("outsider", exc_type=ImportError)
+rotate = outsider.apply_rope
+
+
+def build():
+    return randomise(outsider.Outsider(outsider.OutsiderConfig()))
+
+
+def test_the_usual_forms_are_fused(device):
+    model, batch = build().to(device, torch.bfloat16), padded()
+    exact = step(eager_twin(model).float(), batch)
+    stock, fused = stock_and_fused(model)
+    with launches() as ran:
+        assert_as_accurate(step(fused, batch), step(stock, batch), exact, torch.bfloat16)
+    report = fusedlm.report(fused)
+    assert set(report.fused) == LLAMA_LIKE | LOSSES and not report.declined and not report.fallbacks
+    kernels = ["norm_backward", "rope", "attention_backward", "activation_backward", "head_backward"]
+    assert [ran[kernel] for kernel in kernels] == [3, 4, 1, 1, 1]
+
+
+NEAR_MISSES = {
+    "none": (outsider, "apply_rope", rotate),
+    "rope_the_other_way": (outsider, "apply_rope", lambda x, cos, sin: rotate(x, cos, -sin)),
+    "rope_scaled": (outsider, "apply_rope", lambda x, cos, sin: 1.001 * rotate(x, cos, sin)),
+    "rope_clamped": (outsider, "apply_rope", lambda x, cos, sin: rotate(x.clamp(-200, 200), cos, sin)),
+    "rope_with_angles_reversed": (outsider, "apply_rope", lambda x, cos, sin: rotate(x, cos.flip(-1), sin.flip(-1))),
+    "norm_with_eps_outside_the_root": (
+        outsider.Scale,
+        "forward",
+        lambda self, x: self.gain * x / (x.square().mean(-1, keepdim=True).sqrt() + self.epsilon),
+    ),
+    "norm_with_one_degree_of_freedom_less": (
+        outsider.Scale,
+        "forward",
+        lambda self, x: self.gain * x / (x.square().sum(-1, keepdim=True) / (x.size(-1) - 1) + self.epsilon).sqrt(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_declined_with_a_reason(name, monkeypatch):
+    monkeypatch.setattr(*NEAR_MISSES[name])
+    (stock, fused), batch = stock_and_fused(build()), padded()
+    assert_same(step(fused, batch), step(stock, batch))
+    declined = {entry.module_class for entry in fusedlm.report(fused) if not entry.fused}
+    assert declined == {"none": set(), "rope": {"Mixer"}, "norm": {"Scale"}}[name.partition("_")[0]]
