@@ -73,11 +73,11 @@ def assert_same(actual, expected, tolerance=1e-4, floor=1e-7):
         assert error <= tolerance * scale + floor, f"{name}: error {error:.2e} in values up to {scale:.2e}"
 
 
-def assert_as_accurate(actual, stock, exact, dtype):
+def assert_as_accurate(actual, stock, exact, dtype, floor=1e-6):
     """In 16 bits: no tensor is much further from the float32 result than the stock model's is."""
     assert actual.keys() == exact.keys()
     for name, reference in exact.items():
         assert actual[name].dtype == stock[name].dtype, name
         ours, theirs = (torch.dist(results[name].float(), reference).item() for results in (actual, stock))
-        floor = 2 * torch.finfo(dtype).eps * reference.norm().item() + 1e-6
-        assert ours <= 2 * theirs + floor, f"{name}: error {ours:.2e}, against stock's {theirs:.2e}"
+        rounding = 2 * torch.finfo(dtype).eps * reference.norm().item()
+        assert ours <= 2 * theirs + rounding + floor, f"{name}: error {ours:.2e}, against stock's {theirs:.2e}"

@@ -73,7 +73,9 @@ SPECIAL = {
     "qwen3_vl_text": _THREE_AXES,
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0]},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 67},
     "rwkv": {"attention_hidden_size": 64},
+    "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
@@ -113,4 +115,8 @@ def tiny(model_type, auto=transformers.AutoModelForCausalLM, **settings):
         size = auto.from_config(config).num_parameters()
     if size > MAX_PARAMETERS:
         raise ValueError(f"{model_type} still has {size} parameters: its sizes go by names that SETTINGS lacks")
-    return randomise(auto.from_config(config))
+    model = randomise(auto.from_config(config))
+    for name, parameter in model.named_parameters():
+        if "lambda_" in name:  # DiffLlama takes exp of their products, which at e^10 would magnify every rounding
+            parameter.data.mul_(0.2)
+    return model

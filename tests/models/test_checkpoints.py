@@ -1,0 +1,56 @@
+"""The Auto classes, and real checkpoints on real text."""
+
+import pytest
+import torch
+import transformers
+from parity import assert_same, eager_twin, step, stock_and_fused
+from sweep import assert_as_exact
+from zoo import build, checkpoint, padded
+
+import fusedlm
+
+# The opening words of novels by Austen, Melville and Dickens.
+TEXTS = [
+    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
+    "wife.",
+    "Call me Ishmael.",
+    "It was the best of times, it was the worst of times, it was the age of wisdom.",
+]
+
+
+@pytest.mark.parametrize("name", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_an_auto_class_loads_what_the_stock_one_does_and_patches_it(name, tmp_path):
+    stock_class = getattr(transformers, name)
+    fused_class = getattr(fusedlm, name.replace("ModelFor", "For").replace("Auto", "AutoFused"))
+    build("qwen2", stock_class, num_labels=3).save_pretrained(tmp_path)
+    stock = stock_class.from_pretrained(tmp_path, attn_implementation="eager")
+    fused = fused_class.from_pretrained(tmp_path, rope=False)
+    batch = padded()
+    batch = {name: batch[name][:2] for name in ("input_ids", "attention_mask")}
+    assert type(fused) is type(stock)
+    assert_same(fused(**batch)[0], stock(**batch)[0])
+    assert set(fusedlm.report(fused).fused) == {"rms_norm", "attention", "swiglu"}
+    assert type(built := fused_class.from_config(stock.config)) is type(stock) and fusedlm.report(built).fused
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"])
+def test_a_checkpoint_matches_stock_on_real_text(name, device):
+    tokenizer, causal = transformers.AutoTokenizer.from_pretrained(checkpoint(name)), "gpt2" in name
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    if not causal:
+        batch["input_ids"][:, 3] = tokenizer.mask_token_id
+
+    auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    stock, fused = stock_and_fused(auto.from_pretrained(checkpoint(name), dtype=dtype).to(device))
+    actual, expected = step(fused, batch), step(stock, batch)
+    if dtype == torch.float32:  # GPT-2's logits lie near -100, where float32's steps are 1e-5 apart
+        assert_same(actual, expected, tolerance=5e-4, floor=1e-6)
+    else:
+        assert_as_exact(actual, expected, step(eager_twin(stock).float(), batch), dtype)
+    report = fusedlm.report(fused)
+    assert {"layer_norm", "attention", "gelu"} <= set(report.fused) and not report.fallbacks

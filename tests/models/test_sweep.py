@@ -1,0 +1,110 @@
+"""Every type and head that transformers has is equal to stock, or declined with a reason; never different."""
+
+import pytest
+import support
+import torch
+from support import BASIC, FULL, wholly_fused
+from sweep import CAUSAL, HEADS, SEQ2SEQ, VISION, StockError, batch_for, sweep, types_with
+from tiny import IMAGE_TOKEN
+
+GATED = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi3 olmo2 granite glm4 smollm3 cohere"
+FAMILIES = {
+    **dict.fromkeys(GATED.split(), FULL),
+    "gpt_oss": (*BASIC, "RoPE"),
+    "gpt2": (*BASIC, "GELU"),
+    "gpt_neox": (*BASIC, "RoPE", "GELU"),
+    "starcoder2": (*BASIC, "RoPE", "GELU"),
+}
+ENCODERS = ["bert", "roberta", "distilbert", "electra", "albert"]
+TASKS = [head for head in HEADS if head not in (CAUSAL, VISION, SEQ2SEQ)]
+
+
+def sweep_or_skip(model_type, head, device):
+    try:
+        return sweep(model_type, head, device)
+    except StockError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_well_known_family(model_type, device):
+    assert wholly_fused(sweep(model_type, device=device)) == set(FAMILIES[model_type])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head"),
+    [(name, head) for name in [*ENCODERS, "qwen3", "gpt2"] for head in TASKS if name in types_with(head)],
+)
+def test_a_task_head(model_type, head, device):
+    expected = {"Norms", "Attention", *(("RoPE", "Gated MLP") if model_type == "qwen3" else ("GELU",))}
+    assert wholly_fused(sweep(model_type, head, device)) == expected
+
+
+def square_images(tokens):
+    return {"pixel_values": torch.randn(2, 3, 16, 16)}
+
+
+def marked_square_images(tokens):
+    """Gemma 3 lets an image's tokens see each other."""
+    return square_images(tokens) | {"token_type_ids": (tokens == IMAGE_TOKEN).long()}
+
+
+def patches(tokens):
+    """Qwen numbers an image's tokens along three axes."""
+    return {
+        "pixel_values": torch.randn(2 * 16, 3 * 2 * 8 * 8),
+        "image_grid_thw": torch.tensor([[1, 4, 4], [1, 4, 4]]),
+        "mm_token_type_ids": (tokens == IMAGE_TOKEN).int(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("model_type", "images", "fused"),
+    [
+        ("llava", square_images, FULL),
+        ("qwen2_vl", patches, FULL),
+        ("qwen3_vl", patches, FULL),
+        ("gemma3", marked_square_images, set(FULL) - {"Attention"}),
+    ],
+    ids=["llava", "qwen2_vl", "qwen3_vl", "gemma3"],
+)
+def test_the_language_model_inside_a_vision_model(model_type, images, fused, device):
+    def data(head):
+        batch = batch_for(head)
+        batch["input_ids"][:, 1:5], batch["labels"][:, 1:5] = IMAGE_TOKEN, -100
+        return batch | images(batch["input_ids"])
+
+    entries = sweep(model_type, VISION, device, data=data)
+    assert wholly_fused([entry for entry in entries if not entry.module or "language" in entry.module]) == set(fused)
+    assert any("vis" in entry.module and entry.fused for entry in entries), "the images were not used"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", types_with(CAUSAL))
+def test_every_causal_language_model(model_type, device):
+    if device.type != "cpu" or support.swept(model_type) is None:  # on the CPU, the table shares that run
+        sweep_or_skip(model_type, CAUSAL, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", [head for head in HEADS if head not in (CAUSAL, "AutoModel")])
+def test_every_type_under_every_other_head(head, subtests):
+    compared = 0
+    for model_type in types_with(head):
+        with subtests.test(model_type):
+            sweep_or_skip(model_type, head, torch.device("cpu"))
+            compared += 1
+    assert compared > len(types_with(head)) / 2
+
+
+@pytest.mark.slow
+def test_how_many_types_are_fused():
+    assert support.count(BASIC) >= 100
+    assert support.count(FULL) >= 70
+
+
+@pytest.mark.slow
+def test_the_support_table_is_current():
+    if f"types in {support.RELEASE}," not in support.PAGE.read_text():
+        pytest.skip(f"the table was not made with {support.RELEASE}")
+    assert support.PAGE.read_text() == support.page(), "run `python tests/models/support.py`"
