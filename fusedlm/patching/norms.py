@@ -127,7 +127,7 @@ def _inputs(module: nn.Module, members: Members) -> Tensor:
     weight, _, eps = members.of(module)
     shape = getattr(module, "normalized_shape", None) or (0 if weight is None else weight.shape)
     (width,) = (shape,) if isinstance(shape, int) else shape
-    width = width or 64  # there is no weight, or it lives on another rank
+    width = width or 67  # there is no weight, or it lives on another rank. No norm has groups of this size.
     return rows(width, smallest=max(eps, 1e-12) ** 0.5)
 
 

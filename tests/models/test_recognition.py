@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from parity import assert_same, launches, step, stock_and_fused
+from tiny import tiny
 from torch import nn
 from transformers.activations import ACT2FN
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
@@ -74,6 +75,10 @@ class Functional(nn.Module):
     def forward(self, x):
         gate, up = self.both(x).chunk(2, -1)
         return self.dropout(self.out(self.norm(self.function(gate) * up)))
+
+
+def gated_norm(model_type):
+    return next(module for module in tiny(model_type).modules() if type(module).__name__.endswith("Gated"))
 
 
 def rms(x, eps):
@@ -164,15 +169,21 @@ def test_a_norm_keeps_its_own_rounding_and_dtype(norm, weight_dtype, device):
 
 
 @pytest.mark.parametrize("dtypes", [*itertools.product([torch.bfloat16, torch.float32], repeat=2)], ids=str)
-@pytest.mark.parametrize(("family", "name"), [("bamba", "BambaRMSNormGated"), ("qwen3_next", "Qwen3NextRMSNormGated")])
-def test_a_gated_norm_keeps_its_order_and_dtype(family, name, dtypes, device):
-    norm = getattr(pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), name)
-    module = randomise(norm(64)).to(device, dtypes[0])
-    x, gate = torch.randn(9, 64).to(device, dtypes[1]), torch.randn(9, 64).to(device, torch.bfloat16)
+@pytest.mark.parametrize("model_type", ["mamba2", "qwen3_next"])
+def test_a_gated_norm_keeps_its_order_and_dtype(model_type, dtypes, device):
+    module = gated_norm(model_type).to(device, dtypes[0])
+    x, gate = torch.randn(2, 9, len(module.weight), device=device)
+    x, gate = x.to(dtypes[1]), gate.bfloat16()
     expected = module(x, gate)
     with launches() as ran:
         assert_same(fusedlm.patch_model(module)(x, gate), expected, 2e-2)
     assert ran == {"norm_forward": 1, "activation_forward": 1}
+
+
+def test_a_grouped_norm_is_declined_while_its_weight_is_on_another_rank():
+    norm = Norm(lambda x, w, eps: rms(x.unflatten(-1, (-1, 64)), eps).flatten(-2) * w)
+    norm.weight = nn.Parameter(torch.empty(0))
+    assert not fusedlm.report(fusedlm.patch_model(nn.Sequential(norm, nn.GELU()))[0]).fused
 
 
 def test_calls_that_were_not_probed_run_the_stock_code():
