@@ -44,7 +44,7 @@ def test_bf16(name, data, autocast, device):
 
 OTHERS = {
     "gpt2": {},
-    "gemma2": {**SOFTCAPPED, "attn_implementation": "sdpa" if in_range("4.48") else "eager"},
+    "gemma2": SOFTCAPPED if in_range("4.48") else {**SOFTCAPPED, "attn_implementation": "eager"},
     "phi3": {},
     "phi": {},
     "cohere": {"logit_scale": 0.5},
