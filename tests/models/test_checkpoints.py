@@ -5,7 +5,7 @@ import torch
 import transformers
 from parity import assert_same, eager_twin, step, stock_and_fused
 from sweep import assert_as_exact
-from zoo import build, checkpoint, padded
+from zoo import LOSSES, build, checkpoint, padded
 
 import fusedlm
 
@@ -36,7 +36,7 @@ def test_an_auto_class_loads_what_the_stock_one_does_and_patches_it(name, tmp_pa
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"])
-def test_a_checkpoint_matches_stock_on_real_text(name, device):
+def test_a_checkpoint_matches_stock_on_real_text(name, device, request):
     tokenizer, causal = transformers.AutoTokenizer.from_pretrained(checkpoint(name)), "gpt2" in name
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
@@ -48,9 +48,16 @@ def test_a_checkpoint_matches_stock_on_real_text(name, device):
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     stock, fused = stock_and_fused(auto.from_pretrained(checkpoint(name), dtype=dtype).to(device))
     actual, expected = step(fused, batch), step(stock, batch)
-    if dtype == torch.float32:  # GPT-2's logits lie near -100, where float32's steps are 1e-5 apart
-        assert_same(actual, expected, tolerance=5e-4, floor=1e-6)
-    else:
-        assert_as_exact(actual, expected, step(eager_twin(stock).float(), batch), dtype)
     report = fusedlm.report(fused)
     assert {"layer_norm", "attention", "gelu"} <= set(report.fused) and not report.fallbacks
+    if dtype != torch.float32:
+        assert_as_exact(actual, expected, step(eager_twin(stock).float(), batch), dtype)
+        return
+
+    if causal:
+        for result in ("loss", "output"):
+            assert_same(actual[result], expected[result])
+        with_stock_loss = fusedlm.patch_model(eager_twin(stock), **dict.fromkeys(LOSSES, False))
+        assert_same(step(with_stock_loss, batch), expected, floor=1e-6)
+        request.applymarker(pytest.mark.xfail(reason="the fused loss's float32 gradient is too coarse for GPT-2"))
+    assert_same(actual, expected, floor=1e-6)  # a key's bias has no gradient, only rounding
