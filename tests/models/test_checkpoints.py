@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from parity import assert_same, eager_twin, step, stock_and_fused
 from sweep import assert_as_exact
-from zoo import LOSSES, build, checkpoint, padded
+from zoo import build, checkpoint, padded
 
 import fusedlm
 
@@ -36,7 +37,7 @@ def test_an_auto_class_loads_what_the_stock_one_does_and_patches_it(name, tmp_pa
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"])
-def test_a_checkpoint_matches_stock_on_real_text(name, device, request):
+def test_a_checkpoint_matches_stock_on_real_text(name, device):
     tokenizer, causal = transformers.AutoTokenizer.from_pretrained(checkpoint(name)), "gpt2" in name
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
@@ -55,9 +56,9 @@ def test_a_checkpoint_matches_stock_on_real_text(name, device, request):
         return
 
     if causal:
-        for result in ("loss", "output"):
-            assert_same(actual[result], expected[result])
-        with_stock_loss = fusedlm.patch_model(eager_twin(stock), **dict.fromkeys(LOSSES, False))
-        assert_same(step(with_stock_loss, batch), expected, floor=1e-6)
-        request.applymarker(pytest.mark.xfail(reason="the fused loss's float32 gradient is too coarse for GPT-2"))
+        # With logits near -100, torch's own float32 loss puts errors of 4e-3 into the gradients.
+        targets = batch["labels"][:, 1:].to(device)
+        expected = step(
+            stock, batch, lambda output: F.cross_entropy(output.logits[:, :-1].double().mT, targets).float()
+        )
     assert_same(actual, expected, floor=1e-6)  # a key's bias has no gradient, only rounding
