@@ -82,18 +82,25 @@ def peak_mebibytes(step: Call) -> int:
     return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
-def run_rows(description: str | None, *rows: Callable[[bool], None]) -> None:
-    """The command line of a benchmark whose rows are functions of whether to time compiled peers."""
-    by_name = {row.__name__: row for row in rows}
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(by_name)}; all by default")
+def parse_rows(parser: argparse.ArgumentParser, names: Sequence[str], described: str = "") -> argparse.Namespace:
+    """Reads the command line, with `rows` and `compile` added to it, and names the machine."""
+    choices = described or ", ".join(names)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {choices}; all by default")
     parser.add_argument("--compile", action="store_true", help="also time the peers that need torch.compile")
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(by_name):
-        parser.error(f"there is no row {min(unknown)!r}; choose from {', '.join(by_name)}")
+    if unknown := set(options.rows) - set(names):
+        parser.error(f"there is no row {min(unknown)!r}; choose from {choices}")
     if not torch.cuda.is_available():
         parser.error("there is no GPU; benchmarks/cpu.py times the CPU kernels")
-    torch._functorch.config.donated_buffer = False  # a compiled backward pass must be able to run twice
     print(describe_machine("cuda"), end="\n\n")
-    for name in options.rows or by_name:
+    options.rows = options.rows or names
+    return options
+
+
+def run_rows(description: str | None, *rows: Callable[[bool], None]) -> None:
+    """Runs a benchmark whose rows are functions of whether to time compiled peers."""
+    by_name = {row.__name__: row for row in rows}
+    options = parse_rows(argparse.ArgumentParser(description=description), list(by_name))
+    torch._functorch.config.donated_buffer = False  # a compiled backward pass must be able to run twice
+    for name in options.rows:
         by_name[name](options.compile)

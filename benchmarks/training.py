@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
-from timing import describe_machine, interleaved, print_table
+from contest import parse_rows
+from timing import interleaved, print_table
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 import fusedlm
@@ -182,17 +183,10 @@ def measure(workload: Workload, compiled: bool, profile: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = ", ".join(f"{row} ({workload.name})" for row, workload in WORKLOADS.items())
-    parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help=f"any of {names}; all by default")
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     parser.add_argument("--profile", action="store_true", help="list the kernels of fusedlm's step")
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(WORKLOADS):
-        parser.error(f"there is no row {min(unknown)}; choose from {names}")
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU; benchmarks/cpu.py times the CPU kernels")
-    print(describe_machine("cuda"), end="\n\n")
-    for row in options.rows or WORKLOADS:
-        measure(WORKLOADS[row], options.compile, options.profile)
+    options = parse_rows(parser, list(map(str, WORKLOADS)), names)
+    for row in options.rows:
+        measure(WORKLOADS[int(row)], options.compile, options.profile)
         gc.collect()  # or this row's weights count towards the next one's peak
         torch.cuda.empty_cache()
 

@@ -154,7 +154,7 @@ class _Dispatcher:
         if stock is self.sdpa and (self.has_sinks or (self.softcaps and kwargs.get("softcap") is not None)):
             # sdpa has neither, and the result must not depend on which calls were fused.
             assert self.eager is not None
-            stock, mask = self.eager, _additive(mask, module, query, key)
+            stock, mask = self.eager, additive_mask(mask, module, query, key)
         return stock(module, query, key, value, mask, *args, **kwargs)
 
 
@@ -206,7 +206,7 @@ def _mask_obstacle(mask: Tensor | None, query: Tensor, key: Tensor, eager: bool)
     return None
 
 
-def _additive(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) -> Tensor | None:
+def additive_mask(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) -> Tensor | None:
     """An sdpa mask in eager's form."""
     if mask is None and query.size(2) > 1 and getattr(module, "is_causal", True):
         mask = query.new_ones(1, 1, query.size(2), key.size(2), dtype=torch.bool).tril()

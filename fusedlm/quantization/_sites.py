@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedlm.patching.attention import _additive
+from fusedlm.patching.attention import additive_mask
 from fusedlm.patching.masks import IMPLEMENTATIONS
 from fusedlm.patching.patch import Fusion
 from fusedlm.patching.rebind import Rebinding, globals_used, rebind
@@ -67,7 +67,7 @@ class _EagerRegistry:
     __getitem__ = get_interface
 
     def _attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **options: Any) -> Any:
-        return self.eager(module, query, key, value, _additive(mask, module, query, key), **options)
+        return self.eager(module, query, key, value, additive_mask(mask, module, query, key), **options)
 
 
 # ---- Residual sums ----
