@@ -17,6 +17,7 @@ from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.releases.attention import Attend, StockFunctions
+from fusedlm.patching.releases.masks import additive
 from fusedlm.patching.switches import Switches
 from fusedlm.ulysses._attention import gather_heads, scatter_heads
 from fusedlm.ulysses._group import UlyssesError, parallel_group
@@ -210,9 +211,7 @@ def additive_mask(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) 
     """An sdpa mask in eager's form."""
     if mask is None and query.size(2) > 1 and getattr(module, "is_causal", True):
         mask = query.new_ones(1, 1, query.size(2), key.size(2), dtype=torch.bool).tril()
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+    return mask if mask is None or mask.dtype != torch.bool else additive(mask, query.dtype)
 
 
 class FusedAttention(Rebinding):

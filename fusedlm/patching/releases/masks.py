@@ -64,7 +64,7 @@ def build(implementation: str, request: Request) -> Tensor | None:
     if _FROM_METHOD in request:
         return _build_as_the_method(implementation, request)
     if _BUILDS_WITH_VMAP and not request["allow_is_causal_skip"]:  # vmap fails while a compact mask is being read
-        return _allowed(request) if implementation == "sdpa" else _additive(_allowed(request), request["dtype"])
+        return _allowed(request) if implementation == "sdpa" else additive(_allowed(request), request["dtype"])
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request)
 
 
@@ -148,7 +148,8 @@ def _allowed(request: Request) -> Tensor:
     return allowed.expand(sizes[0], 1, *sizes[1:])
 
 
-def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask in the form that eager attention adds to its scores."""
     return allowed.new_zeros(allowed.shape, dtype=dtype).masked_fill(~allowed, torch.finfo(dtype).min)
 
 
@@ -159,7 +160,7 @@ def _build_as_the_method(implementation: str, request: Request) -> Tensor | None
     allowed = _allowed(request)
     if implementation == "sdpa" and allowed.is_cuda:  # some of its kernels give NaN to a query with no key
         allowed = allowed | ~allowed.any(-1, keepdim=True)
-    return _additive(allowed, request["dtype"])
+    return additive(allowed, request["dtype"])
 
 
 class MaskMethod:
@@ -205,7 +206,7 @@ def _slides(module: nn.Module) -> bool | None:
     given = {"attention_mask": padding, "input_tensor": embeds, "cache_position": torch.arange(past, 8)}
     actual = method(**{name: given.get(name) for name in inspect.signature(method).parameters})
     for window in (None, 4):
-        if actual.equal(_additive(_allowed(_request(padding, embeds, past, window, may_omit=False)), embeds.dtype)):
+        if actual.equal(additive(_allowed(_request(padding, embeds, past, window, may_omit=False)), embeds.dtype)):
             return window is not None
     return None
 
