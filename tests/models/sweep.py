@@ -7,7 +7,7 @@ import statistics
 import torch
 import transformers
 from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, to
-from tiny import tiny
+from tiny import SETTINGS, tiny
 from zoo import LOSSES, VOCAB
 
 import fusedlm
@@ -142,14 +142,16 @@ def sweep(model_type, head=CAUSAL, device=CPU, dtype=None, data=batch_for):
     Returns the report's entries for the modules that were called.
 
     In 16 bits, rounding now and then flips a ReLU or a router's choice in one model and not in the other. So the
-    weights are drawn again, up to DRAWS times: a fault in a kernel or a recipe shows in every draw.
+    weights are drawn again, up to DRAWS times: a fault in a kernel or a recipe shows in every draw. An indexer that
+    picks keys for each query flips in nearly every draw, in the stock model too, so in 16 bits it keeps them all.
     """
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+    sizes = SETTINGS if dtype == torch.float32 else SETTINGS | {"indexer_budget": 2 * LENGTH}
 
     def draw(seed):
         torch.manual_seed(seed)
         with _stock_code():
-            model = tiny(model_type, getattr(transformers, head))
+            model = tiny(model_type, getattr(transformers, head), sizes)
         return _compare(model, head, data(head), device, dtype)
 
     for seed in range(1, 1 if dtype == torch.float32 else DRAWS):

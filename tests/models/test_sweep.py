@@ -87,6 +87,11 @@ def test_every_causal_language_model(model_type, device):
 
 
 @pytest.mark.slow
+def test_a_model_that_picks_its_keys_in_bfloat16():
+    sweep("qwen4_exp_text", dtype=torch.bfloat16)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [head for head in HEADS if head not in (CAUSAL, "AutoModel")])
 def test_every_type_under_every_other_head(head, subtests):
     compared = 0

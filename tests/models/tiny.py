@@ -82,14 +82,14 @@ SPECIAL = {
 }
 
 
-def _shrink(config):
+def _shrink(config, sizes):
     """The arguments that make a small config of this one's class."""
     small = {}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PretrainedConfig):
-            small[name] = _shrink(value) | ({"model_type": value.model_type} if value.model_type else {})
-        elif name in SETTINGS and not isinstance(value, (list, tuple)):
-            small[name] = SETTINGS[name]
+            small[name] = _shrink(value, sizes) | ({"model_type": value.model_type} if value.model_type else {})
+        elif name in sizes and not isinstance(value, (list, tuple)):
+            small[name] = sizes[name]
         elif name == "eos_token_id" and value is not None:
             small[name] = [2] if isinstance(value, list) else 2
         elif isinstance(value, float):
@@ -104,9 +104,9 @@ def _shrink(config):
     return small | SPECIAL.get(config.model_type, {})
 
 
-def tiny(model_type, auto=transformers.AutoModelForCausalLM, **settings):
+def tiny(model_type, auto=transformers.AutoModelForCausalLM, sizes=SETTINGS, **settings):
     config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class(**_shrink(config_class()) | settings)
+    config = config_class(**_shrink(config_class(), sizes) | settings)
     if auto is transformers.AutoModelForCausalLM and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if config.is_encoder_decoder:
