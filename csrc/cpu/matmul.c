@@ -15,12 +15,26 @@ static fl_tensor view(fl_rows matrix, int64_t rows, int64_t cols, bool transpose
     };
 }
 
+/* c = addend + bias, for the products to add to. */
+static fl_status start_sum(const fl_call *call, const fl_matmul_problem *p) {
+    const fl_rows biases = {p->bias.data, 0, p->bias.dtype};
+    const fl_scale_problem addend = {p->m, p->n, .in = p->addend, .out = p->c};
+    const fl_scale_problem bias = {p->m, p->n, .in = biases, .out = p->c, .accumulate = p->addend.data};
+    if (p->addend.data && p->addend.data != p->c.data) FL_TRY(call->backend->rescale(call, &addend));
+    return p->bias.data ? call->backend->rescale(call, &bias) : FL_OK;
+}
+
 fl_status fl_cpu_matmul(const fl_call *call, const fl_matmul_problem *p) {
     if (p->m == 0 || p->n == 0) return FL_OK;
-    const fl_tensor a = view(p->a, p->m, p->k, p->a_transposed), b = view(p->b, p->k, p->n, p->b_transposed);
-    const fl_tensor c = view(p->c, p->m, p->n, false);
+    FL_TRY(start_sum(call, p));
     fl_context *context = call->context;
-    if (context->matmul(context->matmul_user, &a, &b, &c, p->alpha ? *p->alpha : 1, p->accumulate))
-        return FL_OK;
-    return fl_fail(context, FL_ERROR_BACKEND, "the matmul callback failed");
+    const fl_tensor c = view(p->c, p->m, p->n, false);
+    for (int i = 0; i < fl_term_count(p); i++) {
+        const fl_term t = p->terms[i];
+        const fl_tensor a = view(t.a, p->m, t.k, t.a_transposed), b = view(t.b, t.k, p->n, t.b_transposed);
+        const bool accumulate = i > 0 || p->addend.data || p->bias.data;
+        if (!context->matmul(context->matmul_user, &a, &b, &c, p->alpha ? *p->alpha : 1, accumulate))
+            return fl_fail(context, FL_ERROR_BACKEND, "the matmul callback failed");
+    }
+    return FL_OK;
 }

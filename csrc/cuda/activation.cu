@@ -1,33 +1,9 @@
 // y = f(gate) * up, and its gradients. f(gate) is rounded to the dtype before the product, as it is in a
 // model that runs the two as separate operations.
-#include "cuda/vector.cuh"
+#include "cuda/activation.cuh"
 
 namespace fl {
 namespace {
-
-struct Activated {
-    float value, slope;
-};
-
-// Each function is x times a factor that rises from 0 to 1.
-template <int FUNCTION>
-FL_DEVICE Activated activate(float x) {
-    float factor, factor_slope;
-    if constexpr (FUNCTION == FL_SILU) {
-        factor = sigmoid(x);
-        factor_slope = factor * (1 - factor);
-    } else if constexpr (FUNCTION == FL_GELU_TANH) {
-        // (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
-        constexpr float LINEAR = 1.5957691216057308f, CUBIC = LINEAR * 0.044715f;
-        factor = sigmoid(x * (LINEAR + CUBIC * (x * x)));
-        factor_slope = factor * (1 - factor) * (LINEAR + 3 * CUBIC * (x * x));
-    } else {
-        constexpr float SQRT_HALF = 0.7071067811865476f, PEAK_DENSITY = 0.3989422804014327f;
-        factor = 0.5f + 0.5f * erff(x * SQRT_HALF);
-        factor_slope = PEAK_DENSITY * fast_exp2(-0.5f * FL_LOG2E * (x * x));
-    }
-    return {x * factor, factor + x * factor_slope};
-}
 
 template <typename T, int N, int FUNCTION, bool BACKWARD>
 __global__ void activation_kernel(const fl_activation_problem p) {
@@ -42,27 +18,18 @@ __global__ void activation_kernel(const fl_activation_problem p) {
     if (BACKWARD) stored_dy = pack_at<T, N>(p.dy, row, col);
     const Vec<N> gate = unpack(stored_gate), up = unpack(stored_up), dy = unpack(stored_dy);
 
-    Vec<N> value, dgate;
+    Vec<N> y, dgate, dup;
     UNROLLED (i, N) {
         const Activated f = activate<FUNCTION>(gate[i]);
-        value[i] = f.value, dgate[i] = dy[i] * f.slope;
+        y[i] = f.value, dgate[i] = dy[i] * f.slope;
     }
     if (p.up.data) {
-        value = rounded<T>(value);
-        UNROLLED (i, N) value[i] *= BACKWARD ? dy[i] : up[i], dgate[i] *= up[i];
-        if (BACKWARD) store<T>(p.dup, row, col, value);
+        y = rounded<T>(y);
+        UNROLLED (i, N) dup[i] = y[i] * dy[i], dgate[i] *= up[i], y[i] *= up[i];
+        if (BACKWARD) store<T>(p.dup, row, col, dup);
     }
-    if (BACKWARD)
-        store<T>(p.dgate, row, col, dgate);
-    else
-        store<T>(p.y, row, col, value);
-}
-
-template <typename T, int N, bool BACKWARD>
-auto kernel_for(int function) {
-    if (function == FL_SILU) return activation_kernel<T, N, FL_SILU, BACKWARD>;
-    if (function == FL_GELU_TANH) return activation_kernel<T, N, FL_GELU_TANH, BACKWARD>;
-    return activation_kernel<T, N, FL_GELU_ERF, BACKWARD>;
+    if (BACKWARD) store<T>(p.dgate, row, col, dgate);
+    if (p.y.data) store<T>(p.y, row, col, y);
 }
 
 // Runs columns [first, end).
@@ -72,10 +39,13 @@ fl_status run(const fl_call *call, fl_activation_problem p, int64_t first, int64
     for (fl_rows *operand : operands) *operand = fl_rows_from(*operand, 0, first);
     p.cols = end - first;
     return with_type(p.gate.dtype, [&](auto type) {
-        using T = decltype(type);
-        const auto kernel =
-            p.dy.data ? kernel_for<T, N, true>(p.function) : kernel_for<T, N, false>(p.function);
-        return launch(call, kernel, grid_over(p.rows * p.cols / N), p);
+        return with_function(p.function, [&](auto function) {
+            using T = decltype(type);
+            constexpr int F = decltype(function)::value;
+            const auto kernel =
+                p.dy.data ? activation_kernel<T, N, F, true> : activation_kernel<T, N, F, false>;
+            return launch(call, kernel, grid_over(p.rows * p.cols / N), p);
+        });
     });
 }
 

@@ -197,6 +197,7 @@ const fl_backend *fl_cuda_backend(void) {
         .absolute_max = absolute_max,
         .histogram = histogram,
         .matmul = matmul,
+        .activated_matmul = fl_matmul_then_activation,
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
     };
     return &backend;

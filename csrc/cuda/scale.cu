@@ -10,7 +10,8 @@ __global__ void rescale_kernel(const fl_scale_problem p) {
     if (row >= p.rows) return;
     Vec<N> x = load_any<N>(p.in, row, col);
     const float factor = p.factor ? *p.factor : 1;
-    UNROLLED (i, N) x[i] *= factor;
+    const Vec<N> old = p.accumulate ? load_any<N>(p.out, row, col) : Vec<N>{};
+    UNROLLED (i, N) x[i] = x[i] * factor + old[i];
     store_any(p.out, row, col, x);
 }
 

@@ -29,6 +29,14 @@ static fl_status run(fl_call *call, fl_activation_problem *p) {
     FL_RETURN_ON_DEVICE(call, call->backend->activation(call, p));
 }
 
+fl_status fl_matmul_then_activation(const fl_call *call, const fl_activated_matmul_problem *p) {
+    const fl_activation_problem *activation = &p->activation;
+    if (activation->rows == 0 || activation->cols == 0) return FL_OK;
+    FL_TRY(call->backend->matmul(call, &p->products[0]));
+    if (activation->up.data && !activation->dy.data) FL_TRY(call->backend->matmul(call, &p->products[1]));
+    return call->backend->activation(call, activation);
+}
+
 fl_status fl_activation_forward(fl_context *context, const fl_activation_forward_args *a) {
     fl_call call;
     fl_activation_problem p;

@@ -94,7 +94,7 @@ typedef struct {
     bool interleaved, adjoint;
 } fl_rope_problem;
 
-/* The backward pass when dy is present. */
+/* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own. */
 typedef struct {
     int64_t rows, cols;
     fl_rows gate, up, y, dy, dgate, dup;
@@ -163,22 +163,46 @@ typedef struct {
     float *total;
 } fl_loss_total_problem;
 
-/* c[m, n] = *alpha * a[m, k] b[k, n], added to c if `accumulate`. A transposed operand is stored with its
- * dimensions swapped. Here and below, a factor lives on the device and NULL means one. */
+/* a[m, k] b[k, n], of one dtype. A transposed operand is stored with its dimensions swapped. */
 typedef struct {
-    int64_t m, n, k;
-    fl_rows a, b, c;
-    bool a_transposed, b_transposed, accumulate, allow_tf32;
+    int64_t k; /* 0 ends a list of terms */
+    fl_rows a, b;
+    bool a_transposed, b_transposed;
+} fl_term;
+
+#define FL_MAX_TERMS 4
+
+/* c[m, n] = *alpha * (the sum of at least one term) + bias + addend. c has the terms' dtype or float32, and
+ * may be rounded to it after each term. Here and below, a factor lives on the device and NULL means one. */
+typedef struct {
+    int64_t m, n;
+    fl_term terms[FL_MAX_TERMS];
+    fl_rows c;
+    fl_rows bias, addend; /* optional, of c's dtype; the addend may be c itself */
     const float *alpha;
+    bool allow_tf32;
     void *scratch; /* matmul_scratch_bytes */
 } fl_matmul_problem;
+
+FL_INLINE int fl_term_count(const fl_matmul_problem *p) {
+    int count = 0;
+    while (count < FL_MAX_TERMS && p->terms[count].k > 0) count++;
+    return count;
+}
+
+/* An activation, after the products that make its input: `gate` and, if there is one, `up` in the forward
+ * pass; `dy` in the backward pass, which may leave it unwritten. Each product's c is that operand. */
+typedef struct {
+    fl_matmul_problem products[2];
+    fl_activation_problem activation;
+} fl_activated_matmul_problem;
 
 /* out = *factor * in, either whole (rescale) or summed over its rows (column_sum). */
 typedef struct {
     int64_t rows, cols;
     fl_rows in, out;
     const float *factor;
-    bool accumulate; /* column_sum only */
+    bool accumulate; /* add to out */
 } fl_scale_problem;
 
 /* `out` is y, or dx when dy is present. quantize.h has the arithmetic. */
@@ -240,11 +264,15 @@ struct fl_backend {
     fl_status (*absolute_max)(const fl_call *, const fl_absolute_max_problem *);
     fl_status (*histogram)(const fl_call *, const fl_histogram_problem *);
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
+    fl_status (*activated_matmul)(const fl_call *, const fl_activated_matmul_problem *);
     size_t matmul_scratch_bytes;
 };
 
 const fl_backend *fl_cpu_backend(void);
 const fl_backend *fl_cuda_backend(void); /* NULL in a build without CUDA */
+
+/* activated_matmul as separate kernels, for a back end or a shape with nothing better. */
+fl_status fl_matmul_then_activation(const fl_call *call, const fl_activated_matmul_problem *p);
 
 /* Writes the message into the context and returns `status`. */
 fl_status fl_fail(fl_context *context, fl_status status, const char *format, ...)

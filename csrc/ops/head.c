@@ -38,20 +38,27 @@ static int aligned_parts(const head *h, block whole, block parts[2]) {
     return 2;
 }
 
-static fl_status multiply(const head *h, fl_matmul_problem product) {
-    product.allow_tf32 = h->allow_tf32;
-    product.scratch = h->matmul_scratch;
-    return h->call.backend->matmul(&h->call, &product);
+static fl_status multiply(const head *h, int64_t m, int64_t n, fl_term term, fl_rows c, bool accumulate,
+                          const float *factor) {
+    const fl_matmul_problem p = {m,
+                                 n,
+                                 {term},
+                                 c,
+                                 .addend = accumulate ? c : (fl_rows){0},
+                                 .alpha = factor,
+                                 .allow_tf32 = h->allow_tf32,
+                                 .scratch = h->matmul_scratch};
+    return c.data ? h->call.backend->matmul(&h->call, &p) : FL_OK;
 }
 
 /* Builds the block's logits, runs the loss kernel on them, and leaves their gradient in place if asked. */
 static fl_status evaluate(const head *h, block b, bool want_gradient) {
     block parts[2];
-    for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++)
-        FL_TRY(multiply(h, (fl_matmul_problem){b.rows, parts[i].cols, h->width,
-                                               .a = fl_rows_from(h->hidden, b.row, 0),
-                                               .b = fl_rows_from(h->weight, parts[i].col, 0),
-                                               .b_transposed = true, .c = parts[i].values}));
+    for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++) {
+        const fl_term term = {h->width, fl_rows_from(h->hidden, b.row, 0),
+                              fl_rows_from(h->weight, parts[i].col, 0), .b_transposed = true};
+        FL_TRY(multiply(h, b.rows, parts[i].cols, term, parts[i].values, false, NULL));
+    }
 
     fl_loss_problem p = fl_loss_of_rows(h->loss, b.row, b.rows);
     p.first_col = b.col, p.cols = b.cols;
@@ -66,29 +73,13 @@ static fl_status propagate(const head *h, block b, gradients to, const float *fa
     block parts[2];
     for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++) {
         const block part = parts[i];
-        const fl_matmul_problem dhidden = {
-            .m = b.rows,
-            .n = h->width,
-            .k = part.cols,
-            .a = part.values,
-            .b = fl_rows_from(h->weight, part.col, 0),
-            .c = fl_rows_from(to.dhidden, b.row, 0),
-            .accumulate = b.col > 0 || i > 0,
-            .alpha = factor,
-        };
-        const fl_matmul_problem dweight = {
-            .m = part.cols,
-            .n = h->width,
-            .k = b.rows,
-            .a = part.values,
-            .a_transposed = true,
-            .b = fl_rows_from(h->hidden, b.row, 0),
-            .c = fl_rows_from(to.dweight, part.col, 0),
-            .accumulate = b.row > 0,
-            .alpha = factor,
-        };
-        if (to.dhidden.data) FL_TRY(multiply(h, dhidden));
-        if (to.dweight.data) FL_TRY(multiply(h, dweight));
+        const fl_term dhidden = {part.cols, part.values, .b = fl_rows_from(h->weight, part.col, 0)};
+        const fl_term dweight = {b.rows, part.values, fl_rows_from(h->hidden, b.row, 0),
+                                 .a_transposed = true};
+        FL_TRY(multiply(h, b.rows, h->width, dhidden, fl_rows_from(to.dhidden, b.row, 0), b.col > 0 || i > 0,
+                        factor));
+        FL_TRY(multiply(h, part.cols, h->width, dweight, fl_rows_from(to.dweight, part.col, 0), b.row > 0,
+                        factor));
     }
     if (!to.dbias.data) return FL_OK;
     const fl_rows dbias = fl_rows_from(to.dbias, 0, b.col);

@@ -16,8 +16,8 @@ FL_INLINE curve weight_of(vec x, int function) {
 FL_INLINE void apply(const fl_activation_problem *p, int64_t row, int64_t begin, int64_t end, int function,
                      fl_dtype dtype) {
     const fl_rows gate = row_of(p->gate, row, dtype), up = row_of(p->up, row, dtype);
+    const fl_rows y = row_of(p->y, row, dtype);
     if (!p->dy.data) {
-        const fl_rows y = row_of(p->y, row, dtype);
         FOR_LANES (i, n, begin, end) {
             const vec x = stream_in(gate, i, n), f = x * weight_of(x, function).value;
             stream_out(y, i, n, up.data ? rounded(f, dtype) * stream_in(up, i, n) : f);
@@ -28,10 +28,12 @@ FL_INLINE void apply(const fl_activation_problem *p, int64_t row, int64_t begin,
     const fl_rows dgate = row_of(p->dgate, row, dtype), dup = row_of(p->dup, row, dtype);
     FOR_LANES (i, n, begin, end) {
         const vec x = stream_in(gate, i, n), upstream = stream_in(dy, i, n);
-        const vec df = up.data ? upstream * stream_in(up, i, n) : upstream;
+        const vec factor = up.data ? stream_in(up, i, n) : splat(1);
         const curve w = weight_of(x, function);
-        stream_out(dgate, i, n, df * (w.value + x * w.slope));
-        if (up.data) stream_out(dup, i, n, upstream * rounded(x * w.value, dtype));
+        const vec f = rounded(x * w.value, dtype);
+        stream_out(dgate, i, n, upstream * factor * (w.value + x * w.slope));
+        if (up.data) stream_out(dup, i, n, upstream * f);
+        if (y.data) stream_out(y, i, n, f * factor);
     }
 }
 

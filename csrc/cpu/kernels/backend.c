@@ -17,4 +17,5 @@ const fl_backend PER_ISA(backend) = {
     .absolute_max = PER_ISA(absolute_max),
     .histogram = PER_ISA(histogram),
     .matmul = fl_cpu_matmul,
+    .activated_matmul = fl_matmul_then_activation,
 };

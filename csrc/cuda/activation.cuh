@@ -1,0 +1,40 @@
+// The activation functions and their slopes, for any kernel that applies one.
+#pragma once
+
+#include "cuda/vector.cuh"
+
+namespace fl {
+
+struct Activated {
+    float value, slope;
+};
+
+// Each function is x times a factor that rises from 0 to 1.
+template <int FUNCTION>
+FL_DEVICE Activated activate(float x) {
+    float factor, factor_slope;
+    if constexpr (FUNCTION == FL_SILU) {
+        factor = sigmoid(x);
+        factor_slope = factor * (1 - factor);
+    } else if constexpr (FUNCTION == FL_GELU_TANH) {
+        // (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+        constexpr float LINEAR = 1.5957691216057308f, CUBIC = LINEAR * 0.044715f;
+        factor = sigmoid(x * (LINEAR + CUBIC * (x * x)));
+        factor_slope = factor * (1 - factor) * (LINEAR + 3 * CUBIC * (x * x));
+    } else {
+        constexpr float SQRT_HALF = 0.7071067811865476f, PEAK_DENSITY = 0.3989422804014327f;
+        factor = 0.5f + 0.5f * erff(x * SQRT_HALF);
+        factor_slope = PEAK_DENSITY * fast_exp2(-0.5f * FL_LOG2E * (x * x));
+    }
+    return {x * factor, factor + x * factor_slope};
+}
+
+// Calls `body` with `function` as a std::integral_constant.
+template <typename Body>
+fl_status with_function(int function, Body body) {
+    if (function == FL_SILU) return body(std::integral_constant<int, FL_SILU>{});
+    if (function == FL_GELU_TANH) return body(std::integral_constant<int, FL_GELU_TANH>{});
+    return body(std::integral_constant<int, FL_GELU_ERF>{});
+}
+
+} // namespace fl
