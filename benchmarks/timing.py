@@ -15,8 +15,6 @@ import torch
 
 from fusedlm import _C
 
-WARM_UP_CALLS = 2
-
 
 def _seconds(function: Callable[[], object], device: str, calls: int) -> float:
     if torch.device(device).type != "cuda":
@@ -36,16 +34,16 @@ def _seconds(function: Callable[[], object], device: str, calls: int) -> float:
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], object]], *, device: str, repeats: int = 7, inner: int = 1
+    contenders: dict[str, Callable[[], object]], *, device: str, repeats: int = 7, inner: int = 1, warm_up: int = 2
 ) -> dict[str, float]:
-    """Each contender's median seconds a call, from `repeats` timings of `inner` calls after a warm-up.
+    """Each contender's median seconds a call, from `repeats` timings of `inner` calls after `warm_up` calls.
 
     Contenders take turns in shuffled order, so that heat and other load fall on all of them alike: each inherits the
     clock that its predecessor's power draw has left.
     """
     names = list(contenders)
     for name in names:
-        _seconds(contenders[name], device, WARM_UP_CALLS)
+        _seconds(contenders[name], device, warm_up)
     samples: dict[str, list[float]] = {name: [] for name in names}
     shuffler = Random(0)
     for _ in range(repeats):

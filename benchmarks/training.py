@@ -1,195 +1,143 @@
-"""Times `model(**batch).loss.backward()` on a GPU: `python benchmarks/training.py [ROW ...] [--compile]`.
+"""Times `model(**batch).loss.backward()` on a GPU, beside the stock model, Liger and torch.compile.
 
-Models have their published sizes and random bfloat16 weights. Every contender has its own modules over one set of
-parameters, so all fit on the GPU together and can take turns.
+Row `trainer` times a whole Trainer step with AdamW and checkpointing. Row `context` finds the longest sequence.
+First, one process a row fills the compilers' caches. Then this process measures the rows, alone on the GPU.
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
-import gc
-import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
-from contest import parse_rows
-from timing import interleaved, print_table
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
-
-import fusedlm
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    batch: int
-    length: int
-    config: PretrainedConfig
+import torch._inductor.config
+import training_results
+import training_steps
+from timing import describe_machine, print_table
+from training_contenders import CONTENDERS, enters
+from training_results import Cells, Results
+from training_workloads import WORKLOADS, Workload
 
 
-def decoder(
-    kind: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocab: int, tied: bool
-) -> PretrainedConfig:
-    return AutoConfig.for_model(
-        kind,
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=hidden // heads,
-        vocab_size=vocab,
-        tie_word_embeddings=tied,
-        max_position_embeddings=8192,
-        use_cache=False,
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    rows = "\n".join(f"  {row:8} {workload.title}" for row, workload in WORKLOADS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"rows:\n{rows}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help="all by default; `steps` stands for the numbered ones")
+    add("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
+    add("--repeats", type=int, default=7, help="timings of each contender, whose median counts")
+    add("--kernels", action="store_true", help="print fusedlm's report, and its kernels by total time")
+    add("--estimate", action="store_true", help="do not confirm the longest context, which takes a minute or two")
+    add("--json", type=Path, metavar="FILE", help="add the results to this file, and print all that it holds")
+    add("--merge", type=Path, nargs="+", metavar="FILE", help="measure nothing: take the results from these files")
+    add("--tiny", action="store_true", help="try the benchmark itself, with tiny models on the CPU")
+    options = parser.parse_args(arguments)
+
+    numbered = [row for row in WORKLOADS if row[0].isdigit()]
+    options.rows = [row for name in options.rows or WORKLOADS for row in (numbered if name == "steps" else [name])]
+    if unknown := set(options.rows) - set(WORKLOADS):
+        parser.error(f"there is no row {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
+    if options.repeats < 1:
+        parser.error(f"--repeats must be at least 1, not {options.repeats}")
+    if not (options.tiny or options.merge or torch.cuda.is_available()):
+        parser.error("there is no GPU; benchmarks/cpu.py times the CPU kernels")
+    return options
 
 
-WORKLOADS = {
-    1: Workload("Llama-3.2-1B", 4, 2048, decoder("llama", 2048, 8192, 16, 32, 8, 128256, tied=True)),
-    2: Workload("Qwen2.5-0.5B", 8, 2048, decoder("qwen2", 896, 4864, 24, 14, 2, 151936, tied=True)),
-    3: Workload("Qwen3-1.7B", 4, 2048, decoder("qwen3", 2048, 6144, 28, 16, 8, 151936, tied=True)),
-    4: Workload("Llama-3-8B", 1, 4096, decoder("llama", 4096, 14336, 32, 32, 8, 128256, tied=False)),
-}
-
-# A model, and what must be in force while it runs.
-Contender = tuple[PreTrainedModel, Callable[[], AbstractContextManager[None]]]
+def configure_inductor() -> None:
+    torch._inductor.config.autotune_local_cache = False  # a choice made on a shared GPU would be a poor one
+    torch._inductor.config.compile_threads = 1  # the rows keep the cores busy
 
 
-def twin(model: PreTrainedModel) -> PreTrainedModel:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+def rehearse_all(workloads: dict[str, Workload], names: Sequence[str]) -> dict[str, dict[str, float]]:
+    compiling = [name for name in names if name.startswith(("liger", "compile"))]
+    jobs = {row: [name for name in compiling if enters(name, w)] for row, w in workloads.items() if row != "context"}
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), configure_inductor) as pool:
+        futures = {row: pool.submit(training_steps.rehearse, workloads[row], job) for row, job in jobs.items() if job}
+    return {row: future.result() for row, future in futures.items() if future.exception() is None}
 
 
-def with_liger(model: PreTrainedModel, **switches: bool) -> Contender:
-    """Liger also rebinds names in transformers, for every model. Those changes are confined to this one's steps."""
-    from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-    owners = [importlib.import_module(type(model).__module__), type(model), torch.nn.functional]
-    before = [dict(vars(owner)) for owner in owners]
-    _apply_liger_kernel_to_instance(model, **switches)
-    changes = [
-        (owner, name, old[name], value)
-        for owner, old in zip(owners, before, strict=True)
-        for name, value in vars(owner).items()
-        if old.get(name, value) is not value
-    ]
-
-    def undo() -> None:
-        for owner, name, old, _ in changes:
-            setattr(owner, name, old)
-
-    @contextmanager
-    def in_force() -> Iterator[None]:
-        for owner, name, _, new in changes:
-            setattr(owner, name, new)
-        yield
-        undo()
-
-    undo()
-    return model, in_force
+def measure(row: str, workload: Workload, options: argparse.Namespace) -> Cells:
+    names = [name for name in CONTENDERS if name in options.only and enters(name, workload)]
+    if row == "context":
+        names = [name for name in names if name in ("stock", "fusedlm") and not options.tiny]
+        return training_steps.longest_context(workload, names, confirm=not options.estimate)
+    run = training_steps.time_trainer if row == "trainer" else training_steps.time_steps
+    return run(workload, names, options.repeats)
 
 
-def with_compile(model: PreTrainedModel) -> Contender:
-    """Each layer and the loss on their own, which beats compiling the whole model."""
-    torch._dynamo.reset()
-    for layer in model.model.layers:
-        layer.compile(dynamic=False)
-    model.loss_function = torch.compile(model.loss_function, dynamic=False)
-    return model, nullcontext
+def print_kernels(cells: Cells) -> None:
+    for cell in cells.values():
+        if "report" in cell:
+            print(cell["report"], end="\n\n")
+            kernels = [[name[:90], calls, f"{seconds * 1e3:.2f}"] for name, calls, seconds in cell.get("kernels", [])]
+            print_table([f"kernels of a step of {cell['seconds'] * 1e3:.1f} ms", "launches", "ms"], kernels)
 
 
-def contenders_for(workload: Workload, compiled: bool) -> dict[str, Contender]:
-    with torch.device("cuda"):
-        stock = AutoModelForCausalLM.from_config(
-            workload.config, dtype=torch.bfloat16, attn_implementation="sdpa"
-        ).train()
-    contenders = {"stock": (stock, nullcontext), "fusedlm": (fusedlm.patch_model(twin(stock)), nullcontext)}
-    if find_spec("liger_kernel"):
-        contenders["Liger"] = with_liger(twin(stock))
-        contenders["Liger, unfused head"] = with_liger(
-            twin(stock), fused_linear_cross_entropy=False, cross_entropy=True
-        )
-    if compiled:
-        contenders["compile"] = with_compile(twin(stock))
-    return contenders
+def gpu_is_lost() -> bool:
+    """After a fault in a kernel, every later CUDA call of the process fails."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
-def step_of(contender: Contender, tokens: torch.Tensor) -> Callable[[], torch.Tensor]:
-    model, in_force = contender
-
-    def step() -> torch.Tensor:
-        with in_force():
-            loss = model(input_ids=tokens, labels=tokens).loss
-            loss.backward()
-        model.zero_grad(set_to_none=True)
-        return loss.detach()
-
-    return step
-
-
-def measure(workload: Workload, compiled: bool, profile: bool) -> None:
-    torch.manual_seed(0)
-    tokens = torch.randint(workload.config.vocab_size, (workload.batch, workload.length), device="cuda")
-    steps = {name: step_of(contender, tokens) for name, contender in contenders_for(workload, compiled).items()}
-
-    losses, first_seconds, peaks = {}, {}, {}
-    for name, step in steps.items():
-        began = time.perf_counter()
-        losses[name] = step().item()
-        first_seconds[name] = time.perf_counter() - began
-        if not abs(losses[name] - losses["stock"]) < 0.01 * losses["stock"]:
-            raise SystemExit(f"{name}'s loss is {losses[name]}, but stock's is {losses['stock']}")
-        torch.cuda.reset_peak_memory_stats()
-        step()
-        peaks[name] = torch.cuda.max_memory_allocated()
-
-    seconds = interleaved(steps, device="cuda")
-    print_table(
-        [
-            f"{workload.name}, {workload.batch} x {workload.length}",
-            "ms",
-            "times stock",
-            "peak GiB",
-            "first step, s",
-            "loss",
-        ],
-        [
-            [
-                name,
-                f"{s * 1e3:.1f}",
-                f"{seconds['stock'] / s:.2f}",
-                f"{peaks[name] / 2**30:.1f}",
-                f"{first_seconds[name]:.1f}",
-                f"{losses[name]:.4f}",
-            ]
-            for name, s in seconds.items()
-        ],
-    )
-    if profile:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            steps["fusedlm"]().item()
-        kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)[:20]
-        print_table(
-            ["fusedlm's kernels", "calls", "ms"],
-            [[k.key[:80], k.count, f"{k.device_time_total / 1e3:.2f}"] for k in kernels],
-        )
+def measure_all(results: Results, options: argparse.Namespace) -> None:
+    began = time.perf_counter()
+    run = f"{describe_machine('cpu' if options.tiny else 'cuda')}, {time.strftime('%Y-%m-%d %H:%M:%S')}"
+    print(run, flush=True)
+    workloads = {row: WORKLOADS[row].tiny() if options.tiny else WORKLOADS[row] for row in options.rows}
+    rehearsals = {} if options.tiny else rehearse_all(workloads, options.only)
+    for row, workload in workloads.items():
+        print(f"{time.perf_counter() - began:4.0f} s: row {row}, {workload.title}", flush=True)
+        try:
+            cells = measure(row, workload, options)
+        except RuntimeError as error:
+            print(error, file=sys.stderr)
+            cells = {name: {"error": type(error).__name__} for name in options.only if enters(name, workload)}
+        for name, seconds in rehearsals.get(row, {}).items():
+            cells[name]["rehearsal_seconds"] = seconds
+        entry = results.setdefault(row, {"title": workload.title, "cells": {}})
+        entry["cells"] |= {name: cell | {"run": run} for name, cell in cells.items()}
+        if options.json:
+            training_results.save(results, options.json)
+        if options.kernels:
+            print_kernels(cells)
+        if not options.tiny and gpu_is_lost():
+            print(f"the GPU faulted in row {row}, so the rows after it need another run", file=sys.stderr)
+            break
+    print(f"{time.perf_counter() - began:4.0f} s in all\n")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join(f"{row} ({workload.name})" for row, workload in WORKLOADS.items())
-    parser.add_argument("--profile", action="store_true", help="list the kernels of fusedlm's step")
-    options = parse_rows(parser, list(map(str, WORKLOADS)), names)
-    for row in options.rows:
-        measure(WORKLOADS[int(row)], options.compile, options.profile)
-        gc.collect()  # or this row's weights count towards the next one's peak
-        torch.cuda.empty_cache()
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(arguments)
+    earlier = [options.json] if options.json and options.json.exists() else []
+    results = training_results.load(*earlier, *options.merge or [])
+    if not options.merge:
+        measure_all(results, options)
+    elif options.json:
+        training_results.save(results, options.json)
+    for table in training_results.tables(results):
+        print_table(*table)
+    faults = list(training_results.faults(results))
+    print(*faults or ["No contender failed, and their losses and gradient norms agree."], sep="\n")
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
-    main()
+    # Contenders that take turns would otherwise fragment each other's memory.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    configure_inductor()
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor", "TRITON_CACHE_DIR": f"{caches}/triton"}
+        sys.exit(main())
