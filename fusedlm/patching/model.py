@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
 from fusedlm.patching.head import plan_loss
+from fusedlm.patching.layouts import Layout, recognise
 from fusedlm.patching.masks import plan_masking
 from fusedlm.patching.norms import plan_norm
 from fusedlm.patching.parallel import plan_guards, require_parallel
@@ -46,6 +47,8 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
                 plans[module] = plan_masking(module) or plan
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
+        layout = None if plan.fusion or plan.findings else recognise(module, plans, switches)
+        plan.layout = layout if isinstance(layout, Layout) else None
     plan_guards(plans, switches.ulysses_sp_size)
     return plans
 

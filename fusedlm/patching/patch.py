@@ -13,13 +13,16 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from fusedlm._warnings import warn_once
 from fusedlm.functional._torch import obstacle
+
+if TYPE_CHECKING:
+    from fusedlm.patching.layouts import Layout
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"
@@ -79,6 +82,7 @@ class Plan:
     findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
     encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
     guard: Guard | None = None
+    layout: Layout | None = None  # of a layer that has one, whether or not it is fused
 
     @property
     def intercepts(self) -> bool:
@@ -184,7 +188,7 @@ class Patch:
                     self.undo_log[name] = functools.partial(self._outlast, name)
         state.update(self.undo_log)
 
-        if self.undo_log or plan.findings:
+        if self.undo_log or plan.findings or plan.layout:
             state[RECORD] = self
         else:
             state.pop(RECORD, None)

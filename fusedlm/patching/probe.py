@@ -23,7 +23,7 @@ Verdict = TypeVar("Verdict")
 
 _verdicts: ContextVar[dict[Hashable, Any]] = ContextVar("fusedlm_verdicts")
 _WITHHELD = object()
-_SCALARS = (bool, int, float, str, type(None))
+SCALARS = (bool, int, float, str, type(None))
 # Attributes that say how a module is called or where it sits, not what it computes.
 _PLUMBING = {
     *vars(nn.Module()),
@@ -61,15 +61,15 @@ def stand_in(module: nn.Module, **members: Any) -> nn.Module:
     return twin
 
 
-def _fingerprint(value: Any) -> Hashable:
-    if isinstance(value, _SCALARS):
+def fingerprint(value: Any) -> Hashable:
+    if isinstance(value, SCALARS):
         return value
     if isinstance(value, PretrainedConfig):
-        return tuple(item for item in vars(value).items() if isinstance(item[1], _SCALARS))
+        return tuple(item for item in vars(value).items() if isinstance(item[1], SCALARS))
     if isinstance(value, nn.Module):
         weights = [(name, weight.shape) for name, weight in value.named_parameters(recurse=False)]
         members = [*settings(value).items(), *_members(value).items(), *value.named_children()]
-        return type(value).forward, type(value), *weights, *((name, _fingerprint(member)) for name, member in members)
+        return type(value).forward, type(value), *weights, *((name, fingerprint(member)) for name, member in members)
     return repr(value)
 
 
@@ -104,7 +104,7 @@ def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | No
     @functools.wraps(identify)
     def cached(*subjects: Any) -> Verdict | None:
         verdicts = _verdicts.get()
-        key = identify, *(_fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
+        key = identify, *(fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
         if key not in verdicts:
             with isolated():
                 try:
