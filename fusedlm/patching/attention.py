@@ -119,8 +119,7 @@ class _Dispatcher:
             # Eager functions look at the module's mode themselves.
             "dropout": (kwargs.get("dropout") or 0.0) if stock is self.sdpa or module.training else 0.0,
         }
-        if isinstance(mask, CompactMask):
-            pattern = mask.pattern
+        if pattern := masks.pattern_of(mask):
             options |= {"window": pattern.window, "key_mask": pattern.key_mask, "key_range": pattern.key_range}
             return functional.attention(q, k, v, causal=pattern.causal, **options)
 
@@ -198,11 +197,11 @@ def _mask_obstacle(mask: Tensor | None, query: Tensor, key: Tensor, eager: bool)
     if mask is None:
         # Only a compact mask tells whether the caller of an eager model will want the attention weights.
         return "eager attention was given no mask; sdpa would be fused" if eager else None
-    if not isinstance(mask, CompactMask):
+    if not hasattr(mask, "pattern"):
         return "it was given a full 4-D mask"
-    if mask.weights_wanted and eager:
+    if eager and mask.weights_wanted:  # type: ignore[attr-defined]
         return "output_attentions needs the attention weights"
-    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)) or mask.may_have_changed():
+    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)) or masks.pattern_of(mask) is None:
         return "the model changed the mask or the keys it was made for"
     return None
 

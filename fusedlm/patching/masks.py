@@ -14,9 +14,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fusedlm.patching.deferred import Deferred
-from fusedlm.patching.patch import Plan
+from fusedlm.patching.patch import unpatched_state
 from fusedlm.patching.rebind import Argument, Forward, Rebinding, can_rebind, globals_used, names_used, rebind
 from fusedlm.patching.releases import masks as requests
 from fusedlm.patching.shard import Shard, current_shard
@@ -28,6 +29,7 @@ IMPLEMENTATIONS = ("eager", "sdpa")
 
 _CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
 _BIDIRECTIONAL = "create_bidirectional_mask"
+_FOR_GENERATE = "create_masks_for_generate"
 # Any other argument, such as an overlay for image tokens, changes the pattern.
 _UNDERSTOOD = {
     "config",
@@ -139,6 +141,43 @@ class CompactMask(Deferred):
         return self.pattern.filled is not None and (self.is_inference() or self._version > 0)
 
 
+# torch.compile cannot trace the making of a tensor without storage. Its graph gets the stock mask, labelled with the
+# pattern, and the compiler drops that mask again if only the label is read.
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _seal(mask: Tensor) -> Tensor:
+    """Runs on the compiler's stand-in for the mask, which no later graph will see."""
+    mask = mask.view(mask.shape)
+    vars(mask)["sealed_at"] = None if mask.is_inference() else mask._version
+    return mask
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _damage(mask: Tensor) -> Tensor:
+    """Empty if this graph sealed the mask and has not written to it. Traced code can branch on a size."""
+    return mask.new_empty(int(mask.is_inference() or vars(mask).get("sealed_at") != mask._version))
+
+
+def _mask_of(pattern: Pattern, weights_wanted: bool) -> Tensor | None:
+    if not torch.compiler.is_compiling():
+        return CompactMask.of(pattern, weights_wanted)
+    mask = pattern.dense(pattern.implementation, may_omit=True)
+    if mask is not None:
+        mask = _seal(mask)
+        mask.pattern, mask.weights_wanted = pattern, weights_wanted
+    return mask
+
+
+def pattern_of(mask: Any) -> Pattern | None:
+    """What the kernels can take in place of this mask, if it is still as it was made."""
+    if isinstance(mask, CompactMask):
+        return None if mask.may_have_changed() else mask.pattern
+    if torch.compiler.is_compiling() and hasattr(mask, "pattern") and not _damage(mask).numel():
+        return mask.pattern
+    return None
+
+
 def shard_of(mask: Tensor | None) -> Shard | None:
     return mask.pattern.shard if isinstance(mask, CompactMask) else None
 
@@ -234,13 +273,11 @@ def _create_mask(sliding: bool, packed: bool, weights_wanted: bool, stock: Forwa
         starts = _document_starts(positions.to(request["device"]), padding, any_jump)
 
     pattern = Pattern(config._attn_implementation, request, config.sliding_window if sliding else None, starts, shard)
-    if torch.compiler.is_compiling():  # a tensor without storage cannot be traced
-        return pattern.dense(pattern.implementation, may_omit=True)
-    return CompactMask.of(pattern, weights_wanted)
+    return _mask_of(pattern, weights_wanted)
 
 
 def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
-    traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
+    traced = not torch.compiler.is_compiling() and torch._C._get_tracing_state()
     if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
         return stock(*args, **given)
     config, shard = given["config"], current_shard()
@@ -264,7 +301,7 @@ def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: A
     pattern = TwoWayPattern(config._attn_implementation, request, given.get("position_ids"), shard)
     if shard is None and pattern.key_mask is None and pattern.key_range is None:
         return pattern.dense(pattern.implementation, may_omit=True)  # models take None to mean that nothing is hidden
-    return CompactMask.of(pattern, weights_wanted)
+    return _mask_of(pattern, weights_wanted)
 
 
 def _compact(value: Any, packed: bool, weights_wanted: bool, callers: tuple[Any, ...] = ()) -> Any:
@@ -325,6 +362,17 @@ class _Disguised(_WithMethods):
         return type(self._module)
 
 
+class _Undecorated:
+    """A forward's body, given `_WithMethods`. Its decorators, which go by the module's class, are given the module."""
+
+    def __init__(self, methods: dict[str, Forward], body: Forward) -> None:
+        self.methods, self.body = methods, body
+        self.__code__, self.__name__ = body.__code__, body.__name__
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.body(_WithMethods(module, self.methods), *args, **kwargs)
+
+
 class CompactMasking(Rebinding):
     """The forward of a stack of layers, making compact masks."""
 
@@ -337,6 +385,12 @@ class CompactMasking(Rebinding):
             options: _compact_methods(module_class, *options) for options in itertools.product((False, True), repeat=2)
         }
         self.forwards = {options: methods.pop("forward", forward) for options, methods in self.methods.items()}
+        self.traceable = {
+            options: rebind(forward, {}, functools.partial(_Undecorated, methods))
+            for options, methods in self.methods.items()
+            if methods and self.forwards[options] is forward and can_rebind(forward)
+            if "super" not in names_used(forward)
+        }
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         positions = self.position_ids.find(args, kwargs)
@@ -345,17 +399,38 @@ class CompactMasking(Rebinding):
         if weights_wanted is None:
             weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
         options = packed, bool(weights_wanted)
+        if weights_wanted and "attention_mask" in kwargs:  # generate made these without knowing
+            kwargs["attention_mask"] = tree_map_only(CompactMask, CompactMask.compute, kwargs["attention_mask"])
         if self.own_method:
             create = functools.partial(_create_mask, self.own_method.slides, *options)
             view = _WithMethods if torch.compiler.is_compiling() else _Disguised
             module = view(module, self.own_method.replacement(create, positions))
-        elif self.methods[options] and not torch.compiler.is_compiling():
+        elif torch.compiler.is_compiling():
+            return self.traceable.get(options, self.forwards[options])(module, *args, **kwargs)
+        elif self.methods[options]:
             module = _Disguised(module, self.methods[options])
         return self.forwards[options](module, *args, **kwargs)
 
 
-def plan_masking(module: nn.Module) -> Plan | None:
+def masking_of(module: nn.Module) -> CompactMasking | None:
     own_method = requests.mask_method(module)
     if own_method or _compact_methods(type(module), packed=False, weights_wanted=False):
-        return Plan(CompactMasking(module_class=type(module), own_method=own_method))
+        return CompactMasking(module_class=type(module), own_method=own_method)
     return None
+
+
+class _GenerationMasks(Rebinding):
+    def bind(self, model_class: type[nn.Module]) -> None:
+        creator = inspect.getattr_static(model_class, _FOR_GENERATE, staticmethod(requests.stock(_FOR_GENERATE)))
+        self.creator: Any = isinstance(creator, staticmethod) and _compact(creator.__func__, False, False)
+
+    def create(self, /, *args: Any, **given: Any) -> Any:
+        return self.creator(*args, **given)
+
+
+def generation_attributes(model: nn.Module) -> dict[str, Any]:
+    """With a static cache `generate` makes the masks, outside any compiled step. These have it make compact ones."""
+    if not hasattr(model, "generate") or _FOR_GENERATE in unpatched_state(model):
+        return {}
+    masks = _GenerationMasks(model_class=type(model))
+    return {_FOR_GENERATE: masks.create} if masks.creator else {}

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
-from fusedlm.patching.head import plan_loss
+from fusedlm.patching.head import FUSED, PLAIN, FusedLoss, plan_loss
 from fusedlm.patching.layouts import Layout, recognise
-from fusedlm.patching.masks import plan_masking
+from fusedlm.patching.masks import generation_attributes, masking_of
 from fusedlm.patching.norms import plan_norm
 from fusedlm.patching.parallel import plan_guards, require_parallel
 from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
@@ -42,15 +42,30 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         plans[module] = plan
 
     if any(plan.findings.get("attention", "absent") is None for plan in plans.values()):
-        for module, plan in plans.items():
-            if not plan.findings and not has_foreign_forward(module):
-                plans[module] = plan_masking(module) or plan
+        _add_masking(plans)
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
         layout = None if plan.fusion or plan.findings else recognise(module, plans, switches)
         plan.layout = layout if isinstance(layout, Layout) else None
     plan_guards(plans, switches.ulysses_sp_size)
     return plans
+
+
+def _add_masking(plans: Plans) -> None:
+    """Has the modules that make masks make compact ones, and `generate` too if no attention would fill them in."""
+    makers = {
+        module: masking
+        for module, plan in plans.items()
+        if set(plan.findings) <= {FUSED, PLAIN} and not has_foreign_forward(module) and (masking := masking_of(module))
+    }
+    for module, masking in makers.items():
+        if isinstance(loss := plans[module].fusion, FusedLoss):
+            loss.adapter = loss.adapter or masking
+        else:
+            plans[module].fusion = masking
+    if makers and not any(plan.findings.get("attention") for plan in plans.values()):
+        for module, plan in plans.items():
+            plan.attributes |= generation_attributes(module)
 
 
 def require_something_to_fuse(plans: Plans, subject: str) -> None:

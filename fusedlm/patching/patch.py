@@ -83,6 +83,7 @@ class Plan:
     encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
     guard: Guard | None = None
     layout: Layout | None = None  # of a layer that has one, whether or not it is fused
+    attributes: dict[str, Any] = field(default_factory=dict)  # to set on the module, whether or not it is fused
 
     @property
     def intercepts(self) -> bool:
@@ -172,7 +173,7 @@ class Patch:
         for name, value in self.undo_log.items():
             if state.get(name) == value:  # otherwise the user has set it since
                 del state[name]
-        self.plan, self.monkey_type, self.undo_log = plan, monkey_type, {}
+        self.plan, self.monkey_type, self.undo_log = plan, monkey_type, dict(plan.attributes)
 
         if plan.intercepts:
             self._enter_call_path()

@@ -40,20 +40,25 @@ def can_rebind(function: Any) -> bool:
     return inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and can_rebind(inner))
 
 
-def rebind(function: Any, overrides: Mapping[str, Any]) -> Forward:
-    """A copy of the function, decorators and all, in whose body `overrides` shadow the globals."""
+def rebind(
+    function: Any, overrides: Mapping[str, Any], innermost: Callable[[Forward], Forward] | None = None
+) -> Forward:
+    """A copy of the function, decorators and all, in whose body `overrides` shadow the globals.
+
+    `innermost` is one more decorator, to go under the others.
+    """
     scope, closure = function.__globals__, function.__closure__
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
         scope = {**scope, **overrides}
         del scope["__name__"]  # or torch.compile would look the overrides up in the module of that name
     else:
-        rebound = CellType(rebind(inner, overrides))
+        rebound = CellType(rebind(inner, overrides, innermost))
         closure = tuple(rebound if _holds(cell, inner) else cell for cell in closure)
     twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     twin.__module__ = function.__module__
-    return twin
+    return innermost(twin) if innermost and inner is None else twin
 
 
 def _holds(cell: CellType, value: object) -> bool:

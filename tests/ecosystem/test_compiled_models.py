@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from parity import assert_as_accurate, assert_same, launches, step, stock_and_fused, to
+from functorch.compile import make_boxed_func
+from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused, to
+from torch._dynamo.backends.common import aot_autograd
 from transformers.modeling_outputs import CausalLMOutput
 from zoo import SMALL, SOFTCAPPED, VOCAB, build, packed, padded, plain, randomise
 
@@ -192,12 +194,66 @@ def test_new_lengths_do_not_recompile(data, device):
         batch = cut(data(), length)
         with torch.compiler.set_stance("default" if length == 17 else "fail_on_recompile"), launches() as ran:
             _, actual = train(fused, batch, autocast)
-        assert (ran["head_backward"], ran["norm_backward"]) == (1, 3)
+        assert (ran["head_backward"], ran["norm_backward"], ran["attention_backward"]) == (1, 3, 1)
         exact = train(stock, batch)[1]
         if autocast:
             assert_as_accurate(actual, train(stock, batch, autocast)[1], exact, autocast)
         else:
             assert_same(actual, exact)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "data", "checkpointing"),
+    [
+        ("llama", padded, False),
+        pytest.param("gpt2", packed, True, marks=slow),
+        pytest.param("bert", padded, False, marks=slow),
+    ],
+)
+def test_attention_stays_fused_with_a_mask(model_type, data, checkpointing):
+    auto = transformers.AutoModelForMaskedLM if model_type == "bert" else transformers.AutoModelForCausalLM
+    (stock, fused), batch = stock_and_fused(one_layer(model_type, auto=auto, use_cache=False).eval()), data()
+    if checkpointing:
+        fused.train().gradient_checkpointing_enable()
+    fused.compile(fullgraph=True, backend="eager")
+    with launches() as ran:
+        assert_same(train(fused, batch)[1], train(stock, batch)[1])
+    assert ran["attention_backward"] == 1
+
+
+@slow
+def test_an_encoder_returns_its_hidden_states():
+    stock, fused = stock_and_fused(one_layer("bert", auto=transformers.AutoModelForMaskedLM).eval())
+    batch = {**padded(), "output_hidden_states": True}
+    actual = torch.compile(fused, backend="eager")(**batch).hidden_states
+    assert_same(torch.stack(actual), torch.stack(stock(**batch).hidden_states))
+
+
+@slow
+def test_the_compiler_drops_the_mask_that_attention_does_not_read():
+    def backend(graph, inputs):
+        shapes.extend(getattr(node.meta.get("val"), "shape", ())[-2:] for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    shapes, fused = [], fusedlm.patch_model(one_layer(use_cache=False))
+    fused.compile(fullgraph=True, backend=aot_autograd(fw_compiler=backend))
+    train(fused, padded())
+    assert (19, 64) in shapes and (19, 19) not in shapes
+
+
+@slow
+@pytest.mark.parametrize("graphs", [1, 2])
+def test_a_mask_edited_in_place_takes_effect(graphs):
+    def hide_the_second_key(layer, args, kwargs):
+        kwargs["attention_mask"][..., 1] = torch.finfo(torch.float32).min
+        if graphs == 2:
+            torch._dynamo.graph_break()
+
+    (stock, fused), batch = stock_and_fused(eager_twin(one_layer(use_cache=False))), padded()
+    for model in (stock, fused):
+        model.model.layers[0].register_forward_pre_hook(hide_the_second_key, with_kwargs=True)
+    fused.compile(fullgraph=graphs == 1, backend="eager")
+    assert_trains_alike(fused, stock, batch)
 
 
 def test_compiled_layers():
@@ -206,7 +262,7 @@ def test_compiled_layers():
     for batch in (padded(), packed()):
         with launches() as ran:
             assert_same(step(fused, batch), step(stock, batch))
-        assert (ran["norm_backward"], ran["head_backward"]) == (3, 1)
+        assert (ran["norm_backward"], ran["head_backward"], ran["attention_backward"]) == (3, 1, 1)
 
 
 def test_torch_export_keeps_the_logits():

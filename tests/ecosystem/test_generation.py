@@ -46,7 +46,7 @@ def assert_generate_alike(stock, fused, inputs, **options):
 def test_left_padded_prompts(strategy):
     ran = assert_generate_alike(*models(), left_padded(), **STRATEGIES[strategy])
     assert ran["norm_forward"] >= 5 * 7
-    assert ran["attention_forward"] >= 2 * 7 or "static" in strategy
+    assert ran["attention_forward"] >= 2 * 7
 
 
 @pytest.mark.parametrize("source", ["assistant", "prompt"])
@@ -80,8 +80,23 @@ def test_the_decoding_step_that_generate_compiles(device):
         config._compile_all_devices = True
     torch.compiler.reset()
     stock, fused = models(device)
-    assert_generate_alike(stock, fused, left_padded(device), cache_implementation="static", compile_config=config)
+    ran = assert_generate_alike(stock, fused, left_padded(device), cache_implementation="static", compile_config=config)
     assert hasattr(fused, "_compiled_call")
+    assert ran["attention_forward"] == 2 * 7 or device.type == "cuda"  # where float32 has no kernel
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_compiled_decoding_step_replays_fused_attention(gpu):
+    stock, fused = (model.half() for model in models(gpu))
+    inputs, config = left_padded(gpu), transformers.CompileConfig(fullgraph=True)
+    torch.compiler.reset()
+    with launches() as ran:
+        output = fused.generate(**inputs, **WITH_LOGITS, cache_implementation="static", compile_config=config)
+    assert ran["attention_forward"] > 2  # those of the prompt. A replay is not counted.
+    for row, skipped in enumerate([7, 0]):
+        expected = stock(output.sequences[None, row, skipped:-1]).logits[0, -7:]
+        assert_same(torch.stack(output.logits)[:, row], expected.float(), 2e-2)
 
 
 @pytest.mark.usefixtures("monkey_patches")
@@ -131,9 +146,10 @@ def test_hidden_states_leave_every_kernel_in_use(implementation):
     assert (ran["attention_forward"], ran["head_forward"]) == (2, 1)
 
 
-def test_generate_returns_attention_weights():
-    stock, fused = stock_and_fused(eager_twin(build("llama").eval()))
-    prompt = plain(1, 5)["input_ids"]
-    actual, expected = (model.generate(prompt, output_attentions=True, **WITH_LOGITS) for model in (fused, stock))
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_generate_returns_attention_weights(cache):
+    stock, fused = stock_and_fused(eager_twin(build("qwen2").eval()))
+    prompt, options = plain(1, 5)["input_ids"], {"output_attentions": True, "cache_implementation": cache}
+    actual, expected = (model.generate(prompt, **options, **WITH_LOGITS) for model in (fused, stock))
     for ours, theirs in zip(actual.attentions, expected.attentions, strict=True):
         assert_same(torch.stack(ours), torch.stack(theirs))

@@ -90,3 +90,13 @@ class Outsider(transformers.PreTrainedModel):
     def forward(self, input_ids, attention_mask=None, labels=None):
         logits = self.lm_head(self.stack(input_ids, attention_mask))
         return CausalLMOutput(None if labels is None else self.loss_function(logits, labels, VOCAB), logits)
+
+
+class FlatOutsider(Outsider):
+    """One forward makes the mask and computes the loss."""
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        x = self.stack.embedding(input_ids)
+        mask = create_causal_mask(config=self.config, inputs_embeds=x, attention_mask=attention_mask, **_NO_CACHE)
+        logits = self.lm_head(self.stack(input_ids, mask))
+        return CausalLMOutput(self.loss_function(logits, labels, VOCAB), logits)

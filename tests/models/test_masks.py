@@ -47,10 +47,7 @@ def test_left_padded_generation(model_type, cache):
     for row, prompt in enumerate([tokens[:1, 7:], tokens[1:]]):
         solo = stock.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
         assert_same(torch.stack(actual.logits)[:, row], torch.cat(solo.logits))
-    if cache is None:
-        assert ran["attention_forward"] == 2 * 8
-    else:  # generate builds the masks itself
-        assert "4-D mask" in attention_fallbacks(fused)
+    assert ran["attention_forward"] == 2 * 8
 
 
 def test_beam_search():

@@ -27,6 +27,13 @@ def test_the_usual_forms_are_fused(device):
     assert [ran[kernel] for kernel in kernels] == [3, 4, 1, 1, 1]
 
 
+def test_one_forward_that_makes_the_mask_and_computes_the_loss():
+    (stock, fused), batch = stock_and_fused(randomise(outsider.FlatOutsider(outsider.OutsiderConfig()))), padded()
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert (ran["attention_backward"], ran["head_backward"]) == (1, 1)
+
+
 NEAR_MISSES = {
     "none": (outsider, "apply_rope", rotate),
     "rope_the_other_way": (outsider, "apply_rope", lambda x, cos, sin: rotate(x, cos, -sin)),

@@ -161,7 +161,7 @@ def test_left_padded_generation(name, cache):
     with launches() as ran:
         actual = fused.generate(tokens, **options)
     assert_same(torch.stack(actual.logits), torch.stack(stock.generate(tokens, **options).logits))
-    assert ran["attention_forward"] == 2 * 6 or (cache and "4-D mask" in fallbacks(fused)["attention"])
+    assert ran["attention_forward"] == (0 if cache and not in_range("4.53") else 2 * 6)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -255,6 +255,7 @@ def test_compiling_a_training_step(data):
     del expected["output"]
     assert_same({"loss": loss.detach()} | {name: weight.grad for name, weight in fused.named_parameters()}, expected)
     assert (ran["norm_backward"], ran["head_backward"]) == (5, 1)
+    assert ran["attention_backward"] == (2 if in_range("4.48") else 0)  # older attention classes slice the mask
 
 
 def test_copies_are_patched_and_unpatching_leaves_nothing():
