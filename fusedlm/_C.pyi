@@ -31,6 +31,7 @@ cross_entropy_forward: _Operation
 cross_entropy_backward: _Operation
 head_forward: _Operation
 head_backward: _Operation
+draw: _Operation
 fake_quantize_forward: _Operation
 fake_quantize_backward: _Operation
 absolute_max: _Operation

@@ -1,11 +1,16 @@
-// Chooses the family of attention kernels for each call. The two agree on the logsumexp and on dropout's
-// mask, so either's backward pass can follow the other's forward.
+// Chooses the family of attention kernels for each call. They agree on the logsumexp and on dropout's
+// mask, so one's backward pass can follow another's forward.
 #include "cuda/attention.cuh"
 
 namespace fl {
 namespace {
 
 int preferred = FL_FASTEST_KERNELS;
+
+bool suits_decode(const fl_attention_problem &p) {
+    if (p.dropout.seed || p.mask.cu_seqlens_q.data) return false;
+    return __atomic_load_n(&preferred, __ATOMIC_RELAXED) == FL_DECODE_KERNELS;
+}
 
 #ifdef FL_HOPPER
 constexpr int HOPPER_SHARED_BYTES = 227 << 10;
@@ -34,6 +39,7 @@ bool suits_hopper(const fl_call *call, const fl_attention_problem &p) {
 } // namespace
 
 fl_status attention_forward(const fl_call *call, const fl_attention_problem *p) {
+    if (suits_decode(*p)) return decode::attention_forward(call, *p);
 #ifdef FL_HOPPER
     if (suits_hopper(call, *p)) return sm90::attention_forward(call, *p);
 #endif

@@ -9,7 +9,7 @@
 
 namespace fl {
 
-// The two families. attention.cu chooses between them.
+// The families. attention.cu chooses between them.
 namespace portable {
 fl_status attention_forward(const fl_call *, const fl_attention_problem &);
 fl_status attention_backward(const fl_call *, const fl_attention_problem &);
@@ -19,6 +19,10 @@ namespace sm90 {
 fl_status attention_forward(const fl_call *, const fl_attention_problem &);
 fl_status attention_backward(const fl_call *, const fl_attention_problem &);
 } // namespace sm90
+
+namespace decode {
+fl_status attention_forward(const fl_call *, const fl_attention_problem &); // without dropout or cu_seqlens
+} // namespace decode
 
 // Orders the jobs, each a head and one of its tiles, where tile 0 is the most work under a causal mask. Heads
 // are taken a section at a time, and within a section the longest tiles go first. Large sections even out the

@@ -161,6 +161,12 @@ fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  devices[call->device.index].gpu.shared_bytes - grid.static_shared_bytes),
             "reserving shared memory"));
+    // Two kernels share a multiprocessor only if they agree on how much of its L1 is shared memory.
+    if (grid.start == EARLY && grid.shared_bytes > DEFAULT_SHARED_BYTES)
+        FL_TRY(check_cuda(call->context,
+                          cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                               cudaSharedmemCarveoutMaxShared),
+                          "reserving shared memory"));
 
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -199,6 +205,14 @@ const fl_backend *fl_cuda_backend(void) {
         .matmul = matmul,
         .activated_matmul = fl_matmul_then_activation,
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
+        .suits_matvec = suits_matvec,
+        .matvec = matvec,
+        .cached_attention = cached_attention,
+        .embed = embed,
+        .draw = draw,
+        .record = record,
+        .replay = replay,
+        .discard = discard,
     };
     return &backend;
 }

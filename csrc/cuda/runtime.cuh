@@ -123,5 +123,13 @@ fl_status fake_quantize(const fl_call *, const fl_fake_quantize_problem *);
 fl_status absolute_max(const fl_call *, const fl_absolute_max_problem *);
 fl_status histogram(const fl_call *, const fl_histogram_problem *);
 fl_status matmul(const fl_call *, const fl_matmul_problem *);
+bool suits_matvec(const fl_call *, const fl_matvec_problem *);
+fl_status matvec(const fl_call *, const fl_matvec_problem *);
+fl_status cached_attention(const fl_call *, const fl_cached_attention_problem *);
+fl_status embed(const fl_call *, const fl_embed_problem *);
+fl_status draw(const fl_call *, const fl_draw_problem *);
+fl_status record(const fl_call *, fl_work_fn *, const void *job, void **recording);
+fl_status replay(const fl_call *, void *recording);
+fl_status discard(const fl_call *, void *recording);
 
 } // namespace fl

@@ -41,6 +41,10 @@ struct alignas(128) Tile {
         return {shared_address(elements) + (row * COLS + (col ^ row % 8 * WIDE)) * 2};
     }
 
+    FL_DEVICE void *pointer_to(unsigned row, unsigned col) {
+        return __cvta_shared_to_generic(at(row, col).address);
+    }
+
     // Calls visit(row, col, shared address, global address) on this thread's chunks of rows [first, first +
     // ROWS) of a matrix.
     template <int THREADS, typename Visit>

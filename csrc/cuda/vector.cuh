@@ -16,6 +16,7 @@ constexpr int WIDE = 8; // elements that a thread moves at once where alignment 
 
 template <int N>
 struct Vec {
+    static constexpr int SIZE = N;
     float v[N];
     FL_DEVICE float &operator[](int i) { return v[i]; }
     FL_DEVICE float operator[](int i) const { return v[i]; }
@@ -130,12 +131,29 @@ FL_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
 
 FL_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A kernel launched EARLY calls this before it touches global memory.
-FL_DEVICE void follow_previous_kernel() {
+// Closes a group of this thread's copies, and waits for all groups but the newest few.
+FL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int NEWEST>
+FL_DEVICE void wait_for_older_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory");
+}
+
+// A kernel launched EARLY waits before it writes global memory, or reads what a recent kernel may have
+// written. It admits the next one only after that, so no kernel is more than one ahead.
+FL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+FL_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+FL_DEVICE void follow_previous_kernel() { wait_for_previous_kernel(), admit_next_kernel(); }
 
 FL_DEVICE int64_t thread_in_grid() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
 

@@ -281,6 +281,40 @@ typedef struct {
 FL_API fl_status fl_head_forward(fl_context *context, const fl_head_forward_args *args);
 FL_API fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *args);
 
+/* ---- Drawing the next token ----
+ * Logits are softcap(logit_scale * products). They become scores as in transformers, by these steps in turn:
+ * the repetition penalty, the ban on stopping early, the temperature, top-k, top-p and min-p. The token is
+ * the first largest of scores - log(noise), which with exponential noise is a sample from softmax(scores). */
+
+enum { FL_MARK_SEEN = 1, FL_MARK_STOP = 2 };
+enum { FL_ROW_RUNNING, FL_ROW_FINISHED, FL_ROW_INVALID /* it was sampled, but had NaN or no finite score */ };
+
+typedef struct {
+    float logit_scale, softcap; /* 0 for no softcap */
+    float repetition_penalty;   /* of tokens marked as seen */
+    int64_t min_tokens;         /* a row draws no token marked as a stop until its count is this */
+    float temperature;
+    int64_t top_k; /* 0 for all */
+    float top_p, min_p;
+    int64_t pad_token; /* what a row gets once it is no longer running */
+} fl_sample_options;
+
+typedef struct {
+    fl_sample_options options;
+    const fl_tensor *noise; /* optional, float32 [batch, vocab] */
+    const fl_tensor *marks; /* in and out: uint8 [batch, vocab] */
+    const fl_tensor
+        *state; /* in and out: int64 [3, batch], each row's last token, status and count of tokens */
+    const fl_tensor *logits, *scores; /* out, optional: float32 [batch, vocab] */
+} fl_sampler;
+
+typedef struct {
+    const fl_tensor *products; /* float [batch, vocab] */
+    fl_sampler sampler;
+} fl_draw_args;
+
+FL_API fl_status fl_draw(fl_context *context, const fl_draw_args *args);
+
 /* ---- Symmetric int8 quantisation, simulated ----
  * y = step * clamp(round(x / step), -128, 127), where step = max(amax / 127, the least normal float32).
  * Ties round to even. This is ONNX's QuantizeLinear then DequantizeLinear, bit for bit, but NaN stays NaN.
@@ -337,9 +371,14 @@ FL_API fl_status fl_cuda_probe(fl_context *context, int device_index);
 /* Makes kernels choose tiles as if a block had at most this much shared memory; 0 lifts the cap. */
 FL_API void fl_set_cuda_shared_memory_cap(int bytes);
 
-/* Hopper's attention kernels run where they exist and are the faster; the others force a choice where there
- * is one. Returns the previous setting. */
-typedef enum { FL_FASTEST_KERNELS, FL_PORTABLE_KERNELS, FL_HOPPER_KERNELS } fl_kernel_family;
+/* By default each call of attention gets the fastest kernels that can serve it; the other settings force a
+ * choice where there is one. Returns the previous setting. */
+typedef enum {
+    FL_FASTEST_KERNELS,
+    FL_PORTABLE_KERNELS,
+    FL_HOPPER_KERNELS,
+    FL_DECODE_KERNELS
+} fl_kernel_family;
 FL_API fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family);
 
 #ifdef __cplusplus

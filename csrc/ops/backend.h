@@ -235,6 +235,70 @@ typedef struct {
     int64_t *counts;
 } fl_histogram_problem;
 
+typedef struct {
+    int64_t outputs;
+    fl_rows weight, bias; /* [outputs, width], and optionally [outputs] */
+} fl_weights;
+
+/* y = f(norm(x) W^T + bias) + addend for a few rows, all in one dtype. The parts of W fill adjacent columns
+ * of y, or if `gated` they are gate and up. */
+typedef struct {
+    int64_t rows, width;
+    fl_rows x, y;
+    fl_rows addend; /* optional, and may be y itself */
+    fl_rows gain;   /* optional: the weight of an RMSNorm */
+    float eps, gain_offset;
+    int part_count;
+    fl_weights parts[3];
+    bool activates, gated;
+    int function;
+} fl_matvec_problem;
+
+FL_INLINE int64_t fl_matvec_outputs(const fl_matvec_problem *p) {
+    int64_t outputs = 0;
+    for (int i = 0; i < (p->gated ? 1 : p->part_count); i++) outputs += p->parts[i].outputs;
+    return outputs;
+}
+
+/* Causal attention for one new token of each batch entry. Its q and k are normed and rotated, and its k and v
+ * join the cache, which is attention.k and attention.v. The last `steps` keys of the cache are for the steps
+ * to fill. */
+typedef struct {
+    fl_attention_problem attention;
+    fl_heads k, v;
+    const int64_t *step; /* on the device */
+    int steps;
+    fl_rows gains[2]; /* optional, of q's dtype: the weights of an RMSNorm of each head of q, and of k */
+    float eps, gain_offset;
+    fl_heads cos, sin; /* float32, with a row for each step */
+    int rotary;
+    bool interleaved;
+} fl_cached_attention_problem;
+
+FL_INLINE int fl_current_step(const fl_cached_attention_problem *p) {
+    return (int)fl_max(0, fl_min(*p->step, p->steps - 1));
+}
+
+/* y = scale * table[tokens]. A token outside the table, as padding may be, reads the nearest row. */
+typedef struct {
+    int64_t rows, width, vocab;
+    fl_rows table, y;
+    const int64_t *tokens;
+    float scale;
+} fl_embed_problem;
+
+/* fl_sampler has the meaning, and sample.h the arithmetic. All but `products` are contiguous. */
+typedef struct {
+    int64_t rows, vocab;
+    fl_rows products;
+    fl_sample_options options; /* top_k is below vocab */
+    float coldness;            /* 1 / temperature */
+    const float *noise;
+    uint8_t *marks;
+    int64_t *tokens, *statuses, *counts;
+    float *logits, *scores;
+} fl_draw_problem;
+
 typedef struct fl_backend fl_backend;
 
 typedef struct {
@@ -244,6 +308,8 @@ typedef struct {
     const char *device_source; /* the argument that chose the device */
     void *previous_context;    /* CUDA: what to make current again on leaving */
 } fl_call;
+
+typedef fl_status fl_work_fn(const fl_call *call, const void *job);
 
 struct fl_backend {
     /* Optional. They bracket every use of the functions below. */
@@ -266,6 +332,19 @@ struct fl_backend {
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
     fl_status (*activated_matmul)(const fl_call *, const fl_activated_matmul_problem *);
     size_t matmul_scratch_bytes;
+
+    /* Decoding. These run within a sequence, and matvec only on a problem that suits it. */
+    bool (*suits_matvec)(const fl_call *, const fl_matvec_problem *);
+    fl_status (*matvec)(const fl_call *, const fl_matvec_problem *);
+    fl_status (*cached_attention)(const fl_call *, const fl_cached_attention_problem *);
+    fl_status (*embed)(const fl_call *, const fl_embed_problem *);
+    fl_status (*draw)(const fl_call *, const fl_draw_problem *);
+
+    /* Optional. `record` notes the kernels that `work` launches, and runs none. It may leave *recording NULL.
+     */
+    fl_status (*record)(const fl_call *, fl_work_fn *work, const void *job, void **recording);
+    fl_status (*replay)(const fl_call *, void *recording);
+    fl_status (*discard)(const fl_call *, void *recording);
 };
 
 const fl_backend *fl_cpu_backend(void);

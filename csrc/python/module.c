@@ -47,11 +47,14 @@ static PyObject *set_cuda_shared_memory_cap(PyObject *Py_UNUSED(module), PyObjec
 
 /* Returns the name of the previous family. `source` is what to call the name if it is wrong. */
 static const char *set_family(const char *name, const char *source) {
-    static const char *const names[] = {
-        [FL_FASTEST_KERNELS] = "fastest", [FL_PORTABLE_KERNELS] = "portable", [FL_HOPPER_KERNELS] = "hopper"};
+    static const char *const names[] = {[FL_FASTEST_KERNELS] = "fastest",
+                                        [FL_PORTABLE_KERNELS] = "portable",
+                                        [FL_HOPPER_KERNELS] = "hopper",
+                                        [FL_DECODE_KERNELS] = "decode"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (strcmp(name, names[i]) == 0) return names[fl_set_cuda_attention_family((fl_kernel_family)i)];
-    PyErr_Format(PyExc_ValueError, "%s is '%s', but must be 'fastest', 'portable' or 'hopper'", source, name);
+    PyErr_Format(PyExc_ValueError, "%s is '%s', but must be 'fastest', 'portable', 'hopper' or 'decode'",
+                 source, name);
     return NULL;
 }
 
@@ -68,7 +71,8 @@ static PyMethodDef functions[] = {
     {"set_cuda_shared_memory_cap", set_cuda_shared_memory_cap, METH_O,
      "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
     {"set_cuda_attention_family", set_cuda_attention_family, METH_O,
-     "Prefer the 'fastest', 'portable' or 'hopper' attention kernels. Returns the previous choice."},
+     "Prefer the 'fastest', 'portable', 'hopper' or 'decode' attention kernels. Returns the previous "
+     "choice."},
     {0},
 };
 

@@ -27,6 +27,13 @@
         NESTED(in, allow_tf32)
 #define HEAD_SAVED                                                                                           \
     NESTED(saved, dlogits), NESTED(saved, dhidden_sum), NESTED(saved, dweight_sum), NESTED(saved, dbias_sum)
+#define SAMPLER                                                                                              \
+    NESTED(sampler.options, logit_scale), NESTED(sampler.options, softcap),                                  \
+        NESTED(sampler.options, repetition_penalty), NESTED(sampler.options, min_tokens),                    \
+        NESTED(sampler.options, temperature), NESTED(sampler.options, top_k),                                \
+        NESTED(sampler.options, top_p), NESTED(sampler.options, min_p), NESTED(sampler.options, pad_token),  \
+        NESTED(sampler, noise), NESTED(sampler, marks), NESTED(sampler, state), NESTED(sampler, logits),     \
+        NESTED(sampler, scores)
 
 #define ADAPTER(name)                                                                                        \
     _Static_assert(sizeof(fl_##name##_args) <= MAX_ARGS_BYTES, "raise MAX_ARGS_BYTES");                      \
@@ -43,6 +50,7 @@ ADAPTER(cross_entropy_forward)
 ADAPTER(cross_entropy_backward)
 ADAPTER(head_forward)
 ADAPTER(head_backward)
+ADAPTER(draw)
 ADAPTER(fake_quantize_forward)
 ADAPTER(fake_quantize_backward)
 ADAPTER(absolute_max)
@@ -93,6 +101,9 @@ const operation operations[] = {
 #define ARGS fl_head_backward_args
     OPERATION(head_backward, LOSS_UPSTREAM, HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
               FIELD(dbias)),
+#undef ARGS
+#define ARGS fl_draw_args
+    OPERATION(draw, FIELD(products), SAMPLER),
 #undef ARGS
 #define ARGS fl_fake_quantize_forward_args
     OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y)),

@@ -18,4 +18,8 @@ const fl_backend PER_ISA(backend) = {
     .histogram = PER_ISA(histogram),
     .matmul = fl_cpu_matmul,
     .activated_matmul = fl_matmul_then_activation,
+    .suits_matvec = PER_ISA(suits_matvec),
+    .matvec = PER_ISA(matvec),
+    .embed = PER_ISA(embed),
+    .draw = PER_ISA(draw),
 };

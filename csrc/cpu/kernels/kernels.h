@@ -22,5 +22,9 @@ fl_status PER_ISA(column_sum)(const fl_call *, const fl_scale_problem *);
 fl_status PER_ISA(fake_quantize)(const fl_call *, const fl_fake_quantize_problem *);
 fl_status PER_ISA(absolute_max)(const fl_call *, const fl_absolute_max_problem *);
 fl_status PER_ISA(histogram)(const fl_call *, const fl_histogram_problem *);
+bool PER_ISA(suits_matvec)(const fl_call *, const fl_matvec_problem *);
+fl_status PER_ISA(matvec)(const fl_call *, const fl_matvec_problem *);
+fl_status PER_ISA(embed)(const fl_call *, const fl_embed_problem *);
+fl_status PER_ISA(draw)(const fl_call *, const fl_draw_problem *);
 
 #endif

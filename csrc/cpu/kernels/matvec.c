@@ -1,0 +1,70 @@
+/* The products of a decode step: a few rows of x against weights that come from memory once. A thread takes
+ * OUTPUTS rows of the weights at a time, and asks for the next ones as it goes. */
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/rows.h"
+
+#define OUTPUTS 4
+#define ROWS (LANES == 16 ? 4 : 2) /* of x, whose sums fit the registers */
+#define MOST_ROWS 16
+
+/* Rows [row, row + rows) of y, at the OUTPUTS columns from `col`. Past the edges it repeats the last ones. */
+FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part, int64_t output, int64_t col,
+                              int64_t row, int rows, fl_dtype dtype) {
+    const int count = (int)fl_max(1, fl_min(OUTPUTS, part->outputs - output));
+    const int64_t ahead_bytes = OUTPUTS * part->weight.stride * fl_float_bytes(dtype);
+    fl_rows weights[OUTPUTS], x[ROWS];
+    UNROLLED (j, OUTPUTS) weights[j] = row_of(part->weight, output + fl_min(j, count - 1), dtype);
+    UNROLLED (r, rows) x[r] = row_of(p->x, fl_min(row + r, p->rows - 1), dtype);
+
+    vec sums[ROWS][OUTPUTS] = {0};
+    FOR_LANES (i, n, 0, p->width)
+        UNROLLED (j, OUTPUTS) {
+            if (row == 0) prefetch(weights[j], i, ahead_bytes);
+            const vec weight = load(weights[j], i, n);
+            UNROLLED (r, rows) sums[r][j] += weight * load(x[r], i, n);
+        }
+
+    UNROLLED (r, rows) {
+        if (row + r >= p->rows) break;
+        vec y = {0};
+        UNROLLED (j, OUTPUTS) y[j] = sum_of_lanes(sums[r][j]);
+        if (part->bias.data) y += load(row_of(part->bias, 0, dtype), output, count);
+        if (p->addend.data) y += load(row_of(p->addend, row + r, dtype), col, count);
+        store(row_of(p->y, row + r, dtype), col, count, y);
+    }
+}
+
+/* The range counts blocks of OUTPUTS, through one part after another. */
+FL_INLINE void multiply_blocks(const fl_matvec_problem *p, int64_t begin, int64_t end, fl_dtype dtype) {
+    int64_t first_block = 0, first_col = 0;
+    for (const fl_weights *part = p->parts; part < p->parts + p->part_count; part++) {
+        const int64_t blocks = fl_ceil_div(part->outputs, OUTPUTS);
+        for (int64_t i = fl_max(begin - first_block, 0); i < fl_min(end - first_block, blocks); i++) {
+            const int64_t output = i * OUTPUTS;
+            if (p->rows == 1)
+                multiply_block(p, part, output, first_col + output, 0, 1, dtype);
+            else
+                for (int64_t row = 0; row < p->rows; row += ROWS)
+                    multiply_block(p, part, output, first_col + output, row, ROWS, dtype);
+        }
+        first_block += blocks, first_col += part->outputs;
+    }
+}
+
+static void multiply_range(const void *job, int64_t begin, int64_t end) {
+    const fl_matvec_problem *p = job;
+    WITH_DTYPE(p->x.dtype, multiply_blocks, p, begin, end);
+}
+
+/* With no launches to save, the norm and the activation are best left to their own kernels. */
+bool PER_ISA(suits_matvec)(const fl_call *call, const fl_matvec_problem *p) {
+    (void)call;
+    return p->rows <= MOST_ROWS && !p->gain.data && !p->activates;
+}
+
+fl_status PER_ISA(matvec)(const fl_call *call, const fl_matvec_problem *p) {
+    int64_t blocks = 0;
+    for (int i = 0; i < p->part_count; i++) blocks += fl_ceil_div(p->parts[i].outputs, OUTPUTS);
+    fl_parallel_ranges(call, blocks, OUTPUTS * p->width, multiply_range, p);
+    return FL_OK;
+}

@@ -1,0 +1,343 @@
+// Attention for few queries, where the time goes into reading K and V.
+//
+// The queries and heads that share a KV head are the 16 rows of one product, so a job reads that head once. A
+// job's keys are split among blocks, and a block's among its warps, 16 at a time. Each warp leaves a Part:
+// its unnormalised output and softmax. The block merges those, and a second kernel the blocks', in a fixed
+// order.
+//
+// In a decode step the same kernel also norms and rotates the new q and k, and appends k and v to the cache.
+// The length comes from device memory, and the older keys are fetched while the previous kernel still runs.
+#include "cuda/attention_softmax.cuh"
+
+namespace fl::decode {
+namespace {
+
+constexpr int ROWS = 16, WARP_KEYS = 16;
+
+template <int DIM>
+struct alignas(16) Part {
+    float o[DIM], reference, sum;
+};
+
+template <int DIM_>
+struct Shape {
+    static constexpr int DIM = DIM_, WARPS = DIM > 128 ? 2 : 4, THREADS = 32 * WARPS,
+                         KEYS = WARPS * WARP_KEYS;
+    static constexpr int STAGES = DIM == 64 ? 4 : 2; // 64 KB, so that three blocks share a multiprocessor
+    static constexpr int ROW_THREADS = DIM / WIDE;
+
+    struct Shared {
+        Tile<ROWS, DIM> q;
+        union {
+            Tile<KEYS, DIM> ring[STAGES][2]; // k and v
+            Part<DIM> parts[WARPS][ROWS];
+        };
+        uint4 fresh[2][ROW_THREADS]; // the new k and v
+        float unrotated[THREADS * WIDE];
+    };
+};
+
+// Up to ROWS rows of one KV head's group, which are ordered by query, then head.
+struct Job {
+    int batch, kv_head, group_heads, first_row, rows;
+
+    FL_DEVICE Job(const fl_attention_problem &p, int index) : group_heads(p.heads / p.kv_heads) {
+        const int all_rows = group_heads * p.mask.q_len, tiles = (all_rows + ROWS - 1) / ROWS;
+        batch = index / tiles / p.kv_heads, kv_head = index / tiles % p.kv_heads;
+        first_row = index % tiles * ROWS, rows = min(ROWS, all_rows - first_row);
+    }
+
+    FL_DEVICE int query(int row) const { return (first_row + row) / group_heads; }
+    FL_DEVICE int head(int row) const { return kv_head * group_heads + (first_row + row) % group_heads; }
+};
+
+// ---- The new token ----
+
+// Brings the job's queries into shared memory and, in a decode step, the new k and v. A thread keeps its
+// columns, so it can read the angles and the norms' weights before the heads exist.
+template <typename T, typename S>
+struct Intake {
+    int col = threadIdx.x % S::ROW_THREADS * WIDE;
+    Vec<WIDE> cos = {}, sin = {}, gains[2] = {};
+
+    FL_DEVICE Intake(const fl_cached_attention_problem &p, int batch, int step) {
+        UNROLLED (i, WIDE) {
+            if (col + i < p.rotary) {
+                cos[i] = load<float, 1>(fl_head_rows(p.cos, batch, 0), step, col + i)[0];
+                sin[i] = load<float, 1>(fl_head_rows(p.sin, batch, 0), step, col + i)[0];
+            }
+            if (p.gains[0].data && col + i < p.attention.dim)
+                UNROLLED (j, 2) gains[j][i] = load<T, 1>(p.gains[j], 0, col + i)[0] + p.gain_offset;
+        }
+    }
+
+    // Whole warps call these two.
+    FL_DEVICE void normalise(const fl_cached_attention_problem &p, Vec<WIDE> &x, bool is_key) const {
+        float squares = 0;
+        UNROLLED (i, WIDE) squares += x[i] * x[i];
+        const float rstd =
+            rsqrtf(__fdividef(reduce_lanes(squares, S::ROW_THREADS, Sum{}), p.attention.dim) + p.eps);
+        UNROLLED (i, WIDE) x[i] *= rstd * (is_key ? gains[1][i] : gains[0][i]);
+    }
+
+    FL_DEVICE void rotate(const fl_cached_attention_problem &p, Vec<WIDE> &x, float *unrotated) const {
+        float *head = unrotated + threadIdx.x * WIDE - col;
+        UNROLLED (i, WIDE) head[col + i] = x[i];
+        __syncwarp();
+        UNROLLED (i, WIDE) {
+            const int own = col + i, half = p.rotary / 2;
+            const int other = p.interleaved ? own ^ 1 : own < half ? own + half : own - half;
+            if (own < p.rotary) x[i] = x[i] * cos[i] + (own < other ? -head[other] : head[other]) * sin[i];
+        }
+        __syncwarp();
+    }
+
+    // Rows -2 and -1 are k and v.
+    FL_DEVICE void run(const fl_cached_attention_problem &p, const Job &job,
+                       typename S::Shared &shared) const {
+#pragma unroll 1
+        for (int first = p.step ? -2 : 0; first < job.rows; first += S::THREADS / S::ROW_THREADS) {
+            const int row = first + threadIdx.x / S::ROW_THREADS;
+            const fl_rows from = row < 0 ? fl_head_rows(row == -2 ? p.k : p.v, job.batch, job.kv_head)
+                                         : fl_head_rows(p.attention.q, job.batch, job.head(row));
+            Pack<T, WIDE> stored = {};
+            if (row < job.rows && col < p.attention.dim)
+                stored = pack_at<T, WIDE>(from, job.query(max(row, 0)), col);
+            Vec<WIDE> x = unpack(stored);
+            if (p.gains[0].data) normalise(p, x, row == -2);
+            if (p.rotary > 0) rotate(p, x, shared.unrotated);
+            if (row != -1) stored = pack<T>(x);
+            if (row < job.rows)
+                *(Pack<T, WIDE> *)(row < 0 ? (void *)&shared.fresh[row + 2][col / WIDE]
+                                           : shared.q.pointer_to(row, col)) = stored;
+        }
+    }
+};
+
+// Puts the new k and v into the cache, and into the tiles that were fetched without them.
+template <typename S>
+FL_DEVICE void append(const fl_attention_problem &p, const Job &job, typename S::Shared &shared, int stage,
+                      int slot, int first_key) {
+    if (threadIdx.x < 2 * S::ROW_THREADS) {
+        const int side = threadIdx.x / S::ROW_THREADS, col = threadIdx.x % S::ROW_THREADS * WIDE;
+        const uint4 fresh = shared.fresh[side][col / WIDE];
+        *(uint4 *)shared.ring[stage][side].pointer_to(slot - first_key, col) = fresh;
+        if (job.first_row == 0 && col < p.dim)
+            *(uint4 *)fl_rows_from(fl_head_rows(side ? p.v : p.k, job.batch, job.kv_head), slot, col).data =
+                fresh;
+    }
+    __syncthreads();
+}
+
+// ---- Merging ----
+
+// Eight columns of a Part.
+struct Merged {
+    Vec<WIDE> o = {};
+    float reference = Softmax<ROWS>::UNSET, sum = 0;
+
+    template <int DIM>
+    FL_DEVICE Merged(const Part<DIM> *parts, int stride, int count, int col) {
+#pragma unroll 8
+        for (int i = 0; i < count; i++) {
+            const Part<DIM> &part = parts[i * stride];
+            const Vec<WIDE> theirs = unpack(*(const Pack<float, WIDE> *)(part.o + col));
+            const float next = fmaxf(reference, part.reference);
+            const float keep = fast_exp2(reference - next), take = fast_exp2(part.reference - next);
+            UNROLLED (j, WIDE) o[j] = o[j] * keep + theirs[j] * take;
+            sum = sum * keep + part.sum * take, reference = next;
+        }
+    }
+
+    template <int DIM>
+    FL_DEVICE void save(Part<DIM> &part, int col) const {
+        *(Pack<float, WIDE> *)(part.o + col) = pack<float>(o);
+        if (col == 0) part.reference = reference, part.sum = sum;
+    }
+
+    // Whole warps call it.
+    template <typename T>
+    FL_DEVICE void finish(const fl_attention_problem &p, const Job &job, int row, int col) {
+        Softmax<8> softmax(true);
+        softmax.reference[0] = reference, softmax.sum[0] = sum / 4; // it adds up four lanes
+        const float factor = softmax.finish(p, 0, job.batch, job.head(row), job.query(row));
+        UNROLLED (j, WIDE) o[j] *= factor;
+        if (col < p.dim) store<T>(fl_head_rows(p.out, job.batch, job.head(row)), job.query(row), col, o);
+    }
+};
+
+// Calls visit(row, col) in whole warps, whose spare threads repeat the last row.
+template <int DIM, typename Visit>
+FL_DEVICE void for_each_pack(const Job &job, Visit visit) {
+    constexpr int PACKS = DIM / WIDE;
+    for (int i = threadIdx.x; i / 32 * 32 < job.rows * PACKS; i += blockDim.x)
+        visit(min(i / PACKS, job.rows - 1), i % PACKS * WIDE);
+}
+
+// `parts` is [jobs, splits, ROWS].
+template <typename T, int DIM>
+__global__ void merge_kernel(const __grid_constant__ fl_attention_problem p, const Part<DIM> *parts,
+                             int splits) {
+    const Job job(p, blockIdx.x);
+    follow_previous_kernel();
+    for_each_pack<DIM>(job, [&](int row, int col) {
+        Merged(parts + blockIdx.x * splits * ROWS + row, ROWS, splits, col).finish<T>(p, job, row, col);
+    });
+}
+
+// ---- The walk ----
+
+// The keys of one block, and which of them its rows see.
+template <typename S>
+struct Share {
+    fl_interval own[2]; // to the thread's rows
+    fl_interval keys = {};
+    const uint8_t *kept;
+
+    // `slot` is the new key's place in a decode step, and otherwise -1.
+    FL_DEVICE Share(const fl_mask &mask, const Job &job, int slot, int split, int splits)
+        : kept(key_mask_of(mask, job.batch)) {
+        fl_mask so_far = mask;
+        if (slot >= 0) so_far.k_len = slot + 1;
+        UNROLLED (r, 2) {
+            const int row = Accumulator<ROWS, WARP_KEYS>::row_of(r);
+            own[r] = row < job.rows ? fl_visible_keys(&so_far, job.batch, job.query(row), {0, so_far.k_len})
+                                    : fl_interval{};
+        }
+        const fl_interval any = warp_hull(hull(or_nothing(own[0]), or_nothing(own[1])));
+        if (is_empty(any)) return;
+        const int each = ((any.end - any.first + S::KEYS - 1) / S::KEYS + splits - 1) / splits * S::KEYS;
+        keys.first = any.first + split * each, keys.end = min(any.end, keys.first + each);
+    }
+
+    // Bit i tells whether key first + i is in the share, and key_mask keeps it.
+    FL_DEVICE uint64_t bits_read(int first) const {
+        bool read[S::KEYS / 32];
+        UNROLLED (word, S::KEYS / 32) {
+            const int key = first + 32 * word + lane_index();
+            read[word] = key < keys.end && (!kept || kept[key]);
+        }
+        uint64_t bits = 0;
+        UNROLLED (word, S::KEYS / 32) bits |= (uint64_t)__ballot_sync(ALL_LANES, read[word]) << 32 * word;
+        return bits;
+    }
+};
+
+template <typename T, typename S>
+__global__ void __launch_bounds__(S::THREADS, 3)
+    attention_kernel(const __grid_constant__ fl_cached_attention_problem cached, const ScoreScale scale,
+                     Part<S::DIM> *parts, int splits) {
+    extern __shared__ __align__(128) char shared_bytes[];
+    auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
+    const fl_attention_problem &p = cached.attention;
+    const Job job(p, blockIdx.x / splits);
+    const int step = cached.step ? fl_current_step(&cached) : 0;
+    const int slot = cached.step ? p.mask.k_len - cached.steps + step : -1;
+    const Share<S> share(p.mask, job, slot, blockIdx.x % splits, splits);
+
+    // Keys that are not read become zeros, so they can hold anything.
+    const auto fetch = [&](int stage, int first, uint64_t read) {
+        if (first < share.keys.end)
+            UNROLLED (side, 2)
+                shared.ring[stage][side].template fetch<S::THREADS>(
+                    fl_head_rows(side ? p.v : p.k, job.batch, job.kv_head), first, p.dim,
+                    [&](int key) { return (read >> (key - first) & 1) && key != slot; });
+        commit_copies();
+    };
+#pragma unroll 1
+    for (int stage = 0, first = share.keys.first; stage < S::STAGES; stage++, first += S::KEYS)
+        fetch(stage, first, share.bits_read(first));
+    const Intake<T, S> intake(cached, job.batch, step);
+    follow_previous_kernel();
+    intake.run(cached, job, shared);
+
+    const int warp = warp_index();
+    Accumulator<ROWS, S::DIM> o{};
+    Softmax<ROWS> softmax(true);
+    for (int first = share.keys.first, stage = 0; first < share.keys.end;
+         first += S::KEYS, stage = (stage + 1) % S::STAGES) {
+        const int next = first + S::STAGES * S::KEYS;
+        const uint64_t read_next = share.bits_read(next);
+        const unsigned read = (unsigned)(share.bits_read(first) >> warp * WARP_KEYS);
+        wait_for_older_copies<S::STAGES - 1>();
+        __syncthreads();
+        if (contains({first, first + S::KEYS}, slot)) append<S>(p, job, shared, stage, slot, first);
+
+        const auto of_warp = [&](int side) -> const auto & {
+            return reinterpret_cast<const Tile<WARP_KEYS, S::DIM> *>(&shared.ring[stage][side])[warp];
+        };
+        Accumulator<ROWS, WARP_KEYS> s{};
+        multiply_add<T, S::DIM>(s, operand<LEFT, ALONG_ROWS>(shared.q, 0),
+                                operand<RIGHT, ALONG_ROWS>(of_warp(0), 0));
+        UNROLLED (r, s.OWN_ROWS) {
+            if (scale.capped())
+                UNROLLED (c, s.OWN_COLS) s(r, c) = scale.cap(s(r, c));
+            s.hide(r, 0, read & bits_of(share.own[r], first + warp * WARP_KEYS)); // and Q's unwritten rows
+        }
+        softmax.step(s, o, scale.to_log2);
+        multiply_add<T, WARP_KEYS>(o, left_operand<T>(s), operand<RIGHT, DOWN_COLUMNS>(of_warp(1), 0));
+        __syncthreads();
+        fetch(stage, next, read_next);
+    }
+
+    UNROLLED (r, o.OWN_ROWS) {
+        Part<S::DIM> &part = shared.parts[warp][o.row_of(r)];
+        const float sum = reduce_lanes(softmax.sum[r], 4, Sum{});
+        if (o.row_of(r) >= job.rows) continue;
+        UNROLLED (c, o.OWN_COLS) part.o[o.col_of(c)] = o(r, c);
+        if (lane_index() % 4 == 0) part.reference = softmax.reference[r], part.sum = sum;
+    }
+    __syncthreads();
+    for_each_pack<S::DIM>(job, [&](int row, int col) {
+        Merged merged(&shared.parts[0][row], ROWS, S::WARPS, col);
+        if (splits == 1)
+            merged.finish<T>(p, job, row, col);
+        else
+            merged.save(parts[blockIdx.x * ROWS + row], col);
+    });
+}
+
+// Enough blocks for two on each multiprocessor, unless one block would be done before a merge could be.
+int split_count(const fl_call *call, const fl_attention_problem &p, int64_t jobs) {
+    constexpr int MOST_SPLITS = 64, FEWEST_KEYS = 128, MOST_UNSPLIT_ELEMENTS = 48 << 10;
+    const int64_t keys = p.mask.window ? fl_min(p.mask.k_len, p.mask.window + p.mask.q_len) : p.mask.k_len;
+    if (keys * p.dim <= MOST_UNSPLIT_ELEMENTS) return 1;
+    return (int)fl_max(
+        1, fl_min(fl_min(2 * gpu_of(call).multiprocessors / jobs, keys / FEWEST_KEYS), MOST_SPLITS));
+}
+
+template <typename T, int DIM>
+fl_status run(const fl_call *call, const fl_cached_attention_problem &cached) {
+    using S = Shape<DIM>;
+    const fl_attention_problem &p = cached.attention;
+    const int64_t rows = p.heads / p.kv_heads * p.mask.q_len,
+                  jobs = p.batch * p.kv_heads * fl_ceil_div(rows, ROWS);
+    const int splits = split_count(call, p, jobs);
+    const size_t bytes = splits > 1 ? jobs * splits * ROWS * sizeof(Part<DIM>) : 0;
+    Part<DIM> *parts;
+    FL_TRY(fl_reserve(call, 1, &bytes, (void **)&parts));
+
+    // Outside a decode step, the keys may be the previous kernel's work.
+    FL_TRY(
+        launch(call, attention_kernel<T, S>,
+               {jobs * splits, dim3(S::THREADS), sizeof(typename S::Shared), cached.step ? EARLY : IN_TURN},
+               cached, ScoreScale(p), parts, splits));
+    if (splits == 1) return FL_OK;
+    const dim3 threads((unsigned)fl_round_up(fl_min(rows, ROWS) * S::ROW_THREADS, 32));
+    return launch(call, merge_kernel<T, DIM>, {jobs, threads, 0, EARLY}, p, parts, splits);
+}
+
+} // namespace
+
+fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
+    fl_cached_attention_problem plain = {};
+    plain.attention = p;
+    return cached_attention(call, &plain);
+}
+
+} // namespace fl::decode
+
+fl_status fl::cached_attention(const fl_call *call, const fl_cached_attention_problem *p) {
+    return with_type_and_dim(
+        p->attention, [&](auto type, auto dim) { return decode::run<decltype(type), dim.value>(call, *p); });
+}

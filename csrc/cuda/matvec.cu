@@ -1,0 +1,204 @@
+// The products of a decode step: up to eight rows of x against weights that are read once, with the norm
+// before them and the bias, activation and residual after them.
+//
+// A block keeps all of x in shared memory, and streams tiles of 16 weight rows through a ring, COLS columns
+// at a time. Its warps split those columns, and the tensor cores take the weights as their left side. A tile
+// is two strips of 8 rows: neighbours, or the same rows of gate and up.
+//
+// Memory must stay busy from one kernel to the next. So a block fills its ring before it waits for the
+// previous kernel, lets the next one start as its own last loads leave, and takes under half of a
+// multiprocessor. Half of the warps fetch weights and the others x, because a thread's copies complete in
+// order.
+#include "cuda/activation.cuh"
+#include "cuda/tile.cuh"
+
+namespace fl {
+namespace {
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS, FETCHERS = THREADS / 2;
+constexpr int STRIP = 8, MOST_ROWS = 8;
+constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
+constexpr int STAGES = 4;
+constexpr int LEAD = STAGES; // the next kernel may start when this many stages are left
+
+// The rows of x follow, and then the norm's weight.
+struct Shared {
+    Tile<STRIP, COLS> ring[STAGES][2];
+    float sums[WARPS][MOST_ROWS][2 * STRIP];
+};
+
+// Zeros fill the last warp's columns, and one more pack keeps eight rows in different banks.
+__host__ __device__ int x_stride(const fl_matvec_problem &p) {
+    return (int)fl_round_up(p.width, WARP_COLS) + WIDE;
+}
+
+int64_t shared_bytes_for(const fl_matvec_problem &p) {
+    return sizeof(Shared) + (p.rows + (p.gain.data != nullptr)) * x_stride(p) * 2;
+}
+
+struct Strip {
+    int part, first; // the weights, and their first row
+    int col;         // of y
+};
+
+FL_DEVICE Strip strip_of(const fl_matvec_problem &p, int tile, int half) {
+    if (p.gated) return {half, tile * STRIP, tile * STRIP};
+    Strip strip = {0, (2 * tile + half) * STRIP, (2 * tile + half) * STRIP};
+    while (strip.part + 1 < p.part_count && strip.first >= p.parts[strip.part].outputs)
+        strip.first -= (int)p.parts[strip.part++].outputs;
+    return strip;
+}
+
+// The block's weights, in the order in which it uses them.
+struct Stream {
+    int tile = blockIdx.x, col = 0;
+
+    // Commits a group even past the end, so that each stage is always as many groups old when it is wanted.
+    FL_DEVICE void fetch_next(const fl_matvec_problem &p, int tiles, Tile<STRIP, COLS> (&stage)[2]) {
+        if (threadIdx.x >= FETCHERS) return;
+        if (tile < tiles)
+            UNROLLED (half, 2) {
+                const Strip strip = strip_of(p, tile, half);
+                const fl_weights &part = p.parts[strip.part];
+                const fl_rows rest = {(uint16_t *)part.weight.data + col, part.weight.stride,
+                                      part.weight.dtype};
+                stage[half].fetch<FETCHERS>(rest, strip.first, (int)p.width - col,
+                                            [outputs = (int)part.outputs](int row) { return row < outputs; });
+            }
+        commit_copies();
+        col += COLS;
+        if (col >= p.width) col = 0, tile += gridDim.x;
+    }
+};
+
+FL_DEVICE void fetch_row(const fl_matvec_problem &p, fl_rows from, int row, uint16_t *to) {
+    if (threadIdx.x < FETCHERS) return;
+    const uint16_t *global = (const uint16_t *)from.data + row * from.stride;
+    for (int col = (threadIdx.x - FETCHERS) * WIDE; col < x_stride(p); col += (THREADS - FETCHERS) * WIDE)
+        copy_async(shared_address(to + col), global + col, col < p.width);
+}
+
+// In place, with the weight in the row after the last.
+template <typename T>
+FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x) {
+    const int width = (int)p.width, rows = (int)p.rows;
+    for (int row = 0; row < rows; row++) {
+        float squares = 0;
+        for (int col = threadIdx.x * WIDE; col < width; col += THREADS * WIDE) {
+            const Vec<WIDE> values = load<T, WIDE>(x, row, col);
+            UNROLLED (i, WIDE) squares += values[i] * values[i];
+        }
+        const float rstd = rsqrtf(__fdividef(reduce_row(Vec<1>{squares})[0], width) + p.eps);
+        for (int col = threadIdx.x * WIDE; col < width; col += THREADS * WIDE) {
+            Vec<WIDE> values = load<T, WIDE>(x, row, col);
+            const Vec<WIDE> gain = load<T, WIDE>(x, rows, col);
+            UNROLLED (i, WIDE) values[i] *= rstd * (gain[i] + p.gain_offset);
+            store<T>(x, row, col, values);
+        }
+    }
+}
+
+FL_DEVICE float activated(int function, float x) {
+    if (function == FL_SILU) return activate<FL_SILU>(x).value;
+    return function == FL_GELU_TANH ? activate<FL_GELU_TANH>(x).value : activate<FL_GELU_ERF>(x).value;
+}
+
+// One element of a tile's result, for each thread that fetches no weights. Its operands are asked for before
+// the tile's products, and so have arrived by their end.
+template <typename T>
+struct Result {
+    int row, index, col; // `index` counts within the tile
+    bool exists;
+    T bias = {}, addend = {};
+
+    FL_DEVICE Result(const fl_matvec_problem &p, int tile) {
+        row = (threadIdx.x - FETCHERS) / (2 * STRIP), index = threadIdx.x % (2 * STRIP);
+        const Strip strip = strip_of(p, tile, index / STRIP);
+        const fl_weights &part = p.parts[strip.part];
+        const int output = strip.first + index % STRIP;
+        col = strip.col + index % STRIP, exists = row < p.rows && output < part.outputs;
+        if (exists && part.bias.data) bias = pack_at<T, 1>(part.bias, 0, output).element;
+        if (exists && p.addend.data) addend = pack_at<T, 1>(p.addend, row, col).element;
+    }
+
+    FL_DEVICE void finish(const fl_matvec_problem &p, const Shared &shared) const {
+        float y = bias;
+        UNROLLED (warp, WARPS) y += shared.sums[warp][row][index];
+        const float up = __shfl_down_sync(ALL_LANES, y, STRIP);
+        if (p.activates) y = activated(p.function, y) * (p.gated ? up : 1);
+        if (exists && !(p.gated && index >= STRIP)) store<T>(p.y, row, col, Vec<1>{y + float(addend)});
+    }
+};
+
+static_assert(THREADS - FETCHERS == MOST_ROWS * 2 * STRIP, "a thread finishes one element");
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 3)
+    matvec_kernel(const __grid_constant__ fl_matvec_problem p, int tiles) {
+    extern __shared__ __align__(128) char shared_bytes[];
+    Shared &shared = *reinterpret_cast<Shared *>(shared_bytes);
+    uint16_t *x = reinterpret_cast<uint16_t *>(&shared + 1);
+    const int stride = x_stride(p), rows = (int)p.rows, width = (int)p.width;
+    const bool finishes = threadIdx.x >= FETCHERS;
+
+    Stream stream;
+    if (p.gain.data) fetch_row(p, p.gain, 0, x + rows * stride);
+#pragma unroll 1
+    for (auto &stage : shared.ring) stream.fetch_next(p, tiles, stage);
+
+    wait_for_previous_kernel();
+    for (int row = 0; row < rows; row++) fetch_row(p, p.x, row, x + row * stride);
+    if (finishes) wait_for_own_copies();
+    if (p.gain.data) {
+        __syncthreads();
+        normalise<T>(p, {x, stride, p.x.dtype});
+    }
+
+    // Lanes past the last row of x repeat it, and their sums are not used.
+    const int warp = warp_index(), lane = lane_index(), warp_col = warp * WARP_COLS;
+    const uint32_t *pairs = (const uint32_t *)(x + min(lane / 4, rows - 1) * stride + warp_col) + lane % 4;
+    int stage = 0, left = (int)(fl_ceil_div(tiles - blockIdx.x, gridDim.x) * fl_ceil_div(width, COLS));
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        const Result<T> result(p, tile);
+        float sums[4] = {};
+        for (int col = 0; col < width; col += COLS, stage = (stage + 1) % STAGES) {
+            if (left-- <= LEAD) admit_next_kernel();
+            wait_for_older_copies<STAGES - 1>();
+            __syncthreads();
+            const auto weights = operand<LEFT, ALONG_ROWS>(shared.ring[stage][0], 0); // both strips
+            if (col + warp_col < width)
+                UNROLLED (step, WARP_COLS / 16)
+                    mma<T>(sums, weights(0, warp_col / 16 + step), pairs[col / 2 + 8 * step],
+                           pairs[col / 2 + 8 * step + 4]);
+            if (col + COLS >= width)
+                UNROLLED (i, 4) shared.sums[warp][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * STRIP] = sums[i];
+            __syncthreads();
+            stream.fetch_next(p, tiles, shared.ring[stage]);
+        }
+        if (finishes) result.finish(p, shared);
+    }
+}
+
+} // namespace
+
+bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
+    bool suits = p->x.dtype != FL_FLOAT32 && p->rows <= MOST_ROWS && p->width % WIDE == 0 &&
+                 all_aligned(p->x, p->gain) &&
+                 shared_bytes_for(*p) + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
+    for (int i = 0; i < p->part_count; i++)
+        suits &= is_aligned(p->parts[i].weight) &&
+                 (p->gated || i + 1 == p->part_count || p->parts[i].outputs % STRIP == 0);
+    return suits;
+}
+
+fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
+    const int64_t tiles = fl_ceil_div(fl_matvec_outputs(p), p->gated ? STRIP : 2 * STRIP);
+    // The fewest blocks that finish in the fewest rounds.
+    const int64_t blocks = fl_ceil_div(tiles, fl_ceil_div(tiles, gpu_of(call).multiprocessors));
+    return with_half_type(p->x.dtype, [&](auto type) {
+        return launch(call, matvec_kernel<decltype(type)>,
+                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles);
+    });
+}
+
+} // namespace fl

@@ -1,0 +1,234 @@
+// The two ends of a decode step: a token's embedding, and the draw of the next.
+//
+// A block draws for one row, and sorts nothing. Top-k and top-p first gather the few ranks that could pass,
+// then find the least that does by radix selection. Probabilities are summed as integers, so the order of
+// that list never shows. The winner is the largest score - log(noise) among the ranks that pass.
+#include "cuda/tile.cuh"
+#include "ops/sample.h"
+
+namespace fl {
+namespace {
+
+constexpr int THREADS = 1024, BINS = 1 << FL_DIGIT_BITS;
+static_assert(BINS == 2 * THREADS, "a thread scans two bins");
+
+__global__ void embed_kernel(const fl_embed_problem p) {
+    follow_previous_kernel();
+    const int64_t row = thread_in_grid() / p.width, col = thread_in_grid() % p.width;
+    if (row >= p.rows) return;
+    const int64_t token = fl_max(0, fl_min(p.tokens[row], p.vocab - 1));
+    store_any(p.y, row, col, Vec<1>{load_any<1>(p.table, token, col)[0] * p.scale});
+}
+
+// ---- Across the block ----
+
+struct Shared {
+    uint32_t bins[BINS];
+    uint64_t of_warp[32];
+    uint32_t digit, shortfall, listed;
+};
+
+FL_DEVICE uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
+template <typename Combine>
+FL_DEVICE uint64_t reduce_block(Shared &shared, uint64_t x, Combine combine) {
+    UNROLLED (step, 5) x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1 << step));
+    shared.of_warp[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = shared.of_warp[lane_index()];
+    UNROLLED (step, 5) x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1 << step));
+    __syncthreads();
+    return x;
+}
+
+// The sum of x over the threads before this one. A barrier is due before the next use of `of_warp`.
+FL_DEVICE uint32_t sum_before(Shared &shared, uint32_t x) {
+    uint32_t through = x;
+    UNROLLED (step, 5) {
+        const uint32_t earlier = __shfl_up_sync(ALL_LANES, through, 1 << step);
+        if (lane_index() >= 1 << step) through += earlier;
+    }
+    if (lane_index() == 31) shared.of_warp[threadIdx.x / 32] = through;
+    __syncthreads();
+    const uint32_t of_warp = lane_index() < threadIdx.x / 32 ? (uint32_t)shared.of_warp[lane_index()] : 0;
+    return through - x + __reduce_add_sync(ALL_LANES, of_warp);
+}
+
+// Going down the ranks, the first `digits` digits of the one at which their weights reach `target`; 0 if they
+// never do. for_each(add) calls add(rank, weight) on this thread's share.
+template <typename ForEach>
+FL_DEVICE fl_rank select(Shared &shared, int digits, uint32_t target, ForEach for_each) {
+    const int high = BINS - 1 - 2 * threadIdx.x;
+    fl_rank found = 0;
+#pragma unroll 1
+    for (int shift = (FL_RANK_DIGITS - 1) * FL_DIGIT_BITS; digits > 0; digits--, shift -= FL_DIGIT_BITS) {
+        shared.bins[high] = shared.bins[high - 1] = 0;
+        __syncthreads();
+        if (threadIdx.x == 0) shared.digit = 0, shared.shortfall = target;
+        for_each([&](fl_rank rank, uint32_t weight) {
+            if ((rank ^ found) >> shift < BINS) atomicAdd(&shared.bins[(rank >> shift) % BINS], weight);
+        });
+        __syncthreads();
+        const uint32_t weights[] = {shared.bins[high], shared.bins[high - 1]};
+        uint32_t before = sum_before(shared, weights[0] + weights[1]);
+        UNROLLED (i, 2) {
+            if (before < target && target <= before + weights[i])
+                shared.digit = high - i, shared.shortfall = target - before;
+            before += weights[i];
+        }
+        __syncthreads();
+        found |= (fl_rank)shared.digit << shift, target = shared.shortfall;
+    }
+    return found;
+}
+
+// ---- One row ----
+
+template <typename T>
+struct Row {
+    const fl_draw_problem &p;
+    int wide_cols; // how many can be read WIDE at a time
+    int64_t count;
+
+    template <int N, typename Visit>
+    FL_DEVICE void visit_at(int first, Visit visit) const {
+        const uint8_t *at = p.marks + blockIdx.x * p.vocab + first;
+        const uint64_t marks = N == 1 ? *at : *(const uint64_t *)at;
+        Vec<N> logits = load<T, N>(p.products, blockIdx.x, first);
+        if (p.options.softcap > 0 || p.options.logit_scale != 1)
+            UNROLLED (i, N) logits[i] = fl_logit_of(&p.options, logits[i]);
+        Vec<N> scores = logits;
+        if (marks)
+            UNROLLED (i, N) scores[i] = fl_penalised(&p.options, logits[i], marks >> 8 * i & 255, count);
+        UNROLLED (i, N) scores[i] *= p.coldness;
+        visit(first, logits, scores);
+    }
+
+    // Calls visit(first token, logits, scores) on this thread's share.
+    template <typename Visit>
+    FL_DEVICE void for_each_pack(Visit visit) const {
+        for (int first = threadIdx.x * WIDE; first < wide_cols; first += THREADS * WIDE) {
+            // Asked for early, the next pack is in L1 when its turn comes.
+            const int next = min(first + THREADS * WIDE, wide_cols - WIDE);
+            prefetch(&pack_at<T, WIDE>(p.products, blockIdx.x, next));
+            prefetch(p.marks + blockIdx.x * p.vocab + next);
+            visit_at<WIDE>(first, visit);
+        }
+        for (int token = wide_cols + threadIdx.x; token < p.vocab; token += THREADS)
+            visit_at<1>(token, visit);
+    }
+
+    template <typename Visit>
+    FL_DEVICE void for_each_rank(Visit visit) const {
+        for_each_pack([&](int first, auto, auto scores) {
+            UNROLLED (i, decltype(scores)::SIZE) visit(fl_rank_of(scores[i], first + i));
+        });
+    }
+
+    static FL_DEVICE void prefetch(const void *address) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+    }
+};
+
+// The least rank that passes top-k and then top-p. `own` and `best` are the thread's highest and the row's.
+template <typename T>
+FL_DEVICE fl_rank least_on_top(Shared &shared, const Row<T> &row, fl_rank own, fl_rank best, fl_rank *list) {
+    const uint32_t top_k = (uint32_t)row.p.options.top_k;
+    const float top_p = row.p.options.top_p, largest = fl_score_in(best);
+    const auto odds = [&](fl_rank rank) { return fast_exp2((fl_score_in(rank) - largest) * FL_LOG2E); };
+    constexpr float UNIT = 0x1p40f;
+
+    // At least k tokens reach the k-th of the threads' highest. Those below the other bound cannot make up
+    // 1 - top_p between them.
+    if (threadIdx.x == 0) shared.listed = 0;
+    __syncthreads();
+    fl_rank least = top_k ? select(shared, FL_SCORE_DIGITS, top_k, [&](auto add) { add(own, 1); })
+                          : fl_rank_of_share(best, (1 - top_p) / row.p.vocab);
+    uint64_t total = 0;
+    row.for_each_rank([&](fl_rank rank) {
+        if (rank >= least)
+            list[atomicAdd(&shared.listed, 1)] = rank;
+        else if (!top_k)
+            total += (uint64_t)(odds(rank) * UNIT);
+    });
+    __syncthreads();
+    const auto for_each_listed = [&](auto visit) {
+        for (unsigned i = threadIdx.x; i < shared.listed; i += THREADS)
+            if (const fl_rank rank = list[i]; rank >= least) visit(rank);
+    };
+
+    if (top_k)
+        least = select(shared, FL_SCORE_DIGITS, top_k,
+                       [&](auto add) { for_each_listed([&](fl_rank rank) { add(rank, 1); }); });
+    if (top_p >= 1) return least;
+    for_each_listed([&](fl_rank rank) { total += (uint64_t)(odds(rank) * UNIT); });
+    total = reduce_block(shared, total, [](uint64_t a, uint64_t b) { return a + b; });
+    const float to_weight = 0x1p31f * UNIT / total;
+    const fl_rank cut =
+        select(shared, FL_RANK_DIGITS, max(1u, __float2uint_ru(top_p * 0x1p31f)), [&](auto add) {
+            for_each_listed([&](fl_rank rank) { add(rank, __float2uint_rn(odds(rank) * to_weight)); });
+        });
+    return larger(least, cut);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 1)
+    draw_kernel(const __grid_constant__ fl_draw_problem p, int wide_cols, fl_rank *lists) {
+    __shared__ Shared shared;
+    follow_previous_kernel();
+    const Row<T> row = {p, wide_cols, p.counts[blockIdx.x]};
+    const auto highest = [](uint64_t a, uint64_t b) { return larger(a, b); };
+
+    fl_rank least = 0;
+    if (lists || p.options.min_p > 0) {
+        fl_rank own = 0;
+        row.for_each_rank([&](fl_rank rank) { own = larger(own, rank); });
+        const fl_rank best = reduce_block(shared, own, highest);
+        if (lists) least = least_on_top(shared, row, own, best, lists + blockIdx.x * p.vocab);
+        if (p.options.min_p > 0) least = larger(least, fl_rank_of_share(best, p.options.min_p));
+    }
+
+    fl_rank winner = 0;
+    row.for_each_pack([&](int first, auto logits, auto scores) {
+        constexpr int N = decltype(scores)::SIZE;
+        bool passes = least == 0;
+        if (least > 0)
+            UNROLLED (i, N) {
+                const bool kept = fl_rank_of(scores[i], first + i) >= least;
+                scores[i] = kept ? scores[i] : -INFINITY, passes |= kept;
+            }
+        if (p.logits) store<float>({p.logits, p.vocab, FL_FLOAT32}, blockIdx.x, first, logits);
+        if (p.scores) store<float>({p.scores, p.vocab, FL_FLOAT32}, blockIdx.x, first, scores);
+        if (!passes) return;
+        if (p.noise) {
+            const Vec<N> noise = load<float, N>({(void *)p.noise, p.vocab, FL_FLOAT32}, blockIdx.x, first);
+            UNROLLED (i, N) scores[i] -= __logf(noise[i]);
+        }
+        UNROLLED (i, N) winner = larger(winner, fl_bid(scores[i], first + i));
+    });
+    winner = reduce_block(shared, winner, highest);
+    if (threadIdx.x == 0) fl_commit_token(&p, blockIdx.x, winner);
+}
+
+} // namespace
+
+// It starts in its turn, so the kernels of a step may read early whatever earlier steps wrote.
+fl_status embed(const fl_call *call, const fl_embed_problem *p) {
+    return launch(call, embed_kernel, grid_over(p->rows * p->width), *p);
+}
+
+fl_status draw(const fl_call *call, const fl_draw_problem *p) {
+    const size_t bytes = p->options.top_k || p->options.top_p < 1 ? p->rows * p->vocab * sizeof(fl_rank) : 0;
+    void *lists;
+    FL_TRY(fl_reserve(call, 1, &bytes, &lists));
+    const uintptr_t addresses =
+        (uintptr_t)p->marks | (uintptr_t)p->noise | (uintptr_t)p->logits | (uintptr_t)p->scores;
+    const bool wide =
+        addresses % 16 == 0 && is_aligned(p->products) && (p->rows == 1 || p->vocab % WIDE == 0);
+    return with_type(p->products.dtype, [&](auto type) {
+        return launch(call, draw_kernel<decltype(type)>, {p->rows, dim3(THREADS), 0, EARLY}, *p,
+                      wide ? (int)(p->vocab / WIDE * WIDE) : 0, (fl_rank *)lists);
+    });
+}
+
+} // namespace fl
