@@ -1,4 +1,4 @@
-"""The output head and the loss of a causal language model.
+"""The output head and the loss of a language model.
 
 The model's own forward runs. While it does, its head returns lazy logits, and its loss function, given those, computes
 the loss from the hidden states a chunk at a time. Log-probs are computed from the same lazy logits, afterwards.
@@ -27,13 +27,14 @@ from fusedlm.functional._logprobs import as_logprobs, check_temperature, logprob
 from fusedlm.functional._torch import TORCH
 from fusedlm.patching.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
 from fusedlm.patching.logprobs import TargetArguments, Targets, shifted, with_log_probs
-from fusedlm.patching.patch import SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
+from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
 from fusedlm.patching.rebind import Forward
 from fusedlm.patching.releases import loss as releases
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.traced import TracedLogits, is_exporting, without_traced_logits
 
 FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
+_CUSTOM = "the model has a custom loss function"
 
 
 def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype | None:
@@ -49,7 +50,7 @@ def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype
 class _LazyPass:
     """One forward pass of a model, in one thread, during which its head returns lazy logits."""
 
-    def __init__(self, owner: Fusion, head: nn.Linear) -> None:
+    def __init__(self, owner: FusedHead, head: nn.Linear) -> None:
         self.owner, self.head = owner, head
         self.head_called = False
         self.projections: list[Projection] = []
@@ -65,6 +66,8 @@ class _LazyPass:
             # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         logits = lazy_linear(hidden, weight, bias, dtype)
+        if isinstance(self.owner, FusedOwnLoss):
+            logits.recipe.projection.cross_entropy = _cross_entropy
         self.projections.append(logits.recipe.projection)
         return logits
 
@@ -189,16 +192,32 @@ def _unbuilt(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | N
     return logits.inputs, transform
 
 
-class FusedLoss(Fusion):
+def _cross_entropy(
+    logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
+) -> Tensor | None:
+    """Torch's, of the logits' rows. None for class weights, soft targets and whatever torch has an error for."""
+    unbuilt = _unbuilt(logits)
+    if unbuilt is None or target.dtype != torch.int64 or any(option is not None for option in others.values()):
+        return None
+    (hidden, weight, bias), options = unbuilt
+    options |= {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    try:
+        loss = functional.linear_cross_entropy(hidden.reshape(-1, hidden.size(-1)), weight, target, bias, **options)
+    except REFUSALS:
+        return None
+    return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)
+
+
+class FusedHead(Fusion):
+    """The forward of a model whose head returns lazy logits when there are tokens to score."""
+
     def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool) -> None:
         super().__init__()
         head = model.get_output_embeddings()
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
         self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
-        self.arguments, self.adapter = TargetArguments(type(model).forward), releases.forward_of(model)
-
-    def attributes(self) -> dict[str, Any]:
-        return {"_loss_function": self.loss}
+        self.arguments = TargetArguments(type(model).forward)
+        self.adapter: Forward | None = None  # what runs in place of the class's forward
 
     def __call__(
         self, model: Any, /, *args: Any, skip_logits: bool | None = None, return_log_probs: bool = False, **kwargs: Any
@@ -229,8 +248,37 @@ class FusedLoss(Fusion):
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
     def run_stock(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's own forward, calling `loss`."""
+        """The model's own forward."""
         return (self.adapter or type(model).forward)(model, *args, **kwargs)
+
+    def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError(f"return_log_probs=True needs transformers' causal loss, which {type(model).__name__} lacks")
+
+    def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
+        """Checked on every call: adapters come and go."""
+        found = _find_head(model, self.head_path)
+        if isinstance(found, _Seat):
+            return found
+        self.count_fallback(FUSED, found)
+        return None
+
+
+class FusedOwnLoss(FusedHead):
+    """A forward that takes the cross-entropy itself, as masked and encoder-decoder models do."""
+
+    def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
+        return None if torch.compiler.is_compiling() else super()._plain_head(model, for_loss)
+
+
+class FusedLoss(FusedHead):
+    """A forward that calls transformers' causal loss, and finds `loss` in its place."""
+
+    def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool) -> None:
+        super().__init__(model, fuse_head, fuse_plain)
+        self.adapter = releases.forward_of(model)
+
+    def attributes(self) -> dict[str, Any]:
+        return {"_loss_function": self.loss}
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, temperature: float = 1.0, **kwargs: Any) -> Any:
         check_temperature(temperature)
@@ -255,14 +303,11 @@ class FusedLoss(Fusion):
         return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
 
     def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
-        """Checked on every call: adapters come and go."""
         loss = releases.loss_function_of(model)  # torch.compile finds no two bound methods equal
-        custom = for_loss and not (isinstance(loss, MethodType) and loss.__self__ is self)
-        found = "the model has a custom loss function" if custom else _find_head(model, self.head_path)
-        if isinstance(found, _Seat):
-            return found
-        self.count_fallback(FUSED, found)
-        return None
+        if for_loss and not (isinstance(loss, MethodType) and loss.__self__ is self):
+            self.count_fallback(FUSED, _CUSTOM)
+            return None
+        return super()._plain_head(model, for_loss)
 
     def loss(
         self,
@@ -293,7 +338,7 @@ def _loss_obstacle(model: PreTrainedModel) -> str | None:
     patch = patch_of(model)
     ours = patch.undo_log.get("_loss_function") if patch else None
     if vars(model).get("_loss_function", ours) != ours:
-        return "the model has a custom loss function"
+        return _CUSTOM
     return releases.loss_obstacle(model)
 
 
@@ -305,6 +350,8 @@ def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
         return None
     reason = _loss_obstacle(module)
     findings = {name: reason if getattr(switches, name) else SWITCHED_OFF for name in (FUSED, PLAIN)}
+    if reason and reason != _CUSTOM and switches.fused_linear_cross_entropy:
+        return Plan(FusedOwnLoss(module, fuse_head=True, fuse_plain=False), findings | {FUSED: None})
     if all(findings.values()):
         return Plan(None, findings)
     return Plan(FusedLoss(module, switches.fused_linear_cross_entropy, switches.cross_entropy), findings)

@@ -6,6 +6,7 @@ scale or a softcap reaches the fused loss with no knowledge of the model. Anythi
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,7 @@ class Projection:
         self.operands = [tensor.detach() for tensor in inputs if tensor is not None]
         self.dtype = dtype
         self.computed = False
+        self.cross_entropy: Callable[..., Tensor | None] | None = None  # see LazyRows
         self.captured = _is_capturing(inputs[0])
         self.versions = self._versions()
         self.sample = self._sample()
@@ -129,6 +131,8 @@ class LazyLogits(Deferred):
             raise RuntimeError(f"lazy logits cannot change shape in place ({operation}); pass skip_logits=False")
         if recipe.value is not None:
             return None
+        if operation in (aten.view.default, aten.reshape.default) and recipe.projection.cross_entropy:
+            return LazyRows.of(self, list(operands[0]))
         if operation in (aten.mul.Tensor, aten.div.Tensor):
             if not is_scale(operands[0]):
                 return None
@@ -140,6 +144,38 @@ class LazyLogits(Deferred):
             return None
         steps = (*recipe.steps, (operation, operands, options))
         return LazyLogits.of(Recipe(recipe.projection, steps), dtype, self.inputs)
+
+
+class LazyRows(Deferred):
+    """Lazy logits with a row for each token, as a forward views them on its way to torch's `cross_entropy`.
+
+    That call goes to the projection's `cross_entropy` first, which returns None to decline.
+    """
+
+    logits: LazyLogits
+
+    @classmethod
+    def of(cls, logits: LazyLogits, shape: list[int]) -> LazyRows | None:
+        count, vocab = logits.shape[:-1].numel(), logits.size(-1)
+        if shape not in ([-1, vocab], [count, -1], [count, vocab]):
+            return None
+        rows = cls.shell((count, vocab), logits.dtype, logits.device)
+        rows.logits = logits
+        return rows
+
+    def compute(self) -> Tensor:
+        return self.logits.compute().view(self.shape)
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is F.cross_entropy and isinstance(rows := args[0], LazyRows):
+                fused = rows.logits.recipe.projection.cross_entropy
+                if fused and (loss := fused(rows.logits, *args[1:], **kwargs or {})) is not None:
+                    return loss
+            return function(*args, **kwargs or {})
 
 
 class _LazyLinear(torch.autograd.Function):

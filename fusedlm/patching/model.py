@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm.patching import trl
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
-from fusedlm.patching.head import FUSED, PLAIN, FusedLoss, plan_loss
+from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss
 from fusedlm.patching.layouts import Layout, recognise
 from fusedlm.patching.masks import generation_attributes, masking_of
 from fusedlm.patching.norms import plan_norm
@@ -59,7 +60,7 @@ def _add_masking(plans: Plans) -> None:
         if set(plan.findings) <= {FUSED, PLAIN} and not has_foreign_forward(module) and (masking := masking_of(module))
     }
     for module, masking in makers.items():
-        if isinstance(loss := plans[module].fusion, FusedLoss):
+        if isinstance(loss := plans[module].fusion, FusedHead):
             loss.adapter = loss.adapter or masking
         else:
             plans[module].fusion = masking
@@ -85,6 +86,8 @@ def prepare_parallel(model: nn.Module, plans: Plans, switches: Switches) -> None
 def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
     for module, plan in plans.items():
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
+    if any(FUSED in plan.findings for plan in plans.values()):
+        trl.install_dispatcher()
 
 
 def require_module(model: object) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fusedlm.patching import masks
-from fusedlm.patching.head import FusedLoss
+from fusedlm.patching.head import FusedHead
 from fusedlm.patching.patch import Plan, unpatched_state
 from fusedlm.patching.probe import agree, isolated, random, settings
 from fusedlm.patching.rebind import names_used, rebind
@@ -120,7 +120,7 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
         state["forward"] = functools.partial(rebind(type(module).forward, overrides), twin)
     elif isinstance(plan.fusion, masks.CompactMasking) or (plan.guard and not plan.encloses_patches):
         state["forward"] = functools.partial(plan.run, twin)
-    elif isinstance(plan.fusion, FusedLoss):
+    elif isinstance(plan.fusion, FusedHead):
         state["forward"] = functools.partial(plan.fusion.run_stock, twin)
     return twin
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fusedlm.patching.head import FUSED, PLAIN
 from fusedlm.patching.model import require_module
 from fusedlm.patching.patch import patch_of
+from fusedlm.patching.trl import why_bypassed
 
 
 @dataclass(frozen=True)
@@ -88,5 +90,6 @@ def report(model: nn.Module) -> Report:
             removed = "other code has removed the patch" if patch.plan.fusion and not patch.in_call_path else None
             for operation, reason in patch.plan.findings.items():
                 fallbacks = {why: calls for (fallen, why), calls in counts if fallen == operation}
-                entries.append(Entry(name, type(module).__name__, operation, reason or removed, fallbacks))
+                bypassed = why_bypassed(module) if operation in (FUSED, PLAIN) else None
+                entries.append(Entry(name, type(module).__name__, operation, reason or removed or bypassed, fallbacks))
     return Report(type(model).__name__, tuple(entries))

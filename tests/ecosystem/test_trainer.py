@@ -8,7 +8,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused, to
+from tiny import tiny
 from torch.autograd.graph import save_on_cpu
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
@@ -37,6 +39,17 @@ def test_accumulation_does_not_change_the_update(batch, accumulation, make_train
     with launches() as ran:
         assert_same(update(trainer), expected)
     assert ran["head_backward"] == accumulation
+
+
+@pytest.mark.usefixtures("no_logits")
+def test_masked_words_train_and_evaluate_without_logits(make_trainer, device):
+    stock, fused = stock_and_fused(tiny("roberta", transformers.AutoModelForMaskedLM).to(device))
+    samples, settings = uneven_samples(), {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    expected, actual = (make_trainer(model, samples, **settings) for model in (stock, fused))
+    assert actual.evaluate(samples)["eval_loss"] == pytest.approx(expected.evaluate(samples)["eval_loss"], rel=1e-4)
+    with launches() as ran:
+        assert_same(update(actual), update(expected), floor=1e-6)
+    assert ran["head_backward"] == 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

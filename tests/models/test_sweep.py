@@ -37,6 +37,8 @@ def test_a_well_known_family(model_type, device):
 )
 def test_a_task_head(model_type, head, device):
     expected = {"Norms", "Attention", *(("RoPE", "Gated MLP") if model_type == "qwen3" else ("GELU",))}
+    if head == "AutoModelForMaskedLM":
+        expected.add("Loss")
     assert wholly_fused(sweep(model_type, head, device)) == expected
 
 
