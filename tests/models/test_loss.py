@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from parity import assert_same, launches, step, stock_and_fused, to
 from transformers.modeling_outputs import CausalLMOutput
-from zoo import SMALL, SOFTCAPPED, VOCAB, build, padded, plain, randomise
+from zoo import SMALL, SOFTCAPPED, VOCAB, ZOO, build, padded, plain, randomise
 
 import fusedlm
 
@@ -248,6 +248,8 @@ KEYWORDS = {
     "ignore_index": lambda batch: {"ignore_index": int(batch["labels"][0, 4])},
     "last_two_logits": lambda batch: {"logits_to_keep": 2, "labels": batch["labels"][:, -2:]},
     "chosen_logits": lambda batch: {"logits_to_keep": torch.tensor([3, 0, 9]), "labels": batch["labels"][:, :3]},
+    "packing": lambda batch: {"cu_seq_lens_q": torch.tensor([0, 19, 38]), "max_length_q": 19},  # for flash attention
+    "cache_position": lambda batch: {"cache_position": torch.arange(19)},
     "unknown": lambda batch: {"not_a_keyword": torch.ones(3)},
 }
 
@@ -261,6 +263,33 @@ def test_loss_keywords(keywords, training, models):
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
     assert ran["head_backward"] == 1
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+@pytest.mark.parametrize("keywords", ["count_as_int", "last_two_logits", "chosen_logits"])
+def test_the_balancing_loss_is_added_under_any_keywords(keywords, training):
+    stock, fused = stock_and_fused(ZOO["mixtral_router_loss"].model().train(training))
+    batch = plain()
+    batch.update(KEYWORDS[keywords](batch))
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert ran["head_backward"] == 1
+
+
+def test_two_backward_passes_leave_logits_and_incoming_gradients_alone(device):
+    """Gemma 2 has a norm between each branch and the residual that shares its gradient."""
+    batch, incoming = to(device, plain()), torch.randn(2, 19, 64, device=device)
+
+    def twice(model):
+        output, gradient = model(**batch, output_hidden_states=True), incoming.clone()
+        for retain in (True, False):
+            roots = 2 * output.loss + output.logits.square().mean(), output.hidden_states[1]
+            torch.autograd.backward(roots, (None, gradient), retain_graph=retain)
+        assert torch.equal(gradient, incoming)
+        return {"logits": output.logits} | {name: weight.grad for name, weight in model.named_parameters()}
+
+    stock, fused = stock_and_fused(build("gemma2", **SOFTCAPPED).to(device))
+    assert_same(twice(fused), twice(stock))
 
 
 def test_shift_labels_alone_give_no_loss_as_in_stock():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from parity import assert_same, eager_twin, launches, step, stock_and_fused, to
+from tiny import tiny
 from torch.profiler import profile
 from zoo import SOFTCAPPED, WINDOWED, build, packed, padded, plain
 
@@ -48,6 +49,18 @@ def test_left_padded_generation(model_type, cache):
         solo = stock.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
         assert_same(torch.stack(actual.logits)[:, row], torch.cat(solo.logits))
     assert ran["attention_forward"] == 2 * 8
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_the_tokens_under_the_padding_change_nothing(cache, device):
+    (_, fused), (tokens, mask) = pair("llama", device), left_padded(device)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    first, second = (
+        fused.generate(tokens.masked_fill(mask == 0, pad), attention_mask=mask, cache_implementation=cache, **options)
+        for pad in (0, 7)
+    )
+    assert torch.equal(torch.stack(first.logits), torch.stack(second.logits))
+    assert not attention_fallbacks(fused)
 
 
 def test_beam_search():
@@ -143,6 +156,17 @@ def test_positions_that_do_not_restart_mean_what_they_do_in_stock(positions, mas
     if mask:
         batch["attention_mask"] = torch.tensor([mask])
     assert_same(step(fused, batch), step(stock, batch))
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+def test_positions_along_several_axes(axes):
+    """An image's rows restart, in one sequence. Given four axes, the first is the text's, which has two documents."""
+    stock, fused = stock_and_fused(tiny("qwen2_vl", transformers.AutoModelForImageTextToText))
+    positions = torch.stack([torch.arange(19) % period for period in (11, 19, 3, 2)])[-axes:, None].expand(-1, 2, -1)
+    batch = {**plain(), "position_ids": positions, "use_cache": False}
+    batch["input_ids"].clamp_(min=8)
+    assert_same(step(fused, batch), step(stock, batch))
+    assert not attention_fallbacks(fused)
 
 
 @pytest.mark.parametrize("data", [plain, padded, packed])

@@ -339,6 +339,16 @@ class TestAuto:
         assert kernels_run(model) == ALL_KERNELS - {"rope"}
         assert not kernels_run(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
+    def test_a_revision(self, tmp_path):
+        repository = tmp_path / "models--someone--llama"  # as the Hub's cache holds it
+        for layers, revision in enumerate(["main", "deeper"], 1):
+            build("llama", num_hidden_layers=layers).save_pretrained(repository / "snapshots" / (str(layers) * 40))
+            (repository / "refs").mkdir(exist_ok=True)
+            (repository / "refs" / revision).write_text(str(layers) * 40)
+        options = {"revision": "deeper", "cache_dir": tmp_path, "local_files_only": True}
+        model = fusedlm.AutoFusedForCausalLM.from_pretrained("someone/llama", **options)
+        assert fusedlm.report(model).fused["attention"] == 2
+
     def test_from_config(self):
         config = transformers.Qwen2Config(**SMALL)
         model = fusedlm.AutoFusedForCausalLM.from_config(config, attn_implementation="eager", fuse_layers=False)

@@ -1,5 +1,7 @@
 """Models from outside transformers are fused for the usual forms, and declined for ones that differ a little."""
 
+import shutil
+
 import pytest
 import torch
 from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused
@@ -25,6 +27,19 @@ def test_the_usual_forms_are_fused(device):
     assert set(report.fused) == LLAMA_LIKE | LOSSES and not report.declined and not report.fallbacks
     kernels = ["norm_backward", "rope", "attention_backward", "activation_backward", "head_backward"]
     assert [ran[kernel] for kernel in kernels] == [3, 4, 1, 1, 1]
+
+
+def test_remote_code_through_the_auto_class(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    stock, batch = eager_twin(build()), padded()
+    stock.config.auto_map = {"AutoConfig": "outsider.OutsiderConfig", "AutoModelForCausalLM": "outsider.Outsider"}
+    stock.save_pretrained(tmp_path / "model")
+    shutil.copy(outsider.__file__, tmp_path / "model")
+    fused = fusedlm.AutoFusedForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=True)
+    assert type(fused).__module__.startswith("transformers_modules")
+    assert_same(step(fused, batch), step(stock, batch))
+    assert set(fusedlm.report(fused).fused) >= LLAMA_LIKE | LOSSES and not fusedlm.report(fused).fallbacks
 
 
 def test_one_forward_that_makes_the_mask_and_computes_the_loss():
