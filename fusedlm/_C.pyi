@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 CUDA_ARCHITECTURES: str
 LOGITS_ALIGNMENT: int
+RANK_ALIGNMENT: int
 
 class LayoutError(ValueError):
     position: int
@@ -14,6 +15,7 @@ class _Operation(Protocol):
         self,
         *parameters: Any,
         workspace: Any = None,
+        allocate: Callable[[Any, int], Any] | None = None,
         threads: int = 1,
         stream: int | None = None,
         matmul: Callable[..., object] | None = None,
@@ -27,6 +29,10 @@ activation_forward: _Operation
 activation_backward: _Operation
 attention_forward: _Operation
 attention_backward: _Operation
+mlp_half_forward: _Operation
+mlp_half_backward: _Operation
+attention_half_forward: _Operation
+attention_half_backward: _Operation
 cross_entropy_forward: _Operation
 cross_entropy_backward: _Operation
 head_forward: _Operation

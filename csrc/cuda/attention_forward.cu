@@ -147,6 +147,7 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
 } // namespace
 
 fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
+    FL_TRY(fl_reserve(call, 0, nullptr, nullptr)); // the other family needs workspace
     return with_type_and_dim(p, [&](auto type, auto dim) {
         using T = decltype(type);
         return p.dropout.seed ? run<T, dim.value, true>(call, p) : run<T, dim.value, false>(call, p);

@@ -35,6 +35,18 @@ FL_DEVICE Vec<N> load_gain(fl_rows weight, float offset, int64_t col) {
     return gain_of(weight, weight.data ? load_any<N>(weight, 0, col) : Vec<N>{}, offset);
 }
 
+// The output, from the normalised row of a T. `p` is the problem of either pass.
+template <typename T, int N, typename Problem>
+FL_DEVICE Vec<N> affine(const Problem &p, int64_t col, Vec<N> n, Vec<N> gain) {
+    if (p.cast_before_weight) n = rounded<T>(n);
+    UNROLLED (i, N) n[i] *= gain[i];
+    if (p.bias.data) {
+        const Vec<N> bias = load_any<N>(p.bias, 0, col);
+        UNROLLED (i, N) n[i] += bias[i];
+    }
+    return n;
+}
+
 // ---- Forward ----
 
 // Stores x + residual, and returns it as stored.
@@ -50,11 +62,10 @@ template <typename T, int N>
 FL_DEVICE void store_normalised(const fl_norm_forward_problem &p, int64_t row, int64_t col, Vec<N> x,
                                 Vec<N> gain, float mean, float rstd) {
     UNROLLED (i, N) x[i] = (x[i] - mean) * rstd;
-    if (p.cast_before_weight) x = rounded<T>(x);
-    UNROLLED (i, N) x[i] *= gain[i];
-    if (p.bias.data) {
-        const Vec<N> bias = load_any<N>(p.bias, 0, col);
-        UNROLLED (i, N) x[i] += bias[i];
+    x = affine<T>(p, col, x, gain);
+    if (p.addend.data) {
+        const Vec<N> addend = load_any<N>(p.addend, row, col);
+        UNROLLED (i, N) x[i] += addend[i];
     }
     store_any(p.y, row, col, x);
 }
@@ -153,12 +164,13 @@ FL_DEVICE Vec<N> normalised(const fl_norm_backward_problem &p, int64_t col, Vec<
 
 // `means` holds mean(g n) and mean(g).
 template <typename T, int N>
-FL_DEVICE void store_dx(const fl_norm_backward_problem &p, int64_t row, int64_t col, Vec<N> n, Vec<N> g,
-                        Vec<2> means, float rstd) {
+FL_DEVICE void store_results(const fl_norm_backward_problem &p, int64_t row, int64_t col, Vec<N> n, Vec<N> g,
+                             Vec<N> gain, Vec<2> means, float rstd) {
     Vec<N> dx{};
     if (p.dsum.data) dx = load<T, N>(p.dsum, row, col);
     UNROLLED (i, N) dx[i] += rstd * (g[i] - n[i] * means[0] - means[1]);
     store<T>(p.dx, row, col, dx);
+    if (p.y.data) store_any(p.y, row, col, affine<T>(p, col, n, gain));
 }
 
 FL_DEVICE Vec<2> gradient_means(const fl_norm_backward_problem &p, Vec<2> sums) {
@@ -259,7 +271,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
         const Vec<2> means = gradient_means(p, sums);
         UNROLLED (j, BACKWARD_PACKS)
             if (row < p.rows && pack_col(j) < width)
-                store_dx<T>(p, row, pack_col(j), n[j], g[j], means, rstd);
+                store_results<T>(p, row, pack_col(j), n[j], g[j], gain[j], means, rstd);
     }
     wait_for_own_copies();
     store_partial(partials.dweight, width, dweight, shared);
@@ -290,7 +302,7 @@ __global__ void __launch_bounds__(GENERAL_THREADS)
         const Vec<2> means = gradient_means(p, sums);
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
             const Vec<1> g = {load<DY, 1>(p.dy, row, col)[0] * gain(col)[0]};
-            store_dx<T>(p, row, col, normal(col), g, means, rstd);
+            store_results<T>(p, row, col, normal(col), g, gain(col), means, rstd);
         }
     }
 }
@@ -310,16 +322,16 @@ fl_status launch_backward(const fl_call *call, const fl_norm_backward_problem &p
                   p, partials);
 }
 
+} // namespace
+
 fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
     const fl_scale_problem sum = {blocks, width, {partials, width, FL_FLOAT32}, out, nullptr, false};
     return out.data ? column_sum(call, &sum) : FL_OK;
 }
 
-} // namespace
-
 fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
     const bool resident = fits_registers(p->width, FORWARD_PACKS) &&
-                          all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum);
+                          all_aligned(p->x, p->residual, p->weight, p->bias, p->y, p->sum, p->addend);
     const dim3 block = resident ? resident_block(p->width, FORWARD_PACKS, 128) : dim3(GENERAL_THREADS);
     return with_types(
         p->x.dtype, p->weight.data ? p->weight.dtype : p->x.dtype, [&](auto type, auto weight_type) {
@@ -333,7 +345,7 @@ fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
 
 fl_status norm_backward(const fl_call *call, const fl_norm_backward_problem *p) {
     const bool resident = fits_registers(p->width, BACKWARD_PACKS) &&
-                          all_aligned(p->dy, p->dsum, p->x, p->weight, p->bias, p->dx);
+                          all_aligned(p->dy, p->dsum, p->x, p->weight, p->bias, p->dx, p->y);
     const dim3 block = resident ? resident_block(p->width, BACKWARD_PACKS, 256) : dim3(GENERAL_THREADS);
     // As many blocks as run at once: the resident kernel's registers allow MAX_THREADS on a multiprocessor.
     const int per_multiprocessor = resident ? MAX_THREADS / (block.x * block.y) : 4;

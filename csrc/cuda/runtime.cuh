@@ -107,11 +107,17 @@ bool all_aligned(Operands... operands) {
     return (is_aligned(operands) && ...);
 }
 
+// Adds up the [blocks, width] sums that a kernel's blocks left, unless `out` is absent.
+fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out);
+
 // ---- The operations; backend.h has their contracts ----
 
 fl_status norm_forward(const fl_call *, const fl_norm_forward_problem *);
 fl_status norm_backward(const fl_call *, const fl_norm_backward_problem *);
 fl_status rope(const fl_call *, const fl_rope_problem *);
+fl_status head_norm(const fl_call *, const fl_head_norm_problem *);
+fl_status dropout(const fl_call *, const fl_dropout_problem *);
+fl_status copy(const fl_call *, const fl_copy_problem *);
 fl_status activation(const fl_call *, const fl_activation_problem *);
 fl_status attention_forward(const fl_call *, const fl_attention_problem *);
 fl_status attention_backward(const fl_call *, const fl_attention_problem *);

@@ -2,12 +2,17 @@
 
 #include "ops/check.h"
 
+fl_status fl_check_function(const fl_call *call, int64_t function) {
+    FL_REQUIRE(call, function >= FL_SILU && function <= FL_GELU_ERF,
+               "function is %" PRId64 ", but must be 0 (SiLU), 1 (tanh GELU) or 2 (erf GELU)", function);
+    return FL_OK;
+}
+
 static fl_status check_inputs(fl_call *call, fl_context *context, const fl_tensor *gate, const fl_tensor *up,
                               int64_t function, fl_activation_problem *p) {
     const char *name = up ? "gate" : "x";
     FL_TRY(fl_begin(call, context, name, gate, 0));
-    FL_REQUIRE(call, function >= FL_SILU && function <= FL_GELU_ERF,
-               "function is %" PRId64 ", but must be 0 (SiLU), 1 (tanh GELU) or 2 (erf GELU)", function);
+    FL_TRY(fl_check_function(call, function));
     *p = (fl_activation_problem){
         .rows = fl_row_count(gate), .cols = fl_last_size(gate), .function = (int)function};
     FL_TRY(fl_check_rows(call, name, gate, FL_FLOATS, fl_shape_of(gate), &p->gate));

@@ -32,12 +32,13 @@ static fl_status check_boundaries(const fl_call *call, const char *name, const f
     return FL_OK;
 }
 
-static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, fl_mask *mask) {
-    const int64_t batch = in->q->shape[0];
+static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, fl_attention_sizes sizes,
+                            fl_mask *mask) {
+    const int64_t batch = sizes.batch;
     FL_REQUIRE(call, in->window >= 0, "window is %" PRId64 ", but must be positive", in->window);
     *mask = (fl_mask){
-        .q_len = (int)in->q->shape[1],
-        .k_len = (int)in->k->shape[1],
+        .q_len = (int)sizes.q_len,
+        .k_len = (int)sizes.k_len,
         .window = (int)fl_min(in->window, MAX_COUNT),
         .causal = in->causal,
         .key_range = fl_data(in->key_range),
@@ -70,36 +71,30 @@ static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, 
                             &mask->cu_seqlens_k);
 }
 
-static fl_status check_dropout(const fl_call *call, const fl_attention_inputs *in, fl_dropout *dropout) {
-    FL_REQUIRE(call, in->dropout >= 0 && in->dropout < 1, "dropout is %g, but must be at least 0 and below 1",
-               in->dropout);
-    *dropout = (fl_dropout){NULL, (uint32_t)ldexp(in->dropout, 32), 1 / (1 - in->dropout)};
-    if (in->dropout == 0) return FL_OK;
-    dropout->seed = fl_data(in->seed);
-    return fl_check(call, "seed", in->seed, FL_DTYPE(FL_INT64), FL_SHAPE(1));
+fl_status fl_check_dropout(const fl_call *call, const char *name, float share, const fl_tensor *seed,
+                           fl_dropout *dropout) {
+    FL_REQUIRE(call, share >= 0 && share < 1, "%s is %g, but must be at least 0 and below 1", name, share);
+    *dropout = (fl_dropout){NULL, (uint32_t)ldexp(share, 32), 1 / (1 - share)};
+    if (share == 0) return FL_OK;
+    dropout->seed = fl_data(seed);
+    return fl_check(call, "seed", seed, FL_DTYPE(FL_INT64), FL_SHAPE(1));
 }
 
-static fl_status check_inputs(fl_call *call, fl_context *context, const fl_attention_inputs *in,
-                              fl_attention_problem *p) {
-    FL_TRY(fl_begin(call, context, "q", in->q, 0));
-    *p = (fl_attention_problem){.scale = in->scale, .softcap = in->softcap};
-    const fl_rule dtypes = call->device.type == FL_CUDA ? FL_FLOATS & ~FL_DTYPE(FL_FLOAT32) : FL_FLOATS;
-
-    FL_TRY(fl_check(call, "q", in->q, dtypes, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY, FL_ANY)));
-    const int64_t batch = in->q->shape[0], heads = in->q->shape[2], dim = in->q->shape[3];
+static fl_status check_dim(const fl_call *call, int64_t dim) {
     FL_REQUIRE(call, dim > 0 && dim % 8 == 0 && dim <= 256,
                "q has head dim %" PRId64 ", but it must be a multiple of 8, at most 256", dim);
-    FL_TRY(check_like(call, "q", in->q, in->q, 0, &p->q));
-    FL_TRY(fl_check_heads(call, "k", in->k, FL_DTYPE(in->q->dtype), FL_SHAPE(batch, FL_ANY, FL_ANY, dim),
-                          head_alignment(call), &p->k));
-    FL_TRY(check_like(call, "v", in->v, in->k, 0, &p->v));
+    return FL_OK;
+}
 
-    const int64_t kv_heads = in->k->shape[2];
+fl_status fl_check_attention_options(const fl_call *call, const fl_attention_inputs *in,
+                                     fl_attention_sizes sizes, fl_attention_problem *p) {
+    const int64_t batch = sizes.batch, heads = sizes.heads, kv_heads = sizes.kv_heads;
+    FL_TRY(check_dim(call, sizes.dim));
     FL_REQUIRE(call, kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0,
                "q has %" PRId64 " heads and k has %" PRId64 ", but q's must be a positive multiple of k's "
                "(the layout is [batch, seq, heads, dim])",
                heads, kv_heads);
-    const int64_t longest = fl_max(1, fl_max(in->q->shape[1], in->k->shape[1]));
+    const int64_t longest = fl_max(1, fl_max(sizes.q_len, sizes.k_len));
     FL_REQUIRE(call, fl_max(batch, 1) * heads <= MAX_COUNT / longest,
                "batch x heads x length is %" PRId64 " x %" PRId64 " x %" PRId64 ", but must be at most 2^30",
                batch, heads, longest);
@@ -107,17 +102,40 @@ static fl_status check_inputs(fl_call *call, fl_context *context, const fl_atten
                in->scale);
     FL_REQUIRE(call, isfinite(in->softcap) && in->softcap >= 0,
                "softcap is %g, but must be positive and finite", in->softcap);
-    p->batch = (int)batch, p->heads = (int)heads, p->kv_heads = (int)kv_heads, p->dim = (int)dim;
+    p->batch = (int)batch, p->heads = (int)heads, p->kv_heads = (int)kv_heads, p->dim = (int)sizes.dim;
+    p->scale = in->scale, p->softcap = in->softcap;
     FL_TRY(fl_check_rows(call, "sinks", in->sinks, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(heads), &p->sinks));
-    FL_TRY(check_dropout(call, in, &p->dropout));
-    return check_mask(call, in, &p->mask);
+    FL_TRY(fl_check_dropout(call, "dropout", in->dropout, in->seed, &p->dropout));
+    return check_mask(call, in, sizes, &p->mask);
 }
 
-static fl_status check_lse(const fl_call *call, const fl_tensor *lse, fl_rule flags,
-                           fl_attention_problem *p) {
+static fl_status check_inputs(fl_call *call, fl_context *context, const fl_attention_inputs *in,
+                              fl_attention_problem *p) {
+    FL_TRY(fl_begin(call, context, "q", in->q, 0));
+    *p = (fl_attention_problem){0};
+    const fl_rule dtypes = call->device.type == FL_CUDA ? FL_FLOATS & ~FL_DTYPE(FL_FLOAT32) : FL_FLOATS;
+
+    FL_TRY(fl_check(call, "q", in->q, dtypes, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY, FL_ANY)));
+    const int64_t *q = in->q->shape;
+    FL_TRY(check_dim(call, q[3])); /* before the alignment, which no copy would mend */
+    FL_TRY(check_like(call, "q", in->q, in->q, 0, &p->q));
+    FL_TRY(fl_check_heads(call, "k", in->k, FL_DTYPE(in->q->dtype), FL_SHAPE(q[0], FL_ANY, FL_ANY, q[3]),
+                          head_alignment(call), &p->k));
+    FL_TRY(check_like(call, "v", in->v, in->k, 0, &p->v));
+    const int64_t *k = in->k->shape;
+    return fl_check_attention_options(call, in, (fl_attention_sizes){q[0], q[1], k[1], q[2], k[2], q[3]}, p);
+}
+
+fl_status fl_check_lse(const fl_call *call, const fl_tensor *lse, fl_rule flags, fl_attention_problem *p) {
     p->lse = fl_data(lse);
     return fl_check(call, "lse", lse, FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS | flags,
                     FL_SHAPE(p->batch, p->heads, p->mask.q_len));
+}
+
+fl_status fl_check_dsinks(const fl_call *call, const fl_tensor *dsinks, fl_attention_problem *p) {
+    FL_REQUIRE(call, p->sinks.data || !dsinks, "dsinks was given without sinks");
+    return fl_check_rows(call, "dsinks", dsinks, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, FL_SHAPE(p->heads),
+                         &p->dsinks);
 }
 
 fl_status fl_attention_forward(fl_context *context, const fl_attention_forward_args *a) {
@@ -125,7 +143,7 @@ fl_status fl_attention_forward(fl_context *context, const fl_attention_forward_a
     fl_attention_problem p;
     FL_TRY(check_inputs(&call, context, &a->in, &p));
     FL_TRY(check_like(&call, "out", a->out, a->in.q, FL_OUTPUT, &p.out));
-    FL_TRY(check_lse(&call, a->lse, FL_OPTIONAL | FL_OUTPUT, &p));
+    FL_TRY(fl_check_lse(&call, a->lse, FL_OPTIONAL | FL_OUTPUT, &p));
 
     if (p.batch == 0 || p.mask.q_len == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->attention_forward(&call, &p));
@@ -137,13 +155,11 @@ fl_status fl_attention_backward(fl_context *context, const fl_attention_backward
     FL_TRY(check_inputs(&call, context, &a->in, &p));
     FL_TRY(check_like(&call, "dout", a->dout, a->in.q, 0, &p.dout));
     FL_TRY(check_like(&call, "out", a->out, a->in.q, 0, &p.out));
-    FL_TRY(check_lse(&call, a->lse, 0, &p));
+    FL_TRY(fl_check_lse(&call, a->lse, 0, &p));
     FL_TRY(check_like(&call, "dq", a->dq, a->in.q, FL_OUTPUT, &p.dq));
     FL_TRY(check_like(&call, "dk", a->dk, a->in.k, FL_OUTPUT, &p.dk));
     FL_TRY(check_like(&call, "dv", a->dv, a->in.k, FL_OUTPUT, &p.dv));
-    FL_REQUIRE(&call, a->in.sinks || !a->dsinks, "dsinks was given without sinks");
-    FL_TRY(fl_check_rows(&call, "dsinks", a->dsinks, FL_FLOATS | FL_OPTIONAL | FL_OUTPUT, FL_SHAPE(p.heads),
-                         &p.dsinks));
+    FL_TRY(fl_check_dsinks(&call, a->dsinks, &p));
     p.deterministic = a->deterministic;
 
     /* With no queries or no keys, the other gradients are still to be zeroed. */

@@ -57,6 +57,13 @@ FL_INLINE fl_rows fl_head_rows(fl_heads x, int64_t batch, int64_t head) {
     return rows;
 }
 
+/* One token's [heads, dim] matrix. */
+FL_INLINE fl_rows fl_token_heads(fl_heads x, int64_t batch, int64_t position) {
+    fl_rows heads = fl_rows_from(fl_head_rows(x, batch, 0), position, 0);
+    heads.stride = x.head_stride;
+    return heads;
+}
+
 /* A contiguous int32 or int64 vector. */
 typedef struct {
     const void *data;
@@ -70,6 +77,7 @@ FL_INLINE int64_t fl_index_at(fl_indices indices, int64_t i) {
 typedef struct {
     int64_t rows, width;
     fl_rows x, residual, weight, bias, y, sum;
+    fl_rows addend; /* optional: added to y */
     float *stats;
     float eps, weight_offset;
     bool centered, cast_before_weight;
@@ -85,6 +93,8 @@ typedef struct {
     float weight_offset;
     bool centered;
     bool from_output; /* x holds y, and so has dy's dtype */
+    fl_rows y;        /* optional, and may be dy itself: receives the forward pass's output again */
+    bool cast_before_weight;
 } fl_norm_backward_problem;
 
 typedef struct {
@@ -93,6 +103,21 @@ typedef struct {
     fl_heads cos, sin; /* one head */
     bool interleaved, adjoint;
 } fl_rope_problem;
+
+/* Rotates the outputs of `p` where they lie. */
+FL_INLINE fl_rope_problem fl_rope_in_place(fl_rope_problem p) {
+    p.q = p.q_out, p.k = p.k_out, p.dim = p.rotary;
+    return p;
+}
+
+/* RMSNorm of each head of q and k, then RoPE unless `rope.rotary` is 0. The heads are fit for attention.
+ * With `rope.adjoint`, q_out and k_out hold the results' gradients, and are replaced by those of q and k. */
+typedef struct {
+    fl_rope_problem rope;
+    fl_rows weight[2], dweight[2]; /* q's and k's; the gradients are optional */
+    float eps, weight_offset;
+    bool cast_before_weight;
+} fl_head_norm_problem;
 
 /* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own. */
 typedef struct {
@@ -119,6 +144,14 @@ typedef struct {
     uint32_t threshold;   /* a weight that draws less is dropped */
     float gain;           /* of the others */
 } fl_dropout;
+
+/* out = dropout(in) + addend, where the addend is optional and either may be `out` itself. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows in, addend, out;
+    fl_dropout dropout;
+    int site; /* each draws another mask from one seed */
+} fl_dropout_problem;
 
 typedef struct {
     int batch, heads, kv_heads, dim;
@@ -204,6 +237,21 @@ typedef struct {
     const float *factor;
     bool accumulate; /* add to out */
 } fl_scale_problem;
+
+/* out[rows, cols] = scale * in[in_rows, in_cols] from column `first_col` on, and zero elsewhere. */
+typedef struct {
+    fl_rows in, out;
+    int32_t rows, cols, in_rows, in_cols, first_col;
+    float scale;
+} fl_copy;
+
+#define FL_MAX_COPIES 16
+
+/* Independent copies, between any float dtypes. */
+typedef struct {
+    int count;
+    fl_copy copies[FL_MAX_COPIES];
+} fl_copy_problem;
 
 /* `out` is y, or dx when dy is present. quantize.h has the arithmetic. */
 typedef struct {
@@ -301,12 +349,20 @@ typedef struct {
 
 typedef struct fl_backend fl_backend;
 
+/* The workspace of a sequence of kernels, as a stack. sequence.h has the protocol. */
+typedef struct {
+    uintptr_t base;
+    size_t used, peak;
+    bool rehearsal;
+} fl_arena;
+
 typedef struct {
     fl_context *context;
     const fl_backend *backend;
     fl_device device;
     const char *device_source; /* the argument that chose the device */
     void *previous_context;    /* CUDA: what to make current again on leaving */
+    fl_arena *arena;           /* within a sequence */
 } fl_call;
 
 typedef fl_status fl_work_fn(const fl_call *call, const void *job);
@@ -319,6 +375,9 @@ struct fl_backend {
     fl_status (*norm_forward)(const fl_call *, const fl_norm_forward_problem *);
     fl_status (*norm_backward)(const fl_call *, const fl_norm_backward_problem *);
     fl_status (*rope)(const fl_call *, const fl_rope_problem *);
+    fl_status (*head_norm)(const fl_call *, const fl_head_norm_problem *);
+    fl_status (*dropout)(const fl_call *, const fl_dropout_problem *);
+    fl_status (*copy)(const fl_call *, const fl_copy_problem *);
     fl_status (*activation)(const fl_call *, const fl_activation_problem *);
     fl_status (*attention_forward)(const fl_call *, const fl_attention_problem *);
     fl_status (*attention_backward)(const fl_call *, const fl_attention_problem *);
@@ -358,7 +417,8 @@ fl_status fl_fail(fl_context *context, fl_status status, const char *format, ...
     __attribute__((format(printf, 3, 4)));
 
 /* Cuts `count` pieces, each aligned to 256 bytes, from the caller's workspace. An operation calls this once,
- * before it writes anything, so that FL_NEEDS_WORKSPACE leaves no trace. */
+ * before it writes anything, so that FL_NEEDS_WORKSPACE leaves no trace. One that ever needs a piece calls it
+ * always, if only for none: that is where the rehearsal of a sequence stops it. */
 fl_status fl_reserve(const fl_call *call, int count, const size_t *bytes, void **pieces);
 
 #ifdef __cplusplus

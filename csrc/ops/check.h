@@ -52,6 +52,32 @@ fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor 
 
 fl_status fl_fail_layout(const fl_call *call, const char *name, const fl_tensor *t, const char *need);
 
+/* ---- Parts of one operation's checks that others share. The file of that operation defines each. ---- */
+
+typedef struct {
+    int64_t batch, q_len, k_len, heads, kv_heads, dim;
+} fl_attention_sizes;
+
+fl_status fl_check_eps(const fl_call *call, const char *name, float eps);
+fl_status fl_check_function(const fl_call *call, int64_t function);
+/* Sets cos, sin and rotary, given the other sizes. */
+fl_status fl_check_angles(const fl_call *call, const fl_tensor *cos, const fl_tensor *sin,
+                          fl_rope_problem *p);
+fl_status fl_check_dropout(const fl_call *call, const char *name, float share, const fl_tensor *seed,
+                           fl_dropout *dropout);
+/* Everything in `in` but q, k and v. */
+fl_status fl_check_attention_options(const fl_call *call, const fl_attention_inputs *in,
+                                     fl_attention_sizes sizes, fl_attention_problem *p);
+fl_status fl_check_lse(const fl_call *call, const fl_tensor *lse, fl_rule flags, fl_attention_problem *p);
+fl_status fl_check_dsinks(const fl_call *call, const fl_tensor *dsinks, fl_attention_problem *p);
+
+/* ---- Running ---- */
+
+#define FL_WORKSPACE_ALIGNMENT 256
+
+/* A piece from the top of the stack, or NULL for no bytes. */
+void *fl_push(fl_arena *arena, size_t bytes);
+
 fl_status fl_enter(fl_call *call);
 fl_status fl_leave(fl_call *call, fl_status status);
 

@@ -18,6 +18,11 @@ FL_INLINE uint32_t fl_dropout_word(uint64_t seed, uint32_t row) {
     return FL_STIR(row, (uint32_t)(seed >> 32));
 }
 
+/* The same for a row of a matrix, whose columns are the keys. */
+FL_INLINE uint32_t fl_site_word(const fl_dropout_problem *p, int64_t row) {
+    return fl_dropout_word(*p->dropout.seed + p->site * 0x9e3779b97f4a7c15u, (uint32_t)row);
+}
+
 FL_INLINE bool fl_is_dropped(const fl_dropout *dropout, uint32_t word, uint32_t key) {
     return FL_DRAW(key, word) < dropout->threshold;
 }

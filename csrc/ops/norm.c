@@ -2,6 +2,11 @@
 
 #include "ops/check.h"
 
+fl_status fl_check_eps(const fl_call *call, const char *name, float eps) {
+    FL_REQUIRE(call, isfinite(eps) && eps >= 0, "%s is %g, but must be finite and not negative", name, eps);
+    return FL_OK;
+}
+
 fl_status fl_norm_forward(fl_context *context, const fl_norm_forward_args *a) {
     fl_call call;
     FL_TRY(fl_begin(&call, context, "x", a->x, 1));
@@ -25,8 +30,7 @@ fl_status fl_norm_forward(fl_context *context, const fl_norm_forward_args *a) {
     if (a->residual) FL_TRY(fl_check_rows(&call, "sum", a->sum, like_x | FL_OUTPUT, shape, &p.sum));
     FL_TRY(fl_check(&call, "stats", a->stats, FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS,
                     FL_SHAPE(p.rows, 2)));
-    FL_REQUIRE(&call, isfinite(a->eps) && a->eps >= 0, "eps is %g, but must be finite and not negative",
-               a->eps);
+    FL_TRY(fl_check_eps(&call, "eps", a->eps));
 
     if (p.rows == 0 || p.width == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->norm_forward(&call, &p));

@@ -20,6 +20,16 @@ static fl_status check_table(const fl_call *call, const char *name, const fl_ten
     return FL_OK;
 }
 
+fl_status fl_check_angles(const fl_call *call, const fl_tensor *cos, const fl_tensor *sin,
+                          fl_rope_problem *p) {
+    FL_TRY(check_table(call, "cos", cos, FL_FLOATS, p, FL_ANY, &p->cos));
+    p->rotary = fl_last_size(cos);
+    FL_REQUIRE(call, p->rotary % 2 == 0 && p->rotary <= p->dim,
+               "cos has %" PRId64 " channels, but must have an even number, at most the head dim %" PRId64,
+               p->rotary, p->dim);
+    return check_table(call, "sin", sin, FL_DTYPE(cos->dtype), p, p->rotary, &p->sin);
+}
+
 fl_status fl_rope(fl_context *context, const fl_rope_args *a) {
     fl_call call;
     FL_TRY(fl_begin(&call, context, "q", a->q, 0));
@@ -34,12 +44,7 @@ fl_status fl_rope(fl_context *context, const fl_rope_args *a) {
                "there are %" PRId64 " and %" PRId64 " heads of %" PRId64 ", but each must be at most 2^30",
                p.q_heads, p.k_heads, p.dim);
 
-    FL_TRY(check_table(&call, "cos", a->cos, FL_FLOATS, &p, FL_ANY, &p.cos));
-    p.rotary = fl_last_size(a->cos);
-    FL_REQUIRE(&call, p.rotary % 2 == 0 && p.rotary <= p.dim,
-               "cos has %" PRId64 " channels, but must have an even number, at most the head dim %" PRId64,
-               p.rotary, p.dim);
-    FL_TRY(check_table(&call, "sin", a->sin, FL_DTYPE(a->cos->dtype), &p, p.rotary, &p.sin));
+    FL_TRY(fl_check_angles(&call, a->cos, a->sin, &p));
     FL_TRY(fl_check_heads(&call, "q_out", a->q_out, like_q | FL_OUTPUT, fl_shape_of(a->q), 1, &p.q_out));
     FL_TRY(fl_check_heads(&call, "k_out", a->k_out, like_q | FL_OUTPUT, fl_shape_of(a->k), 1, &p.k_out));
 

@@ -1,8 +1,9 @@
 /* One Python entry point for every operation:
  *
- *     name(*parameters, workspace=None, threads=1, stream=None, matmul=None) -> int
+ *     name(*parameters, workspace=None, allocate=None, threads=1, stream=None, matmul=None) -> int
  *
- * It returns 0 once the operation has run, or the bytes of workspace to call it again with. */
+ * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
+ * it gets that workspace itself, from allocate(the first parameter, bytes). */
 #include "python/intake.h"
 #include "python/operations.h"
 
@@ -19,7 +20,7 @@ typedef struct {
     intake_tensor tensors[MAX_PARAMETERS + 1];
     int positions[MAX_PARAMETERS + 1]; /* of each tensor among the parameters; -1 for the workspace */
     int tensor_count;
-    PyObject *matmul;
+    PyObject *matmul, *allocate;
     PyThreadState *thread; /* while the GIL is released */
 } invocation;
 
@@ -85,6 +86,8 @@ static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
     } else if (PyUnicode_CompareWithASCIIString(name, "matmul") == 0) {
         call->matmul = value;
         context->matmul = value == Py_None ? NULL : call_matmul;
+    } else if (PyUnicode_CompareWithASCIIString(name, "allocate") == 0) {
+        call->allocate = value;
     } else {
         PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", call->op->name, name);
     }
@@ -125,7 +128,7 @@ static void raise_layout_error(const invocation *call) {
 }
 
 static PyObject *result_of(const invocation *call, fl_status status) {
-    if (PyErr_Occurred()) return NULL; /* from the matmul callback */
+    if (PyErr_Occurred()) return NULL; /* from a callback */
     switch (status) {
     case FL_OK: call_counts[call->op - operations]++; return PyLong_FromLong(0);
     case FL_NEEDS_WORKSPACE: return PyLong_FromSize_t(call->context.workspace_bytes);
@@ -138,21 +141,33 @@ static PyObject *result_of(const invocation *call, fl_status status) {
     return NULL;
 }
 
+/* CUDA calls release the GIL too: a launch blocks when the queue is full. */
+static fl_status run(invocation *call) {
+    call->thread = PyEval_SaveThread();
+    const fl_status status = call->op->run(&call->context, call->args);
+    PyEval_RestoreThread(call->thread);
+    return status;
+}
+
 static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     invocation call;
     call.op = &operations[PyLong_AsLong(index)];
     call.context = (fl_context){.threads = 1, .matmul_user = &call};
-    call.tensor_count = 0;
+    call.tensor_count = 0, call.allocate = Py_None;
 
-    PyObject *result = NULL;
+    PyObject *result = NULL, *workspace = NULL;
     if (take_arguments(&call, args, count, keywords)) {
-        /* CUDA calls release the GIL too: a launch blocks when the queue is full. */
-        call.thread = PyEval_SaveThread();
-        const fl_status status = call.op->run(&call.context, call.args);
-        PyEval_RestoreThread(call.thread);
+        fl_status status = run(&call);
+        if (status == FL_NEEDS_WORKSPACE && call.allocate != Py_None) {
+            workspace =
+                PyObject_CallFunction(call.allocate, "On", args[0], (Py_ssize_t)call.context.workspace_bytes);
+            if (workspace && take_tensor(&call, workspace, "workspace", -1, &call.context.workspace))
+                status = run(&call);
+        }
         result = result_of(&call, status);
     }
     for (int i = 0; i < call.tensor_count; i++) intake_release(&call.tensors[i]);
+    Py_XDECREF(workspace);
     return result;
 }
 

@@ -90,7 +90,8 @@ PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && intake_init() && add_operations(module) &&
         PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", fl_cuda_architectures()) == 0 &&
-        PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0)
+        PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0 &&
+        PyModule_AddIntConstant(module, "RANK_ALIGNMENT", FL_RANK_ALIGNMENT) == 0)
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -35,6 +35,40 @@
         NESTED(sampler, noise), NESTED(sampler, marks), NESTED(sampler, state), NESTED(sampler, logits),     \
         NESTED(sampler, scores)
 
+#define NORM_TENSORS(of) NAMED(of.weight, in.of.weight), NAMED(of.bias, in.of.bias)
+#define NORM_OPTIONS(of)                                                                                     \
+    NAMED(of.eps, in.of.eps), NAMED(of.offset, in.of.weight_offset), NAMED(of.centered, in.of.centered),     \
+        NAMED(of.cast_before_weight, in.of.cast_before_weight)
+#define LINEARS(name)                                                                                        \
+    NESTED(in.linears[0], name), NESTED(in.linears[1], name), NESTED(in.linears[2], name),                   \
+        NESTED(in.linears[3], name)
+#define EACH_OF_FOUR(name)                                                                                   \
+    NESTED(out, name[0]), NESTED(out, name[1]), NESTED(out, name[2]), NESTED(out, name[3])
+#define HALF_TENSORS                                                                                         \
+    NESTED(in, x), NORM_TENSORS(norm), NORM_TENSORS(post_norm), LINEARS(lora_a), LINEARS(lora_b),            \
+        LINEARS(weight), LINEARS(bias), NESTED(in, seed)
+#define HALF_OPTIONS                                                                                         \
+    NESTED(in, dtype), NESTED(in, allow_tf32), NORM_OPTIONS(norm), NORM_OPTIONS(post_norm),                  \
+        LINEARS(lora_scale), LINEARS(lora_dropout), NESTED(in, residual_dropout), NESTED(in, transposed)
+#define HALF_SAVED                                                                                           \
+    NESTED(saved, projected), NESTED(saved, stats), NESTED(saved, branch), NESTED(saved, lowered),           \
+        NESTED(saved, weights)
+#define HALF_GRADIENTS                                                                                       \
+    EACH_OF_FOUR(wants_dweight), EACH_OF_FOUR(wants_dbias), NESTED(out, dx), NESTED(out, dnorm_weight),      \
+        NESTED(out, dnorm_bias), NESTED(out, dpost_weight), NESTED(out, dpost_bias), EACH_OF_FOUR(dlora_a),  \
+        EACH_OF_FOUR(dlora_b), NESTED(out, dinput_weights), NESTED(out, doutput_weight),                     \
+        NESTED(out, dinput_biases), NESTED(out, doutput_bias)
+#define MLP_OPTIONS NESTED(core, function), NESTED(core, gated)
+#define ATTENTION_TENSORS                                                                                    \
+    NESTED(core, q_weight), NESTED(core, k_weight), NESTED(core.options, sinks), NESTED(core, cos),          \
+        NESTED(core, sin), NESTED(core.options, key_mask), NESTED(core.options, key_range),                  \
+        NESTED(core.options, cu_seqlens), NESTED(core.options, cu_seqlens_k)
+#define ATTENTION_OPTIONS                                                                                    \
+    NESTED(core, heads), NESTED(core, kv_heads), NESTED(core, eps), NESTED(core, weight_offset),             \
+        NESTED(core, cast_before_weight), NESTED(core, interleaved), NESTED(core.options, causal),           \
+        NESTED(core.options, window), NESTED(core.options, scale), NESTED(core.options, softcap),            \
+        NESTED(core.options, dropout)
+
 #define ADAPTER(name)                                                                                        \
     _Static_assert(sizeof(fl_##name##_args) <= MAX_ARGS_BYTES, "raise MAX_ARGS_BYTES");                      \
     static fl_status name(fl_context *context, const void *args) { return fl_##name(context, args); }
@@ -46,6 +80,10 @@ ADAPTER(activation_forward)
 ADAPTER(activation_backward)
 ADAPTER(attention_forward)
 ADAPTER(attention_backward)
+ADAPTER(mlp_half_forward)
+ADAPTER(mlp_half_backward)
+ADAPTER(attention_half_forward)
+ADAPTER(attention_half_backward)
 ADAPTER(cross_entropy_forward)
 ADAPTER(cross_entropy_backward)
 ADAPTER(head_forward)
@@ -88,6 +126,22 @@ const operation operations[] = {
 #define ARGS fl_attention_backward_args
     OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(deterministic),
               FIELD(dq), FIELD(dk), FIELD(dv), FIELD(dsinks)),
+#undef ARGS
+#define ARGS fl_mlp_half_forward_args
+    OPERATION(mlp_half_forward, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(y), HALF_SAVED),
+#undef ARGS
+#define ARGS fl_mlp_half_backward_args
+    OPERATION(mlp_half_backward, FIELD(dy), HALF_TENSORS, HALF_SAVED, HALF_OPTIONS, MLP_OPTIONS,
+              HALF_GRADIENTS),
+#undef ARGS
+#define ARGS fl_attention_half_forward_args
+    OPERATION(attention_half_forward, HALF_TENSORS, ATTENTION_TENSORS, HALF_OPTIONS, ATTENTION_OPTIONS,
+              FIELD(y), FIELD(keys), HALF_SAVED, FIELD(attended), FIELD(lse)),
+#undef ARGS
+#define ARGS fl_attention_half_backward_args
+    OPERATION(attention_half_backward, FIELD(dy), FIELD(dkeys), FIELD(dprojected), HALF_TENSORS,
+              ATTENTION_TENSORS, HALF_SAVED, FIELD(attended), FIELD(lse), HALF_OPTIONS, ATTENTION_OPTIONS,
+              FIELD(deterministic), HALF_GRADIENTS, FIELD(dq_weight), FIELD(dk_weight), FIELD(dsinks)),
 #undef ARGS
 #define ARGS fl_cross_entropy_forward_args
     OPERATION(cross_entropy_forward, FIELD(logits), LOSS_INPUTS(in), LOSS_OUTPUTS),

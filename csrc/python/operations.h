@@ -6,8 +6,8 @@
 
 #include "fusedlm.h"
 
-#define MAX_PARAMETERS 24
-#define MAX_ARGS_BYTES 256
+#define MAX_PARAMETERS 112
+#define MAX_ARGS_BYTES 1024
 
 typedef enum { PARAMETER_TENSOR, PARAMETER_FLOAT, PARAMETER_INT, PARAMETER_BOOL } parameter_kind;
 

@@ -20,7 +20,7 @@ from fusedlm.functional._operation import Arrays, Needs, Operation, Pass, tensor
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OPERATORS = torch.library.Library("fusedlm", "DEF")
-_SCHEMA_TYPES = {"Array": "Tensor", "DType": "ScalarType"}
+_SCHEMA_TYPES = {"Array": "Tensor", "DType": "ScalarType", "Sequence[float]": "float[]"}
 
 
 def can_call_directly(tensors: Arrays) -> bool:
@@ -62,6 +62,8 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
 
     def save(ctx: Any, options: Any, needs: Needs, tensors: Arrays, outputs: Arrays) -> None:
         ctx.options, ctx.needs = options, needs
+        if not operation.zero_fills:
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operation.keep(tensors, outputs))
 
     def detach(ctx: Any, outputs: Arrays) -> None:
@@ -89,6 +91,9 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
             outputs = operation.backward(library, ctx.options, ctx.needs, *tensors)
         else:
             outputs = dispatch(f"{name}_backward", ctx.options, ctx.needs, tensors)
+        if callable(operation.gradients):
+            leading = operation.gradients(ctx.options, ctx.needs, tensors[results:], outputs)
+            return *leading, *(None,) * (len(ctx.needs_input_grad) - len(leading))
         gradients = [None] * len(ctx.needs_input_grad)
         for position, source in enumerate(operation.gradients):
             if ctx.needs[position]:

@@ -84,13 +84,16 @@ class Library(ABC):
             if tensor is not None and not isinstance(tensor, self.array_type):
                 self.require(tensor_names(operation.forward)[position], tensor)
 
+    def workspace(self, beside: Array, size: int) -> Array:
+        return self.empty(beside, (size,), self.uint8)
+
     def launch(self, kernel: Callable[..., int], *arguments: Any) -> None:
         """Calls the kernel until it has run, adding the workspace and the contiguous copies that it asks for."""
-        workspace = None
         copied: tuple[int, ...] = ()
         while True:
             try:
-                wanted_bytes = kernel(*arguments, workspace=workspace, threads=self.threads(), matmul=self.matmul)
+                kernel(*arguments, allocate=self.workspace, threads=self.threads(), matmul=self.matmul)
+                return
             except _C.LayoutError as error:
                 position = error.position
                 if position in copied:
@@ -99,10 +102,6 @@ class Library(ABC):
                 copy = self.empty_like(arguments[position])
                 copy[...] = arguments[position]
                 arguments = (*arguments[:position], copy, *arguments[position + 1 :])
-                continue
-            if not wanted_bytes:
-                return
-            workspace = self.empty(arguments[0], (wanted_bytes,), self.uint8)
 
     def matmul(self, a: Matrix, b: Matrix, c: Matrix, alpha: float, accumulate: bool) -> None:
         """The CPU kernels' callback: c = alpha a b, or c += alpha a b, summed in float32 a tile at a time."""

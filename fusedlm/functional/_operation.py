@@ -7,7 +7,6 @@ The annotations of the options and of the passes become the schemas of the torch
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -36,19 +35,34 @@ class Operation:
     keep: Callable[[Arrays, Arrays], Arrays]
     """Picks, from forward's tensors and outputs, what backward takes after the gradients of the results."""
     backward: Pass
-    gradients: tuple[int, ...]
-    """For each of forward's leading tensors, the output of backward that is its gradient."""
+    gradients: tuple[int, ...] | Callable[[Any, Needs, Arrays, Arrays], Arrays]
+    """For each of forward's leading tensors, the output of backward that is its gradient. Or a function of the options,
+    the needs, what was kept and those outputs, for gradients that are views of them, which no operator may return."""
     obstacle: Callable[..., str | None] | None = None
     """Called like forward: why the kernels cannot serve these torch tensors, if they cannot."""
     details: int = 0
     """How many more outputs the caller gets, with no gradient. The rest serve only the backward pass."""
+    zero_fills: bool = True
+    """Whether a result that nothing used gets a gradient of zeros, rather than None."""
 
     def __post_init__(self) -> None:
         OPERATIONS.append(self)
 
 
 def tensor_names(function: Pass) -> list[str]:
-    return list(inspect.signature(function).parameters)[3:]
+    return list(function.__annotations__)[3:-1]
+
+
+def spelled_out(tensors: Sequence[str], outputs: int) -> Callable[[Pass], Pass]:
+    """For a pass that takes `*tensors`: annotates it as if it named each, and all were optional."""
+
+    def annotate(function: Pass) -> Pass:
+        leading = dict(list(function.__annotations__.items())[:3])
+        returned = f"tuple[{', '.join(['Array | None'] * outputs)}]"
+        function.__annotations__ = leading | dict.fromkeys(tensors, "Array | None") | {"return": returned}
+        return function
+
+    return annotate
 
 
 def code_of(name: str, value: str, codes: Mapping[str, int]) -> int:

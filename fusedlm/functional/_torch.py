@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 from fusedlm import _C
 from fusedlm._warnings import run_while_tracing, warn_once
-from fusedlm.functional import _autograd, _stock
+from fusedlm.functional import _autograd, _layer, _stock  # noqa: F401 (_layer has Operations, but no stock code)
 from fusedlm.functional._library import SEEDS, Library, Matrix
 from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Operation
 
@@ -89,6 +89,8 @@ class Torch(Library):
         if not reason and operation.obstacle:
             reason = operation.obstacle(self, options, needs, *tensors)
         if reason:
+            if not hasattr(_stock, operation.name):
+                raise ValueError(f"{operation.name} cannot run: {reason}")
             warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
             return getattr(_stock, operation.name)(options, *tensors)
         if not direct:

@@ -21,6 +21,8 @@ KERNELS = {
     "geglu": ("activation_forward", "activation_backward"),
     "gelu": ("activation_forward", "activation_backward"),
     "attention": ("attention_forward", "attention_backward"),
+    "mlp_half": ("mlp_half_forward", "mlp_half_backward"),
+    "attention_half": ("attention_half_forward", "attention_half_backward"),
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),
     "linear_logprobs": ("head_forward", "head_backward"),
@@ -122,14 +124,23 @@ def random_gradient(output):
 
 
 def check(
-    name, *, frozen=("cos", "sin"), upstream=random_gradient, noise=None, through=None, fallback=False, **arguments
+    name,
+    *,
+    frozen=("cos", "sin"),
+    upstream=random_gradient,
+    noise=None,
+    through=None,
+    against=None,
+    fallback=False,
+    **arguments,
 ):
     """Holds an operation's outputs and gradients to the accuracy rule, with and without grad, and returns them.
 
     Also checks that its kernels ran (none, with `fallback`), wrote all of their outputs and nothing else, and left
-    the inputs and the incoming gradients as they were. `through` is called in place of the operation.
+    the inputs and the incoming gradients as they were. `through` is called in place of the operation, and
+    `against` in place of its reference.
     """
-    fused_function, plain_function = through or getattr(F, name), getattr(reference, name)
+    fused_function, plain_function = through or getattr(F, name), against or getattr(reference, name)
     # Torch works on plain copies: odd layouts are a test of the kernels alone.
     copies = {key: plain_copy(value) for key, value in arguments.items()}
     gradients = [upstream(output) for output in evaluate(plain_function, copies).values()]

@@ -15,6 +15,7 @@ from fusedlm.functional._lean_norm import lean_norm
 from fusedlm.functional._operation import OPERATIONS
 from fusedlm.quantization._kernels import fake_quantize
 
+from . import halves
 from .examples import check_example, example
 from .harness import as_tuple, evaluate, kernel_calls, labels, randn, random_gradient
 
@@ -55,6 +56,8 @@ def opcheck_call(operator, device):
     if operator == "lean_norm":
         options = {"eps": 1e-3, "centered": True, "out_dtype": x.dtype}
         return lean_norm, {"x": x, "weight": x[0] + 4, "bias": x[1].clone(), **options}
+    if operator.endswith("_half"):
+        return halves.fused, getattr(halves, operator.removesuffix("_half"))(device, x.dtype, ranks={"in0": 4})
     name = {"norm": "layer_norm", "activation": "swiglu", "head": "linear_cross_entropy"}.get(operator, operator)
     arguments = example(name, device, torch.bfloat16)
     if operator == "head":  # opcheck would compare the padding of the logits, which nothing writes or reads

@@ -13,6 +13,12 @@ FL_INLINE vec load_weight(fl_rows weight, float offset, int64_t i, int n) {
     return weight.data ? load(weight, i, n) + offset : splat(1);
 }
 
+/* The output, from the normalised value and the dtype that it is cast to before the weight. */
+FL_INLINE vec affine(vec normal, fl_dtype cast, vec gain, fl_rows bias, int64_t i, int n) {
+    const vec value = rounded(normal, cast) * gain;
+    return bias.data ? value + load(bias, i, n) : value;
+}
+
 /* ---- Forward ---- */
 
 /* The mean of x - center, or of its square. */
@@ -29,6 +35,10 @@ FL_INLINE float moment(fl_rows x, int64_t width, float center, bool squared) {
     return (float)(total / width);
 }
 
+FL_INLINE float inverse_deviation(fl_rows x, int64_t width, float mean, float eps) {
+    return (float)(1 / sqrt((double)moment(x, width, mean, true) + eps));
+}
+
 FL_INLINE void forward_rows(const fl_norm_forward_problem p, int64_t begin, int64_t end, fl_dtype dtype) {
     for (int64_t row = begin; row < end; row++) {
         fl_rows x = row_of(p.x, row, dtype);
@@ -39,15 +49,15 @@ FL_INLINE void forward_rows(const fl_norm_forward_problem p, int64_t begin, int6
             x = sum;
         }
         const float mean = p.centered ? moment(x, p.width, 0, false) : 0;
-        const float scale = (float)(1 / sqrt((double)moment(x, p.width, mean, true) + p.eps));
+        const float scale = inverse_deviation(x, p.width, mean, p.eps);
         if (p.stats) p.stats[2 * row] = mean, p.stats[2 * row + 1] = scale;
 
-        const fl_rows y = fl_rows_from(p.y, row, 0);
+        const fl_rows y = fl_rows_from(p.y, row, 0), addend = fl_rows_from(p.addend, row, 0);
         FOR_LANES (i, n, 0, p.width) {
-            vec value = (load(x, i, n) - mean) * scale;
-            if (p.cast_before_weight) value = rounded(value, dtype);
-            value *= load_weight(p.weight, p.weight_offset, i, n);
-            stream_out(y, i, n, p.bias.data ? value + load(p.bias, i, n) : value);
+            const vec value =
+                affine((load(x, i, n) - mean) * scale, p.cast_before_weight ? dtype : FL_FLOAT32,
+                       load_weight(p.weight, p.weight_offset, i, n), p.bias, i, n);
+            stream_out(y, i, n, addend.data ? value + stream_in(addend, i, n) : value);
         }
     }
 }
@@ -100,11 +110,15 @@ FL_INLINE void backward_row(const fl_norm_backward_problem p, int64_t row, vec *
 
     const float mean_g = p.centered ? (float)(total / p.width) : 0, mean_gn = (float)(projection / p.width);
     const fl_rows dsum = row_of(p.dsum, row, dtype), dx = row_of(p.dx, row, dtype);
+    const fl_rows y = fl_rows_from(p.y, row, 0);
     FOR_LANES (i, n, 0, p.width) {
         const vec kept = load(x, i, n), gain = load_weight(p.weight, p.weight_offset, i, n);
         const vec normal = from_output ? rebuilt(&p, kept, gain, i, n) : (kept - mean) * scale;
         const vec value = (load(dy, i, n) * gain - mean_g - normal * mean_gn) * scale;
         stream_out(dx, i, n, dsum.data ? value + stream_in(dsum, i, n) : value);
+        if (y.data)
+            stream_out(y, i, n,
+                       affine(normal, p.cast_before_weight ? dtype : FL_FLOAT32, gain, p.bias, i, n));
     }
 }
 
@@ -143,4 +157,79 @@ fl_status PER_ISA(norm_backward)(const fl_call *call, const fl_norm_backward_pro
     fl_parallel_ranges(call, bands, band_rows * p->width, backward_bands, &job);
     FL_TRY(sum_bands(call, bands, p->width, job.dweight_bands, p->dweight));
     return sum_bands(call, bands, p->width, job.dbias_bands, p->dbias);
+}
+
+/* ---- Heads, whose statistics are cheaper to find again than to keep ---- */
+
+typedef struct {
+    fl_head_norm_problem p;
+    int64_t band_tokens;
+    fl_rows dweight_bands[2];
+} head_job;
+
+/* `in` and `out` are the [heads, dim] matrices of one token. */
+FL_INLINE void normalise_heads(const fl_head_norm_problem *p, fl_rows in, fl_rows out, int64_t heads,
+                               fl_rows weight, vec *dweight, fl_dtype dtype) {
+    const int64_t dim = p->rope.dim;
+    if (!p->rope.adjoint) {
+        const fl_norm_forward_problem norm = {heads,
+                                              dim,
+                                              .x = in,
+                                              .weight = weight,
+                                              .y = out,
+                                              .eps = p->eps,
+                                              .weight_offset = p->weight_offset,
+                                              .cast_before_weight = p->cast_before_weight};
+        forward_range(&norm, 0, heads);
+        return;
+    }
+    for (int64_t head = 0; head < heads; head++) {
+        const fl_rows x = row_of(in, head, dtype), gradient = row_of(out, head, dtype);
+        const float stats[] = {0, inverse_deviation(x, dim, 0, p->eps)};
+        const fl_norm_backward_problem norm = {1,
+                                               dim,
+                                               .dy = gradient,
+                                               .x = x,
+                                               .weight = weight,
+                                               .dx = gradient,
+                                               .stats = stats,
+                                               .weight_offset = p->weight_offset};
+        backward_row(norm, 0, dweight, NULL, false, dtype);
+    }
+}
+
+static void head_bands(const void *data, int64_t begin, int64_t end) {
+    const head_job *job = data;
+    const fl_rope_problem *r = &job->p.rope;
+    for (int64_t band = begin; band < end; band++)
+        for (int is_key = 0; is_key < 2; is_key++) {
+            vec *dweight = cleared_band(job->dweight_bands[is_key], band);
+            const int64_t last = fl_min(r->batch * r->seq, (band + 1) * job->band_tokens);
+            for (int64_t token = band * job->band_tokens; token < last; token++) {
+                const int64_t batch = token / r->seq, position = token % r->seq;
+                WITH_DTYPE(r->q.dtype, normalise_heads, &job->p,
+                           fl_token_heads(is_key ? r->k : r->q, batch, position),
+                           fl_token_heads(is_key ? r->k_out : r->q_out, batch, position),
+                           is_key ? r->k_heads : r->q_heads, job->p.weight[is_key], dweight);
+            }
+        }
+}
+
+fl_status PER_ISA(head_norm)(const fl_call *call, const fl_head_norm_problem *p) {
+    const fl_rope_problem rope = fl_rope_in_place(p->rope);
+    const int64_t tokens = rope.batch * rope.seq, band_tokens = fl_ceil_div(tokens, MAX_BANDS);
+    const int64_t bands = fl_ceil_div(tokens, band_tokens), dim = p->rope.dim,
+                  stride = fl_round_up(dim, LANES);
+    const size_t bytes = bands * stride * sizeof(float);
+    void *pieces[2];
+    FL_TRY(fl_reserve(call, 2, (size_t[]){p->dweight[0].data ? bytes : 0, p->dweight[1].data ? bytes : 0},
+                      pieces));
+
+    const head_job job = {
+        *p, band_tokens, {{pieces[0], stride, FL_FLOAT32}, {pieces[1], stride, FL_FLOAT32}}};
+    if (rope.rotary && rope.adjoint) FL_TRY(PER_ISA(rope)(call, &rope));
+    fl_parallel_ranges(call, bands, band_tokens * (rope.q_heads + rope.k_heads) * dim, head_bands, &job);
+    if (rope.rotary && !rope.adjoint) FL_TRY(PER_ISA(rope)(call, &rope));
+    FL_TRY(sum_bands(call, bands, dim, job.dweight_bands[0], p->dweight[0]));
+    return sum_bands(call, bands, dim, job.dweight_bands[1], p->dweight[1]);
 }

@@ -22,21 +22,15 @@ FL_INLINE void rotate_neighbours(fl_rows x, fl_rows y, fl_rows cos, fl_rows sin,
     }
 }
 
-/* One token's [heads, dim] matrix. */
-FL_INLINE fl_rows token_heads(fl_heads x, int64_t batch, int64_t position) {
-    fl_rows heads = fl_rows_from(fl_head_rows(x, batch, 0), position, 0);
-    heads.stride = x.head_stride;
-    return heads;
-}
-
 FL_INLINE void rotate_tokens(const fl_rope_problem p, int64_t begin, int64_t end, fl_dtype dtype) {
     const size_t unrotated_bytes = (p.dim - p.rotary) * fl_float_bytes(dtype);
     for (int64_t token = begin; token < end; token++) {
         const int64_t batch = token / p.seq, position = token % p.seq;
-        const fl_rows cos = token_heads(p.cos, batch, position), sin = token_heads(p.sin, batch, position);
+        const fl_rows cos = fl_token_heads(p.cos, batch, position),
+                      sin = fl_token_heads(p.sin, batch, position);
         for (int is_key = 0; is_key < 2; is_key++) {
-            const fl_rows in = token_heads(is_key ? p.k : p.q, batch, position);
-            const fl_rows out = token_heads(is_key ? p.k_out : p.q_out, batch, position);
+            const fl_rows in = fl_token_heads(is_key ? p.k : p.q, batch, position);
+            const fl_rows out = fl_token_heads(is_key ? p.k_out : p.q_out, batch, position);
             for (int64_t head = 0; head < (is_key ? p.k_heads : p.q_heads); head++) {
                 const fl_rows x = row_of(in, head, dtype), y = row_of(out, head, dtype);
                 if (p.interleaved)

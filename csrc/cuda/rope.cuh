@@ -1,0 +1,57 @@
+// What one thread of a rotary embedding does to each head of a token. It owns two packs whose channels pair
+// up among themselves.
+#pragma once
+
+#include "cuda/vector.cuh"
+
+namespace fl {
+
+// fl_token_heads, for a dtype that is known.
+template <typename T>
+FL_DEVICE fl_rows token_heads(fl_heads x, int64_t batch, int64_t position) {
+    return {(T *)x.data + batch * x.batch_stride + position * x.seq_stride, x.head_stride, x.dtype};
+}
+
+template <int N, bool INTERLEAVED>
+struct Rotation {
+    int cols[2];
+    bool rotates; // past the rotary channels a thread has two adjacent packs, of which the second may not
+                  // exist
+    Vec<N> cos[2], sin[2];
+
+    FL_DEVICE Rotation(const fl_rope_problem &p, int lane) {
+        rotates = 2 * N * lane < p.rotary;
+        const bool halves = rotates && !INTERLEAVED;
+        cols[0] = halves ? N * lane : 2 * N * lane, cols[1] = cols[0] + (halves ? (int)p.rotary / 2 : N);
+    }
+
+    // One side of a pair of channels, among two packs.
+    template <typename Packs>
+    static FL_DEVICE auto &at(Packs &packs, int pair, int side) {
+        const int i = INTERLEAVED ? 2 * pair + side : pair + side * N;
+        return packs[i / N].v[i % N];
+    }
+
+    template <typename Table>
+    FL_DEVICE void load_angles(const fl_rope_problem &p, int64_t batch, int64_t position, bool adjoint) {
+        if (!rotates) return;
+        UNROLLED (j, 2) {
+            cos[j] = load<Table, N>(fl_head_rows(p.cos, batch, 0), position, cols[j]);
+            sin[j] = load<Table, N>(fl_head_rows(p.sin, batch, 0), position, cols[j]);
+        }
+        // The map's matrix is [[cos_a, -sin_a], [sin_b, cos_b]]; the adjoint swaps its corners.
+        UNROLLED (pair, N) {
+            const float upper = -at(sin, pair, 0), lower = at(sin, pair, 1);
+            at(sin, pair, 0) = adjoint ? lower : upper, at(sin, pair, 1) = adjoint ? upper : lower;
+        }
+    }
+
+    FL_DEVICE void rotate(Vec<N> (&y)[2]) const {
+        const Vec<N> x[2] = {y[0], y[1]};
+        UNROLLED (i, N)
+            UNROLLED (side, 2)
+                at(y, i, side) = at(x, i, side) * at(cos, i, side) + at(x, i, 1 - side) * at(sin, i, side);
+    }
+};
+
+} // namespace fl

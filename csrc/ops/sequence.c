@@ -1,0 +1,45 @@
+#include "ops/sequence.h"
+
+static fl_status rehearse_and_run(fl_sequence *s, fl_steps *steps, const void *job) {
+    const fl_call outer = s->call;
+    s->call.arena = &s->arena;
+    s->arena = (fl_arena){.base = FL_WORKSPACE_ALIGNMENT, .rehearsal = true};
+    s->copies.count = 0;
+    FL_TRY(steps(s, job));
+
+    void *base;
+    FL_TRY(fl_reserve(&outer, 1, &s->arena.peak, &base));
+    s->arena = (fl_arena){.base = (uintptr_t)base, .peak = s->arena.peak};
+    return steps(s, job);
+}
+
+fl_status fl_run_sequence(fl_sequence *s, fl_steps *steps, const void *job) {
+    FL_RETURN_ON_DEVICE(&s->call, rehearse_and_run(s, steps, job));
+}
+
+/* Memory that is the next step's alone. */
+static void *scratch(fl_sequence *s) {
+    const size_t mark = fl_mark(s);
+    void *piece = fl_push(&s->arena, s->call.backend->matmul_scratch_bytes);
+    fl_pop(s, mark);
+    return piece;
+}
+
+fl_status fl_multiply(fl_sequence *s, fl_matmul_problem p) {
+    p.scratch = scratch(s), p.allow_tf32 = s->allow_tf32;
+    return FL_STEP(s, matmul, &p);
+}
+
+fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *p) {
+    for (int i = 0; i < 2; i++)
+        p->products[i].scratch = scratch(s), p->products[i].allow_tf32 = s->allow_tf32;
+    return FL_STEP(s, activated_matmul, p);
+}
+
+void fl_queue_copy(fl_sequence *s, fl_copy copy) { s->copies.copies[s->copies.count++] = copy; }
+
+fl_status fl_run_copies(fl_sequence *s) {
+    const fl_status status = s->copies.count ? FL_STEP(s, copy, &s->copies) : FL_OK;
+    s->copies.count = 0;
+    return status;
+}

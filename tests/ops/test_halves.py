@@ -1,0 +1,277 @@
+"""Half a decoder layer in one call."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from fusedlm.functional._activation import GELU_ERF, GELU_TANH
+from fusedlm.functional._layer import layer_obstacle
+from fusedlm.functional._torch import TORCH, Torch
+
+from . import halves, reference
+from .halves import GEMMA, GPT2, LINEARS, attention, mlp
+from .harness import as_tuple, check, evaluate, misaligned, randn, random_gradient, transposed
+
+BF16 = torch.bfloat16
+TABLES = "cos", "sin"
+HEAD_NORMS = "norm", "q", "k"
+EVERY_RANK = dict.fromkeys(LINEARS, 16)
+MIXED_RANKS = {"in0": 3, "in2": 16, "out": 9}
+TALL = 2, 150, 48  # enough rows for q's, k's and v's weights to be gathered
+
+LAYOUTS = {
+    "llama-mlp": (mlp, {}),
+    "phi3-mlp": (mlp, {"parts": (2,), "biases": LINEARS}),
+    "gemma-mlp": (mlp, {"form": GEMMA, "norms": ("norm", "post_norm"), "function": GELU_TANH}),
+    "gpt2-mlp": (
+        mlp,
+        {"form": GPT2, "parts": (1,), "gated": False, "function": GELU_ERF, "transposed": True, "biases": LINEARS},
+    ),
+    "llama": (attention, {}),
+    "qwen2": (attention, {"shape": TALL, "biases": ("in0", "in2")}),
+    "qwen3": (attention, {"norms": HEAD_NORMS}),
+    "phi3": (attention, {"fused": True, "rotary": 12, "window": 7}),
+    "gemma3": (attention, {"form": GEMMA, "norms": (*HEAD_NORMS, "post_norm"), "softcap": 5.0, "scale": 0.3}),
+    "gpt2": (
+        attention,
+        {"form": GPT2, "fused": True, "kv_heads": 4, "rotary": 0, "transposed": True, "biases": LINEARS},
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _known_seed():
+    with mock.patch.object(TORCH, "draw_seed", lambda x: torch.tensor([reference.SEED], device=x.device)):
+        yield
+
+
+def layout(name, device, dtype=BF16, **changes):
+    make, options = LAYOUTS[name]
+    if dtype == torch.float32 and device.type == "cuda" and make is attention and "autocast" not in changes:
+        pytest.skip("attention on CUDA is 16-bit")
+    return make(device, dtype, **options | changes)
+
+
+def check_half(arguments, frozen=(), through=halves.fused):
+    name = "attention_half" if "heads" in arguments else "mlp_half"
+    return check(name, through=through, against=halves.plain, frozen=(*TABLES, *frozen), **arguments)
+
+
+def exact_dtype(device):
+    """Float32 leaves a mistake nowhere to hide, but CUDA's attention lacks it."""
+    return torch.float32 if device.type == "cpu" else BF16
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(device, dtype, name):
+    check_half(layout(name, device, dtype))
+
+
+@pytest.mark.parametrize("name", ["gemma-mlp", "gemma3", "gpt2"])
+def test_every_family_of_kernels(kernels, name):
+    check_half(layout(name, kernels, shape=(2, 70, 64), ranks=MIXED_RANKS, residual_dropout=0.2))
+
+
+@pytest.mark.parametrize("ranks", [None, EVERY_RANK], ids=["plain", "lora"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_sizes_of_a_real_model(gpu_kernels, name, ranks):
+    sizes = {"inner": 1408} if "mlp" in name else {"heads": 8, "dim": 128}
+    check_half(layout(name, gpu_kernels, shape=(3, 200, 1536), ranks=ranks, **sizes))
+
+
+@pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "llama"])
+def test_odd_sizes(device, name):
+    sizes = {"inner": 19} if "mlp" in name else {"heads": 3, "kv_heads": 1, "dim": 8}
+    check_half(layout(name, device, exact_dtype(device), shape=(3, 7, 37), ranks={"in0": 1, "out": 5}, **sizes))
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        {"dim": 8, "rotary": 0},
+        {"dim": 24, "rotary": 16},
+        {"dim": 80, "rotary": 20, "heads": 3, "kv_heads": 3},
+        {"dim": 64, "interleaved": True},
+        {"dim": 128, "heads": 10, "kv_heads": 5},
+        {"dim": 256, "heads": 2, "kv_heads": 1},
+    ],
+    ids=str,
+)
+def test_norm_of_each_head(device, heads):
+    check_half(layout("qwen3", device, exact_dtype(device), **heads))
+
+
+def test_attention_options(device):
+    dtype = exact_dtype(device)
+    key_mask = (torch.rand(2, 20) < 0.8).to(device)
+    sinks = randn(4, on=device, dtype=dtype)
+    check_half(layout("llama", device, dtype, key_mask=key_mask, sinks=sinks, dropout=0.2, interleaved=True))
+    boundaries = torch.tensor([0, 9, 40], device=device)
+    key_range = torch.tensor([2, 33], dtype=torch.int32, device=device).repeat(1, 40, 1)
+    check_half(layout("llama", device, dtype, shape=(1, 40, 48), cu_seqlens=boundaries, key_range=key_range))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_k_and_v_are_returned_and_differentiable(device, name):
+    arguments = layout(name, device, exact_dtype(device), return_kv=True)
+    assert check_half(arguments).keys() >= {"out1", "out2"}
+
+    frozen = (*TABLES, "in0_weight", "q_weight", "out_weight")  # which k does not depend on
+    only_k = {"through": lambda **a: halves.fused(**a)[1], "against": lambda **a: halves.plain(**a)[1]}
+    check("attention_half", frozen=frozen, **only_k, **arguments)
+
+
+# ---- LoRA, dropout and dtypes ----
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_lora(device, name):
+    check_half(layout(name, device, exact_dtype(device), ranks=MIXED_RANKS))
+
+
+@pytest.mark.parametrize(
+    "dropouts", [dict.fromkeys(LINEARS, 0.25), {"in1": 0.5}, {"in0": 0.1}], ids=["all", "second", "first"]
+)
+@pytest.mark.parametrize("name", ["llama-mlp", "llama"])
+def test_lora_dropout(device, name, dropouts):
+    check_half(layout(name, device, exact_dtype(device), ranks=EVERY_RANK, lora_dropout=dropouts))
+
+
+@pytest.mark.parametrize("name", ["gpt2-mlp", "gemma-mlp", "phi3"])
+def test_residual_dropout(device, name):
+    check_half(layout(name, device, exact_dtype(device), residual_dropout=0.1))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_float32_weights_under_autocast(device, name):
+    check_half(layout(name, device, torch.float32, autocast=BF16))
+
+
+@pytest.mark.parametrize("autocast", [None, BF16], ids=str)
+@pytest.mark.parametrize("name", ["llama-mlp", "qwen3"])
+def test_float32_lora_on_frozen_bfloat16_weights(device, name, autocast):
+    arguments = layout(name, device, ranks=EVERY_RANK, autocast=autocast)
+    adapters = {key: value.float() for key, value in arguments.items() if key.endswith(("_a", "_b"))}
+    norms = {key: arguments[key].float() for key in arguments.keys() & {"norm_weight", "q_weight", *TABLES}}
+    frozen = [key for key in arguments if key.endswith("_weight")]
+    check_half(arguments | adapters | (norms if autocast else {}), frozen)
+
+
+# ---- What is computed and kept ----
+
+
+def count_products(arguments, trained):
+    frozen = [key for key in arguments if key not in trained]
+    upstream = [random_gradient(arguments["x"])]
+    with mock.patch.object(TORCH, "matmul", wraps=TORCH.matmul) as matmul:
+        evaluate(halves.fused, arguments, upstream, frozen)
+    return matmul.call_count
+
+
+@pytest.mark.parametrize("name", ["gemma-mlp", "gemma3"])
+def test_any_one_tensor_may_be_the_only_one_trained(device, name):
+    arguments = layout(name, device, exact_dtype(device), biases=("in1", "out"), ranks={"in1": 4, "out": 4})
+    tensors = [key for key, value in arguments.items() if torch.is_tensor(value) and key not in TABLES]
+    for trained in [*([key] for key in tensors), ["in0_weight", "in2_weight"]]:
+        check_half(arguments, [key for key in tensors if key not in trained])
+
+
+def test_products_are_few_and_frozen_weights_cost_none():
+    cpu, weights = torch.device("cpu"), [f"{name}_weight" for name in LINEARS]
+    short, tall = (layout("llama", cpu, torch.float32, shape=shape) for shape in ((2, 20, 48), TALL))
+    assert count_products(tall, ["x", *weights]) == 6
+    assert count_products(tall, ["x"]) == 4
+    assert count_products(tall, ["out_weight"]) == 3
+    assert count_products(short, ["x", *weights]) == 10
+
+
+@pytest.mark.parametrize(("name", "columns"), [("llama-mlp", 2 * 72), ("llama", 128 + 64), ("qwen3", 128 + 64)])
+def test_little_is_saved_and_gradients_are_not_copied(device, name, columns):
+    arguments = layout(name, device)
+    for key, value in arguments.items():
+        if torch.is_tensor(value) and key not in TABLES:
+            value.requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        y = as_tuple(halves.fused(**arguments))[0]
+    made = [tensor for tensor in saved if not any(tensor is value for value in arguments.values())]
+    assert sum(tensor.numel() for tensor in made if tensor.dtype == BF16) == 40 * columns
+
+    y.backward(torch.ones_like(y), retain_graph=True)
+    first, second = arguments["in0_weight"].grad, arguments["in1_weight"].grad
+    assert second.data_ptr() == first.data_ptr() + first.nbytes
+    once = second.clone()
+    y.backward(torch.ones_like(y))
+    torch.testing.assert_close(second, 2 * once, rtol=0.02, atol=0.02 * once.abs().max().item())
+
+
+@pytest.mark.parametrize("change", [misaligned, transposed])
+@pytest.mark.parametrize("name", ["gemma-mlp", "gemma3"])
+def test_any_layout_of_the_tensors(device, name, change):
+    arguments = layout(name, device, biases=LINEARS, ranks=EVERY_RANK)
+    check_half({key: change(value) if torch.is_tensor(value) else value for key, value in arguments.items()})
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "changes"), [("gpt2-mlp", {}), ("gemma3", {"return_kv": True})])
+def test_one_graph_with_the_same_results(device, name, changes, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(halves.fused, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    check_half(layout(name, device, ranks=MIXED_RANKS, **changes), through=compiled)
+
+
+# ---- Errors ----
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "error", "message"),
+    [
+        ("llama-mlp", {"gated": False}, ValueError, "there are 2 inputs of 144 features in all, but there must be one"),
+        ("llama-mlp", {"in1_weight": (70, 48)}, ValueError, "must be a gate and an up of one size"),
+        ("llama-mlp", {"out_weight": (48, 70)}, ValueError, "output.weight reads 70 features, but must read 72"),
+        ("llama-mlp", {"out_weight": (40, 72)}, ValueError, "output.weight makes 40 features, but x has 48"),
+        ("llama-mlp", {"in0_a": (4, 48), "in0_b": (72, 5)}, ValueError, "inputs[0].lora.b has shape [72, 5]"),
+        ("llama-mlp", {"x": (0, 48)}, ValueError, "x has 0 rows"),
+        ("llama-mlp", {"residual_dropout": 1.0}, ValueError, "residual_dropout is 1, but must be"),
+        ("llama-mlp", {"autocast": torch.float16}, TypeError, "x has dtype bfloat16, but must be float32 or float16"),
+        ("llama", {"kv_heads": 1}, ValueError, "there must be q, k and v, apart or as one, for 4 heads and 1 kv_heads"),
+        ("llama", {"q_weight": (16,)}, ValueError, "q_norm and k_norm must be RMSNorms"),
+        ("llama", {"x": (40, 48)}, ValueError, "must be [batch, seq, width]"),
+    ],
+)
+def test_errors(device, name, changes, error, message):
+    made = {key: randn(*size, on=device, dtype=BF16) for key, size in changes.items() if isinstance(size, tuple)}
+    with pytest.raises(error, match=re.escape(message)):
+        halves.fused(**layout(name, device) | changes | made)
+
+
+def test_obstacles(device):
+    arguments = layout("llama", device)
+    x = arguments["x"]
+    assert layer_obstacle(x) is None
+    assert "empty" in layer_obstacle(x[:0])
+    assert "float64" in layer_obstacle(x.double())
+    assert (layer_obstacle(x.float()) is None) == (device.type == "cpu")
+    with pytest.raises(ValueError, match="attention_half cannot run: the kernels give no gradient to cos or sin"):
+        halves.fused(**arguments | {"cos": arguments["cos"].requires_grad_()})
+
+
+@pytest.mark.parametrize("name", ["gemma-mlp", "gemma3"])
+def test_the_extension_checks_every_tensor_and_writes_nothing_without_workspace(device, name):
+    extras = {"return_kv": True, "sinks": randn(4, on=device, dtype=BF16)} if name == "gemma3" else {}
+    options = {"biases": LINEARS, "ranks": EVERY_RANK, "residual_dropout": 0.1, "autocast": BF16}
+    arguments = layout(name, device, torch.float32, **options, **extras)
+    upstream = [torch.ones_like(output) for output in as_tuple(halves.fused(**arguments))]
+    with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
+        evaluate(halves.fused, arguments, upstream, frozen=TABLES)
+
+    assert launch.call_count == 2
+    for kernel, *values in (call.args for call in launch.call_args_list):
+        tensors = {i: value.detach().fill_(3) for i, value in enumerate(values) if torch.is_tensor(value)}
+        assert kernel(*values, matmul=TORCH.matmul) > 0
+        assert all(tensor.eq(3).all() for tensor in tensors.values())
+        for i, tensor in tensors.items():
+            with pytest.raises(ValueError, match=", but"):
+                kernel(*values[:i], torch.cat((tensor, tensor), -1), *values[i + 1 :], matmul=TORCH.matmul)
