@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,6 +16,8 @@ pytest.importorskip("transformers", "5.0")
 @pytest.fixture
 def script(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.setitem(sys.modules, "training", None)  # the distributed tests have a module of this name
+    del sys.modules["training"]
     return importlib.import_module
 
 

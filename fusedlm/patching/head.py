@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import threading
 from collections.abc import Iterator
@@ -28,8 +29,9 @@ from fusedlm.functional._torch import TORCH
 from fusedlm.patching.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
 from fusedlm.patching.logprobs import TargetArguments, Targets, shifted, with_log_probs
 from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Detour, Fusion, Plan, has_hooks, patch_of
-from fusedlm.patching.rebind import Forward
+from fusedlm.patching.rebind import Argument, Forward
 from fusedlm.patching.releases import loss as releases
+from fusedlm.patching.survey import live_rows, surveying
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.traced import TracedLogits, is_exporting, without_traced_logits
 
@@ -217,6 +219,7 @@ class FusedHead(Fusion):
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
         self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
         self.arguments = TargetArguments(type(model).forward)
+        self.mask = Argument(type(model).forward, "attention_mask")
         self.adapter: Forward | None = None  # what runs in place of the class's forward
 
     def __call__(
@@ -238,6 +241,8 @@ class FusedHead(Fusion):
         seat = self._plain_head(model, for_loss=not return_log_probs) if scored and lazy and self.fuse_head else None
 
         forward = self._forward_with_log_probs if return_log_probs else self.run_stock
+        if scored and not compiling and self._surveys(model, return_log_probs):
+            forward = functools.partial(self._surveyed, forward)
         if seat is None:
             output = forward(model, *args, **kwargs)
         elif compiling:
@@ -250,6 +255,18 @@ class FusedHead(Fusion):
     def run_stock(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward."""
         return (self.adapter or type(model).forward)(model, *args, **kwargs)
+
+    def _surveys(self, model: Any, return_log_probs: bool) -> bool:
+        """Whether it is known which positions feed the labels, and the others may be skipped."""
+        return False
+
+    def _surveyed(self, forward: Forward, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        labels, kept = (
+            argument.find(args, kwargs) for argument in (self.arguments.labels, self.arguments.logits_to_keep)
+        )
+        mask = None if isinstance(kept, Tensor) or kept else self.mask.find(args, kwargs)
+        with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask):
+            return forward(model, *args, **kwargs)
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(f"return_log_probs=True needs transformers' causal loss, which {type(model).__name__} lacks")
@@ -273,9 +290,9 @@ class FusedOwnLoss(FusedHead):
 class FusedLoss(FusedHead):
     """A forward that calls transformers' causal loss, and finds `loss` in its place."""
 
-    def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool) -> None:
+    def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool, skip_padding: bool) -> None:
         super().__init__(model, fuse_head, fuse_plain)
-        self.adapter = releases.forward_of(model)
+        self.adapter, self.skip_padding = releases.forward_of(model), skip_padding
 
     def attributes(self) -> dict[str, Any]:
         return {"_loss_function": self.loss}
@@ -302,9 +319,15 @@ class FusedLoss(FusedHead):
             return as_logprobs(losses_of_logits(TORCH, options, logits, target))
         return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
 
-    def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
+    def _has_our_loss(self, model: Any) -> bool:
         loss = releases.loss_function_of(model)  # torch.compile finds no two bound methods equal
-        if for_loss and not (isinstance(loss, MethodType) and loss.__self__ is self):
+        return isinstance(loss, MethodType) and loss.__self__ is self
+
+    def _surveys(self, model: Any, return_log_probs: bool) -> bool:
+        return self.skip_padding and (return_log_probs or self._has_our_loss(model))
+
+    def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
+        if for_loss and not self._has_our_loss(model):
             self.count_fallback(FUSED, _CUSTOM)
             return None
         return super()._plain_head(model, for_loss)
@@ -326,7 +349,7 @@ class FusedLoss(FusedHead):
 
         if logits.size(-1) == vocab_size and (unbuilt := _unbuilt(logits)):
             (hidden, weight, bias), transform = unbuilt
-            hidden = hidden.reshape(-1, hidden.size(-1))
+            hidden, target = live_rows(hidden.reshape(-1, hidden.size(-1)), target, labels, shift_labels, ignore_index)
             return functional.linear_cross_entropy(hidden, weight, target, bias, **options, **transform)
         rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
         if self.fuse_plain and not self.lacks_kernels(PLAIN, rows):
@@ -354,4 +377,5 @@ def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
         return Plan(FusedOwnLoss(module, fuse_head=True, fuse_plain=False), findings | {FUSED: None})
     if all(findings.values()):
         return Plan(None, findings)
-    return Plan(FusedLoss(module, switches.fused_linear_cross_entropy, switches.cross_entropy), findings)
+    fusion = FusedLoss(module, switches.fused_linear_cross_entropy, switches.cross_entropy, switches.skip_padding)
+    return Plan(fusion, findings)

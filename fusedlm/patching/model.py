@@ -14,6 +14,7 @@ from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss
 from fusedlm.patching.layouts import Layout, recognise
 from fusedlm.patching.masks import generation_attributes, masking_of
 from fusedlm.patching.norms import plan_norm
+from fusedlm.patching.padding import plan_padding
 from fusedlm.patching.parallel import plan_guards, require_parallel
 from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.probe import probing
@@ -48,6 +49,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         plan.encloses_patches = isinstance(module, PreTrainedModel)
         layout = None if plan.fusion or plan.findings else recognise(module, plans, switches)
         plan.layout = layout if isinstance(layout, Layout) else None
+    plan_padding(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)
     return plans
 

@@ -19,7 +19,7 @@ class Switches:
     fused_linear_cross_entropy: bool = True
     cross_entropy: bool = True  # where the logits exist anyway
     fuse_layers: bool = True  # no effect
-    skip_padding: bool = True  # no effect
+    skip_padding: bool = True  # and the head's rows whose label is ignored
     ulysses_sp_size: int = 1
 
     @classmethod

@@ -44,7 +44,7 @@ def test_a_step_in_bfloat16(device, exchanges, wrap, checkpointing):
         actual = across_ranks(fusedlm.patch_model(model), wrap, batches)
     assert_as_accurate(actual, stock, exact, torch.bfloat16)
     assert_ran_the_kernels(ran)
-    assert not fusedlm.report(model).fallbacks
+    assert fusedlm.report(model).fallbacks == {"skip_padding": {"the sequence is shared among ranks": 1}}
     assert exchanges == [device.type] * (2 * 2 * (6 if checkpointing else 4))
 
 

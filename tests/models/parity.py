@@ -20,6 +20,12 @@ KERNELS = {
     "attention": "attention",
     "fused_linear_cross_entropy": "head",
 }
+DEEP = {"layer", "skip_padding"}
+
+
+def of_leaves(by_operation):
+    """One of a report's totals, without the operations that span whole layers."""
+    return {name: value for name, value in by_operation.items() if name not in DEEP}
 
 
 def eager_twin(model):

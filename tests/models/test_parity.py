@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused
+from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, of_leaves, step, stock_and_fused
 from zoo import LOSSES, ZOO, build, packed, padded, plain
 
 import fusedlm
@@ -21,7 +21,7 @@ def assert_kernels_ran(model, ran, operations):
 
 
 def fallback_reasons(model):
-    return {operation: set(reasons) for operation, reasons in fusedlm.report(model).fallbacks.items()}
+    return {operation: set(reasons) for operation, reasons in of_leaves(fusedlm.report(model).fallbacks).items()}
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -34,7 +34,7 @@ def test_float32(name, device):
     assert_same(actual, step(stock, batch, entry.loss))
 
     expected_fallbacks = FLOAT32_ON_CUDA if device.type == "cuda" else {}
-    assert set(fusedlm.report(fused).fused) == entry.fused
+    assert set(of_leaves(fusedlm.report(fused).fused)) == entry.fused
     assert fallback_reasons(fused) == expected_fallbacks
     assert_kernels_ran(fused, ran, entry.fused - set(expected_fallbacks))
 
@@ -101,7 +101,7 @@ def test_each_switch_turns_off_its_own_operation(switch):
     batch = padded()
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
-    assert fusedlm.report(fused).declined == {switch: {"switched off"}}
+    assert of_leaves(fusedlm.report(fused).declined) == {switch: {"switched off"}}
     assert_kernels_ran(fused, ran, ZOO["llama"].fused - {switch})
     assert ran["cross_entropy_backward"] == (switch in LOSSES)
 

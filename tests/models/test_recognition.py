@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from parity import assert_same, launches, step, stock_and_fused
+from parity import assert_same, launches, of_leaves, step, stock_and_fused
 from tiny import tiny
 from torch import nn
 from transformers.activations import ACT2FN
@@ -257,7 +257,7 @@ def test_another_attention_back_end_is_left_alone():
     model = build("llama")
     model.config._attn_implementation = "flash_attention_2"
     report = fusedlm.report(fusedlm.patch_model(model))
-    assert report.declined == {"attention": {"the model was set to use flash_attention_2"}}
+    assert of_leaves(report.declined) == {"attention": {"the model was set to use flash_attention_2"}}
 
 
 def test_a_changed_modeling_file_costs_only_what_changed(monkeypatch):
@@ -267,10 +267,10 @@ def test_a_changed_modeling_file_costs_only_what_changed(monkeypatch):
     stock, fused = stock_and_fused(build("qwen2"))
     batch = plain()
     assert_same(step(fused, batch), step(stock, batch))
-    assert set(fusedlm.report(fused).declined) == {"rope"}
+    assert set(of_leaves(fusedlm.report(fused).declined)) == {"rope"}
 
     monkeypatch.delattr(modeling, "eager_attention_forward")
-    assert set(fusedlm.report(fusedlm.patch_model(fused)).declined) == {"rope", "attention"}
+    assert set(of_leaves(fusedlm.report(fusedlm.patch_model(fused)).declined)) == {"rope", "attention"}
 
 
 def test_patching_again_sees_a_helper_that_was_replaced(monkeypatch):
@@ -298,8 +298,10 @@ def test_the_report():
         "  fused_linear_cross_entropy  1 x GPT2LMHeadModel    fused",
         "  gelu                        2 x NewGELUActivation  stock: switched off",
         "  layer_norm                  5 x LayerNorm          fused",
+        "  skip_padding                1 x GPT2LMHeadModel    stock: not every layer is recognised",
     ]
     assert [entry.module for entry in report if not entry.fused] == [
+        "",
         "transformer.h.0.mlp.act",
         "transformer.h.1.mlp.act",
     ]

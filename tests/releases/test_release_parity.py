@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused
+from parity import assert_as_accurate, assert_same, eager_twin, launches, of_leaves, step, stock_and_fused
 from reference import FAMILIES, assert_every_kernel_ran, fallbacks, family, stock_step, token_losses
 from torch.profiler import profile
 from zoo import SOFTCAPPED, VOCAB, build, packed, padded, plain
@@ -27,7 +27,7 @@ def test_float32(name, data):
         actual = step(fused, batch)
     assert_same(actual, stock_step(stock, batch))
     assert_every_kernel_ran(ran)
-    assert not fallbacks(fused) and not fusedlm.report(fused).declined
+    assert not fallbacks(fused) and not of_leaves(fusedlm.report(fused).declined)
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["weights", "autocast"])

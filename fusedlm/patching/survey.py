@@ -1,0 +1,110 @@
+"""Which tokens of a labelled batch need work.
+
+That decides the shapes of tensors, so the host must know. The labels and the mask are sent to it before the forward
+pass queues anything, and are awaited when first needed: the wait never outlasts what was queued before this step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fusedlm.functional._torch import obstacle
+
+_LEAST_SAVING = 1 / 32  # of the tokens: less would not pay for the copies
+
+
+class Selection:
+    """The flat indices of the wanted tokens, in order, then of enough others to make a round number."""
+
+    def __init__(self, wanted: NDArray[np.bool_], length: int) -> None:
+        self.count = int(wanted.sum())
+        self._index = torch.from_numpy(np.argsort(~wanted, axis=None, kind="stable")[:length])
+
+    @classmethod
+    def of(cls, wanted: NDArray[np.bool_]) -> Selection | None:
+        """None if it would save too little. Round lengths keep products aligned, and their plans few."""
+        multiple = 128 if wanted.size >= 8192 else 8
+        length = -(-max(int(wanted.sum()), 1) // multiple) * multiple
+        return cls(wanted, length) if length <= (1 - _LEAST_SAVING) * wanted.size else None
+
+    def on(self, device: torch.device) -> Tensor:
+        return self._index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else self._index
+
+
+class Survey:
+    """One call's targets, and its mask if the layers may skip what that hides."""
+
+    def __init__(self, labels: Tensor, are_shifted: bool, ignore_index: int, mask: Tensor | None) -> None:
+        self.labels, self.are_shifted, self.ignore_index, self.mask = labels, are_shifted, ignore_index, mask
+        sent = [labels] if mask is None else [labels, mask.bool()]
+        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in sent]
+        self._arrivals = [torch.cuda.current_stream(d).record_event() for d in {x.device for x in sent if x.is_cuda}]
+
+    @functools.cached_property
+    def _live(self) -> NDArray[np.bool_]:
+        """The positions that feed a label."""
+        for arrival in self._arrivals:
+            arrival.synchronize()
+        live = self._copies[0].numpy() != self.ignore_index
+        return live if self.are_shifted else np.concatenate((live[..., 1:], np.zeros_like(live[..., :1])), -1)
+
+    def is_of(self, labels: Any, shift_labels: Any, ignore_index: int) -> bool:
+        same = shift_labels is self.labels if self.are_shifted else shift_labels is None and labels is self.labels
+        return same and ignore_index == self.ignore_index
+
+    def for_head(self) -> Selection | None:
+        return Selection.of(self._live)
+
+    def for_layers(self) -> tuple[Selection | None, bool]:
+        """Also whether a masked position is wanted, as the last of a row's left padding often is."""
+        live, real = self._live, self._copies[1].numpy()
+        return Selection.of(live | real), bool((live & ~real).any())
+
+
+_current: ContextVar[Survey | None] = ContextVar("fusedlm_survey", default=None)
+
+
+def current_survey() -> Survey | None:
+    return None if torch.compiler.is_compiling() else _current.get()
+
+
+def _is_readable(tensor: Any) -> bool:
+    return type(tensor) is Tensor and tensor.dim() > 0 and obstacle(tensor) is None
+
+
+@contextlib.contextmanager
+def surveying(labels: Any, shift_labels: Any, ignore_index: int, mask: Any) -> Iterator[None]:
+    """Surveys nothing in a CUDA graph, which must serve other batches too."""
+    targets, survey = labels if shift_labels is None else shift_labels, None
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    if not capturing and _is_readable(targets) and not targets.is_floating_point():
+        fits = _is_readable(mask) and mask.dim() == 2 and mask.shape == targets.shape
+        survey = Survey(targets, shift_labels is not None, ignore_index, mask if fits else None)
+    token = _current.set(survey)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def live_rows(
+    hidden: Tensor, target: Tensor, labels: Any, shift_labels: Any, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    """`hidden` and `target` without their ignored rows, if the arguments that gave `target` are the surveyed ones."""
+    survey = current_survey()
+    if not survey or not survey.is_of(labels, shift_labels, ignore_index) or len(hidden) != len(target):
+        return hidden, target
+    selection = survey.for_head()
+    if selection is None:
+        return hidden, target
+    index = selection.on(hidden.device)
+    return hidden.index_select(0, index), target.index_select(0, index)

@@ -1,0 +1,323 @@
+"""No work for padding: the layers see a packed batch, the head only live rows, and the results are stock's."""
+
+import contextlib
+import copy
+import inspect
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from parity import assert_as_accurate, assert_same, eager_twin, step, stock_and_fused, to
+from transformers.masking_utils import create_causal_mask
+from zoo import SOFTCAPPED, WINDOWED, build, plain
+
+import fusedlm
+from fusedlm.patching import padding, survey
+
+ROWS, LENGTH, REAL = 4, 24, 53
+PACKED = (1, 56)  # the real tokens, rounded up
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+
+
+def padded(left_feeds_a_label=False):
+    """A full row, then padding on the right, on the left, and in two holes and on the right."""
+    batch, mask = plain(ROWS, LENGTH), torch.ones(ROWS, LENGTH, dtype=torch.long)
+    mask[1, 7:] = mask[2, :15] = mask[3, 3:6] = mask[3, 9:11] = mask[3, 18:] = 0
+    assert mask.sum() == REAL
+    batch["labels"][mask == 0] = -100  # the token after a hole keeps its label, which the hole's last position feeds
+    if not left_feeds_a_label:
+        batch["labels"][2, 15] = -100
+    return {**batch, "attention_mask": mask}
+
+
+def only_real_tokens_feed_labels():
+    batch = padded()
+    batch["labels"][batch["attention_mask"].roll(1, -1) == 0] = -100
+    return batch
+
+
+def with_documents():
+    batch = padded()
+    batch["position_ids"] = (batch["attention_mask"].cumsum(-1) - 1).clamp(min=0) % 5
+    return batch
+
+
+@contextlib.contextmanager
+def work():
+    """The [batch, seq] of each layer's call, the rows that the head is given, and how often a batch is unpacked."""
+    seen = {"layers": [], "head": [], "unpacked": 0}
+    call, loss, unpack = torch.nn.Module._call_impl, fusedlm.functional.linear_cross_entropy, padding._Packing.unpack
+
+    def calling(module, *args, **kwargs):
+        if padding.layout_of(module):
+            seen["layers"].append(tuple(args[0].shape[:2]))
+        return call(module, *args, **kwargs)
+
+    def scoring(hidden, *args, **kwargs):
+        seen["head"].append(len(hidden))
+        return loss(hidden, *args, **kwargs)
+
+    def unpacking(packing, x):
+        seen["unpacked"] += x.dim() == 3
+        return unpack(packing, x)
+
+    with (
+        mock.patch.object(torch.nn.Module, "_call_impl", calling),
+        mock.patch.object(fusedlm.functional, "linear_cross_entropy", scoring),
+        mock.patch.object(padding._Packing, "unpack", unpacking),
+    ):
+        yield seen
+
+
+def reasons(model):
+    return " ".join(fusedlm.report(model).fallbacks.get("skip_padding", ()))
+
+
+MODELS = {"llama": {}, "qwen2": WINDOWED, "gpt2": {}, "gemma2": SOFTCAPPED, "mistral": {"sliding_window": 4}}
+
+
+@pytest.mark.parametrize("data", [padded, only_real_tokens_feed_labels])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_padded_batch_is_packed_once(name, data):
+    (stock, fused), batch = stock_and_fused(build(name, **MODELS[name])), data()
+    with work() as seen:
+        actual = step(fused, batch)
+    assert_same(actual, step(stock, batch))
+    assert seen["layers"] == [PACKED] * 2 and seen["unpacked"] == 1 and seen["head"][0] <= 56
+    assert fused(**batch).logits.isfinite().all() and not reasons(fused)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["weights", "autocast"])
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+def test_sixteen_bits(name, autocast, device):
+    model, batch = build(name, **MODELS[name]).bfloat16().float().to(device), padded()
+    exact = step(eager_twin(model), batch)
+    stock, fused = stock_and_fused(model if autocast else model.bfloat16())
+    with work() as seen:
+        actual = step(fused, batch, autocast=autocast)
+    assert_as_accurate(actual, step(stock, batch, autocast=autocast), exact, torch.bfloat16)
+    assert seen["layers"] == [PACKED] * 2
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("data", [with_documents, lambda: padded(left_feeds_a_label=True)], ids=["documents", "left"])
+def test_packing_changes_nothing_where_fusedlm_differs_from_eager(name, data):
+    model, batch = build(name, **MODELS[name]), data()
+    expected = step(fusedlm.patch_model(model, skip_padding=False), batch)
+    with work() as seen:
+        assert_same(step(fusedlm.patch_model(model), batch), expected)
+    assert seen["layers"] == [PACKED] * 2
+
+
+def test_a_length_that_needs_no_rounding_and_a_batch_with_nothing_in_it():
+    stock, fused = stock_and_fused(build("llama"))
+    mask = (torch.arange(LENGTH) < torch.tensor([[10], [0], [22], [0]])).long()
+    batch = plain(ROWS, LENGTH) | {"attention_mask": mask, "num_items_in_batch": 5}
+    batch["labels"][mask == 0] = -100
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+        empty = fused(batch["input_ids"], 0 * mask, labels=torch.full_like(mask, -100), num_items_in_batch=5)
+    assert seen["layers"] == [(1, 32)] * 2 + [(1, 8)] * 2
+    assert empty.loss == 0 and empty.logits.isfinite().all()
+
+
+def test_masked_positions_with_labels_are_not_skipped():
+    stock, fused = stock_and_fused(build("llama"))
+    batch = plain(ROWS, LENGTH) | {"attention_mask": torch.ones(ROWS, LENGTH).tril(8)}
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert seen["layers"] == [(ROWS, LENGTH)] * 2 and not reasons(fused)
+
+
+def test_the_head_skips_prompts_in_any_model():
+    stock, fused = stock_and_fused(build("mixtral", num_local_experts=2, output_router_logits=True))
+    for batch in (plain(ROWS, LENGTH), padded()):
+        batch["labels"][:, :20] = -100
+        with work() as seen:
+            assert_same(step(fused, batch), step(stock, batch))
+        assert seen["head"] == [16 if "attention_mask" not in batch else 8]
+    assert fusedlm.report(fused).declined["skip_padding"] == {"not every layer is recognised"}
+
+
+def test_the_head_skips_nothing_if_the_forward_changes_the_labels():
+    class Reversing(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            logits = self.lm_head(self.model(input_ids)[0])
+            loss = self.loss_function(logits, labels.flip(1), self.config.vocab_size)
+            return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+    stock, fused = stock_and_fused(Reversing(build("llama").config))
+    batch = plain(ROWS, LENGTH)
+    batch["labels"][:, :12] = -100
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert seen["head"] == [ROWS * LENGTH]
+
+
+def test_other_ways_to_give_tokens_and_targets():
+    (stock, fused), batch = stock_and_fused(build("gpt2")), padded()
+    embeds = {"input_ids": None, "inputs_embeds": torch.randn(ROWS, LENGTH, 64), "token_type_ids": batch["input_ids"]}
+    shifted = {"labels": batch["input_ids"], "shift_labels": batch["labels"].where(batch["attention_mask"] > 0, -100)}
+    other_index = {"labels": batch["labels"].clamp(min=0), "ignore_index": 0}
+    for change in (embeds, shifted, other_index):
+        with work() as seen:
+            assert_same(step(fused, batch | change), step(stock, batch | change))
+        assert seen["layers"] == [PACKED] * 2
+
+
+def test_a_loss_from_the_logits_and_log_probs():
+    (stock, fused), batch = stock_and_fused(build("llama")), padded()
+    real, target = batch["attention_mask"].bool(), batch["labels"].roll(-1, 1)
+
+    def loss(output):
+        return output.loss + output.logits[real].square().mean()
+
+    with work() as seen:
+        assert_same(step(fused, batch, loss), step(stock, batch, loss))
+        log_probs = fused(**batch, return_log_probs=True).log_probs
+    expected = -torch.nn.functional.cross_entropy(stock(**batch).logits.mT, target, reduction="none")
+    assert_same(log_probs[:, :-1], expected[:, :-1])
+    assert seen["layers"] == [PACKED] * 4
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+def test_the_returned_cache_can_be_continued(name):
+    (stock, fused), batch = stock_and_fused(build(name, **MODELS[name])), padded()
+    more = torch.cat((batch["attention_mask"], torch.ones(ROWS, 2, dtype=torch.long)), 1)
+    results = []
+    for model in (fused, stock):
+        with work() as seen:
+            (cache,) = (value for value in model(**batch).values() if isinstance(value, transformers.Cache))
+        assert model is stock or seen["layers"] == [PACKED] * 2
+        continued = {"input_ids": batch["input_ids"][:, :2], "attention_mask": more, CACHE: cache}
+        results.append(step(model, continued, lambda output: output.logits.square().mean()))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    (stock, fused), batch = stock_and_fused(build("qwen2", **WINDOWED)), padded()
+    fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert set(seen["layers"]) == {PACKED} and seen["unpacked"] == 1
+
+
+@pytest.mark.parametrize("method", ["lora", "prompt"])
+def test_peft(method):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    stock = peft.get_peft_model(build("llama"), lora if method == "lora" else prompt)
+    fused, batch = fusedlm.patch_model(copy.deepcopy(stock)), padded()
+    batch["labels"][:, 0] = -100
+    with work() as seen:
+        actual, expected = step(fused, batch), step(stock, batch)
+    assert_same(actual | {"output": actual["output"][0]}, expected | {"output": expected["output"][0]})
+    assert [rows for rows, _ in seen["layers"]] == [1, 1]
+
+
+def test_a_stack_that_works_between_its_layers():
+    class Stack(transformers.LlamaModel):
+        def forward(self, input_ids, attention_mask, **kwargs):
+            x = self.embed_tokens(input_ids)
+            mask = create_causal_mask(
+                config=self.config, inputs_embeds=x, attention_mask=attention_mask, **{CACHE: None}
+            )
+            tables = self.rotary_emb(x, torch.arange(LENGTH)[None])
+            for layer in self.layers:
+                x = layer(x, attention_mask=mask, position_embeddings=tables)
+                x += torch.arange(LENGTH).cos()[:, None]
+            return transformers.modeling_outputs.BaseModelOutputWithPast(self.norm(x))
+
+    model, batch = build("llama"), padded()
+    model.model.__class__ = Stack
+    stock, fused = stock_and_fused(model)
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert seen["layers"] == [PACKED] * 2 and seen["unpacked"] == 2
+
+
+def test_what_would_notice_is_given_the_padded_batch():
+    (stock, fused), batch = stock_and_fused(build("llama")), padded()
+    fused.set_attn_implementation("eager")
+    with work() as seen:
+        for option in ("output_hidden_states", "output_attentions"):
+            assert_same(step(fused, batch | {option: True}), step(stock, batch))
+            assert option in reasons(fused)
+        with fused.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None):
+            fused(**batch)
+        fused(**batch | {"labels": batch["labels"][:, -4:]}, logits_to_keep=4)
+        fused(batch["input_ids"], batch["attention_mask"])
+        assert set(seen["layers"]) == {(ROWS, LENGTH)} and "hooks" in reasons(fused)
+        pickle.loads(pickle.dumps(fused := fusedlm.patch_model(build("llama"))))(**batch)
+        assert seen["layers"][-1] == PACKED
+        fused.loss_function = lambda logits, **_: logits.mean()
+        fused(**batch)
+        assert seen["layers"][-1] == (ROWS, LENGTH)
+
+
+def test_hooks_that_transformers_leaves_behind_do_not_count():
+    fused, batch = fusedlm.patch_model(build("llama")), padded()
+    fused(**batch, output_hidden_states=True)
+    with work() as seen:
+        fused(**batch)
+    assert seen["layers"] == [PACKED] * 2
+
+
+def test_another_librarys_attention_is_given_the_padded_batch(monkeypatch):
+    fused, table = fusedlm.patch_model(build("llama")), transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    sdpa = table["sdpa"]
+    monkeypatch.setitem(table._global_mapping, "sdpa", lambda *args, **kwargs: sdpa(*args, **kwargs))
+    with work() as seen:
+        fused(**padded())
+    assert seen["layers"] == [(ROWS, LENGTH)] * 2 and "sdpa" in reasons(fused)
+
+
+def test_switched_off_nothing_is_read(monkeypatch):
+    monkeypatch.setattr(survey, "Survey", None)
+    fused = fusedlm.patch_model(build("llama"), skip_padding=False)
+    with work() as seen:
+        fused(**padded())
+    assert seen == {"layers": [(ROWS, LENGTH)] * 2, "head": [ROWS * LENGTH], "unpacked": 0}
+    assert fusedlm.report(fused).declined == {"skip_padding": {"switched off"}}
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_the_host_waits_once_at_most(gpu, on_host):
+    fused, batch = fusedlm.patch_model(build("qwen2", **WINDOWED).to(gpu, torch.bfloat16)), padded()
+    inputs = to(gpu, batch) | ({name: batch[name] for name in ("labels", "attention_mask")} if on_host else {})
+    expected = fused(**to(gpu, batch)).loss
+    with mock.patch.object(
+        torch.cuda.Event, "synchronize", autospec=True, side_effect=torch.cuda.Event.synchronize
+    ) as wait:
+        torch.cuda.set_sync_debug_mode("default" if on_host else "error")  # transformers' own uploads block
+        try:
+            with work() as seen:
+                loss = fused(**inputs, use_cache=False).loss
+            loss.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert wait.call_count == (not on_host) and seen["layers"] == [PACKED] * 2
+    torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
+
+
+def test_a_cuda_graph_serves_other_padding(gpu):
+    fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, padded())
+    graph, other = torch.cuda.CUDAGraph(), to(gpu, plain(ROWS, LENGTH) | {"attention_mask": torch.ones(ROWS, LENGTH)})
+    with torch.no_grad():
+        expected = fused(**other).loss
+        with torch.cuda.graph(graph):
+            loss = fused(**batch, use_cache=False).loss
+    for name, tensor in batch.items():
+        tensor.copy_(other[name])
+    graph.replay()
+    torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
+
+
+def test_float32_on_a_gpu_is_not_packed(gpu):
+    fused = fusedlm.patch_model(build("llama").to(gpu))
+    fused(**to(gpu, padded()))
+    assert "float32 attention" in reasons(fused)
