@@ -27,6 +27,8 @@ norm_backward: _Operation
 rope: _Operation
 activation_forward: _Operation
 activation_backward: _Operation
+clamped_swiglu_forward: _Operation
+clamped_swiglu_backward: _Operation
 attention_forward: _Operation
 attention_backward: _Operation
 mlp_half_forward: _Operation

@@ -196,6 +196,7 @@ const fl_backend *fl_cuda_backend(void) {
         .dropout = dropout,
         .copy = copy,
         .activation = activation,
+        .clamped_swiglu = clamped_swiglu,
         .attention_forward = attention_forward,
         .attention_backward = attention_backward,
         .loss = loss,

@@ -139,6 +139,30 @@ typedef struct {
 FL_API fl_status fl_activation_forward(fl_context *context, const fl_activation_forward_args *args);
 FL_API fl_status fl_activation_backward(fl_context *context, const fl_activation_backward_args *args);
 
+/* ---- Clamped SwiGLU ----
+ * y = g sigmoid(sharpness g) (clamp(up, -limit, limit) + up_offset), with g = min(gate, limit). */
+
+typedef struct {
+    const fl_tensor *x; /* float [..., 2 * cols]: gate, then up */
+    float limit, sharpness, up_offset;
+    bool interleaved; /* gate and up alternate instead */
+    bool inclusive;   /* an input that lies exactly on its limit keeps its gradient */
+} fl_clamped_swiglu_inputs;
+
+typedef struct {
+    fl_clamped_swiglu_inputs in;
+    const fl_tensor *y; /* out: [..., cols] */
+} fl_clamped_swiglu_forward_args;
+
+typedef struct {
+    const fl_tensor *dy;
+    fl_clamped_swiglu_inputs in;
+    const fl_tensor *dx; /* out */
+} fl_clamped_swiglu_backward_args;
+
+FL_API fl_status fl_clamped_swiglu_forward(fl_context *context, const fl_clamped_swiglu_forward_args *args);
+FL_API fl_status fl_clamped_swiglu_backward(fl_context *context, const fl_clamped_swiglu_backward_args *args);
+
 /* ---- Attention ----
  * A query sees the keys that every given restriction allows; one that sees none gets zeros. Queries and keys
  * are aligned at their ends, so with fewer queries than keys the last query sits on the last key. */

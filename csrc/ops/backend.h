@@ -126,6 +126,15 @@ typedef struct {
     int function;
 } fl_activation_problem;
 
+/* The backward pass when dy is present. Rows of x and dx have 2 * cols elements. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x, y, dy, dx;
+    float limit, sharpness, up_offset;
+    float gradient_limit; /* inputs beyond it get no gradient */
+    bool interleaved;
+} fl_clamped_swiglu_problem;
+
 /* Which keys each query sees; mask.h evaluates it. */
 typedef struct {
     int q_len, k_len, window;
@@ -379,6 +388,7 @@ struct fl_backend {
     fl_status (*dropout)(const fl_call *, const fl_dropout_problem *);
     fl_status (*copy)(const fl_call *, const fl_copy_problem *);
     fl_status (*activation)(const fl_call *, const fl_activation_problem *);
+    fl_status (*clamped_swiglu)(const fl_call *, const fl_clamped_swiglu_problem *);
     fl_status (*attention_forward)(const fl_call *, const fl_attention_problem *);
     fl_status (*attention_backward)(const fl_call *, const fl_attention_problem *);
     fl_status (*loss)(const fl_call *, const fl_loss_problem *);

@@ -11,6 +11,9 @@
 #define FIELD(name) NAMED(name, name)
 #define NESTED(group, name) NAMED(name, group.name)
 
+#define CLAMPED_SWIGLU_INPUTS                                                                                \
+    NESTED(in, x), NESTED(in, limit), NESTED(in, sharpness), NESTED(in, up_offset), NESTED(in, interleaved), \
+        NESTED(in, inclusive)
 #define ATTENTION_INPUTS                                                                                     \
     NESTED(in, q), NESTED(in, k), NESTED(in, v), NESTED(in, sinks), NESTED(in, key_mask),                    \
         NESTED(in, key_range), NESTED(in, cu_seqlens), NESTED(in, cu_seqlens_k), NESTED(in, seed),           \
@@ -78,6 +81,8 @@ ADAPTER(norm_backward)
 ADAPTER(rope)
 ADAPTER(activation_forward)
 ADAPTER(activation_backward)
+ADAPTER(clamped_swiglu_forward)
+ADAPTER(clamped_swiglu_backward)
 ADAPTER(attention_forward)
 ADAPTER(attention_backward)
 ADAPTER(mlp_half_forward)
@@ -119,6 +124,12 @@ const operation operations[] = {
 #define ARGS fl_activation_backward_args
     OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate),
               FIELD(dup)),
+#undef ARGS
+#define ARGS fl_clamped_swiglu_forward_args
+    OPERATION(clamped_swiglu_forward, CLAMPED_SWIGLU_INPUTS, FIELD(y)),
+#undef ARGS
+#define ARGS fl_clamped_swiglu_backward_args
+    OPERATION(clamped_swiglu_backward, FIELD(dy), CLAMPED_SWIGLU_INPUTS, FIELD(dx)),
 #undef ARGS
 #define ARGS fl_attention_forward_args
     OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse)),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedlm.functional._activation import GELU_TANH, SILU, ActivationOptions
 from fusedlm.functional._attention import AttentionOptions
+from fusedlm.functional._clamped_swiglu import ClampOptions
 from fusedlm.functional._cross_entropy import MEAN, NONE, LossOptions
 from fusedlm.functional._head import HeadOptions
 from fusedlm.functional._lean_norm import LeanNormOptions
@@ -64,6 +65,12 @@ def activation(options: ActivationOptions, gate: Tensor, up: Tensor | None) -> t
     else:
         y = F.gelu(gate, approximate="tanh" if options.function == GELU_TANH else "none")
     return (y if up is None else y * up,)
+
+
+def clamped_swiglu(options: ClampOptions, x: Tensor) -> tuple[Tensor]:
+    gate, up = (x[..., ::2], x[..., 1::2]) if options.interleaved else x.chunk(2, dim=-1)
+    gate, up = gate.clamp(max=options.limit), up.clamp(-options.limit, options.limit)
+    return (gate * torch.sigmoid(options.sharpness * gate) * (up + options.up_offset),)
 
 
 def attention(

@@ -20,6 +20,7 @@ KERNELS = {
     "swiglu": ("activation_forward", "activation_backward"),
     "geglu": ("activation_forward", "activation_backward"),
     "gelu": ("activation_forward", "activation_backward"),
+    "clamped_swiglu": ("clamped_swiglu_forward", "clamped_swiglu_backward"),
     "attention": ("attention_forward", "attention_backward"),
     "mlp_half": ("mlp_half_forward", "mlp_half_backward"),
     "attention_half": ("attention_half_forward", "attention_half_backward"),

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fusedlm.functional as F
 from fusedlm import FallbackWarning
 from fusedlm.functional import _autograd
+from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
 from fusedlm.functional._lean_norm import lean_norm
 from fusedlm.functional._operation import OPERATIONS
 from fusedlm.quantization._kernels import fake_quantize
@@ -56,6 +57,8 @@ def opcheck_call(operator, device):
     if operator == "lean_norm":
         options = {"eps": 1e-3, "centered": True, "out_dtype": x.dtype}
         return lean_norm, {"x": x, "weight": x[0] + 4, "bias": x[1].clone(), **options}
+    if operator == "clamped_swiglu":
+        return clamped_swiglu, {"x": x, "options": ClampOptions(1.0, 1.7, 1.0, True, True)}
     if operator.endswith("_half"):
         return halves.fused, getattr(halves, operator.removesuffix("_half"))(device, x.dtype, ranks={"in0": 4})
     name = {"norm": "layer_norm", "activation": "swiglu", "head": "linear_cross_entropy"}.get(operator, operator)

@@ -10,6 +10,7 @@ const fl_backend PER_ISA(backend) = {
     .dropout = PER_ISA(dropout),
     .copy = PER_ISA(copy),
     .activation = PER_ISA(activation),
+    .clamped_swiglu = PER_ISA(clamped_swiglu),
     .attention_forward = PER_ISA(attention_forward),
     .attention_backward = PER_ISA(attention_backward),
     .loss = PER_ISA(loss),
