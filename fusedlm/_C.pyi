@@ -40,12 +40,17 @@ cross_entropy_backward: _Operation
 head_forward: _Operation
 head_backward: _Operation
 draw: _Operation
+decoder_begin: _Operation
+decoder_add_attention: _Operation
+decoder_add_mlp: _Operation
+decoder_step: _Operation
 fake_quantize_forward: _Operation
 fake_quantize_backward: _Operation
 absolute_max: _Operation
 histogram: _Operation
 
 def call_counts() -> dict[str, int]: ...
+def new_decoder() -> object: ...
 def cpu_isa() -> str: ...
 def cpu_isas() -> list[str]: ...
 def set_cpu_isa(name: str, /) -> None: ...

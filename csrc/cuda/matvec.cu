@@ -9,6 +9,8 @@
 // previous kernel, lets the next one start as its own last loads leave, and takes under half of a
 // multiprocessor. Half of the warps fetch weights and the others x, because a thread's copies complete in
 // order.
+#include <stdio.h>
+
 #include "cuda/activation.cuh"
 #include "cuda/tile.cuh"
 
@@ -19,7 +21,13 @@ constexpr int WARPS = 8, THREADS = 32 * WARPS, FETCHERS = THREADS / 2;
 constexpr int STRIP = 8, MOST_ROWS = 8;
 constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
-constexpr int LEAD = STAGES; // the next kernel may start when this many stages are left
+
+struct Schedule {
+    int lead = STAGES; // the next kernel may start when this many stages are left
+    int ahead = 0;     // stages after the ring's that go to L2 before the wait
+    int blocks = 1;    // on a multiprocessor
+    int early = 1;
+};
 
 // The rows of x follow, and then the norm's weight.
 struct Shared {
@@ -70,6 +78,22 @@ struct Stream {
         if (col >= p.width) col = 0, tile += gridDim.x;
     }
 };
+
+// Each thread takes one row of a stage.
+FL_DEVICE void prefetch_stages(const fl_matvec_problem &p, int tiles, int count) {
+#if __CUDA_ARCH__ >= 900
+    const int width = (int)p.width, chunks = (width + COLS - 1) / COLS;
+    for (int i = threadIdx.x; i < count * 2 * STRIP; i += THREADS) {
+        const int stage = STAGES + i / (2 * STRIP), tile = blockIdx.x + stage / chunks * gridDim.x;
+        const Strip strip = strip_of(p, tile, i / STRIP % 2);
+        const int row = strip.first + i % STRIP, col = stage % chunks * COLS;
+        if (tile < tiles && row < p.parts[strip.part].outputs)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                             &pack_at<half, WIDE>(p.parts[strip.part].weight, row, col)),
+                         "r"(2 * min(COLS, width - col)));
+    }
+#endif
+}
 
 FL_DEVICE void fetch_row(const fl_matvec_problem &p, fl_rows from, int row, uint16_t *to) {
     if (threadIdx.x < FETCHERS) return;
@@ -134,7 +158,7 @@ static_assert(THREADS - FETCHERS == MOST_ROWS * 2 * STRIP, "a thread finishes on
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 3)
-    matvec_kernel(const __grid_constant__ fl_matvec_problem p, int tiles) {
+    matvec_kernel(const __grid_constant__ fl_matvec_problem p, int tiles, Schedule schedule) {
     extern __shared__ __align__(128) char shared_bytes[];
     Shared &shared = *reinterpret_cast<Shared *>(shared_bytes);
     uint16_t *x = reinterpret_cast<uint16_t *>(&shared + 1);
@@ -145,6 +169,7 @@ __global__ void __launch_bounds__(THREADS, 3)
     if (p.gain.data) fetch_row(p, p.gain, 0, x + rows * stride);
 #pragma unroll 1
     for (auto &stage : shared.ring) stream.fetch_next(p, tiles, stage);
+    prefetch_stages(p, tiles, schedule.ahead);
 
     wait_for_previous_kernel();
     for (int row = 0; row < rows; row++) fetch_row(p, p.x, row, x + row * stride);
@@ -162,7 +187,7 @@ __global__ void __launch_bounds__(THREADS, 3)
         const Result<T> result(p, tile);
         float sums[4] = {};
         for (int col = 0; col < width; col += COLS, stage = (stage + 1) % STAGES) {
-            if (left-- <= LEAD) admit_next_kernel();
+            if (left-- <= schedule.lead) admit_next_kernel();
             wait_for_older_copies<STAGES - 1>();
             __syncthreads();
             const auto weights = operand<LEFT, ALONG_ROWS>(shared.ring[stage][0], 0); // both strips
@@ -193,11 +218,16 @@ bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
 
 fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
     const int64_t tiles = fl_ceil_div(fl_matvec_outputs(p), p->gated ? STRIP : 2 * STRIP);
+    Schedule s;
+    if (const char *tuning = getenv("FUSEDLM_MATVEC_SCHEDULE"))
+        sscanf(tuning, "%d %d %d %d", &s.lead, &s.ahead, &s.blocks, &s.early);
     // The fewest blocks that finish in the fewest rounds.
-    const int64_t blocks = fl_ceil_div(tiles, fl_ceil_div(tiles, gpu_of(call).multiprocessors));
+    const int64_t blocks =
+        fl_ceil_div(tiles, fl_ceil_div(tiles, fl_max(1, s.blocks) * gpu_of(call).multiprocessors));
     return with_half_type(p->x.dtype, [&](auto type) {
         return launch(call, matvec_kernel<decltype(type)>,
-                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles);
+                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), s.early ? EARLY : IN_TURN}, *p,
+                      (int)tiles, s);
     });
 }
 

@@ -457,6 +457,56 @@ typedef struct {
 
 FL_API fl_status fl_draw(fl_context *context, const fl_draw_args *args);
 
+/* ---- A decoder: whole steps of generation ----
+ * A step embeds the sampler's last tokens, runs the halves in the order in which they were added, and draws
+ * the next tokens. The sampler's first count says which step it is, from 0, so the host need not wait for
+ * any. Unlike other operations, a decoder allocates host memory, and reads and writes its tensors in later
+ * calls: they must outlive it. It serves one call at a time. On CUDA, steps on the same workspace replay a
+ * graph. */
+
+typedef struct fl_decoder fl_decoder;
+
+typedef struct {
+    const fl_tensor *x; /* room for the residual stream: float [batch, width], the dtype of all weights */
+    int64_t steps;      /* later ones repeat the last one's position */
+    const fl_tensor *embedding;
+    float embedding_scale;
+    fl_norm_parameters norm;        /* before the head */
+    const fl_tensor *weight, *bias; /* of the head; the bias is optional */
+    fl_sampler sampler;
+    fl_decoder *decoder;
+} fl_decoder_begin_args;
+
+typedef struct {
+    fl_half_inputs in;                    /* with the decoder's x, and no dropout */
+    const fl_tensor *q_weight, *k_weight; /* optional, [dim]: an RMSNorm of each head */
+    float eps, weight_offset;
+    const fl_tensor *cos, *sin; /* optional, float32 [batch or 1, steps, rotary] */
+    bool interleaved;
+    const fl_tensor *k, *v;    /* in and out: [batch, keys, kv_heads, dim]; the steps fill the last keys */
+    const fl_tensor *key_mask; /* optional, bool [batch, keys] */
+    int64_t window;
+    float scale, softcap;
+    fl_decoder *decoder;
+} fl_decoder_add_attention_args;
+
+typedef struct {
+    fl_half_inputs in;
+    fl_mlp_core core;
+    fl_decoder *decoder;
+} fl_decoder_add_mlp_args;
+
+typedef struct {
+    fl_decoder *decoder;
+} fl_decoder_step_args;
+
+FL_API fl_decoder *fl_new_decoder(void); /* NULL without memory */
+FL_API void fl_free_decoder(fl_decoder *decoder);
+FL_API fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *args);
+FL_API fl_status fl_decoder_add_attention(fl_context *context, const fl_decoder_add_attention_args *args);
+FL_API fl_status fl_decoder_add_mlp(fl_context *context, const fl_decoder_add_mlp_args *args);
+FL_API fl_status fl_decoder_step(fl_context *context, const fl_decoder_step_args *args);
+
 /* ---- Symmetric int8 quantisation, simulated ----
  * y = step * clamp(round(x / step), -128, 127), where step = max(amax / 127, the least normal float32).
  * Ties round to even. This is ONNX's QuantizeLinear then DequantizeLinear, bit for bit, but NaN stays NaN.

@@ -18,10 +18,10 @@ fl_status fl_check_activation(const fl_sequence *s, const char *name, const fl_t
 }
 
 #define CHECK_NORM(call, in, h, name)                                                                        \
-    check_norm(call, #name ".weight", #name ".bias", #name ".eps", &in->name, h->width, &h->name)
+    fl_check_half_norm(call, #name ".weight", #name ".bias", #name ".eps", &in->name, h->width, &h->name)
 
-static fl_status check_norm(const fl_call *call, const char *weight, const char *bias, const char *eps,
-                            const fl_norm_parameters *from, int64_t width, fl_half_norm *norm) {
+fl_status fl_check_half_norm(const fl_call *call, const char *weight, const char *bias, const char *eps,
+                             const fl_norm_parameters *from, int64_t width, fl_half_norm *norm) {
     *norm = (fl_half_norm){.eps = from->eps,
                            .weight_offset = from->weight_offset,
                            .centered = from->centered,
@@ -120,11 +120,11 @@ fl_status fl_check_half_backward(fl_sequence *s, fl_context *context, const fl_t
 
 /* ---- Norms and dropout ---- */
 
-static fl_status normalise(fl_sequence *s, const fl_half *h, fl_half_norm norm, fl_rows x, fl_rows addend,
-                           fl_rows y) {
+fl_status fl_normalise(fl_sequence *s, int64_t width, fl_half_norm norm, fl_rows x, fl_rows addend,
+                       fl_rows y) {
     const fl_norm_forward_problem p = {
         .rows = s->rows,
-        .width = h->width,
+        .width = width,
         .x = x,
         .weight = norm.weight,
         .bias = norm.bias,
@@ -162,7 +162,7 @@ fl_status fl_begin_half(fl_sequence *s, fl_half *h, fl_rows *normed) {
     FL_TRY(fl_run_copies(s));
     h->projected = fl_given_or_pushed(s, h->projected, h->inputs.whole.cols);
     *normed = (fl_rows){h->y.data, h->width, s->dtype};
-    FL_TRY(normalise(s, h, h->norm, h->x, (fl_rows){0}, *normed));
+    FL_TRY(fl_normalise(s, h->width, h->norm, h->x, (fl_rows){0}, *normed));
     return fl_lower(s, &h->inputs, *normed);
 }
 
@@ -174,7 +174,7 @@ fl_status fl_finish_half(fl_sequence *s, fl_half *h, fl_rows core) {
     fl_matmul_problem product = fl_forward_product(s, &h->output, &h->output.whole, core, branch);
     if (!has_post_norm(h)) product.addend = residual;
     FL_TRY(fl_multiply(s, product));
-    if (has_post_norm(h)) FL_TRY(normalise(s, h, h->post_norm, branch, residual, h->y));
+    if (has_post_norm(h)) FL_TRY(fl_normalise(s, h->width, h->post_norm, branch, residual, h->y));
     return h->dropout.seed ? drop(s, h, h->y, h->x, h->y) : FL_OK;
 }
 
@@ -222,7 +222,7 @@ fl_status fl_finish_half_backward(fl_sequence *s, fl_half *h, fl_rows dprojected
         FL_TRY(normalise_backward(s, h, h->norm, p));
     } else if (rebuilds) {
         h->norm.stats = NULL; /* they are an input now */
-        FL_TRY(normalise(s, h, h->norm, h->x, none, normed));
+        FL_TRY(fl_normalise(s, h->width, h->norm, h->x, none, normed));
     }
     FL_TRY(fl_parameter_gradients(s, &h->inputs, dprojected, normed));
     return fl_run_copies(s);

@@ -35,8 +35,16 @@ fl_status fl_check_activation(const fl_sequence *s, const char *name, const fl_t
                               int64_t cols, fl_rows *view);
 /* That the core's output, of `cols` columns, is what the output Linear reads. */
 fl_status fl_check_core_width(const fl_sequence *s, const fl_half *h, int64_t cols);
+fl_status fl_check_mlp_core(const fl_sequence *s, const fl_mlp_core *core, const fl_half *h);
+/* The three strings name the norm's arguments. */
+fl_status fl_check_half_norm(const fl_call *call, const char *weight, const char *bias, const char *eps,
+                             const fl_norm_parameters *from, int64_t width, fl_half_norm *norm);
 
 /* ---- Forward ---- */
+
+/* y = norm(x) + addend, which is optional. */
+fl_status fl_normalise(fl_sequence *s, int64_t width, fl_half_norm norm, fl_rows x, fl_rows addend,
+                       fl_rows y);
 
 /* Up to the inputs' products, which are to fill `projected`. `normed` lives in y, until fl_finish_half. */
 fl_status fl_begin_half(fl_sequence *s, fl_half *h, fl_rows *normed);

@@ -62,17 +62,21 @@ static fl_status backward(fl_sequence *s, const void *job) {
     return fl_finish_half_backward(s, h, dprojected);
 }
 
-static fl_status check_core(const fl_sequence *s, const fl_mlp_core *core, mlp *m) {
-    const fl_group *g = &m->half.inputs;
+fl_status fl_check_mlp_core(const fl_sequence *s, const fl_mlp_core *core, const fl_half *h) {
+    const fl_group *g = &h->inputs;
     FL_TRY(fl_check_function(&s->call, core->function));
-    m->function = (int)core->function, m->gated = core->gated;
-    const int parts = 1 + m->gated;
+    const int parts = 1 + core->gated;
     const bool even = g->count == 1 ? g->whole.cols % parts == 0
                                     : g->count == parts && g->linears[0].cols == g->linears[1].cols;
     FL_REQUIRE(&s->call, even, "there are %d inputs of %" PRId64 " features in all, but there must be %s",
                g->count, g->whole.cols,
-               m->gated ? "a gate and an up of one size, apart or as one" : "one, as there is no gate");
-    return fl_check_core_width(s, &m->half, g->whole.cols / parts);
+               core->gated ? "a gate and an up of one size, apart or as one" : "one, as there is no gate");
+    return fl_check_core_width(s, h, g->whole.cols / parts);
+}
+
+static fl_status check_core(const fl_sequence *s, const fl_mlp_core *core, mlp *m) {
+    m->function = (int)core->function, m->gated = core->gated;
+    return fl_check_mlp_core(s, core, &m->half);
 }
 
 fl_status fl_mlp_half_forward(fl_context *context, const fl_mlp_half_forward_args *a) {

@@ -4,10 +4,11 @@
  *
  * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
  * it gets that workspace itself, from allocate(the first parameter, bytes). */
+#include "python/handle.h"
 #include "python/intake.h"
 #include "python/operations.h"
 
-#define MAX_OPERATIONS 32
+#define MAX_OPERATIONS 48
 #define BUFFER_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from Python 3.11 */
 
 static PyObject *layout_error;
@@ -21,6 +22,7 @@ typedef struct {
     int positions[MAX_PARAMETERS + 1]; /* of each tensor among the parameters; -1 for the workspace */
     int tensor_count;
     PyObject *matmul, *allocate;
+    handle *decoder;       /* if the operation has one */
     PyThreadState *thread; /* while the GIL is released */
 } invocation;
 
@@ -64,6 +66,9 @@ static bool take_parameter(invocation *call, int position, PyObject *object) {
     const char *needed = "";
     switch (p->kind) {
     case PARAMETER_TENSOR: return take_tensor(call, object, p->name, position, field);
+    case PARAMETER_DECODER:
+        if ((call->decoder = handle_claim(object, p->name))) *(fl_decoder **)field = call->decoder->decoder;
+        return call->decoder != NULL;
     case PARAMETER_FLOAT: *(float *)field = (float)PyFloat_AsDouble(object), needed = "a number"; break;
     case PARAMETER_INT: *(int64_t *)field = PyLong_AsLongLong(object), needed = "a 64-bit integer"; break;
     case PARAMETER_BOOL: *(bool *)field = PyObject_IsTrue(object) > 0, needed = "a bool"; break;
@@ -94,6 +99,16 @@ static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
     return !PyErr_Occurred();
 }
 
+/* A decoder goes on using the tensors among its parameters. */
+static bool keep_tensors(const invocation *call, PyObject *const *args) {
+    for (int i = 0; i < call->tensor_count; i++) {
+        PyObject *capsule = call->tensors[i].capsule;
+        if (PyList_Append(call->decoder->kept, capsule ? capsule : args[call->positions[i]]) < 0)
+            return false;
+    }
+    return true;
+}
+
 static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     int expected = 0;
     while (call->op->parameters[expected].name) expected++;
@@ -104,6 +119,7 @@ static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t c
     }
     for (int i = 0; i < expected; i++)
         if (!take_parameter(call, i, args[i])) return false;
+    if (call->decoder && !keep_tensors(call, args)) return false;
     for (int i = 0; i < call->tensor_count; i++) {
         if (!call->tensors[i].api) continue;
         if (!intake_current_stream(&call->tensors[i], &call->context.stream)) return false;
@@ -153,7 +169,7 @@ static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count
     invocation call;
     call.op = &operations[PyLong_AsLong(index)];
     call.context = (fl_context){.threads = 1, .matmul_user = &call};
-    call.tensor_count = 0, call.allocate = Py_None;
+    call.tensor_count = 0, call.allocate = Py_None, call.decoder = NULL;
 
     PyObject *result = NULL, *workspace = NULL;
     if (take_arguments(&call, args, count, keywords)) {
@@ -167,6 +183,7 @@ static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count
         result = result_of(&call, status);
     }
     for (int i = 0; i < call.tensor_count; i++) intake_release(&call.tensors[i]);
+    if (call.decoder) call.decoder->busy = false;
     Py_XDECREF(workspace);
     return result;
 }

@@ -1,4 +1,5 @@
 /* fusedlm._C: the operations, and what this build and machine offer. */
+#include "python/handle.h"
 #include "python/intake.h"
 #include "python/operations.h"
 
@@ -73,6 +74,7 @@ static PyMethodDef functions[] = {
     {"set_cuda_attention_family", set_cuda_attention_family, METH_O,
      "Prefer the 'fastest', 'portable', 'hopper' or 'decode' attention kernels. Returns the previous "
      "choice."},
+    {"new_decoder", handle_new, METH_NOARGS, "A decoder for decoder_begin."},
     {0},
 };
 

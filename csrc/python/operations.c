@@ -4,6 +4,7 @@
 #define KIND_OF(value)                                                                                       \
     _Generic((value),                                                                                        \
         const fl_tensor *: PARAMETER_TENSOR,                                                                 \
+        fl_decoder *: PARAMETER_DECODER,                                                                     \
         float: PARAMETER_FLOAT,                                                                              \
         int64_t: PARAMETER_INT,                                                                              \
         bool: PARAMETER_BOOL)
@@ -94,6 +95,10 @@ ADAPTER(cross_entropy_backward)
 ADAPTER(head_forward)
 ADAPTER(head_backward)
 ADAPTER(draw)
+ADAPTER(decoder_begin)
+ADAPTER(decoder_add_attention)
+ADAPTER(decoder_add_mlp)
+ADAPTER(decoder_step)
 ADAPTER(fake_quantize_forward)
 ADAPTER(fake_quantize_backward)
 ADAPTER(absolute_max)
@@ -169,6 +174,23 @@ const operation operations[] = {
 #undef ARGS
 #define ARGS fl_draw_args
     OPERATION(draw, FIELD(products), SAMPLER),
+#undef ARGS
+#define ARGS fl_decoder_begin_args
+    OPERATION(decoder_begin, FIELD(x), FIELD(steps), FIELD(embedding), FIELD(embedding_scale),
+              FIELD(norm.weight), FIELD(norm.bias), FIELD(norm.eps), FIELD(norm.weight_offset),
+              FIELD(norm.centered), FIELD(norm.cast_before_weight), FIELD(weight), FIELD(bias), SAMPLER,
+              FIELD(decoder)),
+#undef ARGS
+#define ARGS fl_decoder_add_attention_args
+    OPERATION(decoder_add_attention, HALF_TENSORS, HALF_OPTIONS, FIELD(q_weight), FIELD(k_weight), FIELD(eps),
+              FIELD(weight_offset), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(k), FIELD(v),
+              FIELD(key_mask), FIELD(window), FIELD(scale), FIELD(softcap), FIELD(decoder)),
+#undef ARGS
+#define ARGS fl_decoder_add_mlp_args
+    OPERATION(decoder_add_mlp, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(decoder)),
+#undef ARGS
+#define ARGS fl_decoder_step_args
+    OPERATION(decoder_step, FIELD(decoder)),
 #undef ARGS
 #define ARGS fl_fake_quantize_forward_args
     OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y)),

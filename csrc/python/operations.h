@@ -9,7 +9,13 @@
 #define MAX_PARAMETERS 112
 #define MAX_ARGS_BYTES 1024
 
-typedef enum { PARAMETER_TENSOR, PARAMETER_FLOAT, PARAMETER_INT, PARAMETER_BOOL } parameter_kind;
+typedef enum {
+    PARAMETER_TENSOR,
+    PARAMETER_FLOAT,
+    PARAMETER_INT,
+    PARAMETER_BOOL,
+    PARAMETER_DECODER
+} parameter_kind;
 
 typedef struct {
     const char *name; /* NULL ends the list */

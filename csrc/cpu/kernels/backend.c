@@ -24,6 +24,7 @@ const fl_backend PER_ISA(backend) = {
     .activated_matmul = fl_matmul_then_activation,
     .suits_matvec = PER_ISA(suits_matvec),
     .matvec = PER_ISA(matvec),
+    .cached_attention = fl_cpu_cached_attention,
     .embed = PER_ISA(embed),
     .draw = PER_ISA(draw),
 };

@@ -1,0 +1,55 @@
+/* Attention in a decode step, from the ordinary kernels: with no launches to save, there is nothing to fuse.
+ */
+#include <string.h>
+
+#include "cpu/cpu.h"
+
+static fl_heads from_position(fl_heads x, int64_t position) {
+    x.data = fl_rows_from(fl_head_rows(x, 0, 0), position, 0).data;
+    return x;
+}
+
+static void copy_token(const fl_attention_problem *p, fl_heads from, fl_heads to) {
+    for (int batch = 0; batch < p->batch; batch++)
+        for (int head = 0; head < p->kv_heads; head++)
+            memcpy(fl_head_rows(to, batch, head).data, fl_head_rows(from, batch, head).data,
+                   p->dim * fl_float_bytes(from.dtype));
+}
+
+/* q is normed and rotated where it lies, and k in the cache. */
+static fl_status append(const fl_call *call, const fl_cached_attention_problem *p, int step, int slot) {
+    const fl_attention_problem *a = &p->attention;
+    const fl_heads k = from_position(a->k, slot);
+    copy_token(a, p->k, k);
+    copy_token(a, p->v, from_position(a->v, slot));
+    fl_rope_problem rope = {a->batch,
+                            1,
+                            a->heads,
+                            a->kv_heads,
+                            a->dim,
+                            p->rotary,
+                            a->q,
+                            k,
+                            a->q,
+                            k,
+                            .interleaved = p->interleaved};
+    if (p->rotary) rope.cos = from_position(p->cos, step), rope.sin = from_position(p->sin, step);
+    const fl_head_norm_problem norm = {
+        rope, {p->gains[0], p->gains[1]}, .eps = p->eps, .weight_offset = p->gain_offset};
+    if (p->gains[0].data) return call->backend->head_norm(call, &norm);
+    return p->rotary ? call->backend->rope(call, &rope) : FL_OK;
+}
+
+fl_status fl_cpu_cached_attention(const fl_call *call, const fl_cached_attention_problem *p) {
+    /* The sizes are those of the whole cache, so that every step needs the same workspace. */
+    fl_attention_problem attention = p->attention;
+    int32_t visible[2] = {0};
+    attention.mask.key_range = visible, attention.mask.key_range_stride = 0, attention.mask.window = 0;
+    if (!call->arena->rehearsal) {
+        const int step = fl_current_step(p), slot = attention.mask.k_len - p->steps + step;
+        const int window = p->attention.mask.window;
+        visible[0] = window ? slot + 1 - window : 0, visible[1] = slot + 1;
+        FL_TRY(append(call, p, step, slot));
+    }
+    return call->backend->attention_forward(call, &attention);
+}
