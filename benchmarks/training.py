@@ -1,27 +1,27 @@
 """Times `model(**batch).loss.backward()` on a GPU, beside the stock model, Liger and torch.compile.
 
 Row `trainer` times a whole Trainer step with AdamW and checkpointing. Row `context` finds the longest sequence.
-First, one process a row fills the compilers' caches. Then this process measures the rows, alone on the GPU.
+Each row has a process. They fill the compilers' caches side by side, and then measure in turn, alone on the GPU.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import contextlib
+import functools
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-import torch._inductor.config
 import training_results
 import training_steps
 from timing import describe_machine, print_table
 from training_contenders import CONTENDERS, enters
+from training_processes import SPAWN, LostError, Worker, isolated
 from training_results import Cells, Results
 from training_workloads import WORKLOADS, Workload
 
@@ -39,6 +39,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--estimate", action="store_true", help="do not confirm the longest context, which takes a minute or two")
     add("--json", type=Path, metavar="FILE", help="add the results to this file, and print all that it holds")
     add("--merge", type=Path, nargs="+", metavar="FILE", help="measure nothing: take the results from these files")
+    add("--patience", type=float, default=300, metavar="SECONDS", help="after which a row counts as hung")
+    add("--in-process", action="store_true", help="start no processes, as a debugger or profiler needs")
     add("--tiny", action="store_true", help="try the benchmark itself, with tiny models on the CPU")
     options = parser.parse_args(arguments)
 
@@ -53,26 +55,30 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def configure_inductor() -> None:
-    torch._inductor.config.autotune_local_cache = False  # a choice made on a shared GPU would be a poor one
-    torch._inductor.config.compile_threads = 1  # the rows keep the cores busy
-
-
-def rehearse_all(workloads: dict[str, Workload], names: Sequence[str]) -> dict[str, dict[str, float]]:
-    compiling = [name for name in names if name.startswith(("liger", "compile"))]
-    jobs = {row: [name for name in compiling if enters(name, w)] for row, w in workloads.items() if row != "context"}
-    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn"), configure_inductor) as pool:
-        futures = {row: pool.submit(training_steps.rehearse, workloads[row], job) for row, job in jobs.items() if job}
-    return {row: future.result() for row, future in futures.items() if future.exception() is None}
-
-
-def measure(row: str, workload: Workload, options: argparse.Namespace) -> Cells:
-    names = [name for name in CONTENDERS if name in options.only and enters(name, workload)]
+def measure(row: str, workload: Workload, options: argparse.Namespace, names: Sequence[str]) -> Cells:
     if row == "context":
-        names = [name for name in names if name in ("stock", "fusedlm") and not options.tiny]
         return training_steps.longest_context(workload, names, confirm=not options.estimate)
     run = training_steps.time_trainer if row == "trainer" else training_steps.time_steps
     return run(workload, names, options.repeats)
+
+
+def entrants(row: str, workload: Workload, only: Sequence[str]) -> list[str]:
+    names = [name for name in CONTENDERS if name in only and enters(name, workload)]
+    if row == "context":
+        return [name for name in names if name in ("stock", "fusedlm") and workload.device == "cuda"]
+    return names
+
+
+def start_workers(workloads: dict[str, Workload], options: argparse.Namespace) -> dict[str, tuple[Worker, Cells]]:
+    """The idle worker of each row, and what its rehearsal has measured. A row whose rehearsal crashed has none."""
+    room, workers, ready = SPAWN.Semaphore(4), {}, {}  # for that many rows' logits at once
+    for row, workload in workloads.items():
+        compiling = [name for name in entrants(row, workload, options.only) if name.startswith(("liger", "compile"))]
+        workers[row] = Worker(options.patience, functools.partial(training_steps.rehearse, workload, compiling, room))
+    for row, worker in workers.items():
+        with contextlib.suppress(LostError):
+            ready[row] = worker, worker.answer()
+    return ready
 
 
 def print_kernels(cells: Cells) -> None:
@@ -83,39 +89,25 @@ def print_kernels(cells: Cells) -> None:
             print_table([f"kernels of a step of {cell['seconds'] * 1e3:.1f} ms", "launches", "ms"], kernels)
 
 
-def gpu_is_lost() -> bool:
-    """After a fault in a kernel, every later CUDA call of the process fails."""
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
-
-
 def measure_all(results: Results, options: argparse.Namespace) -> None:
     began = time.perf_counter()
     run = f"{describe_machine('cpu' if options.tiny else 'cuda')}, {time.strftime('%Y-%m-%d %H:%M:%S')}"
     print(run, flush=True)
-    workloads = {row: WORKLOADS[row].tiny() if options.tiny else WORKLOADS[row] for row in options.rows}
-    rehearsals = {} if options.tiny else rehearse_all(workloads, options.only)
+    rows = sorted(dict.fromkeys(options.rows), key=lambda row: (row == "context", WORKLOADS[row].fills_the_card))
+    workloads = {row: WORKLOADS[row].tiny() if options.tiny else WORKLOADS[row] for row in rows}
+    workloads = {row: workload for row, workload in workloads.items() if entrants(row, workload, options.only)}
+    workers = {} if options.in_process else start_workers(workloads, options)
     for row, workload in workloads.items():
         print(f"{time.perf_counter() - began:4.0f} s: row {row}, {workload.title}", flush=True)
-        try:
-            cells = measure(row, workload, options)
-        except RuntimeError as error:
-            print(error, file=sys.stderr)
-            cells = {name: {"error": type(error).__name__} for name in options.only if enters(name, workload)}
-        for name, seconds in rehearsals.get(row, {}).items():
-            cells[name]["rehearsal_seconds"] = seconds
+        job, names = functools.partial(measure, row, workload, options), entrants(row, workload, options.only)
+        worker, rehearsed = workers.get(row, (None, {}))
+        cells = job(names) if options.in_process else isolated(job, names, worker, options.patience)
         entry = results.setdefault(row, {"title": workload.title, "cells": {}})
-        entry["cells"] |= {name: cell | {"run": run} for name, cell in cells.items()}
+        entry["cells"] |= {name: rehearsed.get(name, {}) | cell | {"run": run} for name, cell in cells.items()}
         if options.json:
             training_results.save(results, options.json)
         if options.kernels:
             print_kernels(cells)
-        if not options.tiny and gpu_is_lost():
-            print(f"the GPU faulted in row {row}, so the rows after it need another run", file=sys.stderr)
-            break
     print(f"{time.perf_counter() - began:4.0f} s in all\n")
 
 
@@ -137,7 +129,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     # Contenders that take turns would otherwise fragment each other's memory.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    configure_inductor()
-    with tempfile.TemporaryDirectory() as caches:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor", "TRITON_CACHE_DIR": f"{caches}/triton"}
         sys.exit(main())

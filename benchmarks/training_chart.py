@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -11,8 +12,9 @@ from training_results import LABELS, Cells, Results, against_peers, load, timed
 
 # Middle tones, which can be read on white and on black.
 COLOURS = {"fusedlm": "#e8590c", "compile": "#3b82d6", "liger": "#2f9e77", "liger-ce": "#9775d9", "stock": "#8b949e"}
+LINES = {"eager": "#c4cad1", "sdpa": COLOURS["stock"], "fusedlm": COLOURS["fusedlm"]}
 INK = "#768390"
-WIDTH, TOP, BAR, PITCH, GAP, SPAN = 900, 84, 9, 11, 14, 190
+WIDTH, TOP, BAR, PITCH, GAP, SPAN, CURVE = 900, 84, 9, 11, 14, 190, 70
 # Each panel's left edge, heading, figure and unit.
 PANELS = (
     (200, "Step time, ms", "seconds", 1e-3),
@@ -46,7 +48,35 @@ def bars(cells: Cells, left: int, top: int, figure: str, unit: float) -> Iterato
         yield text(left + SPAN + 42, top + 14, verdict, bold=True, colour=COLOURS["fusedlm"] if ratio < 1 else INK)
 
 
-def draw(results: Results) -> str:
+def contexts(cells: Cells, top: int) -> Iterator[str]:
+    """Only lengths at which a step has run."""
+    lengths = {name: cells[name]["tokens"] for name in COLOURS if "tokens" in cells.get(name, {})}
+    if lengths:
+        yield text(10, top + 12, "Longest context, tokens", 13, bold=True)
+        yield text(10, top + 28, "Longer is better")
+    for index, (name, tokens) in enumerate(lengths.items()):
+        y, width = top + 8 + index * PITCH, SPAN * tokens / max(lengths.values())
+        yield box(PANELS[0][0], y, width, COLOURS[name])
+        yield text(PANELS[0][0] + width + 4, y + BAR - 1, f"{tokens:,}", 10, bold=name == "fusedlm")
+
+
+def loss_curves(curves: dict[str, list[list[float]]], top: int) -> Iterator[str]:
+    """The first seed's. Each line is thinner than the one that it covers."""
+    left, steps = PANELS[1][0], len(curves["eager"][0])
+    low, high = (extreme(extreme(runs[0]) for runs in curves.values()) for extreme in (min, max))
+    yield text(left, top + 12, f"Training loss over {steps} steps", 13, bold=True)
+    yield text(left, top + 32, f"{high:.1f}", 10)
+    yield text(left, top + 24 + CURVE, f"{low:.1f}", 10)
+    for index, (name, colour) in enumerate(LINES.items()):
+        points = " ".join(
+            f"{left + 24 + SPAN * step / steps:.1f},{top + 24 + CURVE * (high - loss) / (high - low):.1f}"
+            for step, loss in enumerate(curves[name][0])
+        )
+        yield f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="{5 - 2 * index}"/>'
+        yield text(left + SPAN + 42, top + 34 + 14 * index, name if name in LABELS else f"stock, {name}", colour=colour)
+
+
+def draw(results: Results, curves: dict[str, list[list[float]]] | None = None) -> str:
     parts, x = [], 10
     for name, colour in COLOURS.items():
         parts += [box(x, 13, 18, colour), text(x + 24, 22, LABELS[name])]
@@ -65,6 +95,9 @@ def draw(results: Results) -> str:
         for left, _, figure, unit in PANELS:
             parts += bars(cells, left, y, figure, unit)
         y += max(3, len(cells)) * PITCH + GAP
+    longest = list(contexts(results["context"]["cells"], y)) if "context" in results else []
+    parts += [*longest, *(loss_curves(curves, y) if curves else ())]
+    y += CURVE + 44 if curves else 3 * PITCH + GAP if longest else 0
     parts.append(text(10, y + 6, "; ".join(sorted(machines)), 11))
     size = f'width="{WIDTH}" height="{y + 16}" viewBox="0 0 {WIDTH} {y + 16}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Helvetica, Arial, sans-serif" role="img">'
@@ -75,5 +108,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("chart", type=Path)
+    parser.add_argument("--curves", type=Path, metavar="FILE", help="the losses that training_curves.py has written")
     options = parser.parse_args()
-    options.chart.write_text(draw(load(options.results)))
+    losses = json.loads(options.curves.read_text()) if options.curves else None
+    options.chart.write_text(draw(load(options.results), losses))

@@ -123,7 +123,7 @@ def _with_ratio(table: Table, results: Results, heading: str, figure: str, power
 def tables(results: Results) -> Iterator[Table]:
     if rows := timed(results):
         yield _table(rows, "loss", _loss)
-        yield _table(rows, "first step, s (two layers with empty compiler caches)", _first_step)
+        yield _table(rows, "first step, s (two layers, compiled on one core)", _first_step)
         yield _table(rows, "share outside products and attention", _outside)
         memory = _table(rows, "peak GiB (above the weights)", _memory)
         yield _with_ratio(memory, rows, "over the leanest peer's", "bytes_above_weights", 1)

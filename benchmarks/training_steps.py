@@ -16,9 +16,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch._inductor.config
+import torch._inductor.utils
 from timing import interleaved
 from torch import nn
 from training_contenders import CONTENDERS, Contender, Fused
+from training_processes import suspect
 from training_results import Cell, Cells
 from training_workloads import Workload
 
@@ -26,12 +29,15 @@ import fusedlm
 
 # Inductor names its elementwise kernels and reductions after their neighbours, which may be products.
 _PRODUCT = re.compile(
-    r"(?!triton_(poi|red|per)_).*(gemm|gemv|nvjet|cutlass|cublas|matmul|attention|flash|fmha|sdpa|triton_tem_)", re.I
+    r"(?!triton_(poi|red|per)_).*(gemm|gemv|nvjet|cutlass|cublas|matmul|attention|flash|fmha|sdpa|cudnn|triton_tem_"
+    r"|(notes|round_sums|survey)_kernel)",  # these prepare and finish fusedlm's attention
+    re.I,
 )
 
 
 @contextmanager
-def _attempt(cell: Cell) -> Iterator[None]:
+def _attempt(name: str, cell: Cell) -> Iterator[None]:
+    suspect(name)
     try:
         yield
     except torch.OutOfMemoryError:
@@ -39,6 +45,8 @@ def _attempt(cell: Cell) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         cell["error"] = type(error).__name__
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # after a fault in a kernel every CUDA call raises, and the process is of no use
 
 
 @contextmanager
@@ -60,7 +68,11 @@ def _now(device: str) -> float:
 
 
 def _build(workload: Workload, names: Sequence[str]) -> tuple[nn.Module, Cells]:
+    # Code compiled in a rehearsal is loaded again from disk, and tuned again: on a shared GPU the choices are poor.
     torch._dynamo.reset()
+    torch._inductor.utils.clear_caches()
+    torch._inductor.config.autotune_local_cache = False
+    torch._inductor.config.compile_threads = 1  # the rows keep the cores busy
     torch._dynamo.config.recompile_limit = 64  # past it, layers would silently run uncompiled
     torch.backends.cuda.enable_cudnn_sdp(not workload.varying)  # cuDNN plans anew for every length
     gc.collect()
@@ -69,17 +81,41 @@ def _build(workload: Workload, names: Sequence[str]) -> tuple[nn.Module, Cells]:
     return stock, {name: {"weight_bytes": sum(p.nbytes for p in stock.parameters())} for name in names}
 
 
-def rehearse(workload: Workload, names: Sequence[str]) -> dict[str, float]:
-    """Fills the compilers' caches on disk from two layers, and returns the seconds that each contender took."""
-    workload = workload.shallow()
-    stock, cells = _build(workload, ["stock", *names])  # stock goes first, to load the libraries
-    seconds = {}
+def _rehearse_loss(contender: Contender, workload: Workload) -> None:
+    """With the real vocabulary, for which the compiler specialises."""
+    vocab = workload.config().vocab_size
+    labels = workload.batches(vocab)[0]["labels"]
+    logits = labels.new_zeros(*labels.shape, vocab, dtype=torch.bfloat16).requires_grad_()
+    with workload.autocast():
+        loss = contender.inner.loss_function(logits=logits, labels=labels, vocab_size=vocab)
+    loss.backward()
+
+
+def _rehearse(workload: Workload, names: Sequence[str], room: Any) -> Cells:
+    shallow = workload.shallow()
+    stock, cells = _build(shallow, ["stock", *names])  # stock goes first, to load the libraries
     for name, cell in cells.items():
-        with _attempt(cell):
-            contender, began = CONTENDERS[name](stock, workload), time.perf_counter()
+        with _attempt(name, cell):
+            contender, began = CONTENDERS[name](stock, shallow), time.perf_counter()
             contender.first_step()
-            seconds[name] = time.perf_counter() - began
-    return {name: seconds[name] for name in names if name in seconds}
+            cell["rehearsal_seconds"] = time.perf_counter() - began
+            torch.cuda.empty_cache()
+            if name == "compile" and room.acquire(timeout=30):  # a process that crashed has not left
+                try:
+                    _rehearse_loss(contender, workload)
+                finally:
+                    torch.cuda.empty_cache()
+                    room.release()
+    return {name: {key: cells[name][key]} for name in names if (key := "rehearsal_seconds") in cells[name]}
+
+
+def rehearse(workload: Workload, names: Sequence[str], room: Any) -> Cells:
+    """Fills the compilers' caches on disk from two layers, and times that. `room` is a semaphore for memory."""
+    cells = _rehearse(workload, names, room)
+    torch._dynamo.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return cells
 
 
 def _kernels(contender: Contender) -> list[tuple[str, int, float]]:
@@ -99,7 +135,7 @@ def time_steps(workload: Workload, names: Sequence[str], repeats: int) -> Cells:
     stock, cells = _build(workload, names)
     device, ready = workload.device, {}
     for name, cell in cells.items():
-        with _attempt(cell):
+        with _attempt(name, cell):
             contender, began = CONTENDERS[name](stock, workload), _now(device)
             cell["loss"], cell["gradient_norm"] = contender.first_step()
             cell["first_step_seconds"] = _now(device) - began
@@ -112,7 +148,7 @@ def time_steps(workload: Workload, names: Sequence[str], repeats: int) -> Cells:
 
     def step(name: str) -> None:
         if "error" not in cells[name]:
-            with _attempt(cells[name]):
+            with _attempt(name, cells[name]):
                 ready[name].step()
 
     gc.collect()
@@ -126,7 +162,7 @@ def time_steps(workload: Workload, names: Sequence[str], repeats: int) -> Cells:
         if isinstance(ready[name], Fused):
             cell["report"] = str(fusedlm.report(ready[name].model))
         if device == "cuda":
-            with _attempt({}):
+            with _attempt(name, {}):
                 kernels = _kernels(ready[name])
                 cell["product_seconds"] = sum(spent for kernel, _, spent in kernels if _PRODUCT.match(kernel))
                 cell["kernels"] = [(kernel[:120], *rest) for kernel, *rest in kernels[:30]]
@@ -168,7 +204,7 @@ def time_trainer(workload: Workload, names: Sequence[str], repeats: int) -> Cell
     """Whole steps of `transformers.Trainer`, from one batch's loading to the next's. Contenders run one by one."""
     stock, cells = _build(workload, names)
     for name, cell in cells.items():
-        with _attempt(cell):
+        with _attempt(name, cell):
             _train(CONTENDERS[name](stock, workload), cell, repeats + 2)
         stock.zero_grad()
         gc.collect()  # the optimizer's state
@@ -218,7 +254,7 @@ def longest_context(workload: Workload, names: Sequence[str], confirm: bool) -> 
     """
     stock, cells = _build(workload, names)
     for name, cell in cells.items():
-        with _attempt(cell):
+        with _attempt(name, cell):
             _find_context(CONTENDERS[name](stock, workload), cell, confirm)
         stock.zero_grad()
         gc.collect()

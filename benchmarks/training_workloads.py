@@ -61,6 +61,7 @@ class Workload:
     float32: bool = False  # the weights; products are in bfloat16 all the same
     checkpointing: bool = False
     extras: tuple[str, ...] = ()  # contenders that are shown for information
+    fills_the_card: bool = False  # so it waits until the other rows' processes have gone
     device: str = "cuda"
     resized: dict[str, int] | None = None
 
@@ -78,13 +79,15 @@ class Workload:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.lora or self.float32)
 
-    def build(self) -> nn.Module:
+    def config(self) -> Any:
         """Without a cache, which costs the peers time and keeps their packed documents from being separated."""
-        config = AutoConfig.for_model(**MODELS[self.model] | (self.resized or {}), use_cache=False)
+        return AutoConfig.for_model(**MODELS[self.model] | (self.resized or {}), use_cache=False)
+
+    def build(self) -> nn.Module:
         dtype = torch.float32 if self.float32 else torch.bfloat16
         torch.manual_seed(0)
         with torch.device(self.device):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation="sdpa")
             if self.checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
             if self.lora:
@@ -120,7 +123,7 @@ WORKLOADS = {
     "2": Workload("Qwen2.5-0.5B", 8, 2048),
     "3": Workload("Qwen3-1.7B", 4, 2048),
     "4": Workload("Llama-3-8B", 1, 4096),
-    "5": Workload("Gemma-2-2B", 2, 4096),
+    "5": Workload("Gemma-2-2B", 2, 4096, fills_the_card=True),
     "6": Workload("GPT-2", 16, 1024),
     "7": Workload("Llama-3.2-1B", 8, 2048, "padded", padded=True, extras=("fusedlm-cache",)),
     "8": Workload("Llama-3.2-1B", 1, 8192, "packed", packed=True),

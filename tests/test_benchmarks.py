@@ -12,6 +12,19 @@ import fusedlm
 
 pytest.importorskip("transformers", "5.0")
 
+FRAGILE_ROW = """
+import os, time
+from training_processes import suspect
+
+def measure(names):
+    for name in names:
+        suspect(name)
+        if name == "crashes":
+            os._exit(1)
+        time.sleep(60 * (name == "hangs"))
+    return {name: {} for name in names}
+"""
+
 
 @pytest.fixture
 def script(monkeypatch):
@@ -23,7 +36,7 @@ def script(monkeypatch):
 
 def test_runs_are_merged_and_a_failure_costs_only_its_cell(script, tmp_path, monkeypatch, capsys):
     main, path = script("training").main, tmp_path / "results.json"
-    common = ["--tiny", "--repeats", "1", "--json", str(path), "--only"]
+    common = ["--tiny", "--in-process", "--repeats", "1", "--json", str(path), "--only"]
     assert main(["7", "8", *common, "stock", "fusedlm"]) == 0
     monkeypatch.setattr(fusedlm, "patch_model", lambda model: 1 / 0)
     assert main(["6", *common, "stock", "fusedlm"]) == 1
@@ -43,8 +56,22 @@ def test_ratios_are_to_the_best_peer_and_losses_are_shown(script):
     *_, (_, [memory]), (_, [time]) = script("training_results").tables(results)
     assert (time[-1], memory[-1]) == ("1.50 (compile)", "1.25 (Liger)")
     assert list(script("training_results").faults(results)) == ["row 1: liger's loss is 10.1, but stock's is 10"]
-    chart = ElementTree.fromstring(script("training_chart").draw(results))
-    assert {"1.50x faster", "1.25x larger"} <= set(chart.itertext())
+    context = {"context": {"cells": {"stock": {"tokens": 4096}, "fusedlm": {"estimated_tokens": 8192}}}}
+    curves = {name: [[3.0, 1.0]] for name in ("eager", "sdpa", "fusedlm")}
+    chart = ElementTree.fromstring(script("training_chart").draw(results | context, curves))
+    assert {"1.50x faster", "1.25x larger", "4,096", "Training loss over 2 steps"} <= set(chart.itertext())
+    assert "8,192" not in set(chart.itertext())
+
+
+def test_a_crash_or_a_hang_costs_only_its_cell(script, tmp_path, monkeypatch):
+    (tmp_path / "fragile_row.py").write_text(FRAGILE_ROW)
+    monkeypatch.syspath_prepend(tmp_path)
+    processes, measure = script("training_processes"), script("fragile_row").measure
+    worker = processes.Worker(patience=60)
+    assert worker.answer() is None
+    worker.patience = 1
+    cells = processes.isolated(measure, ["first", "hangs", "crashes", "last"], worker, patience=60)
+    assert cells == {"first": {}, "last": {}, "hangs": {"error": "no answer in 1 s"}, "crashes": {"error": "crashed"}}
 
 
 def test_the_curves_task_is_learnt(script):
@@ -55,4 +82,11 @@ def test_the_curves_task_is_learnt(script):
 
 @pytest.mark.slow
 def test_every_row_runs(script):
-    assert script("training").main(["--tiny", "--repeats", "1"]) == 0
+    assert script("training").main(["--tiny", "--in-process", "--repeats", "1"]) == 0
+
+
+@pytest.mark.slow
+def test_a_row_is_rehearsed_and_measured_in_a_process_of_its_own(script, tmp_path):
+    path = tmp_path / "results.json"
+    assert script("training").main(["1", "--tiny", "--repeats", "1", "--json", str(path)]) == 0
+    assert {"rehearsal_seconds", "seconds"} <= json.loads(path.read_text())["1"]["cells"]["compile"].keys()
