@@ -48,6 +48,8 @@ fake_quantize_forward: _Operation
 fake_quantize_backward: _Operation
 absolute_max: _Operation
 histogram: _Operation
+int8_linear: _Operation
+encoder_layer: _Operation
 
 def call_counts() -> dict[str, int]: ...
 def new_decoder() -> object: ...

@@ -19,6 +19,7 @@ typedef struct {
 static instruction_set available[3]; /* best first */
 static int available_count;
 static atomic_int chosen;
+static bool avx_vnni, avx512_vnni;
 
 static void find_instruction_sets(void) {
 #ifdef __x86_64__
@@ -29,6 +30,8 @@ static void find_instruction_sets(void) {
     const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    avx512_vnni = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ecx >> 11 & 1);
+    avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
     if (avx512) available[available_count++] = (instruction_set){"avx512", &fl_backend_avx512};
     if (avx2) available[available_count++] = (instruction_set){"avx2", &fl_backend_avx2};
 #endif
@@ -57,5 +60,7 @@ bool fl_set_cpu_isa(const char *name) {
     }
     return false;
 }
+
+bool fl_cpu_has_vnni(int bits) { return bits == 512 ? avx512_vnni : avx_vnni; }
 
 const fl_backend *fl_cpu_backend(void) { return available[chosen].backend; }

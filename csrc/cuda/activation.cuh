@@ -29,6 +29,20 @@ FL_DEVICE Activated activate(float x) {
     return {x * factor, factor + x * factor_slope};
 }
 
+// The value alone, of a finite x, for a result of at most 16 bits. The exact GELU is within 1e-6, and takes 8
+// instructions where erff takes 35.
+template <int FUNCTION>
+FL_DEVICE float activate_quickly(float x) {
+    if constexpr (FUNCTION != FL_GELU_ERF) return activate<FUNCTION>(x).value;
+    // A minimax fit to log2 of the normal distribution's tail beyond t.
+    const float t = fabsf(x);
+    float y = -0.000502870796f * t + 0.00730067968f;
+    y = y * t - 0.0523880648f;
+    y = y * t - 0.459368184f;
+    y = y * t - 1.15107016f;
+    return fmaxf(x, 0) - t * fast_exp2(y * t - 1);
+}
+
 // Calls `body` with `function` as a std::integral_constant.
 template <typename Body>
 fl_status with_function(int function, Body body) {

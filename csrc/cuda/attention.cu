@@ -5,15 +5,12 @@
 namespace fl {
 namespace {
 
-int preferred = FL_FASTEST_KERNELS;
-
 bool suits_decode(const fl_attention_problem &p) {
     if (p.dropout.seed || p.mask.cu_seqlens_q.data) return false;
-    return __atomic_load_n(&preferred, __ATOMIC_RELAXED) == FL_DECODE_KERNELS;
+    return chosen_family() == FL_DECODE_KERNELS;
 }
 
 #ifdef FL_HOPPER
-constexpr int HOPPER_SHARED_BYTES = 227 << 10;
 constexpr int FEWEST_HOPPER_QUERIES = 64; // below this, its tiles are mostly empty and its setup costs more
 
 // The copy engine cannot describe an empty tensor, or one that repeats or runs backward.
@@ -26,11 +23,7 @@ bool can_be_mapped(fl_heads x, Extent extent) {
 }
 
 bool suits_hopper(const fl_call *call, const fl_attention_problem &p) {
-    const Gpu gpu = gpu_of(call);
-    if (gpu.architecture != 90 || gpu.shared_bytes < HOPPER_SHARED_BYTES) return false;
-    const int family = __atomic_load_n(&preferred, __ATOMIC_RELAXED);
-    if (family == FL_PORTABLE_KERNELS) return false;
-    if (family == FL_FASTEST_KERNELS && p.mask.q_len < FEWEST_HOPPER_QUERIES) return false;
+    if (!prefers_hopper(call, p.mask.q_len >= FEWEST_HOPPER_QUERIES)) return false;
     return can_be_mapped(p.q, query_extent(p)) && can_be_mapped(p.k, key_extent(p)) &&
            can_be_mapped(p.v, key_extent(p)) && (!p.dout.data || can_be_mapped(p.dout, query_extent(p)));
 }
@@ -54,7 +47,3 @@ fl_status attention_backward(const fl_call *call, const fl_attention_problem *p)
 }
 
 } // namespace fl
-
-fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family) {
-    return (fl_kernel_family)__atomic_exchange_n(&fl::preferred, family, __ATOMIC_RELAXED);
-}

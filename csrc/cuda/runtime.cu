@@ -19,7 +19,7 @@ struct Device {
 
 Device devices[MAX_GPUS];
 Fault *fault;
-int shared_bytes_cap;
+int shared_bytes_cap, kernel_family = FL_FASTEST_KERNELS;
 pthread_mutex_t setup_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 // Devices are switched through the driver: cudaSetDevice could not restore "no device", and would create a
@@ -137,6 +137,16 @@ Gpu gpu_of(const fl_call *call) {
     return gpu;
 }
 
+fl_kernel_family chosen_family() {
+    return (fl_kernel_family)__atomic_load_n(&kernel_family, __ATOMIC_RELAXED);
+}
+
+bool prefers_hopper(const fl_call *call, bool is_faster) {
+    const Gpu gpu = gpu_of(call);
+    if (gpu.architecture != 90 || gpu.shared_bytes < HOPPER_SHARED_BYTES) return false;
+    return chosen_family() == FL_HOPPER_KERNELS || (chosen_family() != FL_PORTABLE_KERNELS && is_faster);
+}
+
 fl_status check_cuda(fl_context *context, cudaError_t error, const char *action) {
     if (error == cudaSuccess) return FL_OK;
     return fl_fail(context, FL_ERROR_BACKEND, "CUDA failed while %s: %s", action, cudaGetErrorString(error));
@@ -206,6 +216,10 @@ const fl_backend *fl_cuda_backend(void) {
         .fake_quantize = fake_quantize,
         .absolute_max = absolute_max,
         .histogram = histogram,
+        .quantize = quantize,
+        .int8_matmul = int8_matmul,
+        .add_norm = add_norm,
+        .pack_rows = pack_rows,
         .matmul = matmul,
         .activated_matmul = fl_matmul_then_activation,
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
@@ -224,3 +238,6 @@ const fl_backend *fl_cuda_backend(void) {
 const char *fl_cuda_architectures(void) { return FL_CUDA_ARCHITECTURES; }
 fl_status fl_cuda_probe(fl_context *context, int device_index) { return fl::prepare(context, device_index); }
 void fl_set_cuda_shared_memory_cap(int bytes) { fl::shared_bytes_cap = bytes; }
+fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family) {
+    return (fl_kernel_family)__atomic_exchange_n(&fl::kernel_family, family, __ATOMIC_RELAXED);
+}

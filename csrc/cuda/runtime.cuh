@@ -27,9 +27,13 @@ struct Gpu {
 constexpr int MAX_GPUS = 64;
 constexpr int STATIC_SHARED_BYTES =
     1024; // the most that a kernel with dynamic shared memory declares besides
+constexpr int HOPPER_SHARED_BYTES = 227 << 10;
 constexpr size_t MATMUL_SCRATCH_BYTES = 32 << 20;
 
 Gpu gpu_of(const fl_call *call);
+fl_kernel_family chosen_family();
+// Whether to run a kernel of sm90/ that could serve the call, given whether it is the faster.
+bool prefers_hopper(const fl_call *call, bool is_faster);
 fl_status check_cuda(fl_context *context, cudaError_t error, const char *action);
 
 inline cudaStream_t stream_of(const fl_call *call) { return (cudaStream_t)call->context->stream; }
@@ -129,6 +133,10 @@ fl_status column_sum(const fl_call *, const fl_scale_problem *);
 fl_status fake_quantize(const fl_call *, const fl_fake_quantize_problem *);
 fl_status absolute_max(const fl_call *, const fl_absolute_max_problem *);
 fl_status histogram(const fl_call *, const fl_histogram_problem *);
+fl_status quantize(const fl_call *, const fl_quantize_problem *);
+fl_status int8_matmul(const fl_call *, const fl_int8_matmul_problem *);
+fl_status add_norm(const fl_call *, const fl_add_norm_problem *);
+fl_status pack_rows(const fl_call *, const fl_pack_rows_problem *);
 fl_status matmul(const fl_call *, const fl_matmul_problem *);
 bool suits_matvec(const fl_call *, const fl_matvec_problem *);
 fl_status matvec(const fl_call *, const fl_matvec_problem *);

@@ -92,15 +92,15 @@ struct Fragment {
     uint32_t r[4];
 };
 
-// A float32 [ROWS, COLS] matrix spread over a warp in 16 x 8 pieces. A thread holds every eighth row, from
+// A [ROWS, COLS] matrix of sums, spread over a warp in 16 x 8 pieces. A thread holds every eighth row, from
 // lane / 4, and two adjacent columns of every eight, from 2 (lane % 4).
-template <int ROWS, int COLS>
+template <int ROWS, int COLS, typename Sum = float>
 struct Accumulator {
     static constexpr int OWN_ROWS = ROWS / 8, OWN_COLS = COLS / 4;
-    float pieces[ROWS / 16][COLS / 8][4];
+    Sum pieces[ROWS / 16][COLS / 8][4];
 
-    FL_DEVICE float &operator()(int r, int c) { return pieces[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-    FL_DEVICE float operator()(int r, int c) const { return pieces[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    FL_DEVICE Sum &operator()(int r, int c) { return pieces[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+    FL_DEVICE Sum operator()(int r, int c) const { return pieces[r / 2][c / 2][r % 2 * 2 + c % 2]; }
     static FL_DEVICE int row_of(int r) { return 8 * r + lane_index() / 4; }
     static FL_DEVICE int col_of(int c) { return c / 2 * 8 + c % 2 + lane_index() % 4 * 2; }
 
@@ -131,6 +131,16 @@ struct Accumulator {
     }
 };
 
+// Among the four lanes that share a row, word i of lane j becomes word j of lane i.
+FL_DEVICE void trade_words(uint32_t (&words)[4], int lane) {
+    UNROLLED (trade, 4) {
+        const int bit = 1 << trade / 2, low = trade % 2 * (3 - bit);
+        uint32_t &a = words[low], &b = words[low + bit];
+        const uint32_t got = __shfl_xor_sync(ALL_LANES, lane & bit ? a : b, bit);
+        a = lane & bit ? got : a, b = lane & bit ? b : got;
+    }
+}
+
 // Rounds a warp's accumulator into what lies at (row, col) of a [rows, cols] matrix. The four lanes that
 // share a row first trade words, so that each has 16 adjacent bytes.
 template <typename T, int COLS>
@@ -143,12 +153,7 @@ FL_DEVICE void store_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int ro
         UNROLLED (j, COLS / 32) {
             Pack<T, WIDE> own;
             UNROLLED (i, 4) own.words[i] = pack_pair<T>(x(r, 8 * j + 2 * i), x(r, 8 * j + 2 * i + 1));
-            UNROLLED (trade, 4) {
-                const int bit = 1 << trade / 2, low = trade % 2 * (3 - bit);
-                uint32_t &a = own.words[low], &b = own.words[low + bit];
-                const uint32_t got = __shfl_xor_sync(ALL_LANES, lane & bit ? a : b, bit);
-                a = lane & bit ? got : a, b = lane & bit ? b : got;
-            }
+            trade_words(own.words, lane);
             if (32 * j < spare_cols) to[4 * j] = own;
         }
     }
@@ -218,9 +223,18 @@ FL_DEVICE void mma(float (&c)[4], Fragment a, uint32_t b0, uint32_t b1) {
         FL_MMA("bf16");
 }
 
+// Two int8 levels take the place of each 16-bit element.
+template <typename T>
+FL_DEVICE void mma(int (&c)[4], Fragment a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b0), "r"(b1));
+}
+
 // c += left right, summing over DEPTH.
-template <typename T, int DEPTH, int ROWS, int COLS, typename Left, typename Right>
-FL_DEVICE void multiply_add(Accumulator<ROWS, COLS> &c, Left left, Right right) {
+template <typename T, int DEPTH, int ROWS, int COLS, typename Sum, typename Left, typename Right>
+FL_DEVICE void multiply_add(Accumulator<ROWS, COLS, Sum> &c, Left left, Right right) {
     UNROLLED (step, DEPTH / 16) {
         Fragment a[ROWS / 16];
         UNROLLED (i, ROWS / 16) a[i] = left(i, step);

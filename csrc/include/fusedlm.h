@@ -27,7 +27,7 @@ typedef enum {
     FL_ERROR_BACKEND,   /* the device, its libraries or the matmul callback failed */
 } fl_status;
 
-typedef enum { FL_FLOAT32, FL_BFLOAT16, FL_FLOAT16, FL_INT32, FL_INT64, FL_BOOL, FL_UINT8 } fl_dtype;
+typedef enum { FL_FLOAT32, FL_BFLOAT16, FL_FLOAT16, FL_INT32, FL_INT64, FL_BOOL, FL_UINT8, FL_INT8 } fl_dtype;
 
 typedef struct {
     enum { FL_CPU, FL_CUDA } type;
@@ -545,6 +545,60 @@ typedef struct {
 
 FL_API fl_status fl_absolute_max(fl_context *context, const fl_absolute_max_args *args);
 FL_API fl_status fl_histogram(fl_context *context, const fl_histogram_args *args);
+
+/* ---- A Linear for inference, in int8 or in float ----
+ * In int8, x is rounded to levels as above, with input_step as the step, except that NaN becomes 0. Then
+ * y = (x's levels weight^T) * input_step * weight_step + bias, where the sums are exact. */
+
+#define FL_LEVELS_ALIGNMENT 16
+#define FL_MAX_INT8_INPUTS 65536
+
+typedef struct {
+    /* Float [out, in]; or int8 [out, chunks, FL_LEVELS_ALIGNMENT], with zeros to fill each row's last chunk.
+     */
+    const fl_tensor *weight;
+    const fl_tensor *bias;        /* optional, float [out] */
+    const fl_tensor *weight_step; /* float32 [out]; given if and only if the weight is int8 */
+    float input_step;             /* with weight_step */
+} fl_inference_linear;
+
+typedef struct {
+    const fl_tensor *x;         /* float [..., in] */
+    fl_inference_linear linear; /* in int8 */
+    const fl_tensor *y;         /* out: [..., out], x's dtype */
+} fl_int8_linear_args;
+
+FL_API fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *args);
+
+/* ---- An encoder layer, for inference ----
+ * h = LayerNorm(x + output(attention(query(x), key(x), value(x))));  y = LayerNorm(h + down(f(up(h))))
+ * Each Linear is in int8 or in float by itself. Every float tensor but the steps has x's dtype.
+ *
+ * With `slots`, padding is skipped: each token that has a slot takes that row among `tokens` packed ones,
+ * which cu_seqlens divides into sequences. A token whose slot is not in [0, tokens) gets zeros. */
+
+#define FL_MAX_ENCODER_WIDTH 16384
+
+typedef struct {
+    const fl_tensor *weight, *bias; /* [width] */
+    float eps;
+} fl_layer_norm;
+
+typedef struct {
+    const fl_tensor *x; /* float [batch, seq, width]; on CUDA, 16-bit */
+    fl_inference_linear query, key, value, output, up, down;
+    fl_layer_norm attention_norm, mlp_norm;
+    int64_t heads; /* each of width / heads channels, as attention takes them */
+    float scale;
+    int64_t function;
+    const fl_tensor *key_mask, *key_range; /* optional, as for attention; not with slots */
+    const fl_tensor *slots;                /* optional, int32 [batch, seq] */
+    const fl_tensor *cu_seqlens;           /* with slots */
+    int64_t tokens;                        /* with slots */
+    const fl_tensor *y;                    /* out: like x */
+} fl_encoder_layer_args;
+
+FL_API fl_status fl_encoder_layer(fl_context *context, const fl_encoder_layer_args *args);
 
 /* ---- What this build and machine offer. The setters act on the whole process. ---- */
 

@@ -292,6 +292,52 @@ typedef struct {
     int64_t *counts;
 } fl_histogram_problem;
 
+/* A matrix of int8 levels, each of which stands for a multiple of `step`. Rows start on multiples of
+ * FL_LEVELS_ALIGNMENT bytes, and a kernel may write anything between the end of one and that boundary. */
+typedef struct {
+    int8_t *data;
+    int64_t stride;
+    float step;
+} fl_levels;
+
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x;
+    fl_levels out;
+} fl_quantize_problem;
+
+/* f(a[m, k] b[n, k]^T + bias), summed exactly, into either c or c_levels. k is a multiple of
+ * FL_LEVELS_ALIGNMENT, and b has zeros wherever a has padding. */
+typedef struct {
+    int64_t m, n, k;
+    fl_levels a, b;
+    const float *b_steps; /* one for each row, in place of b.step */
+    fl_rows bias;         /* optional */
+    bool activated;
+    int function;
+    fl_rows c;
+    fl_levels c_levels;
+} fl_int8_matmul_problem;
+
+/* y = LayerNorm(x + residual), and y's levels if they are wanted. x may be overwritten. All operands have one
+ * dtype, rows that start on multiples of 16 bytes, and a width that is a multiple of 8. */
+typedef struct {
+    int64_t rows, width;
+    fl_rows x, residual, weight, bias, y;
+    float eps;
+    fl_levels y_levels;
+} fl_add_norm_problem;
+
+/* Copies each row of `padded` to the row of `packed` that its slot names, or back if `unpack`. A row whose
+ * slot is not in [0, packed_rows) is left out, or comes back as zeros. Operands are aligned as for add_norm.
+ */
+typedef struct {
+    int64_t rows, packed_rows, width;
+    const int32_t *slots;
+    fl_rows padded, packed;
+    bool unpack;
+} fl_pack_rows_problem;
+
 typedef struct {
     int64_t outputs;
     fl_rows weight, bias; /* [outputs, width], and optionally [outputs] */
@@ -398,6 +444,10 @@ struct fl_backend {
     fl_status (*fake_quantize)(const fl_call *, const fl_fake_quantize_problem *);
     fl_status (*absolute_max)(const fl_call *, const fl_absolute_max_problem *);
     fl_status (*histogram)(const fl_call *, const fl_histogram_problem *);
+    fl_status (*quantize)(const fl_call *, const fl_quantize_problem *);
+    fl_status (*int8_matmul)(const fl_call *, const fl_int8_matmul_problem *);
+    fl_status (*add_norm)(const fl_call *, const fl_add_norm_problem *);
+    fl_status (*pack_rows)(const fl_call *, const fl_pack_rows_problem *);
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
     fl_status (*activated_matmul)(const fl_call *, const fl_activated_matmul_problem *);
     size_t matmul_scratch_bytes;

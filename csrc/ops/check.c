@@ -15,7 +15,7 @@ static const struct {
 } dtypes[] = {
     [FL_FLOAT32] = {"float32", 4}, [FL_BFLOAT16] = {"bfloat16", 2}, [FL_FLOAT16] = {"float16", 2},
     [FL_INT32] = {"int32", 4},     [FL_INT64] = {"int64", 8},       [FL_BOOL] = {"bool", 1},
-    [FL_UINT8] = {"uint8", 1},
+    [FL_UINT8] = {"uint8", 1},     [FL_INT8] = {"int8", 1},
 };
 #define DTYPE_COUNT (sizeof dtypes / sizeof *dtypes)
 

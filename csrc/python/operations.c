@@ -73,6 +73,10 @@
         NESTED(core.options, window), NESTED(core.options, scale), NESTED(core.options, softcap),            \
         NESTED(core.options, dropout)
 
+#define OF(group, name) NAMED(group.name, group.name)
+#define INFERENCE_LINEAR(of) OF(of, weight), OF(of, bias), OF(of, weight_step), OF(of, input_step)
+#define LAYER_NORM(of) OF(of, weight), OF(of, bias), OF(of, eps)
+
 #define ADAPTER(name)                                                                                        \
     _Static_assert(sizeof(fl_##name##_args) <= MAX_ARGS_BYTES, "raise MAX_ARGS_BYTES");                      \
     static fl_status name(fl_context *context, const void *args) { return fl_##name(context, args); }
@@ -103,6 +107,8 @@ ADAPTER(fake_quantize_forward)
 ADAPTER(fake_quantize_backward)
 ADAPTER(absolute_max)
 ADAPTER(histogram)
+ADAPTER(int8_linear)
+ADAPTER(encoder_layer)
 
 #define OPERATION(name, ...)                                                                                 \
     {                                                                                                        \
@@ -203,6 +209,15 @@ const operation operations[] = {
 #undef ARGS
 #define ARGS fl_histogram_args
     OPERATION(histogram, FIELD(x), FIELD(mask), FIELD(bin_width), FIELD(counts)),
+#undef ARGS
+#define ARGS fl_int8_linear_args
+    OPERATION(int8_linear, FIELD(x), INFERENCE_LINEAR(linear), FIELD(y)),
+#undef ARGS
+#define ARGS fl_encoder_layer_args
+    OPERATION(encoder_layer, FIELD(x), INFERENCE_LINEAR(query), INFERENCE_LINEAR(key),
+              INFERENCE_LINEAR(value), INFERENCE_LINEAR(output), INFERENCE_LINEAR(up), INFERENCE_LINEAR(down),
+              LAYER_NORM(attention_norm), LAYER_NORM(mlp_norm), FIELD(heads), FIELD(scale), FIELD(function),
+              FIELD(key_mask), FIELD(key_range), FIELD(slots), FIELD(cu_seqlens), FIELD(tokens), FIELD(y)),
 #undef ARGS
 };
 

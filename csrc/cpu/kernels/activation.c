@@ -4,15 +4,6 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
-FL_INLINE curve weight_of(vec x, int function) {
-    if (function == FL_SILU) return logistic(x);
-    if (function == FL_GELU_ERF) return normal_distribution(x);
-    /* (1 + tanh(u)) / 2 is the logistic function of 2u. */
-    const float linear = 1.5957691216057308f /* 2 sqrt(2 / pi) */, cubic = linear * 0.044715f;
-    const curve w = logistic(x * (linear + cubic * x * x));
-    return (curve){w.value, w.slope * (linear + 3 * cubic * x * x)};
-}
-
 FL_INLINE void apply(const fl_activation_problem *p, int64_t row, int64_t begin, int64_t end, int function,
                      fl_dtype dtype) {
     const fl_rows gate = row_of(p->gate, row, dtype), up = row_of(p->up, row, dtype);

@@ -73,4 +73,14 @@ FL_INLINE curve normal_distribution(vec x) {
     return (curve){if_below(x, 0, tail, 1 - tail), e * 0.3989422804014327f /* 1 / sqrt(2 pi) */};
 }
 
+/* An activation function is x times this. */
+FL_INLINE curve weight_of(vec x, int function) {
+    if (function == FL_SILU) return logistic(x);
+    if (function == FL_GELU_ERF) return normal_distribution(x);
+    /* (1 + tanh(u)) / 2 is the logistic function of 2u. */
+    const float linear = 1.5957691216057308f /* 2 sqrt(2 / pi) */, cubic = linear * 0.044715f;
+    const curve w = logistic(x * (linear + cubic * x * x));
+    return (curve){w.value, w.slope * (linear + 3 * cubic * x * x)};
+}
+
 #endif

@@ -1,8 +1,7 @@
-/* Fake quantisation, and the absolute maximum and histogram that calibrate it. They divide, because the
- * faster product with a reciprocal would move values near a tie to the other level or bin. */
-#include "ops/quantize.h"
+/* Quantisation, real and fake, and the absolute maximum and histogram that calibrate it. They divide, because
+ * the faster product with a reciprocal would move values near a tie to the other level or bin. */
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/levels.h"
 
 /* Steps over the rows that elements [begin, end) of a matrix touch, and columns [first, last) of each. Ranges
  * count elements, so that one long row is shared out as well as many short ones. */
@@ -11,8 +10,6 @@
          (last = fl_min(cols, (end) - row * (cols))) > first; row++, first = 0)
 
 /* ---- Fake quantisation ---- */
-
-FL_INLINE vec at_most(vec x, float limit) { return -larger(splat(-limit), -x); }
 
 FL_INLINE void fake_quantize_part(const fl_fake_quantize_problem *p, int64_t row, int64_t first, int64_t last,
                                   fl_dtype dtype) {
@@ -25,11 +22,7 @@ FL_INLINE void fake_quantize_part(const fl_fake_quantize_problem *p, int64_t row
                        choose(magnitude(stream_in(x, i, n)) <= amax, stream_in(dy, i, n), splat(0)));
         return;
     }
-    FOR_LANES (i, n, first, last) {
-        const vec level =
-            at_most(larger(splat(FL_LOWEST_LEVEL), stream_in(x, i, n) / step), FL_HIGHEST_LEVEL);
-        stream_out(out, i, n, (level + FL_ROUNDER - FL_ROUNDER) * step);
-    }
+    FOR_LANES (i, n, first, last) stream_out(out, i, n, nearest_level(stream_in(x, i, n) / step) * step);
 }
 
 static void fake_quantize_range(const void *job, int64_t begin, int64_t end) {
@@ -43,9 +36,24 @@ fl_status PER_ISA(fake_quantize)(const fl_call *call, const fl_fake_quantize_pro
     return FL_OK;
 }
 
-/* ---- Samples ---- */
+/* ---- Quantisation ---- */
 
-typedef uint8_t bvec __attribute__((vector_size(LANES)));
+FL_INLINE void quantize_row(const fl_quantize_problem p, int64_t row, fl_dtype dtype) {
+    const fl_rows x = row_of(p.x, row, dtype);
+    FOR_LANES (i, n, 0, p.cols) store_levels(p.out, row, i, stream_in(x, i, n) / p.out.step);
+}
+
+static void quantize_rows(const void *job, int64_t begin, int64_t end) {
+    const fl_quantize_problem *p = job;
+    for (int64_t row = begin; row < end; row++) WITH_DTYPE(p->x.dtype, quantize_row, *p, row);
+}
+
+fl_status PER_ISA(quantize)(const fl_call *call, const fl_quantize_problem *p) {
+    fl_parallel_ranges(call, p->rows, p->cols, quantize_rows, p);
+    return FL_OK;
+}
+
+/* ---- Samples ---- */
 
 FL_INLINE bool keeps_row(const fl_sample *in, int64_t row) { return !in->row_mask || in->row_mask[row]; }
 

@@ -1,5 +1,5 @@
 /* A register of floats, on the compiler's vector extensions. Arithmetic and comparison use C's operators; a
- * comparison gives an ivec of 0 and -1. Only this file and rows.h know the instruction set. */
+ * comparison gives an ivec of 0 and -1. Only this file, rows.h and levels.h know the instruction set. */
 #ifndef FUSEDLM_CPU_VECTOR_H
 #define FUSEDLM_CPU_VECTOR_H
 

@@ -1,0 +1,77 @@
+// What an encoder layer does between its products and its attention.
+#include "cuda/int8.cuh"
+
+namespace fl {
+namespace {
+
+constexpr int PACKS = 4; // of a row, in each thread
+constexpr int BLOCK_THREADS = 128, MOST_THREADS = FL_MAX_ENCODER_WIDTH / (PACKS * WIDE);
+
+// threadIdx.x runs along a row, which stays in registers, and threadIdx.y across the rows of a block.
+template <typename T>
+__global__ void __launch_bounds__(MOST_THREADS) add_norm_kernel(const fl_add_norm_problem p) {
+    const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
+    const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
+    const auto col = [](int pack) { return (int)(pack * blockDim.x + threadIdx.x) * WIDE; };
+    follow_previous_kernel();
+
+    Pack<T, WIDE> x[PACKS] = {}, residual[PACKS] = {};
+    UNROLLED (j, PACKS)
+        if (col(j) < width)
+            x[j] = pack_at<T, WIDE>(p.x, row, col(j)),
+            residual[j] = pack_at<T, WIDE>(p.residual, row, col(j));
+
+    Vec<WIDE> sum[PACKS];
+    Vec<1> total = {}, squares = {};
+    UNROLLED (j, PACKS)
+        UNROLLED (i, WIDE) total[0] += sum[j][i] = unpack(x[j])[i] + unpack(residual[j])[i];
+    const float share = __frcp_rn((int)p.width), mean = reduce_row(total)[0] * share;
+    UNROLLED (j, PACKS)
+        if (col(j) < width)
+            UNROLLED (i, WIDE) sum[j][i] -= mean, squares[0] += sum[j][i] * sum[j][i];
+    const float rstd = rsqrtf(reduce_row(squares)[0] * share + p.eps), per_step = __frcp_rn(p.y_levels.step);
+
+    UNROLLED (j, PACKS) {
+        if (col(j) >= width) continue;
+        const Vec<WIDE> weight = load<T, WIDE>(p.weight, 0, col(j)), bias = load<T, WIDE>(p.bias, 0, col(j));
+        Vec<WIDE> y;
+        UNROLLED (i, WIDE) y[i] = sum[j][i] * rstd * weight[i] + bias[i];
+        store<T>(p.y, row, col(j), y);
+        UNROLLED (i, WIDE) y[i] *= per_step;
+        if (p.y_levels.data) store_levels(p.y_levels, row, col(j), y);
+    }
+}
+
+// A warp moves a row.
+__global__ void pack_rows_kernel(const fl_pack_rows_problem p) {
+    const int64_t row = thread_in_grid() / 32;
+    follow_previous_kernel();
+    if (row >= p.rows) return;
+    const int slot = p.slots[row], chunks = (int)p.width * fl_float_bytes(p.padded.dtype) / 16;
+    const bool kept = slot >= 0 && slot < p.packed_rows;
+    if (!kept && !p.unpack) return;
+    uint4 *padded = (uint4 *)fl_rows_from(p.padded, row, 0).data;
+    uint4 *packed = (uint4 *)fl_rows_from(p.packed, slot, 0).data;
+    const uint4 *from = p.unpack ? packed : padded;
+    uint4 *to = p.unpack ? padded : packed;
+    for (int i = threadIdx.x % 32; i < chunks; i += 32) to[i] = kept ? from[i] : uint4{};
+}
+
+} // namespace
+
+fl_status add_norm(const fl_call *call, const fl_add_norm_problem *p) {
+    const int lanes = (int)fl_round_up(fl_ceil_div(p->width, PACKS * WIDE), 32);
+    const dim3 threads(lanes, (int)fl_max(1, BLOCK_THREADS / lanes));
+    return with_half_type(p->x.dtype, [&](auto type) {
+        return launch(call, add_norm_kernel<decltype(type)>,
+                      {fl_ceil_div(p->rows, threads.y), threads, 0, EARLY}, *p);
+    });
+}
+
+fl_status pack_rows(const fl_call *call, const fl_pack_rows_problem *p) {
+    Grid grid = grid_over(32 * p->rows);
+    grid.start = EARLY;
+    return launch(call, pack_rows_kernel, grid, *p);
+}
+
+} // namespace fl

@@ -1,0 +1,134 @@
+// Quantisation, and the int8 product for every GPU from sm_80 on.
+//
+// A block makes a 128 x 128 tile of the product, and each of its eight warps 64 x 32 of that. Operands pass
+// through two buffers of shared memory, 128 levels deep. The sums then take the buffers' place, so that a
+// thread can finish and store eight adjacent columns of a row.
+#include "cuda/int8.cuh"
+#include "cuda/tile.cuh"
+
+namespace fl {
+namespace {
+
+// It divides, as the simulation does, so that the same input gets the same levels.
+__global__ void quantize_kernel(const fl_quantize_problem p, bool aligned) {
+    const int64_t packs = fl_ceil_div(p.cols, WIDE), index = thread_in_grid();
+    const int64_t row = index / packs, col = (index - row * packs) * WIDE;
+    follow_previous_kernel();
+    if (row >= p.rows) return;
+    Vec<WIDE> x =
+        aligned && col + WIDE <= p.cols ? load_any<WIDE>(p.x, row, col) : load_part(p.x, row, col, p.cols);
+    UNROLLED (i, WIDE) x[i] /= p.out.step;
+    store_levels(p.out, row, col, x);
+}
+
+constexpr int SIDE = 128, PAIRS = 64; // of a tile; and of levels, along k, in a buffer
+constexpr int THREADS = 256, WARP_ROWS = 64, WARP_COLS = 32;
+
+union Shared {
+    struct {
+        Tile<SIDE, PAIRS> a, b;
+    } buffers[2];
+    int sums[SIDE][SIDE];
+
+    // Four adjacent rows keep a column in different banks.
+    FL_DEVICE int *sum_at(int row, int col) { return &sums[row][col ^ row % 4 * WIDE]; }
+};
+
+template <int FUNCTION>
+FL_DEVICE void activate_all(Vec<WIDE> &x) {
+    UNROLLED (i, WIDE) x[i] = activate_quickly<FUNCTION>(x[i]);
+}
+
+FL_DEVICE void finish_tile(const fl_int8_matmul_problem &p, Shared &shared, int first_row, int first_col,
+                           bool aligned) {
+    constexpr int PACKS = SIDE / WIDE;
+    const int own_col = threadIdx.x % PACKS * WIDE, col = first_col + own_col;
+    if (col >= p.n) return;
+    Vec<WIDE> scale = load_part({(void *)p.b_steps, 0, FL_FLOAT32}, 0, col, p.n);
+    UNROLLED (i, WIDE) scale[i] *= p.a.step;
+    const Vec<WIDE> bias = load_part(p.bias, 0, col, p.bias.data ? p.n : 0);
+    const float per_step = __frcp_rn(p.c_levels.step);
+
+#pragma unroll 1
+    for (int own_row = threadIdx.x / PACKS; own_row < fl_min(SIDE, p.m - first_row);
+         own_row += THREADS / PACKS) {
+        const int row = first_row + own_row;
+        const auto sums = *(const Pack<int, WIDE> *)shared.sum_at(own_row, own_col);
+        Vec<WIDE> x;
+        UNROLLED (i, WIDE) x[i] = (int)sums.words[i] * scale[i] + bias[i];
+        if (p.activated && p.function == FL_GELU_ERF) activate_all<FL_GELU_ERF>(x);
+        if (p.activated && p.function == FL_GELU_TANH) activate_all<FL_GELU_TANH>(x);
+        if (p.activated && p.function == FL_SILU) activate_all<FL_SILU>(x);
+
+        if (p.c_levels.data) {
+            UNROLLED (i, WIDE) x[i] *= per_step;
+            store_levels(p.c_levels, row, col, x);
+        } else if (aligned && col + WIDE <= p.n) {
+            store_any(p.c, row, col, x);
+        } else {
+            UNROLLED (i, WIDE)
+                if (col + i < p.n) store_any(p.c, row, col + i, Vec<1>{x[i]});
+        }
+    }
+}
+
+__global__ void __launch_bounds__(THREADS, 2) product_kernel(const fl_int8_matmul_problem p, bool aligned) {
+    extern __shared__ __align__(128) char shared_bytes[];
+    Shared &shared = *reinterpret_cast<Shared *>(shared_bytes);
+    const int m = (int)p.m, n = (int)p.n, pairs = (int)p.k / 2, across = (n + SIDE - 1) / SIDE;
+    const int first_row = blockIdx.x / across * SIDE, first_col = blockIdx.x % across * SIDE;
+    const int warp_row = warp_index() / 4 * WARP_ROWS, warp_col = warp_index() % 4 * WARP_COLS;
+
+    const auto fetch = [&](int done) {
+        auto &buffer = shared.buffers[done / PAIRS % 2];
+        buffer.a.fetch<THREADS>(fl_rows_from(as_pairs(p.a), 0, done), first_row, pairs - done,
+                                [&](int row) { return row < m; });
+        buffer.b.fetch<THREADS>(fl_rows_from(as_pairs(p.b), 0, done), first_col, pairs - done,
+                                [&](int row) { return row < n; });
+    };
+    follow_previous_kernel();
+    fetch(0);
+    Accumulator<WARP_ROWS, WARP_COLS, int> sums = {};
+#pragma unroll 1
+    for (int done = 0; done < pairs; done += PAIRS) {
+        wait_for_copies();
+        if (done + PAIRS < pairs) fetch(done + PAIRS);
+        const auto &buffer = shared.buffers[done / PAIRS % 2];
+        multiply_add<int8_t, PAIRS>(sums, operand<LEFT, ALONG_ROWS>(buffer.a, warp_row),
+                                    operand<RIGHT, ALONG_ROWS>(buffer.b, warp_col));
+    }
+
+    __syncthreads();
+    UNROLLED (r, sums.OWN_ROWS)
+        UNROLLED (j, sums.OWN_COLS / 2)
+            *(int2 *)shared.sum_at(warp_row + sums.row_of(r),
+                                   warp_col + sums.col_of(2 * j)) = {sums(r, 2 * j), sums(r, 2 * j + 1)};
+    __syncthreads();
+    finish_tile(p, shared, first_row, first_col, aligned);
+}
+
+#ifdef FL_HOPPER
+bool hopper_can_multiply(const fl_int8_matmul_problem &p) {
+    if (p.activated && p.function == FL_SILU) return false;
+    return p.c_levels.data ? p.activated : p.c.dtype != FL_FLOAT32 && is_aligned(p.c) && p.n % WIDE == 0;
+}
+#endif
+
+} // namespace
+
+fl_status quantize(const fl_call *call, const fl_quantize_problem *p) {
+    Grid grid = grid_over(p->rows * fl_ceil_div(p->cols, WIDE));
+    grid.start = EARLY;
+    return launch(call, quantize_kernel, grid, *p, is_aligned(p->x));
+}
+
+fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *p) {
+    FL_TRY(fl_reserve(call, 0, nullptr, nullptr));
+#ifdef FL_HOPPER
+    if (hopper_can_multiply(*p) && prefers_hopper(call, false)) return sm90::int8_matmul(call, *p);
+#endif
+    const int64_t tiles = fl_ceil_div(p->m, SIDE) * fl_ceil_div(p->n, SIDE);
+    return launch(call, product_kernel, {tiles, dim3(THREADS), sizeof(Shared), EARLY}, *p, is_aligned(p->c));
+}
+
+} // namespace fl

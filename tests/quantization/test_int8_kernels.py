@@ -1,0 +1,246 @@
+"""The raw int8 Linear, which must be exact, and the raw encoder layer."""
+
+import itertools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedlm import _C
+from fusedlm.functional._torch import TORCH
+
+HALVES = [torch.bfloat16, torch.float16]
+FUNCTIONS = {"silu": (0, F.silu), "tanh": (1, lambda x: F.gelu(x, approximate="tanh")), "erf": (2, F.gelu)}
+GUARD = 64
+
+
+def launch(kernel, *arguments, shape):
+    """Returns the result. It and the workspace start as NaN, and the bytes around both must stay as they were."""
+    x, buffers = arguments[0], []
+
+    def poisoned(size):
+        buffers.append(torch.full((size + 2 * GUARD,), 0xFF, dtype=torch.uint8, device=x.device))
+        return buffers[-1][GUARD : GUARD + size]
+
+    y = poisoned(torch.Size(shape).numel() * x.itemsize).view(x.dtype).view(shape)
+    options = {"threads": 3, "matmul": TORCH.matmul}
+    if size := kernel(*arguments, y, **options):
+        assert kernel(*arguments, y, workspace=poisoned(size), **options) == 0
+    assert all(buffer[:GUARD].eq(0xFF).all() and buffer[-GUARD:].eq(0xFF).all() for buffer in buffers)
+    return y
+
+
+def stored(levels):
+    return F.pad(levels, (0, -levels.size(1) % 16)).to(torch.int8).unflatten(1, (-1, 16))
+
+
+def moved(arguments, device, dtype=None):
+    """Steps stay in float32."""
+    steps = {id(b) for a, b in zip(arguments, arguments[2:], strict=False) if getattr(a, "dtype", 0) == torch.int8}
+    kept = lambda x: id(x) in steps or not x.is_floating_point()  # noqa: E731
+    return [x.to(device, None if kept(x) else dtype) if torch.is_tensor(x) else x for x in arguments]
+
+
+# ---- One Linear ----
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_sums_are_exact(kernels, dtype):
+    """Levels are uniform, so that without VNNI a quarter of the pairs of weights could saturate."""
+    shapes = [(1, 2, 1), (3, 2, 768), (5, 7, 17), (49, 40, 130), (130, 136, 272), (0, 3, 5)]
+    if kernels.type == "cuda":
+        shapes += [(4100, 1160, 1000), (300, 131, 3072)]
+    for rows, outputs, inputs in shapes:
+        x, weight = torch.randint(-128, 128, (rows, inputs)), torch.randint(-128, 128, (outputs, inputs))
+        steps, bias = 2.0 ** torch.randint(-12, -8, (outputs,)), torch.randint(-9, 9, (outputs,))
+        arguments = moved([x / 4, stored(weight), bias.float(), steps, 0.25], kernels, dtype)
+        y = launch(_C.int8_linear, *arguments, shape=(rows, outputs))
+        expected = (x.double() @ weight.double().T) * steps / 4 + bias
+        assert torch.equal(y.cpu(), expected.float().to(dtype)), (rows, outputs, inputs)
+
+
+def test_the_largest_products_do_not_saturate(kernels):
+    pairs = torch.tensor(list(itertools.product([-128, -65, -64, 0, 64, 65, 127], repeat=2)))
+    levels = pairs.repeat(1, 2048)
+    for rows in (levels, levels[[0, -1]].repeat(1, 16)):  # the second is as wide as a Linear may be
+        arguments = moved([rows.float(), stored(rows), None, torch.ones(len(rows)), 1.0], kernels)
+        y = launch(_C.int8_linear, *arguments, shape=(len(rows), len(rows)))
+        assert torch.equal(y.cpu(), (rows.double() @ rows.double().T).float())
+
+
+def test_inputs_get_the_levels_of_the_simulation(backend):
+    x = torch.randn(50, 40)[:, 1:38] * 40
+    x[0, :8] = torch.tensor([0.5, 1.5, -2.5, 127.5, -128.5, torch.inf, -torch.inf, torch.nan])
+    for step in (1.0, 0.3):
+        arguments = moved([stored(torch.eye(37)), None, torch.ones(37), step], backend)
+        y = launch(_C.int8_linear, F.pad(x, (1, 2)).to(backend)[:, 1:38], *arguments, shape=x.shape)
+        assert torch.equal(y.cpu(), (x / torch.tensor(step)).round().clamp(-128, 127).nan_to_num() * step)
+
+
+def test_panels_and_threads_divide_a_large_product():
+    x, weight = torch.randint(-128, 128, (150, 4000)), (torch.randn(200, 4000) * 30).round().clamp(-128, 127)
+    y = launch(_C.int8_linear, x.float(), stored(weight), None, torch.ones(200), 1.0, shape=(150, 200))
+    assert torch.equal(y, (x.double() @ weight.double().T).float())
+
+
+# ---- A layer ----
+
+
+class Layer:
+    """`kinds` has a letter for each Linear: f for float, i for int8, and j for int8 with a finer step."""
+
+    def __init__(self, kinds, width=48, inner=77, heads=3, function="erf"):
+        self.heads, (self.function, self.activate), self.linears = heads, FUNCTIONS[function], []
+        for kind, shape in zip(kinds, [(width, width)] * 4 + [(inner, width), (width, inner)], strict=True):
+            weight, bias = torch.randn(shape) * shape[1] ** -0.5, torch.randn(shape[0]) / 4
+            steps = weight.abs().amax(1) / 127
+            levels = stored((weight / steps[:, None]).round())
+            self.linears.append((weight, bias, None, 0.0) if kind == "f" else (levels, bias, steps, STEPS[kind]))
+        self.norms = [(1 + torch.randn(width) / 4, torch.randn(width) / 4, eps) for eps in (1e-1, 1e-5)]
+
+    def arguments(self, x, masks=(None, None, None, None, 0)):
+        return [x, *itertools.chain(*self.linears, *self.norms), self.heads, 0.2, self.function, *masks]
+
+    def __call__(self, x, **options):
+        return launch(_C.encoder_layer, *moved(self.arguments(x, **options), x.device, x.dtype), shape=x.shape)
+
+    def simulate(self, x, real):
+        """In x's dtype, as a quantised model would."""
+
+        def linear(index, x):
+            weight, bias, steps, step = moved(self.linears[index], x.device, x.dtype)
+            if step:
+                weight = (weight.flatten(1)[:, : x.size(-1)] * steps[:, None]).to(x.dtype)
+                x = ((x.float() / step).round().clamp(-128, 127) * step).to(x.dtype)
+            return F.linear(x, weight, bias)
+
+        def norm(index, x):
+            return F.layer_norm(x, x.shape[-1:], *moved(self.norms[index], x.device, x.dtype))
+
+        q, k, v = (linear(i, x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for i in range(3))
+        weights = (q @ k.mT * 0.2).masked_fill(~real[:, None, None], -torch.inf).softmax(-1)
+        h = norm(0, x + linear(3, (weights @ v).transpose(1, 2).flatten(2)))
+        return norm(1, h + linear(5, self.activate(linear(4, h))))
+
+
+STEPS = {"i": 0.03, "j": 0.01}  # the second clips
+
+
+def packed(real):
+    slots = real.flatten().cumsum(0).view(real.shape) * real - 1
+    return None, None, slots.int(), F.pad(real.sum(1).cumsum(0), (1, 0)), int(real.sum())
+
+
+def check_layer(layer, x, real):
+    exact, plain = layer.simulate(x.float(), real)[real], layer.simulate(x, real)[real].float()
+    masked, skipping = layer(x, masks=(real, None, None, None, 0)), layer(x, masks=packed(real))
+    assert masked.isfinite().all() and not skipping[~real].any()
+    for y in (masked[real].float(), skipping[real].float()):
+        errors = (y - exact).abs().amax(-1)
+        if x.dtype == torch.float32:  # where a last bit tips a value to the next level, its tokens differ
+            assert errors.median() < 1e-5 and errors.max() < 0.05
+        else:
+            assert torch.dist(y, exact) <= 1.5 * torch.dist(plain, exact)
+            assert errors.max() <= 3 * (plain - exact).abs().max()
+
+
+@pytest.mark.parametrize(
+    "kinds, function",
+    [
+        ("ffffff", "erf"),
+        ("iiiiii", "erf"),
+        ("ijfjfi", "tanh"),
+        ("fijfjf", "erf"),
+        ("jiifij", "tanh"),
+        ("iiiiii", "silu"),
+    ],
+)
+def test_a_layer_equals_its_simulation(kernels, kinds, function):
+    real = torch.arange(21) < torch.tensor([[21], [1], [13], [18]])
+    real[3, 4] = False
+    for dtype in HALVES if kernels.type == "cuda" else [torch.float32, HALVES[kinds[0] == "i"]]:
+        for inner in (77, 80):
+            x = torch.randn(4, 21, 48).to(kernels, dtype)
+            check_layer(Layer(kinds, inner=inner, function=function), x, real.to(kernels))
+
+
+@pytest.mark.parametrize("kinds", ["ffffff", "iiiiii", "iiiiif", "iiiifi"])
+@pytest.mark.parametrize("width, heads", [(768, 12), (1280, 10)])
+def test_a_layer_of_many_tiles(gpu_kernels, kinds, width, heads):
+    real = torch.arange(250) < torch.randint(1, 251, (13, 1))
+    x = torch.randn(13, 250, width).to(gpu_kernels, torch.float16)
+    check_layer(Layer(kinds, width, 3000, heads), x, real.to(gpu_kernels))
+
+
+def test_a_layer_is_repeatable_and_can_be_captured(gpu_kernels):
+    x = torch.randn(16, 256, 768).to(gpu_kernels, torch.bfloat16)
+    arguments, y = moved(Layer("iiiiii", 768, 3072, 12).arguments(x), x.device, x.dtype), torch.empty_like(x)
+    TORCH.launch(_C.encoder_layer, *arguments, y)
+    expected, graph = y.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        TORCH.launch(_C.encoder_layer, *arguments, y)
+    for _ in range(20):
+        y.zero_()
+        graph.replay()
+        assert torch.equal(y, expected)
+
+
+def test_slots_out_of_range_touch_no_memory(device):
+    x = torch.randn(1, 4, 48).to(device, torch.bfloat16)
+    slots = torch.tensor([[1, 2, 0, -(2**31)]], dtype=torch.int32)
+    y = Layer("iiiiii")(x, masks=(None, None, slots, torch.tensor([0, 2]), 2))
+    assert y.isfinite().all() and y[0].any(-1).tolist() == [True, False, True, False]
+
+
+def test_empty_batches(device):
+    for shape in ((0, 5, 48), (2, 0, 48)):
+        assert Layer("iiffii")(torch.ones(shape, device=device, dtype=torch.float16)).shape == shape
+
+
+def test_every_tensor_is_checked(device):
+    x = torch.randn(2, 3, 48)
+    layer = moved([*Layer("ififif").arguments(x, packed(torch.ones(2, 3).bool())), x], device, torch.float16)
+    linear = [*layer[:5], layer[-1].clone()]
+    for kernel, arguments in ((_C.encoder_layer, layer), (_C.int8_linear, linear)):
+        for position, tensor in enumerate(arguments):
+            if not torch.is_tensor(tensor):
+                continue
+            freed = tensor.clone()
+            freed.untyped_storage().resize_(0)
+            damage = [(tensor.to(torch.uint8), TypeError), (torch.stack([tensor] * 7), ValueError), (freed, ValueError)]
+            for bad, error in damage:
+                with pytest.raises(error, match=r"has (dtype|shape|no data)"):
+                    kernel(*arguments[:position], bad, *arguments[position + 1 :], matmul=TORCH.matmul)
+
+
+@pytest.mark.parametrize(
+    "position, value, message",
+    [
+        (3, None, "query.weight_step must be a tensor"),
+        (4, 0.0, "query.input_step is 0, but must be a positive"),
+        (4, torch.nan, "query.input_step is nan"),
+        (7, torch.ones(48), "key.weight has dtype float32, but must be int8"),
+        (25, None, "attention_norm.weight must be a tensor"),
+        (27, -1.0, "eps is -1"),
+        (31, 5, "heads is 5, but must divide the width, 48"),
+        (31, 4, "head dim 12"),
+        (33, 3, "function is 3"),
+        (34, torch.ones(2, 3).bool(), "slots was given with key_mask"),
+        (36, None, "slots must be a tensor"),
+        (37, torch.tensor([0, 7]), "cu_seqlens[1] is 7"),
+        (38, 7, "tokens is 7, but must be 1 to 6"),
+    ],
+)
+def test_bad_arguments_are_named(position, value, message):
+    x = torch.randn(2, 3, 48)
+    arguments = Layer("ififif").arguments(x, packed(torch.ones(2, 3).bool()))
+    arguments[position] = value
+    with pytest.raises((TypeError, ValueError, IndexError), match=re.escape(message)):
+        launch(_C.encoder_layer, *arguments, shape=x.shape)
+
+
+def test_a_linear_too_wide_for_exact_sums_is_refused():
+    x = torch.ones(1, 65537)
+    with pytest.raises(ValueError, match="has 65537 inputs, but in int8 may have at most 65536"):
+        launch(_C.int8_linear, x, stored(x), None, torch.ones(1), 1.0, shape=(1, 1))
