@@ -5,6 +5,7 @@ model                             walks a model: plans every module, then patche
 norms, activations, attention,    one file a kind of module: how to recognise it, and what runs in its place
 rope, masks, head
 layouts, transcript               which layers are two residual halves, read from a record of a stand-in's call
+layers, operands, caches          such a layer as two kernel calls: its weights at each call, and its keys and values
 padding, survey                   layers on a batch packed without its padding, and which tokens need work
 logits, deferred                  tensors that are computed only if someone reads them
 parallel, shard, rehearsal        sequence parallelism: a call on one block, what it gathers, and which models can

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedlm import functional
 from fusedlm.patching import masks, rope
 from fusedlm.patching.masks import CompactMask
-from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Plan
+from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
 from fusedlm.patching.releases import attention as routes
@@ -46,7 +46,7 @@ class _Call(NamedTuple):
 class _Dispatcher:
     """Receives the calls of a module's attention function, and runs the kernels where they mean the same."""
 
-    def __init__(self, owner: FusedAttention, stock: StockFunctions, has_sinks: bool) -> None:
+    def __init__(self, owner: Fusion, stock: StockFunctions, has_sinks: bool) -> None:
         self.owner, self.eager, self.sdpa = owner, stock.eager, stock.sdpa
         eager = stock.eager or stock.sdpa
         self.calls, self.has_sinks = 0, has_sinks

@@ -82,6 +82,7 @@ class Layout:
     arguments: Arguments
     in_tuple: bool  # it returns (y,)
     parts: tuple[Part, ...] = ()  # each after its parent
+    transposed: bool = False  # its projections are Conv1D's, whose weights are [in, out]
 
 
 def layout_of(layer: nn.Module) -> Layout | None:
@@ -190,9 +191,13 @@ def _identify(subject: Subject) -> Layout | str:
     return replace(trained, core=core)
 
 
+def _unwrapped(module: nn.Module) -> Any:
+    """Less PEFT's wrapper."""
+    return module._modules.get("base_layer", module)
+
+
 def _features(module: Any) -> tuple[int, int] | None:
     """Of any kind of Linear: which kinds the kernels take is decided at each call."""
-    module = module._modules.get("base_layer", module)
     if isinstance(module, Conv1D):
         return module.nf, module.nx
     is_linear = hasattr(module, "in_features") and not type(module).forward.__module__.startswith("transformers.models")
@@ -201,7 +206,7 @@ def _features(module: Any) -> tuple[int, int] | None:
 
 def _parts(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
     plan = plans[module]
-    if features := _features(module):
+    if features := _features(_unwrapped(module)):
         yield Part(path, type(module), features=features)
         return
     if type(module) is nn.Dropout:  # whose rate is read at each call
@@ -272,4 +277,6 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
         return layout or "it reads the positions, the mask, or weights outside its projections and norms"
     slot = layout.cache_slot
     slot = getattr(child(layer, slot.owner), NUMBER) if isinstance(slot, Sealed) else slot
-    return _obstacle(layout, switches) or replace(layout, cache_slot=slot, parts=tuple(parts.values()))
+    transposed = isinstance(_unwrapped(child(layer, layout.mlp.output)), Conv1D)
+    layout = replace(layout, cache_slot=slot, parts=tuple(parts.values()), transposed=transposed)
+    return _obstacle(layout, switches) or layout

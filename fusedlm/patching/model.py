@@ -11,7 +11,7 @@ from fusedlm.patching import trl
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
 from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss
-from fusedlm.patching.layouts import Layout, recognise
+from fusedlm.patching.layers import plan_layer
 from fusedlm.patching.masks import generation_attributes, masking_of
 from fusedlm.patching.norms import plan_norm
 from fusedlm.patching.padding import plan_padding
@@ -47,8 +47,8 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         _add_masking(plans)
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
-        layout = None if plan.fusion or plan.findings else recognise(module, plans, switches)
-        plan.layout = layout if isinstance(layout, Layout) else None
+        if not (plan.fusion or plan.findings or plan.encloses_patches):
+            plans[module] = plan_layer(module, plans, switches) or plan
     plan_padding(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)
     return plans

@@ -18,7 +18,7 @@ class Switches:
     geglu: bool = True  # and a GELU with no gate
     fused_linear_cross_entropy: bool = True
     cross_entropy: bool = True  # where the logits exist anyway
-    fuse_layers: bool = True  # no effect
+    fuse_layers: bool = True  # where every operation in the layer is fused
     skip_padding: bool = True  # and the head's rows whose label is ignored
     ulysses_sp_size: int = 1
 

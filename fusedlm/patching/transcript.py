@@ -133,7 +133,9 @@ class Transcript:
         del keywords[self.arguments.positional[0]]
         sizes = Counter(size for part in subject.parts.values() for size in part.features or ())
         self.x = self._random(*_BATCH, sizes.most_common(1)[0][0])
-        self.result = self._stand_in(subject.layer(), ()).forward(self.x.clone(), **keywords)
+        layer = subject.layer()
+        assert layer is not None
+        self.result = self._stand_in(layer, ()).forward(self.x.clone(), **keywords)
 
     def same(self, actual: Any, expected: Tensor) -> bool:
         return agree(actual, expected, _TOLERANCES[self.dtype]) and actual.dtype == self.dtype

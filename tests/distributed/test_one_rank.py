@@ -44,7 +44,9 @@ def test_a_step_in_bfloat16(device, exchanges, wrap, checkpointing):
         actual = across_ranks(fusedlm.patch_model(model), wrap, batches)
     assert_as_accurate(actual, stock, exact, torch.bfloat16)
     assert_ran_the_kernels(ran)
-    assert fusedlm.report(model).fallbacks == {"skip_padding": {"the sequence is shared among ranks": 1}}
+    shared = "the sequence is shared among ranks"
+    layer_calls = 2 * 2 * (1 + checkpointing)
+    assert fusedlm.report(model).fallbacks == {"skip_padding": {shared: 1}, "layer": {shared: layer_calls}}
     assert exchanges == [device.type] * (2 * 2 * (6 if checkpointing else 4))
 
 

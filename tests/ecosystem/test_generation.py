@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from parity import assert_same, eager_twin, launches, stock_and_fused
+from parity import assert_same, eager_twin, launches, of_leaves, stock_and_fused
 from zoo import WINDOWED, build, padded, plain, save_on_bytes
 
 import fusedlm
@@ -57,7 +57,7 @@ def test_assisted_decoding_past_the_window(source):
     with launches() as ran:
         actual = fused.generate(prompt, max_new_tokens=12, **options)
     assert torch.equal(actual, stock.generate(prompt, max_new_tokens=12))
-    assert ran["attention_forward"] and not fusedlm.report(fused).fallbacks
+    assert ran["attention_forward"] and not of_leaves(fusedlm.report(fused).fallbacks)
 
 
 def test_a_conversation_continues_from_its_cache():
@@ -68,7 +68,7 @@ def test_a_conversation_continues_from_its_cache():
     actual = fused.generate(tokens, attention_mask=mask, past_key_values=first.past_key_values, **WITH_LOGITS)
     expected = stock.generate(tokens, attention_mask=mask, **WITH_LOGITS)
     assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
-    assert not fusedlm.report(fused).fallbacks
+    assert not of_leaves(fusedlm.report(fused).fallbacks)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections import Counter
 
 import torch
@@ -20,6 +21,7 @@ KERNELS = {
     "attention": "attention",
     "fused_linear_cross_entropy": "head",
 }
+HALVES = {"attention_half": "attention", "mlp_half": "activation"}
 DEEP = {"layer", "skip_padding"}
 
 
@@ -45,10 +47,21 @@ def to(device, batch):
 
 @contextlib.contextmanager
 def launches():
-    """Counts the kernels that run inside, since a fallback would pass any parity test."""
+    """Counts the kernels that run inside, since a fallback would pass any parity test.
+
+    Half a layer also counts as the core and the one norm that it always runs, so most counts hold at either depth.
+    """
     counts, before = Counter(), Counter(_C.call_counts())
     yield counts
     counts.update(Counter(_C.call_counts()) - before)
+    for (half, core), direction in itertools.product(HALVES.items(), ("forward", "backward")):
+        counts += dict.fromkeys((f"{core}_{direction}", f"norm_{direction}"), counts[f"{half}_{direction}"])
+
+
+def fused_layers(ran):
+    """How many layers ran both halves, in both directions."""
+    (count,) = {ran[f"{half}_{direction}"] for half in HALVES for direction in ("forward", "backward")}
+    return count
 
 
 def step(model, batch, loss=lambda output: output.loss, autocast=None):

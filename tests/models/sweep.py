@@ -11,6 +11,7 @@ from tiny import SETTINGS, tiny
 from zoo import LOSSES, VOCAB
 
 import fusedlm
+from fusedlm.patching.layouts import layout_of
 
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels
@@ -133,7 +134,9 @@ def _compare(model, head, batch, device, dtype):
         if entry.fused and not entry.fallbacks and entry.operation in KERNELS and not idle:
             assert ran[f"{KERNELS[entry.operation]}_forward"], f"the kernel of {entry} never ran"
     # Some models have a rotary function, and settings under which they never call it.
-    return [entry for entry in entries if entry.operation != "rope" or ran["rope"] or entry.reason or entry.fallbacks]
+    layouts = filter(None, map(layout_of, model.modules()))
+    rotates = ran["rope"] or (ran["attention_half_forward"] and any(layout.core.rope for layout in layouts))
+    return [entry for entry in entries if entry.operation != "rope" or rotates or entry.reason or entry.fallbacks]
 
 
 def sweep(model_type, head=CAUSAL, device=CPU, dtype=None, data=batch_for):

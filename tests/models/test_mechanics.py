@@ -27,7 +27,8 @@ def kernels_run(model):
     return set(ran)
 
 
-ALL_KERNELS = {"norm_forward", "rope", "attention_forward", "activation_forward", "head_forward"}
+LEAF_KERNELS = {"norm_forward", "rope", "attention_forward", "activation_forward", "head_forward"}
+ALL_KERNELS = LEAF_KERNELS - {"rope"} | {"attention_half_forward", "mlp_half_forward"}
 
 
 def snapshot(model):
@@ -90,7 +91,7 @@ def test_unpatching_restores_everything():
 
 def test_patching_again_replaces_the_switches():
     model = fusedlm.patch_model(build("llama"), rope=False)
-    assert kernels_run(fusedlm.patch_model(model, rms_norm=False)) == ALL_KERNELS - {"norm_forward"}
+    assert kernels_run(fusedlm.patch_model(model, rms_norm=False)) == LEAF_KERNELS - {"norm_forward"}
 
 
 @pytest.mark.usefixtures("monkey_patches")
@@ -198,7 +199,7 @@ def test_data_parallel_replicas_use_their_own_weights():
     stock, fused = stock_and_fused(build("llama"))
     batch = plain()
     assert_same(replicate(fused)(**batch).loss, replicate(stock)(**batch).loss)
-    assert kernels_run(replicate(fused)) == ALL_KERNELS
+    assert kernels_run(replicate(fused)) == LEAF_KERNELS
 
 
 @pytest.mark.usefixtures("monkey_patches")
@@ -222,7 +223,7 @@ class TestMonkeyPatch:
         expected = step(model, batch)
         fusedlm.apply_monkey_patch(model.config, verbose=False)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-        assert kernels_run(loaded) == ALL_KERNELS - {"rope"}
+        assert kernels_run(loaded) == ALL_KERNELS
         assert_same(step(loaded, batch), expected)
 
     def test_the_same_seed_gives_the_same_weights(self):
@@ -241,8 +242,8 @@ class TestMonkeyPatch:
         assert kernels_run(llama) == ALL_KERNELS
         fusedlm.remove_monkey_patch(llama.config)
         assert not kernels_run(llama)
-        assert kernels_run(qwen2) == kernels_run(build("qwen2")) == ALL_KERNELS - {"activation_forward"}
-        assert kernels_run(by_hand) == ALL_KERNELS - {"rope"}
+        assert kernels_run(qwen2) == kernels_run(build("qwen2")) == LEAF_KERNELS - {"activation_forward"}
+        assert kernels_run(by_hand) == LEAF_KERNELS - {"rope"}
 
     def test_a_config_of_a_derived_class_names_its_type(self):
         class Derived(transformers.LlamaConfig):
@@ -336,7 +337,7 @@ class TestAuto:
         )
         assert type(model) is transformers.LlamaForCausalLM
         assert (model.dtype, model.config.rms_norm_eps, len(loading["missing_keys"])) == (torch.bfloat16, 0.5, 0)
-        assert kernels_run(model) == ALL_KERNELS - {"rope"}
+        assert kernels_run(model) == LEAF_KERNELS - {"rope"}
         assert not kernels_run(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
     def test_a_revision(self, tmp_path):
@@ -352,7 +353,7 @@ class TestAuto:
     def test_from_config(self):
         config = transformers.Qwen2Config(**SMALL)
         model = fusedlm.AutoFusedForCausalLM.from_config(config, attn_implementation="eager", fuse_layers=False)
-        assert kernels_run(model) == ALL_KERNELS
+        assert kernels_run(model) == LEAF_KERNELS
         with pytest.raises(TypeError, match="Did you mean the switch 'swiglu'"):
             fusedlm.AutoFusedForCausalLM.from_config(config, swigloo=False)
 

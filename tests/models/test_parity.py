@@ -1,66 +1,94 @@
-"""Every model of the zoo against stock eager: the loss, the output and every gradient."""
+"""Every model of the zoo, at each depth, against stock eager: the loss, the output and every gradient."""
 
 import pytest
 import torch
-from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, of_leaves, step, stock_and_fused
+from parity import (
+    KERNELS,
+    assert_as_accurate,
+    assert_same,
+    eager_twin,
+    fused_layers,
+    launches,
+    of_leaves,
+    step,
+    stock_and_fused,
+)
 from zoo import LOSSES, ZOO, build, packed, padded, plain
 
 import fusedlm
 
 SIXTEEN_BIT = ["llama_padded", "qwen2_windowed_packed", "qwen3", "gpt2", "gemma2_softcapped"]
-FLOAT32_ON_CUDA = {"attention": {"float32 attention has no CUDA kernel"}}
+FLOAT32_ON_CUDA = {
+    "attention": {"float32 attention has no CUDA kernel"},
+    "layer": {"attention on CUDA needs bfloat16 or float16, but the layer is float32"},
+}
+
+
+def depths(names):
+    """Parametrises over the zoo's entries, and over both depths for those that have both."""
+    cases = [(name, deep) for name in names for deep in (False, True)[: 1 + ZOO[name].layer_depth]]
+    ids = [f"{name}-{'layer' if deep else 'leaf'}" for name, deep in cases]
+    return pytest.mark.parametrize(("name", "fuse_layers"), cases, ids=ids)
 
 
 def assert_kernels_ran(model, ran, operations):
-    """Once forward and once backward for each module that the report calls fused."""
+    """Once forward and once backward for each module that the report calls fused, or for its layer."""
     fused = fusedlm.report(model).fused
-    for kernel in set(KERNELS.values()):
+    assert fused_layers(ran) == (fused["layer"] if "layer" in operations else 0)
+    if "layer" in operations:
+        assert ran["norm_backward"] == 2 * fused["layer"] + 1
+        operations = operations - {"rms_norm", "layer_norm", "rope"}
+    for kernel in set(KERNELS.values()) - ({"norm"} if "layer" in operations else set()):
         expected = sum(fused[name] for name in operations if KERNELS.get(name) == kernel)
         assert ran[f"{kernel}_forward"] == ran[f"{kernel}_backward"] == expected, kernel
-    assert ran["rope"] == 2 * fused.get("rope", 0)
+    assert ran["rope"] == (2 * fused["rope"] if "rope" in operations else 0)
 
 
 def fallback_reasons(model):
-    return {operation: set(reasons) for operation, reasons in of_leaves(fusedlm.report(model).fallbacks).items()}
+    fallbacks = fusedlm.report(model).fallbacks
+    return {operation: set(reasons) for operation, reasons in fallbacks.items() if operation != "skip_padding"}
 
 
-@pytest.mark.parametrize("name", ZOO)
-def test_float32(name, device):
+@depths(ZOO)
+def test_float32(name, fuse_layers, device):
     entry = ZOO[name]
-    stock, fused = stock_and_fused(entry.model().to(device))
+    stock, fused = stock_and_fused(entry.model().to(device), fuse_layers=fuse_layers)
     batch = entry.data()
     with launches() as ran:
         actual = step(fused, batch, entry.loss)
     assert_same(actual, step(stock, batch, entry.loss))
 
-    expected_fallbacks = FLOAT32_ON_CUDA if device.type == "cuda" else {}
-    assert set(of_leaves(fusedlm.report(fused).fused)) == entry.fused
+    operations = entry.operations(fuse_layers)
+    expected_fallbacks = {
+        name: FLOAT32_ON_CUDA[name] for name in FLOAT32_ON_CUDA.keys() & operations if device.type == "cuda"
+    }
+    assert set(fusedlm.report(fused).fused) - {"skip_padding"} == operations
     assert fallback_reasons(fused) == expected_fallbacks
-    assert_kernels_ran(fused, ran, entry.fused - set(expected_fallbacks))
+    assert_kernels_ran(fused, ran, operations - set(expected_fallbacks))
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-@pytest.mark.parametrize("name", SIXTEEN_BIT)
-def test_sixteen_bits(name, dtype, autocast, device):
-    check_sixteen_bits(ZOO[name], dtype, autocast, device)
+@depths(SIXTEEN_BIT)
+def test_sixteen_bits(name, fuse_layers, dtype, autocast, device):
+    check_sixteen_bits(ZOO[name], fuse_layers, dtype, autocast, device)
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name not in SIXTEEN_BIT and "mixtral" not in name])
-def test_the_rest_of_the_zoo_in_bf16(name, gpu):
+@depths([name for name in ZOO if name not in SIXTEEN_BIT and "mixtral" not in name])
+def test_the_rest_of_the_zoo_in_bf16(name, fuse_layers, gpu):
     """Attention has no float32 kernel there. Mixtral is left out because rounding flips its choice of experts."""
-    check_sixteen_bits(ZOO[name], torch.bfloat16, False, gpu)
+    check_sixteen_bits(ZOO[name], fuse_layers, torch.bfloat16, False, gpu)
 
 
-def check_sixteen_bits(entry, dtype, autocast, device):
+def check_sixteen_bits(entry, fuse_layers, dtype, autocast, device):
     model, batch = entry.model().to(device, dtype), entry.data()
     exact = step(eager_twin(model).float(), batch, entry.loss)
-    stock, fused = stock_and_fused(model.float() if autocast else model)
+    stock, fused = stock_and_fused(model.float() if autocast else model, fuse_layers=fuse_layers)
     with launches() as ran:
         actual = step(fused, batch, entry.loss, dtype if autocast else None)
     assert_as_accurate(actual, step(stock, batch, entry.loss, dtype if autocast else None), exact, dtype)
     assert not fallback_reasons(fused)
-    assert_kernels_ran(fused, ran, entry.fused)
+    assert_kernels_ran(fused, ran, entry.operations(fuse_layers))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
@@ -73,15 +101,16 @@ def test_a_model_loaded_as_eager_is_fused_too(model_type):
     assert fused.config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("fuse_layers", [False, True], ids=["leaf", "layer"])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_gradient_checkpointing(model_type, reentrant):
-    stock, fused = stock_and_fused(build(model_type))
+def test_gradient_checkpointing(model_type, reentrant, fuse_layers):
+    stock, fused = stock_and_fused(build(model_type), fuse_layers=fuse_layers)
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
     batch = packed()
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
-    assert (ran["attention_forward"], ran["attention_backward"]) == (4, 2)
+    assert (ran["attention_forward"], ran["attention_backward"], ran["mlp_half_backward"]) == (4, 2, 2 * fuse_layers)
 
 
 def test_float32_norms_in_a_bf16_model(device):
@@ -97,7 +126,7 @@ def test_float32_norms_in_a_bf16_model(device):
 
 @pytest.mark.parametrize("switch", ["attention", "rope", "rms_norm", "swiglu", "fused_linear_cross_entropy"])
 def test_each_switch_turns_off_its_own_operation(switch):
-    stock, fused = stock_and_fused(build("llama"), **{switch: False})
+    stock, fused = stock_and_fused(build("llama"), fuse_layers=False, **{switch: False})
     batch = padded()
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from parity import launches
+from parity import launches, of_leaves
 from zoo import DISTILGPT2, SMOLLM, build, checkpoint, save_on_bytes
 
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
-from fusedlm.patching import versions
+from fusedlm.patching import layers, versions
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
 
@@ -36,7 +36,7 @@ def test_check_fails_when_a_kernel_is_wrong(tmp_path, monkeypatch, capsys):
     build("llama").save_pretrained(tmp_path)
     arguments = ["check", str(tmp_path), "--device", "cpu"]
     assert main(arguments) == 0
-    monkeypatch.setattr(fusedlm.functional, "swiglu", fusedlm.functional.geglu)
+    monkeypatch.setitem(layers._FUNCTIONS, None, layers._FUNCTIONS["tanh"])
     assert main(arguments) == 1
     assert "\nFAILED" in capsys.readouterr().out
 
@@ -80,7 +80,7 @@ def test_greedy_text(name, device):
     actual, report = text(fusedlm.AutoFusedForCausalLM)
     assert actual == expected
     assert "attention" in report.fused and not report.declined
-    assert set(report.fallbacks) == ({"attention"} if device.type == "cuda" else set())
+    assert set(of_leaves(report.fallbacks)) == ({"attention"} if device.type == "cuda" else set())
 
 
 def assert_the_curves_match(device, *arguments):

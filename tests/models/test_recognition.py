@@ -297,11 +297,14 @@ def test_the_report():
         "  cross_entropy               1 x GPT2LMHeadModel    fused",
         "  fused_linear_cross_entropy  1 x GPT2LMHeadModel    fused",
         "  gelu                        2 x NewGELUActivation  stock: switched off",
+        "  layer                       2 x GPT2Block          stock: its gelu is not fused",
         "  layer_norm                  5 x LayerNorm          fused",
         "  skip_padding                1 x GPT2LMHeadModel    stock: not every layer is recognised",
     ]
     assert [entry.module for entry in report if not entry.fused] == [
         "",
+        "transformer.h.0",
         "transformer.h.0.mlp.act",
+        "transformer.h.1",
         "transformer.h.1.mlp.act",
     ]

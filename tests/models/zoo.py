@@ -138,10 +138,14 @@ class Entry:
     settings: dict = field(default_factory=dict)
     data: Callable = plain
     loss: Callable = lambda output: output.loss
-    fused: frozenset = LLAMA_LIKE | LOSSES  # exactly what the report must list as fused
+    fused: frozenset = LLAMA_LIKE | LOSSES  # exactly what the report must list as fused, at leaf depth
+    layer_depth: bool = True  # and whether it must list `layer` too, if that is switched on
 
     def model(self):
         return build(self.model_type, **self.settings)
+
+    def operations(self, fuse_layers=True):
+        return self.fused | {"layer"} if fuse_layers and self.layer_depth else self.fused
 
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
@@ -173,7 +177,7 @@ ZOO = {
     "llama_padded": Entry("llama", data=padded),
     "llama_packed": Entry("llama", data=packed),
     "llama_exact_gelu": Entry("llama", {"hidden_act": "gelu"}, fused=GEMMA_LIKE),
-    "llama_relu": Entry("llama", {"hidden_act": "relu"}, fused=GEMMA_LIKE - {"geglu"}),
+    "llama_relu": Entry("llama", {"hidden_act": "relu"}, fused=GEMMA_LIKE - {"geglu"}, layer_depth=False),
     "gpt2": Entry("gpt2", {"scale_attn_by_inverse_layer_idx": True}, fused=GPT2_LIKE),
     "gpt2_padded": Entry("gpt2", data=padded, fused=GPT2_LIKE),
     "gpt2_packed": Entry("gpt2", data=packed, fused=GPT2_LIKE),
@@ -182,11 +186,12 @@ ZOO = {
     "granite_scaled": Entry("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.4}),
     "phi3_one_projection_partial_rope": Entry("phi3", {"partial_rotary_factor": 0.5}),
     "cohere_interleaved": Entry(
-        "cohere", {"logit_scale": 0.5}, fused=LLAMA_LIKE - {"rms_norm"} | {"layer_norm"} | LOSSES
+        "cohere", {"logit_scale": 0.5}, fused=LLAMA_LIKE - {"rms_norm"} | {"layer_norm"} | LOSSES, layer_depth=False
     ),
-    "phi_head_bias": Entry("phi", fused=GPT2_LIKE | {"rope"}),
+    "phi_head_bias": Entry("phi", fused=GPT2_LIKE | {"rope"}, layer_depth=False),
     "mixtral_router_loss": Entry(
         "mixtral",
         {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0},
+        layer_depth=False,
     ),
 }

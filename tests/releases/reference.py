@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from parity import step
+from parity import fused_layers, step
 from zoo import build
 
 import fusedlm
@@ -49,4 +49,5 @@ def assert_every_kernel_ran(ran):
     """Forward and backward, in a model of two layers."""
     calls = {"norm": 5, "activation": 2, "attention": 2, "head": 1}
     expected = {f"{kernel}_{way}": count for kernel, count in calls.items() for way in ("forward", "backward")}
-    assert {kernel: ran[kernel] for kernel in (*expected, "rope")} == expected | {"rope": 4}
+    assert {kernel: ran[kernel] for kernel in expected} == expected
+    assert ran["rope"] + 2 * fused_layers(ran) == 4

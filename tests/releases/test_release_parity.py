@@ -123,7 +123,7 @@ def test_output_attentions_and_hidden_states(implementation):
         assert_same(torch.stack(actual[name]), torch.stack(expected[name]))
     with launches() as ran:  # some releases capture outputs by swapping forwards
         step(fused, plain())
-    assert ran["norm_backward"] == 5 and ran["rope"] == 4
+    assert_every_kernel_ran(ran)
 
 
 def test_a_mask_edited_through_a_slice_takes_effect():

@@ -1,0 +1,187 @@
+"""A recognised layer as two kernel calls. A call that they cannot serve runs its own forward, on fused leaves."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm.functional import _activation
+from fusedlm.functional._layer import attention_half, layer_obstacle, mlp_half
+from fusedlm.patching import caches
+from fusedlm.patching.attention import _Dispatcher, _holds_one_block
+from fusedlm.patching.layouts import Core, Half, Layout, child, recognise
+from fusedlm.patching.masks import pattern_of
+from fusedlm.patching.operands import Operands, operands_of
+from fusedlm.patching.patch import REFUSALS, Plan
+from fusedlm.patching.rebind import Forward, Rebinding, globals_used
+from fusedlm.patching.releases import attention as routes
+from fusedlm.patching.switches import Switches
+from fusedlm.patching.transcript import MASK, TABLES
+
+LAYER = "layer"
+
+_FUNCTIONS = {None: _activation.SILU, "tanh": _activation.GELU_TANH, "none": _activation.GELU_ERF}
+
+
+def _checkpoints(forward: Forward) -> bool:
+    """The newest transformers wraps a layer's forward in its checkpoint. Older ones wrap the whole call."""
+    return hasattr(forward, "__wrapped__") and "_gradient_checkpointing_func" in forward.__code__.co_names
+
+
+def _half(half: Half, operands: Operands) -> tuple[Any, ...]:
+    """Its norm, inputs, output, post-norm and rate of dropout."""
+    norm, inputs, output, post_norm, dropout = half
+    return (
+        operands[norm.path],
+        [operands[path] for path in inputs],
+        operands[output],
+        operands[post_norm.path] if post_norm else None,
+        operands[dropout] if dropout else 0.0,
+    )
+
+
+class FusedLayer(Rebinding):
+    def bind(self, layout: Layout) -> None:
+        self.layout = layout
+        kinds = {part.path: part.kind for part in layout.parts}
+        self.stock = inspect.unwrap(kinds[()].forward, stop=lambda forward: not _checkpoints(forward))
+        self.checkpoints = self.stock is not kinds[()].forward
+        attend = kinds[layout.core.path].forward
+        self.table = globals_used(attend)[routes._TABLE]
+        functions = routes.stock_functions(attend)
+        assert functions is not None
+        self.dispatcher = _Dispatcher(self, functions, has_sinks=False)
+        self.cache = "" if layout.cache_slot is None else layout.arguments.cache or ""  # the name of that argument
+        post_norms = filter(None, (layout.attention.post_norm, layout.mlp.post_norm))
+        self.promoting = [norm.path for norm in post_norms if norm.form.promotes]
+
+    def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+            return self._run(layer, args, kwargs)
+        if kwargs.get(self.cache) is not None:  # transformers takes it away, and says so
+            self.count_fallback(LAYER, "it was given a cache under gradient checkpointing")
+            return type(layer).forward(layer, *args, **kwargs)
+        return layer._gradient_checkpointing_func(lambda *args: self._run(layer, args, kwargs), *args)
+
+    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layout = self.layout
+        given = dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
+        operands = self._call_obstacle(given) or operands_of(layer, layout)
+        reason = operands if isinstance(operands, str) else self._operand_obstacle(given, operands)
+        if reason:
+            self.count_fallback(LAYER, reason)
+        else:
+            try:
+                return self._launch(given, operands)  # type: ignore[arg-type]
+            except REFUSALS as error:
+                self.count_refusal(LAYER, error)
+        return self.stock(layer, *args, **kwargs)
+
+    def _call_obstacle(self, given: dict[str, Any]) -> str | None:
+        layout, arguments = self.layout, self.layout.arguments
+        cache = given.get(self.cache)
+        if cache is not None and (reason := caches.obstacle(cache, layout.cache_slot)):
+            return reason
+        for name, value in given.items():
+            if name in arguments.foreign and value is not None and not (value is False and name.startswith("output_")):
+                return f"it was given `{name}`"
+        x, mask = given.get(arguments.positional[0]), given.get(MASK)
+        if not isinstance(x, Tensor) or x.dim() != 3:
+            return "its input is not [batch, seq, width]"
+        if _holds_one_block(mask):
+            return "the sequence is shared among ranks"
+        return layer_obstacle(x) or _mask_obstacle(mask, x) or _table_obstacle(layout.core, given.get(TABLES))
+
+    def _operand_obstacle(self, given: dict[str, Any], operands: Operands) -> str | None:
+        layout, mask = self.layout, given.get(MASK)
+        if mask is None and operands[layout.core.path].config._attn_implementation != "sdpa":
+            return "it has no mask, and its attention is not sdpa"
+        dtype = given[layout.arguments.positional[0]].dtype
+        if self.promoting and dtype != torch.float32 and any(operands[p].weight.dtype != dtype for p in self.promoting):
+            return "a norm would widen the residual stream"
+        name = "sdpa" if mask is None else mask.pattern.implementation
+        return self.dispatcher._function_obstacle(self.table.get(name, self.dispatcher.eager))
+
+    def _launch(self, given: dict[str, Any], operands: Operands) -> Any:
+        layout, core = self.layout, self.layout.core
+        x, mask, cache = given[layout.arguments.positional[0]], given.get(MASK), given.get(self.cache)
+        pattern = None if mask is None else mask.pattern
+        cos, sin = [core.rope.table(table) for table in given[TABLES]] if core.rope else (None, None)
+        dropout = core.dropout if operands[core.path].training else 0.0
+
+        norm, inputs, output, post_norm, residual_dropout = _half(layout.attention, operands)
+        x, k, v = attention_half(
+            x,
+            norm,
+            inputs,
+            output,
+            heads=core.heads,
+            kv_heads=core.kv_heads,
+            q_norm=operands[core.q_norm.path] if core.q_norm else None,
+            k_norm=operands[core.k_norm.path] if core.k_norm else None,
+            cos=cos,
+            sin=sin,
+            interleaved=core.rope.interleaved if core.rope else False,
+            causal=pattern.causal if pattern else core.causal,
+            scale=core.scale,
+            window=pattern.window if pattern else None,
+            softcap=core.softcap,
+            key_mask=pattern.key_mask if pattern else None,
+            key_range=pattern.key_range if pattern else None,
+            dropout=operands[dropout] if isinstance(dropout, tuple) else dropout,
+            post_norm=post_norm,
+            transposed=layout.transposed,
+            residual_dropout=residual_dropout,
+            return_kv=cache is not None,
+        )
+        norm, inputs, output, post_norm, residual_dropout = _half(layout.mlp, operands)
+        x = mlp_half(
+            x,
+            norm,
+            inputs,
+            output,
+            function=_FUNCTIONS[layout.approximate],
+            gated=layout.gated,
+            post_norm=post_norm,
+            transposed=layout.transposed,
+            residual_dropout=residual_dropout,
+        )
+        if k is not None and v is not None:  # last, so that a refusal leaves the cache empty
+            caches.store(cache, layout.cache_slot, k, v)
+        return (x,) if layout.in_tuple else x
+
+
+def _mask_obstacle(mask: Any, x: Tensor) -> str | None:
+    if mask is None:
+        return None
+    batch, length, _ = x.shape
+    if pattern_of(mask) is None or mask.shape != (batch, 1, length, length):
+        return "it was given a full 4-D mask"
+    return "it was given `output_attentions`" if mask.weights_wanted else None
+
+
+def _table_obstacle(core: Core, tables: Any) -> str | None:
+    if core.rope is None:
+        return None
+    cos, sin = tables if isinstance(tables, (tuple, list)) and len(tables) == 2 else (None, None)
+    if not isinstance(cos, Tensor) or not isinstance(sin, Tensor) or cos.dim() != 3:
+        return "RoPE's tables do not have the usual shape"
+    if not core.rope.partial and cos.size(2) * core.rope.channels_per_entry != core.head_dim:
+        return "RoPE's tables do not have the usual shape"
+    return "RoPE's tables are being trained" if cos.requires_grad or sin.requires_grad else None
+
+
+def plan_layer(module: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan | None:
+    """`plans` has the verdicts on the leaves."""
+    layout = recognise(module, plans, switches)
+    if not isinstance(layout, Layout):
+        return None if layout is None else Plan.decline(LAYER, layout)
+    if not routes.uses_table(type(child(module, layout.core.path)).forward):
+        return Plan.decline(LAYER, "this release of transformers has an attention class for each back end")
+    plan = Plan.fuse(LAYER, switches.fuse_layers, FusedLayer(layout=layout))
+    plan.layout = layout
+    return plan

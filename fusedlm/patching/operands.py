@@ -1,0 +1,138 @@
+"""Reads a recognised layer's weights as the kernels take them, if that is the same as calling its modules.
+
+Hooks, adapters and shards come and go, so this runs at every call, and is written for speed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as everywhere
+from transformers.pytorch_utils import Conv1D
+
+from fusedlm.functional._autograd import PLAIN_TYPES
+from fusedlm.functional._layer import Linear, Lora, Norm
+from fusedlm.functional._torch import obstacle
+from fusedlm.patching.layouts import Layout
+from fusedlm.patching.patch import RECORD, has_hooks
+from fusedlm.patching.transcript import Part, Path
+
+# A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
+Operands = dict[Path, Any]
+
+_HOOKED = "a module in it has hooks"
+_ABSENT = object()
+
+
+def _records_attentions(hook: Any) -> bool:
+    """transformers leaves these behind for ever. They act only in a call with output_attentions."""
+    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+        return False
+    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether other code would notice that the module was not called."""
+    state = module.__dict__
+    if "forward" in state and state["forward"] is not state.get(RECORD):
+        return has_hooks(module)
+    if state["_forward_hooks"] and not all(map(_records_attentions, state["_forward_hooks"].values())):
+        return True
+    return bool(state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])
+
+
+def _weights_obstacle(weight: Tensor | None, bias: Tensor | None) -> str | None:
+    plain = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
+    return None if plain else obstacle(weight, bias)
+
+
+def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool) -> Linear | str:
+    kind = type(module)
+    if kind is not (Conv1D if transposed else nn.Linear):
+        return f"a projection is a {kind.__module__}.{kind.__name__}"
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias", _ABSENT)
+    if weight is None or bias is _ABSENT or weight.shape != (features[::-1] if transposed else features):
+        return "a weight is sharded, or has been resized"
+    return _weights_obstacle(weight, bias) or Linear(weight, bias)  # type: ignore[arg-type]
+
+
+def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Linear | str:
+    """PEFT's wrapper round a projection."""
+    children = module._modules
+    if _is_watched(children["base_layer"]):
+        return _HOOKED
+    base = _read_linear(children["base_layer"], features, transposed)
+    if module.disable_adapters and module.merged:
+        return "an adapter is disabled, but still merged"
+    if isinstance(base, str) or module.disable_adapters or module.merged:
+        return base
+    names = [name for name in module.active_adapters if name in children["lora_A"]._modules]
+    if not names:
+        return base
+    name = names[0]
+    if len(names) > 1:
+        return "several adapters are active"
+    a, b, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
+    is_variant = name in getattr(module, "lora_variant", ()) or module.use_dora.get(name)
+    if is_variant or type(a) is not nn.Linear or type(b) is not nn.Linear or b.bias is not None:
+        return "an adapter is not plain LoRA"
+    if _is_watched(a) or _is_watched(b) or _is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):
+        return _HOOKED
+    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    lora = Lora(a.weight, b.weight, module.scaling[name], rate)
+    return _weights_obstacle(lora.a, lora.b) or Linear(base.weight, base.bias, lora)
+
+
+def _read(module: Any, part: Part, transposed: bool) -> Any:
+    """The module's operand, or a string that says why it has none."""
+    _, kind, settings, features, norm = part
+    if features:
+        is_lora = "base_layer" in module._modules and type(module).__module__ == "peft.tuners.lora.layer"
+        return (_read_lora if is_lora else _read_linear)(module, features, transposed)
+    if type(module) is not kind:
+        return "a module in it has been replaced"
+    if kind is nn.Dropout:
+        return module.p if module.training else 0.0
+    if reason := _changed(module, settings):
+        return reason
+    if norm is None:
+        return module
+    weight, bias, eps = norm.members.of(module)
+    form = norm.form
+    return _weights_obstacle(weight, bias) or Norm(
+        weight, bias, eps, form.offset, form.centered, form.cast_before_weight
+    )
+
+
+def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...]) -> str | None:
+    state = module.__dict__
+    for name, value in settings:
+        if state.get(name) != value:
+            return f"`{name}` has changed since the model was patched"
+    return None
+
+
+def operands_of(layer: nn.Module, layout: Layout) -> Operands | str:
+    """By path, or else why the layer's modules must be called."""
+    if (
+        everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    ):
+        return "there are hooks on all modules"
+    if reason := _changed(layer, layout.parts[0].settings):
+        return reason
+    operands: Operands = {(): layer}
+    for part in layout.parts[1:]:
+        path = part.path
+        module = operands[path[:-1]]._modules.get(path[-1])
+        if module is None:
+            return "a module in it has been replaced"
+        if _is_watched(module):
+            return _HOOKED
+        operand = operands[path] = _read(module, part, layout.transposed)
+        if type(operand) is str:
+            return operand
+    return operands

@@ -1,0 +1,100 @@
+"""PEFT's adapters at layer depth: plain LoRA runs inside the kernels, and any other kind at leaf depth."""
+
+import contextlib
+
+import pytest
+import torch
+from parity import assert_as_accurate, eager_twin, fused_layers, launches, step, stock_and_fused
+from test_layers import check, reasons
+from zoo import build, plain, randomise
+
+import fusedlm
+
+peft = pytest.importorskip("peft")
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 3, "target_modules": "all-linear"} | options)
+
+
+def adapt(model, config):
+    torch.manual_seed(1)
+    return randomise(peft.get_peft_model(model, config))
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3", {}),
+        ("llama", {"target_modules": ["q_proj", "v_proj", "down_proj"], "use_rslora": True}),
+        ("phi3", {}),
+        ("gpt2", {"fan_in_fan_out": True}),
+    ],
+)
+def test_plain_lora(model_type, options, patch_first):
+    model = build(model_type)
+    model = adapt(fusedlm.patch_model(model) if patch_first else model, lora(**options))
+    check(eager_twin(model), model if patch_first else fusedlm.patch_model(model), 2)
+    assert not reasons(model)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_float32_adapters_on_a_bf16_model(autocast, device):
+    model, batch = adapt(build("llama").to(device, torch.bfloat16), lora()), plain()
+    exact = step(eager_twin(model).float(), batch)
+    stock, fused = stock_and_fused(model)
+    with launches() as ran:
+        actual = step(fused, batch, autocast=autocast)
+    assert_as_accurate(actual, step(stock, batch, autocast=autocast), exact, torch.bfloat16)
+    assert fused_layers(ran) == 2
+
+
+@pytest.mark.parametrize(
+    ("state", "layers"), [("disabled", 2), ("merged", 2), ("second", 2), ("both", 0), ("merged and disabled", 0)]
+)
+def test_the_adapters_in_force_are_read_at_each_call(state, layers):
+    model = adapt(build("llama"), lora())
+    model.add_adapter("second", lora(r=2))
+    stock, fused = stock_and_fused(randomise(model))
+    with contextlib.ExitStack() as stack:
+        for each in (stock, fused):
+            if "merged" in state:
+                each.merge_adapter()
+            if "disabled" in state:
+                stack.enter_context(each.disable_adapter())
+            if state in ("second", "both"):
+                each.base_model.set_adapter(["default", "second"][state == "second" :])
+            each.get_input_embeddings().requires_grad_()
+        check(stock, fused, layers)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (lambda: lora(use_dora=True), "not plain LoRA"),
+        (lambda: lora(lora_bias=True), "not plain LoRA"),
+        (lambda: peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]), "peft.tuners.ia3"),
+    ],
+    ids=["dora", "bias", "ia3"],
+)
+def test_another_adapter_runs_at_leaf_depth(config, reason):
+    stock, fused = stock_and_fused(adapt(build("llama", attention_bias=True, mlp_bias=True), config()))
+    check(stock, fused, 0)
+    (given,) = reasons(fused)
+    assert reason in given
+
+
+def test_a_hook_on_an_adapter_runs():
+    stock, fused = stock_and_fused(adapt(build("llama"), lora()))
+    for model in (stock, fused):
+        model.model.model.layers[0].mlp.up_proj.lora_A.default.register_forward_hook(lambda _, x, y: 2 * y)
+    check(stock, fused, 1)
+
+
+def test_dropout_acts_in_training_alone():
+    stock, fused = stock_and_fused(adapt(build("llama"), lora(lora_dropout=0.5)))
+    batch = plain()
+    assert step(fused.train(), batch)["loss"] != step(fused, batch)["loss"]
+    check(stock.eval(), fused.eval(), 2)
+    assert not reasons(fused)
