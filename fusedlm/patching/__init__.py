@@ -3,7 +3,7 @@
 monkey, auto, report              entry points, beside patch_model and unpatch_model
 model                             walks a model: plans every module, then patches them all
 norms, activations, attention,    one file a kind of module: how to recognise it, and what runs in its place
-rope, masks, head
+rope, masks, blocks, head
 layouts, transcript               which layers are two residual halves, read from a record of a stand-in's call
 layers, operands, caches          such a layer as two kernel calls: its weights at each call, and its keys and values
 padding, survey                   layers on a batch packed without its padding, and which tokens need work

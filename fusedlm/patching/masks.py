@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fusedlm.patching.blocks import OVERLAYS, Blocks, blocks_of
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.patch import unpatched_state
 from fusedlm.patching.rebind import Argument, Forward, Rebinding, can_rebind, globals_used, names_used, rebind
@@ -30,7 +31,7 @@ IMPLEMENTATIONS = ("eager", "sdpa")
 _CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
 _BIDIRECTIONAL = "create_bidirectional_mask"
 _FOR_GENERATE = "create_masks_for_generate"
-# Any other argument, such as an overlay for image tokens, changes the pattern.
+# Any other argument changes the pattern.
 _UNDERSTOOD = {
     "config",
     "inputs_embeds",
@@ -41,6 +42,7 @@ _UNDERSTOOD = {
     "layer_idx",
     "allow_is_causal_skip",
 }
+_UNDERSTOOD_CAUSAL = _UNDERSTOOD | set(OVERLAYS)
 _UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"encoder_hidden_states", "allow_is_bidirectional_skip"}
 
 
@@ -223,7 +225,7 @@ class _Redirect:
         return getattr(self._config, name)
 
 
-def _is_understood(given: dict[str, Any], understood: set[str] = _UNDERSTOOD) -> bool:
+def _is_understood(given: dict[str, Any], understood: set[str]) -> bool:
     config = given.get("config")
     return (
         config is not None
@@ -247,9 +249,11 @@ def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
 
 def _create_mask(sliding: bool, packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
     """Takes the place of one of transformers' mask creators."""
-    if args or not _is_understood(given) or not getattr(given["config"], "is_causal", True):
+    if args or not _is_understood(given, _UNDERSTOOD_CAUSAL) or not getattr(given["config"], "is_causal", True):
         return stock(*args, **given)
-    config, shard = given["config"], current_shard()
+    config, shard, blocks = given["config"], current_shard(), blocks_of(given, sliding)
+    if (blocks is None or shard is not None) and any(given.get(name) is not None for name in OVERLAYS):
+        return stock(**given)
     if shard is not None:
         given = _whole_sequence(given, shard)
 
@@ -272,8 +276,22 @@ def _create_mask(sliding: bool, packed: bool, weights_wanted: bool, stock: Forwa
         any_jump = padding is None and not cached and requests.knows_documents(request)
         starts = _document_starts(positions.to(request["device"]), padding, any_jump)
 
-    pattern = Pattern(config._attn_implementation, request, config.sliding_window if sliding else None, starts, shard)
-    return _mask_of(pattern, weights_wanted)
+    if blocks is None:
+        window = config.sliding_window if sliding else None
+        return _mask_of(Pattern(config._attn_implementation, request, window, starts, shard), weights_wanted)
+    pattern = _with_blocks(config._attn_implementation, request, blocks, starts)
+    return stock(**given) if pattern is None else _mask_of(pattern, weights_wanted)
+
+
+def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, starts: Tensor | None) -> Pattern | None:
+    """None if ranges cannot describe the blocks, or a row has several documents as well."""
+    pattern = Pattern(implementation, request | {"use_vmap": False}, None, None, None)  # vmap fails in a compact mask
+    if starts is not None:
+        elsewhere = starts != starts[:, -1:]
+        if (elsewhere if pattern.key_mask is None else elsewhere & pattern.key_mask[:, : pattern.q_len]).any():
+            return None
+    pattern.causal, pattern.key_range = False, blocks.key_range(request, pattern.key_mask)
+    return None if pattern.key_range is None else pattern
 
 
 def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:

@@ -51,6 +51,11 @@ def marked_square_images(tokens):
     return square_images(tokens) | {"token_type_ids": (tokens == IMAGE_TOKEN).long()}
 
 
+def images_in_a_prefix(tokens):
+    """PaliGemma lets the prompt's tokens see each other. Its processor gives padding the prompt's type."""
+    return square_images(tokens) | {"token_type_ids": ((torch.arange(tokens.size(1)) > 8) & (tokens != 0)).long()}
+
+
 def patches(tokens):
     """Qwen numbers an image's tokens along three axes."""
     return {
@@ -66,9 +71,10 @@ def patches(tokens):
         ("llava", square_images, FULL),
         ("qwen2_vl", patches, FULL),
         ("qwen3_vl", patches, FULL),
-        ("gemma3", marked_square_images, set(FULL) - {"Attention"}),
+        ("gemma3", marked_square_images, FULL),
+        ("paligemma", images_in_a_prefix, FULL),
     ],
-    ids=["llava", "qwen2_vl", "qwen3_vl", "gemma3"],
+    ids=["llava", "qwen2_vl", "qwen3_vl", "gemma3", "paligemma"],
 )
 def test_the_language_model_inside_a_vision_model(model_type, images, fused, device):
     def data(head):

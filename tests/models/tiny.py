@@ -75,6 +75,7 @@ SPECIAL = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 67},
     "rwkv": {"attention_hidden_size": 64},
+    "siglip_vision_model": {"vision_use_head": False},  # as in the checkpoints of Gemma 3 and PaliGemma
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
