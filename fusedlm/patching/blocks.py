@@ -69,7 +69,7 @@ def blocks_of(given: dict[str, Any], sliding: bool) -> Blocks | None:
         return None
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return None
-    if union is None and intersection is None:
+    if ids is not None and union is None and intersection is None:
         return Blocks(ids, given["config"].sliding_window if sliding else None, outreach_window=True)
     found, window = _argument_of(union, "blockwise_overlay"), _argument_of(intersection, "sliding_window_overlay")
     if sliding or ids is not None or found is None or (window is None and intersection is not None):
