@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm.generation._loop import plan_generation
 from fusedlm.patching import trl
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
@@ -50,6 +51,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         if not (plan.fusion or plan.findings or plan.encloses_patches):
             plans[module] = plan_layer(module, plans, switches) or plan
     plan_padding(plans, switches)
+    plan_generation(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)
     return plans
 

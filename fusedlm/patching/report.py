@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fusedlm.generation._method import GENERATE
 from fusedlm.patching.head import FUSED, PLAIN
 from fusedlm.patching.model import require_module
 from fusedlm.patching.patch import patch_of
@@ -92,4 +93,7 @@ def report(model: nn.Module) -> Report:
                 fallbacks = {why: calls for (fallen, why), calls in counts if fallen == operation}
                 bypassed = why_bypassed(module) if operation in (FUSED, PLAIN) else None
                 entries.append(Entry(name, type(module).__name__, operation, reason or removed or bypassed, fallbacks))
+            if (generate := patch.plan.attributes.get(GENERATE)) and generate.used:
+                fallbacks = {why: calls for (_, why), calls in generate.fusion.fallbacks.items()}
+                entries.append(Entry(name, type(module).__name__, GENERATE, None, fallbacks))
     return Report(type(model).__name__, tuple(entries))

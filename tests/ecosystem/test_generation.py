@@ -45,8 +45,8 @@ def assert_generate_alike(stock, fused, inputs, **options):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_left_padded_prompts(strategy):
     ran = assert_generate_alike(*models(), left_padded(), **STRATEGIES[strategy])
-    assert ran["norm_forward"] >= 5 * 7
-    assert ran["attention_forward"] >= 2 * 7
+    assert ran["norm_forward"] >= 5 * (7 - ran["decoder_step"])
+    assert ran["attention_forward"] >= 2 * (7 - ran["decoder_step"])
 
 
 @pytest.mark.parametrize("source", ["assistant", "prompt"])
@@ -115,7 +115,7 @@ def test_the_text_generation_pipeline(given, tmp_path):
     with launches() as ran:
         model = str(tmp_path) if given == "folder" else fusedlm.AutoFusedForCausalLM.from_pretrained(tmp_path)
         assert generate(model) == expected
-    assert ran["attention_forward"] == 2 * 5
+    assert ran["attention_forward"] + 2 * ran["decoder_step"] == 2 * 5
 
 
 def test_the_classification_pipeline(tmp_path):

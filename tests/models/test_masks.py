@@ -48,7 +48,7 @@ def test_left_padded_generation(model_type, cache):
     for row, prompt in enumerate([tokens[:1, 7:], tokens[1:]]):
         solo = stock.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
         assert_same(torch.stack(actual.logits)[:, row], torch.cat(solo.logits))
-    assert ran["attention_forward"] == 2 * 8
+    assert ran["attention_forward"] + 2 * ran["decoder_step"] == 2 * 8
 
 
 @pytest.mark.parametrize("cache", [None, "static"])

@@ -1,0 +1,130 @@
+"""Times whole calls of `generate`, prompt included: stock, with a static cache and torch.compile, and with fusedlm."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from timing import describe_machine, interleaved, print_table
+from torch import Tensor, nn
+from training_workloads import MODELS, Workload
+from transformers import AutoModelForCausalLM
+
+import fusedlm
+from fusedlm import functional
+
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTENDERS: dict[str, dict[str, Any]] = {"stock": {}, "compile": {"cache_implementation": "static"}, "fusedlm": {}}
+
+
+def copy_bandwidth(device: str) -> float:
+    """Bytes a second, read and written."""
+    source, target = torch.ones(2, 1 << (30 if device == "cuda" else 28), dtype=torch.uint8, device=device)
+    return 2 * len(source) / interleaved({"": lambda: target.copy_(source)}, device=device, inner=3)[""]
+
+
+def bytes_a_step(model: Any, batch: int, length: float) -> float:
+    """Every weight but the embedding's, and the cache at this length."""
+    config, head = model.config, model.get_output_embeddings().weight
+    weights = sum(p.numel() for p in model.base_model.layers.parameters()) + head.numel()
+    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * batch * length
+    return (weights + cache) * head.element_size()
+
+
+def build(name: str, device: str, tiny: bool) -> nn.Module:
+    if name not in MODELS:
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    workload = Workload(name, 1, 1, device=device, float32=device == "cpu")
+    return (workload.tiny() if tiny else workload).build().eval()
+
+
+def require_agreement(stock: Any, fused: Any, prompt: Tensor) -> None:
+    """On the same tokens: with random weights, rounding alone sends two greedy searches different ways."""
+    output = fused.generate(prompt, max_new_tokens=4, use_cache=True, return_dict_in_generate=True, output_logits=True)
+    if declined := fusedlm.report(fused).fallbacks.get("generate"):
+        raise SystemExit(f"fusedlm left the loop to transformers: {declined}")
+    with torch.no_grad():
+        expected = stock(output.sequences[:, :-1], logits_to_keep=1).logits[:, 0].float()
+    if not torch.dist(output.logits[-1], expected) < 0.15 * expected.norm():
+        raise SystemExit("fusedlm's and stock's logits disagree")
+
+
+def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> list[list[object]]:
+    stock = build(name, options.device, options.tiny)
+    shared = {id(parameter): parameter for parameter in stock.parameters()}
+    models = {contender: copy.deepcopy(stock, dict(shared)) for contender in options.only}
+    if "fusedlm" in models:
+        fusedlm.patch_model(models["fusedlm"])
+    settings = {"max_new_tokens": options.new, "min_new_tokens": options.new, "use_cache": True, "pad_token_id": 0}
+    settings |= {"do_sample": True, "top_k": 50, "top_p": 0.9} if options.sample else {"do_sample": False}
+
+    rows: list[list[object]] = []
+    for batch in options.batch:
+        prompt = torch.randint(3, stock.config.vocab_size, (batch, options.prompt), device=options.device)
+        calls, first = {}, {}
+        for contender, model in models.items():
+            calls[contender] = functools.partial(model.generate, prompt, **settings, **CONTENDERS[contender])
+            began = time.perf_counter()
+            calls[contender]().cpu()
+            first[contender] = time.perf_counter() - began
+        if "fusedlm" in models:
+            require_agreement(stock, models["fusedlm"], prompt)
+        seconds = interleaved(calls, device=options.device, repeats=options.repeats, warm_up=1)
+        limit = options.new * bytes_a_step(stock, batch, options.prompt + options.new / 2) / bandwidth
+        for contender, taken in seconds.items():
+            speed, warm_up = batch * options.new / taken, max(0.0, first[contender] - taken)
+            ratio = f"{taken / seconds['fusedlm']:.2f}" if "fusedlm" in seconds else ""
+            rows.append([name, batch, contender, f"{speed:.1f}", f"{limit / taken:.2f}", f"{warm_up:.1f}", ratio])
+    return rows
+
+
+def time_attention(bandwidth: float) -> None:
+    """One query for each of 32 heads, over 8 KV heads. A graph of eight layers keeps the host and L2 out of it."""
+    rows = []
+    for length, dim in ((2048, 128), (32768, 64), (32768, 128)):
+        q = torch.randn(1, 1, 32, dim, device="cuda", dtype=torch.bfloat16)
+        caches = torch.randn(8, 2, 1, 8, length, dim, device="cuda", dtype=torch.bfloat16).transpose(3, 4)
+        functional.attention(q, *caches[0])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for k, v in caches:
+                functional.attention(q, k, v)
+        seconds = interleaved({"": graph.replay}, device="cuda", inner=4)[""]
+        rows.append([length, dim, f"{seconds / len(caches) * 1e6:.1f}", f"{caches.nbytes / seconds / bandwidth:.2f}"])
+    print_table(["Attention: keys", "head dim", "us", "of copy bandwidth"], rows)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"checkpoints, or with random weights {', '.join(list(MODELS)[:5])}")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="in bfloat16, or in float32")
+    parser.add_argument("--batch", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--prompt", type=int, default=128, help="tokens")
+    parser.add_argument("--new", type=int, default=128, help="tokens")
+    parser.add_argument("--sample", action="store_true", help="with top-k and top-p, in place of greedy search")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="by default all, but compile on the CPU")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script on the CPU")
+    options = parser.parse_args(arguments)
+    on_gpu = options.device == "cuda"
+    if on_gpu and (options.tiny or not torch.cuda.is_available()):
+        parser.error("there is no GPU, or --tiny was given; try --device cpu")
+    options.only = options.only or [name for name in CONTENDERS if on_gpu or name != "compile"]
+
+    bandwidth = copy_bandwidth(options.device)
+    print(f"{describe_machine(options.device)}, copies {bandwidth / 1e9:.0f} GB/s", end="\n\n")
+    header = ["Model", "batch", "", "tokens/s", "of copy bandwidth", "warm-up, s", "fusedlm is faster by"]
+    for name in options.models or (["Llama-3.2-1B", "Llama-3-8B"] if on_gpu else [CHECKPOINT]):
+        print_table(header, time_model(name, options, bandwidth))
+        torch.compiler.reset()
+    if on_gpu:
+        time_attention(bandwidth)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""The C decoder, made anew from the model for each segment of a call, so that nothing about it can go stale."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedlm import _C
+from fusedlm.functional._layer import _DTYPES, Linear, Norm, _flatten
+from fusedlm.functional._torch import TORCH, obstacle
+from fusedlm.generation._sampler import Sampler
+from fusedlm.generation._stack import Parts, Rotary, Stack, require
+from fusedlm.patching.layers import _FUNCTIONS, _half
+from fusedlm.patching.layouts import layout_of
+from fusedlm.patching.operands import Operands, _is_watched, operands_of
+from fusedlm.patching.patch import patch_of
+from fusedlm.ulysses._group import parallel_group
+
+SEGMENT_STEPS = 512  # the cache grows by this many tokens at a time
+
+
+class Weights:
+    """A stack's tensors as they are now. Raises DeclinedError if reading them differs from calling its modules."""
+
+    def __init__(self, model: Any, parts: Parts, stack: Stack) -> None:
+        self.backbone, self.stack, self.embedding = parts.backbone, stack, parts.embedding.weight
+        dtype, device = self.embedding.dtype, self.embedding.device
+        # accelerate's wrapper only turns autocast on.
+        is_autocast = dtype == torch.bfloat16 and vars(model).get("_original_forward", model) is patch_of(model)
+        outer = [parts.backbone, *parts.backbone.children(), *parts.layers, parts.head, *[model] * (not is_autocast)]
+        require(not any(map(_is_watched, outer)), "a module has hooks, or another forward")
+        require(parallel_group() is None, "the sequence is shared among ranks")
+        require(type(parts.head) is nn.Linear, f"the head is a {type(parts.head).__name__}")
+        self.head = Linear(parts.head.weight, parts.head.bias)
+        require(len(self.embedding) <= len(self.head.weight), "the head lacks some of the embedding's tokens")
+
+        fusion: Any = patch_of(parts.norm).plan.fusion  # type: ignore[union-attr]
+        form, (weight, bias, eps) = fusion.form, fusion.members.of(parts.norm)
+        self.norm = Norm(weight, bias, eps, form.offset, form.centered, form.cast_before_weight)
+        self.layers: list[tuple[Any, Operands]] = [(layout_of(layer), self._read(layer)) for layer in parts.layers]
+
+        outermost = [self.embedding, *self.head[:2], *self.norm[:2]]
+        require(not (reason := obstacle(*outermost)), reason or "")
+        inner = [t for _, found in self.layers for o in found.values() if isinstance(o, (Linear, Norm)) for t in o[:2]]
+        alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost + inner)
+        require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), "it mixes dtypes or devices")
+        require(
+            dtype in _DTYPES and (dtype != torch.float32 or device.type == "cpu"), f"it is {dtype} on {device.type}"
+        )
+
+    @staticmethod
+    def _read(layer: nn.Module) -> Operands:
+        layout: Any = layout_of(layer)
+        operands: Any = operands_of(layer, layout)
+        require(not isinstance(operands, str), operands)
+        rates = [o.lora.dropout if isinstance(o, Linear) and o.lora else o for o in operands.values()]
+        rates.append(layout.core.dropout if operands[layout.core.path].training else 0.0)
+        require(not any(isinstance(rate, float) and rate for rate in rates), "dropout is on")
+        return operands
+
+
+class Decoder:
+    """Takes up to `steps` steps after the tokens in a DynamicCache. `mask` and `positions` include the next token."""
+
+    def __init__(
+        self, weights: Weights, sampler: Sampler, cache: Any, mask: Tensor | None, positions: Tensor | None, steps: int
+    ) -> None:
+        self.weights, self.sampler, self.cache, self.mask, self.steps = weights, sampler, cache, mask, steps
+        self.prompt_length = cache.get_seq_length()
+        self.x = weights.embedding.new_empty(len(sampler.tokens), weights.embedding.size(1))  # the residual stream
+        self.position = self.prompt_length if positions is None else positions[:, -1:]
+        self.stream = torch.cuda.current_stream(self.x.device).cuda_stream if self.x.is_cuda else None
+        self.taken = self.start = self.end = 0  # steps, and the segment that they are in
+        self.buffers: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values, with room for the segment's
+        self.handle: object = None
+        self.workspace: Tensor | None = None
+
+    def step(self) -> None:
+        if self.taken == self.end:
+            self.store(self.taken)
+            self._begin_segment()
+        self.sampler.renew_noise()
+        while wanted_bytes := _C.decoder_step(
+            self.handle, workspace=self.workspace, threads=TORCH.threads(), stream=self.stream, matmul=TORCH.matmul
+        ):
+            self.workspace = self.x.new_empty(wanted_bytes, dtype=torch.uint8)
+        self.taken += 1
+
+    def store(self, steps: int) -> None:
+        """Ends the segment, and leaves the cache as it would be after this many steps in all."""
+        self.handle = self.workspace = None
+        while self.buffers:
+            keys, values = (buffer[:, :, self.start - self.end :] for buffer in self.buffers.pop())
+            if count := steps - self.start:
+                self.cache.update(keys[:, :, :count], values[:, :, :count], len(self.buffers))
+
+    def _launch(self, operation: Any, *arguments: Any) -> None:
+        """The decoder keeps these tensors. Aliases keep their memory too, if a parameter is given other data."""
+        TORCH.launch(operation, *(a.detach() if type(a) is nn.Parameter else a for a in arguments), self.handle)
+
+    def _begin_segment(self) -> None:
+        weights, stack = self.weights, self.weights.stack
+        self.start, self.end = self.taken, min(self.taken + SEGMENT_STEPS, self.steps)
+        steps, self.handle = self.end - self.start, _C.new_decoder()
+        sampler = self.sampler.restart(self.start + 1, logit_scale=stack.logit_scale, softcap=stack.softcap)
+        ends = weights.embedding, stack.embedding_scale, *weights.norm, *weights.head[:2]
+        self._launch(_C.decoder_begin, self.x, steps, *ends, *sampler)
+
+        mask = None if self.mask is None else F.pad(self.mask.bool(), (0, self.end - 1), value=True)
+        tables = functools.cache(self._tables)
+        for slot, (layout, operands) in enumerate(weights.layers):
+            core, entry = layout.core, self.cache.layers[slot]
+            keys, values = self._grow(entry, steps)
+            windows = stack.windows[slot], getattr(entry, "sliding_window", None)
+            q_norm, k_norm = (operands[n.path] if n else Norm(None, None, 0.0) for n in (core.q_norm, core.k_norm))
+            self._launch(
+                _C.decoder_add_attention,
+                *self._half(layout, layout.attention, operands),
+                *(q_norm.weight, k_norm.weight, q_norm.eps, q_norm.offset),
+                *(tables(stack.rotaries[slot], core.rope) if core.rope else (None, None, False)),
+                *(keys.transpose(1, 2), values.transpose(1, 2), None if mask is None else mask[:, -keys.size(2) :]),
+                *(min(filter(None, windows), default=0), core.scale, core.softcap or 0.0),
+            )
+            mlp = _FUNCTIONS[layout.approximate], layout.gated
+            self._launch(_C.decoder_add_mlp, *self._half(layout, layout.mlp, operands), *mlp)
+
+    def _half(self, layout: Any, half: Any, operands: Operands) -> tuple[Any, ...]:
+        norm, inputs, output, post_norm, _ = _half(half, operands)
+        tensors, dtype, options = _flatten(TORCH, self.x, norm, inputs, output, post_norm, layout.transposed, 0.0)
+        return *tensors, _DTYPES[dtype], False, *options
+
+    def _grow(self, entry: Any, steps: int) -> tuple[Tensor, Tensor]:
+        """The cache's entry becomes a view of the result, so that its tokens are not held twice."""
+        keys, values = (F.pad(old.to(self.x.dtype), (0, 0, 0, steps)) for old in (entry.keys, entry.values))
+        entry.keys, entry.values = keys[:, :, :-steps], values[:, :, :-steps]
+        self.buffers.append((keys, values))
+        return keys, values
+
+    def _tables(self, rotary: Rotary, rope: Any) -> tuple[Tensor, Tensor, bool]:
+        """The model's own, for the segment's positions."""
+        positions = self.position + torch.arange(self.start, self.end, device=self.x.device)[None]
+        cos, sin = getattr(self.weights.backbone, rotary.child)(self.x[:, None], positions, *rotary.extras)
+        return rope.table(cos).float(), rope.table(sin).float(), rope.interleaved

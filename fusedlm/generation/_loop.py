@@ -1,0 +1,189 @@
+"""transformers' `generate` reads the arguments and runs the prompt. This makes the tokens after that, if it can."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, EosTokenCriteria, GenerationMixin, MaxLengthCriteria
+from transformers.generation import utils
+
+from fusedlm.generation._decoder import Decoder, Weights
+from fusedlm.generation._method import GENERATE, Generate
+from fusedlm.generation._sampler import FINISHED, INVALID, RUNNING, Sampler, stop_tokens
+from fusedlm.generation._stack import DeclinedError, Parts, Stack, recognise, require
+from fusedlm.patching.patch import Fusion, Plan, unpatched_state
+from fusedlm.patching.probe import fingerprint
+from fusedlm.patching.rebind import can_rebind, rebind
+from fusedlm.patching.switches import Switches
+from fusedlm.patching.versions import is_transformers_version_in_range
+
+_ON_GPU = False  # the step's CUDA kernels have not been run yet
+
+_OLDEST_TRANSFORMERS = "5.17.0"
+_CACHES = ("cache", "past_key_values")
+_CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+_REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
+    for name in _REPLACED_METHODS:
+        is_stock = getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
+        require(is_stock, f"the model has its own `{name}`")
+    given = given | {
+        name: getattr(config, name) for name in ("output_attentions", "output_hidden_states", "is_assistant")
+    }
+    for name, value in given.items():
+        require(name in _UNDERSTOOD or value is None or value is False, f"it was given `{name}`")
+    checkpoints = model.training and any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    require(given["use_cache"] and not checkpoints, "it uses no cache")
+    cache = next((given[name] for name in _CACHES if name in given), None)
+    require(type(cache) is DynamicCache, f"its cache is a {type(cache).__name__}")
+    plain = (type(e).__name__ in _CACHE_ENTRIES and not getattr(e, "record_past", False) for e in cache.layers)  # type: ignore[union-attr]
+    require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")  # type: ignore[union-attr]
+
+
+class _Loop:
+    """One call. Making it raises DeclinedError, before anything has happened, if it cannot serve."""
+
+    def __init__(self, weights: Weights, input_ids: Tensor, processors: Any, criteria: Any, config: Any) -> None:
+        require(input_ids.device == weights.embedding.device, "the prompt and the model are on different devices")
+        require(_ON_GPU or not input_ids.is_cuda, "the decode step is not enabled on GPUs")
+        stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
+        self.sampler = Sampler(processors, stops, config, input_ids, len(weights.head.weight))
+        self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids
+        self.budget = max(1, (criteria.max_length or sys.maxsize) - input_ids.size(1))
+        # Other criteria must see each token before the next is made. Without them, a GPU runs one step ahead.
+        self.asks = [type(each) for each in criteria] not in (
+            [MaxLengthCriteria],
+            [MaxLengthCriteria, EosTokenCriteria],
+        )
+        self.stopped = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
+        self.scores: Any = None if self.sampler.scores is None else ()
+        self.logits: Any = None if self.sampler.logits is None else ()
+
+    def run(self, model: Any, streamer: Any, given: dict[str, Any]) -> Any:
+        mask, sampler = given.get("attention_mask"), self.sampler
+        padded = mask is not None and not mask.all()  # asked now, the device has nothing to finish first
+        outputs = model._prefill(self.sequences, self.config, given)
+        given = model._update_model_kwargs_for_generation(outputs, given)
+        sampler.draw_first(outputs.logits[:, -1])
+        del outputs
+
+        cache_name = next(name for name in _CACHES if name in given)
+        mask = given["attention_mask"] if padded else None
+        decoder = Decoder(self.weights, sampler, given[cache_name], mask, given.get("position_ids"), self.budget - 1)
+        tokens = self._decode(decoder, streamer)
+        decoder.store(len(tokens) - 1)
+        if streamer is not None:
+            streamer.end()
+
+        if not self.asks:
+            self.sequences = torch.cat((self.sequences, torch.stack(tokens, 1).to(self.sequences.device)), 1)
+            self.criteria[0](self.sequences[:, :-1], None)  # for its warning
+        if not self.config.return_dict_in_generate:
+            return self.sequences
+        return utils.GenerateDecoderOnlyOutput(self.sequences, self.scores, self.logits, **{cache_name: decoder.cache})
+
+    def _decode(self, decoder: Decoder, streamer: Any) -> list[Tensor]:
+        sampler, tokens = self.sampler, list[Tensor]()
+        stream = torch.cuda.current_stream(sampler.state.device) if sampler.state.is_cuda else None
+        runs_ahead = stream is not None and not self.asks
+        while True:
+            state = sampler.state.to("cpu", non_blocking=True, copy=True)
+            copied = stream and stream.record_event()
+            if sampler.scores is not None:
+                self.scores += (sampler.scores.clone(),)
+            if sampler.logits is not None:
+                self.logits += (sampler.logits.clone(),)
+            is_last = len(tokens) + 1 == self.budget
+            if runs_ahead and not is_last:
+                decoder.step()
+
+            if copied:
+                copied.synchronize()
+            tokens.append(state[0].clone())
+            statuses = state[1].tolist()
+            if INVALID in statuses:
+                raise RuntimeError("cannot sample: the scores hold NaN or +inf, or are all -inf")
+            done = self._ask_criteria() if self.asks else RUNNING not in statuses
+            if streamer is not None:
+                streamer.put(tokens[-1].clone())
+            if done or is_last:
+                return tokens
+            if not runs_ahead:
+                decoder.step()
+
+    def _ask_criteria(self) -> bool:
+        self.sequences = torch.cat((self.sequences, self.sampler.tokens[:, None]), 1)
+        done = self.criteria(self.sequences, self.scores)
+        if any(hasattr(each, "eos_token_id") for each in self.criteria):  # only then does transformers pad
+            self.sampler.statuses.masked_fill_(done, FINISHED)
+        self.stopped |= done.cpu()
+        return bool(self.stopped.all())
+
+
+class FusedGenerate(Fusion):
+    def __init__(self) -> None:
+        super().__init__()
+        self.verdict: tuple[tuple[Any, ...], Stack | str] = (), ""  # and what it rests on
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # `generate` looks its loop up by name on the model's class, which patches leave alone.
+        return rebind(GenerationMixin.generate, {"getattr": self._look_up})(model, *args, **kwargs)
+
+    def _look_up(self, owner: object, name: str, *default: Any) -> Any:
+        if name == "_sample":
+            return self._sample
+        if name in utils.GENERATION_MODES_MAPPING.values():
+            self.count_fallback(GENERATE, "it is neither greedy search nor sampling")
+        return getattr(owner, name, *default)
+
+    def _sample(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        streamer: Any = None,
+        **given: Any,
+    ) -> Any:
+        settings = input_ids, logits_processor, stopping_criteria, generation_config
+        try:
+            _check_call(model, generation_config, given)
+            loop = _Loop(self._weights(model), *settings)
+        except DeclinedError as reason:
+            self.count_fallback(GENERATE, str(reason))
+        else:
+            given.pop("synced_gpus", None)
+            return loop.run(model, streamer, given)
+        return type(model)._sample(model, *settings, streamer=streamer, **given)
+
+    def _weights(self, model: Any) -> Weights:
+        parts = Parts.of(model)
+        outer = [parts.backbone, *parts.backbone.children()]
+        key = fingerprint(model.config), parts.embedding.weight.dtype, *((type(m), m.training) for m in outer)
+        grounds, stack = self.verdict
+        if grounds != key:
+            _, stack = self.verdict = key, recognise(model, parts)
+        if isinstance(stack, str):
+            raise DeclinedError(stack)
+        return Weights(model, parts, stack)
+
+
+def plan_generation(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
+    """Whether a call can be served is decided when it is made."""
+    if not switches.fuse_layers or not any(plan.layout for plan in plans.values()):
+        return
+    if not is_transformers_version_in_range(_OLDEST_TRANSFORMERS) or not can_rebind(GenerationMixin.generate):
+        return
+    for module, plan in plans.items():
+        if getattr(type(module), GENERATE, None) is GenerationMixin.generate and GENERATE not in unpatched_state(
+            module
+        ):
+            plan.attributes[GENERATE] = Generate(module, FusedGenerate())

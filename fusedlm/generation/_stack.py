@@ -1,0 +1,162 @@
+"""Recognises a language model that is a plain stack: embedding, layers that have a layout, norm and head.
+
+The model's own forward runs on a stand-in whose parts answer in random numbers. That shows what it does between them:
+how it scales the embeddings and the logits, and which window and RoPE tables each layer gets.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm.patching.layouts import layout_of
+from fusedlm.patching.logits import lazy_linear, loss_options
+from fusedlm.patching.masks import CompactMask
+from fusedlm.patching.norms import FusedNorm
+from fusedlm.patching.patch import patch_of
+from fusedlm.patching.probe import agree, isolated, random, stand_in
+from fusedlm.patching.transcript import MASK, TABLES
+
+
+class DeclinedError(Exception):
+    """Why transformers' own loop must run."""
+
+
+def require(condition: object, reason: str = "") -> None:
+    if not condition:
+        raise DeclinedError(reason)
+
+
+class Rotary(NamedTuple):
+    """A call that makes RoPE's tables."""
+
+    child: str  # of the backbone
+    extras: tuple[Any, ...]  # after the hidden states and the positions
+
+
+class Stack(NamedTuple):
+    """Holds no module, so that it cannot go stale or keep one alive."""
+
+    embedding_scale: float
+    windows: list[int | None]  # of each layer
+    rotaries: list[Rotary | None]
+    logit_scale: float
+    softcap: float = 0.0
+
+
+class Parts(NamedTuple):
+    backbone: Any
+    embedding: Any
+    layers: Any
+    norm: Any
+    head: Any
+
+    @classmethod
+    def of(cls, model: Any) -> Parts:
+        backbone, embedding = model.base_model, model.get_input_embeddings()
+        lists = [child for child in backbone.children() if isinstance(child, nn.ModuleList)]
+        patches = filter(None, map(patch_of, backbone.children()))
+        norms = [patch.__self__ for patch in patches if isinstance(patch.plan.fusion, FusedNorm)]
+        require(len(lists) == len(norms) == 1, "the model is not one stack of layers and one fused norm")
+        require(all(map(layout_of, lists[0])), "a layer is not recognised")
+        require(isinstance(embedding, nn.Embedding), f"the embedding is a {type(embedding).__name__}")
+        return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings())
+
+
+class _Rehearsal:
+    """Each part checks that it is given the latest result, and replaces it."""
+
+    def __init__(self, embedding: nn.Embedding) -> None:
+        self.ids = torch.randperm(24).view(2, 12)
+        self.positions = torch.arange(100, 112).repeat(2, 1)
+        self.weight = random(24, embedding.embedding_dim).to(embedding.weight.dtype)
+        self.latest = self.weight[self.ids]
+        self.scale = 0.0  # of the embeddings
+        self.windows: list[int | None] = []
+        self.rotaries: list[Rotary | None] = []
+        self.normed = False
+
+    def advance(self, x: Tensor) -> Tensor:
+        if not self.scale:
+            self.scale = float((x.double() * self.latest).sum() / self.latest.double().square().sum())
+            require(agree(x.float(), self.scale * self.latest.float(), 2 * torch.finfo(x.dtype).eps))
+        else:
+            require(torch.equal(x, self.latest))
+        require(x.dtype == self.latest.dtype)
+        self.latest = torch.randn_like(x)
+        return self.latest.clone()
+
+    def layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        layout: Any = layout_of(layer)
+        require(layout.cache_slot == len(self.windows) and not self.normed)
+        given = dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
+        require(all(given.get(name) in (None, False) for name in layout.arguments.foreign))
+        require(isinstance(given[MASK], CompactMask) and given[MASK].pattern.causal)
+        require(not layout.core.rope or isinstance(given[TABLES], Rotary))
+        self.windows.append(given[MASK].pattern.window)
+        self.rotaries.append(given[TABLES] if layout.core.rope else None)
+        y = self.advance(given[layout.arguments.positional[0]])
+        return (y,) if layout.in_tuple else y
+
+    def rotary(self, name: str, x: Tensor, position_ids: Tensor, *extras: Any) -> Rotary:
+        require(torch.equal(position_ids, self.positions))
+        return Rotary(name, extras)
+
+    def norm(self, x: Tensor) -> Tensor:
+        self.normed = True
+        return self.advance(x)
+
+    def head(self, x: Tensor) -> Tensor:
+        require(self.normed)
+        return lazy_linear(self.advance(x), self.weight, None, x.dtype)
+
+
+def _twin(module: nn.Module, forward: Callable[..., Any] | None = None, **members: Any) -> nn.Module:
+    twin = stand_in(module, **members, training=module.training, gradient_checkpointing=False)
+    if forward:
+        vars(twin)["forward"] = forward
+    return twin
+
+
+def _rehearse(model: Any, parts: Parts) -> Stack:
+    rehearsal = _Rehearsal(parts.embedding)
+    buffers = {name: buffer.cpu() for name, buffer in parts.embedding.named_buffers()}
+    twins = {
+        parts.embedding: _twin(parts.embedding, **buffers, weight=rehearsal.weight, padding_idx=None),
+        parts.layers: nn.ModuleList(_twin(layer, functools.partial(rehearsal.layer, layer)) for layer in parts.layers),
+        parts.norm: _twin(parts.norm, rehearsal.norm),
+        parts.head: _twin(parts.head, rehearsal.head),
+    }
+    for name, child in parts.backbone.named_children():
+        other = child if type(child) is nn.Dropout else _twin(child, functools.partial(rehearsal.rotary, name))
+        twins.setdefault(child, other)
+
+    def with_twins(module: nn.Module) -> nn.Module:
+        return _twin(module, **{name: twins[child] for name, child in module.named_children() if child in twins})
+
+    backbone = twins[parts.backbone] = with_twins(parts.backbone)
+    vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]
+    inputs = {"input_ids": rehearsal.ids, "position_ids": rehearsal.positions, MASK: torch.ones_like(rehearsal.ids)}
+    logits = type(model).forward(with_twins(model), **inputs, use_cache=False, return_dict=True).logits
+    transform: Any = loss_options(logits.recipe.steps)
+    require(transform and logits.recipe.value is None and logits.shape == (2, 12, 24))
+    require(len(rehearsal.windows) == len(parts.layers))
+    return Stack(rehearsal.scale, rehearsal.windows, rehearsal.rotaries, **transform)
+
+
+def recognise(model: Any, parts: Parts) -> Stack | str:
+    with isolated():
+        try:
+            stack = _rehearse(model, parts)
+        except Exception:
+            return "the model does more than embed, run its layers, normalise and project"
+    kinds = {
+        str(getattr(getattr(parts.backbone, rotary.child), "rope_type", "")) for rotary in stack.rotaries if rotary
+    }
+    if any("dynamic" in kind or "longrope" in kind for kind in kinds):
+        return "RoPE's frequencies change with the length"
+    return stack

@@ -1,0 +1,235 @@
+"""`generate`'s options, stopping, streaming and caches; the calls that it leaves to transformers; and the patch."""
+
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from calls import EVERYTHING, TOKENS, assert_like_stock, assert_same_output, cache_of, generate, models, prompts
+from parity import assert_same, launches
+from zoo import build
+
+import fusedlm
+
+
+class Recorder:
+    """A streamer, and a stopping criterion that ends row i after `lengths[i]` tokens."""
+
+    def __init__(self, *lengths):
+        self.lengths, self.calls = lengths, []
+
+    def put(self, tokens):
+        self.calls.append(("put", tokens.device.type, tokens.tolist()))
+
+    def end(self):
+        self.calls.append("end")
+
+    def __call__(self, input_ids, scores):
+        self.calls.append((input_ids.tolist(), len(scores)))
+        return torch.tensor(self.lengths, device=input_ids.device) == len(scores)
+
+
+def stop_tokens(model, inputs):
+    """Tokens that end the three rows after at most 2, 6 and 4 steps."""
+    made = generate(model, inputs)[0].sequences[:, -TOKENS:]
+    return [int(made[row, step - 1]) for row, step in enumerate((2, 6, 4))]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 1},
+        {"repetition_penalty": 1.7},
+        {"do_sample": True, "temperature": 0.6, "top_k": 30, "top_p": 0.8, "min_p": 0.1, "num_return_sequences": 2},
+        {"prefill_chunk_size": 4},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options(options):
+    assert_like_stock(*models(), prompts(), **options)
+
+
+def test_prompts_without_a_mask_or_without_tokens():
+    (stock, fused), tokens = models(), prompts(1)["input_ids"]
+    assert_like_stock(stock, fused, {"inputs_embeds": stock.get_input_embeddings()(tokens).detach()})
+    assert torch.equal(fused.generate(tokens.int(), max_length=15), stock.generate(tokens.int(), max_length=15))
+
+
+@pytest.mark.parametrize("options", [{}, {"min_new_tokens": 6}, {"min_length": 12, "pad_token_id": 5}], ids=str)
+def test_several_stop_tokens_and_a_streamer(options):
+    (stock, fused), inputs, streamer = models(), prompts(), Recorder()
+    stops = stop_tokens(stock, inputs)
+    output = assert_like_stock(stock, fused, inputs, eos_token_id=stops, streamer=streamer, **options)
+    assert options or len(output.logits) < TOKENS
+    assert streamer.calls == 2 * streamer.calls[: len(output.logits) + 2]
+
+
+@pytest.mark.parametrize("stop", [None, 1], ids=["unpadded", "padded"])
+def test_a_stopping_criterion_sees_what_it_does_in_stock(stop):
+    both = Recorder(2, 5, 3)
+    output = assert_like_stock(*models(), prompts(), eos_token_id=stop, stopping_criteria=[both], streamer=both)
+    assert len(output.logits) == 5 and both.calls == 2 * both.calls[:12]
+
+
+def test_running_ahead_changes_nothing(gpu):
+    """A criterion makes the host wait for each token."""
+    (_, fused), inputs = models(device=gpu), prompts(device=gpu)
+    options, streamers = {"eos_token_id": stop_tokens(fused, inputs)}, (Recorder(), Recorder())
+    ahead, steps, _ = generate(fused, inputs, **options, streamer=streamers[0])
+    waiting, fewer, _ = generate(fused, inputs, **options, streamer=streamers[1], stopping_criteria=[Recorder(0, 0, 0)])
+    assert steps == fewer + 1 and streamers[0].calls == streamers[1].calls
+    assert_same_output(ahead, waiting)
+
+
+def test_a_seed_gives_the_tokens_of_transformers_sampler(device):
+    """From the same logits, so that rounding in the model cannot part them."""
+    (stock, fused), inputs = models(device=device), prompts(16, device=device)
+    options = {"do_sample": True, "temperature": 1.4, "top_k": 60, "top_p": 0.9, "repetition_penalty": 1.3}
+    actual, steps, _ = generate(fused, inputs, **options)
+    recorded = iter(actual.logits)
+    stock.lm_head.register_forward_hook(lambda *_: next(recorded)[:, None])
+    assert steps and torch.equal(actual.sequences, generate(stock, inputs, **options)[0].sequences)
+
+
+def test_sampling_from_nan_raises(device):
+    _, fused = models(device=device)
+    fused.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(RuntimeError, match="cannot sample"):
+        fused.generate(**prompts(device=device), do_sample=True, max_new_tokens=3)
+
+
+def test_a_conversation_continues_from_its_cache():
+    (stock, fused), inputs = models(), prompts()
+    first = generate(fused, inputs)[0]
+    tokens = torch.cat([first.sequences, inputs["input_ids"][:, :2]], 1)
+    inputs = {"input_ids": tokens, "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 9), value=1)}
+    actual, steps, _ = generate(fused, inputs, **{list(first)[-1]: cache_of(first)})
+    assert steps and cache_of(actual) is cache_of(first)
+    assert_same_output(actual, generate(stock, inputs)[0])
+
+
+def test_two_threads_get_their_own_results(device):
+    _, fused = models(device=device)
+    jobs = [prompts(batch, 5 + batch, device) for batch in (1, 2, 2, 3)]
+    with launches() as ran, ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda inputs: fused.generate(**inputs, **EVERYTHING), jobs))
+    assert ran["decoder_step"] == len(jobs) * (TOKENS - 1)
+    for actual, inputs in zip(together, jobs, strict=True):
+        assert_same_output(actual, fused.generate(**inputs, **EVERYTHING))
+
+
+def test_no_memory_outlasts_a_call(gpu):
+    (_, fused), inputs = models(device=gpu), prompts(9, device=gpu)
+    generate(fused, prompts(device=gpu))
+    before = torch.cuda.memory_allocated()
+    assert generate(fused, inputs)[1]
+    assert torch.cuda.memory_allocated() == before
+
+
+# ---- What transformers' own loop serves ----
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"no_repeat_ngram_size": 2}, "it was given a NoRepeatNGramLogitsProcessor"),
+        ({"logits_processor": [transformers.TopKLogitsWarper(5, -9.0)]}, "its TopKLogitsWarper has a filter_value"),
+        ({"num_beams": 2}, "it is neither greedy search nor sampling"),
+        ({"cache_implementation": "static"}, "its cache is a StaticCache"),
+        ({"use_cache": False}, "it uses no cache"),
+        ({"output_hidden_states": True}, "it was given `output_hidden_states`"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_other_options_are_declined(options, reason):
+    assert_like_stock(*models(), prompts(), reason, **options)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("gpt2", {}, "the model does more than embed, run its layers, normalise and project"),
+        (
+            "llama",
+            {
+                "max_position_embeddings": 10,
+                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 9.0},
+            },
+            "RoPE's frequencies change with the length",
+        ),
+    ],
+    ids=["learned-positions", "dynamic-rope"],
+)
+def test_other_models_are_declined(model_type, settings, reason):
+    assert_like_stock(*models(model_type, settings), prompts(), reason)
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens", "model.layers.1", "model.layers.0.mlp.up_proj", "lm_head"])
+def test_a_hook_is_obeyed(name):
+    stock, fused = models()
+    for model in (stock, fused):
+        model.get_submodule(name).register_forward_hook(lambda module, args, output: output * 2)
+    reason = "a module in it has hooks" if "proj" in name else "a module has hooks, or another forward"
+    assert_like_stock(stock, fused, prompts(), reason)
+
+
+def test_dropout_and_autocast_are_declined():
+    stock, fused = models("llama", {"attention_dropout": 0.5})
+    assert not generate(fused.train(), prompts())[1]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not generate(fused.eval(), prompts())[1]
+    assert set(fusedlm.report(fused).fallbacks["generate"]) == {"dropout is on", "it mixes dtypes or devices"}
+    assert_like_stock(stock, fused, prompts())
+
+
+def test_a_changed_config_is_followed():
+    stock, fused = models("granite", {})
+    assert_like_stock(stock, fused, prompts())
+    stock.config.logits_scaling = fused.config.logits_scaling = 4.0
+    assert_like_stock(stock, fused, prompts())
+
+
+# ---- The patch ----
+
+
+def test_it_looks_like_the_method_and_can_be_undone():
+    stock, fused = models()
+    assert inspect.signature(fused.generate) == inspect.signature(stock.generate)
+    assert fused.generate.__doc__ == stock.generate.__doc__ and fused.generate.__self__ is fused
+    assert "generate" not in vars(fusedlm.patch_model(fused, fuse_layers=False))
+    assert "generate" not in vars(fusedlm.unpatch_model(fusedlm.patch_model(fused)))
+
+
+def test_a_generate_of_the_users_own_is_left_alone():
+    model = build("llama")
+    own = model.generate = lambda: None
+    assert fusedlm.patch_model(model).generate is own
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
+)
+def test_a_copy_generates_from_its_own_weights(clone):
+    stock, fused = models()
+    generate(fused, prompts())
+    twin = clone(fused)
+    fused.lm_head.weight.data.zero_()
+    assert_like_stock(stock, twin, prompts())
+
+
+def test_the_method_keeps_its_model_alive_and_the_model_does_not_keep_itself():
+    (stock, fused), inputs = models(), prompts()
+    weight, method = weakref.ref(fused.lm_head.weight), fused.generate
+    gc.disable()
+    try:
+        del fused
+        assert_same(torch.stack(method(**inputs, **EVERYTHING).logits), torch.stack(generate(stock, inputs)[0].logits))
+        del method
+        assert weight() is None
+    finally:
+        gc.enable()

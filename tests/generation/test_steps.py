@@ -1,0 +1,122 @@
+"""What a decode step computes, for each kind of layer and each way through the kernels."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from calls import TOKENS, assert_like_stock, generate, models, prompts
+from parity import eager_twin, stock_and_fused
+from zoo import SMOLLM, SOFTCAPPED, WINDOWED, build, checkpoint
+
+import fusedlm
+from fusedlm.generation import _decoder
+
+MODELS = {
+    "llama_with_biases": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 1100}),
+    "qwen2_windowed": ("qwen2", WINDOWED),
+    "qwen3_head_norms": ("qwen3", {"head_dim": 24, "num_attention_heads": 18, "num_key_value_heads": 1}),
+    "gemma2_softcapped": ("gemma2", {**SOFTCAPPED, "query_pre_attn_scalar": 4, "hidden_size": 72, "head_dim": 256}),
+    "gemma3_two_ropes": ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
+    "glm4_packed_partial_interleaved": ("glm4", {"head_dim": 72}),
+    "granite_scaled": ("granite", {"embedding_multiplier": 3.3, "logits_scaling": 3.0, "attention_multiplier": 0.4}),
+    "smollm3_without_rope": ("smollm3", {"no_rope_layers": [1, 0], "hidden_size": 1024, "head_dim": 128}),
+    "starcoder2_ungated_layer_norm": ("starcoder2", {"sliding_window": 5}),
+}
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+@every_model
+def test_float32_equals_stock(name):
+    assert_like_stock(*models(*MODELS[name]), prompts(), do_sample=True)
+
+
+@pytest.mark.parametrize("batch", [1, 5, 17])
+def test_batches_on_both_sides_of_the_crossover(backend, batch):
+    if backend.type == "cpu":
+        assert_like_stock(*models("llama", {"intermediate_size": 101, "mlp_bias": True}), prompts(batch, 4))
+    else:
+        assert_accurate_steps(
+            build("llama", intermediate_size=101).to(backend, torch.bfloat16), prompts(batch, 4, backend)
+        )
+
+
+def assert_accurate_steps(model, inputs):
+    """Each step's logits are within twice the error of the stock model in the same dtype, on the same tokens."""
+    stock, fused = stock_and_fused(model.eval())
+    output, steps, _ = generate(fused, inputs, do_sample=True)
+    assert steps == TOKENS - 1, fusedlm.report(fused)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, TOKENS - 1), value=1)
+    whole = {"input_ids": output.sequences[:, :-1], "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask}
+    with torch.no_grad():
+        plain, exact = (m(**whole).logits[:, 1 - TOKENS :].float() for m in (stock, eager_twin(stock).float()))
+    error, plain_error = ((logits - exact).abs().max() for logits in (torch.stack(output.logits[1:], 1), plain))
+    assert error <= 2 * plain_error + torch.finfo(model.dtype).eps * exact.abs().max()
+
+
+@every_model
+def test_16_bits_meet_the_error_rule(device, name):
+    model_type, settings = MODELS[name]
+    model, cases = build(model_type, **settings), [(torch.bfloat16, 2)]
+    if device.type == "cuda":
+        cases += [(torch.bfloat16, 1), (torch.float16, 8), (torch.bfloat16, 9)]
+    for dtype, batch in cases:
+        assert_accurate_steps(copy.deepcopy(model).to(device, dtype), prompts(batch, device=device))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("length", [61, 1021])
+def test_the_new_key_crosses_tiles_and_splits(gpu, monkeypatch, head_dim, length):
+    monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 512)
+    windowed = WINDOWED | {"sliding_window": 900, "head_dim": head_dim, "max_position_embeddings": 2048}
+    for batch in (1, 3):
+        assert_accurate_steps(build("qwen3", **windowed).to(gpu, torch.bfloat16), prompts(batch, length, gpu))
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=3, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+def test_float32_adapters_on_16_bit_weights(device):
+    assert_accurate_steps(with_lora(build("qwen2").to(device, torch.bfloat16)), prompts(device=device))
+
+
+def test_changed_weights_and_adapters_are_read_at_once():
+    (stock, fused), inputs = stock_and_fused(with_lora(build("qwen2"))), prompts()
+    seen = [assert_like_stock(stock, fused, inputs).logits[-1]]
+
+    def disable(model):
+        model.base_model.disable_adapter_layers()
+
+    def step_in_place(model):
+        model.get_decoder().layers[1].mlp.down_proj.base_layer.weight.data.mul_(-1)
+
+    def move(model):
+        model.bfloat16().float()
+
+    def merge(model):
+        model.base_model.enable_adapter_layers()
+        model.merge_adapter()
+
+    for change in (disable, step_in_place, move, merge):
+        change(stock), change(fused)
+        seen.append(assert_like_stock(stock, fused, inputs).logits[-1])
+        assert not torch.allclose(seen[-1], seen[-2], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_a_checkpoint_says_what_stock_says(monkeypatch):
+    monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMOLLM), padding_side="left")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(SMOLLM), dtype=torch.float32)
+    fused = fusedlm.AutoFusedForCausalLM.from_pretrained(checkpoint(SMOLLM), dtype=torch.float32)
+    chats = [
+        [{"role": "user", "content": text}] for text in ("What is 2 + 2?", "Explain why the sky is blue, in detail.")
+    ]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    for options in ({"max_new_tokens": 40}, {"max_new_tokens": 12, "do_sample": True, "top_p": 0.9}):
+        expected, actual = (generate(model, inputs, **options) for model in (stock, fused))
+        assert torch.equal(actual[0].sequences, expected[0].sequences) and actual[1] == options["max_new_tokens"] - 1
