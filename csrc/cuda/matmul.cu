@@ -1,241 +1,105 @@
-// Matrix products through cuBLASLt. It is found at run time, so that the extension links to no CUDA library
-// and shares the copy that torch has loaded.
-#include <cublasLt.h>
-#include <dlfcn.h>
-#include <pthread.h>
-#include <string.h>
+// Chooses between cuBLASLt and Hopper's own product. That one only ties with cuBLASLt at multiplying, so it
+// is taken where it saves a pass over memory, and where its tiles fit the shape well enough to keep the
+// saving.
+#include "cuda/matmul.cuh"
 
-#include <type_traits>
-#include <utility>
-
-#include "cuda/runtime.cuh"
-
-#define CUBLAS_FUNCTIONS(X)                                                                                  \
-    X(Create);                                                                                               \
-    X(GetStatusString);                                                                                      \
-    X(Matmul);                                                                                               \
-    X(MatmulAlgoGetHeuristic);                                                                               \
-    X(MatmulDescCreate);                                                                                     \
-    X(MatmulDescSetAttribute);                                                                               \
-    X(MatmulDescDestroy);                                                                                    \
-    X(MatmulPreferenceCreate);                                                                               \
-    X(MatmulPreferenceSetAttribute);                                                                         \
-    X(MatmulPreferenceDestroy);                                                                              \
-    X(MatrixLayoutCreate);                                                                                   \
-    X(MatrixLayoutDestroy)
+#include <limits.h>
 
 namespace fl {
+
+#ifdef FL_HOPPER
 namespace {
 
-struct {
-#define DECLARE(name) decltype(&cublasLt##name) name
-    CUBLAS_FUNCTIONS(DECLARE);
-} lt;
-
-// When alpha lives on the device, beta must too.
-__device__ float zero_and_one[2] = {0, 1};
-
-struct Handle {
-    float *betas;
-    cublasLtHandle_t handle; // set last
-} handles[MAX_GPUS];
-
-fl_status check(const fl_call *call, cublasStatus_t status) {
-    if (status == CUBLAS_STATUS_SUCCESS) return FL_OK;
-    return fl_fail(call->context, FL_ERROR_BACKEND, "cuBLASLt failed: %s", lt.GetStatusString(status));
+// The copy engine needs rows that start on 16 bytes, and addresses them with 32 bits.
+bool can_be_mapped(fl_rows x, int64_t rows, int64_t cols) {
+    return x.dtype != FL_FLOAT32 && is_aligned(x) && x.stride > 0 && x.stride < 1ll << 39 && rows > 0 &&
+           cols > 0 && fl_max(rows, cols) < INT_MAX / 2;
 }
 
-void *open_library() {
-    const int modes[] = {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW};
-    const char *names[] = {"libcublasLt.so.13", "libcublasLt.so.12"};
-    for (int mode : modes)
-        for (const char *name : names)
-            if (void *library = dlopen(name, mode)) return library;
-    return nullptr;
-}
-
-// Once for the process: a handle must not meet another version's functions.
-fl_status load_functions(const fl_call *call) {
-    static bool loaded;
-    if (loaded) return FL_OK;
-    void *library = open_library();
-    if (!library)
-        return fl_fail(call->context, FL_ERROR_BACKEND,
-                       "matrix products need cuBLASLt 12 or 13; import torch first, or "
-                       "put libcublasLt on LD_LIBRARY_PATH");
-#define RESOLVE(name)                                                                                        \
-    if (!(lt.name = (decltype(lt.name))dlsym(library, "cublasLt" #name)))                                    \
-    return fl_fail(call->context, FL_ERROR_BACKEND, "cuBLASLt lacks cublasLt" #name)
-    CUBLAS_FUNCTIONS(RESOLVE);
-    loaded = true;
-    return FL_OK;
-}
-
-fl_status prepare(const fl_call *call, Handle &own) {
-    if (__atomic_load_n(&own.handle, __ATOMIC_ACQUIRE)) return FL_OK;
-    SetupGuard guard;
-    if (own.handle) return FL_OK;
-    FL_TRY(load_functions(call));
-    cublasLtHandle_t handle;
-    FL_TRY(check_cuda(call->context, cudaGetSymbolAddress((void **)&own.betas, zero_and_one),
-                      "loading constants"));
-    FL_TRY(check(call, lt.Create(&handle)));
-    __atomic_store_n(&own.handle, handle, __ATOMIC_RELEASE);
-    return FL_OK;
-}
-
-// ---- One term ----
-
-// All that the choice of a kernel depends on. Its members leave no padding, so it is compared as bytes.
-struct Shape {
-    struct Matrix {
-        int64_t rows, cols, stride; // as stored
-        int32_t type, alignment;
-    } a, b, addend, c;
-    int32_t device, a_transposed, b_transposed, tf32, device_alpha, bias_alignment;
-};
-
-uint32_t alignment_of(fl_rows x) {
-    const uintptr_t bits = (uintptr_t)x.data | x.stride * fl_float_bytes(x.dtype) | 16;
-    return (uint32_t)(bits & -bits);
-}
-
-Shape::Matrix matrix_of(fl_rows x, int64_t rows, int64_t cols, bool transposed = false) {
-    const cudaDataType type = x.dtype == FL_FLOAT32   ? CUDA_R_32F
-                              : x.dtype == FL_FLOAT16 ? CUDA_R_16F
-                                                      : CUDA_R_16BF;
-    if (transposed) std::swap(rows, cols);
-    if (rows == 1) x.stride = cols; // a lone row may arrive with any stride
-    return {rows, cols, x.stride, type, (int32_t)alignment_of(x)};
-}
-
-// cuBLAS is column-major, so it is asked for c^T = b^T a^T: its A is our b, and its B our a.
-struct Description {
-    cublasLtMatmulDesc_t operation = nullptr;
-    cublasLtMatmulPreference_t preference = nullptr;
-    cublasLtMatrixLayout_t a = nullptr, b = nullptr, addend = nullptr, c = nullptr;
-
-    ~Description() {
-        if (operation) lt.MatmulDescDestroy(operation);
-        if (preference) lt.MatmulPreferenceDestroy(preference);
-        for (cublasLtMatrixLayout_t layout : {a, b, addend, c})
-            if (layout) lt.MatrixLayoutDestroy(layout);
+bool hopper_can_multiply(const fl_matmul_problem &p) {
+    for (int i = 0; i < fl_term_count(&p); i++) {
+        const fl_term t = p.terms[i];
+        if (t.a_transposed || t.b_transposed != p.terms[0].b_transposed) return false;
+        if (!can_be_mapped(t.a, p.m, t.k) || !can_be_mapped(t.b, t.k, p.n)) return false;
     }
-};
-
-fl_status describe(const fl_call *call, const Shape &shape, const void *bias, Description &d) {
-    const auto lay_out = [&](cublasLtMatrixLayout_t *layout, Shape::Matrix x) {
-        return check(call, lt.MatrixLayoutCreate(layout, (cudaDataType)x.type, x.cols, x.rows, x.stride));
-    };
-    FL_TRY(lay_out(&d.a, shape.a));
-    FL_TRY(lay_out(&d.b, shape.b));
-    FL_TRY(lay_out(&d.addend, shape.addend));
-    FL_TRY(lay_out(&d.c, shape.c));
-
-    const cublasComputeType_t sums = shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-    FL_TRY(check(call, lt.MatmulDescCreate(&d.operation, sums, CUDA_R_32F)));
-    const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-        return check(call, lt.MatmulDescSetAttribute(d.operation, name, &value, sizeof value));
-    };
-    if (shape.b_transposed) FL_TRY(set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
-    if (shape.a_transposed) FL_TRY(set(CUBLASLT_MATMUL_DESC_TRANSB, CUBLAS_OP_T));
-    if (shape.device_alpha) FL_TRY(set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE));
-    if (!bias) return FL_OK;
-    FL_TRY(set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-    return set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    return !p.alpha && p.c.dtype == p.terms[0].a.dtype && all_aligned(p.c, p.bias, p.addend);
 }
 
-fl_status ask_for_kernel(const fl_call *call, const Shape &shape, Description &d,
-                         cublasLtMatmulAlgo_t *kernel) {
-    FL_TRY(check(call, lt.MatmulPreferenceCreate(&d.preference)));
-    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
-        return check(call, lt.MatmulPreferenceSetAttribute(d.preference, name, &value, sizeof value));
-    };
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{MATMUL_SCRATCH_BYTES}));
-    // A product split along k must add its parts in float32.
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, shape.b.alignment));
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, shape.a.alignment));
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.addend.alignment));
-    // The bias has no preference of its own; the kernels move it as they do the result.
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
-                  (int32_t)fl_min(shape.c.alignment, shape.bias_alignment ? shape.bias_alignment : 16)));
-
-    cublasLtMatmulHeuristicResult_t best;
-    int found = 0;
-    FL_TRY(check(call, lt.MatmulAlgoGetHeuristic(handles[shape.device].handle, d.operation, d.b, d.a,
-                                                 d.addend, d.c, d.preference, 1, &best, &found)));
-    *kernel = best.algo;
-    return check(call, found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED);
+// Gate and up are multiplied as one, so they must differ only in their right sides.
+bool are_paired(const fl_matmul_problem &gate, const fl_matmul_problem &up) {
+    for (int i = 0; i <= fl_term_count(&gate) && i < FL_MAX_TERMS; i++) {
+        const fl_term g = gate.terms[i], u = up.terms[i];
+        if (g.k != u.k) return false;
+        if (g.k && (g.a.data != u.a.data || g.a.stride != u.a.stride || g.b_transposed != u.b_transposed))
+            return false;
+    }
+    return true;
 }
 
-// Remembers cuBLAS's answers. A shape replaces whichever had its slot, so changing lengths cost no memory.
-class Plans {
-    static constexpr int SLOTS = 1024;
-    struct {
-        Shape shape;
-        cublasLtMatmulAlgo_t kernel;
-    } slots[SLOTS];
-    pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+// The share of the multiprocessors' time that goes to the product, and not to ragged tiles or a last round.
+double efficiency(const fl_call *call, int64_t m, int64_t n) {
+    const int64_t tiles = fl_round_up(fl_ceil_div(m, sm90::TILE_ROWS), 2) * fl_ceil_div(n, sm90::TILE_COLS);
+    const int64_t slots = fl_round_up(tiles, gpu_of(call).multiprocessors);
+    return (double)m * n / ((double)slots * sm90::TILE_ROWS * sm90::TILE_COLS);
+}
 
-    auto &slot_of(const Shape &shape) {
-        uint64_t words[sizeof shape / 8], hash = 0;
-        memcpy(words, &shape, sizeof shape);
-        for (uint64_t word : words) hash = (hash + word) * 0x9e3779b97f4a7c15, hash ^= hash >> 32;
-        return slots[hash % SLOTS];
-    }
+// Whether to fuse `passes` over the [m, n] result into a product that sums over k. On an H100, a pass costs
+// as much as a product with k = 230.
+bool pays(const fl_call *call, int64_t m, int64_t n, int64_t k, double passes) {
+    return prefers_hopper(call, k / efficiency(call, m, n) < k + 230 * passes);
+}
 
-  public:
-    fl_status find(const fl_call *call, const Shape &shape, Description &d, cublasLtMatmulAlgo_t *kernel) {
-        static_assert(std::has_unique_object_representations_v<Shape>);
-        auto &slot = slot_of(shape);
-        pthread_mutex_lock(&mutex);
-        const bool known = memcmp(&slot.shape, &shape, sizeof shape) == 0;
-        const fl_status status = known ? FL_OK : ask_for_kernel(call, shape, d, kernel);
-        if (known) *kernel = slot.kernel;
-        if (!known && status == FL_OK) slot = {shape, *kernel};
-        pthread_mutex_unlock(&mutex);
-        return status;
-    }
-} plans;
-
-// c = *alpha * term + bias + addend.
-fl_status add_term(const fl_call *call, const fl_matmul_problem &p, fl_term t, fl_rows bias, fl_rows addend) {
-    const fl_rows start = addend.data ? addend : p.c;
-    const Shape shape = {
-        .a = matrix_of(t.a, p.m, t.k, t.a_transposed),
-        .b = matrix_of(t.b, t.k, p.n, t.b_transposed),
-        .addend = matrix_of(start, p.m, p.n),
-        .c = matrix_of(p.c, p.m, p.n),
-        .device = call->device.index,
-        .a_transposed = t.a_transposed,
-        .b_transposed = t.b_transposed,
-        .tf32 = p.allow_tf32 && t.a.dtype == FL_FLOAT32,
-        .device_alpha = p.alpha != nullptr,
-        .bias_alignment = bias.data ? (int32_t)alignment_of({bias.data, 0, bias.dtype}) : 0,
-    };
-    Description d;
-    cublasLtMatmulAlgo_t kernel;
-    FL_TRY(describe(call, shape, bias.data, d));
-    FL_TRY(plans.find(call, shape, d, &kernel));
-
-    static const float host_betas[] = {0, 1};
-    const Handle &own = handles[shape.device];
-    const float *alpha = p.alpha ? p.alpha : &host_betas[1];
-    const float *beta = (p.alpha ? own.betas : host_betas) + (addend.data != nullptr);
-    return check(call, lt.Matmul(own.handle, d.operation, alpha, t.b.data, d.b, t.a.data, d.a, beta,
-                                 start.data, d.addend, p.c.data, d.c, &kernel, p.scratch,
-                                 MATMUL_SCRATCH_BYTES, stream_of(call)));
+int64_t depth_of(const fl_matmul_problem &p) {
+    int64_t depth = 0;
+    for (int i = 0; i < fl_term_count(&p); i++) depth += p.terms[i].k;
+    return depth;
 }
 
 } // namespace
 
+// cuBLASLt reads and writes c again for each further term.
 fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {
-    if (p->m == 0 || p->n == 0) return FL_OK;
-    FL_TRY(prepare(call, handles[call->device.index]));
-    FL_TRY(add_term(call, *p, p->terms[0], p->bias, p->addend));
-    for (int i = 1; i < fl_term_count(p); i++) FL_TRY(add_term(call, *p, p->terms[i], {}, p->c));
-    return FL_OK;
+    if (hopper_can_multiply(*p) && p->n % 8 == 0 &&
+        pays(call, p->m, p->n, depth_of(*p), 2 * (fl_term_count(p) - 1)))
+        return sm90::matmul(call, *p);
+    return cublas_matmul(call, p);
 }
+
+fl_status activated_matmul(const fl_call *call, const fl_activated_matmul_problem *p) {
+    const fl_activation_problem &a = p->activation;
+    const fl_matmul_problem &first = p->products[0], &second = p->products[1];
+    const bool paired = a.up.data && !a.dy.data;
+    const bool fits =
+        hopper_can_multiply(first) && !first.addend.data && a.cols % 8 == 0 &&
+        all_aligned(a.gate, a.up, a.y, a.dgate, a.dup) && !(a.dy.data && first.bias.data) &&
+        (!paired || (hopper_can_multiply(second) && !second.addend.data && are_paired(first, second)));
+    const double passes = (a.dy.data ? 2 : 1) + 2 * (fl_term_count(&first) - 1);
+    if (fits && pays(call, a.rows, paired ? 2 * a.cols : a.cols, depth_of(first), passes))
+        return sm90::activated_matmul(call, *p);
+    return fl_matmul_then_activation(call, p);
+}
+
+bool fuses_loss(const fl_call *call, const fl_matmul_loss_problem *p) {
+    const fl_loss_problem &loss = p->loss;
+    const fl_loss_options &o = loss.options;
+    if (!hopper_can_multiply(p->product) || !p->product.terms[0].b_transposed) return false;
+    if (loss.bias.data || loss.class_weight.data) return false;
+    if (loss.loss && (o.label_smoothing > 0 || sm90::loss_scratch_bytes(loss.cols) * 2 * sm90::TILE_ROWS >
+                                                   (int64_t)MATMUL_SCRATCH_BYTES))
+        return false;
+    // A gradient made before its row's sum is known must be a multiple of the softmax, and needs bfloat16's
+    // range.
+    if (loss.loss && loss.dlogits.data &&
+        (loss.dlogits.dtype != FL_BFLOAT16 || o.z_loss > 0 || o.token_scaling || loss.argmax))
+        return false;
+    return pays(call, loss.rows, loss.cols, depth_of(p->product), 2);
+}
+
+fl_status matmul_loss(const fl_call *call, const fl_matmul_loss_problem *p) {
+    return sm90::matmul_loss(call, *p);
+}
+#else
+fl_status matmul(const fl_call *call, const fl_matmul_problem *p) { return cublas_matmul(call, p); }
+#endif
 
 } // namespace fl

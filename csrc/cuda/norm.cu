@@ -325,7 +325,8 @@ fl_status launch_backward(const fl_call *call, const fl_norm_backward_problem &p
 } // namespace
 
 fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
-    const fl_scale_problem sum = {blocks, width, {partials, width, FL_FLOAT32}, out, nullptr, false};
+    const fl_scale_problem sum = {blocks, width,  {partials, width, FL_FLOAT32}, out, nullptr, false,
+                                  0,      nullptr};
     return out.data ? column_sum(call, &sum) : FL_OK;
 }
 

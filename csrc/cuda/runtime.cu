@@ -221,7 +221,15 @@ const fl_backend *fl_cuda_backend(void) {
         .add_norm = add_norm,
         .pack_rows = pack_rows,
         .matmul = matmul,
+#ifdef FL_HOPPER
+        .activated_matmul = activated_matmul,
+        .fuses_loss = fuses_loss,
+        .matmul_loss = matmul_loss,
+#else
         .activated_matmul = fl_matmul_then_activation,
+        .fuses_loss = nullptr,
+        .matmul_loss = nullptr,
+#endif
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
         .suits_matvec = suits_matvec,
         .matvec = matvec,

@@ -86,6 +86,22 @@ FL_DEVICE Vec<N> rounded(Vec<N> x) {
     return unpack(pack<T>(x));
 }
 
+// Arithmetic on 16-bit pairs, with the one rounding that float32 and a conversion would give.
+template <typename T>
+using Pair = std::conditional_t<std::is_same_v<T, half>, half2, nv_bfloat162>;
+
+template <typename T>
+FL_DEVICE Pack<T, WIDE> operator+(Pack<T, WIDE> a, Pack<T, WIDE> b) {
+    UNROLLED (i, WIDE / 2) (Pair<T> &)a.words[i] = __hadd2_rn((Pair<T> &)a.words[i], (Pair<T> &)b.words[i]);
+    return a;
+}
+
+template <typename T>
+FL_DEVICE Pack<T, WIDE> operator*(Pack<T, WIDE> a, Pack<T, WIDE> b) {
+    UNROLLED (i, WIDE / 2) (Pair<T> &)a.words[i] = __hmul2_rn((Pair<T> &)a.words[i], (Pair<T> &)b.words[i]);
+    return a;
+}
+
 // ---- Memory ----
 
 template <typename T, int N>
@@ -102,6 +118,21 @@ template <typename T, int N>
 FL_DEVICE void store(fl_rows x, int64_t row, int64_t col, Vec<N> values) {
     pack_at<T, N>(x, row, col) = pack<T>(values);
 }
+
+// For 16-bit data that will not be touched again soon, and so is the first to leave the cache.
+template <typename T>
+FL_DEVICE Pack<T, WIDE> load_streaming(fl_rows x, int64_t row, int64_t col) {
+    const uint4 words = __ldcs((const uint4 *)&pack_at<T, WIDE>(x, row, col));
+    return {{words.x, words.y, words.z, words.w}};
+}
+
+template <typename T>
+FL_DEVICE void store_streaming(fl_rows x, int64_t row, int64_t col, Pack<T, WIDE> values) {
+    const uint32_t *w = values.words;
+    __stcs((uint4 *)&pack_at<T, WIDE>(x, row, col), uint4{w[0], w[1], w[2], w[3]});
+}
+
+FL_DEVICE void prefetch_to_l2(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // For operands whose dtype is not worth an instantiation: the branch is uniform.
 template <int N>

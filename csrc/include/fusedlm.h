@@ -350,13 +350,14 @@ typedef struct {
     float log_prob;         /* z[target] - L */
     float entropy;          /* only if it was asked for */
     float mass;             /* the sum of the smoothed target distribution times class_weight */
+    float factor;           /* what the row of a saved `dlogits` has yet to be multiplied by */
 } fl_row_stats;
 
 typedef struct {
     const fl_tensor *loss;    /* float32, target's shape or a scalar */
     const fl_tensor *entropy; /* optional, with FL_REDUCE_NONE: like loss, the entropy of softmax(z) */
     const fl_tensor *argmax;  /* optional, like target: the first largest z, or -1 in an ignored row */
-    const fl_tensor *stats;   /* float32 [rows, 5]: an fl_row_stats for each row */
+    const fl_tensor *stats;   /* float32 [rows, 6]: an fl_row_stats for each row */
 } fl_loss_outputs;
 
 typedef struct {
@@ -617,7 +618,7 @@ FL_API fl_status fl_cuda_probe(fl_context *context, int device_index);
 /* Makes kernels choose tiles as if a block had at most this much shared memory; 0 lifts the cap. */
 FL_API void fl_set_cuda_shared_memory_cap(int bytes);
 
-/* By default each call of attention gets the fastest kernels that can serve it; the other settings force a
+/* By default each call gets the fastest kernels that can serve it; the other settings force a
  * choice where there is one. Returns the previous setting. */
 typedef enum {
     FL_FASTEST_KERNELS,

@@ -29,6 +29,13 @@ FL_INLINE int64_t fl_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FL_INLINE int64_t fl_round_up(int64_t a, int64_t b) { return fl_ceil_div(a, b) * b; }
 FL_INLINE int fl_float_bytes(fl_dtype dtype) { return dtype == FL_FLOAT32 ? 4 : 2; }
 
+/* Cuts `total` into the fewest equal pieces of at most `most`, each a multiple of `multiple` if one fits. */
+FL_INLINE int64_t fl_piece_size(int64_t total, int64_t most, int64_t multiple) {
+    if (most >= total) return total;
+    if (most < multiple) return fl_max(most, 1);
+    return fl_round_up(fl_ceil_div(total, fl_ceil_div(total, most / multiple * multiple)), multiple);
+}
+
 /* A float matrix with adjacent columns, or a vector. `data` is NULL when the argument is absent. */
 typedef struct {
     void *data;
@@ -194,6 +201,21 @@ typedef struct {
     float grad_scale;
 } fl_loss_problem;
 
+/* The problem of some of the rows. */
+FL_INLINE fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int64_t rows) {
+    const int64_t index_bytes = first * (p.target.wide ? 8 : 4);
+    p.rows = rows;
+    p.logits = fl_rows_from(p.logits, first, 0), p.dlogits = fl_rows_from(p.dlogits, first, 0);
+    p.target.data = (const char *)p.target.data + index_bytes;
+    p.stats += first;
+    if (p.loss) p.loss += first;
+    if (p.entropy) p.entropy += first;
+    if (p.argmax) p.argmax = (char *)p.argmax + index_bytes;
+    if (p.upstream) p.upstream += first * p.upstream_stride;
+    if (p.dentropy) p.dentropy += first;
+    return p;
+}
+
 /* *total = scale * sum(values), divided under FL_REDUCE_MEAN by the number of live labels; if there are none,
  * *total = mean_of_none. */
 typedef struct {
@@ -233,18 +255,29 @@ FL_INLINE int fl_term_count(const fl_matmul_problem *p) {
 }
 
 /* An activation, after the products that make its input: `gate` and, if there is one, `up` in the forward
- * pass; `dy` in the backward pass, which may leave it unwritten. Each product's c is that operand. */
+ * pass; `dy` in the backward pass, which may leave it unwritten. Each product's c is that operand.
+ * Where only y is wanted, it may overwrite gate. */
 typedef struct {
     fl_matmul_problem products[2];
     fl_activation_problem activation;
 } fl_activated_matmul_problem;
+
+/* The loss kernel on a product, whose c is `logits` and, if there are any, `dlogits`. The logits themselves
+ * are never written. In bfloat16 without a bias, dlogits made along with the loss may lack their
+ * stats.factor. */
+typedef struct {
+    fl_matmul_problem product;
+    fl_loss_problem loss;
+} fl_matmul_loss_problem;
 
 /* out = *factor * in, either whole (rescale) or summed over its rows (column_sum). */
 typedef struct {
     int64_t rows, cols;
     fl_rows in, out;
     const float *factor;
-    bool accumulate; /* add to out */
+    bool accumulate;       /* add to out */
+    int64_t factor_stride; /* rescale only: from one row's factor to the next */
+    void *scratch; /* column_sum only, and optional: matmul_scratch_bytes, which speed up a tall sum */
 } fl_scale_problem;
 
 /* out[rows, cols] = scale * in[in_rows, in_cols] from column `first_col` on, and zero elsewhere. */
@@ -450,6 +483,9 @@ struct fl_backend {
     fl_status (*pack_rows)(const fl_call *, const fl_pack_rows_problem *);
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
     fl_status (*activated_matmul)(const fl_call *, const fl_activated_matmul_problem *);
+    /* Optional. matmul_loss serves the problems that fuses_loss accepts. */
+    bool (*fuses_loss)(const fl_call *, const fl_matmul_loss_problem *);
+    fl_status (*matmul_loss)(const fl_call *, const fl_matmul_loss_problem *);
     size_t matmul_scratch_bytes;
 
     /* Decoding. These run within a sequence, and matvec only on a problem that suits it. */

@@ -38,53 +38,89 @@ static int aligned_parts(const head *h, block whole, block parts[2]) {
     return 2;
 }
 
-static fl_status multiply(const head *h, int64_t m, int64_t n, fl_term term, fl_rows c, bool accumulate,
-                          const float *factor) {
-    const fl_matmul_problem p = {m,
-                                 n,
-                                 {term},
-                                 c,
-                                 .addend = accumulate ? c : (fl_rows){0},
-                                 .alpha = factor,
-                                 .allow_tf32 = h->allow_tf32,
-                                 .scratch = h->matmul_scratch};
-    return c.data ? h->call.backend->matmul(&h->call, &p) : FL_OK;
+static fl_matmul_problem product(const head *h, int64_t m, int64_t n, fl_term term, fl_rows c) {
+    return (fl_matmul_problem){m, n, {term}, c, .allow_tf32 = h->allow_tf32, .scratch = h->matmul_scratch};
+}
+
+static fl_matmul_problem logits_of(const head *h, block b) {
+    const fl_term term = {h->width, fl_rows_from(h->hidden, b.row, 0), fl_rows_from(h->weight, b.col, 0),
+                          .b_transposed = true};
+    return product(h, b.rows, b.cols, term, b.values);
 }
 
 /* Builds the block's logits, runs the loss kernel on them, and leaves their gradient in place if asked. */
 static fl_status evaluate(const head *h, block b, bool want_gradient) {
+    const fl_backend *backend = h->call.backend;
+    fl_matmul_loss_problem p = {logits_of(h, b), fl_loss_of_rows(h->loss, b.row, b.rows)};
+    p.loss.first_col = b.col, p.loss.cols = b.cols;
+    p.loss.logits = b.values;
+    p.loss.bias = fl_rows_from(p.loss.bias, 0, b.col);
+    if (want_gradient) p.loss.dlogits = b.values;
+    if (backend->fuses_loss && backend->fuses_loss(&h->call, &p)) return backend->matmul_loss(&h->call, &p);
+
     block parts[2];
     for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++) {
-        const fl_term term = {h->width, fl_rows_from(h->hidden, b.row, 0),
-                              fl_rows_from(h->weight, parts[i].col, 0), .b_transposed = true};
-        FL_TRY(multiply(h, b.rows, parts[i].cols, term, parts[i].values, false, NULL));
+        const fl_matmul_problem logits = logits_of(h, parts[i]);
+        FL_TRY(backend->matmul(&h->call, &logits));
     }
-
-    fl_loss_problem p = fl_loss_of_rows(h->loss, b.row, b.rows);
-    p.first_col = b.col, p.cols = b.cols;
-    p.logits = b.values;
-    p.bias = fl_rows_from(p.bias, 0, b.col);
-    if (want_gradient) p.dlogits = b.values;
-    return h->call.backend->loss(&h->call, &p);
+    return backend->loss(&h->call, &p.loss);
 }
 
-/* Multiplies out a block of logit gradients. The first block to reach an output overwrites it. */
-static fl_status propagate(const head *h, block b, gradients to, const float *factor) {
+static fl_status add_product(const head *h, fl_matmul_problem p, bool overwrite, const float *factor) {
+    if (!overwrite) p.addend = p.c;
+    p.alpha = factor;
+    return p.c.data ? h->call.backend->matmul(&h->call, &p) : FL_OK;
+}
+
+/* Multiplies out a block of logit gradients, with `hidden` for its rows. The first block to reach an output
+ * overwrites it. */
+static fl_status propagate(const head *h, block b, fl_rows hidden, gradients to, const float *factor) {
     block parts[2];
     for (int i = 0, count = aligned_parts(h, b, parts); i < count; i++) {
         const block part = parts[i];
-        const fl_term dhidden = {part.cols, part.values, .b = fl_rows_from(h->weight, part.col, 0)};
-        const fl_term dweight = {b.rows, part.values, fl_rows_from(h->hidden, b.row, 0),
-                                 .a_transposed = true};
-        FL_TRY(multiply(h, b.rows, h->width, dhidden, fl_rows_from(to.dhidden, b.row, 0), b.col > 0 || i > 0,
-                        factor));
-        FL_TRY(multiply(h, part.cols, h->width, dweight, fl_rows_from(to.dweight, part.col, 0), b.row > 0,
-                        factor));
+        const fl_term by_weight = {part.cols, part.values, .b = fl_rows_from(h->weight, part.col, 0)};
+        const fl_term by_hidden = {b.rows, part.values, hidden, .a_transposed = true};
+        const fl_rows dhidden = fl_rows_from(to.dhidden, b.row, 0),
+                      dweight = fl_rows_from(to.dweight, part.col, 0);
+        FL_TRY(
+            add_product(h, product(h, b.rows, h->width, by_weight, dhidden), b.col == 0 && i == 0, factor));
+        FL_TRY(add_product(h, product(h, part.cols, h->width, by_hidden, dweight), b.row == 0, factor));
     }
     if (!to.dbias.data) return FL_OK;
     const fl_rows dbias = fl_rows_from(to.dbias, 0, b.col);
-    const fl_scale_problem sum = {b.rows, b.cols, b.values, dbias, factor, .accumulate = b.row > 0};
+    const fl_scale_problem sum = {
+        b.rows, b.cols, b.values, dbias, factor, .accumulate = b.row > 0, .scratch = h->matmul_scratch};
     return h->call.backend->column_sum(&h->call, &sum);
+}
+
+/* Whether gradients of logits that were made along with the loss may lack their rows' factors. */
+static bool defers_factors(const head *h) {
+    return h->call.backend->matmul_loss && h->hidden.dtype == FL_BFLOAT16 && !h->loss.bias.data;
+}
+
+static size_t spare_bytes(const head *h, int64_t rows) {
+    return defers_factors(h) ? rows * h->width * sizeof(float) : 0;
+}
+
+/* propagate for such a block. The factors go into the rows of hidden before its product, and into those of
+ * dhidden after, one at a time through `spare`. */
+static fl_status propagate_rows(const head *h, block b, gradients to, const float *factor, void *spare) {
+    const fl_rows hidden = fl_rows_from(h->hidden, b.row, 0), dhidden = fl_rows_from(to.dhidden, b.row, 0);
+    if (!defers_factors(h)) return propagate(h, b, hidden, to, factor);
+
+    const fl_rows narrow = {spare, h->width, hidden.dtype}, wide = {spare, h->width, FL_FLOAT32};
+    fl_scale_problem scale = {b.rows, h->width, .factor = &h->loss.stats[b.row].factor,
+                              .factor_stride = sizeof(fl_row_stats) / sizeof(float)};
+    if (to.dweight.data) {
+        scale.in = hidden, scale.out = narrow;
+        FL_TRY(h->call.backend->rescale(&h->call, &scale));
+        FL_TRY(propagate(h, b, narrow, (gradients){.dweight = to.dweight}, factor));
+    }
+    if (!dhidden.data) return FL_OK;
+    b.row = 0;
+    FL_TRY(propagate(h, b, hidden, (gradients){.dhidden = wide}, factor));
+    scale.in = wide, scale.out = dhidden;
+    return h->call.backend->rescale(&h->call, &scale);
 }
 
 /* ---- The passes ---- */
@@ -96,25 +132,18 @@ static float saved_magnification(const head *h) {
     return h->loss.options.z_loss > 0 ? 256 : 32768;
 }
 
-/* Cuts `total` into the fewest equal pieces of at most `most`, each a multiple of `multiple` if one fits. */
-static int64_t piece_size(int64_t total, int64_t most, int64_t multiple) {
-    if (most >= total) return total;
-    if (most < multiple) return fl_max(most, 1);
-    return fl_round_up(fl_ceil_div(total, fl_ceil_div(total, most / multiple * multiple)), multiple);
-}
-
 static fl_status forward(head *h, fl_rows dlogits, gradients sums, float *loss) {
     const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
     const int64_t stride = fl_round_up(vocab, FL_LOGITS_ALIGNMENT);
     const int64_t row_bytes = stride * fl_float_bytes(h->hidden.dtype);
-    const int64_t chunk = dlogits.data ? rows : piece_size(rows, h->chunk_bytes / row_bytes, 128);
+    const int64_t chunk = dlogits.data ? rows : fl_piece_size(rows, h->chunk_bytes / row_bytes, 128);
     const bool reduced = h->loss.options.reduction != FL_REDUCE_NONE;
     const bool summing = sums.dhidden.data || sums.dweight.data || sums.dbias.data;
 
     const size_t bytes[] = {dlogits.data ? 0 : chunk * row_bytes, reduced ? rows * sizeof(float) : 0,
-                            h->call.backend->matmul_scratch_bytes};
-    void *pieces[3];
-    FL_TRY(fl_reserve(&h->call, 3, bytes, pieces));
+                            h->call.backend->matmul_scratch_bytes, summing ? spare_bytes(h, chunk) : 0};
+    void *pieces[4];
+    FL_TRY(fl_reserve(&h->call, 4, bytes, pieces));
     const fl_rows values = dlogits.data ? dlogits : (fl_rows){pieces[0], stride, h->hidden.dtype};
     h->loss.loss = reduced ? pieces[1] : loss;
     h->loss.grad_scale = saved_magnification(h);
@@ -123,7 +152,7 @@ static fl_status forward(head *h, fl_rows dlogits, gradients sums, float *loss) 
     for (int64_t row = 0; row < rows; row += chunk) {
         const block b = {row, fl_min(chunk, rows - row), 0, vocab, values};
         FL_TRY(evaluate(h, b, dlogits.data || summing));
-        FL_TRY(propagate(h, b, sums, NULL));
+        FL_TRY(propagate_rows(h, b, sums, NULL, pieces[3]));
     }
     return reduced ? fl_reduce_loss(&h->call, &h->loss, loss) : FL_OK;
 }
@@ -131,21 +160,22 @@ static fl_status forward(head *h, fl_rows dlogits, gradients sums, float *loss) 
 static fl_status rescale(const head *h, int64_t rows, int64_t cols, fl_rows in, fl_rows out,
                          const float *factor) {
     if (!out.data) return FL_OK;
-    return h->call.backend->rescale(&h->call, &(fl_scale_problem){rows, cols, in, out, factor, false});
+    return h->call.backend->rescale(&h->call, &(fl_scale_problem){rows, cols, in, out, .factor = factor});
 }
 
 static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogits, gradients sums,
                                      gradients to) {
-    void *pieces[2];
-    const size_t bytes[] = {sizeof(float), dlogits.data ? h->call.backend->matmul_scratch_bytes : 0};
-    FL_TRY(fl_reserve(&h->call, 2, bytes, pieces));
+    void *pieces[3];
+    const size_t bytes[] = {sizeof(float), dlogits.data ? h->call.backend->matmul_scratch_bytes : 0,
+                            dlogits.data ? spare_bytes(h, h->loss.rows) : 0};
+    FL_TRY(fl_reserve(&h->call, 3, bytes, pieces));
     float *factor = pieces[0];
     h->matmul_scratch = pieces[1];
 
     const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
     FL_TRY(fl_spread_dloss(&h->call, &h->loss, dloss, h->loss.options.logit_scale / saved_magnification(h),
                            factor));
-    if (dlogits.data) return propagate(h, (block){0, rows, 0, vocab, dlogits}, to, factor);
+    if (dlogits.data) return propagate_rows(h, (block){0, rows, 0, vocab, dlogits}, to, factor, pieces[2]);
     FL_TRY(rescale(h, rows, h->width, sums.dhidden, to.dhidden, factor));
     FL_TRY(rescale(h, vocab, h->width, sums.dweight, to.dweight, factor));
     return rescale(h, 1, vocab, sums.dbias, to.dbias, factor);
@@ -155,7 +185,8 @@ static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogit
 static fl_status backward_by_slices(head *h, const float *dloss, gradients to) {
     const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
     const int64_t col_bytes = rows * fl_float_bytes(h->hidden.dtype);
-    const int64_t slice = fl_round_up(piece_size(vocab, h->chunk_bytes / col_bytes, FL_LOGITS_ALIGNMENT), 8);
+    const int64_t slice =
+        fl_round_up(fl_piece_size(vocab, h->chunk_bytes / col_bytes, FL_LOGITS_ALIGNMENT), 8);
     const bool widen = to.dhidden.data && to.dhidden.dtype != FL_FLOAT32;
 
     const size_t bytes[] = {slice * col_bytes, widen ? rows * h->width * sizeof(float) : 0, sizeof(float),
@@ -170,7 +201,7 @@ static fl_status backward_by_slices(head *h, const float *dloss, gradients to) {
     for (int64_t col = 0; col < vocab; col += slice) {
         const block b = {0, rows, col, fl_min(slice, vocab - col), {pieces[0], slice, h->hidden.dtype}};
         FL_TRY(evaluate(h, b, true));
-        FL_TRY(propagate(h, b, sums, NULL));
+        FL_TRY(propagate(h, b, h->hidden, sums, NULL));
     }
     return widen ? rescale(h, rows, h->width, sums.dhidden, to.dhidden, NULL) : FL_OK;
 }

@@ -81,19 +81,6 @@ fl_status fl_check_loss_upstream(const fl_call *call, const fl_tensor *target,
     return check_results(call, target, upstream->dloss, upstream->dentropy, upstream->stats, false, p);
 }
 
-fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int64_t rows) {
-    const int64_t index_bytes = first * (p.target.wide ? 8 : 4);
-    p.rows = rows;
-    p.target.data = (const char *)p.target.data + index_bytes;
-    p.stats += first;
-    if (p.loss) p.loss += first;
-    if (p.entropy) p.entropy += first;
-    if (p.argmax) p.argmax = (char *)p.argmax + index_bytes;
-    if (p.upstream) p.upstream += first * p.upstream_stride;
-    if (p.dentropy) p.dentropy += first;
-    return p;
-}
-
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total) {
     const fl_loss_total_problem sum = {p->loss, p->rows, p->rows, p->target, p->options, 1, NAN, total};
     return call->backend->loss_total(call, &sum);

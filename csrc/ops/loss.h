@@ -14,9 +14,6 @@ fl_status fl_check_loss_outputs(const fl_call *call, const fl_tensor *target, co
 fl_status fl_check_loss_upstream(const fl_call *call, const fl_tensor *target,
                                  const fl_loss_upstream *upstream, fl_loss_problem *p);
 
-/* The same problem for `rows` rows from `first` on. The caller sets their logits. */
-fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int64_t rows);
-
 /* Reduces p->loss to the scalar *total. */
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total);
 

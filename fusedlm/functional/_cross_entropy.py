@@ -27,7 +27,7 @@ class LossOptions(NamedTuple):
 
 
 KERNEL_OPTIONS = LossOptions._fields.index("entropy")
-LARGEST, LOG_SUM, LOG_PROB, _ENTROPY, _MASS = _STATS = range(5)  # the columns of `stats`: fl_row_stats
+LARGEST, LOG_SUM, LOG_PROB, _ENTROPY, _MASS, _FACTOR = _STATS = range(6)  # the columns of `stats`: fl_row_stats
 
 
 class Losses(NamedTuple):

@@ -101,6 +101,7 @@ static void row_loss(const fl_loss_problem *p, int64_t row, int64_t label) {
         .log_prob = (float)-surprise,
         .entropy = p->entropy ? (float)(log_sum - t.moment / t.exps) : 0,
         .mass = (float)(of_label + smoothing * t.weights / p->vocab),
+        .factor = 1,
     };
     fl_store_row(p, row, (float)loss, stats, t.argmax);
 }

@@ -109,7 +109,7 @@ FL_DEVICE void begin_pipeline() {
 
 template <typename Shared>
 Grid persistent_grid(const Gpu &gpu, int64_t jobs, int threads) {
-    static_assert(sizeof(Shared) <= 227 << 10);
+    static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
     return {fl_min(jobs, gpu.multiprocessors), dim3(threads), sizeof(Shared), EARLY, 0};
 }
 

@@ -43,6 +43,14 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    // At this barrier's twin in a block of the cluster.
+    FL_DEVICE void arrive_in(int block) {
+        asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                     "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+                     "r"(block)
+                     : "memory");
+    }
+
     FL_DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                      "r"(bytes)
@@ -58,6 +66,13 @@ struct Barrier {
             : "memory");
     }
 };
+
+// Waits for every thread of the cluster, and shows them the barriers that each block has initialised.
+FL_DEVICE void sync_cluster() {
+    asm volatile(
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+            : "memory");
+}
 
 // One of the block's 16 hardware barriers. Number 0 belongs to __syncthreads.
 FL_DEVICE void named_wait(int id, int threads) {
@@ -88,6 +103,16 @@ FL_DEVICE void load_box(void *to, const TensorMap &map, Place at, int col, Barri
                  "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
                  "l"(&map), "r"(col), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(shared_address(&landed))
                  : "memory");
+}
+
+// To the same address, and the same barrier, in both blocks of a cluster.
+FL_DEVICE void load_box_for_pair(void *to, const TensorMap &map, Place at, int col, Barrier &landed) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(col), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(shared_address(&landed)),
+        "h"(uint16_t{0b11})
+        : "memory");
 }
 
 FL_DEVICE void prefetch_box(const TensorMap &map, Place at, int col) {

@@ -41,6 +41,21 @@ struct alignas(1024) Tile {
             store_fragment((first ^ step % 4 * 32) + step / 4 * PANEL_BYTES, x.fragments[step]);
     }
 
+    // A warp rounds whole rows into place, a few registers at a time.
+    template <typename T>
+    FL_DEVICE void store(const Accumulator<16, COLS> &x, int row) {
+        const unsigned lane = lane_index();
+        const uint32_t first = shared_address(&chunks[0][row + lane % 16][lane / 16 ^ lane % 8]);
+        UNROLLED (step, COLS / 16)
+            store_fragment((first ^ step % 4 * 32) + step / 4 * PANEL_BYTES, left_operand<T>(x)(0, step));
+    }
+
+    template <typename T>
+    FL_DEVICE Pack<T, WIDE> pack(int row, int panel, int chunk) const {
+        const uint4 words = chunks[panel][row][chunk ^ row % 8];
+        return {{words.x, words.y, words.z, words.w}};
+    }
+
     // A warp zeroes the rows that unwanted(row) names.
     template <typename Unwanted>
     FL_DEVICE void zero_rows(Unwanted unwanted) {

@@ -1,0 +1,22 @@
+// The ways to multiply matrices. matmul.cu chooses among them.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace fl {
+
+fl_status cublas_matmul(const fl_call *, const fl_matmul_problem *);
+
+namespace sm90 {
+
+constexpr int TILE_ROWS = 128, TILE_COLS = 256;
+
+// What the forward pass of matmul_loss keeps of a row in the product's scratch.
+constexpr int64_t loss_scratch_bytes(int64_t cols) { return 16 * ((cols + TILE_COLS - 1) / TILE_COLS) + 4; }
+
+fl_status matmul(const fl_call *, const fl_matmul_problem &);
+fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem &);
+fl_status matmul_loss(const fl_call *, const fl_matmul_loss_problem &);
+
+} // namespace sm90
+} // namespace fl

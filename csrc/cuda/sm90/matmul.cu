@@ -1,0 +1,65 @@
+// Hopper's product with the plainest epilogue: a bias and an addend.
+#include "cuda/sm90/matmul.cuh"
+
+namespace fl::sm90 {
+namespace product {
+
+// A band's left side should stay in the half of L2 that is near each multiprocessor. With fewer than eight
+// jobs down, those that run together would share too little.
+constexpr int64_t BAND_BYTES = 16 << 20, LOWEST_BAND = 8;
+
+fl_status describe(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
+                   Problem *p) {
+    const auto map = [&](fl_rows x, int64_t rows, int64_t cols, int box_rows, TensorMap *to) {
+        return map_heads(call, {x.data, 0, x.stride, 0, x.dtype}, {1, (int)rows, 1, (int)cols}, box_rows, to);
+    };
+    const auto map_right = [&](fl_term t, TensorMap *to) {
+        return t.b_transposed ? map(t.b, left.n, t.k, HALF, to) : map(t.b, t.k, left.n, DEPTH, to);
+    };
+    *p = {};
+    for (int i = 0; i < fl_term_count(&left); i++) {
+        const fl_term t = left.terms[i];
+        FL_TRY(map(t.a, left.m, t.k, TILE_ROWS, &p->terms[i].a));
+        FL_TRY(map_right(t, &p->terms[i].b[0]));
+        p->terms[i].b[1] = p->terms[i].b[0];
+        if (right) FL_TRY(map_right(right->terms[i], &p->terms[i].b[1]));
+        p->total_steps += p->steps[i] = (int)fl_ceil_div(t.k, DEPTH);
+    }
+    p->job_cols = right ? HALF : TILE_COLS;
+    p->jobs_down = (int)fl_ceil_div(left.m, 2 * TILE_ROWS);
+    p->jobs_across = (int)fl_ceil_div(left.n, p->job_cols);
+    const int64_t tallest =
+        fl_max(LOWEST_BAND, BAND_BYTES / (2 * sizeof(Tile<TILE_ROWS, DEPTH>) * p->total_steps));
+    p->band = (int)fl_ceil_div(p->jobs_down, fl_ceil_div(p->jobs_down, tallest));
+    return FL_OK;
+}
+
+template <typename T>
+struct Store {
+    int rows, cols;
+    fl_rows c, bias, addend;
+
+    FL_DEVICE void prefetch(int, int) const {}
+
+    FL_DEVICE void operator()(int row, int col, const Sums<T> &sums) const {
+        if (row >= rows) return;
+        Pack<T, WIDE> addends[PANELS] = {};
+        UNROLLED (i, PANELS)
+            if (addend.data && col + 64 * i < cols) addends[i] = pack_at<T, WIDE>(addend, row, col + 64 * i);
+        UNROLLED (i, PANELS)
+            if (const int at = col + 64 * i; at < cols)
+                pack_at<T, WIDE>(c, row, at) = biased(sums.packs[i], bias, at) + addends[i];
+    }
+};
+
+} // namespace product
+
+fl_status matmul(const fl_call *call, const fl_matmul_problem &p) {
+    return product::with_form(p, [&](auto type, auto b_transposed) {
+        using T = decltype(type);
+        const product::Store<T> epilogue = {(int)p.m, (int)p.n, p.c, p.bias, p.addend};
+        return product::run<T, decltype(b_transposed)::value>(call, epilogue, p);
+    });
+}
+
+} // namespace fl::sm90
