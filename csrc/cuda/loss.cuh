@@ -32,14 +32,9 @@ FL_DEVICE void fill_results(const fl_loss_problem &p, int64_t row, int64_t label
     if (label != p.options.ignore_index) report_fault(fault, Fault::LABEL, label, p.vocab);
 }
 
-// z: the logits with their bias, scale and softcap.
+// The scale and the softcap, for logits of type T.
 template <typename T, int N>
-FL_DEVICE Vec<N> scores(const fl_loss_problem &p, int col, Pack<T, N> logits) {
-    Vec<N> z = unpack(logits);
-    if (p.bias.data) {
-        const Vec<N> bias = load<T, N>(p.bias, 0, col);
-        UNROLLED (i, N) z[i] += bias[i];
-    }
+FL_DEVICE Vec<N> transformed(const fl_loss_problem &p, Vec<N> z) {
     const float cap = p.options.softcap, scale = p.options.logit_scale;
     if (cap > 0) {
         const float inner = __fdividef(scale, cap);
@@ -50,6 +45,17 @@ FL_DEVICE Vec<N> scores(const fl_loss_problem &p, int col, Pack<T, N> logits) {
         UNROLLED (i, N) z[i] *= scale;
     }
     return z;
+}
+
+// z: the logits with their bias, scale and softcap.
+template <typename T, int N>
+FL_DEVICE Vec<N> scores(const fl_loss_problem &p, int col, Pack<T, N> logits) {
+    Vec<N> z = unpack(logits);
+    if (p.bias.data) {
+        const Vec<N> bias = load<T, N>(p.bias, 0, col);
+        UNROLLED (i, N) z[i] += bias[i];
+    }
+    return transformed<T>(p, z);
 }
 
 // Multiplies a gradient of z by the softcap's slope there.

@@ -12,7 +12,7 @@ namespace {
 
 // The copy engine needs rows that start on 16 bytes, and addresses them with 32 bits.
 bool can_be_mapped(fl_rows x, int64_t rows, int64_t cols) {
-    return x.dtype != FL_FLOAT32 && is_aligned(x) && x.stride > 0 && x.stride < 1ll << 39 && rows > 0 &&
+    return x.dtype != FL_FLOAT32 && is_aligned(x) && x.stride > 0 && x.stride < INT_MAX && rows > 0 &&
            cols > 0 && fl_max(rows, cols) < INT_MAX / 2;
 }
 
@@ -71,7 +71,8 @@ fl_status activated_matmul(const fl_call *call, const fl_activated_matmul_proble
     const bool paired = a.up.data && !a.dy.data;
     const bool fits =
         hopper_can_multiply(first) && !first.addend.data && a.cols % 8 == 0 &&
-        all_aligned(a.gate, a.up, a.y, a.dgate, a.dup) && !(a.dy.data && first.bias.data) &&
+        all_aligned(a.gate, a.up, a.y, a.dgate, a.dup) &&
+        !(a.dy.data && (first.bias.data || a.function == FL_GELU_ERF)) &&
         (!paired || (hopper_can_multiply(second) && !second.addend.data && are_paired(first, second)));
     const double passes = (a.dy.data ? 2 : 1) + 2 * (fl_term_count(&first) - 1);
     if (fits && pays(call, a.rows, paired ? 2 * a.cols : a.cols, depth_of(first), passes))

@@ -119,17 +119,23 @@ FL_DEVICE void store(fl_rows x, int64_t row, int64_t col, Vec<N> values) {
     pack_at<T, N>(x, row, col) = pack<T>(values);
 }
 
-// For 16-bit data that will not be touched again soon, and so is the first to leave the cache.
+// For 16-bit data that will not be touched again soon, and so is the first to leave the cache. A load that is
+// not wanted gives anything.
 template <typename T>
-FL_DEVICE Pack<T, WIDE> load_streaming(fl_rows x, int64_t row, int64_t col) {
-    const uint4 words = __ldcs((const uint4 *)&pack_at<T, WIDE>(x, row, col));
-    return {{words.x, words.y, words.z, words.w}};
+FL_DEVICE Pack<T, WIDE> load_streaming(const Pack<T, WIDE> *from, bool wanted) {
+    Pack<T, WIDE> x;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+                 : "l"(from), "r"((int)wanted));
+    return x;
 }
 
 template <typename T>
-FL_DEVICE void store_streaming(fl_rows x, int64_t row, int64_t col, Pack<T, WIDE> values) {
-    const uint32_t *w = values.words;
-    __stcs((uint4 *)&pack_at<T, WIDE>(x, row, col), uint4{w[0], w[1], w[2], w[3]});
+FL_DEVICE void store_streaming(Pack<T, WIDE> *to, Pack<T, WIDE> x, bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+            x.words[0]),
+        "r"(x.words[1]), "r"(x.words[2]), "r"(x.words[3]), "l"(to), "r"((int)wanted));
 }
 
 FL_DEVICE void prefetch_to_l2(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

@@ -21,15 +21,16 @@ FL_DEVICE Curve<T> curve_at(Pack<T, WIDE> gate) {
     return {pack<T>(x), slope};
 }
 
-// One kernel serves every function: only the epilogue's warps branch.
-template <typename Epilogue, typename T>
-FL_DEVICE void apply_function(const Epilogue &epilogue, int row, int col, const Sums<T> &sums) {
-    if (row >= epilogue.p.rows) return;
-    switch (epilogue.p.function) {
-    case FL_SILU: return epilogue.template apply<FL_SILU>(row, col, sums);
-    case FL_GELU_TANH: return epilogue.template apply<FL_GELU_TANH>(row, col, sums);
-    default: return epilogue.template apply<FL_GELU_ERF>(row, col, sums);
-    }
+// One kernel serves every function, gated or not: only the epilogue's warps branch, once a turn.
+template <int LAST_FUNCTION, typename Body>
+FL_DEVICE void with_activation(const fl_activation_problem &p, Body body) {
+    const auto with_gate = [&](auto function) {
+        p.up.data ? body(function, std::true_type{}) : body(function, std::false_type{});
+    };
+    if (p.function == FL_SILU) return with_gate(std::integral_constant<int, FL_SILU>{});
+    if (p.function == FL_GELU_TANH && LAST_FUNCTION > FL_GELU_TANH)
+        return with_gate(std::integral_constant<int, FL_GELU_TANH>{});
+    with_gate(std::integral_constant<int, LAST_FUNCTION>{});
 }
 
 // The tile holds gate, or gate in its left half and up in its right.
@@ -38,68 +39,62 @@ struct Activate {
     fl_activation_problem p;
     fl_rows gate_bias, up_bias;
 
-    FL_DEVICE void prefetch(int, int) const {}
-    FL_DEVICE void operator()(int row, int col, const Sums<T> &sums) const {
-        apply_function(*this, row, col, sums);
-    }
+    FL_DEVICE Nothing fetch(int, int) const { return {}; }
 
-    template <int FUNCTION>
-    FL_DEVICE void apply(int row, int col, const Sums<T> &sums) const {
-        UNROLLED (i, PANELS) {
-            const int at = col + 64 * i;
-            if (at >= p.cols || (p.up.data && i >= PANELS / 2)) return;
-            const Pack<T, WIDE> gate = biased(sums.packs[i], gate_bias, at);
-            Pack<T, WIDE> y = curve_at<FUNCTION>(gate).value;
-            if (p.gate.data != p.y.data) store_streaming(p.gate, row, at, gate);
-            if (i < PANELS / 2 && p.up.data) {
-                const Pack<T, WIDE> up = biased(sums.packs[(i + PANELS / 2) % PANELS], up_bias, at);
-                store_streaming(p.up, row, at, up);
-                y = y * up;
+    FL_DEVICE void operator()(int row, int col, Part<T> sums, Nothing) const {
+        const auto line = [&](fl_rows x) { return Line<T>(x, row, col, p.rows, p.cols); };
+        const Line<T> gate = line(p.gate), up = line(p.up), y = line(p.y);
+        with_activation<FL_GELU_ERF>(p, [&](auto function, auto gated) {
+            constexpr int COUNT = decltype(gated)::value ? PANELS / 2 : PANELS;
+            if (gate_bias.data)
+                UNROLLED (i, COUNT) sums[i] = biased(sums[i], gate_bias, col + 64 * i, p.cols);
+            if (COUNT < PANELS && up_bias.data)
+                UNROLLED (i, PANELS / 2) sums[2 + i] = biased(sums[2 + i], up_bias, col + 64 * i, p.cols);
+            UNROLLED (i, COUNT) {
+                Pack<T, WIDE> value = curve_at<decltype(function)::value>(sums[i]).value;
+                gate.store(i, sums[i]);
+                if constexpr (COUNT < PANELS) up.store(i, sums[2 + i]), value = value * sums[2 + i];
+                y.store(i, value);
             }
-            store_streaming(p.y, row, at, y);
-        }
+        });
     }
 };
 
-// The tile holds dy.
+// The tile holds dy. The exact GELU and its slope are too much work for three warps.
 template <typename T>
 struct Differentiate {
     fl_activation_problem p;
 
-    // The eight lanes of a row ask for one line each: four of gate and four of up.
-    FL_DEVICE void prefetch(int row, int col) const {
-        const int lane = lane_index() % ROW_LANES, at = col - lane * WIDE + lane % PANELS * 64;
-        const fl_rows from = lane < PANELS ? p.gate : p.up;
-        if (from.data && row < p.rows && at < p.cols) prefetch_to_l2(&pack_at<T, WIDE>(from, row, at));
+    struct Inputs {
+        Part<T> gate, up;
+    };
+
+    FL_DEVICE Line<T> line(fl_rows x, int row, int col) const { return {x, row, col, p.rows, p.cols}; }
+
+    // One turn does not cover the latency of a busy memory, so L2 is asked two turns earlier still.
+    FL_DEVICE Inputs fetch(int row, int col) const {
+        const Inputs inputs = {line(p.gate, row, col).load(), line(p.up, row, col).load()};
+        if (const int later = row + 2 * TURN_ROWS; later / TILE_ROWS == row / TILE_ROWS)
+            line(p.gate, later, col).prefetch(), line(p.up, later, col).prefetch();
+        return inputs;
     }
 
-    FL_DEVICE void operator()(int row, int col, const Sums<T> &sums) const {
-        apply_function(*this, row, col, sums);
-    }
-
-    template <int FUNCTION>
-    FL_DEVICE void apply(int row, int col, const Sums<T> &sums) const {
-        Pack<T, WIDE> gates[PANELS] = {}, ups[PANELS] = {};
-        UNROLLED (i, PANELS) {
-            if (col + 64 * i < p.cols) gates[i] = load_streaming<T>(p.gate, row, col + 64 * i);
-            if (col + 64 * i < p.cols && p.up.data) ups[i] = load_streaming<T>(p.up, row, col + 64 * i);
-        }
-        UNROLLED (i, PANELS) {
-            const int at = col + 64 * i;
-            if (at >= p.cols) return;
-            const Curve<T> f = curve_at<FUNCTION>(gates[i]);
-            Vec<WIDE> dgate = unpack(sums.packs[i]);
-            UNROLLED (j, WIDE) dgate[j] *= f.slope[j];
-            Pack<T, WIDE> y = f.value;
-            if (p.up.data) {
-                const Vec<WIDE> up = unpack(ups[i]);
-                UNROLLED (j, WIDE) dgate[j] *= up[j];
-                store_streaming(p.dup, row, at, y * sums.packs[i]);
-                y = y * ups[i];
+    FL_DEVICE void operator()(int row, int col, Part<T> dy, Inputs in) const {
+        const Line<T> dgate = line(p.dgate, row, col), dup = line(p.dup, row, col), y = line(p.y, row, col);
+        with_activation<FL_GELU_TANH>(p, [&](auto function, auto gated) {
+            UNROLLED (i, PANELS) {
+                auto [value, slope] = curve_at<decltype(function)::value>(in.gate[i]);
+                const Vec<WIDE> upstream = unpack(dy[i]), up = unpack(in.up[i]);
+                UNROLLED (j, WIDE) slope[j] *= upstream[j];
+                if constexpr (decltype(gated)::value) {
+                    UNROLLED (j, WIDE) slope[j] *= up[j];
+                    dup.store(i, value * dy[i]);
+                    value = value * in.up[i];
+                }
+                dgate.store(i, pack<T>(slope));
+                y.store(i, value);
             }
-            store_streaming(p.dgate, row, at, pack<T>(dgate));
-            if (p.y.data) store_streaming(p.y, row, at, y);
-        }
+        });
     }
 };
 
@@ -112,8 +107,9 @@ fl_status activated_matmul(const fl_call *call, const fl_activated_matmul_proble
         using T = decltype(type);
         constexpr bool B_TRANSPOSED = decltype(b_transposed)::value;
         if (p.activation.dy.data) return run<T, B_TRANSPOSED>(call, Differentiate<T>{p.activation}, first);
-        return run<T, B_TRANSPOSED>(call, Activate<T>{p.activation, first.bias, up ? up->bias : fl_rows{}},
-                                    first, up);
+        Activate<T> activate = {p.activation, first.bias, up ? up->bias : fl_rows{}};
+        if (activate.p.gate.data == activate.p.y.data) activate.p.gate = {};
+        return run<T, B_TRANSPOSED>(call, activate, first, up);
     });
 }
 

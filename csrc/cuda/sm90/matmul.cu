@@ -39,16 +39,15 @@ struct Store {
     int rows, cols;
     fl_rows c, bias, addend;
 
-    FL_DEVICE void prefetch(int, int) const {}
+    FL_DEVICE Part<T> fetch(int row, int col) const { return Line<T>(addend, row, col, rows, cols).load(); }
 
-    FL_DEVICE void operator()(int row, int col, const Sums<T> &sums) const {
-        if (row >= rows) return;
-        Pack<T, WIDE> addends[PANELS] = {};
-        UNROLLED (i, PANELS)
-            if (addend.data && col + 64 * i < cols) addends[i] = pack_at<T, WIDE>(addend, row, col + 64 * i);
-        UNROLLED (i, PANELS)
-            if (const int at = col + 64 * i; at < cols)
-                pack_at<T, WIDE>(c, row, at) = biased(sums.packs[i], bias, at) + addends[i];
+    FL_DEVICE void operator()(int row, int col, Part<T> sums, Part<T> addends) const {
+        if (bias.data)
+            UNROLLED (i, PANELS) sums[i] = biased(sums[i], bias, col + 64 * i, cols);
+        if (addend.data)
+            UNROLLED (i, PANELS) sums[i] = sums[i] + addends[i];
+        const Line<T> out(c, row, col, rows, cols);
+        UNROLLED (i, PANELS) out.store(i, sums[i]);
     }
 };
 

@@ -3,12 +3,13 @@
 // A block makes 128 x 256 tiles. The two blocks of a cluster lie one above the other, and each fetches half
 // of their common right side for both.
 //
-//   warp 0            feeds four stages of 64 terms                                      184 registers
-//   warps 1 to 3      take what is on the tray into registers, and run the epilogue      184
-//   warpgroups 1, 2   sum 64 rows each, round them to 16 bits and put them on the tray   160
+//   warp 0            feeds the stages, of 64 terms each
+//   warps 1 to 3      run the epilogue on what is on the tray
+//   warpgroups 1, 2   sum 64 rows each, round them to 16 bits and put them on the tray
 //
-// The stages leave room for one warpgroup's rows only, so the two use the tray in turn. A fourth warpgroup
-// would start every thread with 128 registers, and then ptxas refuses a wgmma this wide.
+// A fourth warpgroup would start every thread with 128 registers, and then ptxas refuses a wgmma this wide.
+// So each of the epilogue's warps is alone with its scheduler, and is as fast as its code is straight: see
+// Line.
 //
 // Rounding before the epilogue loses nothing beside separate kernels, which would store the sums in 16 bits
 // too.
@@ -19,17 +20,59 @@
 
 namespace fl::sm90::product {
 
-constexpr int DEPTH = 64, STAGES = 4, THREADS = 3 * WARPGROUP, EPILOGUE_WARPS = 3;
+constexpr bool HOLD = false;
+constexpr int DEPTH = 64, STAGES = HOLD ? 4 : 3, THREADS = 3 * WARPGROUP, EPILOGUE_WARPS = 3;
 constexpr int HALF = TILE_COLS / 2, PANELS = TILE_COLS / 64;
-constexpr int ROW_LANES = 8, ROWS_AT_ONCE = 32 / ROW_LANES;
+constexpr int ROW_LANES = 8, TURN_ROWS = EPILOGUE_WARPS * 32 / ROW_LANES;
 
-// What a thread of the epilogue has of a row of the tile: pack i starts 64 i columns after the thread's
-// first. An epilogue has `prefetch(row, col)`, a hint, and `operator()(row, col, sums)`. Whole warps call
-// them, also for rows and columns that lie outside the result.
+// ---- What an epilogue works with ----
+//
+// In each turn, a thread has a Part of one row. An epilogue has `fetch(row, col)`, which loads whatever else
+// it needs a turn ahead, and `operator()(row, col, sums, fetched)`. Whole warps call them, also outside the
+// result.
+
+// Pack i starts 64 i columns after the thread's first.
 template <typename T>
-struct Sums {
+struct Part {
     Pack<T, WIDE> packs[PANELS];
+    FL_DEVICE Pack<T, WIDE> &operator[](int i) { return packs[i]; }
+    FL_DEVICE Pack<T, WIDE> operator[](int i) const { return packs[i]; }
 };
+
+// Where a thread's Part lies in a matrix. Accesses outside it, or to an absent one, are predicated off rather
+// than branched round, and stay in the order written. Most data is streamed, so that the operands keep L2.
+template <typename T>
+struct Line {
+    Pack<T, WIDE> *first;
+    int spare_cols;
+
+    FL_DEVICE Line(fl_rows x, int row, int col, int64_t rows, int64_t cols)
+        : first((Pack<T, WIDE> *)((T *)x.data + ((int64_t)row * (int)x.stride + col))),
+          spare_cols(x.data && row < (int)rows ? (int)cols - col : 0) {}
+
+    FL_DEVICE Pack<T, WIDE> load(int i) const { return load_streaming(first + 8 * i, 64 * i < spare_cols); }
+    FL_DEVICE void store(int i, Pack<T, WIDE> x) const {
+        store_streaming(first + 8 * i, x, 64 * i < spare_cols);
+    }
+
+    FL_DEVICE Part<T> load() const { return {{load(0), load(1), load(2), load(3)}}; }
+
+    // Four of a row's lanes ask for a line each.
+    FL_DEVICE void prefetch() const {
+        if (const int i = lane_index() % ROW_LANES; i < PANELS && 64 * i < spare_cols)
+            prefetch_to_l2(first + 8 * i);
+    }
+};
+
+// The sums and a bias, which stays in L1.
+template <typename T>
+FL_DEVICE Pack<T, WIDE> biased(Pack<T, WIDE> sums, fl_rows bias, int col, int64_t cols) {
+    return sums + pack_at<T, WIDE>(bias, 0, col < (int)cols ? col : 0);
+}
+
+struct Nothing {};
+
+// ---- The kernel ----
 
 struct Problem {
     struct {
@@ -55,7 +98,7 @@ struct Shared {
         Tile<TILE_ROWS, DEPTH> a;
         std::conditional_t<B_TRANSPOSED, Tile<TILE_COLS, DEPTH>, Tile<DEPTH, TILE_COLS>> b;
     } stages[STAGES];
-    Tile<64, TILE_COLS> tray;
+    Tile<HOLD ? 64 : TILE_ROWS, TILE_COLS> tray;
     Ring<STAGES, BY_WARPS> ring;  // a stage is free when the warps of both blocks have read it
     Barrier laden[2], cleared[2]; // the tray, by whose turn it is
 };
@@ -69,6 +112,7 @@ FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
     FL_FOR_EACH_JOB(job, p) {
         const int2 corner = p.corner(job);
         const int col = corner.y + half * (p.job_cols - HALF);
+#pragma unroll 1
         for (int term = 0; term < FL_MAX_TERMS; term++) {
             const TensorMap &a = p.terms[term].a, &b = p.terms[term].b[half];
             for (int k = 0; k < p.steps[term] * DEPTH; k += DEPTH, item++) {
@@ -90,63 +134,74 @@ FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
         shared.ring.empty[item % STAGES].wait(item / STAGES - 1);
 }
 
-template <typename T, bool B_TRANSPOSED>
+template <typename T, bool HOLDS, bool B_TRANSPOSED>
 FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared, int group) {
     const int warp = warp_index() % 4;
     const auto release = [&](unsigned item) {
         if (lane_index() < 2) shared.ring.empty[item % STAGES].arrive_in(lane_index());
     };
     Accumulator<16, TILE_COLS> sums = {};
+    Rounded<TILE_COLS> held = {};
+    bool holding = false;
     unsigned item = 0, round = 0;
+    const auto put_down = [&] {
+        shared.cleared[1].wait(round - 1);
+        shared.tray.store(held, 16 * warp, 0);
+        shared.laden[1].arrive();
+        holding = false;
+    };
     FL_FOR_EACH_JOB(job, p) {
 #pragma unroll 1
         for (int step = 0; step < p.total_steps; step++, item++) {
             const auto &stage = shared.stages[item % STAGES];
+            const auto a = stage.a.rows(64 * group);
             shared.ring.wait(item);
             if constexpr (B_TRANSPOSED)
-                start_product<T, DEPTH>(sums, stage.a.rows(64 * group), stage.b.rows(), step > 0);
+                start_product<T, DEPTH>(sums, a, stage.b.rows(), step > 0);
             else
-                start_product<T, DEPTH>(sums, stage.a.rows(64 * group), stage.b.columns(), step > 0);
+                start_product<T, DEPTH>(sums, a, stage.b.columns().within_block(), step > 0);
             wait_for_products<1>();
             if (step > 0) release(item - 1);
+            if (HOLDS && holding && __all_sync(ALL_LANES, shared.cleared[1].has_ended(round - 1))) put_down();
         }
         wait_for_products<0>(sums);
         release(item - 1);
 
-        shared.cleared[group].wait(round++ + group - 1);
-        shared.tray.template store<T>(sums, 16 * warp);
-        shared.laden[group].arrive();
+        if constexpr (HOLDS) {
+            if (holding) put_down();
+            held.assign<T>(sums), holding = true;
+        } else {
+            shared.cleared[group].wait(round - 1);
+            shared.tray.template store<T>(sums, 64 * group + 16 * warp);
+            shared.laden[group].arrive();
+        }
+        round++;
     }
+    if (HOLDS && holding) put_down();
 }
 
 template <typename T, bool B_TRANSPOSED, typename Epilogue>
 FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epilogue &epilogue) {
-    constexpr int STRIDE = EPILOGUE_WARPS * ROWS_AT_ONCE, MOST_TURNS = (64 + STRIDE - 1) / STRIDE;
     const int own_row = lane_index() / ROW_LANES, chunk = lane_index() % ROW_LANES;
     unsigned round = 0;
     FL_FOR_EACH_JOB(job, p) {
         const int2 corner = p.corner(job);
+        const int top = corner.x + own_row, col = corner.y + chunk * WIDE;
+        int row = (warp_index() - 1) * (32 / ROW_LANES);
+        auto next = epilogue.fetch(top + row, col);
 #pragma unroll 1
         for (int group = 0; group < 2; group++) {
-            // The warp that starts at the top has one turn more, so that falls to each group's own.
-            const int first = (warp_index() + group) % EPILOGUE_WARPS * ROWS_AT_ONCE;
-            const int top = corner.x + 64 * group + own_row, col = corner.y + chunk * WIDE;
-            epilogue.prefetch(top + first, col);
             shared.laden[group].wait(round);
-            Sums<T> sums[MOST_TURNS];
-            UNROLLED (turn, MOST_TURNS)
-                UNROLLED (i, PANELS)
-                    sums[turn].packs[i] =
-                        shared.tray.template pack<T>((first + turn * STRIDE) % 64 + own_row, i, chunk);
-            shared.cleared[1 - group].arrive();
-
-            // Shifting the registers down costs less than six copies of the epilogue's code would.
 #pragma unroll 1
-            for (int row = first; row < 64; row += STRIDE) {
-                if (row + STRIDE < 64) epilogue.prefetch(top + row + STRIDE, col);
-                epilogue(top + row, col, sums[0]);
-                UNROLLED (turn, MOST_TURNS - 1) sums[turn] = sums[turn + 1];
+            for (; row < 64 * (group + 1); row += TURN_ROWS) {
+                const auto fetched = next;
+                next = epilogue.fetch(row + TURN_ROWS < TILE_ROWS ? top + row + TURN_ROWS : INT_MAX / 2, col);
+                Part<T> sums;
+                UNROLLED (i, PANELS)
+                    sums[i] = shared.tray.template pack<T>((HOLD ? row % 64 : row) + own_row, i, chunk);
+                epilogue(top + row, col, sums, fetched);
             }
+            shared.cleared[HOLD ? 1 - group : group].arrive();
         }
         round++;
     }
@@ -163,11 +218,15 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
     sync_cluster();
     begin_pipeline();
 
-    if (const int warpgroup = warpgroup_index(); warpgroup > 0) {
-        shrink_registers<160>();
-        multiply<T>(p, shared, warpgroup - 1);
+    const int warpgroup = warpgroup_index();
+    if (HOLD && warpgroup == 2) {
+        grow_registers<208>();
+        multiply<T, true>(p, shared, 1);
+    } else if (warpgroup > 0) {
+        if (HOLD) shrink_registers<160>();
+        multiply<T, false>(p, shared, HOLD ? 0 : warpgroup - 1);
     } else {
-        grow_registers<184>();
+        if (HOLD) shrink_registers<136>();
         if (warp_index() > 0)
             finish<T>(p, shared, epilogue);
         else if (elect_one())
@@ -197,12 +256,6 @@ fl_status with_form(const fl_matmul_problem &p, Body body) {
     return with_half_type(p.c.dtype, [&](auto type) {
         return p.terms[0].b_transposed ? body(type, std::true_type{}) : body(type, std::false_type{});
     });
-}
-
-// A row's pack, with its bias.
-template <typename T>
-FL_DEVICE Pack<T, WIDE> biased(Pack<T, WIDE> sums, fl_rows bias, int col) {
-    return bias.data ? sums + pack_at<T, WIDE>(bias, 0, col) : sums;
 }
 
 } // namespace fl::sm90::product

@@ -10,14 +10,20 @@
 namespace fl::sm90 {
 namespace product {
 
-constexpr int MERGE_THREADS = 128;
+constexpr int OWN = PANELS * WIDE, MERGE_THREADS = 128;
+
+FL_DEVICE Vec<WIDE> *packs_of(Vec<OWN> &x) { return reinterpret_cast<Vec<WIDE> *>(x.v); }
+
+FL_DEVICE int64_t label_of(const fl_loss_problem &p, int row) {
+    return row < (int)p.rows ? fl_index_at(p.target, row) : p.options.ignore_index;
+}
 
 // Zero for the usual logits, so that a row's tiles agree without knowing of each other. exp(44) is 2^63.
 FL_DEVICE float base_of(float largest) { return fabsf(largest) < 44 ? 0 : largest; }
 
 // What the two kernels pass through the scratch.
-struct Parts {
-    struct alignas(16) Part {
+struct Tallies {
+    struct alignas(16) Tile {
         float largest, exps, moment;
         int argmax;
     } *parts;       // [rows, tiles]
@@ -29,37 +35,39 @@ template <typename T, bool GRADIENT>
 struct Count {
     static constexpr int EXTRAS = GRADIENT ? NO_EXTRAS : ENTROPY | ARGMAX;
     fl_loss_problem p;
-    Parts out;
+    Tallies out;
 
-    FL_DEVICE void prefetch(int, int) const {}
+    FL_DEVICE int64_t fetch(int row, int) const { return label_of(p, row); }
 
-    FL_DEVICE void operator()(int row, int col, const Sums<T> &sums) const {
-        const int64_t label = row < p.rows ? fl_index_at(p.target, row) : p.options.ignore_index;
-        Vec<WIDE> z[PANELS];
-        Tally<EXTRAS> tally;
-        UNROLLED (i, PANELS) {
-            z[i] = scores(p, 0, sums.packs[i]);
-            if (const int left = (int)p.cols - col - 64 * i; left < WIDE)
-                UNROLLED (j, WIDE) z[i][j] = j < left ? z[i][j] : -INFINITY;
-            UNROLLED (j, WIDE) tally.largest = fmaxf(tally.largest, z[i][j]);
-        }
-        tally.largest = reduce_lanes(tally.largest, ROW_LANES, Max{});
-
+    FL_DEVICE void operator()(int row, int col, Part<T> sums, int64_t label) const {
+        const auto col_of = [&](int j) { return col + j / WIDE * 64 + j % WIDE; };
         const bool live = is_live(p, label);
-        const float gain = fast_exp2((tally.largest - base_of(tally.largest)) * FL_LOG2E);
-        UNROLLED (i, PANELS) {
-            const int at = col + 64 * i;
-            Vec<WIDE> e = tally.add_below_largest(at, z[i]);
-            if (live && (unsigned)((int)label - at) < WIDE)
-                UNROLLED (j, WIDE)
-                    if (at + j == (int)label) out.targets[row] = z[i][j];
-            UNROLLED (j, WIDE) e[j] *= gain;
-            if (GRADIENT && row < p.rows && at < p.cols)
-                store_streaming(p.dlogits, row, at,
-                                live ? pack<T>(through_softcap(p, z[i], e)) : Pack<T, WIDE>{});
+        Vec<OWN> z = transformed<T>(p, unpack(reinterpret_cast<const Pack<T, OWN> &>(sums)));
+        if (col_of(OWN - 1) >= (int)p.cols)
+            UNROLLED (j, OWN) z[j] = col_of(j) < (int)p.cols ? z[j] : -INFINITY;
+        if (live && (((int)label - col) & ~(TILE_COLS - 64 + WIDE - 1)) == 0) {
+            float target = 0;
+            UNROLLED (j, OWN) target = col_of(j) == (int)label ? z[j] : target;
+            out.targets[row] = target;
         }
 
-        Parts::Part part = {tally.largest, reduce_lanes(tally.exps, ROW_LANES, Sum{}), 0, 0};
+        float largest[4] = {-FLT_MAX, z[0], z[0], z[0]}; // four chains are shorter than one
+        UNROLLED (j, OWN) largest[j % 4] = fmaxf(largest[j % 4], z[j]);
+        Tally<EXTRAS> tally;
+        tally.largest = reduce_lanes(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])),
+                                     ROW_LANES, Max{});
+        Vec<OWN> e;
+        UNROLLED (i, PANELS) packs_of(e)[i] = tally.add_below_largest(col + 64 * i, packs_of(z)[i]);
+
+        if constexpr (GRADIENT) {
+            const float gain = fast_exp2((tally.largest - base_of(tally.largest)) * FL_LOG2E);
+            UNROLLED (j, OWN) e[j] *= gain;
+            e = through_softcap(p, z, e);
+            const Line<T> dlogits(p.dlogits, row, col, p.rows, p.cols);
+            UNROLLED (i, PANELS) dlogits.store(i, live ? pack<T>(packs_of(e)[i]) : Pack<T, WIDE>{});
+        }
+
+        Tallies::Tile part = {tally.largest, reduce_lanes(tally.exps, ROW_LANES, Sum{}), 0, 0};
         if (EXTRAS) {
             part.moment = reduce_lanes(tally.moment, ROW_LANES, Sum{});
             part.argmax = __float_as_int(reduce_lanes(__int_as_float(tally.argmax), ROW_LANES, FirstCol{}));
@@ -70,7 +78,7 @@ struct Count {
 
 // A block for each row.
 __global__ void __launch_bounds__(MERGE_THREADS)
-    merge_kernel(const __grid_constant__ fl_loss_problem p, const Parts in, Fault *fault) {
+    merge_kernel(const __grid_constant__ fl_loss_problem p, const Tallies in, Fault *fault) {
     using T = nv_bfloat16;
     follow_previous_kernel();
     const int row = blockIdx.x;
@@ -80,11 +88,11 @@ __global__ void __launch_bounds__(MERGE_THREADS)
         return;
     }
 
-    const Parts::Part *parts = in.parts + row * in.tiles;
+    const Tallies::Tile *parts = in.parts + row * in.tiles;
     Tally<ENTROPY | ARGMAX> tally;
     bool unusual = false;
     for (int tile = threadIdx.x; tile < in.tiles; tile += MERGE_THREADS) {
-        const Parts::Part part = parts[tile];
+        const Tallies::Tile part = parts[tile];
         tally.merge(
             {.largest = part.largest, .exps = part.exps, .moment = part.moment, .argmax = part.argmax});
         unusual |= base_of(part.largest) != 0;
@@ -114,18 +122,24 @@ template <typename T>
 struct LossGradient {
     fl_loss_problem p;
 
-    FL_DEVICE void prefetch(int, int) const {}
+    struct Row {
+        int64_t label;
+        Gradient<ENTROPY> gradient;
+    };
 
-    FL_DEVICE void operator()(int row, int col, const Sums<T> &sums) const {
-        if (row >= p.rows) return;
+    FL_DEVICE Row fetch(int row, int) const {
+        row = min(row, (int)p.rows - 1);
         const int64_t label = fl_index_at(p.target, row);
-        const Gradient<ENTROPY> gradient(p, row, label, p.stats[row]);
+        return {label, {p, row, label, p.stats[row]}};
+    }
+
+    FL_DEVICE void operator()(int row, int col, Part<T> sums, Row own) const {
+        Vec<OWN> z = transformed<T>(p, unpack(reinterpret_cast<const Pack<T, OWN> &>(sums)));
+        const Pack<T, WIDE> dead = pack<T>(filled(sums[0], filler(p, own.label)));
+        const Line<T> dlogits(p.dlogits, row, col, p.rows, p.cols);
         UNROLLED (i, PANELS) {
-            const int at = col + 64 * i;
-            if (at >= p.cols) return;
-            const Vec<WIDE> d = gradient.at(p, at, scores(p, 0, sums.packs[i]));
-            store_streaming(p.dlogits, row, at,
-                            pack<T>(is_live(p, label) ? d : filled(sums.packs[i], filler(p, label))));
+            const Pack<T, WIDE> d = pack<T>(own.gradient.at(p, col + 64 * i, packs_of(z)[i]));
+            dlogits.store(i, is_live(p, own.label) ? d : dead);
         }
     }
 };
@@ -133,8 +147,8 @@ struct LossGradient {
 template <typename T>
 fl_status forward(const fl_call *call, const fl_matmul_problem &product, const fl_loss_problem &p) {
     const int tiles = (int)fl_ceil_div(p.cols, TILE_COLS);
-    auto *scratch = (Parts::Part *)product.scratch;
-    const Parts parts = {scratch, (float *)(scratch + p.rows * tiles), tiles};
+    auto *scratch = (Tallies::Tile *)product.scratch;
+    const Tallies parts = {scratch, (float *)(scratch + p.rows * tiles), tiles};
     if (p.dlogits.data)
         FL_TRY((run<nv_bfloat16, true>(call, Count<nv_bfloat16, true>{p, parts}, product)));
     else

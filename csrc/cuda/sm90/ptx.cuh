@@ -57,6 +57,16 @@ struct Barrier {
                      : "memory");
     }
 
+    FL_DEVICE bool has_ended(unsigned phase) {
+        uint32_t ended;
+        asm volatile(
+            "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+            : "=r"(ended)
+            : "r"(shared_address(this)), "r"(phase % 2)
+            : "memory");
+        return ended;
+    }
+
     // Only the phase's parity counts, so phase -1 has ended from the start.
     FL_DEVICE void wait(unsigned phase) {
         asm volatile(

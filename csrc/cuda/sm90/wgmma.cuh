@@ -12,6 +12,9 @@ struct SharedOperand {
     static constexpr int TRANSPOSED = REDUCTION == DOWN_COLUMNS;
     uint32_t address;
 
+    // In a cluster, an address has its block's rank in the high bits, which would spill into the next field.
+    FL_DEVICE SharedOperand within_block() const { return {address % (1 << 18)}; }
+
     // For the 16 terms of the sum from 16 * step. Fields count 16 bytes: the start at bit 0, the distance
     // between panels at 16, and that between groups of eight rows at 32. Bit 62 selects the 128-byte swizzle.
     FL_DEVICE uint64_t descriptor(int step) const {
