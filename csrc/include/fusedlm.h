@@ -404,7 +404,7 @@ typedef struct {
 typedef struct {
     const fl_tensor *dlogits;     /* hidden's dtype, [rows, vocab rounded up to FL_LOGITS_ALIGNMENT] */
     const fl_tensor *dhidden_sum; /* float32, hidden's shape */
-    const fl_tensor *dweight_sum; /* float32, weight's shape */
+    const fl_tensor *dweight_sum; /* float32, weight's shape; bfloat16 is exact enough for two chunks */
     const fl_tensor *dbias_sum;   /* float32 [vocab] */
 } fl_head_saved;
 

@@ -244,8 +244,9 @@ static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_h
                          FL_SHAPE(h->loss.rows, fl_round_up(h->loss.vocab, FL_LOGITS_ALIGNMENT)), dlogits));
     FL_TRY(
         fl_check_rows(call, "dhidden_sum", saved->dhidden_sum, sum, fl_shape_of(in->hidden), &sums->dhidden));
-    FL_TRY(
-        fl_check_rows(call, "dweight_sum", saved->dweight_sum, sum, fl_shape_of(in->weight), &sums->dweight));
+    FL_TRY(fl_check_rows(call, "dweight_sum", saved->dweight_sum,
+                         sum | (FL_DTYPE(h->hidden.dtype) & FL_DTYPE(FL_BFLOAT16)), fl_shape_of(in->weight),
+                         &sums->dweight));
     FL_TRY(fl_check_rows(call, "dbias_sum", saved->dbias_sum, sum, FL_SHAPE(h->loss.vocab), &sums->dbias));
     const bool any = saved->dlogits || saved->dhidden_sum || saved->dweight_sum || saved->dbias_sum;
     FL_REQUIRE(call, !any || h->loss.options.reduction != FL_REDUCE_NONE,

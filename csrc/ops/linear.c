@@ -322,8 +322,7 @@ fl_status fl_parameter_gradients(fl_sequence *s, fl_group *g, fl_rows dy, fl_row
         const int64_t cols = run_cols(g, l, false), bias_cols = run_cols(g, l, true);
         const fl_term term = {s->rows, g->transposed ? x : own, g->transposed ? own : x,
                               .a_transposed = true};
-        if (bias_cols)
-            FL_TRY(FL_STEP(s, column_sum, &(fl_scale_problem){s->rows, bias_cols, own, .out = l->dbias}));
+        if (bias_cols) FL_TRY(fl_sum_columns(s, own, bias_cols, l->dbias));
         if (cols)
             FL_TRY(fl_multiply(
                 s, (fl_matmul_problem){stored_rows(g, cols), stored_cols(g, cols), {term}, .c = l->dweight}));

@@ -36,6 +36,11 @@ fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *
     return FL_STEP(s, activated_matmul, p);
 }
 
+fl_status fl_sum_columns(fl_sequence *s, fl_rows in, int64_t cols, fl_rows out) {
+    const fl_scale_problem p = {s->rows, cols, in, out, .scratch = scratch(s)};
+    return FL_STEP(s, column_sum, &p);
+}
+
 void fl_queue_copy(fl_sequence *s, fl_copy copy) { s->copies.copies[s->copies.count++] = copy; }
 
 fl_status fl_run_copies(fl_sequence *s) {

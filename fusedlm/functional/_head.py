@@ -46,6 +46,7 @@ class Plan(enum.Enum):
 
     KEEP = "the gradient of all the logits"
     ACCUMULATE = "the inputs' gradients, summed in float32 over chunks of rows"
+    HALVE = "the same over two chunks, so that the weight's can be summed in bfloat16"
     RECOMPUTE = "nothing"
 
 
@@ -66,6 +67,10 @@ def choose_plan(options: HeadOptions, needs: Needs, hidden: Array, weight: Array
         # A frozen head has no large sum, so chunks cost it no time and save memory.
         if not needs[1] and beside_dhidden >= _FEWEST_ROWS * row_bytes:
             return Plan.ACCUMULATE, min(beside_dhidden, ample_bytes)
+        half_bytes = (rows + 255) // 256 * 128 * row_bytes  # chunks are multiples of 128 rows
+        tall = rows >= 2 * _AMPLE_ROWS and "bfloat16" in str(hidden.dtype)
+        if tall and half_bytes + dweight_bytes // 2 <= beside_dhidden:
+            return Plan.HALVE, half_bytes
         if rows * row_bytes <= budget:
             return Plan.KEEP, budget
         if beside_dhidden - dweight_bytes >= _FEWEST_ROWS * row_bytes:
@@ -101,9 +106,10 @@ def _forward(
     dlogits = None
     if plan is Plan.KEEP:
         dlogits = library.empty(hidden, (stats.shape[0], _padded(weight.shape[0])), hidden.dtype)
+    dtypes = library.float32, weight.dtype if plan is Plan.HALVE else library.float32, library.float32
     dhidden_sum, dweight_sum, dbias_sum = (
-        library.empty_like(tensor, library.float32) if needed and plan is Plan.ACCUMULATE else None
-        for tensor, needed in zip((hidden, weight, bias), needs, strict=False)
+        library.empty_like(tensor, dtype) if needed and plan in (Plan.ACCUMULATE, Plan.HALVE) else None
+        for tensor, dtype, needed in zip((hidden, weight, bias), dtypes, needs, strict=False)
     )
     outputs = loss, entropy, argmax, stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
     scalars = _scalars(library, options, chunk_bytes, hidden)

@@ -21,7 +21,7 @@ def name(request):
     return request.param
 
 
-@pytest.fixture(params=list(Plan), ids=lambda plan: plan.name.lower())
+@pytest.fixture(params=[Plan.KEEP, Plan.ACCUMULATE, Plan.RECOMPUTE], ids=lambda plan: plan.name.lower())
 def plan(request):
     """Forces each plan on calls that want a gradient, with chunks so small that every test has several."""
 

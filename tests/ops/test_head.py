@@ -89,6 +89,16 @@ def test_weight_gradient_does_not_drift_over_many_chunks(device, plan):
     check_head(**arguments | {"hidden": arguments["hidden"].abs(), "target": arguments["target"] % 4})
 
 
+@pytest.mark.parametrize("rows", [8192, 8321])
+@pytest.mark.parametrize("bias", [True, False])
+def test_two_halves_are_summed_in_bfloat16(device, rows, bias):
+    arguments = head_arguments(device, torch.bfloat16, (rows,), width=32, vocab=64) | ({} if bias else {"bias": None})
+    assert plan_for(arguments["hidden"], arguments["weight"]) is Plan.HALVE
+    assert plan_for(arguments["hidden"].half(), arguments["weight"].half()) is Plan.KEEP
+    check_head(**arguments)
+    check_head(**arguments | {"hidden": arguments["hidden"].abs(), "target": arguments["target"] % 4})
+
+
 def test_float16_under_a_loss_scale(device, plan):
     """Each probability over the token count is far below what float16 can hold, until it is scaled."""
     arguments = head_arguments(device, torch.float16, (512,), width=16, vocab=2000)
@@ -147,9 +157,11 @@ def plan_for(hidden, weight, needs=(True, True), reduction=2, memory_budget=None
 @pytest.mark.parametrize(
     ("rows", "width", "vocab", "settings", "expected"),
     [
-        (8192, 2048, 128256, {}, Plan.KEEP),
+        (8192, 2048, 128256, {}, Plan.HALVE),
+        (8191, 2048, 128256, {}, Plan.KEEP),
         (512, 896, 151936, {}, Plan.KEEP),
-        (16384, 4096, 128256, {}, Plan.ACCUMULATE),
+        (16384, 4096, 128256, {}, Plan.HALVE),
+        (32768, 4096, 128256, {}, Plan.ACCUMULATE),
         (131072, 8192, 262144, {}, Plan.ACCUMULATE),
         (8192, 2048, 128256, {"needs": (True, False)}, Plan.ACCUMULATE),
         (8192, 2048, 128256, {"needs": (False, False)}, Plan.RECOMPUTE),
