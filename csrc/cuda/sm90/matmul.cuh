@@ -7,6 +7,9 @@
 //   warps 1 to 3      run the epilogue on what is on the tray
 //   warpgroups 1, 2   sum 64 rows each, round them to 16 bits and put them on the tray
 //
+// The tray has room for one warpgroup's rows, which leaves room for a fourth stage. Warpgroup 2 therefore
+// holds its rounded rows in registers, and puts them down during the next tile.
+//
 // A fourth warpgroup would start every thread with 128 registers, and then ptxas refuses a wgmma this wide.
 // So each of the epilogue's warps is alone with its scheduler, and is as fast as its code is straight: see
 // Line.
@@ -20,8 +23,7 @@
 
 namespace fl::sm90::product {
 
-constexpr bool HOLD = false;
-constexpr int DEPTH = 64, STAGES = HOLD ? 4 : 3, THREADS = 3 * WARPGROUP, EPILOGUE_WARPS = 3;
+constexpr int DEPTH = 64, STAGES = 4, THREADS = 3 * WARPGROUP, EPILOGUE_WARPS = 3;
 constexpr int HALF = TILE_COLS / 2, PANELS = TILE_COLS / 64;
 constexpr int ROW_LANES = 8, TURN_ROWS = EPILOGUE_WARPS * 32 / ROW_LANES;
 
@@ -98,7 +100,7 @@ struct Shared {
         Tile<TILE_ROWS, DEPTH> a;
         std::conditional_t<B_TRANSPOSED, Tile<TILE_COLS, DEPTH>, Tile<DEPTH, TILE_COLS>> b;
     } stages[STAGES];
-    Tile<HOLD ? 64 : TILE_ROWS, TILE_COLS> tray;
+    Tile<64, TILE_COLS> tray;
     Ring<STAGES, BY_WARPS> ring;  // a stage is free when the warps of both blocks have read it
     Barrier laden[2], cleared[2]; // the tray, by whose turn it is
 };
@@ -135,8 +137,8 @@ FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
 }
 
 template <typename T, bool HOLDS, bool B_TRANSPOSED>
-FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared, int group) {
-    const int warp = warp_index() % 4;
+FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared) {
+    const int row = 16 * (warp_index() % 4);
     const auto release = [&](unsigned item) {
         if (lane_index() < 2) shared.ring.empty[item % STAGES].arrive_in(lane_index());
     };
@@ -146,7 +148,7 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared, int grou
     unsigned item = 0, round = 0;
     const auto put_down = [&] {
         shared.cleared[1].wait(round - 1);
-        shared.tray.store(held, 16 * warp, 0);
+        shared.tray.store(held, row, 0);
         shared.laden[1].arrive();
         holding = false;
     };
@@ -154,7 +156,7 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared, int grou
 #pragma unroll 1
         for (int step = 0; step < p.total_steps; step++, item++) {
             const auto &stage = shared.stages[item % STAGES];
-            const auto a = stage.a.rows(64 * group);
+            const auto a = stage.a.rows(HOLDS ? 64 : 0);
             shared.ring.wait(item);
             if constexpr (B_TRANSPOSED)
                 start_product<T, DEPTH>(sums, a, stage.b.rows(), step > 0);
@@ -171,9 +173,9 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared, int grou
             if (holding) put_down();
             held.assign<T>(sums), holding = true;
         } else {
-            shared.cleared[group].wait(round - 1);
-            shared.tray.template store<T>(sums, 64 * group + 16 * warp);
-            shared.laden[group].arrive();
+            shared.cleared[0].wait(round - 1);
+            shared.tray.template store<T>(sums, row);
+            shared.laden[0].arrive();
         }
         round++;
     }
@@ -197,11 +199,10 @@ FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epil
                 const auto fetched = next;
                 next = epilogue.fetch(row + TURN_ROWS < TILE_ROWS ? top + row + TURN_ROWS : INT_MAX / 2, col);
                 Part<T> sums;
-                UNROLLED (i, PANELS)
-                    sums[i] = shared.tray.template pack<T>((HOLD ? row % 64 : row) + own_row, i, chunk);
+                UNROLLED (i, PANELS) sums[i] = shared.tray.template pack<T>(row % 64 + own_row, i, chunk);
                 epilogue(top + row, col, sums, fetched);
             }
-            shared.cleared[HOLD ? 1 - group : group].arrive();
+            shared.cleared[1 - group].arrive();
         }
         round++;
     }
@@ -219,14 +220,14 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
     begin_pipeline();
 
     const int warpgroup = warpgroup_index();
-    if (HOLD && warpgroup == 2) {
+    if (warpgroup == 2) {
         grow_registers<208>();
-        multiply<T, true>(p, shared, 1);
-    } else if (warpgroup > 0) {
-        if (HOLD) shrink_registers<160>();
-        multiply<T, false>(p, shared, HOLD ? 0 : warpgroup - 1);
+        multiply<T, true>(p, shared);
+    } else if (warpgroup == 1) {
+        shrink_registers<160>();
+        multiply<T, false>(p, shared);
     } else {
-        if (HOLD) shrink_registers<136>();
+        shrink_registers<136>();
         if (warp_index() > 0)
             finish<T>(p, shared, epilogue);
         else if (elect_one())
