@@ -7,12 +7,15 @@
 //
 // In a decode step the same kernel also norms and rotates the new q and k, and appends k and v to the cache.
 // The length comes from device memory, and the older keys are fetched while the previous kernel still runs.
+#include <stdio.h>
+
 #include "cuda/attention_softmax.cuh"
 
 namespace fl::decode {
 namespace {
 
 constexpr int ROWS = 16, WARP_KEYS = 16;
+constexpr int MOST_SPLITS = 64, MERGE_WARPS = 8;
 
 template <int DIM>
 struct alignas(16) Part {
@@ -33,7 +36,7 @@ struct Shape {
             Part<DIM> parts[WARPS][ROWS];
         };
         uint4 fresh[2][ROW_THREADS]; // the new k and v
-        float unrotated[THREADS * WIDE];
+        Pack<float, WIDE> unrotated[THREADS];
     };
 };
 
@@ -53,22 +56,41 @@ struct Job {
 
 // ---- The new token ----
 
-// Brings the job's queries into shared memory and, in a decode step, the new k and v. A thread keeps its
-// columns, so it can read the angles and the norms' weights before the heads exist.
+// Brings the job's queries into shared memory and, in a decode step, the new k and v, as rows -2 and -1. A
+// thread keeps its columns, so it can prepare everything else before the heads exist.
 template <typename T, typename S>
 struct Intake {
-    int col = threadIdx.x % S::ROW_THREADS * WIDE;
-    Vec<WIDE> cos = {}, sin = {}, gains[2] = {};
+    int col = threadIdx.x % S::ROW_THREADS * WIDE, first_row;
+    const Pack<T, WIDE> *first_source;
+    Vec<WIDE> cos, sin = {}, gains[2] = {}; // sin has the sign that the column's partner takes
+    int partners[WIDE];
 
-    FL_DEVICE Intake(const fl_cached_attention_problem &p, int batch, int step) {
+    FL_DEVICE Intake(const fl_cached_attention_problem &p, const Job &job, int step)
+        : first_row(p.step ? -2 : 0), first_source(source(p, job, first_row + threadIdx.x / S::ROW_THREADS)) {
+        const auto angles = [&](fl_heads table) {
+            return (const float *)table.data + job.batch * table.batch_stride + step * table.seq_stride + col;
+        };
+        const float *cosines = angles(p.cos), *sines = angles(p.sin);
         UNROLLED (i, WIDE) {
-            if (col + i < p.rotary) {
-                cos[i] = load<float, 1>(fl_head_rows(p.cos, batch, 0), step, col + i)[0];
-                sin[i] = load<float, 1>(fl_head_rows(p.sin, batch, 0), step, col + i)[0];
-            }
-            if (p.gains[0].data && col + i < p.attention.dim)
-                UNROLLED (j, 2) gains[j][i] = load<T, 1>(p.gains[j], 0, col + i)[0] + p.gain_offset;
+            const int own = col + i, half = p.rotary / 2;
+            const int other = p.interleaved ? own ^ 1 : own < half ? own + half : own - half;
+            cos[i] = 1, partners[i] = own < p.rotary ? other : own;
+            if (own < p.rotary) cos[i] = cosines[i], sin[i] = sines[i];
         }
+        if (p.gains[0].data && col < p.attention.dim)
+            UNROLLED (j, 2)
+                UNROLLED (i, WIDE) gains[j][i] = load<T, 1>(p.gains[j], 0, col + i)[0] + p.gain_offset;
+        UNROLLED (i, WIDE) sin[i] = col + i < partners[i] ? -sin[i] : sin[i];
+    }
+
+    // Null if the thread has nothing of this row.
+    FL_DEVICE const Pack<T, WIDE> *source(const fl_cached_attention_problem &p, const Job &job,
+                                          int row) const {
+        const fl_heads &from = row == -2 ? p.k : row == -1 ? p.v : p.attention.q;
+        const int head = row < 0 ? job.kv_head : job.head(row), query = row < 0 ? 0 : job.query(row);
+        const T *at = (const T *)from.data + job.batch * from.batch_stride + head * from.head_stride +
+                      query * from.seq_stride + col;
+        return row < job.rows && col < p.attention.dim ? (const Pack<T, WIDE> *)at : nullptr;
     }
 
     // Whole warps call these two.
@@ -80,32 +102,24 @@ struct Intake {
         UNROLLED (i, WIDE) x[i] *= rstd * (is_key ? gains[1][i] : gains[0][i]);
     }
 
-    FL_DEVICE void rotate(const fl_cached_attention_problem &p, Vec<WIDE> &x, float *unrotated) const {
-        float *head = unrotated + threadIdx.x * WIDE - col;
-        UNROLLED (i, WIDE) head[col + i] = x[i];
+    FL_DEVICE void rotate(Vec<WIDE> &x, Pack<float, WIDE> *unrotated) const {
+        unrotated[threadIdx.x] = pack<float>(x);
         __syncwarp();
-        UNROLLED (i, WIDE) {
-            const int own = col + i, half = p.rotary / 2;
-            const int other = p.interleaved ? own ^ 1 : own < half ? own + half : own - half;
-            if (own < p.rotary) x[i] = x[i] * cos[i] + (own < other ? -head[other] : head[other]) * sin[i];
-        }
+        const float *head = (const float *)&unrotated[threadIdx.x] - col;
+        UNROLLED (i, WIDE) x[i] = x[i] * cos[i] + head[partners[i]] * sin[i];
         __syncwarp();
     }
 
-    // Rows -2 and -1 are k and v.
     FL_DEVICE void run(const fl_cached_attention_problem &p, const Job &job,
                        typename S::Shared &shared) const {
 #pragma unroll 1
-        for (int first = p.step ? -2 : 0; first < job.rows; first += S::THREADS / S::ROW_THREADS) {
+        for (int first = first_row; first < job.rows; first += S::THREADS / S::ROW_THREADS) {
             const int row = first + threadIdx.x / S::ROW_THREADS;
-            const fl_rows from = row < 0 ? fl_head_rows(row == -2 ? p.k : p.v, job.batch, job.kv_head)
-                                         : fl_head_rows(p.attention.q, job.batch, job.head(row));
-            Pack<T, WIDE> stored = {};
-            if (row < job.rows && col < p.attention.dim)
-                stored = pack_at<T, WIDE>(from, job.query(max(row, 0)), col);
+            const Pack<T, WIDE> *from = first == first_row ? first_source : source(p, job, row);
+            Pack<T, WIDE> stored = from ? *from : Pack<T, WIDE>{};
             Vec<WIDE> x = unpack(stored);
             if (p.gains[0].data) normalise(p, x, row == -2);
-            if (p.rotary > 0) rotate(p, x, shared.unrotated);
+            if (p.rotary > 0) rotate(x, shared.unrotated);
             if (row != -1) stored = pack<T>(x);
             if (row < job.rows)
                 *(Pack<T, WIDE> *)(row < 0 ? (void *)&shared.fresh[row + 2][col / WIDE]
@@ -136,17 +150,32 @@ struct Merged {
     Vec<WIDE> o = {};
     float reference = Softmax<ROWS>::UNSET, sum = 0;
 
-    template <int DIM>
-    FL_DEVICE Merged(const Part<DIM> *parts, int stride, int count, int col) {
-#pragma unroll 8
-        for (int i = 0; i < count; i++) {
-            const Part<DIM> &part = parts[i * stride];
-            const Vec<WIDE> theirs = unpack(*(const Pack<float, WIDE> *)(part.o + col));
-            const float next = fmaxf(reference, part.reference);
-            const float keep = fast_exp2(reference - next), take = fast_exp2(part.reference - next);
-            UNROLLED (j, WIDE) o[j] = o[j] * keep + theirs[j] * take;
-            sum = sum * keep + part.sum * take, reference = next;
+    // Takes part_at(i) for each i below COUNT, unless that is null, and does the same across the lanes that
+    // are a multiple of LANES apart. All loads come first: one after another, they would take longer than the
+    // walk.
+    template <int COUNT, int LANES = 32, typename PartAt>
+    static FL_DEVICE Merged of(int col, PartAt part_at) {
+        Merged each[COUNT], all;
+        UNROLLED (i, COUNT)
+            if (const auto *part = part_at(i))
+                each[i] = {unpack(*(const Pack<float, WIDE> *)(part->o + col)), part->reference, part->sum};
+        UNROLLED (i, COUNT) all.reference = fmaxf(all.reference, each[i].reference);
+        all.reference = across<LANES>(all.reference, Max{});
+        UNROLLED (i, COUNT) {
+            const float weight = fast_exp2(each[i].reference - all.reference);
+            UNROLLED (j, WIDE) all.o[j] += each[i].o[j] * weight;
+            all.sum += each[i].sum * weight;
         }
+        UNROLLED (j, WIDE) all.o[j] = across<LANES>(all.o[j], Sum{});
+        all.sum = across<LANES>(all.sum, Sum{});
+        return all;
+    }
+
+    template <int LANES, typename Combine>
+    static FL_DEVICE float across(float x, Combine combine) {
+        UNROLLED (step, 5)
+            if (1 << step >= LANES) x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1 << step));
+        return x;
     }
 
     template <int DIM>
@@ -174,15 +203,26 @@ FL_DEVICE void for_each_pack(const Job &job, Visit visit) {
         visit(min(i / PACKS, job.rows - 1), i % PACKS * WIDE);
 }
 
-// `parts` is [jobs, splits, ROWS].
+// `parts` is [jobs, splits, ROWS]. A block merges one row, of the `rows` that a job can have.
 template <typename T, int DIM>
-__global__ void merge_kernel(const __grid_constant__ fl_attention_problem p, const Part<DIM> *parts,
-                             int splits) {
-    const Job job(p, blockIdx.x);
+__global__ void __launch_bounds__(32 * MERGE_WARPS, 1)
+    merge_kernel(const __grid_constant__ fl_attention_problem p, const Part<DIM> *parts, int splits,
+                 int rows) {
+    constexpr int PACKS = DIM / WIDE, GROUPS = 32 * MERGE_WARPS / PACKS;
+    __shared__ Part<DIM> of_warp[MERGE_WARPS];
+    const int index = blockIdx.x / rows, row = blockIdx.x % rows, col = threadIdx.x % PACKS * WIDE;
+    const Job job(p, index);
     follow_previous_kernel();
-    for_each_pack<DIM>(job, [&](int row, int col) {
-        Merged(parts + blockIdx.x * splits * ROWS + row, ROWS, splits, col).finish<T>(p, job, row, col);
-    });
+    if (row >= job.rows) return;
+    Merged::of<MOST_SPLITS / GROUPS, PACKS>(col, [&](int i) {
+        const int split = i * GROUPS + threadIdx.x / PACKS;
+        return split < splits ? &parts[(index * splits + split) * ROWS + row] : nullptr;
+    }).save(of_warp[warp_index()], col);
+    __syncthreads();
+    if (warp_index() == 0)
+        Merged::of<MERGE_WARPS>(col, [&](int warp) {
+            return &of_warp[warp];
+        }).template finish<T>(p, job, row, col);
 }
 
 // ---- The walk ----
@@ -198,6 +238,7 @@ struct Share {
     FL_DEVICE Share(const fl_mask &mask, const Job &job, int slot, int split, int splits)
         : kept(key_mask_of(mask, job.batch)) {
         fl_mask so_far = mask;
+        so_far.cu_seqlens_q = {}; // there are none, and this spares the search
         if (slot >= 0) so_far.k_len = slot + 1;
         UNROLLED (r, 2) {
             const int row = Accumulator<ROWS, WARP_KEYS>::row_of(r);
@@ -223,6 +264,35 @@ struct Share {
     }
 };
 
+// A thread's part in copying one tile of k and v after another. With a warp to a scheduler, the count of
+// instructions is what a tile costs, so the addresses are carried along.
+template <typename S>
+struct Fetcher {
+    static constexpr int STEP = S::THREADS / S::ROW_THREADS; // between its rows
+    int row = threadIdx.x / S::ROW_THREADS, col = threadIdx.x % S::ROW_THREADS * WIDE;
+    const uint16_t *next[2];
+
+    FL_DEVICE Fetcher(const fl_attention_problem &p, const Job &job, int first) {
+        UNROLLED (side, 2) {
+            const fl_heads &x = side ? p.v : p.k;
+            next[side] = (const uint16_t *)x.data + job.batch * x.batch_stride + job.kv_head * x.head_stride +
+                         (first + row) * x.seq_stride + col;
+        }
+    }
+
+    // Keys whose bits are clear become zeros, so they can hold anything.
+    FL_DEVICE void fetch_next(const fl_attention_problem &p, Tile<S::KEYS, S::DIM> (&stage)[2],
+                              uint64_t bits) {
+        bits = col < p.dim ? bits >> row : 0;
+        UNROLLED (i, S::KEYS / STEP)
+            UNROLLED (side, 2) {
+                copy_async(stage[side].at(row + i * STEP % 8, col).plus(i * STEP / 8 * 8, 0), next[side],
+                           bits >> i * STEP & 1);
+                next[side] += STEP * (side ? p.v : p.k).seq_stride;
+            }
+    }
+};
+
 template <typename T, typename S>
 __global__ void __launch_bounds__(S::THREADS, 3)
     attention_kernel(const __grid_constant__ fl_cached_attention_problem cached, const ScoreScale scale,
@@ -231,23 +301,21 @@ __global__ void __launch_bounds__(S::THREADS, 3)
     auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
     const fl_attention_problem &p = cached.attention;
     const Job job(p, blockIdx.x / splits);
+    if (!cached.step) wait_for_previous_kernel(); // which may have made the keys
     const int step = cached.step ? fl_current_step(&cached) : 0;
     const int slot = cached.step ? p.mask.k_len - cached.steps + step : -1;
     const Share<S> share(p.mask, job, slot, blockIdx.x % splits, splits);
 
-    // Keys that are not read become zeros, so they can hold anything.
+    Fetcher<S> fetcher(p, job, share.keys.first);
     const auto fetch = [&](int stage, int first, uint64_t read) {
-        if (first < share.keys.end)
-            UNROLLED (side, 2)
-                shared.ring[stage][side].template fetch<S::THREADS>(
-                    fl_head_rows(side ? p.v : p.k, job.batch, job.kv_head), first, p.dim,
-                    [&](int key) { return (read >> (key - first) & 1) && key != slot; });
+        const uint64_t unwritten = (unsigned)(slot - first) < S::KEYS ? 1ull << (slot - first) : 0;
+        if (first < share.keys.end) fetcher.fetch_next(p, shared.ring[stage], read & ~unwritten);
         commit_copies();
     };
 #pragma unroll 1
     for (int stage = 0, first = share.keys.first; stage < S::STAGES; stage++, first += S::KEYS)
         fetch(stage, first, share.bits_read(first));
-    const Intake<T, S> intake(cached, job.batch, step);
+    const Intake<T, S> intake(cached, job, step);
     follow_previous_kernel();
     intake.run(cached, job, shared);
 
@@ -289,7 +357,7 @@ __global__ void __launch_bounds__(S::THREADS, 3)
     }
     __syncthreads();
     for_each_pack<S::DIM>(job, [&](int row, int col) {
-        Merged merged(&shared.parts[0][row], ROWS, S::WARPS, col);
+        Merged merged = Merged::of<S::WARPS>(col, [&](int from) { return &shared.parts[from][row]; });
         if (splits == 1)
             merged.finish<T>(p, job, row, col);
         else
@@ -299,11 +367,13 @@ __global__ void __launch_bounds__(S::THREADS, 3)
 
 // Enough blocks for two on each multiprocessor, unless one block would be done before a merge could be.
 int split_count(const fl_call *call, const fl_attention_problem &p, int64_t jobs) {
-    constexpr int MOST_SPLITS = 64, FEWEST_KEYS = 128, MOST_UNSPLIT_ELEMENTS = 48 << 10;
+    int FEWEST_KEYS = 128, MOST_UNSPLIT_KEYS = 384, BLOCKS = 2;
+    if (const char *tuning = getenv("FUSEDLM_DECODE_SPLITS"))
+        sscanf(tuning, "%d %d %d", &FEWEST_KEYS, &MOST_UNSPLIT_KEYS, &BLOCKS);
     const int64_t keys = p.mask.window ? fl_min(p.mask.k_len, p.mask.window + p.mask.q_len) : p.mask.k_len;
-    if (keys * p.dim <= MOST_UNSPLIT_ELEMENTS) return 1;
+    if (keys <= MOST_UNSPLIT_KEYS) return 1;
     return (int)fl_max(
-        1, fl_min(fl_min(2 * gpu_of(call).multiprocessors / jobs, keys / FEWEST_KEYS), MOST_SPLITS));
+        1, fl_min(fl_min(BLOCKS * gpu_of(call).multiprocessors / jobs, keys / FEWEST_KEYS), MOST_SPLITS));
 }
 
 template <typename T, int DIM>
@@ -317,14 +387,13 @@ fl_status run(const fl_call *call, const fl_cached_attention_problem &cached) {
     Part<DIM> *parts;
     FL_TRY(fl_reserve(call, 1, &bytes, (void **)&parts));
 
-    // Outside a decode step, the keys may be the previous kernel's work.
-    FL_TRY(
-        launch(call, attention_kernel<T, S>,
-               {jobs * splits, dim3(S::THREADS), sizeof(typename S::Shared), cached.step ? EARLY : IN_TURN},
-               cached, ScoreScale(p), parts, splits));
+    FL_TRY(launch(call, attention_kernel<T, S>,
+                  {jobs * splits, dim3(S::THREADS), sizeof(typename S::Shared), EARLY}, cached, ScoreScale(p),
+                  parts, splits));
     if (splits == 1) return FL_OK;
-    const dim3 threads((unsigned)fl_round_up(fl_min(rows, ROWS) * S::ROW_THREADS, 32));
-    return launch(call, merge_kernel<T, DIM>, {jobs, threads, 0, EARLY}, p, parts, splits);
+    const int job_rows = (int)fl_min(rows, ROWS);
+    return launch(call, merge_kernel<T, DIM>, {jobs * job_rows, dim3(32 * MERGE_WARPS), 0, EARLY}, p, parts,
+                  splits, job_rows);
 }
 
 } // namespace

@@ -23,16 +23,16 @@ constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
 
 struct Schedule {
-    int lead = STAGES; // the next kernel may start when this many stages are left
-    int ahead = 0;     // stages after the ring's that go to L2 before the wait
-    int blocks = 1;    // on a multiprocessor
-    int early = 1;
+    int lead = 2 * STAGES; // the next kernel may start when this many stages are left
+    int blocks = 2;        // on a multiprocessor
+    int evict = 0;
 };
 
 // The rows of x follow, and then the norm's weight.
 struct Shared {
     Tile<STRIP, COLS> ring[STAGES][2];
     float sums[WARPS][MOST_ROWS][2 * STRIP];
+    float squares[WARPS];
 };
 
 // Zeros fill the last warp's columns, and one more pack keeps eight rows in different banks.
@@ -60,6 +60,14 @@ FL_DEVICE Strip strip_of(const fl_matvec_problem &p, int tile, int half) {
 // The block's weights, in the order in which it uses them.
 struct Stream {
     int tile = blockIdx.x, col = 0;
+    uint64_t policy;
+
+    FL_DEVICE Stream(bool evict) {
+        if (evict)
+            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        else
+            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
 
     // Commits a group even past the end, so that each stage is always as many groups old when it is wanted.
     FL_DEVICE void fetch_next(const fl_matvec_problem &p, int tiles, Tile<STRIP, COLS> (&stage)[2]) {
@@ -70,30 +78,20 @@ struct Stream {
                 const fl_weights &part = p.parts[strip.part];
                 const fl_rows rest = {(uint16_t *)part.weight.data + col, part.weight.stride,
                                       part.weight.dtype};
-                stage[half].fetch<FETCHERS>(rest, strip.first, (int)p.width - col,
-                                            [outputs = (int)part.outputs](int row) { return row < outputs; });
+                const int outputs = (int)part.outputs, cols = (int)p.width - col;
+                stage[half].for_each_chunk<FETCHERS>(
+                    rest, strip.first, [&](int row, int chunk_col, uint32_t to, const uint16_t *from) {
+                        asm volatile(
+                            "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                            "l"(from), "r"(row < outputs && chunk_col < cols ? 16 : 0), "l"(policy)
+                            : "memory");
+                    });
             }
         commit_copies();
         col += COLS;
         if (col >= p.width) col = 0, tile += gridDim.x;
     }
 };
-
-// Each thread takes one row of a stage.
-FL_DEVICE void prefetch_stages(const fl_matvec_problem &p, int tiles, int count) {
-#if __CUDA_ARCH__ >= 900
-    const int width = (int)p.width, chunks = (width + COLS - 1) / COLS;
-    for (int i = threadIdx.x; i < count * 2 * STRIP; i += THREADS) {
-        const int stage = STAGES + i / (2 * STRIP), tile = blockIdx.x + stage / chunks * gridDim.x;
-        const Strip strip = strip_of(p, tile, i / STRIP % 2);
-        const int row = strip.first + i % STRIP, col = stage % chunks * COLS;
-        if (tile < tiles && row < p.parts[strip.part].outputs)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                             &pack_at<half, WIDE>(p.parts[strip.part].weight, row, col)),
-                         "r"(2 * min(COLS, width - col)));
-    }
-#endif
-}
 
 FL_DEVICE void fetch_row(const fl_matvec_problem &p, fl_rows from, int row, uint16_t *to) {
     if (threadIdx.x < FETCHERS) return;
@@ -102,23 +100,27 @@ FL_DEVICE void fetch_row(const fl_matvec_problem &p, fl_rows from, int row, uint
         copy_async(shared_address(to + col), global + col, col < p.width);
 }
 
-// In place, with the weight in the row after the last.
+// In place, with the weight in the row after the last. The warps are shared out among the rows.
 template <typename T>
-FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x) {
-    const int width = (int)p.width, rows = (int)p.rows;
-    for (int row = 0; row < rows; row++) {
-        float squares = 0;
-        for (int col = threadIdx.x * WIDE; col < width; col += THREADS * WIDE) {
-            const Vec<WIDE> values = load<T, WIDE>(x, row, col);
-            UNROLLED (i, WIDE) squares += values[i] * values[i];
-        }
-        const float rstd = rsqrtf(__fdividef(reduce_row(Vec<1>{squares})[0], width) + p.eps);
-        for (int col = threadIdx.x * WIDE; col < width; col += THREADS * WIDE) {
-            Vec<WIDE> values = load<T, WIDE>(x, row, col);
-            const Vec<WIDE> gain = load<T, WIDE>(x, rows, col);
-            UNROLLED (i, WIDE) values[i] *= rstd * (gain[i] + p.gain_offset);
-            store<T>(x, row, col, values);
-        }
+FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x, Shared &shared) {
+    const int rows = (int)p.rows, warps = WARPS / rows, row = warp_index() / warps;
+    const int first = threadIdx.x % (32 * warps) * WIDE, end = row < rows ? (int)p.width : 0;
+    float squares = 0;
+    for (int col = first; col < end; col += 32 * warps * WIDE) {
+        const Vec<WIDE> values = load<T, WIDE>(x, row, col);
+        UNROLLED (i, WIDE) squares += values[i] * values[i];
+    }
+    shared.squares[warp_index()] = reduce_lanes(squares, 32, Sum{});
+    __syncthreads();
+    squares = 0;
+    UNROLLED (warp, WARPS)
+        if (warp >= row * warps && warp < (row + 1) * warps) squares += shared.squares[warp];
+    const float rstd = rsqrtf(__fdividef(squares, (int)p.width) + p.eps);
+    for (int col = first; col < end; col += 32 * warps * WIDE) {
+        Vec<WIDE> values = load<T, WIDE>(x, row, col);
+        const Vec<WIDE> gain = load<T, WIDE>(x, rows, col);
+        UNROLLED (i, WIDE) values[i] *= rstd * (gain[i] + p.gain_offset);
+        store<T>(x, row, col, values);
     }
 }
 
@@ -154,6 +156,7 @@ struct Result {
     }
 };
 
+static_assert(WARPS >= MOST_ROWS, "each row has a warp to norm it");
 static_assert(THREADS - FETCHERS == MOST_ROWS * 2 * STRIP, "a thread finishes one element");
 
 template <typename T>
@@ -165,18 +168,17 @@ __global__ void __launch_bounds__(THREADS, 3)
     const int stride = x_stride(p), rows = (int)p.rows, width = (int)p.width;
     const bool finishes = threadIdx.x >= FETCHERS;
 
-    Stream stream;
+    Stream stream(schedule.evict);
     if (p.gain.data) fetch_row(p, p.gain, 0, x + rows * stride);
 #pragma unroll 1
     for (auto &stage : shared.ring) stream.fetch_next(p, tiles, stage);
-    prefetch_stages(p, tiles, schedule.ahead);
 
     wait_for_previous_kernel();
     for (int row = 0; row < rows; row++) fetch_row(p, p.x, row, x + row * stride);
     if (finishes) wait_for_own_copies();
     if (p.gain.data) {
         __syncthreads();
-        normalise<T>(p, {x, stride, p.x.dtype});
+        normalise<T>(p, {x, stride, p.x.dtype}, shared);
     }
 
     // Lanes past the last row of x repeat it, and their sums are not used.
@@ -220,14 +222,15 @@ fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
     const int64_t tiles = fl_ceil_div(fl_matvec_outputs(p), p->gated ? STRIP : 2 * STRIP);
     Schedule s;
     if (const char *tuning = getenv("FUSEDLM_MATVEC_SCHEDULE"))
-        sscanf(tuning, "%d %d %d %d", &s.lead, &s.ahead, &s.blocks, &s.early);
+        sscanf(tuning, "%d %d %d", &s.lead, &s.blocks, &s.evict);
+    s.blocks =
+        (int)fl_min(s.blocks, gpu_of(call).shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES));
     // The fewest blocks that finish in the fewest rounds.
     const int64_t blocks =
         fl_ceil_div(tiles, fl_ceil_div(tiles, fl_max(1, s.blocks) * gpu_of(call).multiprocessors));
     return with_half_type(p->x.dtype, [&](auto type) {
         return launch(call, matvec_kernel<decltype(type)>,
-                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), s.early ? EARLY : IN_TURN}, *p,
-                      (int)tiles, s);
+                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles, s);
     });
 }
 
