@@ -203,8 +203,11 @@ def _cross_entropy(
         return None
     (hidden, weight, bias), options = unbuilt
     options |= {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    hidden = hidden.reshape(-1, hidden.size(-1))
+    if reduction != "none" and target.dim() == 1 and target.device == hidden.device:
+        hidden, target = live_rows(hidden, target, None, target, ignore_index)
     try:
-        loss = functional.linear_cross_entropy(hidden.reshape(-1, hidden.size(-1)), weight, target, bias, **options)
+        loss = functional.linear_cross_entropy(hidden, weight, target, bias, **options)
     except REFUSALS:
         return None
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)
@@ -213,13 +216,12 @@ def _cross_entropy(
 class FusedHead(Fusion):
     """The forward of a model whose head returns lazy logits when there are tokens to score."""
 
-    def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool) -> None:
+    def __init__(self, model: PreTrainedModel, switches: Switches) -> None:
         super().__init__()
         head = model.get_output_embeddings()
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
-        self.fuse_head, self.fuse_plain = fuse_head, fuse_plain
+        self.fuse_head, self.skip_padding = switches.fused_linear_cross_entropy, switches.skip_padding
         self.arguments = TargetArguments(type(model).forward)
-        self.mask = Argument(type(model).forward, "attention_mask")
         self.adapter: Forward | None = None  # what runs in place of the class's forward
 
     def __call__(
@@ -241,8 +243,8 @@ class FusedHead(Fusion):
         seat = self._plain_head(model, for_loss=not return_log_probs) if scored and lazy and self.fuse_head else None
 
         forward = self._forward_with_log_probs if return_log_probs else self.run_stock
-        if scored and not compiling and self._surveys(model, return_log_probs):
-            forward = functools.partial(self._surveyed, forward)
+        if scored and self.skip_padding and not compiling:
+            forward = functools.partial(self._surveyed, forward, return_log_probs)
         if seat is None:
             output = forward(model, *args, **kwargs)
         elif compiling:
@@ -256,16 +258,9 @@ class FusedHead(Fusion):
         """The model's own forward."""
         return (self.adapter or type(model).forward)(model, *args, **kwargs)
 
-    def _surveys(self, model: Any, return_log_probs: bool) -> bool:
-        """Whether it is known which positions feed the labels, and the others may be skipped."""
-        return False
-
-    def _surveyed(self, forward: Forward, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        labels, kept = (
-            argument.find(args, kwargs) for argument in (self.arguments.labels, self.arguments.logits_to_keep)
-        )
-        mask = None if isinstance(kept, Tensor) or kept else self.mask.find(args, kwargs)
-        with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask):
+    def _surveyed(self, forward: Forward, for_log_probs: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `forward` while it is known which positions feed a label. Here that is each label's own."""
+        with surveying(None, self.arguments.labels.find(args, kwargs), -100, None):
             return forward(model, *args, **kwargs)
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -290,9 +285,10 @@ class FusedOwnLoss(FusedHead):
 class FusedLoss(FusedHead):
     """A forward that calls transformers' causal loss, and finds `loss` in its place."""
 
-    def __init__(self, model: PreTrainedModel, fuse_head: bool, fuse_plain: bool, skip_padding: bool) -> None:
-        super().__init__(model, fuse_head, fuse_plain)
-        self.adapter, self.skip_padding = releases.forward_of(model), skip_padding
+    def __init__(self, model: PreTrainedModel, switches: Switches) -> None:
+        super().__init__(model, switches)
+        self.adapter, self.fuse_plain = releases.forward_of(model), switches.cross_entropy
+        self.mask = Argument(type(model).forward, "attention_mask")
 
     def attributes(self) -> dict[str, Any]:
         return {"_loss_function": self.loss}
@@ -323,8 +319,13 @@ class FusedLoss(FusedHead):
         loss = releases.loss_function_of(model)  # torch.compile finds no two bound methods equal
         return isinstance(loss, MethodType) and loss.__self__ is self
 
-    def _surveys(self, model: Any, return_log_probs: bool) -> bool:
-        return self.skip_padding and (return_log_probs or self._has_our_loss(model))
+    def _surveyed(self, forward: Forward, for_log_probs: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (for_log_probs or self._has_our_loss(model)):
+            return forward(model, *args, **kwargs)
+        labels, kept = self.arguments.labels.find(args, kwargs), self.arguments.logits_to_keep.find(args, kwargs)
+        mask = None if isinstance(kept, Tensor) or kept else self.mask.find(args, kwargs)
+        with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask):
+            return forward(model, *args, **kwargs)
 
     def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:
         if for_loss and not self._has_our_loss(model):
@@ -374,8 +375,7 @@ def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
     reason = _loss_obstacle(module)
     findings = {name: reason if getattr(switches, name) else SWITCHED_OFF for name in (FUSED, PLAIN)}
     if reason and reason != _CUSTOM and switches.fused_linear_cross_entropy:
-        return Plan(FusedOwnLoss(module, fuse_head=True, fuse_plain=False), findings | {FUSED: None})
+        return Plan(FusedOwnLoss(module, switches), findings | {FUSED: None})
     if all(findings.values()):
         return Plan(None, findings)
-    fusion = FusedLoss(module, switches.fused_linear_cross_entropy, switches.cross_entropy, switches.skip_padding)
-    return Plan(fusion, findings)
+    return Plan(FusedLoss(module, switches), findings)

@@ -17,18 +17,19 @@ from torch.nn.modules import module as everywhere
 from transformers import DynamicCache
 
 from fusedlm.functional._torch import obstacle
+from fusedlm.patching import caches
 from fusedlm.patching.attention import _tensor_obstacle
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.head import FusedLoss
 from fusedlm.patching.layouts import Layout, child, layout_of
 from fusedlm.patching.masks import CompactMask, CompactMasking, Pattern, _Disguised, pattern_of
-from fusedlm.patching.patch import SWITCHED_OFF, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.patch import RECORD, SWITCHED_OFF, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, globals_used
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.shard import current_shard
 from fusedlm.patching.survey import Selection, current_survey
 from fusedlm.patching.switches import Switches
-from fusedlm.patching.transcript import MASK, TABLES
+from fusedlm.patching.transcript import MASK, TABLES, Path
 
 PADDING = "skip_padding"
 
@@ -39,6 +40,11 @@ _INDIFFERENT = (
     "deepspeed.utils.nvtx",
     "transformers.utils.output_capturing",
 )
+# The modules whose projections treat each token alone. An adapter that needs the batch's rows has hooks.
+_TOKENWISE = ("torch.nn.modules.linear", "transformers.pytorch_utils", "peft.tuners.")
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # the children of wrappers that pass a call on
+_HOOKED = "a layer or a module in it has hooks"
+_REPLACED = "a layer or a module in it has been wrapped or replaced"
 
 
 class _Packing:
@@ -116,7 +122,7 @@ class _PackedLayer:
         return getattr(self._layer, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        layout, packing = layout_of(self._layer), self._packing
+        layout, packing = layout_of(_unwrapped(self._layer)), self._packing
         assert layout is not None
         names = layout.arguments.positional[: len(args)]
         given = dict(zip(names, args, strict=True), **kwargs)
@@ -140,7 +146,7 @@ class _PackedLayer:
 
         if cache is not None and layout.cache_slot is not None and self._scratch.get_seq_length(layout.cache_slot):
             k_and_v = list(self._scratch)[layout.cache_slot][:2]
-            cache.update(*(packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in k_and_v), layout.cache_slot)
+            caches.store(cache, layout.cache_slot, *(packing.unpack(x.transpose(1, 2)) for x in k_and_v))
         y = output[0] if layout.in_tuple else output
         y = packing.unpack(y) if self._is_last else _Unpack.apply(y, packing)
         return (y,) if layout.in_tuple else y
@@ -171,18 +177,57 @@ def _call_obstacle(layout: Layout, given: dict[str, Any], shape: torch.Size) -> 
     return obstacle(x) or _tensor_obstacle(heads, heads, heads)
 
 
-def _is_watched(module: nn.Module | None) -> bool:
-    """Whether other code would see the shapes in this module."""
-    if module is None:
-        return False
-    state = module.__dict__
-    for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
-        for hook in state[kind].values():
-            if not str(getattr(hook, "__module__", "")).startswith(_INDIFFERENT):
-                return True
-    if "forward" in state and ("_old_forward" in state or has_foreign_forward(module)):
-        return True
-    return any(map(_is_watched, state["_modules"].values()))
+def _unwrapped(layer: Any) -> Any:
+    inner = next((layer._modules[name] for name in _WRAPPED if name in layer._modules), None)
+    return layer if inner is None else _unwrapped(inner)
+
+
+def _watcher(root: nn.Module) -> str | None:
+    """What other code would see the shapes in this module. The GPU may be idle meanwhile, so this has to be quick."""
+    if (
+        everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    ):
+        return "there are hooks on all modules"
+    modules: list[Any] = [root]
+    for module in modules:
+        if module is None:
+            continue
+        state = module.__dict__
+        modules += state["_modules"].values()
+        if state["_backward_hooks"] or state["_backward_pre_hooks"]:
+            return _HOOKED
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
+            if not all(str(getattr(hook, "__module__", "")).startswith(_INDIFFERENT) for hook in hooks):
+                return _HOOKED
+        if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
+            return _HOOKED
+        if state.get("_compiled_call_impl") is not None:
+            return "a layer or a module in it is compiled"
+    return None
+
+
+def _is_tokenwise(projection: Any) -> bool:
+    kind, base = type(projection), projection._modules.get("base_layer")
+    is_four_bit = kind.__name__ == "Linear4bit" and kind.__module__.startswith("bitsandbytes.")
+    return (is_four_bit or kind.forward.__module__.startswith(_TOKENWISE)) and (base is None or _is_tokenwise(base))
+
+
+def _layer_obstacle(layer: nn.Module) -> str | None:
+    layout = layout_of(layer)
+    if layout is None:
+        return _REPLACED
+    found: dict[Path, Any] = {(): layer}
+    for part in layout.parts[1:]:
+        module = found[part.path] = found[part.path[:-1]]._modules.get(part.path[-1])
+        if module is None or not (part.features or isinstance(module, part.kind)):
+            return _REPLACED
+        if part.features and type(module) is not nn.Linear and not _is_tokenwise(module):
+            return f"a projection is a {type(module).__module__}.{type(module).__name__}, which may mix tokens"
+    return None
 
 
 class PackingStack(CompactMasking):
@@ -191,28 +236,39 @@ class PackingStack(CompactMasking):
     def bind(self, layers: str, **masking: Any) -> None:  # type: ignore[override]
         CompactMasking.bind(self, **masking)
         forward = masking["module_class"].forward
-        self.layers = layers
+        self.layers, self.expects_padding = layers, False
         self.mask, self.output_hidden_states = Argument(forward, MASK), Argument(forward, "output_hidden_states")
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
         survey, mask = current_survey(), self.mask.find(args, kwargs)
-        surveyed = survey is not None and mask is not None and mask is survey.mask
-        selection, holds_masked = survey.for_layers() if survey and surveyed else (None, False)
-        if selection and (reason := self._obstacle(stack, self.output_hidden_states.find(args, kwargs))):
-            self.count_fallback(PADDING, reason)
-            selection = None
-        if not selection:
+        if survey is None or not survey.is_of_mask(mask):
             return CompactMasking.__call__(self, stack, *args, **kwargs)
 
-        packing, layers = _Packing(selection, mask.shape, holds_masked), stack._modules[self.layers]
+        # Whichever of the two was needless last time comes last: the wait for the survey, or the look at every module.
+        reason = None
+        if self.expects_padding or survey.for_layers:
+            reason = self._obstacle(stack, self.output_hidden_states.find(args, kwargs))
+        if reason or not survey.for_layers:
+            output = CompactMasking.__call__(self, stack, *args, **kwargs)
+            reasons = {reason} if reason and survey.for_layers else set()
+        else:
+            packing = _Packing(survey.for_layers, mask.shape, survey.holds_masked)
+            output, reasons = (
+                CompactMasking.__call__(self, self._view(stack, packing), *args, **kwargs),
+                packing.reasons,
+            )
+        self.expects_padding = survey.for_layers is not None
+        for reason in reasons:
+            self.count_fallback(PADDING, reason)
+        return output
+
+    def _view(self, stack: Any, packing: _Packing) -> _Disguised:
+        layers = stack._modules[self.layers]
         view, scratch = _Disguised(stack, {}), DynamicCache()  # for packed keys and values
         vars(view)[self.layers] = [
             _PackedLayer(layer, packing, scratch, number == len(layers)) for number, layer in enumerate(layers, 1)
         ]
-        output = CompactMasking.__call__(self, view, *args, **kwargs)
-        for reason in packing.reasons:
-            self.count_fallback(PADDING, reason)
-        return output
+        return view
 
     def _obstacle(self, stack: Any, wants_hidden_states: Any) -> str | None:
         """Checked on every call: hooks and adapters come and go."""
@@ -223,17 +279,14 @@ class PackingStack(CompactMasking):
         if wants_hidden_states is not None and wants_hidden_states is not False:
             return "it was given `output_hidden_states`"
         layers = stack._modules[self.layers]
-        if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks or _is_watched(layers):
-            return "a layer or a module in it has hooks"
-        for layer in layers:
-            layout = layout_of(layer)
-            if not layout or not all(p.features or isinstance(child(layer, p.path), p.kind) for p in layout.parts):
-                return "a layer or a module in it has been wrapped or replaced"
-            if layer._compiled_call_impl is not None:
-                return "a layer is compiled"
-            if getattr(stack, "gradient_checkpointing", False) and not hasattr(layer, "gradient_checkpointing"):
-                return "the stack checkpoints its layers itself"
-        return _function_obstacle(child(layer, layout.core.path))  # type: ignore[union-attr]
+        if reason := _watcher(layers):
+            return reason
+        for layer in map(_unwrapped, layers):
+            if reason := _layer_obstacle(layer):
+                return reason
+        if getattr(stack, "gradient_checkpointing", False) and not hasattr(layer, "gradient_checkpointing"):
+            return "the stack checkpoints its layers itself"
+        return _function_obstacle(child(layer, layout_of(layer).core.path))  # type: ignore[union-attr]
 
 
 def _function_obstacle(attention: Any) -> str | None:

@@ -44,7 +44,8 @@ class Survey:
     """One call's targets, and its mask if the layers may skip what that hides."""
 
     def __init__(self, labels: Tensor, are_shifted: bool, ignore_index: int, mask: Tensor | None) -> None:
-        self.labels, self.are_shifted, self.ignore_index, self.mask = labels, are_shifted, ignore_index, mask
+        self.labels, self.are_shifted, self.ignore_index, self._mask = labels, are_shifted, ignore_index, mask
+        self._versions = _version(labels), _version(mask)
         sent = [labels] if mask is None else [labels, mask.bool()]
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in sent]
         self._arrivals = [torch.cuda.current_stream(d).record_event() for d in {x.device for x in sent if x.is_cuda}]
@@ -58,16 +59,38 @@ class Survey:
         return live if self.are_shifted else np.concatenate((live[..., 1:], np.zeros_like(live[..., :1])), -1)
 
     def is_of(self, labels: Any, shift_labels: Any, ignore_index: int) -> bool:
-        same = shift_labels is self.labels if self.are_shifted else shift_labels is None and labels is self.labels
-        return same and ignore_index == self.ignore_index
+        """Whether a loss has been given the surveyed targets, flattened or not, and unchanged."""
+        given, ours = labels if shift_labels is None else shift_labels, self.labels
+        if (shift_labels is not None, ignore_index) != (self.are_shifted, self.ignore_index):
+            return False
+        if given is not ours and not (self.are_shifted and _is_flattened(given, ours)):
+            return False
+        return _version(ours) == self._versions[0]
+
+    def is_of_mask(self, mask: Any) -> bool:
+        return mask is not None and mask is self._mask and _version(mask) == self._versions[1]
 
     def for_head(self) -> Selection | None:
         return Selection.of(self._live)
 
-    def for_layers(self) -> tuple[Selection | None, bool]:
-        """Also whether a masked position is wanted, as the last of a row's left padding often is."""
-        live, real = self._live, self._copies[1].numpy()
-        return Selection.of(live | real), bool((live & ~real).any())
+    @functools.cached_property
+    def for_layers(self) -> Selection | None:
+        return Selection.of(self._live | self._copies[1].numpy())
+
+    @property
+    def holds_masked(self) -> bool:
+        """Whether a masked position is wanted, as the last of a row's left padding often is."""
+        return bool((self._live & ~self._copies[1].numpy()).any())
+
+
+def _version(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.is_inference() else tensor._version
+
+
+def _is_flattened(view: Any, base: Tensor) -> bool:
+    if type(view) is not Tensor or not (view.is_contiguous() and base.is_contiguous()):
+        return False
+    return (view.data_ptr(), view.dtype, view.numel()) == (base.data_ptr(), base.dtype, base.numel())
 
 
 _current: ContextVar[Survey | None] = ContextVar("fusedlm_survey", default=None)

@@ -28,6 +28,7 @@ from zoo import SMALL, WINDOWED, ZOO, build, packed, padded, plain
 
 import fusedlm
 from fusedlm import ulysses
+from fusedlm.patching import padding
 
 WRAPPERS = pytest.mark.parametrize("wrap", [ddp, fsdp2])
 
@@ -481,3 +482,21 @@ def _per_token_outputs(model_type, auto, data, settings):
 )
 def test_models_with_an_output_for_each_token(two, model_type, auto, data, settings):
     two.run(_per_token_outputs, model_type, auto, data, settings)
+
+
+def _data_parallel_with_padding(wrap):
+    """Only the first rank's batch is padded, so the ranks' layers see different shapes."""
+    model, batches = build("llama"), [plain(4, 16) | {"attention_mask": torch.ones(4, 16).long()} for _ in range(2)]
+    batches[0]["attention_mask"][1:, 5:], batches[0]["labels"][1:, 5:] = 0, -100
+    stock = eager_twin(model)
+    (sum(stock(**batch).loss for batch in batches) / 2).backward()
+    wrapped = wrap(fusedlm.patch_model(model))
+    with mock.patch.object(padding, "_Packing", wraps=padding._Packing) as packing:
+        wrapped(**batches[dist.get_rank()]).loss.backward()
+    assert_same(gradients(model), gradients(stock))
+    assert packing.call_count == (dist.get_rank() == 0) and "skip_padding" not in fusedlm.report(model).fallbacks
+
+
+@WRAPPERS
+def test_each_data_parallel_rank_skips_its_own_padding(two, wrap):
+    two.run(_data_parallel_with_padding, wrap)

@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from parity import assert_as_accurate, assert_same, eager_twin, step, stock_and_fused, to
+from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
+from tiny import tiny
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.masking_utils import create_causal_mask
 from zoo import SOFTCAPPED, WINDOWED, build, plain
 
@@ -78,12 +80,15 @@ def reasons(model):
 MODELS = {"llama": {}, "qwen2": WINDOWED, "gpt2": {}, "gemma2": SOFTCAPPED, "mistral": {"sliding_window": 4}}
 
 
-@pytest.mark.parametrize("data", [padded, only_real_tokens_feed_labels])
+@pytest.mark.parametrize(
+    ("data", "fuse_layers"), [(padded, True), (only_real_tokens_feed_labels, True), (padded, False)]
+)
 @pytest.mark.parametrize("name", MODELS)
-def test_a_padded_batch_is_packed_once(name, data):
-    (stock, fused), batch = stock_and_fused(build(name, **MODELS[name])), data()
-    with work() as seen:
+def test_a_padded_batch_is_packed_once(name, data, fuse_layers):
+    (stock, fused), batch = stock_and_fused(build(name, **MODELS[name]), fuse_layers=fuse_layers), data()
+    with work() as seen, launches() as ran:
         actual = step(fused, batch)
+    assert fused_layers(ran) == 2 * fuse_layers
     assert_same(actual, step(stock, batch))
     assert seen["layers"] == [PACKED] * 2 and seen["unpacked"] == 1 and seen["head"][0] <= 56
     assert fused(**batch).logits.isfinite().all() and not reasons(fused)
@@ -139,6 +144,26 @@ def test_the_head_skips_prompts_in_any_model():
             assert_same(step(fused, batch), step(stock, batch))
         assert seen["head"] == [16 if "attention_mask" not in batch else 8]
     assert fusedlm.report(fused).declined["skip_padding"] == {"not every layer is recognised"}
+
+
+@pytest.mark.parametrize(("name", "auto"), [("bert", "AutoModelForMaskedLM"), ("t5", "AutoModelForSeq2SeqLM")])
+def test_the_head_skips_rows_where_the_forward_takes_the_loss_itself(name, auto):
+    (stock, fused), batch = stock_and_fused(tiny(name, getattr(transformers, auto))), plain(ROWS, LENGTH)
+    batch["labels"] = batch["input_ids"].where(torch.arange(LENGTH) % 6 == 2, -100)
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch), floor=1e-6)
+    assert seen["head"] == [16]
+
+
+def test_nothing_is_skipped_if_the_forward_writes_to_the_labels_and_the_mask():
+    class Filling(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, labels):
+            logits = self.lm_head(self.model(input_ids, attention_mask.fill_(1))[0])
+            loss = self.loss_function(logits, labels.clamp_(min=0), self.config.vocab_size)
+            return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+    (stock, fused), batch = stock_and_fused(Filling(build("llama").config)), padded()
+    assert_same(step(fused, copy.deepcopy(batch)), step(stock, batch))
 
 
 def test_the_head_skips_nothing_if_the_forward_changes_the_labels():
@@ -200,9 +225,64 @@ def test_the_returned_cache_can_be_continued(name):
 def test_checkpointing(reentrant):
     (stock, fused), batch = stock_and_fused(build("qwen2", **WINDOWED)), padded()
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with work() as seen, launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert ran["mlp_half_backward"] == 2 and set(seen["layers"]) == {PACKED} and seen["unpacked"] == 1
+
+
+def test_layers_in_torchs_checkpoint_wrapper():
+    (stock, fused), batch = stock_and_fused(build("llama", use_cache=False)), padded()
+    for model in (stock, fused):
+        model.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
     with work() as seen:
         assert_same(step(fused, batch), step(stock, batch))
-    assert set(seen["layers"]) == {PACKED} and seen["unpacked"] == 1
+    assert set(seen["layers"]) == {PACKED}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_evaluation(mode):
+    stock, fused = stock_and_fused(build("gpt2").eval())
+    with mode():
+        batch = padded()
+        with work() as seen:
+            actual = fused(**batch)
+        expected, real = stock(**batch), batch["attention_mask"].bool()
+        assert_same(actual.loss, expected.loss)
+        assert_same(actual.logits[real], expected.logits[real])
+    assert seen["layers"] == [PACKED] * 2 and seen["unpacked"] == 1
+
+
+def test_a_projection_that_may_mix_tokens_is_given_the_padded_batch():
+    class Centring(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x - x.mean(1, keepdim=True))
+
+    model, batch = build("llama"), padded()
+    model.model.layers[1].mlp.up_proj.__class__ = Centring
+    stock, fused = stock_and_fused(model)
+    batch["attention_mask"][2], batch["labels"][2, :16] = 1, -100  # rows of padding that see no key differ from eager
+    assert_same(step(fused, batch), step(stock, batch))
+    assert "Centring, which may mix tokens" in reasons(fused)
+
+
+def test_batches_with_and_without_padding_take_turns():
+    fused, full = (
+        fusedlm.patch_model(build("llama")),
+        plain(ROWS, LENGTH) | {"attention_mask": torch.ones(ROWS, LENGTH)},
+    )
+    with work() as seen:
+        for batch in (full, padded(), padded(), full):
+            fused(**batch)
+    assert seen["layers"][::2] == [(ROWS, LENGTH), PACKED, PACKED, (ROWS, LENGTH)]
+    for batch in (padded(), full, full, padded()):
+        fused(**batch, output_hidden_states=True)
+    assert fusedlm.report(fused).fallbacks["skip_padding"] == {"it was given `output_hidden_states`": 2}
+
+
+def test_compiled_code_reads_nothing(monkeypatch):
+    (stock, fused), batch = stock_and_fused(build("llama", num_hidden_layers=1)), padded()
+    monkeypatch.setattr(survey, "Survey", None)
+    assert_same(torch.compile(fused, backend="eager", fullgraph=True)(**batch).loss, stock(**batch).loss)
 
 
 @pytest.mark.parametrize("method", ["lora", "prompt"])
@@ -213,8 +293,9 @@ def test_peft(method):
     stock = peft.get_peft_model(build("llama"), lora if method == "lora" else prompt)
     fused, batch = fusedlm.patch_model(copy.deepcopy(stock)), padded()
     batch["labels"][:, 0] = -100
-    with work() as seen:
+    with work() as seen, launches() as ran:
         actual, expected = step(fused, batch), step(stock, batch)
+    assert fused_layers(ran) == 2
     assert_same(actual | {"output": actual["output"][0]}, expected | {"output": expected["output"][0]})
     assert [rows for rows, _ in seen["layers"]] == [1, 1]
 
@@ -302,6 +383,25 @@ def test_the_host_waits_once_at_most(gpu, on_host):
             torch.cuda.set_sync_debug_mode("default")
     assert wait.call_count == (not on_host) and seen["layers"] == [PACKED] * 2
     torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
+
+
+def test_without_a_mask_the_host_waits_only_once_every_layer_is_queued(gpu):
+    fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, plain(ROWS, LENGTH))
+    with work() as seen, mock.patch.object(torch.cuda.Event, "synchronize", autospec=True) as wait:
+        wait.side_effect = lambda event: (seen["layers"].append("wait"), torch.cuda.synchronize())
+        fused(**batch)
+    assert seen["layers"] == [(ROWS, LENGTH)] * 2 + ["wait"]
+
+
+def test_the_survey_waits_for_a_batch_that_is_still_being_written(gpu):
+    fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, padded())
+    expected, late = fused(**batch).loss, {name: torch.zeros_like(tensor) for name, tensor in batch.items()}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), work() as seen:
+        torch.cuda._sleep(10**8)
+        loss = fused(**{name: late[name].copy_(tensor) for name, tensor in batch.items()}).loss
+    torch.cuda.synchronize()
+    assert seen["layers"] == [PACKED] * 2 and loss == expected
 
 
 def test_a_cuda_graph_serves_other_padding(gpu):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from zoo import SOFTCAPPED, VOCAB, build, packed, padded, plain
 
 import fusedlm
 from fusedlm import is_transformers_version_in_range as in_range
+from fusedlm.patching import padding
 
 pytestmark = pytest.mark.slow
 BATCHES = pytest.mark.parametrize("data", [plain, padded, packed])
@@ -269,3 +271,18 @@ def test_copies_are_patched_and_unpatching_leaves_nothing():
     fusedlm.unpatch_model(model)
     assert [set(vars(module)) for module in model.modules()] == before[1]
     assert_same(step(model, batch), before[0], 0)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_padding_is_skipped_or_the_report_says_why_not(name, checkpointing):
+    (stock, fused), batch = stock_and_fused(family(name)), plain(4, 24)
+    mask = batch["attention_mask"] = (torch.arange(24) < torch.tensor([[24], [3], [9], [12]])).long()
+    batch["labels"][mask == 0] = -100
+    if checkpointing:
+        fused.gradient_checkpointing_enable()
+    with mock.patch.object(padding._Packing, "unpack", autospec=True, side_effect=padding._Packing.unpack) as unpack:
+        assert_same(step(fused, batch), stock_step(stock, batch))
+    report = fusedlm.report(fused)
+    assert unpack.called != ("skip_padding" in report.declined | report.fallbacks)
+    assert unpack.called or not in_range("4.52")
