@@ -11,6 +11,7 @@ from fusedlm.generation._loop import plan_generation
 from fusedlm.patching import trl
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
+from fusedlm.patching.encoder import plan_classifiers, plan_encoder_layer
 from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss
 from fusedlm.patching.layers import plan_layer
 from fusedlm.patching.masks import generation_attributes, masking_of
@@ -49,7 +50,8 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
         if not (plan.fusion or plan.findings or plan.encloses_patches):
-            plans[module] = plan_layer(module, plans, switches) or plan
+            plans[module] = plan_encoder_layer(module, plans, switches) or plan_layer(module, plans, switches) or plan
+    plan_classifiers(plans)
     plan_padding(plans, switches)
     plan_generation(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)

@@ -5,7 +5,7 @@ Hooks, adapters and shards come and go, so this runs at every call, and is writt
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
@@ -18,11 +18,30 @@ from fusedlm.patching.layouts import Layout
 from fusedlm.patching.patch import RECORD, has_hooks
 from fusedlm.patching.transcript import Part, Path
 
+if TYPE_CHECKING:
+    from fusedlm.patching.encoder import EncoderLayout
+
 # A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
 Operands = dict[Path, Any]
 
 _HOOKED = "a module in it has hooks"
 _ABSENT = object()
+
+
+class Int8Operands(NamedTuple):
+    """As fl_inference_linear."""
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_step: Tensor
+    input_step: float
+
+
+class QuantizedProjection(nn.Module):
+    """What convert_to_int8 makes of a Linear. Only an encoder's layer can have one."""
+
+    def operands(self) -> Int8Operands:
+        raise NotImplementedError
 
 
 def _records_attentions(hook: Any) -> bool:
@@ -50,7 +69,11 @@ def _weights_obstacle(weight: Tensor | None, bias: Tensor | None) -> str | None:
 def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool) -> Linear | str:
     kind = type(module)
     if kind is not (Conv1D if transposed else nn.Linear):
+        if isinstance(module, QuantizedProjection):
+            return module.operands()  # type: ignore[return-value]
         return f"a projection is a {kind.__module__}.{kind.__name__}"
+    if RECORD in module.__dict__:
+        return "it is quantised"
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias", _ABSENT)
     if weight is None or bias is _ABSENT or weight.shape != (features[::-1] if transposed else features):
         return "a weight is sharded, or has been resized"
@@ -113,7 +136,7 @@ def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...]) -> str | 
     return None
 
 
-def operands_of(layer: nn.Module, layout: Layout) -> Operands | str:
+def operands_of(layer: nn.Module, layout: Layout | EncoderLayout) -> Operands | str:
     """By path, or else why the layer's modules must be called."""
     if (
         everywhere._global_forward_hooks

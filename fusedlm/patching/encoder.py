@@ -1,0 +1,207 @@
+"""A BERT-family layer in inference, as one kernel call. Any other call runs the layer's own forward, on fused leaves.
+
+h = norm(x + output(attention(query(x), key(x), value(x))))
+y = norm(h + down(activation(up(h))))
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, modeling_utils
+
+from fusedlm import _C
+from fusedlm.functional._autograd import can_call_directly
+from fusedlm.functional._torch import TORCH, obstacle
+from fusedlm.patching import layouts
+from fusedlm.patching.attention import FusedAttention, _holds_one_block
+from fusedlm.patching.layers import _FUNCTIONS, _mask_obstacle
+from fusedlm.patching.masks import TwoWayPattern
+from fusedlm.patching.operands import Int8Operands, Operands, operands_of
+from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.probe import probe
+from fusedlm.patching.switches import Switches
+from fusedlm.patching.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
+from fusedlm.patching.unread import Classifying, is_classifier, packing_of, reads_first_token_only
+
+OPERATION = "encoder_layer"
+
+
+class EncoderLayout(NamedTuple):
+    projections: tuple[Path, ...]  # query, key, value, output, up and down
+    norms: tuple[Path, ...]
+    attention: Path
+    heads: int
+    scale: float
+    approximate: str | None  # the activation, as a key of ACTIVATIONS
+    arguments: Arguments
+    parts: tuple[Part, ...] = ()
+    transposed: bool = False  # as operands_of asks
+
+
+# ---- Recognition ----
+
+
+def _read_sum(transcript: Transcript, x: Tensor, output: Call) -> Call:
+    """The norm of the residual plus a branch's output."""
+    branch = transcript.reader("dropout", output.results[0]) or output
+    norm = transcript.reader("norm", x + branch.results[0])
+    if norm is None or not norm.subject.form.centered or norm.subject.form.offset or None in norm.subject.members:
+        raise MismatchError("a sum is not followed by a LayerNorm with a weight and a bias")
+    return norm
+
+
+def _read(transcript: Transcript) -> EncoderLayout | None:
+    def readers(x: Tensor) -> list[Call]:
+        return list(iter(lambda: transcript.reader("projection", x), None))
+
+    qkv, (core, _), output = layouts._read_attention(transcript, readers(transcript.x))
+    first = _read_sum(transcript, transcript.x, output)
+    (up,), (gated, approximate), down = layouts._read_mlp(transcript, readers(first.results[0]))
+    second = _read_sum(transcript, first.results[0], down)
+    extras = core.causal, core.rope, core.q_norm, core.k_norm, core.softcap, core.window, gated, transcript.calls
+    if any(extras) or len(qkv) != 3 or not transcript.same(transcript.result, second.results[0]):
+        return None
+    projections, norms = (
+        tuple(call.subject for call in (*qkv, output, up, down)),
+        (first.subject.path, second.subject.path),
+    )
+    return EncoderLayout(projections, norms, core.path, core.heads, core.scale, approximate, transcript.arguments)
+
+
+@probe
+def _identify(subject: Subject) -> EncoderLayout | None:
+    """Only the transcript in training is precise enough to tell the two GELUs apart."""
+    trained, evaluated = (_read(Transcript(subject, training)) for training in (True, False))
+    return trained if trained and evaluated and evaluated._replace(approximate=trained.approximate) == trained else None
+
+
+def _is_quantizer(part: Part) -> bool:
+    """These come and go with add_qdq, which the Linears show at each call."""
+    return part.kind.__module__ == "fusedlm.quantization._quantizer"
+
+
+def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan | None:
+    """`plans` has the verdicts on the leaves. Attention is a child, or a grandchild as in BERT."""
+    children = {(name,): inner for name, inner in layer.named_children()}
+    near = children | {(*path, name): part for path, inner in children.items() for name, part in inner.named_children()}
+    found = [(path, plans[part].fusion) for path, part in near.items() if "attention" in plans[part].findings]
+    if len(found) != 1 or len(children) < 3 or not isinstance(fusion := found[0][1], FusedAttention):
+        return None
+    try:
+        parts = {part.path: part for part in layouts._parts(layer, plans)}
+    except MismatchError:
+        return None
+    if sum(part.features is not None for part in parts.values()) != 6 or fusion.recipe["has_sinks"]:
+        return None
+    key = tuple(layouts._key(layer, parts, False))
+    layout = _identify(Subject(key, False, weakref.ref(layer), parts, found[0][0], fusion))
+    if layout is None or not getattr(switches, "swiglu" if layout.approximate is None else "geglu"):
+        return None
+    lasting = tuple(part for part in parts.values() if not _is_quantizer(part))
+    fused = FusedEncoderLayer(layout._replace(parts=lasting), switches.skip_padding)
+    return Plan.fuse(OPERATION, switches.fuse_layers, fused)
+
+
+def plan_classifiers(plans: Mapping[nn.Module, Plan]) -> None:
+    """Has each model whose padding no one can see tell its layers so."""
+    layers = {
+        layer
+        for layer, plan in plans.items()
+        if isinstance(plan.fusion, FusedEncoderLayer) and plan.fusion.skips_padding
+    }
+    for model, plan in plans.items():
+        is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
+        if is_free and not layers.isdisjoint(model.modules()) and is_classifier(model, layers):
+            plan.fusion = Classifying()
+
+
+# ---- Calls ----
+
+
+class FusedEncoderLayer(Fusion):
+    def __init__(self, layout: EncoderLayout, skips_padding: bool) -> None:
+        super().__init__()
+        self.layout, self.skips_padding = layout, skips_padding
+
+    def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (layer.training or torch.compiler.is_compiling() or self._wants_gradient(layer, args, kwargs)):
+            given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
+            x, mask = given.get(self.layout.arguments.positional[0]), given.get(MASK)
+            operands = self._call_obstacle(given, x, mask) or operands_of(layer, self.layout)
+            if reason := operands if isinstance(operands, str) else self._operand_obstacle(operands, x, mask):
+                self.count_fallback(OPERATION, reason)
+            else:
+                try:
+                    return self._launch(operands, x, mask)  # type: ignore[arg-type]
+                except REFUSALS as error:
+                    self.count_refusal(OPERATION, error)
+        return type(layer).forward(layer, *args, **kwargs)
+
+    @staticmethod
+    def _wants_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return torch.is_grad_enabled() and any(
+            getattr(x, "requires_grad", False) for x in (*args, *kwargs.values(), *layer.parameters())
+        )
+
+    def _call_obstacle(self, given: dict[str, Any], x: Any, mask: Any) -> str | None:
+        arguments = self.layout.arguments
+        for name, value in given.items():
+            if (name in arguments.foreign or name == arguments.cache) and value is not None and value is not False:
+                return f"it was given `{name}`"
+        if not isinstance(x, Tensor) or x.dim() != 3:
+            return "its input is not [batch, seq, width]"
+        if not can_call_directly((x,)) or torch._C._is_any_autocast_enabled():
+            return "it is being traced, or runs under autocast"
+        if _holds_one_block(mask):
+            return "the sequence is shared among ranks"
+        if x.is_cuda and x.dtype == torch.float32:
+            return "float32 attention has no CUDA kernel"
+        if reason := obstacle(x) or _mask_obstacle(mask, x):
+            return reason
+        return None if mask is None or isinstance(mask.pattern, TwoWayPattern) else "its mask is causal"
+
+    def _operand_obstacle(self, operands: Operands, x: Any, mask: Any) -> str | None:
+        attention = operands[self.layout.attention]
+        if attention.training or any(type(rate) is float and rate for rate in operands.values()):
+            return "a module in it is in training mode"
+        if any(getattr(operands[path], "lora", None) for path in self.layout.projections):
+            return "it has adapters"
+        patch = patch_of(attention)
+        fusion = patch and patch.plan.fusion
+        if not isinstance(fusion, FusedAttention) or fusion.dispatcher is None:
+            return "its attention is no longer fused"
+        if mask is None and attention.config._attn_implementation != "sdpa":
+            return "it has no mask, and its attention is not sdpa"
+        return fusion.dispatcher._function_obstacle(
+            modeling_utils.ALL_ATTENTION_FUNCTIONS.get(attention.config._attn_implementation, fusion.dispatcher.eager)
+        )
+
+    def _has_int8(self, operands: Operands) -> bool:
+        return any(type(operands[path]) is Int8Operands for path in self.layout.projections)
+
+    def _launch(self, operands: Operands, x: Tensor, mask: Any) -> Tensor:
+        layout = self.layout
+        weights: list[Any] = []
+        for path in layout.projections:
+            linear = operands[path]
+            weights += linear if type(linear) is Int8Operands else (linear.weight, linear.bias, None, 0.0)
+        for path in layout.norms:
+            weights += operands[path][:3]
+
+        masks: tuple[Any, ...] = None, None, None, None, 0
+        if mask is not None:
+            skips = self.skips_padding and (self._has_int8(operands) or reads_first_token_only())
+            packing = packing_of(mask.pattern) if skips else None
+            masks = (
+                (None, None, *packing) if packing else (mask.pattern.key_mask, mask.pattern.key_range, None, None, 0)
+            )
+        y = TORCH.empty_like(x)
+        TORCH.launch(
+            _C.encoder_layer, x, *weights, layout.heads, layout.scale, _FUNCTIONS[layout.approximate], *masks, y
+        )
+        return y

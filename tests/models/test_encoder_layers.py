@@ -1,0 +1,162 @@
+"""A float encoder layer as one call in inference, and the padding that it may skip."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused, to
+from tiny import tiny
+from transformers.models.bert import modeling_bert
+from zoo import packed
+
+import fusedlm
+from fusedlm import quantization
+from fusedlm.patching import encoder
+
+BASE, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
+
+
+def padded(lengths=(19, 4, 11)):
+    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return {"input_ids": torch.randint(5, 50, real.shape) * real, "attention_mask": real.long()}
+
+
+def pair(model_type="bert", auto=BASE, switches=None, **settings):
+    return stock_and_fused(tiny(model_type, auto, **settings).eval(), **(switches or {}))
+
+
+@torch.no_grad()
+def run(model, batch):
+    """The first output, how many layers ran as one call, and whether they skipped padding."""
+    with launches() as ran, mock.patch.object(encoder, "packing_of", wraps=encoder.packing_of) as packing:
+        output = model(**to(model.device, batch))[0]
+    skipped = any(encoder.packing_of(*call.args) for call in packing.call_args_list)
+    return output, ran["encoder_layer"], skipped
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "electra", "distilbert", "albert", "xlm-roberta"])
+def test_every_position_equals_stock_and_a_classifier_skips_padding(model_type):
+    (stock, fused), batch = pair(model_type, CLASSIFIER), padded()
+    for ours, theirs, skips in ((fused, stock, True), (fused.base_model, stock.base_model, False)):
+        output, layers, skipped = run(ours, batch)
+        assert_same(output, run(theirs, batch)[0])
+        assert (layers, skipped) == (2, skips)
+    assert not fusedlm.report(fused).fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("auto", [BASE, CLASSIFIER], ids=["states", "logits"])
+def test_in_16_bits(device, dtype, auto):
+    (stock, fused), batch = pair(auto=auto), padded((19, 4, 11, 7, 16, 2))
+    exact = run(stock.to(device), batch)[0]
+    output, layers, _ = run(fused.to(device, dtype), batch)
+    assert layers == 2
+    assert_as_accurate({"y": output}, {"y": run(stock.to(dtype), batch)[0]}, {"y": exact}, dtype)
+
+
+@pytest.mark.parametrize("activation, layers", [("gelu_new", 2), ("silu", 2), ("relu", 0)])
+def test_activations(activation, layers):
+    (stock, fused), batch = pair(hidden_act=activation), {"input_ids": padded()["input_ids"]}
+    assert_same(run(fused, batch)[0], run(stock, batch)[0], 1e-5)
+    assert run(fused, batch)[1] == layers
+
+
+def test_packed_documents():
+    stock, fused = pair()
+    batch = {name: x for name, x in packed().items() if name != "labels"}
+    output, layers, _ = run(fused, batch)
+    assert_same(output, run(stock, batch)[0])
+    assert layers == 2
+
+
+def test_padding_that_can_be_seen_is_computed():
+    (stock, fused), batch = pair(auto=CLASSIFIER), padded()
+    left = {name: x.flip(1) for name, x in batch.items()}
+    assert_same(run(fused, left)[0], run(stock, left)[0])
+    hook = fused.bert.encoder.register_forward_hook(lambda *_: None)
+    assert run(fused, batch)[1:] == (2, False)
+    hook.remove()
+    with torch.no_grad():
+        ours, theirs = (
+            torch.stack(model(**batch, output_hidden_states=True).hidden_states) for model in (fused, stock)
+        )
+    assert_same(ours, theirs)
+    assert run(pair(auto=transformers.AutoModelForTokenClassification)[1], batch)[1:] == (2, False)
+
+
+def test_a_head_that_averages_every_position_is_no_classifier():
+    class Averaging(transformers.BertForSequenceClassification):
+        def forward(self, **inputs):
+            return (self.classifier(self.bert(**inputs)[0].mean(1)),)
+
+    fused = fusedlm.patch_model(Averaging(tiny("bert", CLASSIFIER).config).eval())
+    assert run(fused, padded())[1:] == (2, False)
+
+
+@pytest.mark.parametrize("switch", ["fuse_layers", "attention", "layer_norm", "geglu", "skip_padding"])
+def test_switches(switch):
+    fused = pair(auto=CLASSIFIER, switches={switch: False})[1]
+    assert run(fused, padded())[1:] == (2 * (switch == "skip_padding"), False)
+
+
+def test_a_layer_that_computes_something_else_is_not_taken(monkeypatch):
+    def forward(self, hidden_states, input_tensor):
+        return self.LayerNorm(self.dense(hidden_states) + 1.01 * input_tensor)
+
+    assert "encoder_layer" not in fusedlm.report(pair(is_decoder=True)[1]).fused
+    monkeypatch.setattr(modeling_bert.BertOutput, "forward", forward)
+    assert "encoder_layer" not in fusedlm.report(pair()[1]).fused
+
+
+def _hook(model):
+    model.encoder.layer[0].output.dense.register_forward_hook(lambda module, args, y: 2 * y)
+
+
+def _dropout(model):
+    model.encoder.layer[0].output.dropout.train().p = 1.0
+
+
+def _no_bias(model):
+    model.encoder.layer[0].output.LayerNorm.bias = None
+
+
+def _quantise(model):
+    batch = {"input_ids": torch.arange(5, 25)[None]}
+    quantization.QATCalibrate(progress=False).calibrate(model, [batch])
+    for name, site in quantization.quantizers(model).items():
+        if name != "encoder.layer.0.output.dense._weight_quantizer":
+            site.disable()
+
+
+@pytest.mark.parametrize("change, layers", [(_hook, 1), (_dropout, 1), (_no_bias, 1), (_quantise, 0)])
+def test_changes_since_patching_take_effect(change, layers):
+    (stock, fused), batch = pair(), padded()
+    change(stock), change(fused)
+    output, ran, _ = run(fused, batch)
+    assert_same(output, run(stock, batch)[0])
+    assert ran == layers and "encoder_layer" in fusedlm.report(fused).fallbacks
+
+
+def test_gradients_attention_weights_and_autocast_run_the_modules():
+    (stock, fused), batch = stock_and_fused(eager_twin(tiny("bert", CLASSIFIER).eval())), padded()
+    with launches() as ran:
+        labelled = batch | {"labels": torch.tensor([0, 1, 1])}
+        assert_same(step(fused, labelled), step(stock, labelled))
+        with torch.no_grad():
+            assert len(fused(**batch, output_attentions=True).attentions) == 2
+            with torch.autocast("cpu"):
+                assert fused(**batch).logits.dtype == torch.bfloat16
+    assert not ran["encoder_layer"]
+    with launches() as ran:
+        fused.bert.requires_grad_(False)
+        step(fused, labelled)
+    assert ran["encoder_layer"] == 2
+
+
+def test_a_copy_is_fused_too():
+    fused, batch = pair(auto=CLASSIFIER)[1], padded()
+    for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert run(twin, batch)[1:] == (2, True)
