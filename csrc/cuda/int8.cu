@@ -125,7 +125,7 @@ fl_status quantize(const fl_call *call, const fl_quantize_problem *p) {
 fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *p) {
     FL_TRY(fl_reserve(call, 0, nullptr, nullptr));
 #ifdef FL_HOPPER
-    if (hopper_can_multiply(*p) && prefers_hopper(call, false)) return sm90::int8_matmul(call, *p);
+    if (hopper_can_multiply(*p) && prefers_hopper(call, true)) return sm90::int8_matmul(call, *p);
 #endif
     const int64_t tiles = fl_ceil_div(p->m, SIDE) * fl_ceil_div(p->n, SIDE);
     return launch(call, product_kernel, {tiles, dim3(THREADS), sizeof(Shared), EARLY}, *p, is_aligned(p->c));

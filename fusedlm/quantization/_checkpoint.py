@@ -1,7 +1,7 @@
-"""Ranges through save_pretrained and from_pretrained. docs/quantization.md defines the format.
+"""Ranges and int8 weights through save_pretrained and from_pretrained. docs/quantization.md defines the formats.
 
-The ranges are in the state dict. transformers loads only the tensors that a model already has, so config.json says
-that there are ranges to expect. A live config does not say so, because models may share one.
+Both are in the state dict. transformers loads only the tensors that a model already has, so config.json says which
+to expect. A live config does not say so, because models may share one.
 """
 
 from __future__ import annotations
@@ -15,10 +15,12 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm.patching.operands import QuantizedProjection
 from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, quantizers, require_known_version
 from fusedlm.quantization._wrapper import Wrapper
 
 MARK = "fusedlm_quantization"
+INT8_MARK, INT8_VERSION = "fusedlm_int8", 1
 _UNLESS_RANGE = rf"^(?!.*\.(?:{'|'.join(BUFFERS)})$).*(?:"  # opens a pattern that then matches no stored tensor of ours
 
 
@@ -33,16 +35,23 @@ def is_marked(model: nn.Module) -> bool:
 def unmark(model: nn.Module) -> None:
     for config in _configs(model):
         vars(config).pop(MARK, None)
+        vars(config).pop(INT8_MARK, None)
 
 
 # ---- Saving ----
+
+
+def _converted_in(model: PreTrainedModel) -> list[str]:
+    """By their names in the base model, where they have one, so that it can be loaded under another head."""
+    names = (name for name, module in model.named_modules() if isinstance(module, QuantizedProjection))
+    return [name.removeprefix(f"{model.base_model_prefix}.") for name in names]
 
 
 def _wrap_save_pretrained(stock: Any) -> Any:
     @functools.wraps(stock)
     def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         sites = quantizers(model)
-        if not sites:
+        if not sites and not _converted_in(model):
             return stock(model, *args, **kwargs)
         if any(site._calibrating for site in sites.values()):
             warnings.warn(
@@ -54,6 +63,9 @@ def _wrap_save_pretrained(stock: Any) -> Any:
         if any(site.state_dict() for site in sites.values()):
             for config in _configs(model):
                 vars(config)[MARK] = {"version": FORMAT_VERSION}
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and (names := _converted_in(part)):
+                vars(part.config).setdefault(INT8_MARK, {"version": INT8_VERSION, "linears": names})
         try:
             return stock(model, *args, **kwargs)
         finally:
@@ -80,6 +92,15 @@ def release_saving(holder: object) -> None:
 
 
 # ---- Loading ----
+
+
+def converted_names(model: PreTrainedModel) -> list[str]:
+    """The Linears that the checkpoint being loaded has in int8."""
+    mark = vars(model.config)[INT8_MARK]
+    require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark, INT8_VERSION)
+    if not isinstance(mark, Mapping) or not isinstance(mark.get("linears"), list) or not mark["linears"]:
+        raise ValueError(f"{INT8_MARK} in config.json is {mark!r}, but must list the converted linears")
+    return mark["linears"]
 
 
 def _keep_missing_ranges_reported(model: nn.Module, keep: bool) -> None:

@@ -13,8 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedlm.patching.monkey import alive
-from fusedlm.quantization import _checkpoint
+from fusedlm.quantization import _checkpoint, _convert
 from fusedlm.quantization._families import FAMILIES, PatchModule, model_type_of
+from fusedlm.quantization._int8 import int8_linears
 from fusedlm.quantization._model import check_version, qdq_patches, quantize_model
 from fusedlm.quantization._quantizer import Quantizer, quantizers
 from fusedlm.quantization._wrapper import Wrapper
@@ -34,10 +35,14 @@ def _wrap_post_init(stock: Any) -> Any:
     def post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
         model_type = model.config.model_type
-        if model_type in (FAMILIES if _loading_one.get() else _watched):
-            quantize_model(model, None if _loading_one.get() else model_type)
-            if _loading.get():
-                _checkpoint.expect_ranges(model)
+        if model_type not in (FAMILIES if _loading_one.get() else _watched):
+            return
+        if _loading.get() and _checkpoint.INT8_MARK in vars(model.config):
+            _convert.expect_levels(model)
+            return
+        quantize_model(model, None if _loading_one.get() else model_type)
+        if _loading.get():
+            _checkpoint.expect_ranges(model)
 
     return post_init
 
@@ -51,6 +56,8 @@ def _wrap_from_pretrained(stock: Any) -> Any:
             _loading.reset(token)
         if quantizers(model):
             _checkpoint.adopt_ranges(model, report)
+        elif int8_linears(model):
+            _convert.adopt_levels(model, report)
         return (model, report) if output_loading_info else model
 
     functools.update_wrapper(from_pretrained, stock.__func__)
@@ -142,7 +149,7 @@ def remove_qdq(modules_to_patch: nn.Module | ModelTypes = None) -> nn.Module | N
 
 
 def from_pretrained(model_class: Any, name_or_path: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`model_class.from_pretrained(...)`, with quantisers that have the checkpoint's ranges. Affects no other model."""
+    """`model_class.from_pretrained(...)`, with the checkpoint's ranges or int8 weights. Affects no other model."""
     token = _loading_one.set(True)
     _loaders.append(token)
     _update_wrappers()
@@ -152,5 +159,7 @@ def from_pretrained(model_class: Any, name_or_path: Any, /, *args: Any, **kwargs
         _loading_one.reset(token)
         _loaders.remove(token)
         _update_wrappers()
-    quantize_model(loaded[0] if isinstance(loaded, tuple) else loaded)  # which refuses other types
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if not int8_linears(model):
+        quantize_model(model)  # which refuses other types
     return loaded

@@ -14,6 +14,7 @@ from fusedlm.patching.rebind import can_rebind
 from fusedlm.patching.versions import check_transformers_version, is_transformers_version_in_range
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._families import FAMILIES, attention_products, sites_in, unsupported
+from fusedlm.quantization._int8 import int8_linears
 from fusedlm.quantization._quantizer import Layout, Quantizer
 from fusedlm.quantization._sites import QuantizedBlock, QuantizedLinear
 
@@ -108,6 +109,8 @@ def _plan_encoder(encoder: PreTrainedModel) -> dict[nn.Module, Forward]:
     subject = type(encoder).__name__
     if getattr(encoder.config, "is_decoder", False):
         raise NotImplementedError(f"fusedlm quantises encoders, but this {subject} has is_decoder set")
+    if int8_linears(encoder):
+        raise NotImplementedError(f"this {subject} was converted to int8, and has no float weights left to quantise")
     plans, adapters = {}, _adapters_in(encoder)
     for name, module in encoder.named_modules():
         if module not in adapters and (forward := _plan_module(module)):

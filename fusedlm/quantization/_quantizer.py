@@ -229,11 +229,11 @@ def _problem_with(amax: Tensor | None, settings: Tensor | None, shape: torch.Siz
     return None if settings[3] or amax.min() == amax.max() else "is marked as per tensor, but varies by channel"
 
 
-def require_known_version(version: object) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
+def require_known_version(version: object, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise ValueError(
             f"the checkpoint's quantisation format is version {version!r}, but this release of fusedlm reads up to "
-            f"version {FORMAT_VERSION}. Upgrade fusedlm to open it."
+            f"version {newest}. Upgrade fusedlm to open it."
         )
 
 

@@ -38,6 +38,7 @@ def test_the_example(auto, tmp_path, monkeypatch, capsys):
         run(41)
     run(40)
     agreements = [int(count) for count in re.findall(r"agrees with float32 on (\d+) of 40", capsys.readouterr().out)]
-    assert len(agreements) == 4 and min(agreements) >= 32
+    assert len(agreements) == 5 and min(agreements) >= 32
     assert agreements[1] == agreements[2]
     assert quantization.from_pretrained(auto, tmp_path / "out").bert.encoder.layer[0].output.dense._input_quantizer.amax
+    assert not quantization.quantizers(quantization.from_pretrained(auto, tmp_path / "out/int8"))

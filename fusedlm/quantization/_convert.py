@@ -1,0 +1,69 @@
+"""From the simulation to real int8, and from a converted checkpoint to the same."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fusedlm.patching.model import Model, patch_model, require_module
+from fusedlm.quantization import _checkpoint
+from fusedlm.quantization._int8 import BUFFERS, Int8Linear, int8_linears
+from fusedlm.quantization._model import qdq_patches
+from fusedlm.quantization._quantizer import CalibrationError, calibrated_sites, listing
+
+
+def convert_to_int8(model: Model) -> Model:
+    """Makes a calibrated model run in int8, in place and for good, and returns it fused and in eval mode.
+
+    A Linear is converted if both of its sites are active and no other module shares its weight. Every other site is
+    dropped. Raises CalibrationError, and changes nothing, if an active site has no range.
+    """
+    require_module(model)
+    if int8_linears(model):
+        return model
+    active = set(calibrated_sites(model).values())
+    owners: Counter[Tensor] = Counter(
+        parameter for module in model.modules() for parameter in module.parameters(recurse=False)
+    )
+    buffers = {
+        linear: Int8Linear.buffers_for(linear)
+        for linear in model.modules()
+        if isinstance(linear, nn.Linear)
+        and len(active.intersection(linear.children())) == 2
+        and owners[linear.weight] == 1
+    }
+    if not buffers:
+        raise CalibrationError(f"no Linear of this {type(model).__name__} has both its input and its weight quantised")
+
+    for patch in qdq_patches(model.modules()):
+        patch.remove()
+    for linear, own in buffers.items():
+        Int8Linear.become(linear, own)
+    return _finish(model)
+
+
+def _finish(model: Model) -> Model:
+    for name, linear in int8_linears(model).items():
+        linear.adopt(name)
+    _checkpoint.unmark(model)
+    return patch_model(model.eval())
+
+
+def expect_levels(model: PreTrainedModel) -> None:
+    """Before the weights of a converted checkpoint are loaded."""
+    names = _checkpoint.converted_names(model)
+    for name, module in model.named_modules():
+        if name in names and isinstance(module, nn.Linear):
+            Int8Linear.become(module, Int8Linear.blank_buffers_for(module))
+
+
+def adopt_levels(model: PreTrainedModel, report: Mapping[str, Any]) -> None:
+    """After they are loaded. Tensors that `report` lists were not."""
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if lacking := [key for name in int8_linears(model) for buffer in BUFFERS if (key := f"{name}.{buffer}") in absent]:
+        raise ValueError(f"the int8 checkpoint lacks {listing(lacking)}, or has them in another shape")
+    _finish(model)

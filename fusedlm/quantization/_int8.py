@@ -1,0 +1,127 @@
+"""A Linear that multiplies in int8, and its stored form. docs/quantization.md defines that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedlm import _C
+from fusedlm.functional._torch import TORCH, obstacle
+from fusedlm.patching.operands import Int8Operands, QuantizedProjection
+from fusedlm.quantization._checkpoint import hold_saving
+from fusedlm.quantization._kernels import step_of
+
+BUFFERS = ("weight", "weight_step", "input_step")
+_CHUNK = 16  # FL_LEVELS_ALIGNMENT
+_NO_TRAINING = (
+    "a model converted to int8 cannot be trained or differentiated. Call model.eval() for inference; to train, "
+    "do so before convert_to_int8."
+)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run outside no_grad, and keeps a backward pass from skipping the Linear in silence."""
+
+    @staticmethod
+    def forward(context: Any, run: Callable[[Tensor], Tensor], x: Tensor, bias: Tensor | None) -> Tensor:
+        return run(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(_NO_TRAINING)
+
+
+class Int8Linear(QuantizedProjection):
+    """The weight has three dimensions, so that no loader and no other code can take its levels for floats."""
+
+    in_features: int
+    out_features: int
+    weight: Tensor
+    weight_step: Tensor
+    input_step: Tensor
+    bias: Tensor | None
+    _step: float  # input_step, kept on the host
+
+    @staticmethod
+    def buffers_for(linear: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """From a Linear with two calibrated sites."""
+        site, weight = linear._weight_quantizer, linear.weight.detach().float()
+        rounded = site(weight)
+        steps = step_of(site._amax).to(weight.device)
+        levels = F.pad((rounded / steps[:, None]).round().to(torch.int8), (0, -linear.in_features % _CHUNK))
+        return levels.unflatten(1, (-1, _CHUNK)), steps, step_of(linear._input_quantizer.amax).to(weight.device)
+
+    @staticmethod
+    def blank_buffers_for(linear: nn.Linear) -> tuple[Tensor, Tensor, Tensor]:
+        rows, chunks, like = linear.out_features, -(-linear.in_features // _CHUNK), linear.weight.new_zeros
+        return (
+            like(rows, chunks, _CHUNK, dtype=torch.int8),
+            like(rows, dtype=torch.float32),
+            like((), dtype=torch.float32),
+        )
+
+    @classmethod
+    def become(cls, linear: Any, buffers: tuple[Tensor, Tensor, Tensor]) -> None:
+        """In place, so that hooks and every reference to the module follow."""
+        del linear.weight
+        linear.__class__ = cls
+        for name, buffer in zip(BUFFERS, buffers, strict=True):
+            linear.register_buffer(name, buffer)
+        hold_saving(linear)
+
+    def adopt(self, name: str) -> None:
+        """After the buffers have been written."""
+        steps = torch.cat((self.weight_step, self.input_step[None]))
+        if not ((steps > 0) & steps.isfinite()).all():
+            raise ValueError(f"the steps of {name} must be finite and positive")
+        if self.weight.flatten(1)[:, self.in_features :].any():
+            raise ValueError(f"the levels of {name} must be zero past its {self.in_features} inputs")
+        self._step = self.input_step.item()
+
+    def operands(self) -> Int8Operands:
+        buffers: Any = self._buffers
+        return Int8Operands(buffers["weight"], self._parameters["bias"], buffers["weight_step"], self._step)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training:
+            raise RuntimeError(_NO_TRAINING)
+        if reason := obstacle(input, self.weight):
+            raise NotImplementedError(f"a model converted to int8 runs only on fusedlm's kernels, but {reason}")
+        if input.shape[-1:] != (self.in_features,):
+            raise ValueError(f"input has shape {list(input.shape)}, but this Linear has {self.in_features} inputs")
+        return _NoGradient.apply(self._multiply, input, self.bias) if torch.is_grad_enabled() else self._multiply(input)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        y = TORCH.empty(x, (*x.shape[:-1], self.out_features), x.dtype)
+        TORCH.launch(_C.int8_linear, x.resolve_neg(), *self.operands(), y)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        hold_saving(self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        if not any(buffer.is_meta for buffer in self.buffers()):
+            self.adopt(prefix.removesuffix("."))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Int8Linear:
+        """The buffers follow the model to another device, but not to another dtype."""
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)
+        for name, moved in list(self.named_buffers()):
+            if moved.dtype != before[name].dtype:
+                self._buffers[name] = before[name].to(moved.device)
+        return self
+
+
+def int8_linears(model: nn.Module) -> dict[str, Int8Linear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Int8Linear)}

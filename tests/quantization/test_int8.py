@@ -1,0 +1,241 @@
+"""convert_to_int8: its results, its refusals and its checkpoints. Never rewrite checkpoints/int8_version_1."""
+
+import copy
+import json
+import pickle
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import fusedlm
+from fusedlm import _C
+from fusedlm.quantization import CalibrationError, add_qdq, convert_to_int8, from_pretrained, quantizers
+from fusedlm.quantization._int8 import int8_linears
+
+from .encoders import CLASSIFIER, MASKED, batch, build, calibrate, logits, slow_except
+
+VERSION_1 = Path(__file__).parent / "checkpoints/int8_version_1"
+QUERY = "bert.encoder.layer.0.attention.self.query"
+
+
+def launches(function):
+    before = Counter(_C.call_counts())
+    return function(), Counter(_C.call_counts()) - before
+
+
+def converted_and_simulated(model):
+    """The simulation keeps the sites of the Linears that were converted, and no other."""
+    simulated, converted = copy.deepcopy(model), convert_to_int8(model)
+    for name, site in quantizers(simulated).items():
+        if name.rpartition(".")[0] not in int8_linears(converted):
+            site.disable()
+    return converted, simulated
+
+
+def assert_simulates(actual, expected):
+    """A last bit may tip a value to the next level, and so move one sequence by as much as rounding to int8 does."""
+    errors = (actual - expected).abs().flatten(1).amax(1)
+    assert errors.median() < 1e-5 and errors.max() < 0.1
+
+
+# ---- Results ----
+
+
+def test_it_equals_the_simulation(name):
+    converted, simulated = converted_and_simulated(calibrate(build(name, num_labels=2)))
+    inputs = batch((9, 5, 7, 2, 8), seed=5)
+    actual, ran = launches(lambda: logits(converted, inputs))
+    assert_simulates(actual, logits(simulated, inputs))
+    assert (actual - logits(build(name, num_labels=2), inputs)).abs().max() > 1e-4
+    assert (
+        ran["encoder_layer"] == (0 if "deberta" in name else 2)
+        and ran["int8_linear"]
+        and not ran["fake_quantize_forward"]
+    )
+    assert not quantizers(converted) and not any(type(module) is torch.nn.Linear for module in converted.modules())
+    assert not fusedlm.report(converted).fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@slow_except("bert")
+def test_in_16_bits(name, dtype, device):
+    converted, simulated = converted_and_simulated(calibrate(build(name, transformers.AutoModel)).to(device))
+    inputs = batch((9, 5, 7, 2, 8), device=device)
+    real = inputs["attention_mask"].bool()
+    with torch.no_grad():
+        exact = simulated(**inputs)[0][real]
+        plain, actual = (model.to(dtype)(**inputs)[0][real] for model in (simulated, converted))
+    assert actual.dtype == dtype and torch.dist(actual.float(), exact) <= 2 * torch.dist(plain.float(), exact)
+    assert {linear.weight_step.dtype for linear in int8_linears(converted).values()} == {torch.float32}
+    assert not fusedlm.report(converted).fallbacks
+
+
+def test_float32_on_a_gpu_runs_a_linear_at_a_time(gpu):
+    converted, simulated = converted_and_simulated(calibrate(build()).to(gpu))
+    actual, ran = launches(lambda: logits(converted))
+    assert_simulates(actual, logits(simulated))
+    assert ran["int8_linear"] == 14 and "encoder_layer" in fusedlm.report(converted).fallbacks
+
+
+@pytest.mark.parametrize("hidden_size, layers", [(16, 2), (18, 0)], ids=["inner", "all"])
+def test_odd_widths_and_ranges_per_tensor(hidden_size, layers):
+    model = calibrate(build(hidden_size=hidden_size, intermediate_size=21, num_labels=3), per_channel=False)
+    converted, simulated = converted_and_simulated(model)
+    actual, ran = launches(lambda: logits(converted))
+    assert_simulates(actual, logits(simulated))
+    assert ran["encoder_layer"] == layers
+
+
+def test_a_linear_with_a_site_in_float_stays_in_float_within_the_same_call():
+    model = calibrate(build())
+    first, second = model.bert.encoder.layer
+    in_float = [first.attention.self.key, first.output.dense, second.intermediate.dense]
+    in_float[0]._weight_quantizer.disable()
+    in_float[1]._input_quantizer.disable()
+    in_float[2]._input_quantizer.disable_quant()
+    second.attention.self.value._input_quantizer.amax = 1.0
+    converted, simulated = converted_and_simulated(model)
+    actual, ran = launches(lambda: logits(converted))
+    assert_simulates(actual, logits(simulated))
+    assert ran["encoder_layer"] == 2
+    assert [module for module in converted.modules() if type(module) is torch.nn.Linear] == in_float
+
+
+def test_a_tied_head_stays_tied():
+    converted, simulated = converted_and_simulated(calibrate(build(auto=MASKED)))
+    assert converted.get_output_embeddings().weight is converted.get_input_embeddings().weight
+    assert_simulates(logits(converted)[:, :5], logits(simulated)[:, :5])
+
+
+def test_padding_is_skipped_unless_switched_off_or_first():
+    converted, simulated = converted_and_simulated(calibrate(build(auto=transformers.AutoModel)))
+    right, left = batch(), {key: x.flip(1) for key, x in batch().items()}
+    real = right["attention_mask"].bool()
+    with torch.no_grad():
+        states = converted(**right, output_hidden_states=True).hidden_states
+        assert len(states) == 3 and not states[1][~real].any() and not states[2][~real].any()
+        assert_simulates(states[2][real], simulated(**right)[0][real])
+        assert_simulates(converted(**left)[0], simulated(**left)[0])
+        assert_simulates(fusedlm.patch_model(converted, skip_padding=False)(**right)[0], simulated(**right)[0])
+
+
+def test_it_still_runs_with_hooks_unpatched_copied_and_pickled():
+    model = convert_to_int8(calibrate(build()))
+    expected, seen = logits(model), []
+    assert convert_to_int8(model) is model
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(logits(twin), expected)
+    model.get_submodule(QUERY).register_forward_hook(lambda *_: seen.append(1))
+    assert_simulates(logits(model), expected)
+    assert seen == [1]
+    assert_simulates(logits(fusedlm.unpatch_model(model)), expected)
+
+
+# ---- Refusals ----
+
+
+def test_training_is_refused():
+    model, labels = convert_to_int8(calibrate(build().train())), torch.tensor([0, 1, 0])
+    output = model(**batch(), labels=labels)
+    assert_simulates(output.logits, logits(model))
+    with pytest.raises(RuntimeError, match="converted to int8 cannot be trained"):
+        output.loss.backward()
+    with pytest.raises(RuntimeError, match="converted to int8 cannot be trained"):
+        model.train()(**batch(), labels=labels)
+    for quantise in (add_qdq, calibrate):
+        with pytest.raises(NotImplementedError, match="was converted to int8"):
+            quantise(model)
+
+
+def test_a_model_that_is_not_calibrated_is_refused_and_left_as_it_was():
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
+        convert_to_int8("bert")
+    with pytest.raises(CalibrationError, match="it has no quantisers"):
+        convert_to_int8(build())
+    with pytest.raises(CalibrationError, match="no calibrated range"):
+        convert_to_int8(add_qdq(build()))
+    model = calibrate(build())
+    for name, site in quantizers(model).items():
+        if name.endswith("_input_quantizer"):
+            site.disable()
+    expected = logits(model)
+    with pytest.raises(CalibrationError, match=r"no Linear .* has both"):
+        convert_to_int8(model)
+    assert torch.equal(logits(model), expected)
+
+
+# ---- Checkpoints ----
+
+
+def test_version_1_opens(device):
+    record = json.loads((VERSION_1 / "expected.json").read_text())
+    model, report = from_pretrained(CLASSIFIER, VERSION_1, output_loading_info=True)
+    assert not any(report.values()) and list(int8_linears(model)) == record["in_int8"]
+    # These inputs keep every value well away from a tie, where another machine's last bit could change its level.
+    inputs = {key: torch.tensor(x, device=device) for key, x in record["inputs"].items()}
+    torch.testing.assert_close(logits(model.to(device), inputs).cpu(), torch.tensor(record["logits"]))
+
+
+def test_a_simulated_checkpoint_of_version_1_converts():
+    converted, simulated = converted_and_simulated(from_pretrained(CLASSIFIER, VERSION_1.with_name("version_1")))
+    assert_simulates(logits(converted), logits(simulated))
+
+
+@pytest.mark.parametrize("auto", [CLASSIFIER, MASKED], ids=["labels", "words"])
+@slow_except("bert", "albert")
+def test_a_round_trip(name, auto, tmp_path):
+    if name == "deberta-v3" and auto is MASKED and not fusedlm.is_transformers_version_in_range("5.27"):
+        pytest.skip("older transformers cannot load this head even in float")
+    model = pickle.loads(pickle.dumps(convert_to_int8(calibrate(build(name, auto)))))
+    model.save_pretrained(tmp_path, max_shard_size=4000)
+    loaded, report = from_pretrained(auto, tmp_path, output_loading_info=True)
+    assert not any(report.values()) and fusedlm.report(loaded).fused == fusedlm.report(model).fused
+    assert torch.equal(logits(loaded), logits(model))
+    assert not any("fusedlm" in key for each in (model, loaded) for key in each.config.to_dict())
+
+
+def test_loading_in_another_dtype_under_another_head_and_under_add_qdq(process_wide, device):
+    model = from_pretrained(CLASSIFIER, VERSION_1)
+    half = from_pretrained(CLASSIFIER, VERSION_1, dtype=torch.bfloat16, device_map=device)
+    assert torch.equal(logits(half), logits(copy.deepcopy(model).to(device, torch.bfloat16)))
+    add_qdq()
+    with torch.no_grad():
+        assert torch.equal(transformers.AutoModel.from_pretrained(VERSION_1)(**batch())[0], model.bert(**batch())[0])
+
+
+def test_a_state_dict_carries_the_steps():
+    model, twin = (convert_to_int8(calibrate(build(), [batch(seed=seed)])) for seed in (0, 1))
+    assert not torch.equal(logits(twin), logits(model))
+    twin.load_state_dict(model.state_dict())
+    assert torch.equal(logits(twin), logits(model))
+
+
+def test_a_float_loader_cannot_take_levels_for_weights():
+    with pytest.raises(RuntimeError, match="mismatch"):
+        CLASSIFIER.from_pretrained(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (lambda tensors, mark: mark.update(version=2), "version 2, but this release of fusedlm reads up to version 1"),
+        (lambda tensors, mark: mark.pop("linears"), "must list the converted linears"),
+        (lambda tensors, mark: tensors.pop("classifier.input_step"), "lacks classifier.input_step"),
+        (lambda tensors, mark: tensors["classifier.weight_step"].zero_(), "must be finite and positive"),
+        (lambda tensors, mark: tensors["bert.encoder.layer.0.output.dense.weight"].fill_(1), "zero past its 21 inputs"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(edit, message, tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    tensors = {key: x.clone() for key, x in load_file(VERSION_1 / "model.safetensors").items()}
+    config = json.loads((VERSION_1 / "config.json").read_text())
+    edit(tensors, config["fusedlm_int8"])
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(CLASSIFIER, tmp_path)
