@@ -23,14 +23,14 @@ def as_numpy(arguments, order="C"):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_arrays_give_what_tensors_give(name, dtype, order):
     arguments = example(name, "cpu", dtype)
+    if name.startswith("linear"):  # the products come from another BLAS, but these sums are exact in any order
+        arguments |= {key: (arguments[key] * 32).round() / 32 for key in ("hidden", "weight")}
     with kernel_calls() as calls:
         results = as_tuple(getattr(F, name)(**as_numpy(arguments, order)))
     assert calls.total() == 1
     assert all(type(result) is numpy.ndarray for result in results)
-    # The head's products come from another BLAS, which may round a float16 logit the other way.
-    tolerance = torch.finfo(dtype).eps if name.startswith("linear") else 0
     expected = as_tuple(getattr(F, name)(**arguments))
-    torch.testing.assert_close(tuple(map(torch.from_numpy, results)), expected, rtol=2 * tolerance, atol=0)
+    torch.testing.assert_close(tuple(map(torch.from_numpy, results)), expected, rtol=0, atol=0)
 
 
 def test_negative_strides():
