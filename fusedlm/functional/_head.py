@@ -87,6 +87,10 @@ def _plan(
     return choose_plan(options, needs, hidden, weight)
 
 
+def _of_operands(needs: Needs) -> Needs:
+    return needs[0], needs[1] or needs[3], needs[2]
+
+
 def _scalars(library: Library, options: HeadOptions, chunk_bytes: int, hidden: Array) -> tuple[Any, ...]:
     return *options[:KERNEL_OPTIONS], max(chunk_bytes, 1), library.allows_tf32(hidden)
 
@@ -98,9 +102,12 @@ def _forward(
     hidden: Array,
     weight: Array,
     bias: Array | None,
+    master: Array | None,
     target: Array,
     class_weight: Array | None,
 ) -> tuple[Array, Array | None, Array | None, Array, Array | None, Array | None, Array | None, Array | None]:
+    """`master` is the float32 weight that autocast has cast, and takes the gradient without that rounding."""
+    needs = _of_operands(needs)
     plan, chunk_bytes = _plan(options, needs, hidden, weight, class_weight)
     loss, entropy, argmax, stats = empty_losses(library, LossOptions(*options[:-1]), hidden, target)
     dlogits = None
@@ -109,7 +116,7 @@ def _forward(
     dtypes = library.float32, weight.dtype if plan is Plan.HALVE else library.float32, library.float32
     dhidden_sum, dweight_sum, dbias_sum = (
         library.empty_like(tensor, dtype) if needed and plan in (Plan.ACCUMULATE, Plan.HALVE) else None
-        for tensor, dtype, needed in zip((hidden, weight, bias), dtypes, needs, strict=False)
+        for tensor, dtype, needed in zip((hidden, weight, bias), dtypes, needs, strict=True)
     )
     outputs = loss, entropy, argmax, stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
     scalars = _scalars(library, options, chunk_bytes, hidden)
@@ -134,10 +141,11 @@ def _backward(
     target: Array,
     class_weight: Array | None,
 ) -> tuple[Array | None, Array | None, Array | None]:
+    dtypes, needs = (None, library.float32 if needs[3] else None, None), _of_operands(needs)
     _, chunk_bytes = _plan(options, needs, hidden, weight, class_weight)
     dhidden, dweight, dbias = (
-        library.empty_like(tensor) if needed else None
-        for tensor, needed in zip((hidden, weight, bias), needs, strict=False)
+        library.empty_like(tensor, dtype) if needed else None
+        for tensor, dtype, needed in zip((hidden, weight, bias), dtypes, needs, strict=True)
     )
     saved = stats, dlogits, dhidden_sum, dweight_sum, dbias_sum
     inputs = hidden, weight, bias, target, class_weight, *_scalars(library, options, chunk_bytes, hidden)
@@ -151,9 +159,9 @@ _HEAD = Operation(
     _forward,
     results=2,
     details=2,
-    keep=keep_stats_and_inputs,
+    keep=lambda tensors, outputs: keep_stats_and_inputs(tensors[:3] + tensors[4:], outputs),
     backward=_backward,
-    gradients=(0, 1, 2),
+    gradients=(0, 1, 2, 1),
 )
 
 
@@ -175,7 +183,8 @@ def losses_of_head(
         raise ValueError(f"weight has shape {list(weight.shape)}, but must have shape [vocab, width]")
     if memory_budget is not None and not (isinstance(memory_budget, int) and memory_budget > 0):
         raise ValueError(f"memory_budget is {memory_budget!r}, but must be a positive int (bytes) or None")
-    operands = library.autocast(hidden, weight, bias)
+    is_cast = weight.dtype == library.float32 and library.autocast_dtype(hidden) not in (None, library.float32)
+    operands = *library.autocast(hidden, weight.detach() if is_cast else weight, bias), weight if is_cast else None
     return Losses(*library.run(_HEAD, HeadOptions(*options, memory_budget), *operands, target, class_weight)[:4])
 
 

@@ -181,7 +181,9 @@ def head(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    master: Tensor | None,
     target: Tensor,
     class_weight: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
+    weight = weight if master is None else master.to(weight.dtype)
     return cross_entropy(options, F.linear(hidden, weight, bias), target, class_weight)

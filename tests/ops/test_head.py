@@ -191,3 +191,14 @@ def test_tf32_follows_torch(gpu):
     finally:
         torch.backends.cuda.matmul.fp32_precision = previous
     assert 2e-5 < (rounded - full).abs().max() < 2e-2
+
+
+@pytest.mark.parametrize("frozen", [(), ("hidden", "bias")])
+def test_a_float32_weight_under_autocast_gets_its_gradient_unrounded(device, plan, frozen):
+    arguments, upstream = head_arguments(device, torch.float32), [torch.ones((), device=device)]
+    lowered = arguments | {key: arguments[key].bfloat16() for key in ("hidden", "weight", "bias")}
+    expected = evaluate(F.linear_cross_entropy, lowered, upstream, frozen)["dweight"]
+    with torch.autocast(device.type, torch.bfloat16):
+        dweight = evaluate(F.linear_cross_entropy, arguments, upstream, frozen)["dweight"]
+    assert not torch.equal(dweight, dweight.bfloat16().float())
+    torch.testing.assert_close(dweight.bfloat16(), expected)

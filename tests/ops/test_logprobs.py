@@ -54,6 +54,7 @@ def test_autocast(device):
     actual = evaluate(torch.autocast(device.type, torch.bfloat16)(F.linear_logprobs), arguments, upstream)
     lowered = arguments | {key: arguments[key].bfloat16() for key in ("hidden", "weight", "bias")}
     expected = {key: value.float() for key, value in evaluate(F.linear_logprobs, lowered, upstream).items()}
+    actual["dweight"] = actual["dweight"].bfloat16().float()  # a float32 weight is spared the last rounding
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
