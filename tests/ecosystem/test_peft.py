@@ -121,8 +121,9 @@ def test_an_adapter_directory_through_the_auto_class(adapter, peft, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["every_projection", "dropout"])
 @pytest.mark.parametrize("quantised_head", [False, True], ids=["plain_head", "quantised_head"])
-def test_qlora(quantised_head, peft, device, tmp_path):
+def test_qlora(quantised_head, adapter, peft, device, tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     build("llama", intermediate_size=128, vocab_size=256).save_pretrained(tmp_path)
 
@@ -133,10 +134,11 @@ def test_qlora(quantised_head, peft, device, tmp_path):
         )
         model = auto.from_pretrained(tmp_path, quantization_config=config, device_map={"": device}, **options)
         assert isinstance(model.model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit)
-        return adapt(peft, peft.prepare_model_for_kbit_training(model), "dropout").train()
+        return adapt(peft, peft.prepare_model_for_kbit_training(model), adapter).train()
 
     stock = load(transformers.AutoModelForCausalLM, attn_implementation="eager")
-    fused, batch = load(fusedlm.AutoFusedForCausalLM), padded()
+    # Dropout draws stock's mask only if it is given stock's rows.
+    fused, batch = load(fusedlm.AutoFusedForCausalLM, skip_padding=adapter != "dropout"), padded()
     with launches() as ran:
         assert_same(seeded_step(fused, batch), seeded_step(stock, batch))
     assert (ran["activation_backward"], ran["head_backward"]) == (2, not quantised_head)

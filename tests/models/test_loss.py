@@ -266,7 +266,7 @@ def test_loss_keywords(keywords, training, models):
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-@pytest.mark.parametrize("keywords", ["count_as_int", "last_two_logits", "chosen_logits"])
+@pytest.mark.parametrize("keywords", ["count_as_int", "shift_labels", "last_two_logits", "chosen_logits"])
 def test_the_balancing_loss_is_added_under_any_keywords(keywords, training):
     stock, fused = stock_and_fused(ZOO["mixtral_router_loss"].model().train(training))
     batch = plain()
