@@ -27,7 +27,8 @@ class Blocks(NamedTuple):
         rows, length, offset, device = (request[name] for name in ("batch_size", "kv_length", "kv_offset", "device"))
         if self.ids.shape[:-1] != (rows,) or not isinstance(offset, int):
             return None
-        ids = F.pad(self.ids.to(device).long().clamp(min=-1), (-offset, offset + length - self.ids.size(1)), value=-1)
+        ids = self.ids[:, offset : offset + length].to(device).long().clamp(min=-1)
+        ids = F.pad(ids, (0, length - ids.size(1)), value=-1)
         real = torch.ones_like(ids, dtype=torch.bool) if key_mask is None else key_mask
         own_key = (torch.arange(request["q_length"], device=device) + request["q_offset"] - offset).expand(rows, -1)
 

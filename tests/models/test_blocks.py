@@ -35,6 +35,12 @@ def test_ranges_are_exact_or_refused(window, outreach, cached, dropped, unwritte
     assert refused < 40
 
 
+def test_ids_that_end_before_the_cached_keys_begin_leave_the_mask_causal():
+    """Gemma 4 gives a decoding step the ids of its own token alone."""
+    request = {"batch_size": 1, "q_length": 1, "q_offset": 6, "kv_length": 4, "kv_offset": 3, "device": "cpu"}
+    assert Blocks(torch.tensor([[0]]), 4, True).key_range(request, None).tolist() == [[[0, 4]]]
+
+
 def with_images(model_type):
     """Two images in the first row; one, after padding, in the second. Each is as long as Gemma's window."""
     tokens, mask = plain()["input_ids"].clamp(min=8), torch.ones(2, 19, dtype=torch.long)
