@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -67,10 +68,13 @@ def activation(options: ActivationOptions, gate: Tensor, up: Tensor | None) -> t
     return (y if up is None else y * up,)
 
 
-def clamped_swiglu(options: ClampOptions, x: Tensor) -> tuple[Tensor]:
+def clamped_swiglu(
+    options: ClampOptions, x: Tensor, activation: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor]:
     gate, up = (x[..., ::2], x[..., 1::2]) if options.interleaved else x.chunk(2, dim=-1)
     gate, up = gate.clamp(max=options.limit), up.clamp(-options.limit, options.limit)
-    return (gate * torch.sigmoid(options.sharpness * gate) * (up + options.up_offset),)
+    gate = gate * torch.sigmoid(options.sharpness * gate) if activation is None else activation(gate)
+    return (gate * (up + options.up_offset),)
 
 
 def attention(

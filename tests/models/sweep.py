@@ -123,6 +123,7 @@ def _compare(model, head, batch, device, dtype):
         fusedlm.patch_model(model.to(device))
     with launches() as ran:
         actual = _results(model, head, batch)
+    ran["activation_forward"] += ran["clamped_swiglu_forward"]
     if stock is None:
         assert_same(actual, exact, floor=1e-6)  # a gradient may be a sum of terms near 1 that cancel
     else:

@@ -45,7 +45,7 @@ SETTINGS |= dict.fromkeys(["attention_bias", "mlp_bias", "use_sliding_window", "
 _PATTERNS = {
     r"drop|jitter": 0.0,
     r"norm_eps|^epsilon$": 1e-2,
-    r"softcap|soft_cap": 2.0,
+    r"softcap|soft_cap|swiglu_limit": 2.0,
     r"^(attention|embedding|residual|lm_head|key)_multiplier$|^logits?_scal(e|ing)$": 0.7,
 }
 _LATENT_ATTENTION = {"num_key_value_heads": 4, "head_dim": 8}
