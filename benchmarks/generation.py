@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from timing import describe_machine, interleaved, print_table
 from torch import Tensor, nn
-from training_workloads import MODELS, Workload
+from training_workloads import MODELS, Workload, _decoder
 from transformers import AutoModelForCausalLM
 
 import fusedlm
 from fusedlm import functional
 
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = {name: shape for name, shape in MODELS.items() if "hidden_size" in shape}
+SHAPES["SmolLM2-135M"] = _decoder("llama", 576, 1536, 30, 9, 3, 49152)
 CONTENDERS: dict[str, dict[str, Any]] = {"stock": {}, "compile": {"cache_implementation": "static"}, "fusedlm": {}}
 
 
@@ -31,16 +32,18 @@ def copy_bandwidth(device: str) -> float:
 def bytes_a_step(model: Any, batch: int, length: float) -> float:
     """Every weight but the embedding's, and the cache at this length."""
     config, head = model.config, model.get_output_embeddings().weight
-    weights = sum(p.numel() for p in model.base_model.layers.parameters()) + head.numel()
-    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * batch * length
+    weights = model.base_model.num_parameters(exclude_embeddings=True) + head.numel()
+    heads = config.num_attention_heads
+    kv_width = getattr(config, "num_key_value_heads", heads) * getattr(config, "head_dim", config.hidden_size // heads)
+    cache = 2 * config.num_hidden_layers * kv_width * batch * length
     return (weights + cache) * head.element_size()
 
 
 def build(name: str, device: str, tiny: bool) -> nn.Module:
-    if name not in MODELS:
+    if name not in SHAPES:
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    workload = Workload(name, 1, 1, device=device, float32=device == "cpu")
+    workload = Workload("Llama-3.2-1B", 1, 1, device=device, float32=device == "cpu", resized=SHAPES[name])
     return (workload.tiny() if tiny else workload).build().eval()
 
 
@@ -61,21 +64,29 @@ def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> list
     models = {contender: copy.deepcopy(stock, dict(shared)) for contender in options.only}
     if "fusedlm" in models:
         fusedlm.patch_model(models["fusedlm"])
-    settings = {"max_new_tokens": options.new, "min_new_tokens": options.new, "use_cache": True, "pad_token_id": 0}
+    settings: dict[str, Any] = {
+        "max_new_tokens": options.new,
+        "min_new_tokens": options.new,
+        "use_cache": True,
+        "pad_token_id": 0,
+    }
     settings |= {"do_sample": True, "top_k": 50, "top_p": 0.9} if options.sample else {"do_sample": False}
 
     rows: list[list[object]] = []
     for batch in options.batch:
         prompt = torch.randint(3, stock.config.vocab_size, (batch, options.prompt), device=options.device)
+        settings["attention_mask"] = torch.ones_like(prompt)
         calls, first = {}, {}
         for contender, model in models.items():
             calls[contender] = functools.partial(model.generate, prompt, **settings, **CONTENDERS[contender])
             began = time.perf_counter()
             calls[contender]().cpu()
             first[contender] = time.perf_counter() - began
+        if "compile" in calls:
+            calls["compile"]()  # its second call may compile again
         if "fusedlm" in models:
             require_agreement(stock, models["fusedlm"], prompt)
-        seconds = interleaved(calls, device=options.device, repeats=options.repeats, warm_up=1)
+        seconds = interleaved(calls, device=options.device, repeats=options.repeats, warm_up=0)
         limit = options.new * bytes_a_step(stock, batch, options.prompt + options.new / 2) / bandwidth
         for contender, taken in seconds.items():
             speed, warm_up = batch * options.new / taken, max(0.0, first[contender] - taken)
@@ -101,13 +112,14 @@ def time_attention(bandwidth: float) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"checkpoints, or with random weights {', '.join(list(MODELS)[:5])}")
+    parser.add_argument("models", nargs="*", help=f"checkpoints, or with random weights {', '.join(SHAPES)}")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="in bfloat16, or in float32")
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--prompt", type=int, default=128, help="tokens")
     parser.add_argument("--new", type=int, default=128, help="tokens")
     parser.add_argument("--sample", action="store_true", help="with top-k and top-p, in place of greedy search")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="by default all, but compile on the CPU")
+    parser.add_argument("--attention", action="store_true", help="time decode attention alone too, on a GPU")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script on the CPU")
     options = parser.parse_args(arguments)
@@ -119,10 +131,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     bandwidth = copy_bandwidth(options.device)
     print(f"{describe_machine(options.device)}, copies {bandwidth / 1e9:.0f} GB/s", end="\n\n")
     header = ["Model", "batch", "", "tokens/s", "of copy bandwidth", "warm-up, s", "fusedlm is faster by"]
-    for name in options.models or (["Llama-3.2-1B", "Llama-3-8B"] if on_gpu else [CHECKPOINT]):
+    for name in options.models or (["Llama-3.2-1B", "Llama-3-8B"] if on_gpu else ["SmolLM2-135M"]):
         print_table(header, time_model(name, options, bandwidth))
         torch.compiler.reset()
-    if on_gpu:
+    if on_gpu and options.attention:
         time_attention(bandwidth)
 
 

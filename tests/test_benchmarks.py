@@ -1,4 +1,4 @@
-"""The training benchmark, with tiny models on the CPU."""
+"""The benchmarks, with tiny models on the CPU."""
 
 import importlib
 import json
@@ -78,6 +78,12 @@ def test_the_curves_task_is_learnt(script):
     curves = script("training_curves").curves(seed=0, steps=40, tiny=True)
     assert curves["eager"][-5:].mean() < curves["eager"][0] - 0.3
     assert (curves["fusedlm"] - curves["eager"]).abs().max() < 0.02
+
+
+def test_the_generation_benchmark_runs(script, capsys):
+    pytest.importorskip("transformers", "5.17")
+    script("generation").main(["--device", "cpu", "--tiny", "--prompt", "4", "--new", "4", "--repeats", "1"])
+    assert capsys.readouterr().out.count("| SmolLM2-135M |") == 4
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ fl_status fl_cpu_cached_attention(const fl_call *call, const fl_cached_attention
     int32_t visible[2] = {0};
     attention.mask.key_range = visible, attention.mask.key_range_stride = 0, attention.mask.window = 0;
     if (!call->arena->rehearsal) {
-        const int step = fl_current_step(p), slot = attention.mask.k_len - p->steps + step;
+        const int step = fl_current_step(p->clock), slot = attention.mask.k_len - p->clock.steps + step;
         const int window = p->attention.mask.window;
         visible[0] = window ? slot + 1 - window : 0, visible[1] = slot + 1;
         FL_TRY(append(call, p, step, slot));

@@ -66,7 +66,8 @@ struct Intake {
     int partners[WIDE];
 
     FL_DEVICE Intake(const fl_cached_attention_problem &p, const Job &job, int step)
-        : first_row(p.step ? -2 : 0), first_source(source(p, job, first_row + threadIdx.x / S::ROW_THREADS)) {
+        : first_row(p.clock.step ? -2 : 0),
+          first_source(source(p, job, first_row + threadIdx.x / S::ROW_THREADS)) {
         const auto angles = [&](fl_heads table) {
             return (const float *)table.data + job.batch * table.batch_stride + step * table.seq_stride + col;
         };
@@ -301,9 +302,9 @@ __global__ void __launch_bounds__(S::THREADS, 3)
     auto &shared = *reinterpret_cast<typename S::Shared *>(shared_bytes);
     const fl_attention_problem &p = cached.attention;
     const Job job(p, blockIdx.x / splits);
-    if (!cached.step) wait_for_previous_kernel(); // which may have made the keys
-    const int step = cached.step ? fl_current_step(&cached) : 0;
-    const int slot = cached.step ? p.mask.k_len - cached.steps + step : -1;
+    if (!cached.clock.step) wait_for_previous_kernel(); // which may have made the keys
+    const int step = cached.clock.step ? fl_current_step(cached.clock) : 0;
+    const int slot = cached.clock.step ? p.mask.k_len - cached.clock.steps + step : -1;
     const Share<S> share(p.mask, job, slot, blockIdx.x % splits, splits);
 
     Fetcher<S> fetcher(p, job, share.keys.first);

@@ -17,7 +17,10 @@ __global__ void embed_kernel(const fl_embed_problem p) {
     const int64_t row = thread_in_grid() / p.width, col = thread_in_grid() % p.width;
     if (row >= p.rows) return;
     const int64_t token = fl_max(0, fl_min(p.tokens[row], p.vocab - 1));
-    store_any(p.y, row, col, Vec<1>{load_any<1>(p.table, token, col)[0] * p.scale});
+    float y = load_any<1>(p.table, token, col)[0] * p.scale;
+    if (p.positions.data)
+        y += load_any<1>(fl_head_rows(p.positions, row, 0), fl_current_step(p.clock), col)[0];
+    store_any(p.y, row, col, Vec<1>{y});
 }
 
 // ---- Across the block ----

@@ -472,6 +472,7 @@ typedef struct {
     int64_t steps;      /* later ones repeat the last one's position */
     const fl_tensor *embedding;
     float embedding_scale;
+    const fl_tensor *positions;     /* optional, [batch, steps, 1, width]: added to the scaled embeddings */
     fl_norm_parameters norm;        /* before the head */
     const fl_tensor *weight, *bias; /* of the head; the bias is optional */
     fl_sampler sampler;

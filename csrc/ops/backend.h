@@ -396,14 +396,21 @@ FL_INLINE int64_t fl_matvec_outputs(const fl_matvec_problem *p) {
     return outputs;
 }
 
+/* Which of a decoder's steps is running. */
+typedef struct {
+    const int64_t *step; /* on the device */
+    int steps;
+} fl_clock;
+
+FL_INLINE int fl_current_step(fl_clock clock) { return (int)fl_max(0, fl_min(*clock.step, clock.steps - 1)); }
+
 /* Causal attention for one new token of each batch entry. Its q and k are normed and rotated, and its k and v
- * join the cache, which is attention.k and attention.v. The last `steps` keys of the cache are for the steps
+ * join the cache, which is attention.k and attention.v. The last keys of the cache are for the steps
  * to fill. */
 typedef struct {
     fl_attention_problem attention;
     fl_heads k, v;
-    const int64_t *step; /* on the device */
-    int steps;
+    fl_clock clock;
     fl_rows gains[2]; /* optional, of q's dtype: the weights of an RMSNorm of each head of q, and of k */
     float eps, gain_offset;
     fl_heads cos, sin; /* float32, with a row for each step */
@@ -411,16 +418,15 @@ typedef struct {
     bool interleaved;
 } fl_cached_attention_problem;
 
-FL_INLINE int fl_current_step(const fl_cached_attention_problem *p) {
-    return (int)fl_max(0, fl_min(*p->step, p->steps - 1));
-}
-
-/* y = scale * table[tokens]. A token outside the table, as padding may be, reads the nearest row. */
+/* y = scale * table[tokens] + positions. A token outside the table, as padding may be, reads the nearest row.
+ */
 typedef struct {
     int64_t rows, width, vocab;
     fl_rows table, y;
     const int64_t *tokens;
     float scale;
+    fl_heads positions; /* optional: one head, with a row for each step */
+    fl_clock clock;
 } fl_embed_problem;
 
 /* fl_sampler has the meaning, and sample.h the arithmetic. All but `products` are contiguous. */

@@ -17,8 +17,7 @@ typedef struct {
 } stage;
 
 struct fl_decoder {
-    fl_call call; /* without its context; it has no back end until fl_decoder_begin */
-    int steps;
+    fl_call call;           /* without its context; it has no back end until fl_decoder_begin */
     fl_embed_problem embed; /* whose y is the residual stream */
     stage *stages;
     int stage_count;
@@ -162,8 +161,9 @@ static fl_status run_step(const fl_call *call, fl_decoder *d) {
     FL_TRY(launch_step(call, d));
     FL_TRY(discard_recording(call, d));
     d->workspace = *workspace;
-    return call->backend->record && d->steps > 1 ? call->backend->record(call, launch_step, d, &d->recording)
-                                                 : FL_OK;
+    return call->backend->record && d->embed.clock.steps > 1
+               ? call->backend->record(call, launch_step, d, &d->recording)
+               : FL_OK;
 }
 
 static fl_status resume(fl_call *call, fl_context *context, const fl_decoder *d) {
@@ -194,7 +194,7 @@ void fl_free_decoder(fl_decoder *d) {
 }
 
 fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) {
-    fl_decoder d = {.steps = (int)a->steps, .embed.scale = a->embedding_scale, .head.count = 1};
+    fl_decoder d = {.embed.scale = a->embedding_scale, .head.count = 1};
     const fl_call *call = &d.call;
     FL_TRY(fl_begin(&d.call, context, "x", a->x, 2));
     FL_REQUIRE(call, a->decoder && !a->decoder->call.backend,
@@ -207,6 +207,9 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
     const int64_t rows = a->x->shape[0], width = a->x->shape[1];
     FL_TRY(fl_check_rows(call, "embedding", a->embedding, like_x, FL_SHAPE(FL_ANY, width), &d.embed.table));
     FL_REQUIRE(call, rows > 0 && width > 0 && a->embedding->shape[0] > 0, "x or the embedding is empty");
+    if (a->positions)
+        FL_TRY(fl_check_heads(call, "positions", a->positions, like_x, FL_SHAPE(rows, a->steps, 1, width), 1,
+                              &d.embed.positions));
 
     fl_linear *head = &d.head.linears[0];
     FL_TRY(fl_check_half_norm(call, "norm.weight", "norm.bias", "norm.eps", &a->norm, width, &d.norm));
@@ -217,6 +220,7 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
 
     d.embed.rows = rows, d.embed.width = width, d.embed.vocab = a->embedding->shape[0],
     d.embed.tokens = d.draw.tokens;
+    d.embed.clock = (fl_clock){d.draw.counts, (int)a->steps};
     *a->decoder = d;
     return FL_OK;
 }
@@ -251,8 +255,9 @@ static fl_status check_cache(const fl_sequence *s, const fl_decoder_add_attentio
     FL_TRY(fl_check_heads(call, "v", a->v, rule, fl_shape_of(a->k), 16, &p->v));
     const int64_t capacity = a->k->shape[1], kv_heads = a->k->shape[2], dim = a->k->shape[3];
     const int64_t q_cols = at->half.output.width, cols = at->half.inputs.whole.cols;
-    FL_REQUIRE(call, capacity >= a->decoder->steps, "k has room for %" PRId64 " keys, but there are %d steps",
-               capacity, a->decoder->steps);
+    FL_REQUIRE(call, capacity >= at->attention.clock.steps,
+               "k has room for %" PRId64 " keys, but there are %d steps", capacity,
+               at->attention.clock.steps);
     FL_REQUIRE(call, dim > 0 && q_cols % dim == 0 && cols == q_cols + 2 * kv_heads * dim,
                "the inputs make %" PRId64 " features and the output reads %" PRId64
                ", which does not fit %" PRId64 " kv_heads of %" PRId64,
@@ -270,9 +275,9 @@ fl_status fl_decoder_add_attention(fl_context *context, const fl_decoder_add_att
     fl_sequence s;
     stage at = {.attends = true};
     FL_TRY(check_half(&s, context, a->decoder, &a->in, &at.half));
+    at.attention.clock = a->decoder->embed.clock;
     FL_TRY(check_cache(&s, a, &at));
     fl_cached_attention_problem *p = &at.attention;
-    p->step = a->decoder->draw.counts, p->steps = a->decoder->steps;
 
     const int dim = p->attention.dim;
     if (a->q_weight || a->k_weight) {
@@ -284,7 +289,7 @@ fl_status fl_decoder_add_attention(fl_context *context, const fl_decoder_add_att
         p->eps = a->eps, p->gain_offset = a->weight_offset;
     }
     if (a->cos || a->sin) {
-        fl_rope_problem rope = {s.rows, p->steps, .dim = dim};
+        fl_rope_problem rope = {s.rows, p->clock.steps, .dim = dim};
         FL_TRY(fl_check(&s.call, "cos", a->cos, FL_DTYPE(FL_FLOAT32), FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
         FL_TRY(fl_check_angles(&s.call, a->cos, a->sin, &rope));
         p->cos = rope.cos, p->sin = rope.sin, p->rotary = (int)rope.rotary, p->interleaved = a->interleaved;

@@ -183,9 +183,9 @@ const operation operations[] = {
 #undef ARGS
 #define ARGS fl_decoder_begin_args
     OPERATION(decoder_begin, FIELD(x), FIELD(steps), FIELD(embedding), FIELD(embedding_scale),
-              FIELD(norm.weight), FIELD(norm.bias), FIELD(norm.eps), FIELD(norm.weight_offset),
-              FIELD(norm.centered), FIELD(norm.cast_before_weight), FIELD(weight), FIELD(bias), SAMPLER,
-              FIELD(decoder)),
+              FIELD(positions), FIELD(norm.weight), FIELD(norm.bias), FIELD(norm.eps),
+              FIELD(norm.weight_offset), FIELD(norm.centered), FIELD(norm.cast_before_weight), FIELD(weight),
+              FIELD(bias), SAMPLER, FIELD(decoder)),
 #undef ARGS
 #define ARGS fl_decoder_add_attention_args
     OPERATION(decoder_add_attention, HALF_TENSORS, HALF_OPTIONS, FIELD(q_weight), FIELD(k_weight), FIELD(eps),

@@ -43,7 +43,8 @@ class Weights:
         self.norm = Norm(weight, bias, eps, form.offset, form.centered, form.cast_before_weight)
         self.layers: list[tuple[Any, Operands]] = [(layout_of(layer), self._read(layer)) for layer in parts.layers]
 
-        outermost = [self.embedding, *self.head[:2], *self.norm[:2]]
+        self.learned: Any = stack.learned_positions and getattr(parts.backbone, stack.learned_positions)
+        outermost = [self.embedding, self.learned and self.learned.weight, *self.head[:2], *self.norm[:2]]
         require(not (reason := obstacle(*outermost)), reason or "")
         inner = [t for _, found in self.layers for o in found.values() if isinstance(o, (Linear, Norm)) for t in o[:2]]
         alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost + inner)
@@ -57,6 +58,9 @@ class Weights:
         layout: Any = layout_of(layer)
         operands: Any = operands_of(layer, layout)
         require(not isinstance(operands, str), operands)
+        fusion: Any = patch_of(layer).plan.fusion  # type: ignore[union-attr]
+        attend = fusion.table.get(operands[layout.core.path].config._attn_implementation, fusion.dispatcher.eager)
+        require(not (reason := fusion.dispatcher._function_obstacle(attend)), reason or "")
         rates = [o.lora.dropout if isinstance(o, Linear) and o.lora else o for o in operands.values()]
         rates.append(layout.core.dropout if operands[layout.core.path].training else 0.0)
         require(not any(isinstance(rate, float) and rate for rate in rates), "dropout is on")
@@ -107,11 +111,13 @@ class Decoder:
         self.start, self.end = self.taken, min(self.taken + SEGMENT_STEPS, self.steps)
         steps, self.handle = self.end - self.start, _C.new_decoder()
         sampler = self.sampler.restart(self.start + 1, logit_scale=stack.logit_scale, softcap=stack.softcap)
-        ends = weights.embedding, stack.embedding_scale, *weights.norm, *weights.head[:2]
+        positions = self.position + torch.arange(self.start, self.end, device=self.x.device)[None]
+        learned = weights.learned and weights.learned(positions).expand(len(self.x), -1, -1)[:, :, None]
+        ends = weights.embedding, stack.embedding_scale, learned, *weights.norm, *weights.head[:2]
         self._launch(_C.decoder_begin, self.x, steps, *ends, *sampler)
 
         mask = None if self.mask is None else F.pad(self.mask.bool(), (0, self.end - 1), value=True)
-        tables = functools.cache(self._tables)
+        tables = functools.cache(functools.partial(self._tables, positions))
         for slot, (layout, operands) in enumerate(weights.layers):
             core, entry = layout.core, self.cache.layers[slot]
             keys, values = self._grow(entry, steps)
@@ -140,8 +146,7 @@ class Decoder:
         self.buffers.append((keys, values))
         return keys, values
 
-    def _tables(self, rotary: Rotary, rope: Any) -> tuple[Tensor, Tensor, bool]:
+    def _tables(self, positions: Tensor, rotary: Rotary, rope: Any) -> tuple[Tensor, Tensor, bool]:
         """The model's own, for the segment's positions."""
-        positions = self.position + torch.arange(self.start, self.end, device=self.x.device)[None]
         cos, sin = getattr(self.weights.backbone, rotary.child)(self.x[:, None], positions, *rotary.extras)
         return rope.table(cos).float(), rope.table(sin).float(), rope.interleaved

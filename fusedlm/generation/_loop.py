@@ -27,6 +27,8 @@ _OLDEST_TRANSFORMERS = "5.17.0"
 _CACHES = ("cache", "past_key_values")
 _CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+_KNOWN_CRITERIA = ((MaxLengthCriteria,), (MaxLengthCriteria, EosTokenCriteria))
+_FLAGS = ("output_attentions", "output_hidden_states", "is_assistant")
 _REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
@@ -34,34 +36,34 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
     for name in _REPLACED_METHODS:
         is_stock = getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
         require(is_stock, f"the model has its own `{name}`")
-    given = given | {
-        name: getattr(config, name) for name in ("output_attentions", "output_hidden_states", "is_assistant")
-    }
+    given = given | {name: getattr(config, name) for name in _FLAGS}
     for name, value in given.items():
         require(name in _UNDERSTOOD or value is None or value is False, f"it was given `{name}`")
     checkpoints = model.training and any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     require(given["use_cache"] and not checkpoints, "it uses no cache")
-    cache = next((given[name] for name in _CACHES if name in given), None)
+    cache: Any = next((given[name] for name in _CACHES if name in given), None)
     require(type(cache) is DynamicCache, f"its cache is a {type(cache).__name__}")
-    plain = (type(e).__name__ in _CACHE_ENTRIES and not getattr(e, "record_past", False) for e in cache.layers)  # type: ignore[union-attr]
-    require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")  # type: ignore[union-attr]
+    plain = (type(e).__name__ in _CACHE_ENTRIES and not getattr(e, "record_past", False) for e in cache.layers)
+    require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")
 
 
 class _Loop:
     """One call. Making it raises DeclinedError, before anything has happened, if it cannot serve."""
 
-    def __init__(self, weights: Weights, input_ids: Tensor, processors: Any, criteria: Any, config: Any) -> None:
+    def __init__(
+        self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
+    ) -> None:
         require(input_ids.device == weights.embedding.device, "the prompt and the model are on different devices")
         require(_ON_GPU or not input_ids.is_cuda, "the decode step is not enabled on GPUs")
         stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
         self.sampler = Sampler(processors, stops, config, input_ids, len(weights.head.weight))
         self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids
         self.budget = max(1, (criteria.max_length or sys.maxsize) - input_ids.size(1))
+        if weights.learned:  # they are looked up ahead of time
+            fit = positions is not None and int(positions.max()) + self.budget <= len(weights.learned.weight)
+            require(fit, "it may run past the model's last position")
         # Other criteria must see each token before the next is made. Without them, a GPU runs one step ahead.
-        self.asks = [type(each) for each in criteria] not in (
-            [MaxLengthCriteria],
-            [MaxLengthCriteria, EosTokenCriteria],
-        )
+        self.asks = tuple(map(type, criteria)) not in _KNOWN_CRITERIA
         self.stopped = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
         self.scores: Any = None if self.sampler.scores is None else ()
         self.logits: Any = None if self.sampler.logits is None else ()
@@ -156,7 +158,7 @@ class FusedGenerate(Fusion):
         settings = input_ids, logits_processor, stopping_criteria, generation_config
         try:
             _check_call(model, generation_config, given)
-            loop = _Loop(self._weights(model), *settings)
+            loop = _Loop(self._weights(model), given.get("position_ids"), *settings)
         except DeclinedError as reason:
             self.count_fallback(GENERATE, str(reason))
         else:

@@ -1,7 +1,8 @@
 """Recognises a language model that is a plain stack: embedding, layers that have a layout, norm and head.
 
 The model's own forward runs on a stand-in whose parts answer in random numbers. That shows what it does between them:
-how it scales the embeddings and the logits, and which window and RoPE tables each layer gets.
+how it scales the embeddings and the logits, whether it adds learned positions, and which window and RoPE tables each
+layer gets.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ class Stack(NamedTuple):
     """Holds no module, so that it cannot go stale or keep one alive."""
 
     embedding_scale: float
+    learned_positions: str | None  # the child of the backbone that embeds them
     windows: list[int | None]  # of each layer
     rotaries: list[Rotary | None]
     logit_scale: float
@@ -76,6 +78,7 @@ class _Rehearsal:
         self.weight = random(24, embedding.embedding_dim).to(embedding.weight.dtype)
         self.latest = self.weight[self.ids]
         self.scale = 0.0  # of the embeddings
+        self.learned: str | None = None
         self.windows: list[int | None] = []
         self.rotaries: list[Rotary | None] = []
         self.normed = False
@@ -106,6 +109,12 @@ class _Rehearsal:
         require(torch.equal(position_ids, self.positions))
         return Rotary(name, extras)
 
+    def learned_positions(self, name: str, position_ids: Tensor) -> Tensor:
+        require(torch.equal(position_ids, self.positions) and not self.learned and not self.scale)
+        addend = torch.randn_like(self.latest)
+        self.latest, self.learned, self.scale = self.latest + addend, name, 1.0
+        return addend
+
     def norm(self, x: Tensor) -> Tensor:
         self.normed = True
         return self.advance(x)
@@ -132,8 +141,8 @@ def _rehearse(model: Any, parts: Parts) -> Stack:
         parts.head: _twin(parts.head, rehearsal.head),
     }
     for name, child in parts.backbone.named_children():
-        other = child if type(child) is nn.Dropout else _twin(child, functools.partial(rehearsal.rotary, name))
-        twins.setdefault(child, other)
+        role = rehearsal.learned_positions if type(child) is nn.Embedding else rehearsal.rotary
+        twins.setdefault(child, child if type(child) is nn.Dropout else _twin(child, functools.partial(role, name)))
 
     def with_twins(module: nn.Module) -> nn.Module:
         return _twin(module, **{name: twins[child] for name, child in module.named_children() if child in twins})
@@ -145,7 +154,7 @@ def _rehearse(model: Any, parts: Parts) -> Stack:
     transform: Any = loss_options(logits.recipe.steps)
     require(transform and logits.recipe.value is None and logits.shape == (2, 12, 24))
     require(len(rehearsal.windows) == len(parts.layers))
-    return Stack(rehearsal.scale, rehearsal.windows, rehearsal.rotaries, **transform)
+    return Stack(rehearsal.scale, rehearsal.learned, rehearsal.windows, rehearsal.rotaries, **transform)
 
 
 def recognise(model: Any, parts: Parts) -> Stack | str:

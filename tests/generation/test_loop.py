@@ -54,6 +54,11 @@ def test_options(options):
     assert_like_stock(*models(), prompts(), **options)
 
 
+@torch.inference_mode()
+def test_inference_mode():
+    assert_like_stock(*models(), prompts(), do_sample=True, repetition_penalty=1.2)
+
+
 def test_prompts_without_a_mask_or_without_tokens():
     (stock, fused), tokens = models(), prompts(1)["input_ids"]
     assert_like_stock(stock, fused, {"inputs_embeds": stock.get_input_embeddings()(tokens).detach()})
@@ -150,23 +155,36 @@ def test_other_options_are_declined(options, reason):
     assert_like_stock(*models(), prompts(), reason, **options)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings", "reason"),
-    [
-        ("gpt2", {}, "the model does more than embed, run its layers, normalise and project"),
-        (
-            "llama",
-            {
-                "max_position_embeddings": 10,
-                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 9.0},
-            },
-            "RoPE's frequencies change with the length",
-        ),
-    ],
-    ids=["learned-positions", "dynamic-rope"],
-)
-def test_other_models_are_declined(model_type, settings, reason):
-    assert_like_stock(*models(model_type, settings), prompts(), reason)
+def test_rope_that_follows_the_length_is_declined():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 9.0}
+    pair = models("llama", {"max_position_embeddings": 10, "rope_parameters": rope})
+    assert_like_stock(*pair, prompts(), "RoPE's frequencies change with the length")
+
+
+class Shifted(torch.nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens) + 0.1
+
+
+def test_a_model_that_does_more_is_declined():
+    stock, fused = models()
+    stock.model.embed_tokens.__class__ = fused.model.embed_tokens.__class__ = Shifted
+    assert_like_stock(stock, fused, prompts(), "the model does more than embed, run its layers, normalise and project")
+
+
+def test_learned_positions_are_not_read_past_their_end():
+    (stock, fused), inputs = models("gpt2", {"n_positions": 15}), prompts()
+    assert_like_stock(stock, fused, inputs)
+    reason, stops = "it may run past the model's last position", stop_tokens(stock, inputs)
+    assert_like_stock(stock, fused, inputs, reason, max_new_tokens=TOKENS + 1, eos_token_id=stops)
+
+
+def test_another_attention_function_is_obeyed(monkeypatch):
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    stock, fused = models()
+    stock.set_attn_implementation("sdpa")
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: -sdpa(*a, **k))
+    assert_like_stock(stock, fused, prompts(), "other code has replaced torch's scaled_dot_product_attention")
 
 
 @pytest.mark.parametrize("name", ["model.embed_tokens", "model.layers.1", "model.layers.0.mlp.up_proj", "lm_head"])

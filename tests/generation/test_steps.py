@@ -7,6 +7,7 @@ import torch
 import transformers
 from calls import TOKENS, assert_like_stock, generate, models, prompts
 from parity import eager_twin, stock_and_fused
+from tiny import tiny
 from zoo import SMOLLM, SOFTCAPPED, WINDOWED, build, checkpoint
 
 import fusedlm
@@ -21,8 +22,11 @@ MODELS = {
     "glm4_packed_partial_interleaved": ("glm4", {"head_dim": 72}),
     "granite_scaled": ("granite", {"embedding_multiplier": 3.3, "logits_scaling": 3.0, "attention_multiplier": 0.4}),
     "smollm3_without_rope": ("smollm3", {"no_rope_layers": [1, 0], "hidden_size": 1024, "head_dim": 128}),
+    "gpt2_learned_positions": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "starcoder2_ungated_layer_norm": ("starcoder2", {"sliding_window": 5}),
 }
+SERVED = """cwm ernie4_5 exaone gemma gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode helium llama ministral mistral olmo
+qwen2 qwen3 seed_oss smollm3 starcoder2 vaultgemma"""
 every_model = pytest.mark.parametrize("name", MODELS)
 
 
@@ -107,16 +111,24 @@ def test_changed_weights_and_adapters_are_read_at_once():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model_type", SERVED.split())
+def test_a_type_whose_steps_are_fused(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release lacks it")
+    stock, fused = stock_and_fused(tiny(model_type).eval())
+    assert_like_stock(stock, fused, prompts(), eos_token_id=None, forced_eos_token_id=None)
+
+
+@pytest.mark.slow
 @pytest.mark.hub
-def test_a_checkpoint_says_what_stock_says(monkeypatch):
+@pytest.mark.parametrize("name", [SMOLLM, "distilbert/distilgpt2"])
+def test_a_checkpoint_says_what_stock_says(monkeypatch, name):
     monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 16)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMOLLM), padding_side="left")
-    stock = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(SMOLLM), dtype=torch.float32)
-    fused = fusedlm.AutoFusedForCausalLM.from_pretrained(checkpoint(SMOLLM), dtype=torch.float32)
-    chats = [
-        [{"role": "user", "content": text}] for text in ("What is 2 + 2?", "Explain why the sky is blue, in detail.")
-    ]
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(name), padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    stock = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.float32)
+    fused = fusedlm.AutoFusedForCausalLM.from_pretrained(checkpoint(name), dtype=torch.float32)
+    inputs = tokenizer(["Once upon a time", "The sky is blue because the"], padding=True, return_tensors="pt")
     for options in ({"max_new_tokens": 40}, {"max_new_tokens": 12, "do_sample": True, "top_p": 0.9}):
         expected, actual = (generate(model, inputs, **options) for model in (stock, fused))
         assert torch.equal(actual[0].sequences, expected[0].sequences) and actual[1] == options["max_new_tokens"] - 1

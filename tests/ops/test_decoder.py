@@ -22,9 +22,10 @@ class Raw:
 
     def begin(self, steps=STEPS, vocab=VOCAB):
         table = torch.randn(VOCAB, WIDTH).sign()
+        head = *NORM, table.roll(1, 0), None
         options = 1.0, 0.0, 1.0, 0, 1.0, 0, 1.0, 0.0, 0
         sampler = *options, None, torch.zeros(BATCH, vocab, dtype=torch.uint8), self.state, None, None
-        TORCH.launch(_C.decoder_begin, self.x, steps, table, 1.0, *NORM, table.roll(1, 0), None, *sampler, self.handle)
+        TORCH.launch(_C.decoder_begin, self.x, steps, table, 1.0, None, *head, *sampler, self.handle)
         return weakref.ref(table)
 
     def attend(self, x=None, keys=STEPS, kv_heads=1, angles=STEPS):

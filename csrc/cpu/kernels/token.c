@@ -9,7 +9,12 @@ fl_status PER_ISA(embed)(const fl_call *call, const fl_embed_problem *p) {
     (void)call;
     for (int64_t row = 0; row < p->rows; row++) {
         const fl_rows from = fl_rows_from(p->table, fl_max(0, fl_min(p->tokens[row], p->vocab - 1)), 0);
-        FOR_LANES (i, n, 0, p->width) store(fl_rows_from(p->y, row, 0), i, n, load(from, i, n) * p->scale);
+        FOR_LANES (i, n, 0, p->width) {
+            vec y = load(from, i, n) * p->scale;
+            if (p->positions.data)
+                y += load(fl_token_heads(p->positions, row, fl_current_step(p->clock)), i, n);
+            store(fl_rows_from(p->y, row, 0), i, n, y);
+        }
     }
     return FL_OK;
 }
