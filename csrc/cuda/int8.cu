@@ -122,13 +122,20 @@ fl_status quantize(const fl_call *call, const fl_quantize_problem *p) {
     return launch(call, quantize_kernel, grid, *p, is_aligned(p->x));
 }
 
-fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *p) {
+fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *products, int count) {
     FL_TRY(fl_reserve(call, 0, nullptr, nullptr));
 #ifdef FL_HOPPER
-    if (hopper_can_multiply(*p) && prefers_hopper(call, true)) return sm90::int8_matmul(call, *p);
+    bool suits_hopper = prefers_hopper(call, true);
+    for (int i = 0; i < count; i++) suits_hopper &= hopper_can_multiply(products[i]);
+    if (suits_hopper && prefers_hopper(call, false)) return sm90::int8_matmul(call, products, count);
+    for (int i = 0; i < count && suits_hopper; i++) FL_TRY(sm90::int8_matmul(call, products + i, 1));
+    if (suits_hopper) return FL_OK;
 #endif
-    const int64_t tiles = fl_ceil_div(p->m, SIDE) * fl_ceil_div(p->n, SIDE);
-    return launch(call, product_kernel, {tiles, dim3(THREADS), sizeof(Shared), EARLY}, *p, is_aligned(p->c));
+    const int64_t tiles = fl_ceil_div(products->m, SIDE) * fl_ceil_div(products->n, SIDE);
+    const Grid grid = {tiles, dim3(THREADS), sizeof(Shared), EARLY};
+    for (int i = 0; i < count; i++)
+        FL_TRY(launch(call, product_kernel, grid, products[i], is_aligned(products[i].c)));
+    return FL_OK;
 }
 
 } // namespace fl

@@ -32,7 +32,7 @@ inline __host__ __device__ fl_rows as_pairs(fl_levels x) { return {x.data, x.str
 
 namespace sm90 {
 // For 16-bit or int8 results whose rows are whole, aligned packs, and a GELU or no function.
-fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem &p);
+fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *products, int count);
 } // namespace sm90
 
 } // namespace fl

@@ -10,11 +10,14 @@ namespace fl {
 namespace {
 
 constexpr int DEFAULT_SHARED_BYTES = 48 << 10;
+constexpr int KNOWN_KERNELS = 251;
 
 struct Device {
     Gpu gpu;
     bool starts_early; // whether the code that it runs was compiled with follow_previous_kernel's wait
     void *context;     // the primary one; set last, once the device is ready
+    const void
+        *allowed[2][KNOWN_KERNELS]; // kernels whose attributes are set; a collision only sets them again
 };
 
 Device devices[MAX_GPUS];
@@ -152,6 +155,23 @@ fl_status check_cuda(fl_context *context, cudaError_t error, const char *action)
     return fl_fail(context, FL_ERROR_BACKEND, "CUDA failed while %s: %s", action, cudaGetErrorString(error));
 }
 
+static fl_status allow_shared_memory(const fl_call *call, const void *kernel, const Grid &grid) {
+    Device &device = devices[call->device.index];
+    // Two kernels share a multiprocessor only if they agree on how much of its L1 is shared memory.
+    const bool carves = grid.start == EARLY && grid.shared_bytes > DEFAULT_SHARED_BYTES;
+    const void **known = &device.allowed[carves][(uintptr_t)kernel / 16 % KNOWN_KERNELS];
+    if (__atomic_load_n(known, __ATOMIC_ACQUIRE) == kernel) return FL_OK;
+
+    // Always the same limit, so that threads launching one kernel with different sizes do not race.
+    cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                             device.gpu.shared_bytes - grid.static_shared_bytes);
+    if (error == cudaSuccess && carves)
+        error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                     cudaSharedmemCarveoutMaxShared);
+    if (error == cudaSuccess) __atomic_store_n(known, kernel, __ATOMIC_RELEASE);
+    return check_cuda(call->context, error, "reserving shared memory");
+}
+
 fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args) {
     if (grid.blocks == 0) return FL_OK;
     if (grid.blocks > INT_MAX)
@@ -164,19 +184,8 @@ fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void
         return fl_fail(call->context, FL_ERROR_BACKEND,
                        "a kernel needs %d bytes of shared memory, but cuda:%d has %d",
                        grid.shared_bytes + grid.static_shared_bytes, call->device.index, available);
-    // Always the same limit, so that threads launching one kernel with different sizes do not race.
     if (grid.shared_bytes + grid.static_shared_bytes > DEFAULT_SHARED_BYTES)
-        FL_TRY(check_cuda(
-            call->context,
-            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 devices[call->device.index].gpu.shared_bytes - grid.static_shared_bytes),
-            "reserving shared memory"));
-    // Two kernels share a multiprocessor only if they agree on how much of its L1 is shared memory.
-    if (grid.start == EARLY && grid.shared_bytes > DEFAULT_SHARED_BYTES)
-        FL_TRY(check_cuda(call->context,
-                          cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                               cudaSharedmemCarveoutMaxShared),
-                          "reserving shared memory"));
+        FL_TRY(allow_shared_memory(call, kernel, grid));
 
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

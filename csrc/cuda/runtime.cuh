@@ -134,7 +134,7 @@ fl_status fake_quantize(const fl_call *, const fl_fake_quantize_problem *);
 fl_status absolute_max(const fl_call *, const fl_absolute_max_problem *);
 fl_status histogram(const fl_call *, const fl_histogram_problem *);
 fl_status quantize(const fl_call *, const fl_quantize_problem *);
-fl_status int8_matmul(const fl_call *, const fl_int8_matmul_problem *);
+fl_status int8_matmul(const fl_call *, const fl_int8_matmul_problem *, int count);
 fl_status add_norm(const fl_call *, const fl_add_norm_problem *);
 fl_status pack_rows(const fl_call *, const fl_pack_rows_problem *);
 fl_status matmul(const fl_call *, const fl_matmul_problem *);

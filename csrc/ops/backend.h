@@ -352,6 +352,9 @@ typedef struct {
     fl_levels c_levels;
 } fl_int8_matmul_problem;
 
+/* In one call. They differ only in b, b_steps, bias and the address of c. */
+#define FL_MAX_INT8_PRODUCTS 3
+
 /* y = LayerNorm(x + residual), and y's levels if they are wanted. x may be overwritten. All operands have one
  * dtype, rows that start on multiples of 16 bytes, and a width that is a multiple of 8. */
 typedef struct {
@@ -484,7 +487,7 @@ struct fl_backend {
     fl_status (*absolute_max)(const fl_call *, const fl_absolute_max_problem *);
     fl_status (*histogram)(const fl_call *, const fl_histogram_problem *);
     fl_status (*quantize)(const fl_call *, const fl_quantize_problem *);
-    fl_status (*int8_matmul)(const fl_call *, const fl_int8_matmul_problem *);
+    fl_status (*int8_matmul)(const fl_call *, const fl_int8_matmul_problem *, int count);
     fl_status (*add_norm)(const fl_call *, const fl_add_norm_problem *);
     fl_status (*pack_rows)(const fl_call *, const fl_pack_rows_problem *);
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);

@@ -8,7 +8,7 @@
 typedef struct {
     int64_t width;
     fl_rows x, y;
-    fl_projection query, key, value, output, up, down;
+    fl_projection qkv[3], output, up, down;
     fl_add_norm_problem attention_norm, mlp_norm; /* less their activations */
     fl_attention_problem attention;
     int function;
@@ -34,20 +34,19 @@ static fl_heads as_heads(const fl_attention_problem *p, fl_rows x) {
 /* h's values are free until the norm writes them, so attention's result waits there. */
 static fl_status attention_half(fl_sequence *s, const layer *l, fl_rows x, fl_operand h) {
     const size_t mark = fl_mark(s);
-    const fl_rows q = fl_push_activation(s, l->width), k = fl_push_activation(s, l->width),
-                  v = fl_push_activation(s, l->width);
+    const fl_rows qkv = fl_push_activation(s, 3 * l->width);
     fl_operand input = {.values = x};
-    FL_TRY(project(s, &l->query, &input, q));
-    FL_TRY(project(s, &l->key, &input, k));
-    FL_TRY(project(s, &l->value, &input, v));
+    FL_TRY(fl_project_together(s, l->qkv, 3, &input, qkv));
 
     fl_attention_problem p = l->attention;
-    p.q = as_heads(&p, q), p.k = as_heads(&p, k), p.v = as_heads(&p, v), p.out = as_heads(&p, h.values);
+    p.q = as_heads(&p, qkv), p.k = as_heads(&p, fl_rows_from(qkv, 0, l->width));
+    p.v = as_heads(&p, fl_rows_from(qkv, 0, 2 * l->width)), p.out = as_heads(&p, h.values);
     FL_TRY(FL_RESERVING_STEP(s, attention_forward, &p));
 
+    const fl_rows branch = {qkv.data, l->width, s->dtype};
     input.values = h.values, input.levels.step = 0;
-    FL_TRY(project(s, &l->output, &input, q));
-    FL_TRY(add_and_normalise(s, l->attention_norm, q, x, h));
+    FL_TRY(project(s, &l->output, &input, branch));
+    FL_TRY(add_and_normalise(s, l->attention_norm, branch, x, h));
     fl_pop(s, mark);
     return FL_OK;
 }
@@ -102,9 +101,9 @@ static fl_status check_weights(const fl_sequence *s, const fl_encoder_layer_args
     const fl_call *call = &s->call;
     const fl_rule like_x = FL_DTYPE(s->dtype);
     const int64_t width = l->width;
-    FL_TRY(fl_check_projection(call, "query", &a->query, width, width, like_x, &l->query));
-    FL_TRY(fl_check_projection(call, "key", &a->key, width, width, like_x, &l->key));
-    FL_TRY(fl_check_projection(call, "value", &a->value, width, width, like_x, &l->value));
+    FL_TRY(fl_check_projection(call, "query", &a->query, width, width, like_x, &l->qkv[0]));
+    FL_TRY(fl_check_projection(call, "key", &a->key, width, width, like_x, &l->qkv[1]));
+    FL_TRY(fl_check_projection(call, "value", &a->value, width, width, like_x, &l->qkv[2]));
     FL_TRY(fl_check_projection(call, "output", &a->output, width, width, like_x, &l->output));
     FL_TRY(fl_check_projection(call, "up", &a->up, width, FL_ANY, like_x, &l->up));
     FL_TRY(fl_check_projection(call, "down", &a->down, l->up.out, width, like_x, &l->down));

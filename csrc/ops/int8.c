@@ -5,6 +5,8 @@
 
 /* Kernels count rows and columns in int, with room to round up to a tile. */
 #define MAX_COUNT (1 << 30)
+/* On a GPU, copying a weight of this many elements costs about as much as one more launch. */
+#define MOST_GATHERED (1 << 20)
 
 /* ---- Arguments ---- */
 
@@ -77,27 +79,61 @@ static fl_status project_in_float(fl_sequence *s, const fl_projection *p, fl_row
     return fl_multiply_and_activate(s, &activated);
 }
 
-fl_status fl_project(fl_sequence *s, const fl_projection *p, fl_operand *x, int function, fl_operand y) {
-    if (!p->levels.data) return project_in_float(s, p, x->values, function, y.values);
+/* Their results lie side by side in y. */
+static fl_status project_in_int8(fl_sequence *s, const fl_projection *p, int count, fl_operand *x,
+                                 int function, fl_operand y) {
     if (x->levels.step != p->input_step) {
         if (!x->levels.data) x->levels = fl_push_levels(s, p);
         x->levels.step = p->input_step;
         FL_TRY(FL_STEP(s, quantize, &(fl_quantize_problem){s->rows, p->in, x->values, x->levels}));
     }
-    const fl_int8_matmul_problem product = {
-        .m = s->rows,
-        .n = p->out,
-        .k = p->levels.stride,
-        .a = x->levels,
-        .b = p->levels,
-        .b_steps = p->weight_steps,
-        .bias = p->bias,
-        .activated = function != FL_NO_FUNCTION,
-        .function = function,
-        .c = y.values,
-        .c_levels = y.levels,
-    };
-    return FL_RESERVING_STEP(s, int8_matmul, &product);
+    fl_int8_matmul_problem products[FL_MAX_INT8_PRODUCTS];
+    for (int i = 0; i < count; i++)
+        products[i] = (fl_int8_matmul_problem){
+            .m = s->rows,
+            .n = p->out,
+            .k = p->levels.stride,
+            .a = x->levels,
+            .b = p[i].levels,
+            .b_steps = p[i].weight_steps,
+            .bias = p[i].bias,
+            .activated = function != FL_NO_FUNCTION,
+            .function = function,
+            .c = i ? fl_rows_from(y.values, 0, i * p->out) : y.values,
+            .c_levels = y.levels,
+        };
+    return FL_RESERVING_STEP(s, int8_matmul, products, count);
+}
+
+fl_status fl_project(fl_sequence *s, const fl_projection *p, fl_operand *x, int function, fl_operand y) {
+    if (p->levels.data) return project_in_int8(s, p, 1, x, function, y);
+    return project_in_float(s, p, x->values, function, y.values);
+}
+
+static fl_status gather_and_project(fl_sequence *s, const fl_projection *p, int count, fl_rows x, fl_rows y) {
+    fl_projection whole = {.in = p->in, .out = count * p->out};
+    whole.weight = fl_push_matrix(s, whole.out, whole.in, s->dtype);
+    whole.bias = fl_push_matrix(s, 1, whole.out, s->dtype);
+    for (int i = 0; i < count; i++) {
+        fl_queue_copy(s,
+                      fl_whole_copy(p[i].weight, fl_rows_from(whole.weight, i * p->out, 0), p->out, p->in));
+        fl_queue_copy(s, fl_whole_copy(p[i].bias, fl_rows_from(whole.bias, 0, i * p->out), 1, p->out));
+    }
+    FL_TRY(fl_run_copies(s));
+    return project_in_float(s, &whole, x, FL_NO_FUNCTION, y);
+}
+
+fl_status fl_project_together(fl_sequence *s, const fl_projection *p, int count, fl_operand *x, fl_rows y) {
+    bool alike = true;
+    for (int i = 1; i < count; i++) alike &= p[i].input_step == p->input_step;
+    if (alike && p->levels.data)
+        return project_in_int8(s, p, count, x, FL_NO_FUNCTION, (fl_operand){.values = y});
+    if (alike && s->call.device.type == FL_CUDA && p->in * p->out <= MOST_GATHERED)
+        return gather_and_project(s, p, count, x->values, y);
+    for (int i = 0; i < count; i++)
+        FL_TRY(
+            fl_project(s, p + i, x, FL_NO_FUNCTION, (fl_operand){.values = fl_rows_from(y, 0, i * p->out)}));
+    return FL_OK;
 }
 
 /* ---- One Linear ---- */

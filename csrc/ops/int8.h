@@ -34,4 +34,7 @@ fl_levels fl_push_levels(fl_sequence *s, const fl_projection *reader);
  * and then no values. */
 fl_status fl_project(fl_sequence *s, const fl_projection *p, fl_operand *x, int function, fl_operand y);
 
+/* The results of at most FL_MAX_INT8_PRODUCTS Linears of one shape, side by side in y. */
+fl_status fl_project_together(fl_sequence *s, const fl_projection *p, int count, fl_operand *x, fl_rows y);
+
 #endif

@@ -165,6 +165,13 @@ def test_a_layer_equals_its_simulation(kernels, kinds, function):
             check_layer(Layer(kinds, inner=inner, function=function), x, real.to(kernels))
 
 
+@pytest.mark.parametrize("kinds", ["ffffff", "iiiiii"])
+def test_any_bias_may_be_absent(kernels, kinds):
+    layer = Layer(kinds)
+    layer.linears[::2] = [(weight, None, *steps) for weight, _, *steps in layer.linears[::2]]
+    check_layer(layer, torch.randn(4, 21, 48).to(kernels, torch.float16), torch.ones(4, 21, device=kernels).bool())
+
+
 @pytest.mark.parametrize("kinds", ["ffffff", "iiiiii", "iiiiif", "iiiifi"])
 @pytest.mark.parametrize("width, heads", [(768, 12), (1280, 10)])
 def test_a_layer_of_many_tiles(gpu_kernels, kinds, width, heads):

@@ -173,7 +173,7 @@ static void run_task(const void *job, int64_t task, int worker) {
     multiply_panel(job, task, worker, false);
 }
 
-fl_status PER_ISA(int8_matmul)(const fl_call *call, const fl_int8_matmul_problem *p) {
+static fl_status multiply(const fl_call *call, const fl_int8_matmul_problem *p) {
     plan job = {*p, .words = p->k / 4, .padded_words = fl_round_up(p->k / 4, LANES)};
     const int64_t tiles = fl_ceil_div(p->m, TILE_ROWS), tile_bytes = job.padded_words * 4 * TILE_ROWS;
     const int64_t panel_tiles = fl_ceil_div(tiles, fl_ceil_div(tiles, fl_max(1, PANEL_BYTES / tile_bytes)));
@@ -192,5 +192,10 @@ fl_status PER_ISA(int8_matmul)(const fl_call *call, const fl_int8_matmul_problem
     FL_TRY(fl_reserve(call, 1, (size_t[]){workers * job.worker_bytes}, &scratch));
     job.scratch = scratch;
     fl_parallel_tasks(call, workers, panels * job.shares, run_task, &job);
+    return FL_OK;
+}
+
+fl_status PER_ISA(int8_matmul)(const fl_call *call, const fl_int8_matmul_problem *products, int count) {
+    for (int i = 0; i < count; i++) FL_TRY(multiply(call, products + i));
     return FL_OK;
 }

@@ -31,7 +31,7 @@ fl_status PER_ISA(matvec)(const fl_call *, const fl_matvec_problem *);
 fl_status PER_ISA(embed)(const fl_call *, const fl_embed_problem *);
 fl_status PER_ISA(draw)(const fl_call *, const fl_draw_problem *);
 fl_status PER_ISA(quantize)(const fl_call *, const fl_quantize_problem *);
-fl_status PER_ISA(int8_matmul)(const fl_call *, const fl_int8_matmul_problem *);
+fl_status PER_ISA(int8_matmul)(const fl_call *, const fl_int8_matmul_problem *, int count);
 fl_status PER_ISA(add_norm)(const fl_call *, const fl_add_norm_problem *);
 fl_status PER_ISA(pack_rows)(const fl_call *, const fl_pack_rows_problem *);
 

@@ -51,7 +51,9 @@ struct Activate {
             if (COUNT < PANELS && up_bias.data)
                 UNROLLED (i, PANELS / 2) sums[2 + i] = biased(sums[2 + i], up_bias, col + 64 * i, p.cols);
             UNROLLED (i, COUNT) {
-                Pack<T, WIDE> value = curve_at<decltype(function)::value>(sums[i]).value;
+                Vec<WIDE> x = unpack(sums[i]);
+                UNROLLED (j, WIDE) x[j] = activate_quickly<decltype(function)::value>(x[j]);
+                Pack<T, WIDE> value = pack<T>(x);
                 gate.store(i, sums[i]);
                 if constexpr (COUNT < PANELS) up.store(i, sums[2 + i]), value = value * sums[2 + i];
                 y.store(i, value);

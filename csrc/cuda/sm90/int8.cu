@@ -20,14 +20,20 @@ constexpr int NO_FUNCTION = -1;
 using Levels = Tile<SIDE, PAIRS>;
 using Sums = Accumulator<16, SIDE, int>; // of 64 rows in a warpgroup
 
-struct Problem {
-    TensorMap a, b;
-    fl_int8_matmul_problem p;
-    int64_t tiles;
-    int across, steps;
+struct Corner {
+    int product, row, col;
+};
 
-    FL_DEVICE int2 corner(int64_t tile) const {
-        return {int(tile / across) * SIDE, int(tile % across) * SIDE};
+// The products lie side by side, and tiles run across them all.
+struct Problem {
+    TensorMap a, b[FL_MAX_INT8_PRODUCTS];
+    fl_int8_matmul_problem products[FL_MAX_INT8_PRODUCTS];
+    unsigned tiles, across, across_each;
+    int steps;
+
+    FL_DEVICE Corner corner(unsigned tile) const {
+        const unsigned place = tile % across;
+        return {int(place / across_each), int(tile / across) * SIDE, int(place % across_each) * SIDE};
     }
 };
 
@@ -60,15 +66,15 @@ FL_DEVICE void pin(Sums &c) {
 
 FL_DEVICE void feed(const Problem &problem, Shared &shared) {
     unsigned item = 0;
-    for (int64_t tile = blockIdx.x; tile < problem.tiles; tile += gridDim.x) {
-        const int2 corner = problem.corner(tile);
+    for (unsigned tile = blockIdx.x; tile < problem.tiles; tile += gridDim.x) {
+        const Corner corner = problem.corner(tile);
         for (int step = 0; step < problem.steps; step++, item++) {
             auto &stage = shared.stages[item % STAGES];
             Barrier &landed = shared.ring.full[item % STAGES];
             shared.ring.empty[item % STAGES].wait(item / STAGES - 1);
             landed.arrive_expecting(sizeof stage);
-            load_box(&stage.a, problem.a, {0, 0, corner.x}, step * PAIRS, landed);
-            load_box(&stage.b, problem.b, {0, 0, corner.y}, step * PAIRS, landed);
+            load_box(&stage.a, problem.a, {0, 0, corner.row}, step * PAIRS, landed);
+            load_box(&stage.b, problem.b[corner.product], {0, 0, corner.col}, step * PAIRS, landed);
         }
     }
 }
@@ -114,16 +120,16 @@ FL_DEVICE void finish(const fl_int8_matmul_problem &p, const Sums &sums, const C
 
 template <typename Out, int FUNCTION>
 FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
-    const fl_int8_matmul_problem &p = problem.p;
     const int thread = threadIdx.x % WARPGROUP;
     // Turns also keep a warpgroup from waiting on the ring so early that an older phase would pass for its
     // own.
     const Baton<GROUPS> baton(group);
     Sums sums[2] = {};
     unsigned item = group * problem.steps;
-    for (int64_t tile = blockIdx.x + group * gridDim.x; tile < problem.tiles; tile += GROUPS * gridDim.x) {
-        const int2 corner = problem.corner(tile);
-        const int col = min(corner.y + thread, (int)p.n - 1);
+    for (unsigned tile = blockIdx.x + group * gridDim.x; tile < problem.tiles; tile += GROUPS * gridDim.x) {
+        const Corner corner = problem.corner(tile);
+        const fl_int8_matmul_problem &p = problem.products[corner.product];
+        const int col = min(corner.col + thread, (int)p.n - 1);
         const Column column = {p.b_steps[col] * p.a.step, p.bias.data ? load_any<1>(p.bias, 0, col)[0] : 0};
 
         baton.take(); // so every warp is done with the previous tile's columns
@@ -149,8 +155,8 @@ FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
 
         named_wait(1 + GROUPS + group, WARPGROUP);
         UNROLLED (i, 2)
-            finish<Out, FUNCTION>(p, sums[i], shared.columns[group], corner.x + 64 * i + thread / 32 * 16,
-                                  corner.y);
+            finish<Out, FUNCTION>(p, sums[i], shared.columns[group], corner.row + 64 * i + thread / 32 * 16,
+                                  corner.col);
     }
 }
 
@@ -176,18 +182,22 @@ auto gelu_kernel(int function) {
 
 } // namespace
 
-fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem &p) {
+fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *products, int count) {
+    const fl_int8_matmul_problem &p = products[0];
     Problem problem;
-    problem.p = p, problem.across = (int)fl_ceil_div(p.n, SIDE),
+    problem.across_each = (unsigned)fl_ceil_div(p.n, SIDE), problem.across = count * problem.across_each;
+    problem.tiles = (unsigned)fl_ceil_div(p.m, SIDE) * problem.across; // 2^31 of them would need terabytes
     problem.steps = (int)fl_ceil_div(p.k, 2 * PAIRS);
-    problem.tiles = fl_ceil_div(p.m, SIDE) * problem.across;
     const auto map = [&](fl_levels x, int64_t rows, TensorMap *to) {
         const fl_rows pairs = as_pairs(x);
         return Levels::map(call, {pairs.data, 0, pairs.stride, 0, pairs.dtype},
                            {1, (int)rows, 1, (int)p.k / 2}, to);
     };
     FL_TRY(map(p.a, p.m, &problem.a));
-    FL_TRY(map(p.b, p.n, &problem.b));
+    for (int i = 0; i < count; i++) {
+        problem.products[i] = products[i];
+        FL_TRY(map(products[i].b, p.n, &problem.b[i]));
+    }
 
     const Grid grid = persistent_grid<Shared>(gpu_of(call), problem.tiles, THREADS);
     if (p.c_levels.data) return launch(call, gelu_kernel<int8_t>(p.function), grid, problem);
