@@ -127,6 +127,7 @@ class FusedEncoderLayer(Fusion):
     def __init__(self, layout: EncoderLayout, skips_padding: bool) -> None:
         super().__init__()
         self.layout, self.skips_padding = layout, skips_padding
+        self.dropouts = [part.path for part in layout.parts if part.kind is nn.Dropout]
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (layer.training or torch.compiler.is_compiling() or self._wants_gradient(layer, args, kwargs)):
@@ -167,18 +168,20 @@ class FusedEncoderLayer(Fusion):
 
     def _operand_obstacle(self, operands: Operands, x: Any, mask: Any) -> str | None:
         attention = operands[self.layout.attention]
-        if attention.training or any(type(rate) is float and rate for rate in operands.values()):
+        if attention.training or any(map(operands.get, self.dropouts)):
             return "a module in it is in training mode"
-        if any(getattr(operands[path], "lora", None) for path in self.layout.projections):
-            return "it has adapters"
+        for path in self.layout.projections:
+            if type(linear := operands[path]) is not Int8Operands and linear.lora:
+                return "it has adapters"
         patch = patch_of(attention)
         fusion = patch and patch.plan.fusion
         if not isinstance(fusion, FusedAttention) or fusion.dispatcher is None:
             return "its attention is no longer fused"
-        if mask is None and attention.config._attn_implementation != "sdpa":
+        name = attention.config._attn_implementation if mask is None else mask.pattern.implementation
+        if mask is None and name != "sdpa":
             return "it has no mask, and its attention is not sdpa"
         return fusion.dispatcher._function_obstacle(
-            modeling_utils.ALL_ATTENTION_FUNCTIONS.get(attention.config._attn_implementation, fusion.dispatcher.eager)
+            modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name, fusion.dispatcher.eager)
         )
 
     def _has_int8(self, operands: Operands) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,17 +34,26 @@ class Packing(NamedTuple):
 _packings: weakref.WeakKeyDictionary[Pattern, Packing | None] = weakref.WeakKeyDictionary()
 
 
+def _pack(key_mask: Tensor) -> Packing | None:
+    """On the host, where these few numbers cost less than launching the kernels that would count them."""
+    real = key_mask.cpu().numpy()
+    tokens = int(np.count_nonzero(real))
+    if tokens > _MOST_KEPT * real.size or not tokens or not real[:, 0].all():
+        return None
+    counts = real.cumsum(dtype=np.int32).reshape(real.shape)
+    both = np.concatenate(((counts * real - 1).ravel(), [0], counts[:, -1]), dtype=np.int32)
+    slots, cu_seqlens = torch.from_numpy(both).to(key_mask.device).split((real.size, len(real) + 1))
+    return Packing(slots.view(real.shape), cu_seqlens, tokens)
+
+
 def packing_of(pattern: Pattern) -> Packing | None:
     """None unless it pays, and keeps each row's first token. Waits for the device, once for all layers."""
+    with contextlib.suppress(KeyError):
+        return _packings[pattern]
     real = pattern.key_mask
     if real is None or pattern.key_range is not None or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
-    if pattern not in _packings:
-        tokens, _packings[pattern] = int((real & real[:, :1].all()).sum()), None
-        if 0 < tokens <= _MOST_KEPT * real.numel():
-            counts = real.flatten().cumsum(0, dtype=torch.int32).view(real.shape)
-            _packings[pattern] = Packing(counts * real - 1, F.pad(counts[:, -1], (1, 0)), tokens)
-    return _packings[pattern]
+    return _packings.setdefault(pattern, _pack(real))
 
 
 # ---- Classifiers ----
