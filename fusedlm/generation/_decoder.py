@@ -43,7 +43,7 @@ class Weights:
         self.norm = Norm(weight, bias, eps, form.offset, form.centered, form.cast_before_weight)
         self.layers: list[tuple[Any, Operands]] = [(layout_of(layer), self._read(layer)) for layer in parts.layers]
 
-        self.learned: Any = stack.learned_positions and getattr(parts.backbone, stack.learned_positions)
+        self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
         outermost = [self.embedding, self.learned and self.learned.weight, *self.head[:2], *self.norm[:2]]
         require(not (reason := obstacle(*outermost)), reason or "")
         inner = [t for _, found in self.layers for o in found.values() if isinstance(o, (Linear, Norm)) for t in o[:2]]
