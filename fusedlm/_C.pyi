@@ -29,6 +29,7 @@ activation_forward: _Operation
 activation_backward: _Operation
 clamped_swiglu_forward: _Operation
 clamped_swiglu_backward: _Operation
+embedding_backward: _Operation
 attention_forward: _Operation
 attention_backward: _Operation
 mlp_half_forward: _Operation

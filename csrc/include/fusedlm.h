@@ -163,6 +163,19 @@ typedef struct {
 FL_API fl_status fl_clamped_swiglu_forward(fl_context *context, const fl_clamped_swiglu_forward_args *args);
 FL_API fl_status fl_clamped_swiglu_backward(fl_context *context, const fl_clamped_swiglu_backward_args *args);
 
+/* ---- Embedding ----
+ * dweight[ids[i]] += dy[order[i]]. The rows of one id are summed in float32, in a fixed order, and added
+ * once. An id or a row that is out of range adds nothing. */
+
+typedef struct {
+    const fl_tensor *dy;          /* float [..., width] */
+    const fl_tensor *ids, *order; /* integer [rows]: the sorted ids, and the row of dy that each came from */
+    int64_t padding_id;           /* gets no gradient; -1 for none */
+    const fl_tensor *dweight;     /* in and out: float [vocab, width] */
+} fl_embedding_backward_args;
+
+FL_API fl_status fl_embedding_backward(fl_context *context, const fl_embedding_backward_args *args);
+
 /* ---- Attention ----
  * A query sees the keys that every given restriction allows; one that sees none gets zeros. Queries and keys
  * are aligned at their ends, so with fewer queries than keys the last query sits on the last key. */

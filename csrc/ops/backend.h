@@ -142,6 +142,17 @@ typedef struct {
     bool interleaved;
 } fl_clamped_swiglu_problem;
 
+/* dweight[ids[i]] += dy[order[i]], with equal ids side by side. */
+typedef struct {
+    int64_t rows, width, vocab, padding_id;
+    fl_rows dy, dweight;
+    fl_indices ids, order;
+} fl_embedding_problem;
+
+FL_INLINE bool fl_gets_gradient(const fl_embedding_problem *p, int64_t id) {
+    return id >= 0 && id < p->vocab && id != p->padding_id;
+}
+
 /* Which keys each query sees; mask.h evaluates it. */
 typedef struct {
     int q_len, k_len, window;
@@ -475,6 +486,7 @@ struct fl_backend {
     fl_status (*head_norm)(const fl_call *, const fl_head_norm_problem *);
     fl_status (*dropout)(const fl_call *, const fl_dropout_problem *);
     fl_status (*copy)(const fl_call *, const fl_copy_problem *);
+    fl_status (*embedding_backward)(const fl_call *, const fl_embedding_problem *);
     fl_status (*activation)(const fl_call *, const fl_activation_problem *);
     fl_status (*clamped_swiglu)(const fl_call *, const fl_clamped_swiglu_problem *);
     fl_status (*attention_forward)(const fl_call *, const fl_attention_problem *);

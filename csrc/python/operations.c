@@ -88,6 +88,7 @@ ADAPTER(activation_forward)
 ADAPTER(activation_backward)
 ADAPTER(clamped_swiglu_forward)
 ADAPTER(clamped_swiglu_backward)
+ADAPTER(embedding_backward)
 ADAPTER(attention_forward)
 ADAPTER(attention_backward)
 ADAPTER(mlp_half_forward)
@@ -141,6 +142,9 @@ const operation operations[] = {
 #undef ARGS
 #define ARGS fl_clamped_swiglu_backward_args
     OPERATION(clamped_swiglu_backward, FIELD(dy), CLAMPED_SWIGLU_INPUTS, FIELD(dx)),
+#undef ARGS
+#define ARGS fl_embedding_backward_args
+    OPERATION(embedding_backward, FIELD(dy), FIELD(ids), FIELD(order), FIELD(padding_id), FIELD(dweight)),
 #undef ARGS
 #define ARGS fl_attention_forward_args
     OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse)),

@@ -8,6 +8,7 @@ layouts, transcript               which layers are two residual halves, read fro
 layers, operands, caches          such a layer as two kernel calls: its weights at each call, and its keys and values
 padding, survey                   layers on a batch packed without its padding, and which tokens need work
 encoder, unread                   a BERT-family layer in inference as one kernel call, and the padding it may skip
+tying                             an embedding that adds its gradient to the tied head's
 logits, deferred                  tensors that are computed only if someone reads them
 parallel, shard, rehearsal        sequence parallelism: a call on one block, what it gathers, and which models can
 releases/                         what older releases of transformers do differently

@@ -12,10 +12,11 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,7 @@ from fusedlm.patching.releases import loss as releases
 from fusedlm.patching.survey import live_rows, surveying
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.traced import TracedLogits, is_exporting, without_traced_logits
+from fusedlm.patching.tying import TIED, Tie, embedding_obstacle, embedding_path, find_tied
 
 FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
 _CUSTOM = "the model has a custom loss function"
@@ -52,18 +54,21 @@ def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype
 class _LazyPass:
     """One forward pass of a model, in one thread, during which its head returns lazy logits."""
 
-    def __init__(self, owner: FusedHead, head: nn.Linear) -> None:
-        self.owner, self.head = owner, head
+    def __init__(self, owner: FusedHead, head: nn.Linear, embedding: nn.Embedding | None) -> None:
+        self.owner, self.head, self.embedding = owner, head, embedding
+        self.tie = None if embedding is None else Tie(head.weight)
         self.head_called = False
         self.projections: list[Projection] = []
 
-    def project(self, hidden: Tensor) -> Tensor:
-        self.head_called = True
+    def project(self, input: Tensor) -> Tensor:
+        self.head_called, hidden = True, input
         dtype = _logits_dtype(self.owner, self.head, hidden)
         if dtype is None:
             return nn.Linear.forward(self.head, hidden)
         weight: Tensor = self.head.weight
         bias: Tensor | None = self.head.bias
+        if self.tie is not None and weight is self.tie.weight:
+            weight = self.tie.alias
         if getattr(self.head, "_is_fsdp_managed_module", False) and not torch.is_grad_enabled():
             # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
             weight, bias = weight.clone(), None if bias is None else bias.clone()
@@ -75,12 +80,14 @@ class _LazyPass:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        detour, token = _HeadDetour.join(self.head), _current_pass.set(self)
+        detours = [_PassDetour.join(module) for module in (self.head, self.embedding) if module is not None]
+        token = _current_pass.set(self)
         try:
             yield
         finally:
             _current_pass.reset(token)
-            detour.leave()
+            for detour in detours:
+                detour.leave()
         if not self.head_called:
             self.owner.count_fallback(FUSED, "the forward pass does not call the head")
         elif any(projection.computed for projection in self.projections):
@@ -90,26 +97,33 @@ class _LazyPass:
 _current_pass: ContextVar[_LazyPass | None] = ContextVar("fusedlm_pass", default=None)
 
 
-class _HeadDetour(Detour):
-    """The head's `forward` for as long as any thread has a lazy pass. Other threads get ordinary logits."""
+class _PassDetour(Detour):
+    """A head's or a tied embedding's `forward` for as long as any thread has a lazy pass. Others get the class's."""
 
     lock = threading.Lock()
+    # A module keeps its detour, or a compiled caller would be compiled again for every pass.
+    known: ClassVar[weakref.WeakKeyDictionary[nn.Module, _PassDetour]] = weakref.WeakKeyDictionary()
 
-    def __init__(self, head: nn.Linear) -> None:
-        self.head, self.displaced, self.passes = head, vars(head).get("forward"), 0
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Any = weakref.ref(module)
+        self.displaced, self.passes = None, 0
 
-    def __call__(self, input: Tensor) -> Tensor:
-        current = _current_pass.get()
-        if current is not None and current.head is self.head:
-            return current.project(input)
-        return nn.Linear.forward(self.head, input)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, current = self.module(), None if torch.compiler.is_compiling() else _current_pass.get()
+        if current is not None and current.head is module:
+            return current.project(*args, **kwargs)
+        forward = type(module).forward
+        if current is not None and current.tie is not None and current.embedding is module:
+            with current.tie:
+                return forward(module, *args, **kwargs)
+        return forward(module, *args, **kwargs)
 
     @classmethod
-    def join(cls, head: nn.Linear) -> _HeadDetour:
+    def join(cls, module: nn.Module) -> _PassDetour:
         with cls.lock:
-            detour = vars(head).get("forward")
-            if not isinstance(detour, cls):
-                detour = vars(head)["forward"] = cls(head)
+            detour = cls.known.get(module) or cls.known.setdefault(module, cls(module))
+            if not detour.passes:
+                detour.displaced, vars(module)["forward"] = vars(module).get("forward"), detour
             detour.passes += 1
             return detour
 
@@ -117,9 +131,9 @@ class _HeadDetour(Detour):
         with self.lock:
             self.passes -= 1
             if not self.passes:
-                vars(self.head).pop("forward", None)
+                vars(self.module()).pop("forward", None)
                 if self.displaced is not None:  # a hub kernel
-                    vars(self.head)["forward"] = self.displaced
+                    vars(self.module())["forward"], self.displaced = self.displaced, None
 
 
 class _TracedHead:
@@ -220,6 +234,7 @@ class FusedHead(Fusion):
         super().__init__()
         head = model.get_output_embeddings()
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
+        self.embedding_path = embedding_path(model)
         self.fuse_head, self.skip_padding = switches.fused_linear_cross_entropy, switches.skip_padding
         self.arguments = TargetArguments(type(model).forward)
         self.adapter: Forward | None = None  # what runs in place of the class's forward
@@ -250,9 +265,19 @@ class FusedHead(Fusion):
         elif compiling:
             output = seat.run_traced(self, forward, model, *args, **kwargs)
         else:
-            with _LazyPass(self, seat.head).running():
+            with _LazyPass(self, seat.head, self._tied_embedding(model, seat.head)).running():
                 output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
+
+    def _tied_embedding(self, model: Any, head: nn.Linear) -> nn.Embedding | None:
+        """The one whose gradient can be added to the head's."""
+        embedding = find_tied(model, self.embedding_path, head) if torch.is_grad_enabled() else None
+        if embedding is None or not head.weight.requires_grad:
+            return None
+        if reason := embedding_obstacle(embedding):
+            self.count_fallback(TIED, reason)
+            return None
+        return embedding
 
     def run_stock(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward."""
@@ -379,3 +404,12 @@ def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
     if all(findings.values()):
         return Plan(None, findings)
     return Plan(FusedLoss(module, switches), findings)
+
+
+def plan_tying(plans: Mapping[nn.Module, Plan]) -> None:
+    """Lists the embeddings that are tied by now to a fused head."""
+    for model, plan in plans.items():
+        if isinstance(fusion := plan.fusion, FusedHead) and fusion.fuse_head:
+            head = model.get_submodule(".".join(fusion.head_path))
+            if find_tied(model, fusion.embedding_path, head) is not None:
+                plan.findings[TIED] = None

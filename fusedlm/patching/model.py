@@ -12,7 +12,7 @@ from fusedlm.patching import trl
 from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.attention import plan_attention
 from fusedlm.patching.encoder import plan_classifiers, plan_encoder_layer
-from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss
+from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss, plan_tying
 from fusedlm.patching.layers import plan_layer
 from fusedlm.patching.masks import generation_attributes, masking_of
 from fusedlm.patching.norms import plan_norm
@@ -53,6 +53,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
             plans[module] = plan_encoder_layer(module, plans, switches) or plan_layer(module, plans, switches) or plan
     plan_classifiers(plans)
     plan_padding(plans, switches)
+    plan_tying(plans)
     plan_generation(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)
     return plans

@@ -22,7 +22,7 @@ KERNELS = {
     "fused_linear_cross_entropy": "head",
 }
 HALVES = {"attention_half": "attention", "mlp_half": "activation"}
-DEEP = {"layer", "skip_padding", "generate", "encoder_layer"}
+DEEP = {"layer", "skip_padding", "generate", "encoder_layer", "tied_embedding"}
 
 
 def of_leaves(by_operation):

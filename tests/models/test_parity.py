@@ -62,7 +62,7 @@ def test_float32(name, fuse_layers, device):
     expected_fallbacks = {
         name: FLOAT32_ON_CUDA[name] for name in FLOAT32_ON_CUDA.keys() & operations if device.type == "cuda"
     }
-    assert set(fusedlm.report(fused).fused) - {"skip_padding"} == operations
+    assert set(fusedlm.report(fused).fused) - {"skip_padding", "tied_embedding"} == operations
     assert fallback_reasons(fused) == expected_fallbacks
     assert_kernels_ran(fused, ran, operations - set(expected_fallbacks))
 

@@ -300,6 +300,7 @@ def test_the_report():
         "  layer                       2 x GPT2Block          stock: its gelu is not fused",
         "  layer_norm                  5 x LayerNorm          fused",
         "  skip_padding                1 x GPT2LMHeadModel    stock: not every layer is recognised",
+        "  tied_embedding              1 x GPT2LMHeadModel    fused",
     ]
     assert [entry.module for entry in report if not entry.fused] == [
         "",

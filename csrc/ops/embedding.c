@@ -1,0 +1,16 @@
+#include "ops/check.h"
+
+fl_status fl_embedding_backward(fl_context *context, const fl_embedding_backward_args *a) {
+    fl_call call;
+    FL_TRY(fl_begin(&call, context, "dy", a->dy, 1));
+    fl_embedding_problem p = {
+        .rows = fl_row_count(a->dy), .width = fl_last_size(a->dy), .padding_id = a->padding_id};
+    FL_TRY(fl_check_rows(&call, "dy", a->dy, FL_FLOATS, fl_shape_of(a->dy), &p.dy));
+    FL_TRY(fl_check(&call, "ids", a->ids, FL_INTEGERS | FL_CONTIGUOUS, FL_SHAPE(p.rows)));
+    FL_TRY(fl_check(&call, "order", a->order, FL_INTEGERS | FL_CONTIGUOUS, FL_SHAPE(p.rows)));
+    FL_TRY(fl_check_rows(&call, "dweight", a->dweight, FL_FLOATS | FL_OUTPUT, FL_SHAPE(FL_ANY, p.width),
+                         &p.dweight));
+    p.ids = fl_indices_of(a->ids), p.order = fl_indices_of(a->order), p.vocab = a->dweight->shape[0];
+    if (p.rows == 0 || p.width == 0) return FL_OK;
+    FL_RETURN_ON_DEVICE(&call, call.backend->embedding_backward(&call, &p));
+}

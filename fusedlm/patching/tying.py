@@ -1,0 +1,72 @@
+"""An input embedding that shares its weight with the fused head, and adds its gradient to the head's in place.
+
+The embedding's own forward runs, whatever its class does besides. Only its call of `F.embedding` is replaced.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from fusedlm.functional._autograd import can_call_directly
+from fusedlm.functional._embedding import tied_embedding
+from fusedlm.functional._torch import obstacle
+from fusedlm.patching.patch import has_foreign_forward
+
+TIED = "tied_embedding"
+
+
+def embedding_path(model: PreTrainedModel) -> list[str]:
+    """Empty unless the model has an nn.Embedding for its tokens."""
+    try:
+        embedding = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return []
+    names = (name for name, module in model.named_modules() if module is embedding)
+    return next(names, "").split(".") if isinstance(embedding, nn.Embedding) else []
+
+
+def find_tied(model: Any, path: list[str], head: nn.Module) -> nn.Embedding | None:
+    """Checked on every call: weights are tied and untied, and modules replaced."""
+    for name in path:
+        model = None if model is None else model._modules.get(name)
+    weight = head._parameters.get("weight")
+    is_tied = isinstance(model, nn.Embedding) and weight is not None and model._parameters.get("weight") is weight
+    return model if is_tied else None
+
+
+def embedding_obstacle(embedding: nn.Embedding) -> str | None:
+    if embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse:
+        return "it has `max_norm`, `scale_grad_by_freq` or `sparse`"
+    if "_old_forward" in vars(embedding) or has_foreign_forward(embedding):
+        return "other code has replaced its forward"
+    return None
+
+
+class Tie(TorchFunctionMode):
+    """One forward pass's uses of the weight. In force while the embedding runs."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = self.alias = weight  # the head takes the alias, whose gradient each earlier lookup adds to
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is F.embedding and self._serves(*args, **kwargs):
+            embeddings, self.alias = tied_embedding(args[0], self.alias, kwargs.get("padding_idx"))
+            return embeddings
+        return function(*args, **kwargs)
+
+    def _serves(self, ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> bool:
+        if options.get("max_norm") is not None or options.get("scale_grad_by_freq") or options.get("sparse"):
+            return False
+        if weight is not self.weight or not torch.is_grad_enabled() or weight.dtype == torch.float64:
+            return False
+        return can_call_directly((ids, weight)) and ids.device == weight.device and obstacle(weight) is None
