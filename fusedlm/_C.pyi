@@ -19,6 +19,7 @@ class _Operation(Protocol):
         threads: int = 1,
         stream: int | None = None,
         matmul: Callable[..., object] | None = None,
+        memory: Any = None,
     ) -> int:
         """Returns 0 once the operation has run, or the bytes of workspace to call it again with."""
 
@@ -60,3 +61,11 @@ def set_cpu_isa(name: str, /) -> None: ...
 def cuda_obstacle(index: int, /) -> str | None: ...
 def set_cuda_attention_family(name: str, /) -> str: ...
 def set_cuda_shared_memory_cap(limit_bytes: int, /) -> None: ...
+def describe(
+    root: object,
+    module_type: type,
+    tensor_types: tuple[type, ...],
+    ignored: tuple[str, ...],
+    kept: list[Any] | None = None,
+    /,
+) -> tuple[bytes, tuple[Any, ...]] | None: ...

@@ -1,9 +1,12 @@
 /* One Python entry point for every operation:
  *
- *     name(*parameters, workspace=None, allocate=None, threads=1, stream=None, matmul=None) -> int
+ *     name(*parameters, workspace=None, allocate=None, threads=1, stream=None, matmul=None, memory=None)
  *
  * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
- * it gets that workspace itself, from allocate(the first parameter, bytes). */
+ * and no workspace or too little, it gets one itself, from allocate(memory or the first parameter, bytes).
+ *
+ * Given `memory`, a uint8 vector, a tensor parameter may be a contiguous piece of it: a tuple of the offset
+ * in bytes, a floating fl_dtype, and the sizes. That is far quicker than making a tensor. */
 #include "python/handle.h"
 #include "python/intake.h"
 #include "python/operations.h"
@@ -18,9 +21,11 @@ typedef struct {
     const operation *op;
     fl_context context;
     _Alignas(max_align_t) char args[MAX_ARGS_BYTES];
-    intake_tensor tensors[MAX_PARAMETERS + 1];
-    int positions[MAX_PARAMETERS + 1]; /* of each tensor among the parameters; -1 for the workspace */
+    intake_tensor tensors[MAX_PARAMETERS + 2];
+    int positions[MAX_PARAMETERS + 2]; /* of each tensor among the parameters; -1 for the workspace */
     int tensor_count;
+    intake_tensor memory;
+    PyObject *memory_object;
     PyObject *matmul, *allocate;
     handle *decoder;       /* if the operation has one */
     PyThreadState *thread; /* while the GIL is released */
@@ -50,6 +55,47 @@ static bool call_matmul(void *user, const fl_tensor *a, const fl_tensor *b, cons
 
 /* ---- Arguments ---- */
 
+static bool take_piece(const fl_tensor *memory, PyObject *piece, const char *name, intake_tensor *out) {
+    *out = (intake_tensor){.view = {.device = memory->device, .read_only = memory->read_only}};
+    fl_tensor *view = &out->view;
+    const Py_ssize_t count = PyTuple_Size(piece);
+    int64_t numbers[2 + FL_MAX_DIMS];
+    bool ok = count >= 2 && count <= 2 + FL_MAX_DIMS;
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = (numbers[i] = PyLong_AsLongLong(PyTuple_GetItem(piece, i))) >= 0;
+    if (ok && numbers[0] <= memory->shape[0] && numbers[1] <= FL_FLOAT16) {
+        view->dtype = (fl_dtype)numbers[1], view->ndim = (int)count - 2;
+        view->data = (char *)memory->data + numbers[0];
+        int64_t elements = 1;
+        for (int i = view->ndim - 1; ok && i >= 0; i--) {
+            view->shape[i] = numbers[2 + i], view->stride[i] = elements;
+            ok = !__builtin_mul_overflow(elements, view->shape[i], &elements);
+        }
+        if (ok && elements <= (memory->shape[0] - numbers[0]) / (int64_t)fl_dtype_bytes(view->dtype))
+            return true;
+    }
+    PyErr_Clear();
+    PyErr_Format(PyExc_ValueError,
+                 "%s is %R, but must be the offset, dtype and sizes of a piece of memory's %lld bytes", name,
+                 piece, (long long)memory->shape[0]);
+    return false;
+}
+
+/* Before the parameters, which may refer to it. */
+static bool take_memory(invocation *call, PyObject *const *values, PyObject *keywords) {
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++) {
+        if (values[i] == Py_None || PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i), "memory"))
+            continue;
+        const fl_tensor *view = &call->memory.view;
+        call->memory_object = values[i];
+        if (!intake_take(values[i], "memory", &call->memory)) return false;
+        if (view->dtype == FL_UINT8 && view->ndim == 1 && view->stride[0] == 1 && view->data) return true;
+        PyErr_SetString(PyExc_ValueError, "memory must be a contiguous uint8 vector that has data");
+        return false;
+    }
+    return true;
+}
+
 static bool take_tensor(invocation *call, PyObject *object, const char *name, int position,
                         const fl_tensor **view) {
     *view = NULL;
@@ -57,6 +103,8 @@ static bool take_tensor(invocation *call, PyObject *object, const char *name, in
     intake_tensor *tensor = &call->tensors[call->tensor_count];
     call->positions[call->tensor_count++] = position;
     *view = &tensor->view;
+    if (call->memory_object && PyTuple_CheckExact(object))
+        return take_piece(&call->memory.view, object, name, tensor);
     return intake_take(object, name, tensor);
 }
 
@@ -93,7 +141,7 @@ static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
         context->matmul = value == Py_None ? NULL : call_matmul;
     } else if (PyUnicode_CompareWithASCIIString(name, "allocate") == 0) {
         call->allocate = value;
-    } else {
+    } else if (PyUnicode_CompareWithASCIIString(name, "memory") != 0) {
         PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", call->op->name, name);
     }
     return !PyErr_Occurred();
@@ -101,6 +149,10 @@ static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
 
 /* A decoder goes on using the tensors among its parameters. */
 static bool keep_tensors(const invocation *call, PyObject *const *args) {
+    if (call->memory_object) {
+        PyErr_Format(PyExc_TypeError, "%s() keeps its tensors, so it takes no memory", call->op->name);
+        return false;
+    }
     for (int i = 0; i < call->tensor_count; i++) {
         PyObject *capsule = call->tensors[i].capsule;
         if (PyList_Append(call->decoder->kept, capsule ? capsule : args[call->positions[i]]) < 0)
@@ -117,6 +169,7 @@ static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t c
                      call->op->name, expected, count);
         return false;
     }
+    if (!take_memory(call, args + count, keywords)) return false;
     for (int i = 0; i < expected; i++)
         if (!take_parameter(call, i, args[i])) return false;
     if (call->decoder && !keep_tensors(call, args)) return false;
@@ -165,24 +218,32 @@ static fl_status run(invocation *call) {
     return status;
 }
 
+static bool lacks_workspace(const fl_context *context, fl_status status) {
+    const fl_tensor *given = context->workspace;
+    if (status != FL_ERROR_VALUE || !given || given->ndim != 1) return status == FL_NEEDS_WORKSPACE;
+    return (size_t)given->shape[0] < context->workspace_bytes;
+}
+
 static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     invocation call;
     call.op = &operations[PyLong_AsLong(index)];
     call.context = (fl_context){.threads = 1, .matmul_user = &call};
-    call.tensor_count = 0, call.allocate = Py_None, call.decoder = NULL;
+    call.tensor_count = 0, call.allocate = Py_None, call.decoder = NULL, call.memory_object = NULL;
 
     PyObject *result = NULL, *workspace = NULL;
     if (take_arguments(&call, args, count, keywords)) {
         fl_status status = run(&call);
-        if (status == FL_NEEDS_WORKSPACE && call.allocate != Py_None) {
+        if (call.allocate != Py_None && lacks_workspace(&call.context, status)) {
             workspace =
-                PyObject_CallFunction(call.allocate, "On", args[0], (Py_ssize_t)call.context.workspace_bytes);
+                PyObject_CallFunction(call.allocate, "On", call.memory_object ? call.memory_object : args[0],
+                                      (Py_ssize_t)call.context.workspace_bytes);
             if (workspace && take_tensor(&call, workspace, "workspace", -1, &call.context.workspace))
                 status = run(&call);
         }
         result = result_of(&call, status);
     }
     for (int i = 0; i < call.tensor_count; i++) intake_release(&call.tensors[i]);
+    if (call.memory_object) intake_release(&call.memory);
     if (call.decoder) call.decoder->busy = false;
     Py_XDECREF(workspace);
     return result;

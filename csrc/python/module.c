@@ -1,4 +1,5 @@
 /* fusedlm._C: the operations, and what this build and machine offer. */
+#include "python/describe.h"
 #include "python/handle.h"
 #include "python/intake.h"
 #include "python/operations.h"
@@ -75,6 +76,7 @@ static PyMethodDef functions[] = {
      "Prefer the 'fastest', 'portable', 'hopper' or 'decode' attention kernels. Returns the previous "
      "choice."},
     {"new_decoder", handle_new, METH_NOARGS, "A decoder for decoder_begin."},
+    {"describe", (PyCFunction)(void (*)(void))describe, METH_FASTCALL, "See describe.h."},
     {0},
 };
 
@@ -90,7 +92,7 @@ PyMODINIT_FUNC PyInit__C(void) {
     const char *family = getenv("FUSEDLM_ATTENTION");
     if (family && *family && !set_family(family, "FUSEDLM_ATTENTION")) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && intake_init() && add_operations(module) &&
+    if (module && intake_init() && describe_init() && add_operations(module) &&
         PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", fl_cuda_architectures()) == 0 &&
         PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0 &&
         PyModule_AddIntConstant(module, "RANK_ALIGNMENT", FL_RANK_ALIGNMENT) == 0)

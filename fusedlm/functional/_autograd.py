@@ -48,6 +48,14 @@ def dispatch(name: str, options: Any, needs: Needs, tensors: Arrays) -> Arrays:
     return _as_tuple(getattr(torch.ops.fusedlm, name).default(*tensors, *options, needs))
 
 
+def backward_through_operator(operation: Operation, options: Any, needs: Needs, tensors: Arrays) -> Arrays:
+    """A gradient for each of the forward pass's tensors, of an operation whose `gradients` is a function."""
+    assert callable(operation.gradients)
+    outputs = dispatch(f"{operation.name}_backward", options, needs, tensors)
+    leading = operation.gradients(options, needs, tensors[operation.results :], outputs)
+    return *leading, *(None,) * (len(needs) - len(leading))
+
+
 def _as_tuple(outputs: Arrays | torch.Tensor) -> Arrays:
     """An operator with one output returns it bare."""
     return (outputs,) if isinstance(outputs, torch.Tensor) else outputs

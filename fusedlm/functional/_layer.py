@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,14 @@ class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     lora: Lora | None = None
+
+
+class Call(NamedTuple):
+    """A half that is ready to run."""
+
+    operation: Operation
+    options: Any
+    tensors: Arrays
 
 
 # ---- What the halves share ----
@@ -148,8 +156,9 @@ def _room_for_gradients(
 def _parted(joined: Array | None, tensors: Arrays, needs: Needs, first: int, axis: int) -> list[Array | None]:
     if joined is None:
         return [None] * 3
-    sizes = [tensors[i].shape[axis] if needs[i] else 0 for i in range(first, first + 3)]
-    return [part if size else None for part, size in zip(joined.split_with_sizes(sizes, axis), sizes, strict=True)]
+    sizes = [tensors[i].shape[axis] for i in range(first, first + 3) if needs[i]]
+    parts = iter(joined.split_with_sizes(sizes, axis) if len(sizes) > 1 else (joined,))
+    return [next(parts) if need else None for need in needs[first : first + 3]]
 
 
 def _gradients(options: MlpOptions | AttentionHalfOptions, needs: Needs, kept: Arrays, outputs: Arrays) -> Arrays:
@@ -204,7 +213,7 @@ _MLP = Operation(
 )
 
 
-def mlp_half(
+def mlp_call(
     x: Tensor,
     norm: Norm,
     inputs: Sequence[Linear],
@@ -215,7 +224,7 @@ def mlp_half(
     post_norm: Norm | None = None,
     transposed: bool = False,
     residual_dropout: float = 0.0,
-) -> Tensor:
+) -> Call:
     """The half whose core is `function(gate) * up`, for x of [..., width].
 
     `inputs` are gate and up, or one Linear that makes both in that order; if not `gated`, there is no up. With
@@ -223,7 +232,13 @@ def mlp_half(
     """
     library = library_of("x", x)
     tensors, dtype, shared = _flatten(library, x, norm, inputs, output, post_norm, transposed, residual_dropout)
-    return library.run(_MLP, MlpOptions(dtype, shared, function, gated), *tensors)[0]
+    return Call(_MLP, MlpOptions(dtype, shared, function, gated), tensors)
+
+
+def mlp_half(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs an `mlp_call`."""
+    operation, options, tensors = mlp_call(x, *args, **kwargs)
+    return library_of("x", x).run(operation, options, *tensors)[0]
 
 
 # ---- Attention ----
@@ -295,7 +310,7 @@ _ATTENTION = Operation(
 )
 
 
-def attention_half(
+def attention_call(
     x: Tensor,
     norm: Norm,
     inputs: Sequence[Linear],
@@ -322,11 +337,10 @@ def attention_half(
     transposed: bool = False,
     residual_dropout: float = 0.0,
     return_kv: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Call:
     """The half whose core is an optional RMSNorm of each head of q and k, `rope` if there are angles, and `attention`.
 
-    x is [batch, seq, width], and `inputs` are q, k and v, or one Linear that makes them in that order. Returns y and,
-    with `return_kv`, k and v as attention read them: differentiable views, [batch, seq, kv_heads, dim].
+    x is [batch, seq, width], and `inputs` are q, k and v, or one Linear that makes them in that order.
     """
     library = library_of("x", x)
     if x.ndim != 3 or heads < 1:
@@ -346,12 +360,26 @@ def attention_half(
         *(causal, window or 0, (dim or 1) ** -0.5 if scale is None else scale, softcap or 0.0, dropout),
     )
     core = q_norm.weight, k_norm.weight, sinks, cos, sin, key_mask, key_range, cu_seqlens, cu_seqlens_k
-    y, keys, projected = library.run(_ATTENTION, options, *tensors, *core)[:3]
-    if not return_kv:
+    return Call(_ATTENTION, options, tensors + core)
+
+
+def keys_and_values(
+    x: Tensor, keys: Tensor | None, projected: Tensor, heads: int, kv_heads: int
+) -> tuple[Tensor, Tensor]:
+    """k and v as attention read them, from the results of a call with `return_kv`: [batch, seq, kv_heads, dim]."""
+    batch, seq, _ = x.shape
+    qkv = projected.view(batch, seq, heads + 2 * kv_heads, -1)
+    k = qkv.narrow(2, heads, kv_heads) if keys is None else keys.view(batch, seq, kv_heads, -1)
+    return k, qkv.narrow(2, -kv_heads, kv_heads)
+
+
+def attention_half(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Runs an `attention_call`. Returns y and, with `return_kv`, k and v as differentiable views."""
+    operation, options, tensors = attention_call(x, *args, **kwargs)
+    y, keys, projected = library_of("x", x).run(operation, options, *tensors)[:3]
+    if not options.return_kv:
         return y, None, None
-    shape = x.shape[0], x.shape[1], -1, dim
-    qkv = projected.view(shape)
-    return y, qkv.narrow(2, heads, kv_heads) if keys is None else keys.view(shape), qkv.narrow(2, -kv_heads, kv_heads)
+    return y, *keys_and_values(x, keys, projected, options.heads, options.kv_heads)
 
 
 def _is_plain_rms(norm: Norm) -> bool:

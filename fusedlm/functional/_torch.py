@@ -103,7 +103,11 @@ class Torch(Library):
         return not torch.is_grad_enabled() and _autograd.can_call_directly(arrays) and not _device_obstacle(arrays[0])
 
     def empty(self, beside: Array, shape: Sequence[int], dtype: DType) -> Array:
-        return beside.new_empty(shape, dtype=dtype)
+        # Torch takes half as long again with a tuple.
+        return beside.new_empty(*shape, dtype=dtype) if shape else beside.new_empty((), dtype=dtype)
+
+    def workspace(self, beside: Array, size: int) -> Array:
+        return beside.new_empty(size, dtype=torch.uint8)
 
     def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
         if dtype is None and model.is_contiguous():

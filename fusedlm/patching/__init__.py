@@ -6,6 +6,7 @@ norms, activations, attention,    one file a kind of module: how to recognise it
 rope, masks, blocks, head
 layouts, transcript               which layers are two residual halves, read from a record of a stand-in's call
 layers, operands, caches          such a layer as two kernel calls: its weights at each call, and its keys and values
+scripts                           knows a layer that has not changed since its last call, whose launches can be replayed
 padding, survey                   layers on a batch packed without its padding, and which tokens need work
 encoder, unread                   a BERT-family layer in inference as one kernel call, and the padding it may skip
 tying                             an embedding that adds its gradient to the tied head's

@@ -25,8 +25,10 @@ def obstacle(cache: Any, slot: int) -> str | None:
 
 
 def _share(entry: Any, k: Tensor, v: Tensor) -> None:
-    entry.lazy_initialization(k, v)
-    if entry.is_sliding:
+    if not entry.is_sliding:  # without the two empty tensors that `lazy_initialization` makes
+        entry.dtype, entry.device, entry.is_initialized = k.dtype, k.device, True
+    else:
+        entry.lazy_initialization(k, v)
         entry.cumulative_length = k.size(2)
         k, v = k[:, :, 1 - entry.sliding_window :], v[:, :, 1 - entry.sliding_window :]
     entry.keys, entry.values = k, v

@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm.functional import _activation
-from fusedlm.functional._layer import attention_half, layer_obstacle, mlp_half
+from fusedlm.functional._autograd import can_call_directly
+from fusedlm.functional._layer import Call, attention_call, keys_and_values, layer_obstacle, mlp_call
+from fusedlm.functional._operation import Arrays
+from fusedlm.functional._torch import TORCH
+from fusedlm.functional._whole import Script, can_script, run_apart, seeds_of
 from fusedlm.patching import caches
 from fusedlm.patching.attention import _Dispatcher, _holds_one_block
 from fusedlm.patching.layouts import Core, Half, Layout, child, recognise
@@ -19,11 +23,13 @@ from fusedlm.patching.operands import Operands, operands_of
 from fusedlm.patching.patch import REFUSALS, Plan
 from fusedlm.patching.rebind import Forward, Rebinding, globals_used
 from fusedlm.patching.releases import attention as routes
+from fusedlm.patching.scripts import Watch, form_of
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.transcript import MASK, TABLES
 
 LAYER = "layer"
 
+_FULL_MASK, _WEIGHTS_WANTED = "it was given a full 4-D mask", "it was given `output_attentions`"
 _FUNCTIONS = {None: _activation.SILU, "tanh": _activation.GELU_TANH, "none": _activation.GELU_ERF}
 
 
@@ -46,7 +52,7 @@ def _half(half: Half, operands: Operands) -> tuple[Any, ...]:
 
 class FusedLayer(Rebinding):
     def bind(self, layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self.watch, self.replays = layout, Watch(layout), True
         kinds = {part.path: part.kind for part in layout.parts}
         self.stock = inspect.unwrap(kinds[()].forward, stop=lambda forward: not _checkpoints(forward))
         self.checkpoints = self.stock is not kinds[()].forward
@@ -70,51 +76,94 @@ class FusedLayer(Rebinding):
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layout = self.layout
         given = dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
-        operands = self._call_obstacle(given) or operands_of(layer, layout)
-        reason = operands if isinstance(operands, str) else self._operand_obstacle(given, operands)
-        if reason:
-            self.count_fallback(LAYER, reason)
-        else:
-            try:
-                return self._launch(given, operands)  # type: ignore[arg-type]
-            except REFUSALS as error:
-                self.count_refusal(LAYER, error)
-        return self.stock(layer, *args, **kwargs)
+        x, cache = given.get(layout.arguments.positional[0]), given.get(self.cache)
+        try:
+            results = self._call_obstacle(layer, given, cache) or self._launch(layer, x, given, cache is not None)
+        except REFUSALS as error:
+            self.count_refusal(LAYER, error)
+            return self.stock(layer, *args, **kwargs)
+        if isinstance(results, str):
+            self.count_fallback(LAYER, results)
+            return self.stock(layer, *args, **kwargs)
+        y, keys, projected = results
+        if cache is not None:
+            k, v = keys_and_values(y, keys, projected, layout.core.heads, layout.core.kv_heads)
+            caches.store(cache, layout.cache_slot, k, v)
+        return (y,) if layout.in_tuple else y
 
-    def _call_obstacle(self, given: dict[str, Any]) -> str | None:
-        layout, arguments = self.layout, self.layout.arguments
-        cache = given.get(self.cache)
+    def _call_obstacle(self, layer: Any, given: dict[str, Any], cache: Any) -> str | None:
+        """What does not follow from the layer's modules and the forms of the tensors."""
+        layout, mask = self.layout, given.get(MASK)
         if cache is not None and (reason := caches.obstacle(cache, layout.cache_slot)):
             return reason
+        foreign = layout.arguments.foreign
         for name, value in given.items():
-            if name in arguments.foreign and value is not None and not (value is False and name.startswith("output_")):
+            if name in foreign and value is not None and not (value is False and name.startswith("output_")):
                 return f"it was given `{name}`"
-        x, mask = given.get(arguments.positional[0]), given.get(MASK)
-        if not isinstance(x, Tensor) or x.dim() != 3:
-            return "its input is not [batch, seq, width]"
         if _holds_one_block(mask):
             return "the sequence is shared among ranks"
-        return layer_obstacle(x) or _mask_obstacle(mask, x) or _table_obstacle(layout.core, given.get(TABLES))
-
-    def _operand_obstacle(self, given: dict[str, Any], operands: Operands) -> str | None:
-        layout, mask = self.layout, given.get(MASK)
-        if mask is None and operands[layout.core.path].config._attn_implementation != "sdpa":
-            return "it has no mask, and its attention is not sdpa"
-        dtype = given[layout.arguments.positional[0]].dtype
-        if self.promoting and dtype != torch.float32 and any(operands[p].weight.dtype != dtype for p in self.promoting):
-            return "a norm would widen the residual stream"
+        if mask is None:
+            config = getattr(layer._modules.get(layout.core.path[0]), "config", None)
+            if getattr(config, "_attn_implementation", None) != "sdpa":
+                return "it has no mask, and its attention is not sdpa"
+        elif pattern_of(mask) is None:
+            return _FULL_MASK
+        elif mask.weights_wanted:
+            return _WEIGHTS_WANTED
         name = "sdpa" if mask is None else mask.pattern.implementation
         return self.dispatcher._function_obstacle(self.table.get(name, self.dispatcher.eager))
 
-    def _launch(self, given: dict[str, Any], operands: Operands) -> Any:
+    def _may_replay(self) -> bool:
+        """Checkpointing must see the same tensors saved again, even if a dispatch mode covers one pass alone."""
+        if torch.compiler.is_compiling():
+            return False
+        if torch._C._current_graph_task_id() == -1:
+            self.replays = can_call_directly(())
+        return self.replays
+
+    def _launch(self, layer: Any, x: Any, given: dict[str, Any], return_kv: bool) -> Arrays | str:
+        """What a Script returns, or why the kernels cannot run."""
+        mask, rope = given.get(MASK), self.layout.core.rope
+        tables: Any = given.get(TABLES) if rope else None
+        masks, kind = (None, None), None
+        if mask is not None:
+            pattern = mask.pattern
+            masks, kind = (pattern.key_mask, pattern.key_range), (mask.shape, pattern.causal, pattern.window)
+        scripts, weights = self.watch.look(layer) if self._may_replay() else (None, ())
+        script = form = None
+        if scripts is not None and (form := form_of(x, tables, masks)):
+            key = form, kind, return_kv, torch.is_grad_enabled(), TORCH.autocast_dtype(x)
+            script = scripts.get(key)
+
+        if script is None:
+            operands = self._tensor_obstacle(x, mask, tables) or operands_of(layer, self.layout)
+            if isinstance(operands, str):
+                return operands
+            if x.dtype != torch.float32 and any(operands[path].weight.dtype != x.dtype for path in self.promoting):
+                return "a norm would widen the residual stream"
+        cos, sin = (rope.table(tables[0]), rope.table(tables[1])) if rope else (None, None)
+        sources = x, cos, sin, *masks, *weights
+        if script is None:
+            calls = self._calls(operands, x, cos, sin, mask, return_kv)  # type: ignore[arg-type]
+            if scripts is None or not form or not can_script(*calls, sources) or not can_call_directly(tables or ()):
+                return run_apart(*calls)
+            return scripts.add(key, Script(*calls, sources))(sources, seeds_of(*calls))
+        return script(sources)
+
+    def _tensor_obstacle(self, x: Any, mask: Any, tables: Any) -> str | None:
+        if not isinstance(x, Tensor) or x.dim() != 3:
+            return "its input is not [batch, seq, width]"
+        return layer_obstacle(x) or _mask_obstacle(mask, x) or _table_obstacle(self.layout.core, tables)
+
+    def _calls(
+        self, operands: Operands, x: Tensor, cos: Any, sin: Any, mask: Any, return_kv: bool
+    ) -> tuple[Call, Call]:
         layout, core = self.layout, self.layout.core
-        x, mask, cache = given[layout.arguments.positional[0]], given.get(MASK), given.get(self.cache)
         pattern = None if mask is None else mask.pattern
-        cos, sin = [core.rope.table(table) for table in given[TABLES]] if core.rope else (None, None)
         dropout = core.dropout if operands[core.path].training else 0.0
 
         norm, inputs, output, post_norm, residual_dropout = _half(layout.attention, operands)
-        x, k, v = attention_half(
+        attention = attention_call(
             x,
             norm,
             inputs,
@@ -136,10 +185,10 @@ class FusedLayer(Rebinding):
             post_norm=post_norm,
             transposed=layout.transposed,
             residual_dropout=residual_dropout,
-            return_kv=cache is not None,
+            return_kv=return_kv,
         )
         norm, inputs, output, post_norm, residual_dropout = _half(layout.mlp, operands)
-        x = mlp_half(
+        mlp = mlp_call(
             x,
             norm,
             inputs,
@@ -150,9 +199,7 @@ class FusedLayer(Rebinding):
             transposed=layout.transposed,
             residual_dropout=residual_dropout,
         )
-        if k is not None and v is not None:  # last, so that a refusal leaves the cache empty
-            caches.store(cache, layout.cache_slot, k, v)
-        return (x,) if layout.in_tuple else x
+        return attention, mlp
 
 
 def _mask_obstacle(mask: Any, x: Tensor) -> str | None:
@@ -160,8 +207,8 @@ def _mask_obstacle(mask: Any, x: Tensor) -> str | None:
         return None
     batch, length, _ = x.shape
     if pattern_of(mask) is None or mask.shape != (batch, 1, length, length):
-        return "it was given a full 4-D mask"
-    return "it was given `output_attentions`" if mask.weights_wanted else None
+        return _FULL_MASK
+    return _WEIGHTS_WANTED if mask.weights_wanted else None
 
 
 def _table_obstacle(core: Core, tables: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Reads a recognised layer's weights as the kernels take them, if that is the same as calling its modules.
 
-Hooks, adapters and shards come and go, so this runs at every call, and is written for speed.
+Hooks, adapters and shards come and go, so this runs whenever a layer may have changed. `scripts` relies on its reading
+nothing but the modules' attributes, and the dicts and lists among them.
 """
 
 from __future__ import annotations
@@ -97,7 +98,11 @@ def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Line
     if len(names) > 1:
         return "several adapters are active"
     a, b, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
-    is_variant = name in getattr(module, "lora_variant", ()) or module.use_dora.get(name)
+    is_variant = (
+        isinstance(module.scaling[name], Tensor)
+        or name in getattr(module, "lora_variant", ())
+        or module.use_dora.get(name)
+    )
     if is_variant or type(a) is not nn.Linear or type(b) is not nn.Linear or b.bias is not None:
         return "an adapter is not plain LoRA"
     if _is_watched(a) or _is_watched(b) or _is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):

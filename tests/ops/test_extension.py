@@ -151,3 +151,31 @@ def test_matmul_callback_that_is_missing_or_fails():
         kernel(*arguments, workspace=workspace)
     with pytest.raises(ZeroDivisionError):
         kernel(*arguments, workspace=workspace, matmul=lambda *_: 1 / 0)
+
+
+def test_a_tensor_may_be_a_piece_of_memory(device):
+    x, memory = torch.randn(3, 8, device=device), torch.zeros(256, dtype=torch.uint8, device=device)
+    _C.activation_forward(x, x, 0, (128, 0, 3, 8), memory=memory)
+    assert torch.equal(memory[128:224].view(torch.float32).view(3, 8), F.swiglu(x, x))
+    assert not memory[:128].any() and not memory[224:].any()
+
+    beyond = (164, 0, 3, 8), (257, 0, 0), (0, 0, 2**62, 8), (0, 0, 2**32, 2**32)
+    for piece in (*beyond, (-4, 0, 3, 8), (0, 99, 3, 8), (0, 0, "3", 8), (0,), (0, 0, *[1] * 9)):
+        with pytest.raises(ValueError, match="a piece of memory's 256 bytes"):
+            _C.activation_forward(x, x, 0, piece, memory=memory)
+    for wrong in (memory[::2], memory.view(16, 16), memory.view(torch.float32), freed(memory)):
+        with pytest.raises(ValueError, match="memory must be a contiguous uint8 vector"):
+            _C.activation_forward(x, x, 0, (0, 0, 3, 8), memory=wrong)
+    with pytest.raises(TypeError, match="y is of type"):
+        _C.activation_forward(x, x, 0, (0, 0, 3, 8))
+
+
+def test_describe_turns_down_what_it_cannot_follow():
+    kinds = torch.nn.Module, (torch.Tensor,), ()
+    cycle = []
+    cycle.append(cycle)
+    for root in (cycle, [0] * 2**17, torch.empty(2, device="meta"), torch.ones(2).to_sparse()):
+        assert _C.describe(root, *kinds) is None
+    for arguments in ((), (0, 0, (), ()), (0, int, [], ()), (0, int, (), ("a",) * 9), (0, *kinds, ())):
+        with pytest.raises(TypeError, match="takes an object"):
+            _C.describe(*arguments)

@@ -1,0 +1,158 @@
+#include "python/describe.h"
+
+#include "python/intake.h"
+
+/* Beyond these, the tree has a cycle or holds someone's data. */
+enum { MOST_DEPTH = 24, MOST_WORDS = 1 << 16 };
+enum { MOST_NAMES = 8 };
+/* No object has such an address. */
+enum { OPEN_DICT = 1, OPEN_SEQUENCE, OPEN_MODULE, CLOSE, TENSOR };
+
+static PyObject *requires_grad_name, *is_neg_name;
+
+typedef struct {
+    PyTypeObject *module_type;
+    PyObject *tensor_types, *kept, *tensors;
+    uintptr_t *words;
+    size_t count, capacity;
+    const PyObject *ignored[MOST_NAMES];
+} description;
+
+bool describe_init(void) {
+    if (!requires_grad_name) requires_grad_name = PyUnicode_InternFromString("requires_grad");
+    if (!is_neg_name) is_neg_name = PyUnicode_InternFromString("is_neg");
+    return requires_grad_name && is_neg_name;
+}
+
+static bool grow(description *d) {
+    if (d->capacity >= MOST_WORDS) return false;
+    const size_t capacity = d->capacity ? 32 * d->capacity : 64;
+    uintptr_t *words = PyMem_Realloc(d->words, capacity * sizeof *words);
+    if (words) d->words = words, d->capacity = capacity;
+    return words != NULL;
+}
+
+static inline bool put(description *d, uintptr_t word) {
+    if (d->count == d->capacity && !grow(d)) return false;
+    d->words[d->count++] = word;
+    return true;
+}
+
+static bool put_address(description *d, PyObject *object) {
+    return put(d, (uintptr_t)object) && (!d->kept || PyList_Append(d->kept, object) == 0);
+}
+
+static bool is_tensor(const description *d, PyTypeObject *type) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(d->tensor_types); i++)
+        if ((PyObject *)type == PyTuple_GetItem(d->tensor_types, i)) return true;
+    return false;
+}
+
+static bool put_object(description *d, PyObject *object, int depth);
+
+/* An allocation may run finalizers, which may take the member out of its container. */
+static bool put_member(description *d, PyObject *member, int depth) {
+    if (member == Py_None || member == Py_True || member == Py_False) return put(d, (uintptr_t)member);
+    if (!member || depth == MOST_DEPTH) return false;
+    Py_INCREF(member);
+    const bool ok = put_object(d, member, depth + 1);
+    Py_DECREF(member);
+    return ok;
+}
+
+static bool put_dict(description *d, PyObject *dict, int depth) {
+    PyObject *key, *value;
+    bool ok = put(d, OPEN_DICT);
+    for (Py_ssize_t place = 0; ok && PyDict_Next(dict, &place, &key, &value);)
+        ok = put_address(d, key) && put_member(d, value, depth);
+    return ok && put(d, CLOSE);
+}
+
+static bool is_ignored(const description *d, const PyObject *name) {
+    bool found = false;
+    for (int i = 0; i < MOST_NAMES; i++) found |= name == d->ignored[i];
+    return found;
+}
+
+/* The time goes to cache misses, since nothing else reads a fused layer's modules. So they are overlapped. */
+static bool put_attributes(description *d, PyObject *state, int depth) {
+    PyObject *name, *value;
+    for (Py_ssize_t place = 0; PyDict_Next(state, &place, &name, &value);)
+        if (!is_ignored(d, name)) __builtin_prefetch(value), __builtin_prefetch((char *)value + 32);
+    bool ok = true;
+    for (Py_ssize_t place = 0; ok && PyDict_Next(state, &place, &name, &value);)
+        ok = is_ignored(d, name) || (put_address(d, name) && put_member(d, value, depth));
+    return ok && put(d, CLOSE);
+}
+
+static bool put_sequence(description *d, PyObject *sequence, PyObject *(*item)(PyObject *, Py_ssize_t),
+                         int depth) {
+    bool ok = put(d, OPEN_SEQUENCE);
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(sequence); i++) ok = put_member(d, item(sequence, i), depth);
+    return ok && put(d, CLOSE);
+}
+
+static bool put_object(description *d, PyObject *object, int depth) {
+    PyTypeObject *type = Py_TYPE(object);
+    const unsigned long flags = PyType_GetFlags(type);
+    if (flags & Py_TPFLAGS_DICT_SUBCLASS) return put_dict(d, object, depth);
+    if (flags & Py_TPFLAGS_LIST_SUBCLASS) return put_sequence(d, object, PyList_GetItem, depth);
+    if (flags & Py_TPFLAGS_TUPLE_SUBCLASS) return put_sequence(d, object, PyTuple_GetItem, depth);
+    if (!(flags & Py_TPFLAGS_HEAPTYPE)) return put_address(d, object);
+    if (is_tensor(d, type)) return put(d, TENSOR) && PyList_Append(d->tensors, object) == 0;
+    if (!PyType_IsSubtype(type, d->module_type)) return put_address(d, object);
+
+    PyObject *state = PyObject_GenericGetDict(object, NULL);
+    const bool ok =
+        state && put(d, OPEN_MODULE) && put_address(d, (PyObject *)type) && put_attributes(d, state, depth);
+    Py_XDECREF(state);
+    return ok;
+}
+
+static bool put_flag(description *d, PyObject *flag) {
+    const bool ok = flag && put(d, flag == Py_True);
+    Py_XDECREF(flag);
+    return ok;
+}
+
+static bool put_tensor(description *d, PyObject *tensor) {
+    intake_tensor taken;
+    const fl_tensor *t = &taken.view;
+    bool ok = intake_take(tensor, "tensor", &taken);
+    intake_release(&taken);
+    ok = ok && put(d, (uintptr_t)t->device.index << 24 | t->device.type << 16 | t->dtype << 8 | t->ndim);
+    for (int i = 0; ok && i < t->ndim; i++) ok = put(d, (uintptr_t)t->shape[i]);
+    return ok && put_flag(d, PyObject_GetAttr(tensor, requires_grad_name)) &&
+           put_flag(d, PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL));
+}
+
+PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    PyObject *kept = count == 5 && args[4] != Py_None ? args[4] : NULL;
+    const bool typed =
+        count >= 4 && PyType_Check(args[1]) && PyTuple_Check(args[2]) && PyTuple_Check(args[3]);
+    if (!typed || count > 5 || Py_SIZE(args[3]) > MOST_NAMES || (kept && !PyList_Check(kept)))
+        return PyErr_Format(PyExc_TypeError,
+                            "describe() takes an object, a type, a tuple of types, a tuple of at most %d "
+                            "names, and a list or None",
+                            MOST_NAMES);
+
+    description d = {(PyTypeObject *)args[1], args[2], kept, .tensors = PyList_New(0)};
+    for (Py_ssize_t i = 0; i < Py_SIZE(args[3]); i++) d.ignored[i] = PyTuple_GetItem(args[3], i);
+    bool ok = d.tensors && put_member(&d, args[0], 0);
+    for (Py_ssize_t i = 0; ok && i < PyList_Size(d.tensors); i++)
+        ok = put_tensor(&d, PyList_GetItem(d.tensors, i));
+
+    PyObject *result = NULL;
+    if (ok) {
+        const Py_ssize_t bytes = (Py_ssize_t)(d.count * sizeof *d.words);
+        result =
+            Py_BuildValue("NN", PyBytes_FromStringAndSize((char *)d.words, bytes), PyList_AsTuple(d.tensors));
+    } else if (!PyErr_Occurred() ||
+               PyErr_ExceptionMatches(PyExc_Exception)) { /* as for a tensor with no data */
+        PyErr_Clear();
+        result = Py_NewRef(Py_None);
+    }
+    PyMem_Free(d.words);
+    Py_XDECREF(d.tensors);
+    return result;
+}

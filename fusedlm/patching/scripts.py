@@ -1,0 +1,92 @@
+"""Finds the Script for a layer's call without reading the layer's modules again, if nothing in them has changed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.modules import module as everywhere
+
+from fusedlm import _C
+from fusedlm.functional._autograd import PLAIN_TYPES
+from fusedlm.functional._operation import Arrays
+from fusedlm.functional._whole import Script
+from fusedlm.patching.layouts import Layout
+from fusedlm.patching.operands import operands_of
+
+_MOST_SCRIPTS = 512  # each takes some 30 kB, and serves one length
+_GLOBAL_HOOKS = (
+    everywhere._global_forward_hooks,
+    everywhere._global_forward_pre_hooks,
+    everywhere._global_backward_hooks,
+    everywhere._global_backward_pre_hooks,
+)
+# Attributes of every module that no call depends on, or that matter only if it has hooks.
+_IDLE = (
+    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    "_non_persistent_buffers_set",
+)
+
+
+class Scripts(dict[Hashable, Script]):
+    """Those of all the layers that differ only in their weights' values, by the form of a call."""
+
+    def add(self, form: Hashable, script: Script) -> Script:
+        if len(self) >= _MOST_SCRIPTS:
+            self.clear()
+        self[form] = script
+        return script
+
+
+_of_kind: weakref.WeakValueDictionary[Hashable, Scripts] = weakref.WeakValueDictionary()
+
+
+class _Sighting(NamedTuple):
+    description: bytes
+    kept: list[Any]  # what it has the addresses of
+    scripts: Scripts
+
+
+class Watch:
+    """One layer, as it was at its last call. It holds neither modules nor weights."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.last = layout, _Sighting(b"", [], Scripts())
+
+    def look(self, layer: nn.Module) -> tuple[Scripts | None, Arrays]:
+        """The layer's scripts, if it can have any, and its tensors in the order that they expect."""
+        seen, last = _C.describe((layer, _GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE), self.last
+        if seen is None:
+            return None, ()
+        if seen[0] == last.description:
+            return last.scripts, seen[1]
+
+        kept: list[Any] = []
+        seen = _C.describe((layer, _GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE, kept)
+        layout, operands = self.layout, operands_of(layer, self.layout)
+        if seen is None or isinstance(operands, str):
+            return None, ()
+        places = {id(tensor): place for place, tensor in enumerate(seen[1])}
+        if len(places) < len(seen[1]):
+            return None, ()
+        formula = layout.attention, layout.core, layout.mlp, layout.gated, layout.approximate, layout.transposed
+        scripts = _of_kind.setdefault((formula, _form(tuple(operands.items()), places)), Scripts())
+        self.last = _Sighting(seen[0], kept, scripts)
+        return scripts, seen[1]
+
+
+def _form(operand: Any, places: dict[int, int]) -> Hashable:
+    if isinstance(operand, tuple):
+        return tuple([_form(member, places) for member in operand])
+    if isinstance(operand, Tensor):
+        return places.get(id(operand)), operand.shape, operand.dtype, operand.requires_grad, operand.is_neg()
+    return operand.training if isinstance(operand, nn.Module) else operand
+
+
+def form_of(*arguments: Any) -> bytes | None:
+    """Of tensors, None and tuples of those. No other object may be in the form that a script is stored under."""
+    seen = _C.describe(arguments, nn.Module, PLAIN_TYPES, ())
+    return seen and seen[0]
