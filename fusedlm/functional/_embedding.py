@@ -46,4 +46,4 @@ class _TiedEmbedding(torch.autograd.Function):
 
 def tied_embedding(ids: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor]:
     """The embeddings, and the weight again. Whatever uses that must give it a gradient that may be written to."""
-    return _TiedEmbedding.apply(ids, weight, -1 if padding_idx is None else padding_idx % len(weight))
+    return _TiedEmbedding.apply(ids, weight, -1 if padding_idx is None else padding_idx % weight.size(0))

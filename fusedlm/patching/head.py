@@ -109,14 +109,13 @@ class _PassDetour(Detour):
         self.displaced, self.passes = None, 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, current = self.module(), None if torch.compiler.is_compiling() else _current_pass.get()
+        module: Any = self.module()
+        current = None if torch.compiler.is_compiling() else _current_pass.get()
         if current is not None and current.head is module:
             return current.project(*args, **kwargs)
-        forward = type(module).forward
         if current is not None and current.tie is not None and current.embedding is module:
-            with current.tie:
-                return forward(module, *args, **kwargs)
-        return forward(module, *args, **kwargs)
+            return current.tie.run(module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
 
     @classmethod
     def join(cls, module: nn.Module) -> _PassDetour:

@@ -27,7 +27,7 @@ from fusedlm.patching.patch import RECORD, SWITCHED_OFF, Plan, has_foreign_forwa
 from fusedlm.patching.rebind import Argument, globals_used
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.shard import current_shard
-from fusedlm.patching.survey import Selection, current_survey
+from fusedlm.patching.survey import Selection, current_survey, put_rows, take_rows
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.transcript import MASK, TABLES, Path
 
@@ -57,11 +57,10 @@ class _Packing:
         self.reasons: set[str] = set()  # why layers ran on the padded batch
 
     def pack(self, x: Tensor) -> Tensor:
-        return x.expand(*self.shape, *x.shape[2:]).flatten(0, 1).index_select(0, self.index(x.device))[None]
+        return take_rows(x.expand(*self.shape, *x.shape[2:]).flatten(0, 1), self.index(x.device))[None]
 
     def unpack(self, x: Tensor) -> Tensor:
-        flat = x.new_zeros(self.shape.numel(), *x.shape[2:])
-        return flat.index_copy_(0, self.index(x.device), x.squeeze(0)).unflatten(0, self.shape)
+        return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
 
     def once(self, pack: Callable[[Any], Any], value: Any) -> Any:
         if id(value) not in self.shared:

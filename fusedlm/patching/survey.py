@@ -26,18 +26,42 @@ class Selection:
     """The flat indices of the wanted tokens, in order, then of enough others to make a round number."""
 
     def __init__(self, wanted: NDArray[np.bool_], length: int) -> None:
-        self.count = int(wanted.sum())
-        self._index = torch.from_numpy(np.argsort(~wanted, axis=None, kind="stable")[:length])
+        index = np.flatnonzero(wanted)
+        self.count = len(index)
+        self._index = torch.from_numpy(np.concatenate((index, np.flatnonzero(~wanted)[: length - self.count])))
 
     @classmethod
     def of(cls, wanted: NDArray[np.bool_]) -> Selection | None:
         """None if it would save too little. Round lengths keep products aligned, and their plans few."""
         multiple = 128 if wanted.size >= 8192 else 8
-        length = -(-max(int(wanted.sum()), 1) // multiple) * multiple
+        length = -(-max(int(np.count_nonzero(wanted)), 1) // multiple) * multiple
         return cls(wanted, length) if length <= (1 - _LEAST_SAVING) * wanted.size else None
 
     def on(self, device: torch.device) -> Tensor:
         return self._index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else self._index
+
+
+class _Rows(torch.autograd.Function):
+    """Takes distinct rows, or puts them among zeros. Torch's own gradient would add them up atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, count: int | None) -> Tensor:
+        ctx.index, ctx.count = index, len(x) if count is None else None
+        if count is None:
+            return x.index_select(0, index)
+        return x.new_zeros(count, *x.shape[1:]).index_copy_(0, index, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Rows.apply(gradient, ctx.index, ctx.count), None, None
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    return _Rows.apply(x, index, None) if x.requires_grad else x.index_select(0, index)
+
+
+def put_rows(x: Tensor, index: Tensor, count: int) -> Tensor:
+    return _Rows.apply(x, index, count)
 
 
 class Survey:
@@ -130,4 +154,4 @@ def live_rows(
     if selection is None:
         return hidden, target
     index = selection.on(hidden.device)
-    return hidden.index_select(0, index), target.index_select(0, index)
+    return take_rows(hidden, index), target.index_select(0, index)

@@ -55,16 +55,26 @@ class Tie(TorchFunctionMode):
         super().__init__()
         self.weight = self.alias = weight  # the head takes the alias, whose gradient each earlier lookup adds to
 
+    def run(self, embedding: Any, /, *args: Any, **kwargs: Any) -> Any:
+        forward = type(embedding).forward
+        if forward is nn.Embedding.forward and len(args) == 1 and self._serves(args[0], embedding.weight):
+            return self._look_up(args[0], embedding.padding_idx)  # the GPU is idle, and a mode takes time
+        with self:
+            return forward(embedding, *args, **kwargs)
+
+    def _look_up(self, ids: Tensor, padding_idx: int | None) -> Tensor:
+        embeddings, self.alias = tied_embedding(ids, self.alias, padding_idx)
+        return embeddings
+
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if function is F.embedding and self._serves(*args, **kwargs):
-            embeddings, self.alias = tied_embedding(args[0], self.alias, kwargs.get("padding_idx"))
-            return embeddings
+            return self._look_up(args[0], kwargs.get("padding_idx"))
         return function(*args, **kwargs)
 
-    def _serves(self, ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> bool:
+    def _serves(self, ids: Tensor, weight: Tensor, **options: Any) -> bool:
         if options.get("max_norm") is not None or options.get("scale_grad_by_freq") or options.get("sparse"):
             return False
         if weight is not self.weight or not torch.is_grad_enabled() or weight.dtype == torch.float64:
