@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm import functional
+from fusedlm.functional import _stock
+from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_hooks, unpatched_state
-from fusedlm.patching.probe import agree, has_weights, probe, random, rows, stand_in
+from fusedlm.patching.probe import agree, has_weights, probe, random, rows, settings, stand_in
 from fusedlm.patching.switches import Switches
 
 # By GELU's `approximate` argument, with None for SiLU.
@@ -122,10 +125,26 @@ class FusedExperts(FusedGate):
     def apply_gate(self, gate_up: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             self.calls += 1
+        return self.compute_gate(gate_up)
+
+    def compute_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         if self.required_activation is not None:
             return self.required_activation(gate) * up
         return self.activate(gate, up, None)
+
+
+class FusedClampedExperts(FusedExperts):
+    """Experts that clamp gate and up first, as gpt-oss's do."""
+
+    def __init__(self, module: nn.Module, child: str | None, options: ClampOptions) -> None:
+        super().__init__(module, Gate(None, child))
+        self.options = options
+
+    def compute_gate(self, gate_up: Tensor) -> Tensor:
+        if self.required_activation is None and not self.lacks_kernels(self.operation, gate_up):
+            return clamped_swiglu(gate_up, self.options)
+        return _stock.clamped_swiglu(self.options, gate_up, self.required_activation)[0]
 
 
 class FusedGelu(Fusion):
@@ -185,6 +204,36 @@ def _identify_experts(module: Any, child: str | None) -> Gate | None:
     return next((Gate(approximate, child) for approximate in matches), None)
 
 
+def _clamp_is_inclusive() -> bool:
+    """Whether this release of torch gives a gradient to a value that lies on the limit."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(max=1), x)[0])
+
+
+@probe
+def _identify_clamped(module: Any, child: str | None) -> ClampOptions | None:
+    """The limit and the sharpness are looked for among the module's settings. The last rows exceed any of those."""
+    x = rows(2 * _WIDTH, dtype=torch.float64).flatten(0, 1)
+    x = torch.cat((x, x[-4:] * 1e12))
+    actual = getattr(type(module), _APPLY_GATE)(stand_in(module, **_activation_of(module, child)), x.clone())
+    numbers = [float(n) for n in settings(module).values() if type(n) in (int, float) and 0 < n < 1e12]
+    inclusive = _clamp_is_inclusive()
+    for form in itertools.product(numbers, [1.0, *numbers], (0.0, 1.0), (False, True)):
+        if agree(actual, _stock.clamped_swiglu(options := ClampOptions(*form, inclusive), x)[0], _TOLERANCE):
+            return options
+    return None
+
+
+def _experts_fusion(module: nn.Module, child: str | None) -> FusedExperts | None:
+    for activation in dict.fromkeys((None, child)):  # a gate that works without the child never calls it
+        if gate := _identify_experts(module, activation):
+            return FusedExperts(module, gate)
+        if options := _identify_clamped(module, activation):
+            return FusedClampedExperts(module, activation, options)
+    return None
+
+
 @probe
 def _identify_gelu(module: nn.Module) -> str | None:
     x = rows(_WIDTH, dtype=torch.float64)
@@ -206,8 +255,7 @@ def _fusion(module: nn.Module) -> FusedGate | None:
 
     if hasattr(type(module), _APPLY_GATE):
         is_stock = getattr(module, "has_gate", True) and _APPLY_GATE not in unpatched_state(module)
-        gate = _identify_experts(module, child) if is_stock else None
-        return FusedExperts(module, gate) if gate else None
+        return _experts_fusion(module, child) if is_stock else None
     takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
     if 2 <= len(children) - len(weightless) <= 4 and (child or takes_one_tensor):
         found = _identify_gated(module, child, 2) or _identify_gated(module, child, 1)

@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from parity import assert_same, launches, step, stock_and_fused
+from tiny import tiny
 from torch import nn
 from zoo import build, plain
 
@@ -30,6 +32,44 @@ def test_each_implementation_is_fused_or_reported(implementation, activation, op
     assert set(fusedlm.report(fused).fallbacks) == ({operation} if implementation == "eager" else set())
 
 
+@pytest.mark.parametrize("implementation", ["grouped_mm", "eager"])
+def test_gpt_oss_clamps_its_gate_in_the_kernel(implementation):
+    (stock, fused), batch = stock_and_fused(tiny("gpt_oss")), plain()
+    fused.set_experts_implementation(implementation)
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert ran["clamped_swiglu_backward"] == (2 * 4 if implementation == "eager" else 2)  # eager goes expert by expert
+    assert not fusedlm.report(fused).fallbacks
+
+
+def test_a_value_on_the_limit_gets_the_gradient_that_torch_gives_it():
+    stock, fused = map(experts_of, stock_and_fused(tiny("gpt_oss")))
+    x = torch.tensor([[1, 1, 1, -1]]).mul(float(stock.limit)).requires_grad_()
+    assert_same(*(torch.autograd.grad(experts._apply_gate(x).sum(), x)[0] for experts in (fused, stock)))
+
+
+NEAR_MISSES = {
+    "no_clamp": lambda self, gate, up: gate * torch.sigmoid(self.alpha * gate) * (up + 1),
+    "gate_clamped_below": lambda self, gate, up: (
+        F.silu(gate.clamp(-self.limit, self.limit)) * up.clamp(-self.limit, self.limit)
+    ),
+    "clamped_afterwards": lambda self, gate, up: F.silu(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_another_clamp_is_declined(name):
+    experts = experts_of(tiny("gpt_oss"))
+
+    class OtherExperts(type(experts)):
+        def _apply_gate(self, gate_up):
+            return NEAR_MISSES[name](self, *gate_up.chunk(2, -1))
+
+    experts.__class__, experts.hidden_size = OtherExperts, 8192  # a setting that would clamp no ordinary input
+    with pytest.raises(NotImplementedError, match="does not compute"):
+        fusedlm.patch_model(experts)
+
+
 def hook(experts):
     experts.act_fn.register_forward_hook(lambda module, args, output: 2 * output)
 
@@ -39,12 +79,13 @@ def replace(experts):
 
 
 @pytest.mark.parametrize("change", [hook, replace])
-def test_an_activation_that_changes_after_patching_is_called(change):
-    (stock, fused), batch = stock_and_fused(mixtral()), plain()
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v4"])
+def test_an_activation_that_changes_after_patching_is_called(model_type, change):
+    (stock, fused), batch = stock_and_fused(tiny(model_type)), plain()
     for model in (stock, fused):
         change(experts_of(model))
     assert_same(step(fused, batch), step(stock, batch))
-    assert fusedlm.report(fused).fallbacks == {"swiglu": {"its activation has hooks or was replaced": 1}}
+    assert fusedlm.report(fused).fallbacks["swiglu"] == {"its activation has hooks or was replaced": 1}
 
 
 def test_a_gate_that_other_code_has_set_is_left_alone():

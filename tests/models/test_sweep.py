@@ -10,7 +10,7 @@ from tiny import IMAGE_TOKEN
 GATED = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi3 olmo2 granite glm4 smollm3 cohere"
 FAMILIES = {
     **dict.fromkeys(GATED.split(), FULL),
-    "gpt_oss": (*BASIC, "RoPE"),
+    "gpt_oss": FULL,
     "gpt2": (*BASIC, "GELU"),
     "gpt_neox": (*BASIC, "RoPE", "GELU"),
     "starcoder2": (*BASIC, "RoPE", "GELU"),
