@@ -1,13 +1,16 @@
 // The small kernels before and after attention's backward pass.
 #include "cuda/attention_workspace.cuh"
+#include "cuda/rope.cuh"
 
 namespace fl {
 namespace {
 
-// A block takes a strip of one head, with eight lanes to a query. It also zeroes the strip's dQ.
+// A block takes a strip of one head, with eight lanes to a query. It also zeroes the strip's dQ, and a share
+// of `zeroed`.
 template <typename T, int DIM>
 __global__ void __launch_bounds__(8 * STRIP)
-    notes_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w) {
+    notes_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w, int2 *zeroed,
+                 const int64_t zeroed_count) {
     const int head = blockIdx.x % p.heads, strip = blockIdx.x / p.heads % w.strips,
               batch = blockIdx.x / p.heads / w.strips;
     const int flat_head = batch * p.heads + head, row = threadIdx.x / 8, query = strip * STRIP + row;
@@ -26,6 +29,7 @@ __global__ void __launch_bounds__(8 * STRIP)
 
     float4 *dq = (float4 *)w.dq.piece_at<DIM>(flat_head, strip * STRIP, 0);
     UNROLLED (j, DIM / 32) dq[j * 8 * STRIP + threadIdx.x] = {};
+    for (int64_t i = thread_in_grid(); i < zeroed_count; i += (int64_t)gridDim.x * blockDim.x) zeroed[i] = {};
 
     float delta = 0;
     UNROLLED (j, DIM / 64)
@@ -44,20 +48,54 @@ __global__ void __launch_bounds__(8 * STRIP)
     if (threadIdx.x == 0) w.spans[batch * w.strips + strip] = span, *w.jobs_taken = 0;
 }
 
-// A block takes a strip of a head, and each of its warps 16 x 64 of that.
+// dQ, dK and dV, each with a run of blocks.
+struct Roundings {
+    struct {
+        GradientSums sums;
+        fl_heads out;
+        Extent extent;
+        float scale;
+        bool rotates;
+        unsigned blocks;
+    } of[3];
+    fl_rope_problem rope;
+};
+
+// A block takes a strip of a head. Each of its warps takes 16 x 32 of that, and the same in the head's other
+// half, which RoPE pairs with it.
 template <typename T, int DIM>
-__global__ void __launch_bounds__(DIM)
-    round_sums_kernel(const GradientSums sums, const fl_heads out, const Extent extent, const float scale) {
+__global__ void __launch_bounds__(DIM) round_sums_kernel(const __grid_constant__ Roundings all) {
     // From the end, where the last jobs have left their sums in L2.
-    const unsigned block = gridDim.x - 1 - blockIdx.x, strips = sums.padded_rows / STRIP,
-                   head = block / strips;
-    const int row = block % strips * STRIP + threadIdx.x / (DIM / 2) * 16,
-              col = threadIdx.x % (DIM / 2) / 32 * 64;
+    unsigned block = gridDim.x - 1 - blockIdx.x, index = 0;
+    while (block >= all.of[index].blocks) block -= all.of[index++].blocks;
+    const auto &[sums, out, extent, scale, rotates, blocks] = all.of[index];
+    const unsigned strips = sums.padded_rows / STRIP, head = block / strips, batch = head / extent.heads;
+    const int first_row = block % strips * STRIP + threadIdx.x / (DIM / 2) * 16,
+              first_col = threadIdx.x % (DIM / 2) / 32 * 32, col = first_col + lane_index() % 4 * WIDE;
     follow_previous_kernel();
-    Accumulator<16, 64> part = sums.read<DIM, 64>(head, row, col);
-    part.scale(scale);
-    store_rows<T>(part, fl_head_rows(out, head / extent.heads, head % extent.heads), row, col, extent.rows,
-                  extent.dim);
+
+    Accumulator<16, 32> parts[2];
+    UNROLLED (j, 2) parts[j] = sums.read<DIM, 32>(head, first_row, first_col + j * DIM / 2);
+    UNROLLED (j, 2) parts[j].scale(scale);
+    UNROLLED (r, 2) {
+        const int row = first_row + parts[0].row_of(r);
+        Pack<T, WIDE> packs[2] = {adjacent_pack<T>(parts[0], r, 0), adjacent_pack<T>(parts[1], r, 0)};
+        if (rotates) {
+            Rotation<WIDE, false> rotation(all.rope, col / WIDE);
+            const int position = min(row, extent.rows - 1);
+            if (all.rope.cos.dtype == FL_FLOAT32)
+                rotation.load_angles<float>(all.rope, batch, position, all.rope.adjoint);
+            else
+                rotation.load_angles<T>(all.rope, batch, position, all.rope.adjoint);
+            Vec<WIDE> x[2] = {unpack(packs[0]), unpack(packs[1])};
+            rotation.rotate(x);
+            UNROLLED (j, 2) packs[j] = pack<T>(x[j]);
+        }
+        UNROLLED (j, 2)
+            if (row < extent.rows && col + j * DIM / 2 < extent.dim)
+                pack_at<T, WIDE>(fl_head_rows(out, batch, head % extent.heads), row, col + j * DIM / 2) =
+                    packs[j];
+    }
 }
 
 // A block takes a head. A sink is a key whose value is zero, so its dS is -P delta.
@@ -104,26 +142,37 @@ fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, Bac
     w->dq.data = (float *)pieces[3], w->dk.data = (float *)pieces[4], w->dv.data = w->dk.data + dk_floats;
     w->turns = p.deterministic ? (int *)pieces[4] : nullptr;
 
-    if (zeroed_bytes)
-        FL_TRY(check_cuda(call->context, cudaMemsetAsync(pieces[4], 0, zeroed_bytes, stream_of(call)),
-                          "zeroing sums"));
+    // With no queries there are no blocks to do the zeroing.
+    if (zeroed_bytes && heads * w->strips == 0)
+        return check_cuda(call->context, cudaMemsetAsync(pieces[4], 0, zeroed_bytes, stream_of(call)),
+                          "zeroing sums");
     return with_type_and_dim(p, [&](auto type, auto dim) {
         return launch(call, notes_kernel<decltype(type), dim.value>,
-                      {heads * w->strips, dim3(8 * STRIP), 0, EARLY}, p, *w);
+                      {heads * w->strips, dim3(8 * STRIP), 0, EARLY}, p, *w, (int2 *)pieces[4],
+                      zeroed_bytes / sizeof(int2));
     });
 }
 
 fl_status end_backward(const fl_call *call, const fl_attention_problem &p, const Workspace &w) {
     if (p.dsinks.data) FL_TRY(launch(call, sink_gradient_kernel, {p.heads, dim3(1024)}, p, w));
     return with_type_and_dim(p, [&](auto type, auto dim) {
-        const auto round = [&](GradientSums sums, fl_heads out, Extent extent, float scale) {
-            const int64_t blocks = (int64_t)extent.batch * extent.heads * (sums.padded_rows / STRIP);
-            return launch(call, round_sums_kernel<decltype(type), dim.value>,
-                          {blocks, dim3(dim.value), 0, EARLY}, sums, out, extent, scale);
-        };
-        FL_TRY(round(w.dq, p.dq, query_extent(p), p.scale));
-        FL_TRY(round(w.dk, p.dk, key_extent(p), 1));
-        return round(w.dv, p.dv, key_extent(p), 1);
+        fl_rope_problem rest = p.then_rope ? *p.then_rope : fl_rope_problem{};
+        const bool rotates = rest.rotary == dim.value && can_ride_along(rest);
+        Roundings all = {{{w.dq, p.dq, query_extent(p), p.scale, rotates, 0},
+                          {w.dk, p.dk, key_extent(p), 1, rotates, 0},
+                          {w.dv, p.dv, key_extent(p), 1, false, 0}},
+                         rest};
+        int64_t blocks = 0;
+        for (auto &one : all.of) {
+            const int64_t own = (int64_t)one.extent.batch * one.extent.heads * (one.sums.padded_rows / STRIP);
+            one.blocks = (unsigned)own, blocks += own;
+        }
+        FL_TRY(launch(call, round_sums_kernel<decltype(type), dim.value>, {blocks, dim3(dim.value), 0, EARLY},
+                      all));
+
+        if (rotates) rest.q_heads = 0;
+        if (rotates && w.splits > 1) rest.k_heads = 0;
+        return rest.q_heads + rest.k_heads ? rope(call, &rest) : FL_OK;
     });
 }
 

@@ -110,11 +110,6 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
     if (ADJOINT && side.partials) store_partial(side.partials + block * dim, dim, cols, dweight);
 }
 
-bool can_fuse(const fl_rope_problem &p) {
-    return !p.interleaved && p.rotary % (2 * WIDE) == 0 && all_aligned(p.cos, p.sin) &&
-           (p.cos.dtype == p.q.dtype || p.cos.dtype == FL_FLOAT32);
-}
-
 template <typename T, typename Table>
 auto kernel_for(bool adjoint) {
     return adjoint ? head_norm_kernel<T, Table, true> : head_norm_kernel<T, Table, false>;
@@ -125,7 +120,7 @@ auto kernel_for(bool adjoint) {
 fl_status head_norm(const fl_call *call, const fl_head_norm_problem *problem) {
     fl_head_norm_problem p = *problem;
     const fl_rope_problem &r = problem->rope, apart = fl_rope_in_place(r);
-    const bool rotates_apart = r.rotary > 0 && !can_fuse(r);
+    const bool rotates_apart = r.rotary > 0 && !can_ride_along(r);
     if (rotates_apart) p.rope.rotary = 0;
 
     dim3 threads(1, THREADS); // a head of 256 takes half a warp

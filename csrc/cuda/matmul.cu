@@ -5,6 +5,8 @@
 
 #include <limits.h>
 
+#include "cuda/rope.cuh"
+
 namespace fl {
 
 #ifdef FL_HOPPER
@@ -36,32 +38,37 @@ bool are_paired(const fl_matmul_problem &gate, const fl_matmul_problem &up) {
     return true;
 }
 
-// The share of the multiprocessors' time that goes to the product, and not to ragged tiles or a last round.
-double efficiency(const fl_call *call, int64_t m, int64_t n) {
-    const int64_t tiles = fl_round_up(fl_ceil_div(m, sm90::TILE_ROWS), 2) * fl_ceil_div(n, sm90::TILE_COLS);
-    const int64_t slots = fl_round_up(tiles, gpu_of(call).multiprocessors);
-    return (double)m * n / ((double)slots * sm90::TILE_ROWS * sm90::TILE_COLS);
-}
-
-// Whether to fuse `passes` over the [m, n] result into a product that sums over k. On an H100, a pass costs
-// as much as a product with k = 230.
-bool pays(const fl_call *call, int64_t m, int64_t n, int64_t k, double passes) {
-    return prefers_hopper(call, k / efficiency(call, m, n) < k + 230 * passes);
-}
-
 int64_t depth_of(const fl_matmul_problem &p) {
     int64_t depth = 0;
     for (int i = 0; i < fl_term_count(&p); i++) depth += p.terms[i].k;
     return depth;
 }
 
+// What fusing saves: reads or writes of the whole result, and kernels.
+struct Saving {
+    double passes;
+    int launches;
+};
+
+// Times are in what a multiprocessor takes to add one term to a tile: 12 ns on an H100.
+constexpr double PASS_TIME = 230, LAUNCH_TIME = 320;
+
+// For `sides` products like p as one. cuBLASLt is taken to lose nothing to ragged tiles or a last round, but
+// to need a kernel for each term, which reads and writes the result again.
+bool pays(const fl_call *call, const fl_matmul_problem &p, Saving saving, int sides = 1) {
+    const int64_t n = sides * p.n, k = depth_of(p), places = gpu_of(call).multiprocessors;
+    const int64_t tiles = fl_round_up(fl_ceil_div(p.m, sm90::TILE_ROWS), 2) * fl_ceil_div(n, sm90::TILE_COLS);
+    const double full_rounds = (double)p.m * n / (places * sm90::TILE_ROWS * sm90::TILE_COLS);
+    const int terms = fl_term_count(&p);
+    saving.passes += 2 * (terms - 1), saving.launches += sides * terms - 1;
+    const double apart = full_rounds * (k + saving.passes * PASS_TIME) + saving.launches * LAUNCH_TIME;
+    return prefers_hopper(call, fl_ceil_div(tiles, places) * k < apart);
+}
+
 } // namespace
 
-// cuBLASLt reads and writes c again for each further term.
 fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {
-    if (hopper_can_multiply(*p) && p->n % 8 == 0 &&
-        pays(call, p->m, p->n, depth_of(*p), 2 * (fl_term_count(p) - 1)))
-        return sm90::matmul(call, *p);
+    if (hopper_can_multiply(*p) && p->n % 8 == 0 && pays(call, *p, {0, 0})) return sm90::matmul(call, *p);
     return cublas_matmul(call, p);
 }
 
@@ -74,10 +81,21 @@ fl_status activated_matmul(const fl_call *call, const fl_activated_matmul_proble
         all_aligned(a.gate, a.up, a.y, a.dgate, a.dup) &&
         !(a.dy.data && (first.bias.data || a.function == FL_GELU_ERF)) &&
         (!paired || (hopper_can_multiply(second) && !second.addend.data && are_paired(first, second)));
-    const double passes = (a.dy.data ? 2 : 1) + 2 * (fl_term_count(&first) - 1);
-    if (fits && pays(call, a.rows, paired ? 2 * a.cols : a.cols, depth_of(first), passes))
+    if (fits && pays(call, first, {a.dy.data ? 2. : 1., 1}, 1 + paired))
         return sm90::activated_matmul(call, *p);
     return fl_matmul_then_activation(call, p);
+}
+
+bool fuses_rope(const fl_call *call, const fl_matmul_rope_problem *p) {
+    const fl_matmul_problem &product = p->product;
+    const fl_rope_problem &rope = p->rope;
+    if (!hopper_can_multiply(product) || !product.terms[0].b_transposed || product.addend.data) return false;
+    if ((rope.dim != 64 && rope.dim != 128) || rope.rotary != rope.dim || !can_ride_along(rope)) return false;
+    return pays(call, product, {2. * (rope.q_heads + rope.k_heads) * rope.dim / product.n, 1});
+}
+
+fl_status matmul_rope(const fl_call *call, const fl_matmul_rope_problem *p) {
+    return sm90::matmul_rope(call, *p);
 }
 
 bool fuses_loss(const fl_call *call, const fl_matmul_loss_problem *p) {
@@ -93,7 +111,7 @@ bool fuses_loss(const fl_call *call, const fl_matmul_loss_problem *p) {
     if (loss.loss && loss.dlogits.data &&
         (loss.dlogits.dtype != FL_BFLOAT16 || o.z_loss > 0 || o.token_scaling || loss.argmax))
         return false;
-    return pays(call, loss.rows, loss.cols, depth_of(p->product), 2);
+    return pays(call, p->product, {2, 0});
 }
 
 fl_status matmul_loss(const fl_call *call, const fl_matmul_loss_problem *p) {

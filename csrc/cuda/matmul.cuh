@@ -16,6 +16,7 @@ constexpr int64_t loss_scratch_bytes(int64_t cols) { return 16 * ((cols + TILE_C
 
 fl_status matmul(const fl_call *, const fl_matmul_problem &);
 fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem &);
+fl_status matmul_rope(const fl_call *, const fl_matmul_rope_problem &);
 fl_status matmul_loss(const fl_call *, const fl_matmul_loss_problem &);
 
 } // namespace sm90

@@ -1,6 +1,5 @@
 // Rotary embedding of q and k in one launch. A thread applies one read of the tables to several heads.
-// threadIdx.x runs along a head, threadIdx.y across
-// heads, and threadIdx.z across tokens.
+// threadIdx.x runs along a head, threadIdx.y across heads, and threadIdx.z across tokens.
 #include "cuda/rope.cuh"
 
 namespace fl {
@@ -39,6 +38,7 @@ template <typename T, typename Table, int N, bool INTERLEAVED>
 __global__ void __launch_bounds__(THREADS) rope_kernel(const fl_rope_problem p) {
     const int64_t token = (int64_t)blockIdx.x * blockDim.z + threadIdx.z;
     const int64_t batch = token / p.seq, position = token % p.seq;
+    follow_previous_kernel();
     if (batch >= p.batch) return;
     const auto of = [&](fl_heads x) { return token_heads<T>(x, batch, position); };
 #pragma unroll 1
@@ -56,7 +56,7 @@ fl_status run(const fl_call *call, const fl_rope_problem &p) {
     block.y = (unsigned)fl_min(fl_ceil_div(fl_max(p.q_heads, p.k_heads), HEADS_IN_FLIGHT), THREADS / block.x);
     block.z = (unsigned)fl_min(THREADS / (block.x * block.y), 64);
     return launch(call, p.interleaved ? rope_kernel<T, Table, N, true> : rope_kernel<T, Table, N, false>,
-                  {fl_ceil_div(p.batch * p.seq, block.z), block}, p);
+                  {fl_ceil_div(p.batch * p.seq, block.z), block, 0, EARLY}, p);
 }
 
 } // namespace

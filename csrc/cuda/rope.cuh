@@ -12,6 +12,12 @@ FL_DEVICE fl_rows token_heads(fl_heads x, int64_t batch, int64_t position) {
     return {(T *)x.data + batch * x.batch_stride + position * x.seq_stride, x.head_stride, x.dtype};
 }
 
+// Whether the rotation is of the usual kind, which other kernels can apply in passing.
+inline bool can_ride_along(const fl_rope_problem &p) {
+    return !p.interleaved && p.rotary % (2 * WIDE) == 0 && all_aligned(p.cos, p.sin) &&
+           (p.cos.dtype == p.q.dtype || p.cos.dtype == FL_FLOAT32);
+}
+
 template <int N, bool INTERLEAVED>
 struct Rotation {
     int cols[2];

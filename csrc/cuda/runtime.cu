@@ -233,10 +233,14 @@ const fl_backend *fl_cuda_backend(void) {
         .matmul = matmul,
 #ifdef FL_HOPPER
         .activated_matmul = activated_matmul,
+        .fuses_rope = fuses_rope,
+        .matmul_rope = matmul_rope,
         .fuses_loss = fuses_loss,
         .matmul_loss = matmul_loss,
 #else
         .activated_matmul = fl_matmul_then_activation,
+        .fuses_rope = nullptr,
+        .matmul_rope = nullptr,
         .fuses_loss = nullptr,
         .matmul_loss = nullptr,
 #endif

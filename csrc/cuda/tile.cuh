@@ -141,19 +141,26 @@ FL_DEVICE void trade_words(uint32_t (&words)[4], int lane) {
     }
 }
 
-// Rounds a warp's accumulator into what lies at (row, col) of a [rows, cols] matrix. The four lanes that
-// share a row first trade words, so that each has 16 adjacent bytes.
+// Rounds columns [32 j, 32 j + 32) of a row of a warp's accumulator. The four lanes that share the row trade
+// words, so that each has 16 adjacent bytes.
+template <typename T, int COLS>
+FL_DEVICE Pack<T, WIDE> adjacent_pack(const Accumulator<16, COLS> &x, int r, int j) {
+    Pack<T, WIDE> own;
+    UNROLLED (i, 4) own.words[i] = pack_pair<T>(x(r, 8 * j + 2 * i), x(r, 8 * j + 2 * i + 1));
+    trade_words(own.words, lane_index());
+    return own;
+}
+
+// Rounds a warp's accumulator into what lies at (row, col) of a [rows, cols] matrix.
 template <typename T, int COLS>
 FL_DEVICE void store_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int row, int col, int rows,
                           int cols) {
-    const int lane = lane_index(), own_col = col + lane % 4 * WIDE;
+    const int own_col = col + lane_index() % 4 * WIDE;
     UNROLLED (r, x.OWN_ROWS) {
         Pack<T, WIDE> *to = &pack_at<T, WIDE>(matrix, row + x.row_of(r), own_col);
         const int spare_cols = (unsigned)(row + x.row_of(r)) < rows ? cols - own_col : 0;
         UNROLLED (j, COLS / 32) {
-            Pack<T, WIDE> own;
-            UNROLLED (i, 4) own.words[i] = pack_pair<T>(x(r, 8 * j + 2 * i), x(r, 8 * j + 2 * i + 1));
-            trade_words(own.words, lane);
+            const Pack<T, WIDE> own = adjacent_pack<T>(x, r, j);
             if (32 * j < spare_cols) to[4 * j] = own;
         }
     }

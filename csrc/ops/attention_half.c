@@ -32,16 +32,26 @@ static void split(const attention_half *a, fl_rows qkv, fl_heads *q, fl_heads *k
     *q = heads_of(a, qkv, 0), *k = heads_of(a, qkv, q_cols(a)), *v = heads_of(a, qkv, q_cols(a) + k_cols(a));
 }
 
-/* The norm and RoPE, from `projected` into q and k; or with `adjoint`, of the gradients in q and k. */
+/* From `projected` into q and k; or with `adjoint`, of the gradients in q and k. */
+static fl_rope_problem rope_into(const attention_half *a, fl_heads q, fl_heads k, bool adjoint) {
+    fl_rope_problem p = a->heads.rope;
+    p.q = heads_of(a, a->half.projected, 0), p.k = heads_of(a, a->half.projected, q_cols(a));
+    p.q_out = q, p.k_out = k, p.adjoint = adjoint;
+    return p;
+}
+
+/* The norm and RoPE, likewise. */
 static fl_status turn(fl_sequence *s, const attention_half *a, fl_heads q, fl_heads k, bool adjoint) {
     fl_head_norm_problem p = a->heads;
-    p.rope.q = heads_of(a, a->half.projected, 0), p.rope.k = heads_of(a, a->half.projected, q_cols(a));
-    p.rope.q_out = q, p.rope.k_out = k, p.rope.adjoint = adjoint;
+    p.rope = rope_into(a, q, k, adjoint);
     if (!adjoint) p.dweight[0] = p.dweight[1] = (fl_rows){0};
     if (has_head_norm(a)) return FL_RESERVING_STEP(s, head_norm, &p);
     const fl_rope_problem in_place = fl_rope_in_place(p.rope);
     return in_place.rotary ? FL_STEP(s, rope, &in_place) : FL_OK;
 }
+
+/* Then the kernel before can do the turning. */
+static bool has_rope_alone(const attention_half *a) { return a->heads.rope.rotary && !has_head_norm(a); }
 
 /* Points the problem at q, k, v and the output. With a norm, q and k are yet to be made. */
 static void place_heads(fl_sequence *s, attention_half *a) {
@@ -53,21 +63,31 @@ static void place_heads(fl_sequence *s, attention_half *a) {
     p->k = heads_of(a, fl_given_or_pushed(s, a->keys, k_cols(a)), 0);
 }
 
+/* Makes q, k and v as attention reads them. */
+static fl_status project(fl_sequence *s, const attention_half *a, fl_rows normed) {
+    const fl_group *g = &a->half.inputs;
+    const fl_heads q = a->attention.q, k = a->attention.k;
+    const bool together = g->whole.weight.data;
+    for (int i = 0; i < (together ? 1 : g->count); i++) {
+        const fl_matmul_problem product =
+            fl_forward_product(s, g, together ? &g->whole : &g->linears[i], normed, a->half.projected);
+        if (together && has_rope_alone(a))
+            return fl_multiply_and_rotate(s, (fl_matmul_rope_problem){product, rope_into(a, q, k, false)});
+        FL_TRY(fl_multiply(s, product));
+    }
+    return turn(s, a, q, k, false);
+}
+
 static fl_status forward(fl_sequence *s, const void *job) {
     attention_half a = *(const attention_half *)job;
     fl_half *h = &a.half;
     fl_rows normed;
     FL_TRY(fl_begin_half(s, h, &normed));
-    const fl_group *g = &h->inputs;
-    const bool together = g->whole.weight.data;
-    for (int i = 0; i < (together ? 1 : g->count); i++)
-        FL_TRY(fl_multiply(
-            s, fl_forward_product(s, g, together ? &g->whole : &g->linears[i], normed, h->projected)));
 
     a.attended = fl_given_or_pushed(s, a.attended, q_cols(&a));
     const size_t mark = fl_mark(s);
     place_heads(s, &a);
-    FL_TRY(turn(s, &a, a.attention.q, a.attention.k, false));
+    FL_TRY(project(s, &a, normed));
     FL_TRY(FL_RESERVING_STEP(s, attention_forward, &a.attention));
     fl_pop(s, mark);
     return fl_finish_half(s, h, a.attended);
@@ -85,7 +105,10 @@ static fl_status core_backward(fl_sequence *s, attention_half *a, fl_rows datten
     if (has_head_norm(a)) FL_TRY(turn(s, a, p->q, p->k, false));
     p->dout = heads_of(a, dattended, 0);
     split(a, dprojected, &p->dq, &p->dk, &p->dv);
+    const fl_rope_problem adjoint = fl_rope_in_place(rope_into(a, p->dq, p->dk, true));
+    if (has_rope_alone(a) && !a->dprojected.data) p->then_rope = &adjoint;
     FL_TRY(FL_RESERVING_STEP(s, attention_backward, p));
+    if (p->then_rope) return FL_OK;
 
     FL_TRY(add(s, a->dkeys, k_cols(a), fl_rows_from(dprojected, 0, q_cols(a))));
     if (!has_head_norm(a)) FL_TRY(add(s, a->dprojected, cols, dprojected));

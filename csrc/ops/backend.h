@@ -192,6 +192,7 @@ typedef struct {
     fl_heads dout, dq, dk, dv;
     fl_rows dsinks;
     bool deterministic;
+    const fl_rope_problem *then_rope; /* optional: what to do last, to dq and dk where they lie */
 } fl_attention_problem;
 
 /* Columns [first_col, first_col + cols) of some rows of logits.
@@ -272,6 +273,12 @@ typedef struct {
     fl_matmul_problem products[2];
     fl_activation_problem activation;
 } fl_activated_matmul_problem;
+
+/* A product, then RoPE in place. q's heads are c's first columns, and k's come next. */
+typedef struct {
+    fl_matmul_problem product;
+    fl_rope_problem rope;
+} fl_matmul_rope_problem;
 
 /* The loss kernel on a product, whose c is `logits` and, if there are any, `dlogits`. The logits themselves
  * are never written. In bfloat16 without a bias, dlogits made along with the loss may lack their
@@ -504,7 +511,9 @@ struct fl_backend {
     fl_status (*pack_rows)(const fl_call *, const fl_pack_rows_problem *);
     fl_status (*matmul)(const fl_call *, const fl_matmul_problem *);
     fl_status (*activated_matmul)(const fl_call *, const fl_activated_matmul_problem *);
-    /* Optional. matmul_loss serves the problems that fuses_loss accepts. */
+    /* Optional. Each second function serves the problems that the first accepts. */
+    bool (*fuses_rope)(const fl_call *, const fl_matmul_rope_problem *);
+    fl_status (*matmul_rope)(const fl_call *, const fl_matmul_rope_problem *);
     bool (*fuses_loss)(const fl_call *, const fl_matmul_loss_problem *);
     fl_status (*matmul_loss)(const fl_call *, const fl_matmul_loss_problem *);
     size_t matmul_scratch_bytes;

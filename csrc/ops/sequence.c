@@ -36,6 +36,15 @@ fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *
     return FL_STEP(s, activated_matmul, p);
 }
 
+fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p) {
+    const fl_backend *backend = s->call.backend;
+    if (!s->arena.rehearsal && backend->fuses_rope && backend->fuses_rope(&s->call, &p))
+        return backend->matmul_rope(&s->call, &p);
+    FL_TRY(fl_multiply(s, p.product));
+    const fl_rope_problem in_place = fl_rope_in_place(p.rope);
+    return FL_STEP(s, rope, &in_place);
+}
+
 fl_status fl_sum_columns(fl_sequence *s, fl_rows in, int64_t cols, fl_rows out) {
     const fl_scale_problem p = {s->rows, cols, in, out, .scratch = scratch(s)};
     return FL_STEP(s, column_sum, &p);

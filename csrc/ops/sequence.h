@@ -55,6 +55,7 @@ static inline fl_status fl_rehearsed(fl_status status) {
 /* These supply the scratch memory, and the products' precision. */
 fl_status fl_multiply(fl_sequence *s, fl_matmul_problem p);
 fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *p);
+fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p);
 fl_status fl_sum_columns(fl_sequence *s, fl_rows in, int64_t cols, fl_rows out);
 
 /* Copies wait, at most FL_MAX_COPIES of them, to run as one kernel. */

@@ -103,6 +103,31 @@ def test_norm_of_each_head(device, heads):
     check_half(layout("qwen3", device, exact_dtype(device), **heads))
 
 
+@pytest.mark.parametrize("tables", ["shared", "of each entry", "float32"])
+@pytest.mark.parametrize(
+    "heads",
+    [
+        {"dim": 64, "heads": 6, "kv_heads": 1, "biases": LINEARS},
+        {"dim": 64, "heads": 3, "kv_heads": 3, "fused": True, "ranks": {"in0": 8}},
+        {"dim": 128, "heads": 2, "kv_heads": 1},
+        {"dim": 256, "heads": 1, "kv_heads": 1},
+        {"dim": 128, "heads": 2, "kv_heads": 1, "rotary": 64},
+    ],
+    ids=str,
+)
+def test_rope_in_its_neighbours_kernels(gpu_kernels, heads, tables):
+    arguments = layout("llama", gpu_kernels, shape=(3, 101, 72), **heads)
+    angles = randn(1 if tables == "shared" else 3, *arguments["cos"].shape[1:], on=gpu_kernels, dtype=torch.float32)
+    dtype = torch.float32 if tables == "float32" else BF16
+    check_half(arguments | {"cos": (3 * angles).cos().to(dtype), "sin": (3 * angles).sin().to(dtype)})
+
+
+@pytest.mark.parametrize("name", ["llama-mlp", "llama"])
+def test_several_tiles_for_each_multiprocessor(gpu_kernels, name):
+    sizes = {"inner": 2056} if "mlp" in name else {"heads": 30, "kv_heads": 2, "dim": 64}
+    check_half(layout(name, gpu_kernels, shape=(70, 101, 136), ranks=EVERY_RANK, **sizes))
+
+
 def test_attention_options(device):
     dtype = exact_dtype(device)
     key_mask = (torch.rand(2, 20) < 0.8).to(device)

@@ -229,5 +229,5 @@ fl_status PER_ISA(attention_backward)(const fl_call *call, const fl_attention_pr
         fl_parallel_ranges(call, (int64_t)plan->groups * p->mask.k_len, 2 * job.shares * p->dim,
                            write_shared_keys, &job);
     if (p->dsinks.data) sum_sink_terms(p, job.sink_terms);
-    return FL_OK;
+    return p->then_rope ? PER_ISA(rope)(call, p->then_rope) : FL_OK;
 }

@@ -73,12 +73,12 @@ struct Differentiate {
 
     FL_DEVICE Line<T> line(fl_rows x, int row, int col) const { return {x, row, col, p.rows, p.cols}; }
 
-    // One turn does not cover the latency of a busy memory, so L2 is asked two turns earlier still.
     FL_DEVICE Inputs fetch(int row, int col) const {
-        const Inputs inputs = {line(p.gate, row, col).load(), line(p.up, row, col).load()};
-        if (const int later = row + 2 * TURN_ROWS; later / TILE_ROWS == row / TILE_ROWS)
-            line(p.gate, later, col).prefetch(), line(p.up, later, col).prefetch();
-        return inputs;
+        return {line(p.gate, row, col).load(), line(p.up, row, col).load()};
+    }
+
+    friend FL_DEVICE void foresee(const Differentiate &self, int row, int col) {
+        self.line(self.p.gate, row, col).prefetch(), self.line(self.p.up, row, col).prefetch();
     }
 
     FL_DEVICE void operator()(int row, int col, Part<T> dy, Inputs in) const {

@@ -74,6 +74,13 @@ FL_DEVICE Pack<T, WIDE> biased(Pack<T, WIDE> sums, fl_rows bias, int col, int64_
 
 struct Nothing {};
 
+// One turn does not cover the latency of a busy memory. An epilogue that reads much overloads this, to ask L2
+// for it FORESIGHT turns ahead.
+constexpr int FORESIGHT = 3;
+
+template <typename Epilogue>
+FL_DEVICE void foresee(const Epilogue &, int, int) {}
+
 // ---- The kernel ----
 
 struct Problem {
@@ -185,26 +192,37 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared) {
 template <typename T, bool B_TRANSPOSED, typename Epilogue>
 FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epilogue &epilogue) {
     const int own_row = lane_index() / ROW_LANES, chunk = lane_index() % ROW_LANES;
+    const auto origin = [&](int job) {
+        const int2 corner = job < p.jobs() ? p.corner(job) : int2{INT_MAX / 2, 0};
+        return int2{corner.x + own_row, corner.y + chunk * WIDE};
+    };
+    // Turns run on from one tile into the next.
+    int row = (warp_index() - 1) * (32 / ROW_LANES);
+    int2 here = origin(blockIdx.x / 2);
+    auto next = epilogue.fetch(here.x + row, here.y);
     unsigned round = 0;
     FL_FOR_EACH_JOB(job, p) {
-        const int2 corner = p.corner(job);
-        const int top = corner.x + own_row, col = corner.y + chunk * WIDE;
-        int row = (warp_index() - 1) * (32 / ROW_LANES);
-        auto next = epilogue.fetch(top + row, col);
+        const int2 following = origin(job + gridDim.x / 2);
+        const auto ahead = [&](int turns) {
+            const int later = row + turns * TURN_ROWS;
+            return later < TILE_ROWS ? int2{here.x + later, here.y}
+                                     : int2{following.x + later - TILE_ROWS, following.y};
+        };
 #pragma unroll 1
         for (int group = 0; group < 2; group++) {
             shared.laden[group].wait(round);
 #pragma unroll 1
             for (; row < 64 * (group + 1); row += TURN_ROWS) {
                 const auto fetched = next;
-                next = epilogue.fetch(row + TURN_ROWS < TILE_ROWS ? top + row + TURN_ROWS : INT_MAX / 2, col);
+                next = epilogue.fetch(ahead(1).x, ahead(1).y);
+                foresee(epilogue, ahead(FORESIGHT).x, ahead(FORESIGHT).y);
                 Part<T> sums;
                 UNROLLED (i, PANELS) sums[i] = shared.tray.template pack<T>(row % 64 + own_row, i, chunk);
-                epilogue(top + row, col, sums, fetched);
+                epilogue(here.x + row, here.y, sums, fetched);
             }
             shared.cleared[1 - group].arrive();
         }
-        round++;
+        row -= TILE_ROWS, here = following, round++;
     }
 }
 
