@@ -104,7 +104,7 @@ bool fuses_loss(const fl_call *call, const fl_matmul_loss_problem *p) {
     if (!hopper_can_multiply(p->product) || !p->product.terms[0].b_transposed) return false;
     if (loss.bias.data || loss.class_weight.data) return false;
     if (loss.loss && (o.label_smoothing > 0 || sm90::loss_scratch_bytes(loss.cols) * 2 * sm90::TILE_ROWS >
-                                                   (int64_t)MATMUL_SCRATCH_BYTES))
+                                                   sm90::EPILOGUE_SCRATCH_BYTES))
         return false;
     // A gradient made before its row's sum is known must be a multiple of the softmax, and needs bfloat16's
     // range.

@@ -10,6 +10,7 @@ fl_status cublas_matmul(const fl_call *, const fl_matmul_problem *);
 namespace sm90 {
 
 constexpr int TILE_ROWS = 128, TILE_COLS = 256;
+constexpr int64_t EPILOGUE_SCRATCH_BYTES = MATMUL_SCRATCH_BYTES - sizeof(int); // the rest counts jobs
 
 // What the forward pass of matmul_loss keeps of a row in the product's scratch.
 constexpr int64_t loss_scratch_bytes(int64_t cols) { return 16 * ((cols + TILE_COLS - 1) / TILE_COLS) + 4; }

@@ -38,6 +38,7 @@ fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *
 
 fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p) {
     const fl_backend *backend = s->call.backend;
+    p.product.scratch = scratch(s);
     if (!s->arena.rehearsal && backend->fuses_rope && backend->fuses_rope(&s->call, &p))
         return backend->matmul_rope(&s->call, &p);
     FL_TRY(fl_multiply(s, p.product));

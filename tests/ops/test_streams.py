@@ -8,6 +8,7 @@ import torch
 import fusedlm.functional as F
 from fusedlm import _C
 
+from . import halves
 from .examples import check_example, example
 from .harness import as_tuple, evaluate, random_gradient
 
@@ -140,3 +141,14 @@ def test_bad_boundaries_give_nan_and_then_one_error(gpu, next_call, boundaries):
     with pytest.raises(IndexError, match="cu_seqlens"):
         next_call()
     next_call()
+
+
+def test_a_product_is_right_beside_a_kernel_that_holds_multiprocessors(gpu_kernels):
+    arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(9000, 64), inner=4096)
+    alone = halves.fused(**arguments)
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+    assert torch.equal(halves.fused(**arguments), alone)

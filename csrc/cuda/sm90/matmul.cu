@@ -8,8 +8,14 @@ namespace product {
 // jobs down, those that run together would share too little.
 constexpr int64_t BAND_BYTES = 16 << 20, LOWEST_BAND = 8;
 
-fl_status describe(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
-                   Problem *p) {
+// The product touches nothing before its own wait, so it may start this early.
+__global__ void reset_kernel(int *counter) {
+    admit_next_kernel(), wait_for_previous_kernel();
+    *counter = 0;
+}
+
+fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
+                  Problem *p) {
     const auto map = [&](fl_rows x, int64_t rows, int64_t cols, int box_rows, TensorMap *to) {
         return map_heads(call, {x.data, 0, x.stride, 0, x.dtype}, {1, (int)rows, 1, (int)cols}, box_rows, to);
     };
@@ -31,7 +37,10 @@ fl_status describe(const fl_call *call, const fl_matmul_problem &left, const fl_
     const int64_t tallest =
         fl_max(LOWEST_BAND, BAND_BYTES / (2 * sizeof(Tile<TILE_ROWS, DEPTH>) * p->total_steps));
     p->band = (int)fl_ceil_div(p->jobs_down, fl_ceil_div(p->jobs_down, tallest));
-    return FL_OK;
+
+    if (p->jobs_down * p->jobs_across <= gpu_of(call).multiprocessors / 2) return FL_OK;
+    p->jobs_taken = (int *)((char *)left.scratch + EPILOGUE_SCRATCH_BYTES);
+    return launch(call, reset_kernel, {1, dim3(1), 0, EARLY}, p->jobs_taken);
 }
 
 template <typename T>

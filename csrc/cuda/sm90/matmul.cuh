@@ -90,7 +90,8 @@ struct Problem {
     int steps[FL_MAX_TERMS], total_steps;
     // A job is a cluster's two tiles. Jobs run down a band of rows, whose left side stays in L2, then across.
     int jobs_down, jobs_across, band;
-    int job_cols; // HALF if the tile's halves are the same columns of two products
+    int job_cols;    // HALF if the tile's halves are the same columns of two products
+    int *jobs_taken; // after each cluster's first; null if there are no more
 
     FL_DEVICE int jobs() const { return jobs_down * jobs_across; }
 
@@ -98,6 +99,24 @@ struct Problem {
         const int first = job / (band * jobs_across) * band, rank = job - first * jobs_across;
         const int height = min(band, jobs_down - first);
         return {(2 * (first + rank % height) + (int)blockIdx.x % 2) * TILE_ROWS, rank / height * job_cols};
+    }
+};
+
+// Clusters claim their jobs, so one that another kernel, such as NCCL's, keeps off the GPU holds up only its
+// first.
+struct Agenda {
+    static constexpr int SLOTS = 16; // more jobs than lie between the feeder and the epilogue
+    int jobs[SLOTS];
+    Barrier posted[SLOTS];
+
+    FL_DEVICE void claim(const Problem &p, unsigned round) {
+        const int job = p.jobs_taken ? gridDim.x / 2 + atomicAdd(p.jobs_taken, 1) : p.jobs();
+        UNROLLED (block, 2) posted[round % SLOTS].deliver_in(block, jobs[round % SLOTS], job);
+    }
+
+    FL_DEVICE int job_after(unsigned round) {
+        posted[round % SLOTS].wait(round / SLOTS);
+        return jobs[round % SLOTS];
     }
 };
 
@@ -110,15 +129,14 @@ struct Shared {
     Tile<64, TILE_COLS> tray;
     Ring<STAGES, BY_WARPS> ring;  // a stage is free when the warps of both blocks have read it
     Barrier laden[2], cleared[2]; // the tray, by whose turn it is
+    Agenda agenda;
 };
-
-#define FL_FOR_EACH_JOB(job, p) for (int job = blockIdx.x / 2; job < (p).jobs(); job += gridDim.x / 2)
 
 template <bool B_TRANSPOSED>
 FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
     const int half = blockIdx.x % 2;
-    unsigned item = 0;
-    FL_FOR_EACH_JOB(job, p) {
+    unsigned item = 0, round = 0;
+    for (int job = blockIdx.x / 2; job < p.jobs(); job = shared.agenda.job_after(round++)) {
         const int2 corner = p.corner(job);
         const int col = corner.y + half * (p.job_cols - HALF);
 #pragma unroll 1
@@ -135,6 +153,7 @@ FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
                 else
                     UNROLLED (i, 2)
                         load_box_for_pair(stage.b.chunks[2 * half + i], b, {0, 0, k}, col + 64 * i, landed);
+                if (half == 0 && term == 0 && k == 0) shared.agenda.claim(p, round);
             }
         }
     }
@@ -159,7 +178,7 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared) {
         shared.laden[1].arrive();
         holding = false;
     };
-    FL_FOR_EACH_JOB(job, p) {
+    do {
 #pragma unroll 1
         for (int step = 0; step < p.total_steps; step++, item++) {
             const auto &stage = shared.stages[item % STAGES];
@@ -184,25 +203,24 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared) {
             shared.tray.template store<T>(sums, row);
             shared.laden[0].arrive();
         }
-        round++;
-    }
+    } while (uniform(shared.agenda.job_after(round++)) < p.jobs());
     if (HOLDS && holding) put_down();
 }
 
 template <typename T, bool B_TRANSPOSED, typename Epilogue>
 FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epilogue &epilogue) {
+    constexpr int NOWHERE = INT_MAX / 4 * 3; // a row past every tile
     const int own_row = lane_index() / ROW_LANES, chunk = lane_index() % ROW_LANES;
     const auto origin = [&](int job) {
-        const int2 corner = job < p.jobs() ? p.corner(job) : int2{INT_MAX / 2, 0};
+        const int2 corner = job < p.jobs() ? p.corner(job) : int2{NOWHERE, 0};
         return int2{corner.x + own_row, corner.y + chunk * WIDE};
     };
     // Turns run on from one tile into the next.
     int row = (warp_index() - 1) * (32 / ROW_LANES);
     int2 here = origin(blockIdx.x / 2);
     auto next = epilogue.fetch(here.x + row, here.y);
-    unsigned round = 0;
-    FL_FOR_EACH_JOB(job, p) {
-        const int2 following = origin(job + gridDim.x / 2);
+    for (unsigned round = 0; here.x < NOWHERE; round++) {
+        const int2 following = origin(uniform(shared.agenda.job_after(round)));
         const auto ahead = [&](int turns) {
             const int later = row + turns * TURN_ROWS;
             return later < TILE_ROWS ? int2{here.x + later, here.y}
@@ -222,7 +240,7 @@ FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epil
             }
             shared.cleared[1 - group].arrive();
         }
-        row -= TILE_ROWS, here = following, round++;
+        row -= TILE_ROWS, here = following;
     }
 }
 
@@ -232,6 +250,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
     auto &shared = shared_memory<Shared<B_TRANSPOSED>>();
     if (threadIdx.x == 0) {
         shared.ring.init(4);
+        for (Barrier &posted : shared.agenda.posted) posted.init(1);
         UNROLLED (i, 2) shared.laden[i].init(WARPGROUP), shared.cleared[i].init(32 * EPILOGUE_WARPS);
     }
     sync_cluster();
@@ -254,14 +273,14 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
 }
 
 // The tile's halves are adjacent columns of `left`, or, given `right`, the same columns of each.
-fl_status describe(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
-                   Problem *p);
+fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
+                  Problem *p);
 
 template <typename T, bool B_TRANSPOSED, typename Epilogue>
 fl_status run(const fl_call *call, const Epilogue &epilogue, const fl_matmul_problem &left,
               const fl_matmul_problem *right = nullptr) {
     Problem p;
-    FL_TRY(describe(call, left, right, &p));
+    FL_TRY(prepare(call, left, right, &p));
     Grid grid =
         persistent_grid<Shared<B_TRANSPOSED>>(gpu_of(call), 2ll * p.jobs_down * p.jobs_across, THREADS);
     grid.blocks -= grid.blocks % 2;

@@ -164,7 +164,7 @@ fl_status matmul_loss(const fl_call *call, const fl_matmul_loss_problem &p) {
         if (!p.loss.loss) return product::run<T, true>(call, product::LossGradient<T>{p.loss}, p.product);
 
         // As many rows at a time as the scratch has room for.
-        const int64_t most = MATMUL_SCRATCH_BYTES / loss_scratch_bytes(p.loss.cols);
+        const int64_t most = EPILOGUE_SCRATCH_BYTES / loss_scratch_bytes(p.loss.cols);
         const int64_t chunk = fl_piece_size(p.loss.rows, most, 2 * TILE_ROWS);
         for (int64_t row = 0; row < p.loss.rows; row += chunk) {
             fl_matmul_problem rows = p.product;

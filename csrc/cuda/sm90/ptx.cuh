@@ -57,6 +57,18 @@ struct Barrier {
                      : "memory");
     }
 
+    // Sets a word in a block of the cluster, as the one arrival at this barrier's twin there.
+    FL_DEVICE void deliver_in(int block, int &word, int value) {
+        asm volatile(
+            "{ .reg .b32 twin, to; mapa.shared::cluster.u32 twin, %0, %2;"
+            "mapa.shared::cluster.u32 to, %1, %2;"
+            "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [twin], 4;"
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [twin]; }" ::"r"(
+                shared_address(this)),
+            "r"(shared_address(&word)), "r"(block), "r"(value)
+            : "memory");
+    }
+
     FL_DEVICE bool has_ended(unsigned phase) {
         uint32_t ended;
         asm volatile(
