@@ -5,8 +5,14 @@ namespace fl::sm90 {
 namespace product {
 
 // A band's left side should stay in the half of L2 that is near each multiprocessor. With fewer than eight
-// jobs down, those that run together would share too little.
-constexpr int64_t BAND_BYTES = 16 << 20, LOWEST_BAND = 8;
+// jobs down, those that run together would share too little. But if the whole right side stays there, a low
+// band is better: memory is faster when whole rows of the result are written together.
+constexpr int64_t BAND_BYTES = 16 << 20;
+
+int64_t tallest_band(const Problem &p) {
+    const int64_t fitting = BAND_BYTES / (2 * sizeof(Tile<TILE_ROWS, DEPTH>) * p.total_steps);
+    return p.jobs_across <= fitting ? 2 : fl_max(8, fitting);
+}
 
 // The product touches nothing before its own wait, so it may start this early.
 __global__ void reset_kernel(int *counter) {
@@ -34,8 +40,7 @@ fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_m
     p->job_cols = right ? HALF : TILE_COLS;
     p->jobs_down = (int)fl_ceil_div(left.m, 2 * TILE_ROWS);
     p->jobs_across = (int)fl_ceil_div(left.n, p->job_cols);
-    const int64_t tallest =
-        fl_max(LOWEST_BAND, BAND_BYTES / (2 * sizeof(Tile<TILE_ROWS, DEPTH>) * p->total_steps));
+    const int64_t tallest = tallest_band(*p);
     p->band = (int)fl_ceil_div(p->jobs_down, fl_ceil_div(p->jobs_down, tallest));
 
     if (p->jobs_down * p->jobs_across <= gpu_of(call).multiprocessors / 2) return FL_OK;
