@@ -74,6 +74,7 @@ def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> list
 
     rows: list[list[object]] = []
     for batch in options.batch:
+        torch.compiler.reset()  # or the second batch would be compiled for any size, and be slower
         prompt = torch.randint(3, stock.config.vocab_size, (batch, options.prompt), device=options.device)
         settings["attention_mask"] = torch.ones_like(prompt)
         calls, first = {}, {}
@@ -133,7 +134,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     header = ["Model", "batch", "", "tokens/s", "of copy bandwidth", "warm-up, s", "fusedlm is faster by"]
     for name in options.models or (["Llama-3.2-1B", "Llama-3-8B"] if on_gpu else ["SmolLM2-135M"]):
         print_table(header, time_model(name, options, bandwidth))
-        torch.compiler.reset()
     if on_gpu and options.attention:
         time_attention(bandwidth)
 

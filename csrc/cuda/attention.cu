@@ -5,9 +5,15 @@
 namespace fl {
 namespace {
 
+// Up to here, each head has at most one job. On an H100, the decode kernels were 1.4 to 12 times as fast as
+// the portable ones, with 1 and 32 rows of 32 to 4096 keys.
+constexpr int MOST_DECODE_QUERIES = 16;
+
 bool suits_decode(const fl_attention_problem &p) {
     if (p.dropout.seed || p.mask.cu_seqlens_q.data) return false;
-    return chosen_family() == FL_DECODE_KERNELS;
+    const int family = chosen_family();
+    if (family != FL_FASTEST_KERNELS) return family == FL_DECODE_KERNELS;
+    return p.mask.q_len <= MOST_DECODE_QUERIES && p.mask.k_len > p.mask.q_len;
 }
 
 #ifdef FL_HOPPER

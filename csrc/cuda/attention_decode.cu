@@ -7,8 +7,6 @@
 //
 // In a decode step the same kernel also norms and rotates the new q and k, and appends k and v to the cache.
 // The length comes from device memory, and the older keys are fetched while the previous kernel still runs.
-#include <stdio.h>
-
 #include "cuda/attention_softmax.cuh"
 
 namespace fl::decode {
@@ -368,13 +366,11 @@ __global__ void __launch_bounds__(S::THREADS, 3)
 
 // Enough blocks for two on each multiprocessor, unless one block would be done before a merge could be.
 int split_count(const fl_call *call, const fl_attention_problem &p, int64_t jobs) {
-    int FEWEST_KEYS = 128, MOST_UNSPLIT_KEYS = 384, BLOCKS = 2;
-    if (const char *tuning = getenv("FUSEDLM_DECODE_SPLITS"))
-        sscanf(tuning, "%d %d %d", &FEWEST_KEYS, &MOST_UNSPLIT_KEYS, &BLOCKS);
+    constexpr int FEWEST_KEYS = 128, MOST_UNSPLIT_KEYS = 384; // on an H100, in a step of Llama-3.2-1B
     const int64_t keys = p.mask.window ? fl_min(p.mask.k_len, p.mask.window + p.mask.q_len) : p.mask.k_len;
     if (keys <= MOST_UNSPLIT_KEYS) return 1;
     return (int)fl_max(
-        1, fl_min(fl_min(BLOCKS * gpu_of(call).multiprocessors / jobs, keys / FEWEST_KEYS), MOST_SPLITS));
+        1, fl_min(fl_min(2 * gpu_of(call).multiprocessors / jobs, keys / FEWEST_KEYS), MOST_SPLITS));
 }
 
 template <typename T, int DIM>

@@ -6,11 +6,8 @@
 // is two strips of 8 rows: neighbours, or the same rows of gate and up.
 //
 // Memory must stay busy from one kernel to the next. So a block fills its ring before it waits for the
-// previous kernel, lets the next one start as its own last loads leave, and takes under half of a
-// multiprocessor. Half of the warps fetch weights and the others x, because a thread's copies complete in
-// order.
-#include <stdio.h>
-
+// previous kernel, and lets the next one start shortly before its own end. Half of the warps fetch weights
+// and the others x, because a thread's copies complete in order.
 #include "cuda/activation.cuh"
 #include "cuda/tile.cuh"
 
@@ -21,12 +18,10 @@ constexpr int WARPS = 8, THREADS = 32 * WARPS, FETCHERS = THREADS / 2;
 constexpr int STRIP = 8, MOST_ROWS = 8;
 constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
-
-struct Schedule {
-    int lead = 2 * STAGES; // the next kernel may start when this many stages are left
-    int blocks = 2;        // on a multiprocessor
-    int evict = 0;
-};
+// On an H100, against a lead of 4 and one block, these two take 6% off a step of Llama-3-8B and of
+// Llama-3.2-1B.
+constexpr int LEAD = 2 * STAGES; // the next kernel may start when this many stages are left
+constexpr int MOST_BLOCKS = 2;   // on a multiprocessor
 
 // The rows of x follow, and then the norm's weight.
 struct Shared {
@@ -57,17 +52,18 @@ FL_DEVICE Strip strip_of(const fl_matvec_problem &p, int tile, int half) {
     return strip;
 }
 
+// copy_async for what is read once. It is the first to leave L2, where activations and keys then stay.
+FL_DEVICE void stream_async(uint32_t to, const void *from, bool wanted) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(wanted ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
 // The block's weights, in the order in which it uses them.
 struct Stream {
     int tile = blockIdx.x, col = 0;
-    uint64_t policy;
-
-    FL_DEVICE Stream(bool evict) {
-        if (evict)
-            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        else
-            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    }
 
     // Commits a group even past the end, so that each stage is always as many groups old when it is wanted.
     FL_DEVICE void fetch_next(const fl_matvec_problem &p, int tiles, Tile<STRIP, COLS> (&stage)[2]) {
@@ -81,10 +77,7 @@ struct Stream {
                 const int outputs = (int)part.outputs, cols = (int)p.width - col;
                 stage[half].for_each_chunk<FETCHERS>(
                     rest, strip.first, [&](int row, int chunk_col, uint32_t to, const uint16_t *from) {
-                        asm volatile(
-                            "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                            "l"(from), "r"(row < outputs && chunk_col < cols ? 16 : 0), "l"(policy)
-                            : "memory");
+                        stream_async(to, from, row < outputs && chunk_col < cols);
                     });
             }
         commit_copies();
@@ -161,14 +154,14 @@ static_assert(THREADS - FETCHERS == MOST_ROWS * 2 * STRIP, "a thread finishes on
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 3)
-    matvec_kernel(const __grid_constant__ fl_matvec_problem p, int tiles, Schedule schedule) {
+    matvec_kernel(const __grid_constant__ fl_matvec_problem p, int tiles) {
     extern __shared__ __align__(128) char shared_bytes[];
     Shared &shared = *reinterpret_cast<Shared *>(shared_bytes);
     uint16_t *x = reinterpret_cast<uint16_t *>(&shared + 1);
     const int stride = x_stride(p), rows = (int)p.rows, width = (int)p.width;
     const bool finishes = threadIdx.x >= FETCHERS;
 
-    Stream stream(schedule.evict);
+    Stream stream;
     if (p.gain.data) fetch_row(p, p.gain, 0, x + rows * stride);
 #pragma unroll 1
     for (auto &stage : shared.ring) stream.fetch_next(p, tiles, stage);
@@ -189,7 +182,7 @@ __global__ void __launch_bounds__(THREADS, 3)
         const Result<T> result(p, tile);
         float sums[4] = {};
         for (int col = 0; col < width; col += COLS, stage = (stage + 1) % STAGES) {
-            if (left-- <= schedule.lead) admit_next_kernel();
+            if (left-- <= LEAD) admit_next_kernel();
             wait_for_older_copies<STAGES - 1>();
             __syncthreads();
             const auto weights = operand<LEFT, ALONG_ROWS>(shared.ring[stage][0], 0); // both strips
@@ -220,17 +213,14 @@ bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
 
 fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
     const int64_t tiles = fl_ceil_div(fl_matvec_outputs(p), p->gated ? STRIP : 2 * STRIP);
-    Schedule s;
-    if (const char *tuning = getenv("FUSEDLM_MATVEC_SCHEDULE"))
-        sscanf(tuning, "%d %d %d", &s.lead, &s.blocks, &s.evict);
-    s.blocks =
-        (int)fl_min(s.blocks, gpu_of(call).shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES));
+    const Gpu gpu = gpu_of(call);
+    const int64_t fit = gpu.shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES);
     // The fewest blocks that finish in the fewest rounds.
     const int64_t blocks =
-        fl_ceil_div(tiles, fl_ceil_div(tiles, fl_max(1, s.blocks) * gpu_of(call).multiprocessors));
+        fl_ceil_div(tiles, fl_ceil_div(tiles, fl_min(fit, MOST_BLOCKS) * gpu.multiprocessors));
     return with_half_type(p->x.dtype, [&](auto type) {
         return launch(call, matvec_kernel<decltype(type)>,
-                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles, s);
+                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles);
     });
 }
 

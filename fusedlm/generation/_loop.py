@@ -21,8 +21,6 @@ from fusedlm.patching.rebind import can_rebind, rebind
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.versions import is_transformers_version_in_range
 
-_ON_GPU = False  # the step's CUDA kernels have not been run yet
-
 _OLDEST_TRANSFORMERS = "5.17.0"
 _CACHES = ("cache", "past_key_values")
 _CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -54,7 +52,6 @@ class _Loop:
         self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
     ) -> None:
         require(input_ids.device == weights.embedding.device, "the prompt and the model are on different devices")
-        require(_ON_GPU or not input_ids.is_cuda, "the decode step is not enabled on GPUs")
         stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
         self.sampler = Sampler(processors, stops, config, input_ids, len(weights.head.weight))
         self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids

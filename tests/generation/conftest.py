@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fusedlm.generation import _decoder, _loop
+from fusedlm.generation import _decoder
 
 sys.path.append(str(Path(__file__).parents[1] / "models"))  # for its helpers
 
@@ -12,4 +12,3 @@ sys.path.append(str(Path(__file__).parents[1] / "models"))  # for its helpers
 def _short_segments(monkeypatch):
     """So that a few tokens make the cache grow."""
     monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 4)
-    monkeypatch.setattr(_loop, "_ON_GPU", True)

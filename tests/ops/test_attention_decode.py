@@ -52,3 +52,15 @@ def test_splits_that_see_nothing_may_hold_anything(gpu, dim):
     for name in "kv":
         heads[name][~key_mask] = torch.nan
     assert torch.equal(F.attention(**heads, key_mask=key_mask), expected)
+
+
+@pytest.mark.parametrize("q_len", [1, 16])
+def test_a_few_queries_on_a_cache_get_these_kernels_by_default(gpu, q_len):
+    """Each family rounds in its own way."""
+    heads, outputs = heads_of(gpu, torch.bfloat16, q_len, 3000), {}
+    for family in ("decode", "portable", "fastest"):
+        _C.set_cuda_attention_family(family)
+        outputs[family] = F.attention(**heads, causal=True)
+    assert torch.equal(outputs["fastest"], outputs["decode"]) and not torch.equal(
+        outputs["fastest"], outputs["portable"]
+    )
