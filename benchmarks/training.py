@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -52,6 +53,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--repeats must be at least 1, not {options.repeats}")
     if not (options.tiny or options.merge or torch.cuda.is_available()):
         parser.error("there is no GPU; benchmarks/cpu.py times the CPU kernels")
+    if not (options.tiny or options.merge or find_spec("liger_kernel")) and "liger" in " ".join(options.only):
+        parser.error("Liger is not installed: install the `benchmark` extra, or leave it out with --only")
     return options
 
 

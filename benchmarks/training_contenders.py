@@ -8,7 +8,6 @@ import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -141,7 +140,7 @@ CONTENDERS: dict[str, Callable[[nn.Module, Workload], Contender]] = {
 
 def enters(name: str, workload: Workload) -> bool:
     if name.startswith("liger"):
-        return workload.device == "cuda" and workload.model != "GPT-2" and find_spec("liger_kernel") is not None
+        return workload.device == "cuda" and workload.model != "GPT-2"
     if name == "compile-graph" and workload.device != "cuda":
         return False
     return name in ("stock", "fusedlm", "compile", *workload.extras)

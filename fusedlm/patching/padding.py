@@ -278,7 +278,7 @@ class PackingStack(CompactMasking):
         if wants_hidden_states is not None and wants_hidden_states is not False:
             return "it was given `output_hidden_states`"
         layers = stack._modules[self.layers]
-        if reason := _watcher(layers):
+        if reason := _watcher(layers) if type(layers) is nn.ModuleList and len(layers) else _REPLACED:
             return reason
         for layer in map(_unwrapped, layers):
             if reason := _layer_obstacle(layer):

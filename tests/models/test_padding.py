@@ -265,6 +265,16 @@ def test_a_projection_that_may_mix_tokens_is_given_the_padded_batch():
     assert "Centring, which may mix tokens" in reasons(fused)
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+def test_layers_that_are_removed_after_patching(kept):
+    (stock, fused), batch = stock_and_fused(build("llama")), only_real_tokens_feed_labels()
+    for model in (stock, fused):
+        model.model.layers = model.model.layers[:kept]
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert seen["layers"] == [PACKED] * kept
+
+
 def test_batches_with_and_without_padding_take_turns():
     fused, full = (
         fusedlm.patch_model(build("llama")),
