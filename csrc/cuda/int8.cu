@@ -127,9 +127,7 @@ fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *product
 #ifdef FL_HOPPER
     bool suits_hopper = prefers_hopper(call, true);
     for (int i = 0; i < count; i++) suits_hopper &= hopper_can_multiply(products[i]);
-    if (suits_hopper && prefers_hopper(call, false)) return sm90::int8_matmul(call, products, count);
-    for (int i = 0; i < count && suits_hopper; i++) FL_TRY(sm90::int8_matmul(call, products + i, 1));
-    if (suits_hopper) return FL_OK;
+    if (suits_hopper) return sm90::int8_matmul(call, products, count);
 #endif
     const int64_t tiles = fl_ceil_div(products->m, SIDE) * fl_ceil_div(products->n, SIDE);
     const Grid grid = {tiles, dim3(THREADS), sizeof(Shared), EARLY};
