@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH, obstacle
+from fusedlm.functional import _autograd
+from fusedlm.functional._library import Library
+from fusedlm.functional._operation import Array, Needs, Operation
+from fusedlm.functional._torch import TORCH, ShapesOnly, obstacle
 from fusedlm.patching.operands import Int8Operands, QuantizedProjection
 from fusedlm.quantization._checkpoint import hold_saving
 from fusedlm.quantization._kernels import step_of
@@ -23,16 +26,37 @@ _NO_TRAINING = (
 )
 
 
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run outside no_grad, and keeps a backward pass from skipping the Linear in silence."""
+class _Options(NamedTuple):
+    input_step: float
 
-    @staticmethod
-    def forward(context: Any, run: Callable[[Tensor], Tensor], x: Tensor, bias: Tensor | None) -> Tensor:
-        return run(x)
 
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+def _forward(
+    library: Library, options: _Options, needs: Needs, x: Array, bias: Array | None, weight: Array, weight_step: Array
+) -> tuple[Array]:
+    y = library.empty(x, (*x.shape[:-1], len(weight)), x.dtype)
+    library.launch(_C.int8_linear, x, weight, bias, weight_step, options.input_step, y)
+    return (y,)
+
+
+def _backward(
+    library: Library, options: _Options, needs: Needs, dy: Array, x: Array, bias: Array | None
+) -> tuple[Array, Array | None]:
+    """Lets a forward pass run and be compiled outside no_grad, and keeps a backward pass from skipping the Linear."""
+    if library is TORCH:
         raise RuntimeError(_NO_TRAINING)
+    return library.empty_like(x), None if bias is None else library.empty_like(bias)
+
+
+_OPERATION = Operation(
+    "int8_linear",
+    _Options,
+    _forward,
+    results=1,
+    keep=lambda tensors, _: tensors[:2],
+    backward=_backward,
+    gradients=(0, 1),
+)
+_apply = _autograd.register(_OPERATION, TORCH, ShapesOnly())
 
 
 class Int8Linear(QuantizedProjection):
@@ -86,7 +110,6 @@ class Int8Linear(QuantizedProjection):
         buffers: Any = self._buffers
         return Int8Operands(buffers["weight"], self._parameters["bias"], buffers["weight_step"], self._step)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         if self.training:
             raise RuntimeError(_NO_TRAINING)
@@ -94,12 +117,11 @@ class Int8Linear(QuantizedProjection):
             raise NotImplementedError(f"a model converted to int8 runs only on fusedlm's kernels, but {reason}")
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(input.shape)}, but this Linear has {self.in_features} inputs")
-        return _NoGradient.apply(self._multiply, input, self.bias) if torch.is_grad_enabled() else self._multiply(input)
-
-    def _multiply(self, x: Tensor) -> Tensor:
-        y = TORCH.empty(x, (*x.shape[:-1], self.out_features), x.dtype)
-        TORCH.launch(_C.int8_linear, x.resolve_neg(), *self.operands(), y)
-        return y
+        tensors, options = (input, self.bias, self.weight, self.weight_step), _Options(self._step)
+        needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
+        if not _autograd.can_call_directly(tensors):
+            return _autograd.dispatch(_OPERATION.name, options, needs, tensors)[0]
+        return (_apply(*tensors, options, needs) if True in needs else _forward(TORCH, options, needs, *tensors))[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlm.patching.operands import QuantizedProjection
 from fusedlm.quantization._kernels import fake_quantize, readable
 from fusedlm.quantization._observers import Maximum, Recipe
 
@@ -262,6 +263,8 @@ def sites_in_use(model: nn.Module) -> dict[str, Quantizer]:
 
 def calibrated_sites(model: nn.Module) -> dict[str, Quantizer]:
     """The sites that round. There must be some, and each must have a range."""
+    if any(isinstance(module, QuantizedProjection) for module in model.modules()):
+        raise NotImplementedError(f"this {type(model).__name__} was converted to int8, and has no quantisers left")
     sites = sites_in_use(model)
     if any(site._calibrating for site in sites.values()):
         raise CalibrationError("the model is still calibrating: call finalize_calibration() first")

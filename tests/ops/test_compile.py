@@ -68,9 +68,15 @@ def opcheck_call(operator, device):
     return getattr(F, name), arguments
 
 
-@pytest.mark.parametrize("operator", [operation.name for operation in OPERATIONS])
+@pytest.mark.parametrize("operator", [operation.name for operation in OPERATIONS if operation.name != "int8_linear"])
 def test_every_operator_passes_opcheck(device, operator):
     assert assert_passes_opcheck(*opcheck_call(operator, device)) == [operator, f"{operator}_backward"]
+
+
+def test_the_int8_linear_which_has_no_gradient_passes_opcheck(device):
+    levels = torch.randint(-128, 128, (5, 1, 16), dtype=torch.int8, device=device)
+    tensors = torch.randn(3, 16, device=device), None, levels, torch.ones(5, device=device)
+    torch.library.opcheck(torch.ops.fusedlm.int8_linear.default, (*tensors, 0.1, [False] * 4))
 
 
 def test_losses_by_row_pass_opcheck(device):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import fusedlm
 from fusedlm import _C
-from fusedlm.quantization import CalibrationError, add_qdq, convert_to_int8, from_pretrained, quantizers
+from fusedlm.quantization import CalibrationError, add_qdq, convert_to_int8, export_onnx, from_pretrained, quantizers
 from fusedlm.quantization._int8 import int8_linears
 
 from .encoders import CLASSIFIER, MASKED, batch, build, calibrate, logits, slow_except
@@ -136,10 +136,26 @@ def test_it_still_runs_with_hooks_unpatched_copied_and_pickled():
     assert_simulates(logits(fusedlm.unpatch_model(model)), expected)
 
 
+@pytest.mark.slow
+def test_it_compiles_as_one_graph_and_still_refuses_gradients():
+    model = convert_to_int8(calibrate(build()))
+    output = torch.compile(model, backend="aot_eager", fullgraph=True)(**batch()).logits
+    assert_simulates(output, logits(model))
+    with pytest.raises(RuntimeError, match="converted to int8 cannot be trained"):
+        output.sum().backward()
+
+
+def test_adapters_stay_in_float_beside_it():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(build(), peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    converted, simulated = converted_and_simulated(calibrate(model.eval()))
+    assert_simulates(logits(converted), logits(simulated))
+
+
 # ---- Refusals ----
 
 
-def test_training_is_refused():
+def test_training_and_the_steps_before_conversion_are_refused(tmp_path):
     model, labels = convert_to_int8(calibrate(build().train())), torch.tensor([0, 1, 0])
     output = model(**batch(), labels=labels)
     assert_simulates(output.logits, logits(model))
@@ -147,9 +163,9 @@ def test_training_is_refused():
         output.loss.backward()
     with pytest.raises(RuntimeError, match="converted to int8 cannot be trained"):
         model.train()(**batch(), labels=labels)
-    for quantise in (add_qdq, calibrate):
+    for step in (add_qdq, calibrate, lambda model: export_onnx(model, tmp_path / "model.onnx")):
         with pytest.raises(NotImplementedError, match="was converted to int8"):
-            quantise(model)
+            step(model)
 
 
 def test_a_model_that_is_not_calibrated_is_refused_and_left_as_it_was():
