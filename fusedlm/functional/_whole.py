@@ -30,23 +30,23 @@ class _Room:
     """Stands for a tensor while the passes are recorded."""
 
     is_cuda = False  # asked only about TF32, which attention never runs in
+    piece: tuple[int, ...] | None = None  # of a script's memory, as the kernels take it: offset, dtype and sizes
+    split: tuple[Sequence[int], int] | None = None  # sizes and axis
+    parts: Sequence[object] = ()
 
     def __init__(self, shape: Sequence[int], dtype: DType) -> None:
         self.shape, self.dtype = tuple(shape), dtype
-        self.offset: int | None = None  # in bytes, if it is a piece
-        self.split: tuple[Sequence[int], int] | None = None  # sizes and axis
-        self.parts: list[object] = []
 
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def split_with_sizes(self, sizes: Sequence[int], axis: int) -> list[object]:
+    def split_with_sizes(self, sizes: Sequence[int], axis: int) -> Sequence[object]:
         self.split, self.parts = (sizes, axis), [object() for _ in sizes]
         return self.parts
 
     def piece_of(self, memory: Tensor) -> Tensor:
-        assert self.offset is not None
-        return memory.narrow(0, self.offset, self.numel() * self.dtype.itemsize).view(self.dtype).view(self.shape)
+        assert self.piece is not None
+        return memory.narrow(0, self.piece[0], self.numel() * self.dtype.itemsize).view(self.dtype).view(self.shape)
 
 
 class _Recording(Torch):
@@ -70,24 +70,19 @@ class _Launches:
     pieces are allocated."""
 
     def __init__(self, recordings: Sequence[_Recording], given: Arrays) -> None:
-        rooms = [room for recording in recordings for room in recording.outputs if room and room.offset is None]
+        rooms = [room for recording in recordings for room in recording.outputs if room and not room.piece]
         self.rooms = (*given, *rooms)
         self.allocations = [(room.shape, room.dtype) for room in rooms]
         self.workspace_bytes = 0  # known after the first run
 
         places = {room: place for place, room in enumerate(self.rooms)}
-        constants: list[Any] = []
-
-        def place_of(argument: Any) -> int:
-            if type(argument) is _Room:
-                if argument.offset is None:
-                    return places[argument]
-                argument = argument.offset, _DTYPES[argument.dtype], *argument.shape
-            constants.append(argument)
-            return len(self.rooms) + len(constants) - 1
-
-        self.kernels = [(each.kernel, itemgetter(*map(place_of, each.arguments))) for each in recordings]
-        self.constants = tuple(constants)
+        self.kernels = []
+        self.constants: Arrays = ()  # the arguments that are no tensors, each in its own place
+        for recording in recordings:
+            arguments = enumerate(recording.arguments, len(self.rooms) + len(self.constants))
+            pick = itemgetter(*[places.get(a, place) if type(a) is _Room else place for place, a in arguments])
+            self.kernels.append((recording.kernel, pick))
+            self.constants += tuple([a.piece if type(a) is _Room else a for a in recording.arguments])
 
     def run(self, given: Arrays, memory: Tensor) -> Arrays:
         """Returns a tensor for each of `rooms`."""
@@ -131,7 +126,7 @@ class _Backward(_Launches):
             gradients |= dict(zip(call.tensors, found, strict=False))
         self.splits = [(place, *room.split) for place, room in enumerate(self.rooms) if room and room.split]
         sources = [*self.rooms, *(part for room in self.rooms if room for part in room.parts), None]
-        self.pick = itemgetter(-1, *(sources.index(gradients.get(room)) for room in script.inputs))
+        self.pick = itemgetter(-1, *map(sources.index, map(gradients.get, script.inputs)))
 
     def gradients(self, given: Arrays, memory: Tensor) -> Arrays:
         tensors = self.run(given, memory)
@@ -171,10 +166,11 @@ class Script:
         self.memory_bytes = 0
         for room in recordings[0].outputs + recordings[1].outputs:
             if room and room not in self.results:
-                room.offset = self.memory_bytes
+                room.piece = self.memory_bytes, _DTYPES[room.dtype], *room.shape
                 self.memory_bytes += -(-room.numel() * room.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         self.forward = _Launches(recordings, self.inputs)
-        self.saved = [room for room in self.forward.rooms if any(room in half.kept for half in halves)]
+        kept = {*halves[0].kept, *halves[1].kept}
+        self.saved = [room for room in self.forward.rooms if room in kept]
         self.keep = itemgetter(*map(self.forward.rooms.index, self.saved))
         self.pick = itemgetter(*(self.forward.rooms.index(room) if room else -1 for room in self.results))
         self.backwards: dict[bool, _Backward] = {}  # by whether they are deterministic
@@ -193,7 +189,7 @@ class Script:
         dy, *dkv = incoming
         for (call, needs, kept), others in zip(self.halves[::-1], ((), dkv), strict=True):
             if dy is not None or others:
-                values = [room and (tensors[room] if room.offset is None else room.piece_of(memory)) for room in kept]
+                values = [room and (room.piece_of(memory) if room.piece else tensors[room]) for room in kept]
                 found = backward_through_operator(call.operation, call.options, needs, (dy, *others, *values))
                 gradients.update(zip(call.tensors, found, strict=False))
                 dy = found[0]

@@ -24,30 +24,31 @@ def obstacle(cache: Any, slot: int) -> str | None:
     return "the cache holds earlier tokens" if cache.get_seq_length(slot) else None
 
 
-def _share(entry: Any, k: Tensor, v: Tensor) -> None:
-    if not entry.is_sliding:  # without the two empty tensors that `lazy_initialization` makes
-        entry.dtype, entry.device, entry.is_initialized = k.dtype, k.device, True
-    else:
+def _share(entry: Any, k: Tensor, v: Tensor, facts: tuple[str, ...]) -> None:
+    if entry.is_sliding:
         entry.lazy_initialization(k, v)
         entry.cumulative_length = k.size(2)
         k, v = k[:, :, 1 - entry.sliding_window :], v[:, :, 1 - entry.sliding_window :]
+    else:  # without the two empty tensors that `lazy_initialization` makes
+        vars(entry).update({name: getattr(k, name) for name in facts}, is_initialized=True)
     entry.keys, entry.values = k, v
 
 
 @functools.cache
-def _can_share(kind: type) -> bool:
-    """Whether `_share` does what `update` does to this class of a cache's entry for a layer."""
+def _facts(kind: type) -> tuple[str, ...] | None:
+    """What this class of a cache's entry notes of its keys, or None if `_share` cannot do what its `update` does."""
     if kind.__module__ != DynamicCache.__module__ or kind.__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
-        return False
+        return None
     if len(inspect.signature(kind.lazy_initialization).parameters) != 3:  # type: ignore[attr-defined]
-        return False
+        return None
     with isolated():
         k, v = random(2, 2, 3, 5, 4)
         ours, stock = (kind(3) if kind.is_sliding else kind() for _ in range(2))  # type: ignore[attr-defined]
-        _share(ours, k, v)
         stock.update(k, v)
+        facts = tuple(name for name in ("dtype", "device") if name in vars(stock))
+        _share(ours, k, v, facts)
     states = [{name: x.tolist() if isinstance(x, Tensor) else x for name, x in vars(e).items()} for e in (ours, stock)]
-    return states[0] == states[1]
+    return facts if states[0] == states[1] else None
 
 
 def store(cache: Any, slot: int, k: Tensor, v: Tensor) -> None:
@@ -56,7 +57,8 @@ def store(cache: Any, slot: int, k: Tensor, v: Tensor) -> None:
     if k.requires_grad and not torch.compiler.is_compiling() and slot < len(getattr(cache, "layers", ())):
         entry = cache.layers[slot]
         kind: type = type(entry)
-        if _can_share(kind) and not cache.offloading and not getattr(entry, "record_past", False):
-            _share(entry, k, v)
+        facts = _facts(kind)
+        if facts is not None and not cache.offloading and not getattr(entry, "record_past", False):
+            _share(entry, k, v, facts)
             return
     cache.update(k, v, slot)

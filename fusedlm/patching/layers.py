@@ -17,7 +17,7 @@ from fusedlm.functional._torch import TORCH
 from fusedlm.functional._whole import Script, can_script, run_apart, seeds_of
 from fusedlm.patching import caches
 from fusedlm.patching.attention import _Dispatcher, _holds_one_block
-from fusedlm.patching.layouts import Core, Half, Layout, child, recognise
+from fusedlm.patching.layouts import Core, Half, Layout, recognise
 from fusedlm.patching.masks import pattern_of
 from fusedlm.patching.operands import Operands, operands_of
 from fusedlm.patching.patch import REFUSALS, Plan
@@ -25,7 +25,7 @@ from fusedlm.patching.rebind import Forward, Rebinding, globals_used
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.scripts import Watch, form_of
 from fusedlm.patching.switches import Switches
-from fusedlm.patching.transcript import MASK, TABLES
+from fusedlm.patching.transcript import MASK, NUMBER, TABLES
 
 LAYER = "layer"
 
@@ -136,7 +136,9 @@ class FusedLayer(Rebinding):
             script = scripts.get(key)
 
         if script is None:
-            operands = self._tensor_obstacle(x, mask, tables) or operands_of(layer, self.layout)
+            # Layers that are compiled one by one share a graph, unless it depends on their numbers.
+            unread = NUMBER if torch.compiler.is_compiling() and not (return_kv or self.layout.numbered) else ""
+            operands = self._tensor_obstacle(x, mask, tables) or operands_of(layer, self.layout, unread)
             if isinstance(operands, str):
                 return operands
             if x.dtype != torch.float32 and any(operands[path].weight.dtype != x.dtype for path in self.promoting):
@@ -225,10 +227,13 @@ def _table_obstacle(core: Core, tables: Any) -> str | None:
 def plan_layer(module: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan | None:
     """`plans` has the verdicts on the leaves."""
     layout = recognise(module, plans, switches)
-    if not isinstance(layout, Layout):
-        return None if layout is None else Plan.decline(LAYER, layout)
-    if not routes.uses_table(type(child(module, layout.core.path)).forward):
+    if layout is None:
+        return None
+    attentions = [inner for inner in module.children() if plans[inner].findings.get("attention", "absent") is None]
+    if not all(routes.uses_table(type(attention).forward) for attention in attentions):
         return Plan.decline(LAYER, "this release of transformers has an attention class for each back end")
+    if not isinstance(layout, Layout):
+        return Plan.decline(LAYER, layout)
     plan = Plan.fuse(LAYER, switches.fuse_layers, FusedLayer(layout=layout))
     plan.layout = layout
     return plan

@@ -83,6 +83,7 @@ class Layout:
     in_tuple: bool  # it returns (y,)
     parts: tuple[Part, ...] = ()  # each after its parent
     transposed: bool = False  # its projections are Conv1D's, whose weights are [in, out]
+    numbered: bool = False  # it may read its place in the stack, other than as its cache's slot
 
 
 def layout_of(layer: nn.Module) -> Layout | None:
@@ -278,5 +279,6 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
     slot = layout.cache_slot
     slot = getattr(child(layer, slot.owner), NUMBER) if isinstance(slot, Sealed) else slot
     transposed = isinstance(_unwrapped(child(layer, layout.mlp.output)), Conv1D)
-    layout = replace(layout, cache_slot=slot, parts=tuple(parts.values()), transposed=transposed)
+    own = tuple(_parts(layer, plans))  # torch.compile would tell the probed layer by the parts that its verdict shares
+    layout = replace(layout, cache_slot=slot, parts=own, transposed=transposed, numbered=numbered)
     return _obstacle(layout, switches) or layout

@@ -73,12 +73,14 @@ def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool)
         if isinstance(module, QuantizedProjection):
             return module.operands()  # type: ignore[return-value]
         return f"a projection is a {kind.__module__}.{kind.__name__}"
-    if RECORD in module.__dict__:
+    state, parameters = module.__dict__, module._parameters
+    if RECORD in state:
         return "it is quantised"
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias", _ABSENT)
+    # FSDP1 and nn.DataParallel give a module its weights as plain attributes.
+    weight, bias = state.get("weight", parameters.get("weight")), state.get("bias", parameters.get("bias", _ABSENT))
     if weight is None or bias is _ABSENT or weight.shape != (features[::-1] if transposed else features):
         return "a weight is sharded, or has been resized"
-    return _weights_obstacle(weight, bias) or Linear(weight, bias)  # type: ignore[arg-type]
+    return _weights_obstacle(weight, bias) or Linear(weight, bias)
 
 
 def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Linear | str:
@@ -112,7 +114,7 @@ def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Line
     return _weights_obstacle(lora.a, lora.b) or Linear(base.weight, base.bias, lora)
 
 
-def _read(module: Any, part: Part, transposed: bool) -> Any:
+def _read(module: Any, part: Part, transposed: bool, unread: str) -> Any:
     """The module's operand, or a string that says why it has none."""
     _, kind, settings, features, norm = part
     if features:
@@ -122,7 +124,7 @@ def _read(module: Any, part: Part, transposed: bool) -> Any:
         return "a module in it has been replaced"
     if kind is nn.Dropout:
         return module.p if module.training else 0.0
-    if reason := _changed(module, settings):
+    if reason := _changed(module, settings, unread):
         return reason
     if norm is None:
         return module
@@ -133,16 +135,16 @@ def _read(module: Any, part: Part, transposed: bool) -> Any:
     )
 
 
-def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...]) -> str | None:
+def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...], unread: str) -> str | None:
     state = module.__dict__
     for name, value in settings:
-        if state.get(name) != value:
+        if name != unread and state.get(name) != value:
             return f"`{name}` has changed since the model was patched"
     return None
 
 
-def operands_of(layer: nn.Module, layout: Layout | EncoderLayout) -> Operands | str:
-    """By path, or else why the layer's modules must be called."""
+def operands_of(layer: nn.Module, layout: Layout | EncoderLayout, unread: str = "") -> Operands | str:
+    """By path, or else why the layer's modules must be called. `unread` names a setting that this call ignores."""
     if (
         everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
@@ -150,7 +152,7 @@ def operands_of(layer: nn.Module, layout: Layout | EncoderLayout) -> Operands | 
         or everywhere._global_backward_pre_hooks
     ):
         return "there are hooks on all modules"
-    if reason := _changed(layer, layout.parts[0].settings):
+    if reason := _changed(layer, layout.parts[0].settings, unread):
         return reason
     operands: Operands = {(): layer}
     for part in layout.parts[1:]:
@@ -160,7 +162,7 @@ def operands_of(layer: nn.Module, layout: Layout | EncoderLayout) -> Operands | 
             return "a module in it has been replaced"
         if _is_watched(module):
             return _HOOKED
-        operand = operands[path] = _read(module, part, layout.transposed)
+        operand = operands[path] = _read(module, part, layout.transposed, unread)
         if type(operand) is str:
             return operand
     return operands

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from functorch.compile import make_boxed_func
-from parity import assert_as_accurate, assert_same, eager_twin, launches, step, stock_and_fused, to
+from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounter
 from transformers.modeling_outputs import CausalLMOutput
 from zoo import SMALL, SOFTCAPPED, VOCAB, build, packed, padded, plain, randomise
 
@@ -263,6 +264,26 @@ def test_compiled_layers():
         with launches() as ran:
             assert_same(step(fused, batch), step(stock, batch))
         assert (ran["norm_backward"], ran["head_backward"], ran["attention_backward"]) == (3, 1, 1)
+
+
+@slow
+def test_compiled_layers_share_a_graph():
+    stock, fused = stock_and_fused(build("llama", num_hidden_layers=3, use_cache=False))
+    counter, batch = CompileCounter(), plain()
+    for layer in fused.model.layers:
+        layer.compile(backend=counter, fullgraph=True)
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert (counter.frame_count, fused_layers(ran)) == (1, 3)
+
+
+@slow
+def test_compiled_autograd_after_an_eager_forward_pass():
+    (stock, fused), batch = stock_and_fused(one_layer("qwen3")), plain()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")), launches() as ran:
+        actual = step(fused, batch)
+    assert_same(actual, step(stock, batch))
+    assert fused_layers(ran) == 1
 
 
 def test_torch_export_keeps_the_logits():

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from parity import assert_same, eager_twin, launches, step
+from parity import assert_same, eager_twin, fused_layers, launches, step
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
@@ -47,7 +47,7 @@ def assert_accumulates(model, wrap, fused_head):
                 (early := wrapped(**first).loss).backward()
             (late := wrapped(**second).loss).backward()
         assert_same({"loss": average(early + late), **gradients(model)}, expected)
-    assert (ran["attention_backward"], ran["norm_backward"]) == (4, 10)
+    assert (fused_layers(ran), ran["norm_backward"]) == (4, 10)
     assert (ran["head_backward"], ran["cross_entropy_backward"]) == ((2, 0) if fused_head else (0, 2))
 
 
@@ -97,6 +97,21 @@ def fsdp2(model, layout):
 
 def _fsdp2(layout):
     assert_accumulates(build("llama"), lambda model: fsdp2(model, layout), fused_head="apart" not in layout)
+
+
+def _fsdp2_checkpointed(reentrant):
+    model = build("qwen3")
+    (batch,), expected = reference(model)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with launches() as ran:
+        (loss := fsdp2(fusedlm.patch_model(model), "root_kept")(**batch).loss).backward()
+    assert_same({"loss": average(loss), **gradients(model)}, expected)
+    assert (ran["mlp_half_forward"], ran["mlp_half_backward"]) == (4, 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_fsdp2_with_checkpointing(two, reentrant):
+    two.run(_fsdp2_checkpointed, reentrant)
 
 
 def _fsdp2_evaluation(layout):
@@ -150,6 +165,7 @@ def _fsdp1(head_apart, lora, original_parameters):
         loss = wrapped(**batch).loss
         loss.backward()
     assert (ran["head_backward"], ran["cross_entropy_backward"]) == (not head_apart, head_apart)
+    assert fused_layers(ran) == 2
     torch.optim.SGD(wrapped.parameters(), lr=1.0).step()
     with FullyShardedDataParallel.summon_full_params(wrapped):
         changes = {name: before[name] - weight for name, weight in wrapped.named_parameters() if name in expected}
@@ -177,6 +193,7 @@ def _tensor_parallel(folder):
     actual = {"loss": output.loss, "output": output.logits[batch["attention_mask"].bool()], **gradients(fused)}
     assert_same(actual, expected)
     assert (ran["attention_backward"], ran["norm_backward"], ran["head_backward"]) == (2, 5, 0)
+    assert not fused_layers(ran) and "layer" in fusedlm.report(fused).fallbacks | fusedlm.report(fused).declined
 
 
 def test_tensor_parallelism(two, tmp_path):

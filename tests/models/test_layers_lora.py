@@ -98,3 +98,37 @@ def test_dropout_acts_in_training_alone():
     assert step(fused.train(), batch)["loss"] != step(fused, batch)["loss"]
     check(stock.eval(), fused.eval(), 2)
     assert not reasons(fused)
+
+
+def test_gradients_with_dropout_are_those_of_the_masks_drawn():
+    model, batch = fusedlm.patch_model(adapt(build("llama"), lora(lora_dropout=0.3)).train()), plain()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def loss():
+        torch.manual_seed(2)
+        return model(**batch).loss
+
+    def moved_along_the_gradient(distance):
+        torch._foreach_add_([weight.data for weight in weights], gradients, alpha=distance / norm)
+        return loss().item()
+
+    with launches() as ran:
+        gradients = torch.autograd.grad(loss(), weights)
+    norm = torch.nn.utils.get_total_norm(gradients).item()
+    assert (moved_along_the_gradient(0.005) - moved_along_the_gradient(-0.01)) / 0.01 == pytest.approx(norm, rel=5e-3)
+    assert fused_layers(ran) == 2
+
+
+def test_a_step_sees_the_adapters_change():
+    stock, fused = stock_and_fused(adapt(build("llama"), lora()))
+    check(stock, fused, 2)
+    for model in (stock, fused):
+        model.model.model.layers[1].mlp.up_proj.scaling["default"] = 3.0
+        model.get_input_embeddings().requires_grad_()
+    check(stock, fused, 2)
+    with stock.disable_adapter(), fused.disable_adapter():
+        check(stock, fused, 2)
+    check(stock, fused, 2)
+    for model in (stock, fused):
+        model.merge_adapter()
+    check(stock, fused, 2)

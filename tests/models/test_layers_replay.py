@@ -1,8 +1,10 @@
 """A layer replays the launches of its last call, for only as long as nothing that they depend on has changed."""
 
 import contextlib
+import functools
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -202,3 +204,53 @@ def test_a_module_that_is_replaced_is_freed(request):
     weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
     model.model.layers[0].mlp.up_proj = nn.Identity()
     assert weight() is None
+
+
+def test_threads_share_a_model():
+    stock, fused = stock_and_fused(build("qwen3"))
+    batches = [plain(length=length) for length in (5, 9, 5, 13, 9, 5)]
+
+    def gradients(model, batch):
+        weights = dict(model.named_parameters())
+        return dict(zip(weights, torch.autograd.grad(model(**batch).loss, list(weights.values())), strict=True))
+
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(functools.partial(gradients, fused), batches))
+    for actual, batch in zip(results, batches, strict=True):
+        assert_same(actual, gradients(stock, batch))
+    assert not reasons(fused)
+
+
+def test_a_backward_pass_outlives_its_recording(monkeypatch):
+    monkeypatch.setattr(scripts, "_MOST_SCRIPTS", 1)
+    (stock, fused), batches = stock_and_fused(build("llama")), [plain(length=7), plain(length=11)]
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    for model in (stock, fused):
+        sum(model(**batch).loss for batch in batches).backward()
+    assert_same(*({name: weight.grad for name, weight in model.named_parameters()} for model in (fused, stock)))
+
+
+def test_more_threads_may_need_more_workspace(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    (stock, fused), batch = stock_and_fused(build("llama")), plain(length=67)
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        check(stock, fused, 2, batch)
+
+
+def test_inference_between_steps():
+    (stock, fused), batch = after_a_step(build("qwen3")), plain()
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode(), launches() as ran:
+            assert_same(fused(**batch).logits, stock(**batch).logits)
+        assert ran["mlp_half_forward"] == 2
+    check(stock, fused, 2, batch)
+
+
+def test_gradients_accumulate_and_are_clipped_in_place():
+    (stock, fused), batches = stock_and_fused(build("qwen2")), [plain(), plain()]
+    for model in (stock, fused):
+        for batch in batches:
+            model(**batch).loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    assert_same(*({name: weight.grad for name, weight in model.named_parameters()} for model in (fused, stock)))

@@ -199,7 +199,7 @@ def test_data_parallel_replicas_use_their_own_weights():
     stock, fused = stock_and_fused(build("llama"))
     batch = plain()
     assert_same(replicate(fused)(**batch).loss, replicate(stock)(**batch).loss)
-    assert kernels_run(replicate(fused)) == LEAF_KERNELS
+    assert kernels_run(replicate(fused)) == ALL_KERNELS
 
 
 @pytest.mark.usefixtures("monkey_patches")
