@@ -87,7 +87,7 @@ class Workload:
         dtype = torch.float32 if self.float32 else torch.bfloat16
         torch.manual_seed(0)
         with torch.device(self.device):
-            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype, attn_implementation="sdpa")
+            model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype)  # sdpa, if the model has it
             if self.checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
             if self.lora:

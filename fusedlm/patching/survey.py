@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import obstacle
 
 _LEAST_SAVING = 1 / 32  # of the tokens: less would not pay for the copies
@@ -125,12 +126,12 @@ def current_survey() -> Survey | None:
 
 
 def _is_readable(tensor: Any) -> bool:
-    return type(tensor) is Tensor and tensor.dim() > 0 and obstacle(tensor) is None
+    return type(tensor) is Tensor and tensor.dim() > 0 and can_call_directly((tensor,)) and obstacle(tensor) is None
 
 
 @contextlib.contextmanager
 def surveying(labels: Any, shift_labels: Any, ignore_index: int, mask: Any) -> Iterator[None]:
-    """Surveys nothing in a CUDA graph, which must serve other batches too."""
+    """Surveys nothing in a CUDA graph or a trace, which must serve other batches too."""
     targets, survey = labels if shift_labels is None else shift_labels, None
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     if not capturing and _is_readable(targets) and not targets.is_floating_point():

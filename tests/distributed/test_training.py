@@ -486,14 +486,16 @@ def test_models_with_an_output_for_each_token(two, model_type, auto, data, setti
 
 def _data_parallel_with_padding(wrap):
     """Only the first rank's batch is padded, so the ranks' layers see different shapes."""
-    model, batches = build("llama"), [plain(4, 16) | {"attention_mask": torch.ones(4, 16).long()} for _ in range(2)]
+    model = build("llama", tie_word_embeddings=True)
+    batches = [plain(4, 16) | {"attention_mask": torch.ones(4, 16).long()} for _ in range(2)]
     batches[0]["attention_mask"][1:, 5:], batches[0]["labels"][1:, 5:] = 0, -100
     stock = eager_twin(model)
     (sum(stock(**batch).loss for batch in batches) / 2).backward()
     wrapped = wrap(fusedlm.patch_model(model))
-    with mock.patch.object(padding, "_Packing", wraps=padding._Packing) as packing:
+    with mock.patch.object(padding, "_Packing", wraps=padding._Packing) as packing, launches() as ran:
         wrapped(**batches[dist.get_rank()]).loss.backward()
     assert_same(gradients(model), gradients(stock))
+    assert ran["embedding_backward"] == 1
     assert packing.call_count == (dist.get_rank() == 0) and "skip_padding" not in fusedlm.report(model).fallbacks
 
 

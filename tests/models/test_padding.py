@@ -12,6 +12,7 @@ import transformers
 from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
 from tiny import tiny
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.masking_utils import create_causal_mask
 from zoo import SOFTCAPPED, WINDOWED, build, plain
 
@@ -287,6 +288,14 @@ def test_batches_with_and_without_padding_take_turns():
     for batch in (padded(), full, full, padded()):
         fused(**batch, output_hidden_states=True)
     assert fusedlm.report(fused).fallbacks["skip_padding"] == {"it was given `output_hidden_states`": 2}
+
+
+def test_a_traced_graph_serves_other_padding():
+    (stock, fused), batch = stock_and_fused(build("llama", num_hidden_layers=1, use_cache=False)), padded()
+    other = plain(ROWS, LENGTH) | {"attention_mask": torch.ones_like(batch["attention_mask"])}
+    with torch.no_grad():
+        graph = make_fx(lambda batch: fused(**batch).loss)(batch)
+        assert_same(graph(other), stock(**other).loss)
 
 
 def test_compiled_code_reads_nothing(monkeypatch):
