@@ -2,7 +2,8 @@
 
     python benchmarks/encoder.py [--device cpu] [--batch N] [--length N] [--threads N] [--compile]
 
-The baseline is stock float16 on a GPU, and stock float32 on the CPU. Weights are random.
+The baseline is stock float16 on a GPU, and stock float32 on the CPU. Weights are random. One CPU thread is timed by
+its processor time, which other processes disturb less.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import argparse
 import copy
 import functools
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from torch import Tensor
 from transformers import BertConfig, BertForSequenceClassification
 
 import fusedlm
-from fusedlm import quantization
+from fusedlm import _C, quantization
 
 Batch = dict[str, Tensor]
 Runner = Callable[[Batch], Tensor]
@@ -106,14 +108,14 @@ def cpu_runners(stock: Any, simulated: Any) -> dict[str, Runner]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--batch", type=int, help="32 on a GPU, and 8 on the CPU")
+    parser.add_argument("--batch", type=int, help="32 on a GPU, and 4 on the CPU")
     parser.add_argument("--length", type=int, help="256 on a GPU, and 128 on the CPU")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="also measure torch.compile of the baseline")
     options = parser.parse_args()
     device, on_gpu = options.device, options.device != "cpu"
-    size, length = options.batch or (32 if on_gpu else 8), options.length or (256 if on_gpu else 128)
+    size, length = options.batch or (32 if on_gpu else 4), options.length or (256 if on_gpu else 128)
 
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
@@ -128,14 +130,15 @@ def main() -> None:
 
     expected = stock(**padded).logits
     rows = {name: [name, f"{(run(padded) - expected).abs().max():.1e}"] for name, run in runners.items()}
+    clock = time.process_time if options.threads == 1 else time.perf_counter
     for batch in (full, padded):
         calls = {name: functools.partial(run, batch) for name, run in runners.items()}
-        seconds = interleaved(calls, device=device, repeats=options.repeats, inner=10 if on_gpu else 1)
-        for name, time in seconds.items():
-            rows[name] += [f"{time * 1e3:.2f}", f"{seconds[baseline] / time:.2f}"]
+        seconds = interleaved(calls, device=device, repeats=options.repeats, inner=10 if on_gpu else 1, clock=clock)
+        for name, taken in seconds.items():
+            rows[name] += [f"{taken * 1e3:.2f}", f"{seconds[baseline] / taken:.2f}"]
 
-    cpuinfo = Path("/proc/cpuinfo")
-    vnni = "" if on_gpu or not cpuinfo.exists() else ", VNNI" if "_vnni" in cpuinfo.read_text() else ", no VNNI"
+    cpuinfo, flag = Path("/proc/cpuinfo"), {"avx512": "avx512_vnni", "avx2": "avx_vnni"}.get(_C.cpu_isa())
+    vnni = "" if on_gpu or not cpuinfo.exists() else ", VNNI" if flag in cpuinfo.read_text().split() else ", no VNNI"
     print(f"{describe_machine(device)}{vnni}; {size} x {length} tokens, or padded from lengths of an eighth and up\n")
     print_table(["", "Largest error in a logit", "ms", f"x {baseline}", "Padded, ms", f"x {baseline}"], rows.values())
 

@@ -16,12 +16,12 @@ import torch
 from fusedlm import _C
 
 
-def _seconds(function: Callable[[], object], device: str, calls: int) -> float:
+def _seconds(function: Callable[[], object], device: str, calls: int, clock: Callable[[], float]) -> float:
     if torch.device(device).type != "cuda":
-        began = time.perf_counter()
+        began = clock()
         for _ in range(calls):
             function()
-        return time.perf_counter() - began
+        return clock() - began
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
@@ -34,7 +34,13 @@ def _seconds(function: Callable[[], object], device: str, calls: int) -> float:
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], object]], *, device: str, repeats: int = 7, inner: int = 1, warm_up: int = 2
+    contenders: dict[str, Callable[[], object]],
+    *,
+    device: str,
+    repeats: int = 7,
+    inner: int = 1,
+    warm_up: int = 2,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Each contender's median seconds a call, from `repeats` timings of `inner` calls after `warm_up` calls.
 
@@ -43,12 +49,12 @@ def interleaved(
     """
     names = list(contenders)
     for name in names:
-        _seconds(contenders[name], device, warm_up)
+        _seconds(contenders[name], device, warm_up, clock)
     samples: dict[str, list[float]] = {name: [] for name in names}
     shuffler = Random(0)
     for _ in range(repeats):
         for name in shuffler.sample(names, len(names)):
-            samples[name].append(_seconds(contenders[name], device, inner) / inner)
+            samples[name].append(_seconds(contenders[name], device, inner, clock) / inner)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
