@@ -58,6 +58,7 @@ fl_status fl_activation_backward(fl_context *context, const fl_activation_backwa
     const fl_shape shape = fl_shape_of(a->gate);
     FL_TRY(fl_check_rows(&call, "dy", a->dy, like_gate, shape, &p.dy));
     FL_TRY(fl_check_rows(&call, "dgate", a->dgate, like_gate | FL_OUTPUT, shape, &p.dgate));
+    FL_REQUIRE(&call, a->up || !a->dup, "dup was given without up");
     if (a->up) FL_TRY(fl_check_rows(&call, "dup", a->dup, like_gate | FL_OUTPUT, shape, &p.dup));
     return run(&call, &p);
 }

@@ -75,9 +75,8 @@ fl_status fl_check_dropout(const fl_call *call, const char *name, float share, c
                            fl_dropout *dropout) {
     FL_REQUIRE(call, share >= 0 && share < 1, "%s is %g, but must be at least 0 and below 1", name, share);
     *dropout = (fl_dropout){NULL, (uint32_t)ldexp(share, 32), 1 / (1 - share)};
-    if (share == 0) return FL_OK;
-    dropout->seed = fl_data(seed);
-    return fl_check(call, "seed", seed, FL_DTYPE(FL_INT64), FL_SHAPE(1));
+    if (share > 0) dropout->seed = fl_data(seed);
+    return fl_check(call, "seed", seed, FL_DTYPE(FL_INT64) | (share > 0 ? 0 : FL_OPTIONAL), FL_SHAPE(1));
 }
 
 static fl_status check_dim(const fl_call *call, int64_t dim) {

@@ -180,7 +180,8 @@ fl_status fl_check(const fl_call *call, const char *name, const fl_tensor *t, fl
     if ((rule & FL_CONTIGUOUS) && !(merge_rows(t, &row_stride) && row_stride == fl_last_size(t)))
         return fl_fail_layout(call, name, t, "be contiguous");
     if (rule & FL_OUTPUT) {
-        FL_REQUIRE(call, !t->read_only, "%s is read-only, but is an output", name);
+        FL_REQUIRE(call, !t->read_only, "%s is read-only or overlaps another argument, but is an output",
+                   name);
         if (may_overlap_itself(t))
             return fl_fail_layout(call, name, t, "not overlap itself, being an output");
     }

@@ -53,10 +53,15 @@ static fl_status check_inputs(fl_sequence *s, fl_context *context, const fl_half
     FL_TRY(fl_check_rows(call, "x", in->x, fl_sum_dtypes(s->dtype), fl_shape_of(in->x), &h->x));
     FL_TRY(CHECK_NORM(call, in, h, norm));
     FL_TRY(CHECK_NORM(call, in, h, post_norm));
+    FL_REQUIRE(call, has_post_norm(h) || !in->post_norm.bias, "post_norm.bias was given without its weight");
     FL_TRY(fl_check_dropout(call, "residual_dropout", in->residual_dropout, in->seed, &h->dropout));
 
     int count = FL_HALF_INPUTS;
-    while (count > 1 && !in->linears[count - 1].weight) count--;
+    while (count > 1 && !in->linears[count - 1].weight) {
+        const fl_linear_parameters *unused = &in->linears[--count];
+        FL_REQUIRE(call, !unused->bias && !unused->lora_a && !unused->lora_b,
+                   "inputs[%d] was given a bias or LoRA without a weight", count);
+    }
     FL_TRY(fl_check_group(call, in, 0, count, h->width, &h->inputs));
     FL_TRY(fl_check_group(call, in, FL_HALF_INPUTS, 1, FL_ANY, &h->output));
     FL_REQUIRE(call, h->output.whole.cols == h->width,
@@ -72,10 +77,12 @@ static fl_status check_saved(const fl_sequence *s, const fl_half_saved *saved, f
     h->norm.stats = fl_data(saved->stats);
     if (saved->stats) h->post_norm.stats = h->norm.stats + 2 * s->rows;
     FL_TRY(fl_check_activation(s, "projected", saved->projected, flags, h->inputs.whole.cols, &h->projected));
+    FL_REQUIRE(&s->call, post || !saved->branch, "branch was given without post_norm");
     if (post) FL_TRY(fl_check_activation(s, "branch", saved->branch, flags, h->width, &h->branch));
 
     const int64_t input_ranks = h->inputs.whole.padded_rank,
                   ranks = input_ranks + h->output.whole.padded_rank;
+    FL_REQUIRE(&s->call, ranks || !saved->lowered, "lowered was given without LoRA");
     if (ranks) FL_TRY(fl_check_activation(s, "lowered", saved->lowered, flags, ranks, &h->inputs.t));
     h->output.t = fl_rows_from(h->inputs.t, 0, input_ranks);
 
@@ -103,6 +110,12 @@ fl_status fl_check_half_backward(fl_sequence *s, fl_context *context, const fl_t
     const fl_rule like_x = FL_DTYPE(h->x.dtype), gradient = FL_OPTIONAL | FL_OUTPUT;
     FL_TRY(fl_check_rows(call, "dy", dy, like_x, fl_shape_of(in->x), &h->dy));
     FL_TRY(fl_check_rows(call, "dx", out->dx, like_x | gradient, fl_shape_of(in->x), &h->dx));
+
+    FL_REQUIRE(call, has_post_norm(h) || !(out->dpost_weight || out->dpost_bias),
+               "dpost_weight or dpost_bias was given without post_norm");
+    for (int i = 0; i < FL_HALF_LINEARS; i++)
+        FL_REQUIRE(call, in->linears[i].lora_a || !(out->dlora_a[i] || out->dlora_b[i]),
+                   "dlora_a[%d] or dlora_b[%d] was given without LoRA", i, i);
 
     const fl_shape row = FL_SHAPE(h->width);
     FL_TRY(

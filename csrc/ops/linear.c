@@ -73,6 +73,8 @@ fl_status fl_check_group_gradients(const fl_call *call, const fl_half_gradients 
         weight_cols += out->wants_dweight[first + i] * g->linears[i].cols;
         bias_cols += out->wants_dbias[first + i] * g->linears[i].cols;
     }
+    FL_REQUIRE(call, (weight_cols || !dweight) && (bias_cols || !dbias),
+               "room was given for a gradient of the %s that is not wanted", first ? "output" : "inputs");
     fl_rows weights = {0}, biases = {0};
     const fl_rule product = FL_DTYPE(g->linears[0].weight.dtype) | FL_OUTPUT;
     if (weight_cols)

@@ -27,6 +27,7 @@ fl_status fl_norm_forward(fl_context *context, const fl_norm_forward_args *a) {
     FL_TRY(fl_check_rows(&call, "weight", a->weight, FL_FLOATS | FL_OPTIONAL, row, &p.weight));
     FL_TRY(fl_check_rows(&call, "bias", a->bias, FL_FLOATS | FL_OPTIONAL, row, &p.bias));
     FL_TRY(fl_check_rows(&call, "y", a->y, FL_FLOATS | FL_OUTPUT, shape, &p.y));
+    FL_REQUIRE(&call, a->residual || !a->sum, "sum was given without residual");
     if (a->residual) FL_TRY(fl_check_rows(&call, "sum", a->sum, like_x | FL_OUTPUT, shape, &p.sum));
     FL_TRY(fl_check(&call, "stats", a->stats, FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS,
                     FL_SHAPE(p.rows, 2)));

@@ -5,6 +5,8 @@
  * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
  * and no workspace or too little, it gets one itself, from allocate(memory or the first parameter, bytes).
  *
+ * Between its lowest and highest addresses, an output or the workspace may have no other argument's.
+ *
  * Given `memory`, a uint8 vector, a tensor parameter may be a contiguous piece of it: a tuple of the offset
  * in bytes, a floating fl_dtype, and the sizes. That is far quicker than making a tensor. */
 #include "python/handle.h"
@@ -28,6 +30,7 @@ typedef struct {
     PyObject *memory_object;
     PyObject *matmul, *allocate;
     handle *decoder;       /* if the operation has one */
+    Py_ssize_t kept_count; /* of the decoder's tensors, before this call */
     PyThreadState *thread; /* while the GIL is released */
 } invocation;
 
@@ -115,8 +118,9 @@ static bool take_parameter(invocation *call, int position, PyObject *object) {
     switch (p->kind) {
     case PARAMETER_TENSOR: return take_tensor(call, object, p->name, position, field);
     case PARAMETER_DECODER:
-        if ((call->decoder = handle_claim(object, p->name))) *(fl_decoder **)field = call->decoder->decoder;
-        return call->decoder != NULL;
+        if (!(call->decoder = handle_claim(object, p->name))) return false;
+        *(fl_decoder **)field = call->decoder->decoder, call->kept_count = PyList_Size(call->decoder->kept);
+        return true;
     case PARAMETER_FLOAT: *(float *)field = (float)PyFloat_AsDouble(object), needed = "a number"; break;
     case PARAMETER_INT: *(int64_t *)field = PyLong_AsLongLong(object), needed = "a 64-bit integer"; break;
     case PARAMETER_BOOL: *(bool *)field = PyObject_IsTrue(object) > 0, needed = "a bool"; break;
@@ -210,8 +214,37 @@ static PyObject *result_of(const invocation *call, fl_status status) {
     return NULL;
 }
 
+/* Addresses [first, end); none if the tensor is empty. Absurd sizes wrap here, and the operation rejects
+ * them. */
+typedef struct {
+    uintptr_t first, end;
+} span;
+
+static span span_of(const fl_tensor *t) {
+    const uintptr_t bytes = fl_dtype_bytes(t->dtype);
+    span s = {(uintptr_t)t->data, (uintptr_t)t->data + bytes};
+    for (int i = 0; i < t->ndim; i++) {
+        if (t->shape[i] <= 0) return (span){0};
+        *(t->stride[i] < 0 ? &s.first : &s.end) += bytes * t->stride[i] * (t->shape[i] - 1);
+    }
+    return s;
+}
+
+/* An output must lie apart from all else: it could overwrite what is yet to be read, such as checked labels.
+ */
+static void protect_overlaps(invocation *call) {
+    span spans[MAX_PARAMETERS + 2];
+    for (int i = 0; i < call->tensor_count; i++) {
+        const span s = spans[i] = span_of(&call->tensors[i].view);
+        for (int j = 0; j < i; j++)
+            if (s.first < spans[j].end && spans[j].first < s.end)
+                call->tensors[i].view.read_only = call->tensors[j].view.read_only = true;
+    }
+}
+
 /* CUDA calls release the GIL too: a launch blocks when the queue is full. */
 static fl_status run(invocation *call) {
+    protect_overlaps(call);
     call->thread = PyEval_SaveThread();
     const fl_status status = call->op->run(&call->context, call->args);
     PyEval_RestoreThread(call->thread);
@@ -242,6 +275,8 @@ static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count
         }
         result = result_of(&call, status);
     }
+    /* The caller and the intake still hold these, so no destructor runs. */
+    if (call.decoder && !result) PyList_SetSlice(call.decoder->kept, call.kept_count, PY_SSIZE_T_MAX, NULL);
     for (int i = 0; i < call.tensor_count; i++) intake_release(&call.tensors[i]);
     if (call.memory_object) intake_release(&call.memory);
     if (call.decoder) call.decoder->busy = false;

@@ -65,6 +65,8 @@ def test_any_tensor_may_be_none(device, name):
                 TORCH.launch(kernel, *arguments[:position], None, *arguments[position + 1 :])
             except TypeError as error:
                 errors.append(str(error))
+            except ValueError as error:
+                assert str(error) in ("sum was given without residual", "dup was given without up")
         assert len(errors) >= 2
         assert all(re.fullmatch(r"\w+ must be a tensor, but none was given", error) for error in errors)
 
