@@ -1,0 +1,415 @@
+"""For each operation, a function that draws a call at random, makes it, and compares the result with a reference."""
+
+import math
+import random
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from ops import halves, reference, test_clamped_swiglu, test_draw, test_embedding
+from ops.examples import head_noise
+from ops.harness import THREADS, assert_accurate, check, guarded_memory, labels, randn
+from quantization import test_int8_kernels, test_kernels
+
+from fusedlm import _C
+from fusedlm.functional import _head, _layer
+from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
+from fusedlm.functional._torch import TORCH
+
+from .layouts import placed
+
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+INTEGERS = torch.int32, torch.int64
+CASES = {}
+
+
+def layer_dtype(device):
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+class Dice(random.Random):
+    """Everything about one call. A `rich` one is small and contiguous, and has most of the optional tensors."""
+
+    def __init__(self, seed, device, rich=False):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        self.device, self.rich, self.dtype = device, rich, FLOATS[seed % len(FLOATS)]
+
+    def __new__(cls, *_, **__):  # before Python 3.11, Random's takes one argument
+        return super().__new__(cls)
+
+    def coin(self):
+        return self.random() < 0.5
+
+    def option(self):
+        return self.random() < (0.85 if self.rich else 0.4)
+
+    def options(self, **values):
+        return {name: value for name, value in values.items() if self.option()}
+
+    def size(self, most, least=1):
+        """Half of them lie beside a power of two, where vectors and tiles end."""
+        if self.rich:
+            return max(least, min(most, self.randint(2, 9)))
+        edge = 2 ** self.randint(0, most.bit_length()) + self.randint(-1, 1)
+        return max(least, min(most, edge if self.coin() else self.randint(least, most)))
+
+    def leading(self, most, least=1):
+        return *(self.randint(1, 3) for _ in range(self.randint(0, 2))), self.size(most, least)
+
+    def floats(self, *shape, dtype=None, **moments):
+        return randn(*shape, on=self.device, dtype=dtype or self.dtype, **moments)
+
+    def mask(self, *shape):
+        return (torch.rand(shape) < self.choice((0.3, 0.8, 1.0))).to(self.device)
+
+    def moved(self, tensor):
+        """An equal tensor, with any strides and offset."""
+        if self.rich or not torch.is_tensor(tensor):
+            return tensor
+        dims = range(tensor.ndim)
+        order = self.sample(dims, len(dims)) if self.random() < 0.15 else None
+        gaps = {dim: self.choice((1, 3, 8, 16)) for dim in dims if self.random() < 0.25}
+        return placed(tensor, self.choice((0, 0, 1, 3, 8)), order, gaps)
+
+    def laid_out(self, tensor):
+        """`moved`, and now and then with a stride of zero, which changes its values."""
+        tensor = self.moved(tensor)
+        floats = not self.rich and torch.is_tensor(tensor) and tensor.is_floating_point()
+        if floats and tensor.ndim > 1 and tensor.numel() and self.random() < 0.08:
+            return tensor.narrow(self.randrange(tensor.ndim - 1), 0, 1).expand(tensor.shape)
+        return tensor
+
+    def needs_16_bits_on_cuda(self):
+        if self.device.type == "cuda" and self.dtype == torch.float32:
+            self.dtype = self.choice(FLOATS[1:])
+
+    def check(self, name, arguments, noise=None, **settings):
+        """In a tensor of a few elements, plain PyTorch's error may be zero by luck, and terms of size 1 may cancel."""
+        arguments = {key: self.laid_out(value) for key, value in arguments.items()}
+        floats = [key for key, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
+        luck = max(2e-5, *(4 * torch.finfo(arguments[key].dtype).eps for key in floats))
+        luck = max(luck, 4 * torch.finfo(arguments.get("autocast", torch.float32)).eps)
+        keys = "out0", "out1", "out2", *(f"d{key}" for key in floats)
+        frozen = [key for key in floats[1:] if not (self.rich or self.random() < 0.75)]
+
+        def upstream(output):
+            return self.laid_out(self.floats(*output.shape, dtype=output.dtype))
+
+        noise = {key: luck + (noise or {}).get(key, 0.0) for key in keys}
+        with mock.patch.object(TORCH, "draw_seed", lambda x: torch.tensor([reference.SEED], device=x.device)):
+            check(name, frozen=("cos", "sin", *frozen), upstream=upstream, noise=noise, **settings, **arguments)
+
+
+def case(*kernels):
+    """Registers a case, with the functions of the extension that it reaches."""
+
+    def register(function):
+        function.kernels = kernels
+        CASES[function.__name__] = function
+        return function
+
+    return register
+
+
+def both(name):
+    return f"{name}_forward", f"{name}_backward"
+
+
+@case(*both("norm"))
+def norm(dice):
+    shape = *dice.leading(40, 0), dice.size(1100, 3)
+    affine = partial(dice.floats, shape[-1], dtype=dice.choice(FLOATS), mean=0.5)
+    arguments = {"x": dice.floats(*shape), "weight": affine() if dice.option() else None, "eps": 0.05}
+    arguments |= dice.options(residual=dice.floats(*shape), out_dtype=torch.float32)
+    if dice.rich or dice.coin():
+        dice.check("layer_norm", arguments | {"bias": affine() if dice.option() else None})
+    else:
+        dice.check("rms_norm", arguments | dice.options(offset=1.0, cast_before_weight=dice.coin()))
+
+
+@case("rope")
+def rope(dice):
+    batch, seq, dim = dice.size(3), dice.size(40, 0), dice.size(140, 2)
+    table = *dice.choice(((), (1,), (batch,))), seq, 2 * dice.choice((dim // 2, dice.size(dim // 2)))
+    dtype = dice.choice((dice.dtype, torch.float32))
+    heads = {name: dice.floats(batch, seq, dice.size(5), dim) for name in "qk"}
+    tables = {name: dice.floats(*table, dtype=dtype, std=0.5) for name in ("cos", "sin")}
+    dice.check("rope", heads | tables | {"interleaved": dice.coin()})
+
+
+@case(*both("activation"))
+def activation(dice):
+    shape, approximate = (*dice.leading(40, 0), dice.size(600)), {"approximate": dice.choice(("none", "tanh"))}
+    gated = {"gate": dice.floats(*shape), "up": dice.floats(*shape)}
+    forms = ("swiglu", gated), ("geglu", gated | approximate), ("gelu", {"x": gated["gate"]} | approximate)
+    dice.check(*dice.choice(forms))
+
+
+@case(*both("clamped_swiglu"))
+def clamped(dice):
+    options = ClampOptions(dice.choice((0.5, 2.0)), dice.uniform(0.5, 2), dice.random(), dice.coin(), dice.coin())
+    arguments = {"x": dice.floats(*dice.leading(40, 0), 2 * dice.size(300)), "options": options}
+    dice.check("clamped_swiglu", arguments, through=clamped_swiglu, against=test_clamped_swiglu.plain)
+
+
+@case("embedding_backward")
+def embedding(dice):
+    rows, vocab, width = dice.leading(70, 0), dice.size(30), dice.size(600)
+    ids = dice.laid_out(torch.randint(-1, vocab + 1, rows, dtype=dice.choice(INTEGERS)).to(dice.device))
+    dweight, dy = dice.floats(vocab, width, dtype=dice.choice(FLOATS)), dice.laid_out(dice.floats(*rows, width))
+    test_embedding.check(dweight, dy, ids, dice.randint(-1, vocab - 1))
+
+
+def boundaries(dice, count, length):
+    """Some sequences are empty, and the last may end early."""
+    inner = sorted(dice.randint(0, length) for _ in range(count - 1))
+    last = length if dice.random() < 0.8 else dice.randint(max(inner, default=0), length)
+    return torch.tensor([0, *inner, last], dtype=dice.choice(INTEGERS), device=dice.device)
+
+
+def attention_options(dice, batch, q_len, k_len, heads):
+    firsts = torch.randint(-3, k_len // 2 + 1, (dice.choice((1, batch)), q_len))
+    key_range = torch.stack((firsts, firsts + torch.randint(-1, k_len + 9, firsts.shape)), -1)
+    options = {"causal": dice.coin()} | dice.options(
+        key_mask=dice.mask(batch, k_len),
+        key_range=key_range.to(dice.device, torch.int32),
+        window=dice.size(k_len + 2),
+        softcap=4.0,
+        sinks=dice.floats(heads),
+        dropout=0.2,
+    )
+    if batch == 1 and dice.option():
+        count = dice.randint(1, 5)
+        options["cu_seqlens"] = boundaries(dice, count, q_len)
+        if q_len != k_len or dice.coin():
+            options["cu_seqlens_k"] = boundaries(dice, count, k_len)
+    return options
+
+
+@case(*both("attention"))
+def attention(dice):
+    dice.needs_16_bits_on_cuda()
+    batch, q_len, kv_heads, dim = dice.choice((1, 1, 2, 3)), dice.size(150), dice.size(3), 8 * dice.size(32)
+    k_len, heads = q_len if dice.coin() else dice.size(200), kv_heads * dice.size(3)
+    tensors = {"q": dice.floats(batch, q_len, heads, dim)}
+    tensors |= {name: dice.floats(batch, k_len, kv_heads, dim) for name in "kv"}
+    dice.check("attention", tensors | attention_options(dice, batch, q_len, k_len, heads))
+
+
+def half_options(dice, head_norms=False):
+    form = dice.choice((halves.LLAMA, halves.GEMMA, *[halves.GPT2] * (not head_norms)))
+    return {
+        "form": form,
+        "norms": ("norm", *["post_norm"] * dice.option(), *["q", "k"] * head_norms),
+        "biases": [name for name in halves.LINEARS if dice.option()],
+        "ranks": dice.options(**{name: dice.size(20) for name in halves.LINEARS}) if dice.option() else None,
+        "transposed": dice.random() < 0.25,
+    }
+
+
+def check_half(dice, name, make, **options):
+    options |= dice.options(residual_dropout=0.2, lora_dropout=dice.options(**dict.fromkeys(halves.LINEARS, 0.2)))
+    if dice.dtype != torch.float32 and dice.option():
+        dice.dtype, options["autocast"] = torch.float32, dice.dtype
+    dice.check(name, make(dice.device, dice.dtype, **options), through=halves.fused, against=halves.plain)
+
+
+def mlp_options(dice):
+    parts, gated = dice.choice((((1, 1), True), ((2,), True), ((1,), False)))
+    return {"inner": dice.size(140, 4), "parts": parts, "gated": gated, "function": dice.randrange(3)}
+
+
+@case(*both("mlp_half"))
+def mlp_half(dice):
+    shape = *dice.leading(70), dice.size(140, 8)
+    check_half(dice, "mlp_half", halves.mlp, shape=shape, **mlp_options(dice), **half_options(dice))
+
+
+def head_options(dice):
+    kv_heads, dim = dice.size(2), 8 * dice.size(2 if dice.rich else 16)
+    sizes = {"heads": kv_heads * dice.size(3), "kv_heads": kv_heads, "dim": dim, "fused": dice.coin()}
+    rotary = dice.choice((dim, 2 * dice.size(dim // 2))) if dice.rich or dice.random() < 0.8 else 0
+    return sizes | {"rotary": rotary, "interleaved": dice.coin()} | half_options(dice, head_norms=dice.option())
+
+
+@case(*both("attention_half"))
+def attention_half(dice):
+    dice.needs_16_bits_on_cuda()
+    batch, seq, options = dice.choice((1, 1, 2, 3)), dice.size(100), head_options(dice)
+    options |= attention_options(dice, batch, seq, seq, options["heads"]) | dice.options(return_kv=True)
+    check_half(dice, "attention_half", halves.attention, shape=(batch, seq, dice.size(140, 8)), **options)
+
+
+def loss_arguments(dice, rows, vocab):
+    target = labels(*rows, vocab=vocab, on=dice.device).to(dice.choice(INTEGERS))
+    target.view(-1)[0] = vocab - 1  # the mean of no rows is NaN
+    return {"target": target} | dice.options(softcap=5.0, logit_scale=0.7)
+
+
+def reduction_options(dice):
+    return {"reduction": dice.choice(("none", "sum", "mean"))} | dice.options(label_smoothing=0.1, z_loss=0.01)
+
+
+@case(*both("cross_entropy"))
+def cross_entropy(dice):
+    rows, vocab = dice.leading(30), dice.size(2100)
+    arguments = {"logits": dice.floats(*rows, vocab, std=2)} | loss_arguments(dice, rows, vocab)
+    dice.check("cross_entropy", arguments | reduction_options(dice))
+
+
+@case(*both("head"))
+def head(dice):
+    rows, vocab, width = dice.leading(70), dice.size(300), dice.size(70)
+    arguments = {"hidden": dice.floats(*rows, width), "weight": dice.floats(vocab, width, std=width**-0.5)}
+    arguments |= dice.options(bias=dice.floats(vocab)) | loss_arguments(dice, rows, vocab)
+    plan = dice.choice((_head.Plan.KEEP, _head.Plan.ACCUMULATE, _head.Plan.RECOMPUTE))
+    chunk_bytes = dice.choice((1, 5000, 1 << 20))
+
+    def forced(options, needs, *_):
+        return plan if any(needs) and options.reduction else _head.Plan.RECOMPUTE, chunk_bytes
+
+    with mock.patch.object(_head, "choose_plan", forced):
+        if dice.random() < 0.25:
+            dice.check("linear_logprobs", arguments | {"temperature": 0.8})
+        else:
+            arguments |= reduction_options(dice)
+            dice.check("linear_cross_entropy", arguments, head_noise(**arguments))
+
+
+@case("draw")
+def draw(dice):
+    shape = dice.size(5), dice.size(2100)
+    products = dice.laid_out(dice.floats(*shape, std=2))
+    noise = dice.laid_out(torch.empty(shape).exponential_().to(dice.device)) if dice.option() else None
+    filters = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    filters |= dice.options(top_k=dice.size(shape[1] + 1), top_p=dice.random(), min_p=dice.random())
+    marks = torch.zeros(shape, dtype=torch.uint8, device=dice.device)
+    state, logits, scores = test_draw.draw(products, noise, marks, **filters)
+
+    surely, maybe = (test_draw.kept_by_filters(products, *filters.values(), slack) for slack in (-2e-5, 2e-5))
+    kept = scores.isfinite()
+    assert torch.equal(logits, products.float()) and torch.equal(scores, logits.masked_fill(~kept, -math.inf))
+    assert (kept | ~surely).all() and (maybe | ~kept).all()
+    assert torch.equal(state[0], (scores if noise is None else scores - noise.log()).argmax(1))
+    assert torch.equal(marks, F.one_hot(state[0], shape[1]).to(torch.uint8))
+
+
+def add_half(handle, x, flat, *, cache=None):
+    (_, *parts), options = halves._structured(**flat)
+    tensors, dtype, shared = _layer._flatten(TORCH, x, *parts, options["post_norm"], options["transposed"], 0.0)
+    half = *tensors, _layer._DTYPES[dtype], False, *shared
+    if cache is None:
+        return TORCH.launch(_C.decoder_add_mlp, *half, options["function"], options["gated"], handle)
+    q_norm, k_norm = (options[name] or _layer.Norm(None, None, 0.0) for name in ("q_norm", "k_norm"))
+    rope = *(options[name].float() if name in options else None for name in ("cos", "sin")), options["interleaved"]
+    masks = options.get("key_mask"), options.get("window", 0), cache[0].size(-1) ** -0.5, options.get("softcap", 0.0)
+    core = q_norm.weight, k_norm.weight, q_norm.eps, q_norm.offset, *rope, *cache, *masks
+    TORCH.launch(_C.decoder_add_attention, *half, *core, handle)
+
+
+@case("decoder_begin", "decoder_add_attention", "decoder_add_mlp", "decoder_step")
+def decoder(dice):
+    """Its steps from an empty cache, against one causal pass over the tokens that it drew."""
+    dice.needs_16_bits_on_cuda()
+    batch, steps, width, vocab = dice.size(10), 2 if dice.rich else dice.size(6), dice.size(140, 8), dice.size(300)
+    heads, shape = head_options(dice), (batch, steps, width)
+    masks = dice.options(key_mask=dice.mask(batch, steps), window=dice.size(steps), softcap=4.0)
+    first = halves.attention(dice.device, dice.dtype, shape=shape, **heads, **masks)
+    second = halves.mlp(dice.device, dice.dtype, shape=shape, **mlp_options(dice), **half_options(dice))
+    ends = {"table": dice.floats(vocab, width), "gain": dice.floats(width, mean=1, std=0.3)}
+    ends |= {"weight": dice.floats(vocab, width, std=width**-0.5)}
+    ends |= dice.options(bias=dice.floats(vocab), positions=dice.floats(batch, steps, 1, width))
+    first, second, ends = ({key: dice.laid_out(t) for key, t in each.items()} for each in (first, second, ends))
+
+    def plain(dtype, tokens):
+        a, b, e = (
+            {key: t.to(dtype) if torch.is_tensor(t) and t.is_floating_point() else t for key, t in each.items()}
+            for each in (first, second, ends)
+        )
+        x = e["table"][tokens] + (e["positions"][:, :, 0] if "positions" in e else 0)
+        (x,) = halves.plain(**b | {"x": halves.plain(**a | {"x": x})[0]})
+        return F.linear(reference.rms_norm(x, e["gain"], 1e-3), e["weight"], e.get("bias"))
+
+    handle, tokens, found = _C.new_decoder(), [], []
+    state = F.pad(torch.randint(vocab, (1, batch)), (0, 0, 0, 2)).to(dice.device)
+    with guarded_memory(), mock.patch.object(TORCH, "threads", return_value=THREADS):
+        empty = partial(TORCH.empty, state)
+        x, logits = empty((batch, width), dice.dtype), empty((batch, vocab), torch.float32)
+        sampler = *test_draw.NEUTRAL.values(), None, empty((batch, vocab), torch.uint8).zero_(), state, logits, None
+        embedding = ends["table"], 1.0, ends.get("positions")
+        head = *_layer.Norm(ends["gain"], None, 1e-3), ends["weight"], ends.get("bias")
+        TORCH.launch(_C.decoder_begin, x, steps, *embedding, *head, *sampler, handle)
+        cache = [empty((batch, steps, heads["kv_heads"], heads["dim"]), dice.dtype).zero_() for _ in "kv"]
+        add_half(handle, x, first, cache=cache)
+        add_half(handle, x, second)
+        size = _C.decoder_step(handle, threads=THREADS, matmul=TORCH.matmul)
+        workspace = empty((size,), torch.uint8)
+        for _ in range(steps):
+            tokens.append(state[0].clone())
+            TORCH.launch(partial(_C.decoder_step, workspace=workspace), handle)
+            found.append(logits.to(dice.dtype, copy=True))
+    expected = (plain(dtype, torch.stack(tokens, 1)) for dtype in (dice.dtype, torch.float64))
+    assert_accurate("logits", torch.stack(found, 1), *expected, max(2e-5, 4 * torch.finfo(dice.dtype).eps))
+
+
+@case(*both("fake_quantize"))
+def fake_quantize(dice):
+    shape = *dice.leading(40, 0), dice.size(600)
+    x, dy = (dice.laid_out(dice.floats(*shape, std=3)) for _ in range(2))
+    amax = dice.laid_out((2 + torch.rand(shape[:-1] if dice.coin() else ())).to(dice.device))
+    with guarded_memory():
+        y, dx = TORCH.empty_like(x), TORCH.empty_like(x)
+        TORCH.launch(_C.fake_quantize_forward, x, amax, y)
+        TORCH.launch(_C.fake_quantize_backward, dy, x, amax, dx)
+    assert test_kernels.same_bits(y, test_kernels.through_int8(x, amax))
+    assert torch.equal(dx, torch.where(x.float().abs() <= amax[..., None], dy, 0))
+
+
+@case("absolute_max", "histogram")
+def calibration(dice):
+    rows, width, bins, per_row = dice.leading(40), dice.size(600), dice.size(2100), dice.coin()
+    x = dice.laid_out(dice.floats(*rows, width, std=3))
+    mask = dice.laid_out(dice.mask(*rows, dice.choice((1, width)))) if dice.option() else None
+    with guarded_memory():
+        amax = TORCH.empty(x, rows if per_row else (), torch.float32)
+        counts = TORCH.empty(x, (bins,), torch.int64).fill_(1)
+        TORCH.launch(_C.absolute_max, x, mask, amax)
+        TORCH.launch(_C.histogram, x, mask, 1 / 64, counts)
+    kept = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.expand(x.shape)
+    sizes = x.float().abs() * kept
+    assert torch.equal(amax, sizes.amax(-1) if per_row else sizes.amax())
+    assert torch.equal(counts - 1, (sizes[kept] * 64).long().clamp(max=bins - 1).bincount(minlength=bins))
+
+
+@case("int8_linear")
+def int8_linear(dice):
+    rows, outputs, inputs = dice.leading(70, 0), dice.size(140), dice.size(300)
+    x, weight = torch.randint(-128, 128, (*rows, inputs)), torch.randint(-128, 128, (outputs, inputs))
+    steps, bias = 2.0 ** torch.randint(-12, -8, (outputs,)), torch.randint(-9, 9, (outputs,)) * dice.option()
+    tensors = (x / 4).to(dice.dtype), test_int8_kernels.stored(weight), bias.to(dice.choice(FLOATS)), steps
+    tensors = [dice.moved(tensor.to(dice.device)) for tensor in tensors]
+    with guarded_memory():
+        y = TORCH.empty(tensors[0], (*rows, outputs), dice.dtype)
+        TORCH.launch(_C.int8_linear, *tensors[:2], tensors[2] if bias.any() else None, tensors[3], 0.25, y)
+    assert torch.equal(y.cpu(), ((x.double() @ weight.double().T) * steps / 4 + bias).float().to(dice.dtype))
+
+
+@case("encoder_layer")
+def encoder(dice):
+    dice.needs_16_bits_on_cuda()
+    batch, seq, heads = dice.size(4), dice.size(70), dice.size(3)
+    width, kinds = 8 * heads * dice.size(2 if dice.rich else 9), dice.choices("fij", k=6) if dice.option() else "f" * 6
+    layer = test_int8_kernels.Layer(kinds, width, dice.size(140), heads, dice.choice(("silu", "tanh", "erf")))
+    x, real = dice.laid_out(dice.floats(batch, seq, width)), dice.mask(batch, seq)
+    real[:, 0] = True
+    masks = test_int8_kernels.packed(real) if dice.coin() else (real, None, None, None, 0)
+    arguments = test_int8_kernels.moved(layer.arguments(x, masks), dice.device, dice.dtype)
+    with guarded_memory():
+        y = TORCH.empty_like(x)
+        TORCH.launch(_C.encoder_layer, x, *map(dice.moved, arguments[1:]), y)
+    exact, plain = layer.simulate(x.float(), real)[real], layer.simulate(x, real)[real]
+    tipped = 0.0 if set(kinds) == {"f"} else 0.05  # a last bit may tip a value to the next level
+    assert y.isfinite().all()
+    assert_accurate("y", y[real], plain, exact.double(), max(2e-5, 4 * torch.finfo(dice.dtype).eps) + tipped)
