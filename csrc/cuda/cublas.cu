@@ -145,8 +145,10 @@ fl_status describe(const fl_call *call, const Shape &shape, const void *bias, De
     return set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
 }
 
-fl_status ask_for_kernel(const fl_call *call, const Shape &shape, Description &d,
+fl_status ask_for_kernel(const fl_call *call, const Shape &shape, const void *bias,
                          cublasLtMatmulAlgo_t *kernel) {
+    Description d;
+    FL_TRY(describe(call, shape, bias, d));
     FL_TRY(check(call, lt.MatmulPreferenceCreate(&d.preference)));
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
         return check(call, lt.MatmulPreferenceSetAttribute(d.preference, name, &value, sizeof value));
@@ -186,18 +188,31 @@ class Plans {
     }
 
   public:
-    fl_status find(const fl_call *call, const Shape &shape, Description &d, cublasLtMatmulAlgo_t *kernel) {
+    fl_status find(const fl_call *call, const Shape &shape, const void *bias, cublasLtMatmulAlgo_t *kernel) {
         static_assert(std::has_unique_object_representations_v<Shape>);
         auto &slot = slot_of(shape);
         pthread_mutex_lock(&mutex);
         const bool known = memcmp(&slot.shape, &shape, sizeof shape) == 0;
-        const fl_status status = known ? FL_OK : ask_for_kernel(call, shape, d, kernel);
+        const fl_status status = known ? FL_OK : ask_for_kernel(call, shape, bias, kernel);
         if (known) *kernel = slot.kernel;
         if (!known && status == FL_OK) slot = {shape, *kernel};
         pthread_mutex_unlock(&mutex);
         return status;
     }
 } plans;
+
+// Asking takes as long as twenty launches, so lengths that are close share the answer for a round one. The
+// rows of `a` are the tokens.
+Shape with_round_length(Shape shape) {
+    constexpr int64_t STEP = 64;
+    if (shape.a.rows < STEP || (shape.a_transposed && shape.b_transposed)) return shape;
+    shape.a.rows = fl_round_up(shape.a.rows, STEP);
+    if (shape.a_transposed)
+        shape.b.rows = shape.a.rows;
+    else
+        shape.addend.rows = shape.c.rows = shape.a.rows;
+    return shape;
+}
 
 // c = *alpha * term + bias + addend.
 fl_status add_term(const fl_call *call, const fl_matmul_problem &p, fl_term t, fl_rows bias, fl_rows addend) {
@@ -215,17 +230,22 @@ fl_status add_term(const fl_call *call, const fl_matmul_problem &p, fl_term t, f
         .bias_alignment = bias.data ? (int32_t)alignment_of({bias.data, 0, bias.dtype}) : 0,
     };
     Description d;
-    cublasLtMatmulAlgo_t kernel;
     FL_TRY(describe(call, shape, bias.data, d));
-    FL_TRY(plans.find(call, shape, d, &kernel));
 
     static const float host_betas[] = {0, 1};
     const Handle &own = handles[shape.device];
     const float *alpha = p.alpha ? p.alpha : &host_betas[1];
     const float *beta = (p.alpha ? own.betas : host_betas) + (addend.data != nullptr);
-    return check(call, lt.Matmul(own.handle, d.operation, alpha, t.b.data, d.b, t.a.data, d.a, beta,
-                                 start.data, d.addend, p.c.data, d.c, &kernel, p.scratch,
-                                 MATMUL_SCRATCH_BYTES, stream_of(call)));
+    cublasStatus_t status;
+    for (const Shape &planned : {with_round_length(shape), shape}) { // a kernel may decline another's shape
+        cublasLtMatmulAlgo_t kernel;
+        FL_TRY(plans.find(call, planned, bias.data, &kernel));
+        status =
+            lt.Matmul(own.handle, d.operation, alpha, t.b.data, d.b, t.a.data, d.a, beta, start.data,
+                      d.addend, p.c.data, d.c, &kernel, p.scratch, MATMUL_SCRATCH_BYTES, stream_of(call));
+        if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
+    }
+    return check(call, status);
 }
 
 } // namespace

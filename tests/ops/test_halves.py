@@ -128,6 +128,11 @@ def test_several_tiles_for_each_multiprocessor(gpu_kernels, name):
     check_half(layout(name, gpu_kernels, shape=(70, 101, 136), ranks=EVERY_RANK, **sizes))
 
 
+@pytest.mark.parametrize("length", [64, 65, 127, 129, 449, 1025, 4033])
+def test_lengths_that_share_a_plan(gpu, dtype, length):
+    check_half(layout("phi3-mlp", gpu, dtype, shape=(1, length, 128), inner=320, ranks=EVERY_RANK))
+
+
 def test_attention_options(device):
     dtype = exact_dtype(device)
     key_mask = (torch.rand(2, 20) < 0.8).to(device)
