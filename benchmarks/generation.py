@@ -49,7 +49,8 @@ def build(name: str, device: str, tiny: bool) -> nn.Module:
 
 def require_agreement(stock: Any, fused: Any, prompt: Tensor) -> None:
     """On the same tokens: with random weights, rounding alone sends two greedy searches different ways."""
-    output = fused.generate(prompt, max_new_tokens=4, use_cache=True, return_dict_in_generate=True, output_logits=True)
+    settings = {"attention_mask": torch.ones_like(prompt), "use_cache": True, "pad_token_id": 0}
+    output = fused.generate(prompt, **settings, max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     if declined := fusedlm.report(fused).fallbacks.get("generate"):
         raise SystemExit(f"fusedlm left the loop to transformers: {declined}")
     with torch.no_grad():
