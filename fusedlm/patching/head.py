@@ -35,7 +35,7 @@ from fusedlm.patching.releases import loss as releases
 from fusedlm.patching.survey import live_rows, surveying
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.traced import TracedLogits, is_exporting, without_traced_logits
-from fusedlm.patching.tying import TIED, Tie, embedding_obstacle, embedding_path, find_tied
+from fusedlm.patching.tying import TIED, Tie, embedding_obstacle, embedding_paths, find_tied
 
 FUSED, PLAIN = "fused_linear_cross_entropy", "cross_entropy"
 _CUSTOM = "the model has a custom loss function"
@@ -54,9 +54,9 @@ def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype
 class _LazyPass:
     """One forward pass of a model, in one thread, during which its head returns lazy logits."""
 
-    def __init__(self, owner: FusedHead, head: nn.Linear, embedding: nn.Embedding | None) -> None:
-        self.owner, self.head, self.embedding = owner, head, embedding
-        self.tie = None if embedding is None else Tie(head.weight)
+    def __init__(self, owner: FusedHead, head: nn.Linear, embeddings: list[nn.Embedding]) -> None:
+        self.owner, self.head, self.embeddings = owner, head, embeddings
+        self.tie = Tie(head.weight) if embeddings else None
         self.head_called = False
         self.projections: list[Projection] = []
 
@@ -80,7 +80,7 @@ class _LazyPass:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        detours = [_PassDetour.join(module) for module in (self.head, self.embedding) if module is not None]
+        detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
         token = _current_pass.set(self)
         try:
             yield
@@ -113,7 +113,7 @@ class _PassDetour(Detour):
         current = None if torch.compiler.is_compiling() else _current_pass.get()
         if current is not None and current.head is module:
             return current.project(*args, **kwargs)
-        if current is not None and current.tie is not None and current.embedding is module:
+        if current is not None and current.tie is not None and module in current.embeddings:
             return current.tie.run(module, *args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
@@ -233,7 +233,7 @@ class FusedHead(Fusion):
         super().__init__()
         head = model.get_output_embeddings()
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
-        self.embedding_path = embedding_path(model)
+        self.embedding_paths = embedding_paths(model, head)
         self.fuse_head, self.skip_padding = switches.fused_linear_cross_entropy, switches.skip_padding
         self.arguments = TargetArguments(type(model).forward)
         self.adapter: Forward | None = None  # what runs in place of the class's forward
@@ -264,19 +264,19 @@ class FusedHead(Fusion):
         elif compiling:
             output = seat.run_traced(self, forward, model, *args, **kwargs)
         else:
-            with _LazyPass(self, seat.head, self._tied_embedding(model, seat.head)).running():
+            with _LazyPass(self, seat.head, self._tied_embeddings(model, seat.head)).running():
                 output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
-    def _tied_embedding(self, model: Any, head: nn.Linear) -> nn.Embedding | None:
-        """The one whose gradient can be added to the head's."""
-        embedding = find_tied(model, self.embedding_path, head) if torch.is_grad_enabled() else None
-        if embedding is None or not head.weight.requires_grad:
-            return None
-        if reason := embedding_obstacle(embedding):
+    def _tied_embeddings(self, model: Any, head: nn.Linear) -> list[nn.Embedding]:
+        """Those whose gradient can be added to the head's."""
+        embeddings = find_tied(model, self.embedding_paths, head) if torch.is_grad_enabled() else []
+        if not embeddings or not head.weight.requires_grad:
+            return []
+        if reason := next(filter(None, map(embedding_obstacle, embeddings)), None):
             self.count_fallback(TIED, reason)
-            return None
-        return embedding
+            return []
+        return embeddings
 
     def run_stock(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward."""
@@ -410,5 +410,5 @@ def plan_tying(plans: Mapping[nn.Module, Plan]) -> None:
     for model, plan in plans.items():
         if isinstance(fusion := plan.fusion, FusedHead) and fusion.fuse_head:
             head = model.get_submodule(".".join(fusion.head_path))
-            if find_tied(model, fusion.embedding_path, head) is not None:
+            if find_tied(model, fusion.embedding_paths, head):
                 plan.findings[TIED] = None

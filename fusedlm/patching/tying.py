@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
 
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._embedding import tied_embedding
@@ -21,23 +20,26 @@ from fusedlm.patching.patch import has_foreign_forward
 TIED = "tied_embedding"
 
 
-def embedding_path(model: PreTrainedModel) -> list[str]:
-    """Empty unless the model has an nn.Embedding for its tokens."""
-    try:
-        embedding = model.get_input_embeddings()
-    except (NotImplementedError, AttributeError):
-        return []
-    names = (name for name, module in model.named_modules() if module is embedding)
-    return next(names, "").split(".") if isinstance(embedding, nn.Embedding) else []
+def embedding_paths(model: nn.Module, head: Any) -> list[list[str]]:
+    """Those that could be tied to the head, now or later. An encoder and a decoder have one each."""
+    size = getattr(head, "out_features", None), getattr(head, "in_features", None)
+    return [
+        name.split(".")
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and (module.num_embeddings, module.embedding_dim) == size
+    ]
 
 
-def find_tied(model: Any, path: list[str], head: nn.Module) -> nn.Embedding | None:
+def find_tied(model: nn.Module, paths: list[list[str]], head: nn.Module) -> list[nn.Embedding]:
     """Checked on every call: weights are tied and untied, and modules replaced."""
-    for name in path:
-        model = None if model is None else model._modules.get(name)
-    weight = head._parameters.get("weight")
-    is_tied = isinstance(model, nn.Embedding) and weight is not None and model._parameters.get("weight") is weight
-    return model if is_tied else None
+    weight, found = head._parameters.get("weight"), []
+    for path in paths if weight is not None else ():
+        module: Any = model
+        for name in path:
+            module = None if module is None else module._modules.get(name)
+        if isinstance(module, nn.Embedding) and module._parameters.get("weight") is weight:
+            found.append(module)
+    return found
 
 
 def embedding_obstacle(embedding: nn.Embedding) -> str | None:

@@ -43,10 +43,9 @@ def test_sixteen_bits(autocast, device):
     assert ran[KERNEL] == 1
 
 
-@pytest.mark.parametrize(("name", "auto"), [("bert", "AutoModelForMaskedLM"), ("t5", "AutoModelForSeq2SeqLM")])
-def test_other_kinds_of_model(name, auto):
-    stock, fused = stock_and_fused(tiny(name, getattr(transformers, auto)))
-    assert_same(step(fused, batch := plain()), step(stock, batch), floor=1e-6)
+@pytest.mark.parametrize(("name", "auto", "lookups"), [("bert", "MaskedLM", 1), ("t5", "Seq2SeqLM", 2)])
+def test_other_kinds_of_model(name, auto, lookups):
+    compare(*stock_and_fused(tiny(name, getattr(transformers, f"AutoModelFor{auto}"))), plain(), lookups)
 
 
 def test_losses_from_the_logits_and_from_the_hidden_states():
