@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 import fusedlm
+from fusedlm import _C
 
 pytest.importorskip("transformers", "5.0")
 
@@ -89,6 +90,17 @@ def test_the_generation_benchmark_runs(script, capsys):
 @pytest.mark.slow
 def test_every_row_runs(script):
     assert script("training").main(["--tiny", "--in-process", "--repeats", "1"]) == 0
+
+
+@pytest.mark.slow
+def test_every_row_runs_whole_layers(script):
+    for workload in script("training_workloads").WORKLOADS.values():
+        tiny = workload.tiny()
+        contender, before = script("training_contenders").Fused(tiny.build(), tiny), _C.call_counts()
+        contender.step()
+        for kernel in ("attention_half_backward", "mlp_half_backward"):
+            assert _C.call_counts()[kernel] - before[kernel] == 2, workload.title
+        assert not fusedlm.report(contender.model).fallbacks
 
 
 @pytest.mark.slow

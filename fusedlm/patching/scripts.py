@@ -16,7 +16,7 @@ from fusedlm.functional._whole import Script
 from fusedlm.patching.layouts import Layout
 from fusedlm.patching.operands import operands_of
 
-_MOST_SCRIPTS = 512  # each takes some 30 kB, and serves one length
+_MOST_SCRIPTS = 512  # each serves one length
 _GLOBAL_HOOKS = (
     everywhere._global_forward_hooks,
     everywhere._global_forward_pre_hooks,

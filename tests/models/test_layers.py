@@ -155,6 +155,7 @@ CHANGES = {
 def test_a_change_after_patching_drops_that_layer_alone(name):
     change, reason = CHANGES[name]
     stock, fused = stock_and_fused(build("llama"))
+    step(fused, plain())  # which leaves launches to replay
     for model in (stock, fused):
         change(model.model.layers[1])
     check(stock, fused, 1)
@@ -285,6 +286,7 @@ def test_a_copy_runs_its_own_weights(clone):
     check(stock, twin, 2)
 
 
+@pytest.mark.slow
 def test_it_compiles_whole(device):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model, batch = fusedlm.patch_model(build("qwen3").to(device, dtype)), to(device, plain())

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
-from test_layers import CHANGES, check, reasons
+from test_layers import check, reasons
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from zoo import build, packed, padded, plain
@@ -46,17 +46,6 @@ def test_each_form_of_batch_gets_its_own_recording(model_type, device):
         with launches() as ran:
             assert_as_accurate(step(fused, batch), step(stock, batch), step(exact, batch), torch.bfloat16)
         assert fused_layers(ran) == 2
-
-
-@pytest.mark.filterwarnings("ignore::fusedlm.FallbackWarning")
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_that_drops_a_layer_is_seen(name):
-    change, reason = CHANGES[name]
-    stock, fused = after_a_step(build("llama"))
-    for model in (stock, fused):
-        change(model.model.layers[1])
-    check(stock, fused, 1)
-    assert reason in reasons(fused).pop()
 
 
 def _widen(layer):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from parity import assert_as_accurate, assert_same, eager_twin, launches, of_leaves, step, stock_and_fused
+from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, of_leaves, step, stock_and_fused
 from reference import FAMILIES, assert_every_kernel_ran, fallbacks, family, stock_step, token_losses
 from torch.profiler import profile
 from zoo import SOFTCAPPED, VOCAB, build, packed, padded, plain
@@ -30,6 +30,10 @@ def test_float32(name, data):
     assert_same(actual, stock_step(stock, batch))
     assert_every_kernel_ran(ran)
     assert not fallbacks(fused) and not of_leaves(fusedlm.report(fused).declined)
+    if in_range("4.52"):
+        assert fused_layers(ran) == 2
+    elif not in_range("4.48"):
+        assert "an attention class for each back end" in str(fusedlm.report(fused).declined["layer"])
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["weights", "autocast"])
