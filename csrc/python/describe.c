@@ -6,9 +6,10 @@
 enum { MOST_DEPTH = 24, MOST_WORDS = 1 << 16 };
 enum { MOST_NAMES = 8 };
 /* No object has such an address. */
-enum { OPEN_DICT = 1, OPEN_SEQUENCE, OPEN_MODULE, CLOSE, TENSOR };
+enum { EMPTY_DICT = 1, OPEN_DICT, OPEN_SEQUENCE, OPEN_MODULE, CLOSE, TENSOR };
 
 static PyObject *requires_grad_name, *is_neg_name;
+static PyTypeObject *ordered_dict;
 
 typedef struct {
     PyTypeObject *module_type;
@@ -21,7 +22,12 @@ typedef struct {
 bool describe_init(void) {
     if (!requires_grad_name) requires_grad_name = PyUnicode_InternFromString("requires_grad");
     if (!is_neg_name) is_neg_name = PyUnicode_InternFromString("is_neg");
-    return requires_grad_name && is_neg_name;
+    if (!ordered_dict) {
+        PyObject *collections = PyImport_ImportModule("_collections");
+        if (collections) ordered_dict = (PyTypeObject *)PyObject_GetAttrString(collections, "OrderedDict");
+        Py_XDECREF(collections);
+    }
+    return requires_grad_name && is_neg_name && ordered_dict;
 }
 
 static bool grow(description *d) {
@@ -50,14 +56,13 @@ static bool is_tensor(const description *d, PyTypeObject *type) {
 
 static bool put_object(description *d, PyObject *object, int depth);
 
-/* An allocation may run finalizers, which may take the member out of its container. */
+/* Members are borrowed, which is safe since the walk runs no Python code: the collector is off. */
 static bool put_member(description *d, PyObject *member, int depth) {
     if (member == Py_None || member == Py_True || member == Py_False) return put(d, (uintptr_t)member);
     if (!member || depth == MOST_DEPTH) return false;
-    Py_INCREF(member);
-    const bool ok = put_object(d, member, depth + 1);
-    Py_DECREF(member);
-    return ok;
+    if (Py_TYPE(member) == ordered_dict || PyDict_CheckExact(member)) /* as most are, having no hooks */
+        if (PyDict_Size(member) == 0) return put(d, EMPTY_DICT);
+    return put_object(d, member, depth + 1);
 }
 
 static bool put_dict(description *d, PyObject *dict, int depth) {
@@ -76,12 +81,16 @@ static bool is_ignored(const description *d, const PyObject *name) {
 
 /* The time goes to cache misses, since nothing else reads a fused layer's modules. So they are overlapped. */
 static bool put_attributes(description *d, PyObject *state, int depth) {
-    PyObject *name, *value;
-    for (Py_ssize_t place = 0; PyDict_Next(state, &place, &name, &value);)
-        if (!is_ignored(d, name)) __builtin_prefetch(value), __builtin_prefetch((char *)value + 32);
-    bool ok = true;
-    for (Py_ssize_t place = 0; ok && PyDict_Next(state, &place, &name, &value);)
-        ok = is_ignored(d, name) || (put_address(d, name) && put_member(d, value, depth));
+    enum { BATCH = 32 };
+    PyObject *names[BATCH], *values[BATCH];
+    bool ok = true, more = true;
+    for (Py_ssize_t place = 0; ok && more;) {
+        int count = 0;
+        while (count < BATCH && (more = PyDict_Next(state, &place, &names[count], &values[count])))
+            if (!is_ignored(d, names[count])) __builtin_prefetch(values[count++]);
+        for (int i = 0; ok && i < count; i++)
+            ok = put_address(d, names[i]) && put_member(d, values[i], depth);
+    }
     return ok && put(d, CLOSE);
 }
 
@@ -138,7 +147,9 @@ PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_
 
     description d = {(PyTypeObject *)args[1], args[2], kept, .tensors = PyList_New(0)};
     for (Py_ssize_t i = 0; i < Py_SIZE(args[3]); i++) d.ignored[i] = PyTuple_GetItem(args[3], i);
+    const bool collects = PyGC_Disable();
     bool ok = d.tensors && put_member(&d, args[0], 0);
+    if (collects) PyGC_Enable();
     for (Py_ssize_t i = 0; ok && i < PyList_Size(d.tensors); i++)
         ok = put_tensor(&d, PyList_GetItem(d.tensors, i));
 

@@ -83,13 +83,26 @@ static bool take_capsule(PyObject *capsule, const char *name, fl_tensor *view) {
     return view_of(&managed->dl_tensor, name, view);
 }
 
-static const dl_exchange_api *exchange_api_of(PyObject *object) {
+static const dl_exchange_api *look_up_exchange_api(PyObject *object) {
     PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(object), exchange_api_name);
     const dl_exchange_api *api = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule); /* the table lives as long as the process */
     if (!api) PyErr_Clear();
     while (api && api->header.version.major > DL_MAJOR_VERSION) api = api->header.prev_api;
     return api && api->header.version.major == DL_MAJOR_VERSION ? api : NULL;
+}
+
+/* Remembers the first few types that have a table, and keeps them alive. */
+static const dl_exchange_api *exchange_api_of(PyObject *object) {
+    enum { MOST_TYPES = 4 };
+    static PyObject *types[MOST_TYPES];
+    static const dl_exchange_api *apis[MOST_TYPES];
+    static int count;
+    for (int i = 0; i < count; i++)
+        if (types[i] == (PyObject *)Py_TYPE(object)) return apis[i];
+    const dl_exchange_api *api = look_up_exchange_api(object);
+    if (api && count < MOST_TYPES) apis[count] = api, types[count++] = Py_NewRef((PyObject *)Py_TYPE(object));
+    return api;
 }
 
 /* stream=-1 asks a GPU producer not to synchronise; a CPU producer accepts only None. */

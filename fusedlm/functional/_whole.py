@@ -72,7 +72,8 @@ class _Launches:
     def __init__(self, recordings: Sequence[_Recording], given: Arrays) -> None:
         rooms = [room for recording in recordings for room in recording.outputs if room and not room.piece]
         self.rooms = (*given, *rooms)
-        self.allocations = [(room.shape, room.dtype) for room in rooms]
+        # Torch is quicker if it is told no dtype.
+        self.allocations = [(room.shape, None if room.dtype == given[0].dtype else room.dtype) for room in rooms]
         self.workspace_bytes = 0  # known after the first run
 
         places = {room: place for place, room in enumerate(self.rooms)}
@@ -86,11 +87,11 @@ class _Launches:
 
     def run(self, given: Arrays, memory: Tensor) -> Arrays:
         """Returns a tensor for each of `rooms`."""
-        new_empty = memory.new_empty
+        new_empty = given[0].new_empty
         for shape, dtype in self.allocations:
-            given += (new_empty(*shape, dtype=dtype),)
+            given += (new_empty(*shape) if dtype is None else new_empty(*shape, dtype=dtype),)
         values, threads = given + self.constants, torch.get_num_threads()
-        workspace = new_empty(self.workspace_bytes) if self.workspace_bytes else None
+        workspace = memory.new_empty(self.workspace_bytes) if self.workspace_bytes else None
         for kernel, pick in self.kernels:
             arguments = pick(values)
             try:
@@ -177,9 +178,9 @@ class Script:
 
     def __call__(self, sources: Arrays, seeds: Arrays = ()) -> Arrays:
         """The MLP's y, and attention's other two results if it has `return_kv`. Seeds are drawn unless given."""
-        tensors = self.select(sources) + seeds
-        for _ in range(len(seeds), self.seeds):
-            tensors += (TORCH.draw_seed(tensors[0]),)
+        tensors = self.select(sources)
+        if self.seeds:
+            tensors += seeds or tuple(TORCH.draw_seed(tensors[0]) for _ in range(self.seeds))
         return _apply(self, *tensors) if self.differentiable else FusedLayer.forward(None, self, *tensors)
 
     def through_operators(self, incoming: Arrays, saved: Arrays, memory: Tensor) -> Arrays:
@@ -214,7 +215,7 @@ class FusedLayer(torch.autograd.Function):
         script, saved = ctx.script, ctx.saved_tensors
         if incoming[0] is None or not can_call_directly(incoming) or not _PLAIN.issuperset(map(type, saved)):
             return script.through_operators(incoming, saved[:-1], saved[-1])
-        deterministic = TORCH.is_deterministic()
+        deterministic = torch._C._get_deterministic_algorithms()
         if deterministic not in script.backwards:
             script.backwards[deterministic] = _Backward(script)
         return script.backwards[deterministic].gradients(incoming + saved[:-1], saved[-1])

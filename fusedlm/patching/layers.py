@@ -143,7 +143,7 @@ class FusedLayer(Rebinding):
                 return operands
             if x.dtype != torch.float32 and any(operands[path].weight.dtype != x.dtype for path in self.promoting):
                 return "a norm would widen the residual stream"
-        cos, sin = (rope.table(tables[0]), rope.table(tables[1])) if rope else (None, None)
+        cos, sin = map(rope.table, tables) if rope and rope.angle_per_pair else tables or (None, None)
         sources = x, cos, sin, *masks, *weights
         if script is None:
             calls = self._calls(operands, x, cos, sin, mask, return_kv)  # type: ignore[arg-type]
