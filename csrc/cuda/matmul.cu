@@ -51,7 +51,7 @@ struct Saving {
 };
 
 // Times are in what a multiprocessor takes to add one term to a tile: 12 ns on an H100.
-constexpr double PASS_TIME = 230, LAUNCH_TIME = 320;
+constexpr double PASS_TIME = 230, LAUNCH_TIME = 320, CUBLAS_HOST_TIME = 850;
 
 // For `sides` products like p as one. cuBLASLt is taken to lose nothing to ragged tiles or a last round, but
 // to need a kernel for each term, which reads and writes the result again.
@@ -62,7 +62,9 @@ bool pays(const fl_call *call, const fl_matmul_problem &p, Saving saving, int si
     const int terms = fl_term_count(&p);
     saving.passes += 2 * (terms - 1), saving.launches += sides * terms - 1;
     const double apart = full_rounds * (k + saving.passes * PASS_TIME) + saving.launches * LAUNCH_TIME;
-    return prefers_hopper(call, fl_ceil_div(tiles, places) * k < apart);
+    // Short kernels go no faster than the host launches them.
+    const double launching = saving.launches ? CUBLAS_HOST_TIME + saving.launches * LAUNCH_TIME : 0;
+    return prefers_hopper(call, fl_ceil_div(tiles, places) * k < fmax(apart, launching));
 }
 
 } // namespace

@@ -43,7 +43,7 @@ fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_m
     const int64_t tallest = tallest_band(*p);
     p->band = (int)fl_ceil_div(p->jobs_down, fl_ceil_div(p->jobs_down, tallest));
 
-    if (p->jobs_down * p->jobs_across <= gpu_of(call).multiprocessors / 2) return FL_OK;
+    if (p->jobs_down * p->jobs_across <= gpu_of(call).multiprocessors) return FL_OK; // two rounds
     p->jobs_taken = (int *)((char *)left.scratch + EPILOGUE_SCRATCH_BYTES);
     return launch(call, reset_kernel, {1, dim3(1), 0, EARLY}, p->jobs_taken);
 }

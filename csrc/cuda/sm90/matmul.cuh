@@ -91,7 +91,7 @@ struct Problem {
     // A job is a cluster's two tiles. Jobs run down a band of rows, whose left side stays in L2, then across.
     int jobs_down, jobs_across, band;
     int job_cols;    // HALF if the tile's halves are the same columns of two products
-    int *jobs_taken; // after each cluster's first; null if there are no more
+    int *jobs_taken; // after each cluster's first; null if they are too few to repay its reset
 
     FL_DEVICE int jobs() const { return jobs_down * jobs_across; }
 
@@ -110,7 +110,8 @@ struct Agenda {
     Barrier posted[SLOTS];
 
     FL_DEVICE void claim(const Problem &p, unsigned round) {
-        const int job = p.jobs_taken ? gridDim.x / 2 + atomicAdd(p.jobs_taken, 1) : p.jobs();
+        const int clusters = gridDim.x / 2, own_share = round * clusters + blockIdx.x / 2;
+        const int job = clusters + (p.jobs_taken ? atomicAdd(p.jobs_taken, 1) : own_share);
         UNROLLED (block, 2) posted[round % SLOTS].deliver_in(block, jobs[round % SLOTS], job);
     }
 
