@@ -62,7 +62,9 @@ def test_the_extension_leaves_no_symbol_for_torch_or_a_cpp_runtime_to_supply():
 
 @linux_only
 def test_the_extension_exports_its_c_api_and_nothing_else():
-    declared = re.findall(r"^FL_API .*?(\w+)\(", (ROOT / "csrc/include/fusedlm.h").read_text(), re.MULTILINE)
+    declared = re.findall(
+        r"^FL_API .*?(\w+)\(", "".join(map(Path.read_text, ROOT.glob("csrc/include/**/*.h"))), re.MULTILINE
+    )
     exported = re.findall(r" [TW] (\S+)", inspect_extension("nm", "--dynamic", "--defined-only"))
     assert set(exported) - {"_init", "_fini"} == {"PyInit__C", *declared}
 

@@ -1,6 +1,6 @@
 /* The head and its loss, sequenced once for every back end over blocks of the [rows, vocab] logits.
  * A block is built by a product, turned in place into its gradient by the loss kernel, and multiplied out.
- * fusedlm.h describes the three ways that blocks are cut. */
+ * fusedlm/loss.h describes the three ways that blocks are cut. */
 #include <inttypes.h>
 
 #include "ops/loss.h"

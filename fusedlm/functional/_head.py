@@ -42,7 +42,7 @@ class HeadOptions(NamedTuple):
 
 
 class Plan(enum.Enum):
-    """What the forward pass leaves for the backward pass. fusedlm.h says what each costs."""
+    """What the forward pass leaves for the backward pass. fusedlm/loss.h says what each costs."""
 
     KEEP = "the gradient of all the logits"
     ACCUMULATE = "the inputs' gradients, summed in float32 over chunks of rows"

@@ -1,4 +1,4 @@
-"""transformers' logits processors as options of one kernel, and that kernel's state. fusedlm.h has its contract."""
+"""transformers' logits processors as options of one kernel, and that kernel's state. generation.h has its contract."""
 
 from __future__ import annotations
 

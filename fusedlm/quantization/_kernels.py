@@ -1,4 +1,4 @@
-"""The quantisation kernels on torch tensors. fusedlm.h has their contracts."""
+"""The quantisation kernels on torch tensors. quantization.h has their contracts."""
 
 from __future__ import annotations
 

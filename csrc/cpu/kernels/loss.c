@@ -1,4 +1,4 @@
-/* Cross-entropy and its gradient; fusedlm.h gives the formula. A thread takes whole rows and reads each
+/* Cross-entropy and its gradient; fusedlm/loss.h gives the formula. A thread takes whole rows and reads each
  * twice: once for a running logsumexp, and once more, from cache, for the gradient, which may overwrite the
  * logits. An ignored row is not read at all; its loss, statistics and gradient are zero. */
 #include "cpu/kernels/elementary.h"

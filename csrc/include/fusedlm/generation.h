@@ -1,0 +1,92 @@
+/* The steps of generation. A part of fusedlm.h. */
+#ifndef FUSEDLM_API_GENERATION_H
+#define FUSEDLM_API_GENERATION_H
+
+#include "fusedlm/layer.h"
+
+/* ---- Drawing the next token ----
+ * Logits are softcap(logit_scale * products). They become scores as in transformers, by these steps in turn:
+ * the repetition penalty, the ban on stopping early, the temperature, top-k, top-p and min-p. The token is
+ * the first largest of scores - log(noise), which with exponential noise is a sample from softmax(scores). */
+
+enum { FL_MARK_SEEN = 1, FL_MARK_STOP = 2 };
+enum { FL_ROW_RUNNING, FL_ROW_FINISHED, FL_ROW_INVALID /* it was sampled, but had NaN or no finite score */ };
+
+typedef struct {
+    float logit_scale, softcap; /* 0 for no softcap */
+    float repetition_penalty;   /* of tokens marked as seen */
+    int64_t min_tokens;         /* a row draws no token marked as a stop until its count is this */
+    float temperature;
+    int64_t top_k; /* 0 for all */
+    float top_p, min_p;
+    int64_t pad_token; /* what a row gets once it is no longer running */
+} fl_sample_options;
+
+typedef struct {
+    fl_sample_options options;
+    const fl_tensor *noise; /* optional, float32 [batch, vocab] */
+    const fl_tensor *marks; /* in and out: uint8 [batch, vocab] */
+    const fl_tensor
+        *state; /* in and out: int64 [3, batch], each row's last token, status and count of tokens */
+    const fl_tensor *logits, *scores; /* out, optional: float32 [batch, vocab] */
+} fl_sampler;
+
+typedef struct {
+    const fl_tensor *products; /* float [batch, vocab] */
+    fl_sampler sampler;
+} fl_draw_args;
+
+FL_API fl_status fl_draw(fl_context *context, const fl_draw_args *args);
+
+/* ---- A decoder: whole steps of generation ----
+ * A step embeds the sampler's last tokens, runs the halves in the order in which they were added, and draws
+ * the next tokens. The sampler's first count says which step it is, from 0, so the host need not wait for
+ * any. Unlike other operations, a decoder allocates host memory, and reads and writes its tensors in later
+ * calls: they must outlive it. It serves one call at a time. On CUDA, steps on the same workspace replay a
+ * graph. */
+
+typedef struct fl_decoder fl_decoder;
+
+typedef struct {
+    const fl_tensor *x; /* room for the residual stream: float [batch, width], the dtype of all weights */
+    int64_t steps;      /* later ones repeat the last one's position */
+    const fl_tensor *embedding;
+    float embedding_scale;
+    const fl_tensor *positions;     /* optional, [batch, steps, 1, width]: added to the scaled embeddings */
+    fl_norm_parameters norm;        /* before the head */
+    const fl_tensor *weight, *bias; /* of the head; the bias is optional */
+    fl_sampler sampler;
+    fl_decoder *decoder;
+} fl_decoder_begin_args;
+
+typedef struct {
+    fl_half_inputs in;                    /* with the decoder's x, and no dropout */
+    const fl_tensor *q_weight, *k_weight; /* optional, [dim]: an RMSNorm of each head */
+    float eps, weight_offset;
+    const fl_tensor *cos, *sin; /* optional, float32 [batch or 1, steps, rotary] */
+    bool interleaved;
+    const fl_tensor *k, *v;    /* in and out: [batch, keys, kv_heads, dim]; the steps fill the last keys */
+    const fl_tensor *key_mask; /* optional, bool [batch, keys] */
+    int64_t window;
+    float scale, softcap;
+    fl_decoder *decoder;
+} fl_decoder_add_attention_args;
+
+typedef struct {
+    fl_half_inputs in;
+    fl_mlp_core core;
+    fl_decoder *decoder;
+} fl_decoder_add_mlp_args;
+
+typedef struct {
+    fl_decoder *decoder;
+} fl_decoder_step_args;
+
+FL_API fl_decoder *fl_new_decoder(void); /* NULL without memory */
+FL_API void fl_free_decoder(fl_decoder *decoder);
+FL_API fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *args);
+FL_API fl_status fl_decoder_add_attention(fl_context *context, const fl_decoder_add_attention_args *args);
+FL_API fl_status fl_decoder_add_mlp(fl_context *context, const fl_decoder_add_mlp_args *args);
+FL_API fl_status fl_decoder_step(fl_context *context, const fl_decoder_step_args *args);
+
+#endif

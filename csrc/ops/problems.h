@@ -1,0 +1,389 @@
+/* What each kernel is asked to do. Problems arrive validated, as plain pointers, sizes and element strides.
+ */
+#ifndef FUSEDLM_PROBLEMS_H
+#define FUSEDLM_PROBLEMS_H
+
+#include "ops/views.h"
+
+typedef struct {
+    int64_t rows, width;
+    fl_rows x, residual, weight, bias, y, sum;
+    fl_rows addend; /* optional: added to y */
+    float *stats;
+    float eps, weight_offset;
+    bool centered, cast_before_weight;
+} fl_norm_forward_problem;
+
+/* A norm's output is not divided by a weight smaller than this, so that quotients stay finite. */
+#define FL_LEAST_GAIN 0x1p-64f
+
+typedef struct {
+    int64_t rows, width;
+    fl_rows dy, dsum, x, weight, bias, dx, dweight, dbias;
+    const float *stats;
+    float weight_offset;
+    bool centered;
+    bool from_output; /* x holds y, and so has dy's dtype */
+    fl_rows y;        /* optional, and may be dy itself: receives the forward pass's output again */
+    bool cast_before_weight;
+} fl_norm_backward_problem;
+
+typedef struct {
+    int64_t batch, seq, q_heads, k_heads, dim, rotary;
+    fl_heads q, k, q_out, k_out;
+    fl_heads cos, sin; /* one head */
+    bool interleaved, adjoint;
+} fl_rope_problem;
+
+/* Rotates the outputs of `p` where they lie. */
+FL_INLINE fl_rope_problem fl_rope_in_place(fl_rope_problem p) {
+    p.q = p.q_out, p.k = p.k_out, p.dim = p.rotary;
+    return p;
+}
+
+/* RMSNorm of each head of q and k, then RoPE unless `rope.rotary` is 0. The heads are fit for attention.
+ * With `rope.adjoint`, q_out and k_out hold the results' gradients, and are replaced by those of q and k. */
+typedef struct {
+    fl_rope_problem rope;
+    fl_rows weight[2], dweight[2]; /* q's and k's; the gradients are optional */
+    float eps, weight_offset;
+    bool cast_before_weight;
+} fl_head_norm_problem;
+
+/* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows gate, up, y, dy, dgate, dup;
+    int function;
+} fl_activation_problem;
+
+/* The backward pass when dy is present. Rows of x and dx have 2 * cols elements. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x, y, dy, dx;
+    float limit, sharpness, up_offset;
+    float gradient_limit; /* inputs beyond it get no gradient */
+    bool interleaved;
+} fl_clamped_swiglu_problem;
+
+/* dweight[ids[i]] += dy[order[i]], with equal ids side by side. */
+typedef struct {
+    int64_t rows, width, vocab, padding_id;
+    fl_rows dy, dweight;
+    fl_indices ids, order;
+} fl_embedding_problem;
+
+FL_INLINE bool fl_gets_gradient(const fl_embedding_problem *p, int64_t id) {
+    return id >= 0 && id < p->vocab && id != p->padding_id;
+}
+
+/* Which keys each query sees; mask.h evaluates it. */
+typedef struct {
+    int q_len, k_len, window;
+    bool causal;
+    const uint8_t *key_mask;
+    int64_t key_mask_stride;
+    const int32_t *key_range;
+    int64_t key_range_stride;
+    fl_indices cu_seqlens_q, cu_seqlens_k;
+    int sequences;
+} fl_mask;
+
+/* dropout.h evaluates it. */
+typedef struct {
+    const uint64_t *seed; /* NULL for no dropout */
+    uint32_t threshold;   /* a weight that draws less is dropped */
+    float gain;           /* of the others */
+} fl_dropout;
+
+/* out = dropout(in) + addend, where the addend is optional and either may be `out` itself. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows in, addend, out;
+    fl_dropout dropout;
+    int site; /* each draws another mask from one seed */
+} fl_dropout_problem;
+
+typedef struct {
+    int batch, heads, kv_heads, dim;
+    fl_mask mask;
+    float scale, softcap;
+    fl_rows sinks;
+    fl_dropout dropout;
+    fl_heads q, k, v, out;
+    float *lse; /* counts the sink; but -inf for a query that sees no key */
+    /* Backward only. */
+    fl_heads dout, dq, dk, dv;
+    fl_rows dsinks;
+    bool deterministic;
+    const fl_rope_problem *then_rope; /* optional: what to do last, to dq and dk where they lie */
+} fl_attention_problem;
+
+/* Columns [first_col, first_col + cols) of some rows of logits.
+ * With `loss` (whole rows only), fills it, `stats`, and `entropy` and `argmax` if given; without, reads
+ * `stats`. With `dlogits`, which may be `logits` itself, then writes grad_scale times the gradient of
+ * upstream[row] * loss + dentropy[row] * entropy, where NULL stands for one and for zero. */
+typedef struct {
+    int64_t rows, cols, first_col, vocab;
+    fl_rows logits, bias, dlogits;
+    fl_rows class_weight; /* float32, of the whole vocabulary */
+    fl_indices target;
+    fl_loss_options options;
+    float *loss, *entropy;
+    void *argmax; /* as wide as target */
+    fl_row_stats *stats;
+    const float *upstream, *dentropy;
+    int64_t upstream_stride;
+    float grad_scale;
+} fl_loss_problem;
+
+/* The problem of some of the rows. */
+FL_INLINE fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int64_t rows) {
+    const int64_t index_bytes = first * (p.target.wide ? 8 : 4);
+    p.rows = rows;
+    p.logits = fl_rows_from(p.logits, first, 0), p.dlogits = fl_rows_from(p.dlogits, first, 0);
+    p.target.data = (const char *)p.target.data + index_bytes;
+    p.stats += first;
+    if (p.loss) p.loss += first;
+    if (p.entropy) p.entropy += first;
+    if (p.argmax) p.argmax = (char *)p.argmax + index_bytes;
+    if (p.upstream) p.upstream += first * p.upstream_stride;
+    if (p.dentropy) p.dentropy += first;
+    return p;
+}
+
+/* *total = scale * sum(values), divided under FL_REDUCE_MEAN by the number of live labels; if there are none,
+ * *total = mean_of_none. */
+typedef struct {
+    const float *values;
+    int64_t count, rows;
+    fl_indices target;
+    fl_loss_options options;
+    float scale, mean_of_none;
+    float *total;
+} fl_loss_total_problem;
+
+/* a[m, k] b[k, n], of one dtype. A transposed operand is stored with its dimensions swapped. */
+typedef struct {
+    int64_t k; /* 0 ends a list of terms */
+    fl_rows a, b;
+    bool a_transposed, b_transposed;
+} fl_term;
+
+#define FL_MAX_TERMS 4
+
+/* c[m, n] = *alpha * (the sum of at least one term) + bias + addend. c has the terms' dtype or float32, and
+ * may be rounded to it after each term. Here and below, a factor lives on the device and NULL means one. */
+typedef struct {
+    int64_t m, n;
+    fl_term terms[FL_MAX_TERMS];
+    fl_rows c;
+    fl_rows bias, addend; /* optional, of c's dtype; the addend may be c itself */
+    const float *alpha;
+    bool allow_tf32;
+    void *scratch; /* matmul_scratch_bytes */
+} fl_matmul_problem;
+
+FL_INLINE int fl_term_count(const fl_matmul_problem *p) {
+    int count = 0;
+    while (count < FL_MAX_TERMS && p->terms[count].k > 0) count++;
+    return count;
+}
+
+/* An activation, after the products that make its input: `gate` and, if there is one, `up` in the forward
+ * pass; `dy` in the backward pass, which may leave it unwritten. Each product's c is that operand.
+ * Where only y is wanted, it may overwrite gate. */
+typedef struct {
+    fl_matmul_problem products[2];
+    fl_activation_problem activation;
+} fl_activated_matmul_problem;
+
+/* A product, then RoPE in place. q's heads are c's first columns, and k's come next. */
+typedef struct {
+    fl_matmul_problem product;
+    fl_rope_problem rope;
+} fl_matmul_rope_problem;
+
+/* The loss kernel on a product, whose c is `logits` and, if there are any, `dlogits`. The logits themselves
+ * are never written. In bfloat16 without a bias, dlogits made along with the loss may lack their
+ * stats.factor. */
+typedef struct {
+    fl_matmul_problem product;
+    fl_loss_problem loss;
+} fl_matmul_loss_problem;
+
+/* out = *factor * in, either whole (rescale) or summed over its rows (column_sum). */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows in, out;
+    const float *factor;
+    bool accumulate;       /* add to out */
+    int64_t factor_stride; /* rescale only: from one row's factor to the next */
+    void *scratch; /* column_sum only, and optional: matmul_scratch_bytes, which speed up a tall sum */
+} fl_scale_problem;
+
+/* out[rows, cols] = scale * in[in_rows, in_cols] from column `first_col` on, and zero elsewhere. */
+typedef struct {
+    fl_rows in, out;
+    int32_t rows, cols, in_rows, in_cols, first_col;
+    float scale;
+} fl_copy;
+
+#define FL_MAX_COPIES 16
+
+/* Independent copies, between any float dtypes. */
+typedef struct {
+    int count;
+    fl_copy copies[FL_MAX_COPIES];
+} fl_copy_problem;
+
+/* `out` is y, or dx when dy is present. quantize.h has the arithmetic. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x, dy, out;
+    const float *amax;
+    bool per_row;
+} fl_fake_quantize_problem;
+
+/* The elements of x that calibration looks at. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x;
+    const uint8_t *row_mask;     /* optional, [rows] */
+    const uint8_t *element_mask; /* optional, [rows, cols] */
+} fl_sample;
+
+/* The sample may be empty. */
+typedef struct {
+    fl_sample in;
+    float *amax;
+    bool per_row;
+} fl_absolute_max_problem;
+
+typedef struct {
+    fl_sample in;
+    float bin_width;
+    int bins;
+    int64_t *counts;
+} fl_histogram_problem;
+
+/* A matrix of int8 levels, each of which stands for a multiple of `step`. Rows start on multiples of
+ * FL_LEVELS_ALIGNMENT bytes, and a kernel may write anything between the end of one and that boundary. */
+typedef struct {
+    int8_t *data;
+    int64_t stride;
+    float step;
+} fl_levels;
+
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x;
+    fl_levels out;
+} fl_quantize_problem;
+
+/* f(a[m, k] b[n, k]^T + bias), summed exactly, into either c or c_levels. k is a multiple of
+ * FL_LEVELS_ALIGNMENT, and b has zeros wherever a has padding. */
+typedef struct {
+    int64_t m, n, k;
+    fl_levels a, b;
+    const float *b_steps; /* one for each row, in place of b.step */
+    fl_rows bias;         /* optional */
+    bool activated;
+    int function;
+    fl_rows c;
+    fl_levels c_levels;
+} fl_int8_matmul_problem;
+
+/* In one call. They differ only in b, b_steps, bias and the address of c. */
+#define FL_MAX_INT8_PRODUCTS 3
+
+/* y = LayerNorm(x + residual), and y's levels if they are wanted. x may be overwritten. All operands have one
+ * dtype, rows that start on multiples of 16 bytes, and a width that is a multiple of 8. */
+typedef struct {
+    int64_t rows, width;
+    fl_rows x, residual, weight, bias, y;
+    float eps;
+    fl_levels y_levels;
+} fl_add_norm_problem;
+
+/* Copies each row of `padded` to the row of `packed` that its slot names, or back if `unpack`. A row whose
+ * slot is not in [0, packed_rows) is left out, or comes back as zeros. Operands are aligned as for add_norm.
+ */
+typedef struct {
+    int64_t rows, packed_rows, width;
+    const int32_t *slots;
+    fl_rows padded, packed;
+    bool unpack;
+} fl_pack_rows_problem;
+
+typedef struct {
+    int64_t outputs;
+    fl_rows weight, bias; /* [outputs, width], and optionally [outputs] */
+} fl_weights;
+
+/* y = f(norm(x) W^T + bias) + addend for a few rows, all in one dtype. The parts of W fill adjacent columns
+ * of y, or if `gated` they are gate and up. */
+typedef struct {
+    int64_t rows, width;
+    fl_rows x, y;
+    fl_rows addend; /* optional, and may be y itself */
+    fl_rows gain;   /* optional: the weight of an RMSNorm */
+    float eps, gain_offset;
+    int part_count;
+    fl_weights parts[3];
+    bool activates, gated;
+    int function;
+} fl_matvec_problem;
+
+FL_INLINE int64_t fl_matvec_outputs(const fl_matvec_problem *p) {
+    int64_t outputs = 0;
+    for (int i = 0; i < (p->gated ? 1 : p->part_count); i++) outputs += p->parts[i].outputs;
+    return outputs;
+}
+
+/* Which of a decoder's steps is running. */
+typedef struct {
+    const int64_t *step; /* on the device */
+    int steps;
+} fl_clock;
+
+FL_INLINE int fl_current_step(fl_clock clock) { return (int)fl_max(0, fl_min(*clock.step, clock.steps - 1)); }
+
+/* Causal attention for one new token of each batch entry. Its q and k are normed and rotated, and its k and v
+ * join the cache, which is attention.k and attention.v. The last keys of the cache are for the steps
+ * to fill. */
+typedef struct {
+    fl_attention_problem attention;
+    fl_heads k, v;
+    fl_clock clock;
+    fl_rows gains[2]; /* optional, of q's dtype: the weights of an RMSNorm of each head of q, and of k */
+    float eps, gain_offset;
+    fl_heads cos, sin; /* float32, with a row for each step */
+    int rotary;
+    bool interleaved;
+} fl_cached_attention_problem;
+
+/* y = scale * table[tokens] + positions. A token outside the table, as padding may be, reads the nearest row.
+ */
+typedef struct {
+    int64_t rows, width, vocab;
+    fl_rows table, y;
+    const int64_t *tokens;
+    float scale;
+    fl_heads positions; /* optional: one head, with a row for each step */
+    fl_clock clock;
+} fl_embed_problem;
+
+/* fl_sampler has the meaning, and sample.h the arithmetic. All but `products` are contiguous. */
+typedef struct {
+    int64_t rows, vocab;
+    fl_rows products;
+    fl_sample_options options; /* top_k is below vocab */
+    float coldness;            /* 1 / temperature */
+    const float *noise;
+    uint8_t *marks;
+    int64_t *tokens, *statuses, *counts;
+    float *logits, *scores;
+} fl_draw_problem;
+
+#endif
