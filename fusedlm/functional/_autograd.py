@@ -56,6 +56,11 @@ def backward_through_operator(operation: Operation, options: Any, needs: Needs, 
     return *leading, *(None,) * (len(needs) - len(leading))
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """For a caller that `can_call_directly`. The Python half of `apply` serves torch.func, and takes the longer."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def _as_tuple(outputs: Arrays | torch.Tensor) -> Arrays:
     """An operator with one output returns it bare."""
     return (outputs,) if isinstance(outputs, torch.Tensor) else outputs
@@ -111,7 +116,7 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
     torch.library.register_autograd(f"fusedlm::{name}", backward, setup_context=setup_context, lib=_OPERATORS)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Fused{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    return function.apply
+    return bare_apply(function)
 
 
 def _define(name: str, function: Pass, options: type[Any], library: Library, shapes_only: Library) -> None:

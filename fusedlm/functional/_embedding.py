@@ -12,14 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlm import _C
-from fusedlm.functional._autograd import can_call_directly
+from fusedlm.functional._autograd import bare_apply, can_call_directly
 from fusedlm.functional._torch import TORCH
+
+_SORTED_IN_ONE_BLOCK = 4096  # by torch on CUDA
 
 
 def add_rows(dweight: Tensor, dy: Tensor, ids: Tensor, padding_id: int) -> None:
     """`dweight[ids] += dy`, the same on every run, with one rounding for each row of `dweight`."""
     ids = ids.flatten()
-    ids, order = (ids.int() if len(dweight) < 2**31 else ids).sort(stable=True)  # int64 takes twice as long
+    if ids.numel() > _SORTED_IN_ONE_BLOCK and dweight.size(0) < 2**31:
+        ids = ids.int()  # half as many passes
+    ids, order = ids.sort(stable=True)
     TORCH.launch(_C.embedding_backward, dy, ids, order, padding_id, dweight)
 
 
@@ -44,6 +48,9 @@ class _TiedEmbedding(torch.autograd.Function):
         return None, dweight, None
 
 
+_apply = bare_apply(_TiedEmbedding)
+
+
 def tied_embedding(ids: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor]:
     """The embeddings, and the weight again. Whatever uses that must give it a gradient that may be written to."""
-    return _TiedEmbedding.apply(ids, weight, -1 if padding_idx is None else padding_idx % weight.size(0))
+    return _apply(ids, weight, -1 if padding_idx is None else padding_idx % weight.size(0))

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fusedlm import _C
-from fusedlm.functional._autograd import PLAIN_TYPES, backward_through_operator, can_call_directly
+from fusedlm.functional._autograd import PLAIN_TYPES, backward_through_operator, bare_apply, can_call_directly
 from fusedlm.functional._layer import _DTYPES, _SEED, Call
 from fusedlm.functional._operation import Array, Arrays, DType, Needs, Pass
 from fusedlm.functional._torch import TORCH, Torch
@@ -221,8 +221,7 @@ class FusedLayer(torch.autograd.Function):
         return script.backwards[deterministic].gradients(incoming + saved[:-1], saved[-1])
 
 
-# The Python half of `apply` serves torch.func, which never gets here, and takes longer than the rest.
-_apply = super(torch.autograd.Function, FusedLayer).apply
+_apply = bare_apply(FusedLayer)
 
 
 def seeds_of(*calls: Call) -> Arrays:

@@ -234,6 +234,7 @@ class FusedHead(Fusion):
         head = model.get_output_embeddings()
         self.head_path = next((name for name, module in model.named_modules() if module is head), "").split(".")
         self.embedding_paths = embedding_paths(model, head)
+        self.head_size = getattr(head, "out_features", 0) * getattr(head, "in_features", 0)
         self.fuse_head, self.skip_padding = switches.fused_linear_cross_entropy, switches.skip_padding
         self.arguments = TargetArguments(type(model).forward)
         self.adapter: Forward | None = None  # what runs in place of the class's forward
@@ -284,7 +285,7 @@ class FusedHead(Fusion):
 
     def _surveyed(self, forward: Forward, for_log_probs: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward` while it is known which positions feed a label. Here that is each label's own."""
-        with surveying(None, self.arguments.labels.find(args, kwargs), -100, None):
+        with surveying(None, self.arguments.labels.find(args, kwargs), -100, None, self.head_size):
             return forward(model, *args, **kwargs)
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -348,7 +349,7 @@ class FusedLoss(FusedHead):
             return forward(model, *args, **kwargs)
         labels, kept = self.arguments.labels.find(args, kwargs), self.arguments.logits_to_keep.find(args, kwargs)
         mask = None if isinstance(kept, Tensor) or kept else self.mask.find(args, kwargs)
-        with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask):
+        with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask, self.head_size):
             return forward(model, *args, **kwargs)
 
     def _plain_head(self, model: Any, for_loss: bool) -> _Seat | None:

@@ -65,7 +65,8 @@ class Projection:
 
     def _sample(self) -> Tensor:
         """Fused optimizers and writes through `.data` leave version counters alone, but not this column."""
-        return torch.cat((self.operands[1][:, 0], *self.operands[2:]))
+        column, bias = self.operands[1].select(1, 0), self.operands[2:]
+        return torch.cat((column, *bias)) if bias else column.clone()
 
     def _has_the_same_sample(self) -> bool:
         return self._sample().allclose(self.sample, rtol=0, atol=0, equal_nan=True)

@@ -21,6 +21,8 @@ from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import obstacle
 
 _LEAST_SAVING = 1 / 32  # of the tokens: less would not pay for the copies
+# Rows times weights. An H100 trains a smaller head in 1.5 ms, and a survey takes its host 0.4 ms.
+_LEAST_GPU_HEAD = 1.6e11
 
 
 class Selection:
@@ -129,14 +131,22 @@ def _is_readable(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.dim() > 0 and can_call_directly((tensor,)) and obstacle(tensor) is None
 
 
+def _survey(targets: Any, are_shifted: bool, ignore_index: int, mask: Any, head_size: int) -> Survey | None:
+    if type(targets) is not Tensor or targets.is_floating_point():
+        return None
+    fits = _is_readable(mask) and mask.dim() == 2 and mask.shape == targets.shape
+    if not fits and targets.is_cuda and targets.numel() * head_size < _LEAST_GPU_HEAD:
+        return None
+    if not _is_readable(targets) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return None
+    return Survey(targets, are_shifted, ignore_index, mask if fits else None)
+
+
 @contextlib.contextmanager
-def surveying(labels: Any, shift_labels: Any, ignore_index: int, mask: Any) -> Iterator[None]:
+def surveying(labels: Any, shift_labels: Any, ignore_index: int, mask: Any, head_size: int) -> Iterator[None]:
     """Surveys nothing in a CUDA graph or a trace, which must serve other batches too."""
-    targets, survey = labels if shift_labels is None else shift_labels, None
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    if not capturing and _is_readable(targets) and not targets.is_floating_point():
-        fits = _is_readable(mask) and mask.dim() == 2 and mask.shape == targets.shape
-        survey = Survey(targets, shift_labels is not None, ignore_index, mask if fits else None)
+    are_shifted = shift_labels is not None
+    survey = _survey(shift_labels if are_shifted else labels, are_shifted, ignore_index, mask, head_size)
     token = _current.set(survey)
     try:
         yield

@@ -404,12 +404,15 @@ def test_the_host_waits_once_at_most(gpu, on_host):
     torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
 
 
-def test_without_a_mask_the_host_waits_only_once_every_layer_is_queued(gpu):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_without_a_mask_the_host_waits_only_for_a_large_head_once_every_layer_is_queued(gpu, is_large, monkeypatch):
     fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, plain(ROWS, LENGTH))
+    if is_large:
+        monkeypatch.setattr(survey, "_LEAST_GPU_HEAD", ROWS * LENGTH * fused.lm_head.weight.numel())
     with work() as seen, mock.patch.object(torch.cuda.Event, "synchronize", autospec=True) as wait:
         wait.side_effect = lambda event: (seen["layers"].append("wait"), torch.cuda.synchronize())
         fused(**batch)
-    assert seen["layers"] == [(ROWS, LENGTH)] * 2 + ["wait"]
+    assert seen["layers"] == [(ROWS, LENGTH)] * 2 + ["wait"] * is_large
 
 
 def test_the_survey_waits_for_a_batch_that_is_still_being_written(gpu):

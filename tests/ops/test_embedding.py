@@ -15,8 +15,8 @@ VOCAB = 90
 
 
 def runs():
-    """Every length up to 40, so that runs start and end at each place in a block, and one of 3000."""
-    counts = torch.cat((torch.randperm(41), torch.ones(40).long(), torch.tensor([3000])))
+    """Every length up to 40, so that runs start and end at each place in a block, and one of 4000."""
+    counts = torch.cat((torch.randperm(41), torch.ones(40).long(), torch.tensor([4000])))
     ids = torch.randperm(VOCAB)[: len(counts)].repeat_interleave(counts)
     return ids[torch.randperm(len(ids))]
 

@@ -2,17 +2,24 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
+/* Rows are summed in bands, and then the bands, which keeps the rounding error of a long run small. */
+#define BAND_ROWS 64
+
 static void add_run(const fl_embedding_problem *p, int64_t first, int64_t end, int64_t col, int64_t cols) {
-    vec sum[SPAN / LANES];
-    FOR_LANES (i, n, 0, cols) sum[i / LANES] = splat(0);
-    for (int64_t place = first; place < end; place++) {
-        const int64_t row = fl_index_at(p->order, place);
-        if (row < 0 || row >= p->rows) continue;
-        const fl_rows dy = fl_rows_from(p->dy, row, col);
-        FOR_LANES (i, n, 0, cols) sum[i / LANES] += load(dy, i, n);
-    }
     const fl_rows out = fl_rows_from(p->dweight, fl_index_at(p->ids, first), col);
-    FOR_LANES (i, n, 0, cols) store(out, i, n, load(out, i, n) + sum[i / LANES]);
+    vec total[SPAN / LANES], sum[SPAN / LANES];
+    FOR_LANES (i, n, 0, cols) total[i / LANES] = load(out, i, n);
+    for (int64_t band = first; band < end; band += BAND_ROWS) {
+        FOR_LANES (i, n, 0, cols) sum[i / LANES] = splat(0);
+        for (int64_t place = band; place < fl_min(end, band + BAND_ROWS); place++) {
+            const int64_t row = fl_index_at(p->order, place);
+            if (row < 0 || row >= p->rows) continue;
+            const fl_rows dy = fl_rows_from(p->dy, row, col);
+            FOR_LANES (i, n, 0, cols) sum[i / LANES] += load(dy, i, n);
+        }
+        FOR_LANES (i, n, 0, cols) total[i / LANES] += sum[i / LANES];
+    }
+    FOR_LANES (i, n, 0, cols) store(out, i, n, total[i / LANES]);
 }
 
 static void add_columns(const void *job, int64_t begin, int64_t end) {
