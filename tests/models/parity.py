@@ -64,6 +64,15 @@ def fused_layers(ran):
     return count
 
 
+def unpadded(output, batch):
+    """The main output, at the positions that are not padding."""
+    result = next(output[name] for name in ("logits", "start_logits", "last_hidden_state") if name in output).detach()
+    mask = batch.get("attention_mask")
+    if mask is not None and mask.shape == result.shape[:-1]:
+        result = result[mask.bool()]
+    return result.clone()
+
+
 def step(model, batch, loss=lambda output: output.loss, autocast=None):
     """The loss, the output at positions that are not padding, and every gradient, by name."""
     model.zero_grad()
@@ -73,12 +82,8 @@ def step(model, batch, loss=lambda output: output.loss, autocast=None):
         value = loss(output)
     value.backward()
 
-    result = next(output[name] for name in ("logits", "start_logits", "last_hidden_state") if name in output).detach()
-    mask = batch.get("attention_mask")
-    if mask is not None and mask.shape == result.shape[:-1]:
-        result = result[mask.bool()]
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    return {"loss": value.detach(), "output": result.clone(), **gradients}
+    return {"loss": value.detach(), "output": unpadded(output, batch), **gradients}
 
 
 def assert_same(actual, expected, tolerance=1e-4, floor=1e-7):

@@ -17,6 +17,7 @@ COLUMNS = {
     "Gated MLP": {"swiglu", "geglu"},
     "GELU": {"gelu"},
 }
+DEPTHS = {"Whole layers": "layer", "Skips padding": "skip_padding"}  # some calls of the sweep are not theirs to serve
 BASIC = ("Norms", "Attention", "Loss")
 FULL = (*BASIC, "RoPE", "Gated MLP")
 
@@ -40,6 +41,10 @@ def count(columns):
     return sum(wholly_fused(swept(model_type) or []) >= set(columns) for model_type in types_with(CAUSAL))
 
 
+def _has_depth(entries, operation):
+    return {entry.fused for entry in entries if entry.operation == operation} == {True}
+
+
 def _cell(entries, notes):
     """Adds any new reasons to `notes`."""
     reasons = sorted({reason for entry in entries for reason in (entry.reason, *entry.fallbacks) if reason})
@@ -53,16 +58,19 @@ def _cell(entries, notes):
 def table():
     types, notes = types_with(CAUSAL), {}
     compared = [model_type for model_type in types if swept(model_type) is not None]
-    rows = [["Type", *COLUMNS], ["---"] * (1 + len(COLUMNS))]
+    rows = [["Type", *COLUMNS, *DEPTHS], ["---"] * (1 + len(COLUMNS) + len(DEPTHS))]
     for model_type in compared:
         groups = ([entry for entry in swept(model_type) if entry.operation in group] for group in COLUMNS.values())
-        rows.append([f"`{model_type}`", *(_cell(entries, notes) for entries in groups)])
+        depths = ("yes" if _has_depth(swept(model_type), operation) else "" for operation in DEPTHS.values())
+        rows.append([f"`{model_type}`", *(_cell(entries, notes) for entries in groups), *depths])
     lines = [
         HEADING,
         f"Of the {len(types)} types in {RELEASE}, {len(compared)} were compared with stock, and are equal to it.",
         f"{count(BASIC)} have their norms, attention and loss wholly fused, and {count(FULL)} of them RoPE and the "
         "gated MLP too.",
-        "A cell is empty where fusedlm found no such module. Numbers refer to the reasons below the table.",
+        "Numbers refer to the reasons below the table. A cell is empty where fusedlm found no such module, or in the",
+        "last two columns, where the type lacks that depth: [whole layers](patching.md#whole-layers) or "
+        "[padding](patching.md#padding).",
         "",
         *(f"| {' | '.join(row)} |" for row in rows),
         "",

@@ -6,7 +6,7 @@ import statistics
 
 import torch
 import transformers
-from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, to
+from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, to, unpadded
 from tiny import SETTINGS, tiny
 from zoo import LOSSES, VOCAB
 
@@ -15,6 +15,7 @@ from fusedlm.patching.layouts import layout_of
 
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels
+PADDING = 19  # enough to be worth skipping
 DRAWS = 4
 CAUSAL, SEQUENCES, VISION = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModelForImageTextToText"
 SEQ2SEQ = "AutoModelForSeq2SeqLM"
@@ -56,9 +57,11 @@ def types_with(head):
 
 def batch_for(head):
     """A full row, and one padded on the right."""
+    # A softmax over positions reads the padding, which past a window sees no key: stock's eager and sdpa differ there.
+    padding = 3 if head == "AutoModelForQuestionAnswering" else PADDING
     tokens = torch.randint(8, VOCAB, (2, LENGTH))
-    tokens[0, -1] = tokens[1, -4] = 2  # some heads look for the end of the sequence
-    tokens[1, -3:] = 0
+    tokens[0, -1] = tokens[1, -padding - 1] = 2  # some heads look for the end of the sequence
+    tokens[1, -padding:] = 0
     inputs = {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
     if head == "AutoModelForMultipleChoice":
         inputs = {name: value[None] for name, value in inputs.items()}
@@ -68,18 +71,22 @@ def batch_for(head):
 def _loss(output):
     if "loss" in output:
         return output.loss
-    hidden = output.last_hidden_state[:, :-3].float()
+    hidden = output.last_hidden_state[:, :-PADDING].float()
     return (hidden * torch.linspace(-1, 2, hidden.size(-1), device=hidden.device)).square().mean()
 
 
-def _generated(model):
-    """The logits of three cached steps after left-padded prompts. The tokens are forced, so that all runs agree."""
+def _forced(row, tokens):
+    return [30 + row + len(tokens)]
+
+
+def _generated(model, allowed):
+    """The logits of three cached steps after left-padded prompts."""
     mask = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]])
     output = model.generate(
         **to(model.device, {"input_ids": torch.arange(10, 22).view(2, 6) * mask, "attention_mask": mask}),
         max_new_tokens=3,
         do_sample=False,
-        prefix_allowed_tokens_fn=lambda row, tokens: [30 + row + len(tokens)],
+        prefix_allowed_tokens_fn=allowed,
         forced_eos_token_id=None,
         output_logits=True,
         return_dict_in_generate=True,
@@ -88,13 +95,19 @@ def _generated(model):
     return torch.stack(output.logits)
 
 
-def _results(model, head, batch):
-    """A training step; and from a language model, the logits with each other kind of mask."""
+def _results(model, head, batch, dtype):
+    """A training step, then inference: from a language model, the logits with each other kind of mask."""
     torch.manual_seed(0)
     results = step(model.train(), batch, _loss)
     model.eval()
     if head in (CAUSAL, VISION, SEQ2SEQ):
-        results["generated"] = _generated(model)
+        results["generated"] = _generated(model, _forced)
+        # Forcing tokens keeps generate in its own loop. In 16 bits, though, free runs would choose different ones.
+        if dtype == torch.float32:
+            results["greedy"] = _generated(model, None)
+    else:
+        with torch.no_grad():
+            results["inferred"] = unpadded(model(**to(model.device, batch)), batch)
     # Given no mask, Moshi's eager attention is not causal in transformers 5.17, though its sdpa is.
     if head == CAUSAL and model.config.model_type != "moshi":
         tokens = torch.arange(10, 10 + LENGTH, device=model.device)[None]
@@ -116,13 +129,13 @@ def _compare(model, head, batch, device, dtype):
     for name, module in reference.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     with _stock_code():
-        exact = _results(reference, head, batch)
-        stock = None if dtype == torch.float32 else _results(eager_twin(model).to(device), head, batch)
+        exact = _results(reference, head, batch, dtype)
+        stock = None if dtype == torch.float32 else _results(eager_twin(model).to(device), head, batch, dtype)
 
     with contextlib.suppress(NotImplementedError):  # there is nothing to fuse
         fusedlm.patch_model(model.to(device))
     with launches() as ran:
-        actual = _results(model, head, batch)
+        actual = _results(model, head, batch, dtype)
     ran["activation_forward"] += ran["clamped_swiglu_forward"]
     if stock is None:
         assert_same(actual, exact, floor=1e-6)  # a gradient may be a sum of terms near 1 that cancel

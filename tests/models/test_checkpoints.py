@@ -48,17 +48,16 @@ def test_a_checkpoint_matches_stock_on_real_text(name, device):
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     stock, fused = stock_and_fused(auto.from_pretrained(checkpoint(name), dtype=dtype).to(device))
-    actual, expected = step(fused, batch), step(stock, batch)
-    report = fusedlm.report(fused)
+    actual, report = step(fused, batch), fusedlm.report(fused)
     assert {"layer_norm", "attention", "gelu"} <= set(report.fused) and not report.fallbacks
     if dtype != torch.float32:
-        assert_as_exact(actual, expected, step(eager_twin(stock).float(), batch), dtype)
+        assert_as_exact(actual, step(stock, batch), step(eager_twin(stock).float(), batch), dtype)
         return
 
-    if causal:
-        # With logits near -100, torch's own float32 loss puts errors of 4e-3 into the gradients.
-        targets = batch["labels"][:, 1:].to(device)
-        expected = step(
-            stock, batch, lambda output: F.cross_entropy(output.logits[:, :-1].double().mT, targets).float()
-        )
+    def loss(output):
+        """transformers' causal loss would go back to float32."""
+        return F.cross_entropy(output.logits[:, :-1].mT, batch["labels"][:, 1:]) if causal else output.loss
+
+    # torch's own float32 loss puts errors beyond the bound into the gradients of GPT-2 and of RoBERTa.
+    expected = {name: value.float() for name, value in step(stock.double(), batch, loss).items()}
     assert_same(actual, expected, floor=1e-6)  # a key's bias has no gradient, only rounding
