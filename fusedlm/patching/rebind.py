@@ -55,7 +55,8 @@ def rebind(
     else:
         rebound = CellType(rebind(inner, overrides, innermost))
         closure = tuple(rebound if _holds(cell, inner) else cell for cell in closure)
-    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    # torch.compile keeps its work on the code object, and what that work calls in the globals: they must go together.
+    twin = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     twin.__module__ = function.__module__
     return innermost(twin) if innermost and inner is None else twin

@@ -148,6 +148,17 @@ def test_a_graph_break_keeps_the_fused_head():
 
 
 @slow
+def test_a_graph_break_inside_each_layers_attention():
+    stock, fused = stock_and_fused(build("bert", transformers.AutoModel).eval(), fuse_layers=False)
+    for layer in fused.encoder.layer:
+        layer.attention.self.key.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    tokens = plain()["input_ids"]
+    with torch.no_grad(), launches() as ran:
+        assert_same(torch.compile(fused, backend="eager")(tokens)[0], stock(tokens)[0])
+    assert ran["attention_forward"] == 2
+
+
+@slow
 def test_a_hook_on_an_activation_runs():
     stock, fused = stock_and_fused(one_layer(use_cache=False))
     for model in (stock, fused):
