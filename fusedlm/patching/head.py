@@ -110,7 +110,9 @@ class _PassDetour(Detour):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
-        current = None if torch.compiler.is_compiling() else _current_pass.get()
+        # Reading the pass breaks a compiled graph, which is worth it only to keep the logits unbuilt.
+        stays_in_graph = torch.compiler.is_compiling() and not isinstance(module, nn.Linear)
+        current = None if stays_in_graph else _current_pass.get()
         if current is not None and current.head is module:
             return current.project(*args, **kwargs)
         if current is not None and current.tie is not None and module in current.embeddings:
