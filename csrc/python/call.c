@@ -257,6 +257,15 @@ static bool lacks_workspace(const fl_context *context, fl_status status) {
     return (size_t)given->shape[0] < context->workspace_bytes;
 }
 
+/* The traceback of a failed callback holds views of the workspace, which a debugger may read. */
+static void attach_to_error(PyObject *workspace) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (PyObject_SetAttrString(value, "_workspace", workspace) < 0) PyErr_Clear();
+    PyErr_Restore(type, value, traceback);
+}
+
 static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     invocation call;
     call.op = &operations[PyLong_AsLong(index)];
@@ -273,6 +282,7 @@ static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count
             if (workspace && take_tensor(&call, workspace, "workspace", -1, &call.context.workspace))
                 status = run(&call);
         }
+        if (workspace && status == FL_ERROR_BACKEND && PyErr_Occurred()) attach_to_error(workspace);
         result = result_of(&call, status);
     }
     /* The caller and the intake still hold these, so no destructor runs. */

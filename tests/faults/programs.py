@@ -92,7 +92,7 @@ def programs_of(name, device, seed):
 def forget_bad_indices(device):
     """On CUDA, a bad index makes the next call fail."""
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
         x = torch.ones(8, device=device)
         with contextlib.suppress(IndexError):
             _C.activation_forward(x, None, 0, x.clone())

@@ -32,7 +32,7 @@ def side_by_side(work, device):
         with torch.cuda.stream(torch.cuda.Stream()) if on_cuda else contextlib.nullcontext():
             result = work(worker)
             if on_cuda:
-                torch.cuda.synchronize()
+                torch.cuda.current_stream().synchronize()
             return result
 
     if on_cuda:

@@ -138,7 +138,8 @@ fl_status PER_ISA(histogram)(const fl_call *call, const fl_histogram_problem *p)
 
     const histogram_job job = {*p, fl_ceil_div(elements, tasks), tallies};
     fl_parallel_tasks(call, tasks, tasks, tally_share, &job);
+    uint64_t *counts = (uint64_t *)p->counts; /* which may hold anything, and so may wrap */
     for (int task = 0; task < tasks; task++)
-        for (int bin = 0; bin < p->bins; bin++) p->counts[bin] += job.tallies[task * stride + bin];
+        for (int bin = 0; bin < p->bins; bin++) counts[bin] += job.tallies[task * stride + bin];
     return FL_OK;
 }
