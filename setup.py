@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -24,10 +24,14 @@ OLDEST_ARCHITECTURE = 80
 HOPPER = 90
 # Code for sm_80 also runs on sm_86 and sm_89.
 USUAL_ARCHITECTURES = (80, 90, 100, 120)
+# The oldest CUDA 13, whose code every driver of that series runs. Of cuBLAS, only the headers are used.
+PYPI_TOOLKIT = "cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvvm]==13.0.*"
+PYPI_OLDEST_DRIVER = 580
 X86_INSTRUCTION_SETS = {
     "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
 }
+REQUESTED_ARCHITECTURES = os.environ.get("FUSEDLM_CUDA_ARCHS", "").strip().lower()
 WERROR = os.environ.get("FUSEDLM_WERROR") == "1"
 LENIENT = os.environ.get("FUSEDLM_WERROR") == "0"
 # At 255 registers a thread, ptxas parks a few addresses in memory in the widest portable kernels. More than this
@@ -100,19 +104,50 @@ def output_of(*command: str) -> str:
         return ""
 
 
-def find_nvcc() -> str | None:
+def ask_driver(field: str) -> str:
+    """One line for each GPU, or nothing if there is no driver."""
+    return output_of("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader")
+
+
+def toolkit_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME")
     candidates = [f"{home}/bin/nvcc" if home else "nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
     return next(filter(None, map(shutil.which, candidates)), None)
 
 
+def wants_pypi_toolkit() -> bool:
+    """Whether to build with NVIDIA's packages: if asked to, or if a driver could run their code and nvcc is missing."""
+    source = os.environ.get("FUSEDLM_NVCC", "")
+    if source not in ("", "pypi", "system"):
+        raise SystemExit(f"fusedlm: FUSEDLM_NVCC is {source!r}, but must be 'pypi' or 'system'")
+    if REQUESTED_ARCHITECTURES == "none":
+        return False
+    if source or toolkit_nvcc():
+        return source == "pypi"
+    driver = re.match(r"\d+", ask_driver("driver_version"))
+    if driver and int(driver[0]) < PYPI_OLDEST_DRIVER:
+        print(f"fusedlm: driver {driver[0]} is too old for CUDA 13; install a CUDA 12 toolkit", file=sys.stderr)
+        return False
+    return bool(driver)
+
+
+def pypi_nvcc() -> str:
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
+        for file in package.files or []:
+            if file.name == "nvcc":
+                return str(file.locate())
+    raise SystemExit(f"fusedlm: without build isolation, run `pip install '{PYPI_TOOLKIT}'` first")
+
+
 def cuda_architectures(nvcc: str | None) -> list[int]:
     """The compute capabilities to build for: those asked for, else this machine's, else the usual ones."""
-    requested = os.environ.get("FUSEDLM_CUDA_ARCHS", "").strip().lower()
+    requested = REQUESTED_ARCHITECTURES
     if requested == "none" or not (nvcc or requested):
         return []
     if not nvcc:
-        raise SystemExit(f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but there is no nvcc; set CUDA_HOME")
+        raise SystemExit(
+            f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but there is no nvcc; set CUDA_HOME or FUSEDLM_NVCC=pypi"
+        )
     known = {int(n) for n in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
     known = {n for n in known if n >= OLDEST_ARCHITECTURE}
     if requested:
@@ -122,8 +157,7 @@ def cuda_architectures(nvcc: str | None) -> list[int]:
                 f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but must be 'none' or among {sorted(known)}"
             )
         return sorted(set(map(int, names)))
-    listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    present = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
+    present = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", ask_driver("compute_cap"))}
     return sorted(present if present and present <= known else known.intersection(USUAL_ARCHITECTURES))
 
 
@@ -169,7 +203,7 @@ def c_units(with_cuda: bool) -> list[Unit]:
         f"-isystem{sysconfig.get_path('include')}",
         f"-isystem{numpy.get_include()}",
     ]
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    x86 = "__x86_64__" in output_of(*CC, "-dM", "-E", "-x", "c", os.devnull)  # CC may be a cross compiler
     instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if x86 else {})}
     plain = [*CSRC.glob("ops/*.c"), *CSRC.glob("cpu/*.c")]
     return [
@@ -185,12 +219,13 @@ def c_units(with_cuda: bool) -> list[Unit]:
 
 class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        nvcc = find_nvcc()
+        nvcc = pypi_nvcc() if wants_pypi_toolkit() else toolkit_nvcc()
         architectures = cuda_architectures(nvcc)
         units, libraries = c_units(bool(architectures)), ["-lm", "-ldl", "-lpthread"]
         if nvcc and architectures:
             units, libraries = cuda_units(nvcc, architectures) + units, cuda_libraries(nvcc) + libraries
-        print(f"fusedlm: CUDA architectures: {architectures or 'none (CPU kernels only)'}", flush=True)
+        kernels = f"CUDA architectures {architectures} with {nvcc}" if architectures else "the CPU kernels only"
+        print(f"fusedlm: building {kernels}", flush=True)
 
         # Not build_temp, which editable installs throw away.
         directory = Path(os.environ.get("FUSEDLM_BUILD_DIR", "build/objects"))
@@ -216,6 +251,7 @@ class BuildExtension(build_ext):
 
 setup(
     ext_modules=[Extension("fusedlm._C", sources=[], py_limited_api=True)],
+    setup_requires=[PYPI_TOOLKIT] if wants_pypi_toolkit() else [],  # pip and uv add these to the build's environment
     cmdclass={"build_ext": BuildExtension},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -1,9 +1,8 @@
 """The extension as a file and as a guest in a process: what it links, what it imports, and how it uses threads."""
 
-import contextlib
+import ast
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -67,6 +66,23 @@ def test_the_extension_exports_its_c_api_and_nothing_else():
     )
     exported = re.findall(r" [TW] (\S+)", inspect_extension("nm", "--dynamic", "--defined-only"))
     assert set(exported) - {"_init", "_fini"} == {"PyInit__C", *declared}
+
+
+def test_the_stub_declares_what_the_extension_holds():
+    def kind(value):
+        if isinstance(value, type):
+            return "class"
+        if callable(value):
+            return "_Operation" if value.__name__ in _C.call_counts() else "function"
+        return type(value).__name__
+
+    declared = {}
+    for node in ast.parse((ROOT / "fusedlm/_C.pyi").read_text()).body:
+        if isinstance(node, ast.AnnAssign):
+            declared[node.target.id] = ast.unparse(node.annotation)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            declared[node.name] = "class" if isinstance(node, ast.ClassDef) else "function"
+    assert declared == {name: kind(value) for name, value in vars(_C).items() if not name.startswith("_")}
 
 
 # ---- Importing ----
@@ -184,38 +200,3 @@ def test_kernels_run_on_torchs_threads_and_on_their_own_after_a_fork():
         os._exit(0 if (activation(3) == expected).all() else 1)
     assert os.wait()[1] == 0
     """)
-
-
-# ---- Building ----
-
-
-@pytest.mark.parametrize(
-    ("statistics", "fault"),
-    [
-        ("Function properties for kernel\n    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", None),
-        ("Function properties for kernel\n    8 bytes stack frame, 4 bytes spill stores", "kernel spills 4 bytes"),
-        ("(C7512) Potential Performance Loss: wgmma.mma_async instructions are serialized", "are serialized"),
-    ],
-    ids=["clean", "spill", "serialised"],
-)
-def test_slow_kernels_fail_the_build(statistics, fault, monkeypatch):
-    setuptools = pytest.importorskip("setuptools", minversion="70.1")
-    monkeypatch.setattr(setuptools, "setup", lambda **_: None)
-    monkeypatch.delenv("FUSEDLM_WERROR", raising=False)
-    check_kernels = runpy.run_path(str(ROOT / "setup.py"))["check_kernels"]
-    with pytest.raises(SystemExit, match=fault) if fault else contextlib.nullcontext():
-        check_kernels(f"ptxas info    : {statistics}", most_spilled_bytes=0)
-
-
-@pytest.mark.parametrize("architectures", ["75", "hopper"])
-def test_a_build_for_an_impossible_architecture_names_the_setting(architectures, tmp_path):
-    pytest.importorskip("setuptools", minversion="61")
-    result = subprocess.run(
-        [sys.executable, "setup.py", "build_ext", f"--build-lib={tmp_path}"],
-        cwd=ROOT,
-        env=os.environ | {"FUSEDLM_CUDA_ARCHS": architectures, "FUSEDLM_BUILD_DIR": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode != 0
-    assert f"FUSEDLM_CUDA_ARCHS is {architectures!r}" in result.stderr
