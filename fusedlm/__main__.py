@@ -72,9 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return 0 if check(options.model, options.device, options.dtype, options.batch, options.length) else 1
     except CheckError as error:
-        print(f"fusedlm check: {error}", file=sys.stderr)
-    except torch.OutOfMemoryError as error:
-        print(f"fusedlm check: {error}\nTry a smaller --batch or --length.", file=sys.stderr)
+        problem = str(error).partition("\n")[0]  # other libraries go on to list advice
+    except torch.OutOfMemoryError:
+        problem = "the GPU is out of memory; try a smaller --batch or --length"
+    print(f"fusedlm check: {problem}", file=sys.stderr)
     return 2
 
 

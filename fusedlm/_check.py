@@ -7,7 +7,9 @@ error sets the bar.
 from __future__ import annotations
 
 import copy
+import logging
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -65,10 +67,17 @@ def _load(name: str | None, dtype: torch.dtype) -> Any:
             num_key_value_heads=2,
         )
         return transformers.AutoModelForCausalLM.from_config(config, **{DTYPE: dtype})
+    if name.startswith(("/", ".", "~")) and not os.path.isdir(name):  # it would be called a malformed hub name
+        raise CheckError(f"cannot load {name!r}: there is no such folder")
+    hub = logging.getLogger("huggingface_hub")  # which would announce each retry
+    level = hub.level
+    hub.setLevel(logging.ERROR)
     try:
         return transformers.AutoModelForCausalLM.from_pretrained(name, **{DTYPE: dtype})
-    except (OSError, ValueError) as error:
+    except Exception as error:  # each library that fetches or reads a checkpoint has errors of its own
         raise CheckError(f"cannot load {name!r} as a causal language model: {error}") from error
+    finally:
+        hub.setLevel(level)
 
 
 def _step(model: Any, tokens: Tensor) -> Any:
