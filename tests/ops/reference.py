@@ -17,9 +17,8 @@ def rms_norm(x, weight, eps=1e-6, *, offset=0.0, residual=None, cast_before_weig
     total = x if residual is None else x + residual
     y = widen(total)
     y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + eps)
-    scale = 1 if weight is None else weight
     if offset == 0 if cast_before_weight is None else cast_before_weight:
-        y = y.to(x.dtype) * (scale + offset)
+        y = y.to(x.dtype) * (1 if weight is None else weight + offset)
     else:
         y = (y * (1 if weight is None else widen(weight) + offset)).to(out_dtype or x.dtype)
     y = y.to(out_dtype or y.dtype)

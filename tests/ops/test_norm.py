@@ -49,6 +49,12 @@ def test_no_weight_or_bias(backend, norm, rows):
     check(norm, **dict.fromkeys(arguments) | {"x": arguments["x"]})
 
 
+@pytest.mark.parametrize("cast_before_weight", [False, True])
+def test_an_offset_needs_a_weight(backend, cast_before_weight):
+    x = randn(5, 8, on=backend, dtype=torch.float32)
+    check("rms_norm", x=x, weight=None, offset=1.0, cast_before_weight=cast_before_weight)
+
+
 @pytest.mark.parametrize("absent", ["weight", "bias"])
 def test_layer_norm_with_one_parameter(backend, dtype, absent):
     check("layer_norm", **norm_arguments("layer_norm", (9, 72), backend, dtype) | {absent: None})
