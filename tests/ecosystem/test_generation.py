@@ -132,7 +132,7 @@ def test_the_classification_pipeline(tmp_path):
     expected = scores(eager_twin(model))
     with launches() as ran:
         assert scores(fusedlm.patch_model(model)) == expected
-    assert ran["norm_forward"] == 5
+    assert (ran["norm_forward"], ran["encoder_layer"]) == (1, 2)
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
