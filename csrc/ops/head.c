@@ -247,6 +247,7 @@ static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_h
     FL_TRY(fl_check_rows(call, "dweight_sum", saved->dweight_sum,
                          sum | (FL_DTYPE(h->hidden.dtype) & FL_DTYPE(FL_BFLOAT16)), fl_shape_of(in->weight),
                          &sums->dweight));
+    FL_REQUIRE(call, in->bias || !saved->dbias_sum, "dbias_sum was given without bias");
     FL_TRY(fl_check_rows(call, "dbias_sum", saved->dbias_sum, sum, FL_SHAPE(h->loss.vocab), &sums->dbias));
     const bool any = saved->dlogits || saved->dhidden_sum || saved->dweight_sum || saved->dbias_sum;
     FL_REQUIRE(call, !any || h->loss.options.reduction != FL_REDUCE_NONE,
@@ -278,6 +279,7 @@ fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *a) 
         FL_DTYPE(h.hidden.dtype) | FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS;
     FL_TRY(fl_check_rows(&h.call, "dhidden", a->dhidden, out, fl_shape_of(a->in.hidden), &to.dhidden));
     FL_TRY(fl_check_rows(&h.call, "dweight", a->dweight, out, fl_shape_of(a->in.weight), &to.dweight));
+    FL_REQUIRE(&h.call, a->in.bias || !a->dbias, "dbias was given without bias");
     FL_TRY(fl_check_rows(&h.call, "dbias", a->dbias, out, FL_SHAPE(h.loss.vocab), &to.dbias));
 
     if (h.loss.rows == 0) FL_RETURN_ON_DEVICE(&h.call, backward_of_nothing(&h, to));

@@ -235,6 +235,14 @@ def test_a_workspace_that_holds_the_labels_is_refused(device):
         program.launch(tensors, allocate=lambda *_: memory)
 
 
+def test_the_head_has_no_gradient_for_a_bias_that_it_lacks(device):
+    _, backward = programs_of("head", device, 1)
+    tensors = [tensor.clone() for tensor in backward.tensors]
+    assert tensors[5].shape == tensors[9].shape == tensors[4].shape[:1]  # the bias, its gradient and the weight
+    with pytest.raises(ValueError, match="dbias was given without bias"):
+        backward.launch([*tensors[:5], None, *tensors[6:]])
+
+
 def test_any_number(benches):
     for judge in (judges := list(map(Judge, benches))):
         for number, (kernel, arguments) in enumerate(judge.program.calls):
