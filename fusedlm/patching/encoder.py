@@ -26,7 +26,7 @@ from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_foreign_forward, 
 from fusedlm.patching.probe import probe
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
-from fusedlm.patching.unread import Classifying, is_classifier, packing_of, reads_first_token_only
+from fusedlm.patching.unread import Classifying, Outline, is_classifier, packing_of, reads_first_token_only
 
 OPERATION = "encoder_layer"
 
@@ -117,7 +117,7 @@ def plan_classifiers(plans: Mapping[nn.Module, Plan]) -> None:
     for model, plan in plans.items():
         is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
         if is_free and not layers.isdisjoint(model.modules()) and is_classifier(model, layers):
-            plan.fusion = Classifying()
+            plan.fusion = Classifying(Outline.of(model, layers))
 
 
 # ---- Calls ----

@@ -21,6 +21,7 @@ from fusedlm.patching.patch import Fusion
 from fusedlm.patching.probe import isolated, random, stand_in
 
 _MOST_KEPT = 15 / 16  # of the tokens; beyond this, packing them costs more than it saves
+_KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 
 
 class Packing(NamedTuple):
@@ -74,12 +75,34 @@ def _has_watched_part(module: nn.Module) -> bool:
     return any(part and (_is_watched(part) or _has_watched_part(part)) for part in module._modules.values())
 
 
+class Outline(NamedTuple):
+    """The classes that a model was made of when it was found to be a classifier."""
+
+    kind: type[nn.Module]
+    children: dict[str, Outline]
+
+    @classmethod
+    def of(cls, module: nn.Module, layers: Collection[nn.Module]) -> Outline:
+        is_opaque = module in layers or hasattr(module, "out_features")
+        children = {} if is_opaque else {name: cls.of(child, layers) for name, child in module.named_children()}
+        return cls(type(module), children)
+
+    def fits(self, module: Any) -> bool:
+        return type(module) is self.kind and all(
+            child.fits(module._modules.get(name)) for name, child in self.children.items()
+        )
+
+
 class Classifying(Fusion):
+    def __init__(self, outline: Outline) -> None:
+        super().__init__()
+        self.outline = outline
+
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return type(model).forward(model, *args, **kwargs)
         shows_states = kwargs.get("output_hidden_states") or model.config.output_hidden_states
-        token = _classifier.set([False if shows_states else model])
+        token = _classifier.set([model if not shows_states and self.outline.fits(model) else False])
         try:
             return type(model).forward(model, *args, **kwargs)
         finally:
@@ -94,6 +117,8 @@ def _stand_in(module: Any, layers: Collection[nn.Module], width: int) -> Any:
         return lambda x: x.sum(-1, keepdim=True).expand(*x.shape[:-1], module.out_features)
     if any(isinstance(child, nn.Embedding) for child in module.children()):
         return lambda *args, **kwargs: random(2, 4, width)
+    if not type(module).forward.__module__.startswith(_KNOWN_CODE):
+        raise NotImplementedError("one call cannot show what other code keeps, or does with other arguments")
     children = {name: _stand_in(child, layers, width) for name, child in module.named_children()}
     twin = stand_in(module, **children, training=False)
     twin._modules.update(children)

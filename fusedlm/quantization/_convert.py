@@ -13,7 +13,7 @@ from fusedlm.patching.model import Model, patch_model, require_module
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._int8 import BUFFERS, Int8Linear, int8_linears
 from fusedlm.quantization._model import qdq_patches
-from fusedlm.quantization._quantizer import CalibrationError, calibrated_sites, listing
+from fusedlm.quantization._quantizer import CalibrationError, calibrated_sites, listing, quantizers
 
 
 def convert_to_int8(model: Model) -> Model:
@@ -24,14 +24,18 @@ def convert_to_int8(model: Model) -> Model:
     """
     require_module(model)
     if int8_linears(model):
+        if quantizers(model):
+            raise NotImplementedError(
+                f"part of this {type(model).__name__} is in int8 already. Convert it all at once."
+            )
         return model
     active = set(calibrated_sites(model).values())
     owners: Counter[Tensor] = Counter(
         parameter for module in model.modules() for parameter in module.parameters(recurse=False)
     )
     buffers = {
-        linear: Int8Linear.buffers_for(linear)
-        for linear in model.modules()
+        linear: Int8Linear.buffers_for(linear, name)
+        for name, linear in model.named_modules()
         if isinstance(linear, nn.Linear)
         and len(active.intersection(linear.children())) == 2
         and owners[linear.weight] == 1

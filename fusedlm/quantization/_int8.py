@@ -71,9 +71,11 @@ class Int8Linear(QuantizedProjection):
     _step: float  # input_step, kept on the host
 
     @staticmethod
-    def buffers_for(linear: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def buffers_for(linear: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """From a Linear with two calibrated sites."""
         site, weight = linear._weight_quantizer, linear.weight.detach().float()
+        if weight.isnan().any():
+            raise ValueError(f"the weight of {name} has NaN, which int8 cannot hold")
         rounded = site(weight)
         steps = step_of(site._amax).to(weight.device)
         levels = F.pad((rounded / steps[:, None]).round().to(torch.int8), (0, -linear.in_features % _CHUNK))

@@ -96,6 +96,23 @@ def test_a_head_that_averages_every_position_is_no_classifier():
     assert run(fused, padded())[1:] == (2, False)
 
 
+def test_a_forward_of_the_users_own_may_read_padding_in_some_calls():
+    class Choosing(transformers.BertForSequenceClassification):
+        def forward(self, last=False, **inputs):
+            return (self.classifier(self.bert(**inputs)[0][:, -1 if last else 0]),)
+
+    (stock, fused), batch = stock_and_fused(Choosing(tiny("bert", CLASSIFIER).config).eval()), padded()
+    with torch.no_grad():
+        assert_same(fused(last=True, **batch)[0], stock(last=True, **batch)[0])
+
+
+def test_a_pooler_that_was_replaced_since_patching_sees_padding():
+    (stock, fused), batch = pair(auto=CLASSIFIER), padded()
+    assert run(pickle.loads(pickle.dumps(fused)), batch)[2]
+    stock.bert.pooler = fused.bert.pooler = torch.nn.Identity()
+    assert_same(run(fused, batch)[0], run(stock, batch)[0])
+
+
 @pytest.mark.parametrize("switch", ["fuse_layers", "attention", "layer_norm", "geglu", "skip_padding"])
 def test_switches(switch):
     fused = pair(auto=CLASSIFIER, switches={switch: False})[1]

@@ -106,6 +106,13 @@ def test_a_linear_with_a_site_in_float_stays_in_float_within_the_same_call():
     assert [module for module in converted.modules() if type(module) is torch.nn.Linear] == in_float
 
 
+def test_a_part_that_is_converted_already_does_not_hide_the_rest():
+    model = calibrate(build())
+    convert_to_int8(model.bert)
+    with pytest.raises(NotImplementedError, match="is in int8 already"):
+        convert_to_int8(model)
+
+
 def test_a_tied_head_stays_tied():
     converted, simulated = converted_and_simulated(calibrate(build(auto=MASKED)))
     assert converted.get_output_embeddings().weight is converted.get_input_embeddings().weight
@@ -183,6 +190,14 @@ def test_a_model_that_is_not_calibrated_is_refused_and_left_as_it_was():
     with pytest.raises(CalibrationError, match=r"no Linear .* has both"):
         convert_to_int8(model)
     assert torch.equal(logits(model), expected)
+
+
+def test_a_weight_with_nan_is_refused_before_anything_changes():
+    model = calibrate(build())
+    model.classifier.weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="the weight of classifier has NaN"):
+        convert_to_int8(model)
+    assert quantizers(model) and not int8_linears(model)
 
 
 # ---- Checkpoints ----
