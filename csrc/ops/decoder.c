@@ -150,7 +150,7 @@ static fl_status discard_recording(const fl_call *call, fl_decoder *d) {
     return recording ? call->backend->discard(call, recording) : FL_OK;
 }
 
-/* The first step loads the kernels, and keeps the device busy while the host records the others. */
+/* The first two steps load the kernels, and keep the device busy while the host records the others. */
 static fl_status run_step(const fl_call *call, fl_decoder *d) {
     const fl_tensor *workspace = call->context->workspace;
     if (d->recording && workspace && workspace->data == d->workspace.data) {
@@ -160,10 +160,9 @@ static fl_status run_step(const fl_call *call, fl_decoder *d) {
     }
     FL_TRY(launch_step(call, d));
     FL_TRY(discard_recording(call, d));
+    const bool records = call->backend->record && d->workspace.data && d->embed.clock.steps > 2;
     d->workspace = *workspace;
-    return call->backend->record && d->embed.clock.steps > 1
-               ? call->backend->record(call, launch_step, d, &d->recording)
-               : FL_OK;
+    return records ? call->backend->record(call, launch_step, d, &d->recording) : FL_OK;
 }
 
 static fl_status resume(fl_call *call, fl_context *context, const fl_decoder *d) {

@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm.functional._layer import _DTYPES, Linear, Norm, _flatten
+from fusedlm.functional._layer import _DTYPES, Linear, Norm
 from fusedlm.functional._torch import TORCH, obstacle
+from fusedlm.generation._layer import MIXED, read_layer
 from fusedlm.generation._sampler import Sampler
 from fusedlm.generation._stack import Parts, Rotary, Stack, require
-from fusedlm.patching.layers import _FUNCTIONS, _half
-from fusedlm.patching.layouts import layout_of
-from fusedlm.patching.operands import Operands, _is_watched, operands_of
+from fusedlm.patching.operands import _is_watched
 from fusedlm.patching.patch import patch_of
 from fusedlm.ulysses._group import parallel_group
 
@@ -41,30 +40,16 @@ class Weights:
         fusion: Any = patch_of(parts.norm).plan.fusion  # type: ignore[union-attr]
         form, (weight, bias, eps) = fusion.form, fusion.members.of(parts.norm)
         self.norm = Norm(weight, bias, eps, form.offset, form.centered, form.cast_before_weight)
-        self.layers: list[tuple[Any, Operands]] = [(layout_of(layer), self._read(layer)) for layer in parts.layers]
 
         self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
         outermost = [self.embedding, self.learned and self.learned.weight, *self.head[:2], *self.norm[:2]]
         require(not (reason := obstacle(*outermost)), reason or "")
-        inner = [t for _, found in self.layers for o in found.values() if isinstance(o, (Linear, Norm)) for t in o[:2]]
-        alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost + inner)
-        require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), "it mixes dtypes or devices")
+        alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost)
+        require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), MIXED)
         require(
             dtype in _DTYPES and (dtype != torch.float32 or device.type == "cpu"), f"it is {dtype} on {device.type}"
         )
-
-    @staticmethod
-    def _read(layer: nn.Module) -> Operands:
-        layout: Any = layout_of(layer)
-        operands: Any = operands_of(layer, layout)
-        require(not isinstance(operands, str), operands)
-        fusion: Any = patch_of(layer).plan.fusion  # type: ignore[union-attr]
-        attend = fusion.table.get(operands[layout.core.path].config._attn_implementation, fusion.dispatcher.eager)
-        require(not (reason := fusion.dispatcher._function_obstacle(attend)), reason or "")
-        rates = [o.lora.dropout if isinstance(o, Linear) and o.lora else o for o in operands.values()]
-        rates.append(layout.core.dropout if operands[layout.core.path].training else 0.0)
-        require(not any(isinstance(rate, float) and rate for rate in rates), "dropout is on")
-        return operands
+        self.layers = [read_layer(layer, self.embedding) for layer in parts.layers]
 
 
 class Decoder:
@@ -102,10 +87,6 @@ class Decoder:
             if count := steps - self.start:
                 self.cache.update(keys[:, :, :count], values[:, :, :count], len(self.buffers))
 
-    def _launch(self, operation: Any, *arguments: Any) -> None:
-        """The decoder keeps these tensors. Aliases keep their memory too, if a parameter is given other data."""
-        TORCH.launch(operation, *(a.detach() if type(a) is nn.Parameter else a for a in arguments), self.handle)
-
     def _begin_segment(self) -> None:
         weights, stack = self.weights, self.weights.stack
         self.start, self.end = self.taken, min(self.taken + SEGMENT_STEPS, self.steps)
@@ -114,35 +95,30 @@ class Decoder:
         positions = self.position + torch.arange(self.start, self.end, device=self.x.device)[None]
         learned = weights.learned and weights.learned(positions).expand(len(self.x), -1, -1)[:, :, None]
         ends = weights.embedding, stack.embedding_scale, learned, *weights.norm, *weights.head[:2]
-        self._launch(_C.decoder_begin, self.x, steps, *ends, *sampler)
+        aliases = (each.detach() if isinstance(each, Tensor) else each for each in ends)
+        TORCH.launch(_C.decoder_begin, self.x, steps, *aliases, *sampler, self.handle)
 
         mask = None if self.mask is None else F.pad(self.mask.bool(), (0, self.end - 1), value=True)
         tables = functools.cache(functools.partial(self._tables, positions))
-        for slot, (layout, operands) in enumerate(weights.layers):
-            core, entry = layout.core, self.cache.layers[slot]
-            keys, values = self._grow(entry, steps)
+        zeros = functools.cache(lambda batch, heads, dim: self.x.new_zeros(batch, heads, steps, dim))
+        for slot, (core, attention, mlp) in enumerate(weights.layers):
+            entry = self.cache.layers[slot]
+            keys, values = self._grow(entry, zeros(*entry.keys.shape[:2], entry.keys.size(3)))
             windows = stack.windows[slot], getattr(entry, "sliding_window", None)
-            q_norm, k_norm = (operands[n.path] if n else Norm(None, None, 0.0) for n in (core.q_norm, core.k_norm))
-            self._launch(
+            TORCH.launch(
                 _C.decoder_add_attention,
-                *self._half(layout, layout.attention, operands),
-                *(q_norm.weight, k_norm.weight, q_norm.eps, q_norm.offset),
+                *(self.x, *attention),
                 *(tables(stack.rotaries[slot], core.rope) if core.rope else (None, None, False)),
                 *(keys.transpose(1, 2), values.transpose(1, 2), None if mask is None else mask[:, -keys.size(2) :]),
-                *(min(filter(None, windows), default=0), core.scale, core.softcap or 0.0),
+                *(min(filter(None, windows), default=0), core.scale, core.softcap or 0.0, self.handle),
             )
-            mlp = _FUNCTIONS[layout.approximate], layout.gated
-            self._launch(_C.decoder_add_mlp, *self._half(layout, layout.mlp, operands), *mlp)
+            TORCH.launch(_C.decoder_add_mlp, self.x, *mlp, self.handle)
 
-    def _half(self, layout: Any, half: Any, operands: Operands) -> tuple[Any, ...]:
-        norm, inputs, output, post_norm, _ = _half(half, operands)
-        tensors, dtype, options = _flatten(TORCH, self.x, norm, inputs, output, post_norm, layout.transposed, 0.0)
-        return *tensors, _DTYPES[dtype], False, *options
-
-    def _grow(self, entry: Any, steps: int) -> tuple[Tensor, Tensor]:
+    def _grow(self, entry: Any, room: Tensor) -> tuple[Tensor, Tensor]:
         """The cache's entry becomes a view of the result, so that its tokens are not held twice."""
-        keys, values = (F.pad(old.to(self.x.dtype), (0, 0, 0, steps)) for old in (entry.keys, entry.values))
-        entry.keys, entry.values = keys[:, :, :-steps], values[:, :, :-steps]
+        length = entry.keys.size(2)
+        keys, values = (torch.cat((old, room), 2).to(room.dtype) for old in (entry.keys, entry.values))
+        entry.keys, entry.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
         self.buffers.append((keys, values))
         return keys, values
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -65,7 +66,7 @@ class _Loop:
         self.scores: Any = None if self.sampler.scores is None else ()
         self.logits: Any = None if self.sampler.logits is None else ()
 
-    def run(self, model: Any, streamer: Any, given: dict[str, Any]) -> Any:
+    def run(self, model: Any, streamer: Any, given: dict[str, Any], owns_cache: bool) -> Any:
         mask, sampler = given.get("attention_mask"), self.sampler
         padded = mask is not None and not mask.all()  # asked now, the device has nothing to finish first
         outputs = model._prefill(self.sequences, self.config, given)
@@ -77,7 +78,8 @@ class _Loop:
         mask = given["attention_mask"] if padded else None
         decoder = Decoder(self.weights, sampler, given[cache_name], mask, given.get("position_ids"), self.budget - 1)
         tokens = self._decode(decoder, streamer)
-        decoder.store(len(tokens) - 1)
+        if self.config.return_dict_in_generate or not owns_cache:
+            decoder.store(len(tokens) - 1)
         if streamer is not None:
             streamer.end()
 
@@ -133,17 +135,19 @@ class FusedGenerate(Fusion):
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         # `generate` looks its loop up by name on the model's class, which patches leave alone.
-        return rebind(GenerationMixin.generate, {"getattr": self._look_up})(model, *args, **kwargs)
+        look_up = functools.partial(self._look_up, all(kwargs.get(name) is None for name in _CACHES))
+        return rebind(GenerationMixin.generate, {"getattr": look_up})(model, *args, **kwargs)
 
-    def _look_up(self, owner: object, name: str, *default: Any) -> Any:
+    def _look_up(self, owns_cache: bool, owner: object, name: str, *default: Any) -> Any:
         if name == "_sample":
-            return self._sample
+            return functools.partial(self._sample, owns_cache)
         if name in utils.GENERATION_MODES_MAPPING.values():
             self.count_fallback(GENERATE, "it is neither greedy search nor sampling")
         return getattr(owner, name, *default)
 
     def _sample(
         self,
+        owns_cache: bool,  # the caller gave none, and so sees it only if it is returned
         model: Any,
         input_ids: Tensor,
         logits_processor: Any,
@@ -160,7 +164,7 @@ class FusedGenerate(Fusion):
             self.count_fallback(GENERATE, str(reason))
         else:
             given.pop("synced_gpus", None)
-            return loop.run(model, streamer, given)
+            return loop.run(model, streamer, given, owns_cache)
         return type(model)._sample(model, *settings, streamer=streamer, **given)
 
     def _weights(self, model: Any) -> Weights:

@@ -118,6 +118,26 @@ def test_a_conversation_continues_from_its_cache():
     assert_same_output(actual, generate(stock, inputs)[0])
 
 
+def test_a_given_cache_is_filled_though_it_is_not_returned():
+    pair, inputs = models(), prompts()
+    name = list(generate(pair[0], inputs)[0])[-1]
+    caches = [transformers.DynamicCache(config=model.config) for model in pair]
+    for model, cache in zip(pair, caches, strict=True):
+        model.generate(**inputs, **{name: cache}, max_new_tokens=TOKENS)
+    assert_same(caches[1].layers[0].values[1], caches[0].layers[0].values[1])
+
+
+def test_a_layer_that_changes_between_calls_is_read_again():
+    stock, fused = models()
+    assert_like_stock(stock, fused, prompts())
+    for model in (stock, fused):
+        first, second = model.model.layers
+        first.mlp.up_proj.weight = torch.nn.Parameter(-first.mlp.up_proj.weight)
+        first.self_attn.q_proj.bias = None
+        second.mlp.up_proj.weight = second.mlp.gate_proj.weight
+    assert_like_stock(stock, fused, prompts())
+
+
 def test_two_threads_get_their_own_results(device):
     _, fused = models(device=device)
     jobs = [prompts(batch, 5 + batch, device) for batch in (1, 2, 2, 3)]
