@@ -84,7 +84,7 @@ class Decoder:
         self.handle = self.workspace = None
         while self.buffers:
             keys, values = (buffer[:, :, self.start - self.end :] for buffer in self.buffers.pop())
-            if count := steps - self.start:
+            if (count := steps - self.start) > 0:
                 self.cache.update(keys[:, :, :count], values[:, :, :count], len(self.buffers))
 
     def _begin_segment(self) -> None:

@@ -15,9 +15,8 @@ from transformers.generation import utils
 from fusedlm.generation._decoder import Decoder, Weights
 from fusedlm.generation._method import GENERATE, Generate
 from fusedlm.generation._sampler import FINISHED, INVALID, RUNNING, Sampler, stop_tokens
-from fusedlm.generation._stack import DeclinedError, Parts, Stack, recognise, require
+from fusedlm.generation._stack import DeclinedError, Parts, Stack, grounds_of, recognise, require
 from fusedlm.patching.patch import Fusion, Plan, unpatched_state
-from fusedlm.patching.probe import fingerprint
 from fusedlm.patching.rebind import can_rebind, rebind
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.versions import is_transformers_version_in_range
@@ -77,9 +76,12 @@ class _Loop:
         cache_name = next(name for name in _CACHES if name in given)
         mask = given["attention_mask"] if padded else None
         decoder = Decoder(self.weights, sampler, given[cache_name], mask, given.get("position_ids"), self.budget - 1)
-        tokens = self._decode(decoder, streamer)
-        if self.config.return_dict_in_generate or not owns_cache:
-            decoder.store(len(tokens) - 1)
+        tokens: list[Tensor] = []
+        try:
+            self._decode(decoder, streamer, tokens)
+        finally:  # a caller who interrupts may go on from the cache
+            if self.config.return_dict_in_generate or not owns_cache:
+                decoder.store(len(tokens) - 1)
         if streamer is not None:
             streamer.end()
 
@@ -90,8 +92,8 @@ class _Loop:
             return self.sequences
         return utils.GenerateDecoderOnlyOutput(self.sequences, self.scores, self.logits, **{cache_name: decoder.cache})
 
-    def _decode(self, decoder: Decoder, streamer: Any) -> list[Tensor]:
-        sampler, tokens = self.sampler, list[Tensor]()
+    def _decode(self, decoder: Decoder, streamer: Any, tokens: list[Tensor]) -> None:
+        sampler = self.sampler
         stream = torch.cuda.current_stream(sampler.state.device) if sampler.state.is_cuda else None
         runs_ahead = stream is not None and not self.asks
         while True:
@@ -115,7 +117,7 @@ class _Loop:
             if streamer is not None:
                 streamer.put(tokens[-1].clone())
             if done or is_last:
-                return tokens
+                return
             if not runs_ahead:
                 decoder.step()
 
@@ -169,8 +171,7 @@ class FusedGenerate(Fusion):
 
     def _weights(self, model: Any) -> Weights:
         parts = Parts.of(model)
-        outer = [parts.backbone, *parts.backbone.children()]
-        key = fingerprint(model.config), parts.embedding.weight.dtype, *((type(m), m.training) for m in outer)
+        key = grounds_of(model, parts)
         grounds, stack = self.verdict
         if grounds != key:
             _, stack = self.verdict = key, recognise(model, parts)

@@ -19,7 +19,7 @@ from fusedlm.patching.logits import lazy_linear, loss_options
 from fusedlm.patching.masks import CompactMask
 from fusedlm.patching.norms import FusedNorm
 from fusedlm.patching.patch import patch_of
-from fusedlm.patching.probe import agree, isolated, random, stand_in
+from fusedlm.patching.probe import SCALARS, agree, fingerprint, isolated, random, stand_in
 from fusedlm.patching.transcript import MASK, TABLES
 
 
@@ -40,7 +40,7 @@ class Rotary(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Holds no module, so that it cannot go stale or keep one alive."""
+    """True while `grounds_of` stays the same. It holds no module, so that it keeps none alive."""
 
     embedding_scale: float
     learned_positions: str | None  # the child of the backbone that embeds them
@@ -56,6 +56,7 @@ class Parts(NamedTuple):
     layers: Any
     norm: Any
     head: Any
+    layouts: list[Any]  # of the layers
 
     @classmethod
     def of(cls, model: Any) -> Parts:
@@ -64,9 +65,28 @@ class Parts(NamedTuple):
         patches = filter(None, map(patch_of, backbone.children()))
         norms = [patch.__self__ for patch in patches if isinstance(patch.plan.fusion, FusedNorm)]
         require(len(lists) == len(norms) == 1, "the model is not one stack of layers and one fused norm")
-        require(all(map(layout_of, lists[0])), "a layer is not recognised")
+        layouts = list(map(layout_of, lists[0]))
+        require(all(layouts), "a layer is not recognised")
         require(isinstance(embedding, nn.Embedding), f"the embedding is a {type(embedding).__name__}")
-        return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings())
+        return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), layouts)
+
+
+def _scalar_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Such as Gemma's embedding scale, which a cast of the model rounds."""
+    return {name: b for name, b in module._buffers.items() if b is not None and b.numel() == 1 and not b.is_meta}
+
+
+def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
+    """What `recognise` depends on. Every call compares it."""
+    config, outer = model.config, (model, parts.backbone, *parts.backbone._modules.values())
+    return (
+        fingerprint(config),
+        tuple(vars(config).get("layer_types") or ()),
+        parts.layouts,
+        parts.embedding.weight.dtype,
+        [buffer.item() for buffer in _scalar_buffers(parts.embedding).values()],
+        [(type(m), [value for value in vars(m).values() if type(value) in SCALARS]) for m in outer if m is not None],
+    )
 
 
 class _Rehearsal:
@@ -132,10 +152,11 @@ def _twin(module: nn.Module, forward: Callable[..., Any] | None = None, **member
 
 
 def _rehearse(model: Any, parts: Parts) -> Stack:
+    require(parts.embedding.max_norm is None)  # the rehearsal's rows might all be within it
     rehearsal = _Rehearsal(parts.embedding)
-    buffers = {name: buffer.cpu() for name, buffer in parts.embedding.named_buffers()}
+    buffers = {name: buffer.cpu() for name, buffer in _scalar_buffers(parts.embedding).items()}
     twins = {
-        parts.embedding: _twin(parts.embedding, **buffers, weight=rehearsal.weight, padding_idx=None),
+        parts.embedding: _twin(parts.embedding, None, **buffers, weight=rehearsal.weight, padding_idx=None),
         parts.layers: nn.ModuleList(_twin(layer, functools.partial(rehearsal.layer, layer)) for layer in parts.layers),
         parts.norm: _twin(parts.norm, rehearsal.norm),
         parts.head: _twin(parts.head, rehearsal.head),

@@ -16,6 +16,8 @@ from zoo import build
 
 import fusedlm
 
+DOES_MORE = "the model does more than embed, run its layers, normalise and project"
+
 
 class Recorder:
     """A streamer, and a stopping criterion that ends row i after `lengths[i]` tokens."""
@@ -127,6 +129,66 @@ def test_a_given_cache_is_filled_though_it_is_not_returned():
     assert_same(caches[1].layers[0].values[1], caches[0].layers[0].values[1])
 
 
+class Interrupter(Recorder):
+    """Raises when it is shown token number `lengths[0]`."""
+
+    def put(self, tokens):
+        super().put(tokens)
+        if len(self.calls) > self.lengths[0]:  # the prompt comes first
+            raise KeyboardInterrupt
+
+    def __call__(self, input_ids, scores):
+        if super().__call__(input_ids, scores).any():
+            raise KeyboardInterrupt
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+
+@pytest.mark.parametrize("role", ["streamer", "stopping_criteria"])
+def test_an_interrupted_call_leaves_its_tokens_in_the_cache(role):
+    pair, inputs = models(), prompts(1)
+    name = list(generate(pair[0], inputs)[0])[-1]
+    for count in (1, 4, 5, 6):  # on both sides of a segment's end
+        caches = [transformers.DynamicCache(config=model.config) for model in pair]
+        for model, cache in zip(pair, caches, strict=True):
+            interrupter = Interrupter(count) if role == "streamer" else [Interrupter(count)]
+            with pytest.raises(KeyboardInterrupt):
+                generate(model, inputs, **{name: cache, role: interrupter})
+        for theirs, ours in zip(*(cache.layers for cache in caches), strict=True):
+            assert ours.get_seq_length() == theirs.get_seq_length() == 8 + count
+            assert_same(ours.keys, theirs.keys)
+            assert_same(ours.values, theirs.values)
+    assert "generate" not in fusedlm.report(pair[1]).fallbacks
+
+
+def swap_layers(model):
+    layers = model.model.layers
+    layers[0], layers[1] = layers[1], layers[0]
+
+
+LATER_CHANGES = {
+    "swapped_layers": ("llama", swap_layers, DOES_MORE),
+    "no_first_layer": ("llama", lambda model: model.model.layers.pop(0), DOES_MORE),
+    "no_last_layer": ("llama", lambda model: model.model.layers.pop(1), None),
+    "max_norm": ("llama", lambda model: setattr(model.model.embed_tokens, "max_norm", 0.05), DOES_MORE),
+    "rounded_scale": ("gemma3_text", lambda model: model.bfloat16().float(), None),
+    "scale_in_place": ("gemma3_text", lambda model: model.model.embed_tokens.embed_scale.data.mul_(2), None),
+    "layer_types": ("gemma3_text", lambda model: model.config.layer_types.reverse(), None),
+}
+
+
+@pytest.mark.parametrize("name", LATER_CHANGES)
+def test_a_stack_that_changes_between_calls_is_recognised_again(name):
+    model_type, change, reason = LATER_CHANGES[name]
+    gemma = {"hidden_size": 72, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
+    (stock, fused), inputs = models(model_type, {} if model_type == "llama" else gemma), prompts(1)
+    assert generate(fused, inputs)[1]
+    change(stock), change(fused)
+    (expected, _, _), (actual, steps, _) = generate(stock, inputs), generate(fused, inputs)
+    assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert list(fusedlm.report(fused).fallbacks.get("generate", ())) == ([reason] if reason else [])
+    assert steps == (0 if reason else TOKENS - 1)
+
+
 def test_a_layer_that_changes_between_calls_is_read_again():
     stock, fused = models()
     assert_like_stock(stock, fused, prompts())
@@ -189,7 +251,7 @@ class Shifted(torch.nn.Embedding):
 def test_a_model_that_does_more_is_declined():
     stock, fused = models()
     stock.model.embed_tokens.__class__ = fused.model.embed_tokens.__class__ = Shifted
-    assert_like_stock(stock, fused, prompts(), "the model does more than embed, run its layers, normalise and project")
+    assert_like_stock(stock, fused, prompts(), DOES_MORE)
 
 
 def test_learned_positions_are_not_read_past_their_end():
