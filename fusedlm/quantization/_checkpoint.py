@@ -53,6 +53,11 @@ def _wrap_save_pretrained(stock: Any) -> Any:
         sites = quantizers(model)
         if not sites and not _converted_in(model):
             return stock(model, *args, **kwargs)
+        if sites and _converted_in(model):
+            raise NotImplementedError(
+                f"this {type(model).__name__} is partly in int8, and such a checkpoint cannot also hold the ranges of "
+                f"{listing(sites)}. Call remove_qdq(model) to leave those in float."
+            )
         if any(site._calibrating for site in sites.values()):
             warnings.warn(
                 "the model is still calibrating, so this checkpoint lacks the new ranges. Save it after the "
@@ -74,21 +79,56 @@ def _wrap_save_pretrained(stock: Any) -> Any:
     return save_pretrained
 
 
+def _wrap_resize(stock: Any) -> Any:
+    """transformers resizes the embeddings first, so a refusal by the head itself would come too late."""
+
+    @functools.wraps(stock)
+    def resize_token_embeddings(
+        model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        head = model.get_output_embeddings() if _converted_in(model) else None
+        if not isinstance(head, QuantizedProjection):
+            return stock(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+        embeddings = model.get_input_embeddings()
+        rows = len(embeddings.weight)
+        wanted = rows if new_num_tokens is None else new_num_tokens
+        if wanted + -wanted % (pad_to_multiple_of or 1) != rows:
+            raise NotImplementedError(
+                f"the head of this {type(model).__name__} was converted to int8, so its vocabulary cannot be resized. "
+                "Resize the float model, then calibrate and convert it."
+            )
+        return embeddings
+
+    return resize_token_embeddings
+
+
 # On the class: a method on the instance would either keep the model alive in a cycle, or lose it in `load().save(...)`.
 _holders: weakref.WeakSet[object] = weakref.WeakSet()
-_saving = Wrapper("save_pretrained", _wrap_save_pretrained, lambda: _holders)
-update_saving = _saving.update  # holders that were freed are noticed only here
+_WRAPPERS = [
+    Wrapper("save_pretrained", _wrap_save_pretrained, lambda: _holders),
+    Wrapper("resize_token_embeddings", _wrap_resize, lambda: _holders),
+]
+
+
+def update_saving() -> None:
+    """Holders that were freed are noticed only here."""
+    for wrapper in _WRAPPERS:
+        wrapper.update()
+
+
+def holders() -> list[object]:
+    return list(_holders)
 
 
 def hold_saving(holder: object) -> None:
-    """Keeps save_pretrained marking quantised models until `release_saving`."""
+    """Keeps save_pretrained marking quantised models, and int8 heads from being resized, until `release_saving`."""
     _holders.add(holder)
-    _saving.update()
+    update_saving()
 
 
 def release_saving(holder: object) -> None:
     _holders.discard(holder)
-    _saving.update()
+    update_saving()
 
 
 # ---- Loading ----
@@ -100,6 +140,11 @@ def converted_names(model: PreTrainedModel) -> list[str]:
     require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark, INT8_VERSION)
     if not isinstance(mark, Mapping) or not isinstance(mark.get("linears"), list) or not mark["linears"]:
         raise ValueError(f"{INT8_MARK} in config.json is {mark!r}, but must list the converted linears")
+    if MARK in vars(model.config):
+        raise ValueError(
+            "the checkpoint has both int8 weights and ranges, which cannot be loaded together. Convert the whole "
+            "calibrated model, and save it again."
+        )
     return mark["linears"]
 
 

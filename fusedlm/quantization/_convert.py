@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from fusedlm.patching.model import Model, patch_model, require_module
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._int8 import BUFFERS, Int8Linear, int8_linears
-from fusedlm.quantization._model import qdq_patches
+from fusedlm.quantization._model import QdqPatch, qdq_patches
 from fusedlm.quantization._quantizer import CalibrationError, calibrated_sites, listing, quantizers
 
 
@@ -30,6 +30,7 @@ def convert_to_int8(model: Model) -> Model:
             )
         return model
     active = set(calibrated_sites(model).values())
+    _require_whole(model)
     owners: Counter[Tensor] = Counter(
         parameter for module in model.modules() for parameter in module.parameters(recurse=False)
     )
@@ -48,6 +49,20 @@ def convert_to_int8(model: Model) -> Model:
     for linear, own in buffers.items():
         Int8Linear.become(linear, own)
     return _finish(model)
+
+
+def _require_whole(part: nn.Module) -> None:
+    """A checkpoint holds ranges or int8 weights, so no transformers model may be left with both."""
+    inside = set(quantizers(part).values())
+    for patch in _checkpoint.holders():
+        if isinstance(patch, QdqPatch) and isinstance(whole := patch._module(), PreTrainedModel):
+            sites = quantizers(whole)
+            outside = [name for name, site in sites.items() if site not in inside]
+            if 0 < len(outside) < len(sites):
+                raise NotImplementedError(
+                    f"this {type(part).__name__} is part of a {type(whole).__name__} that also has {listing(outside)}. "
+                    "Convert the whole model, or first call remove_qdq on the parts that are to stay in float."
+                )
 
 
 def _finish(model: Model) -> Model:

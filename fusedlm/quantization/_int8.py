@@ -128,6 +128,16 @@ class Int8Linear(QuantizedProjection):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in BUFFERS:
+            dtype = torch.int8 if name == "weight" else torch.float32
+            if isinstance(value, nn.Parameter) or getattr(value, "dtype", None) != dtype:
+                raise TypeError(
+                    f"this Linear was converted to int8, so its {name} must be a {dtype} tensor and not a Parameter. "
+                    "Assign or tie float weights before calibrating, or load another converted model's state dict."
+                )
+        super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         hold_saving(self)

@@ -14,10 +14,18 @@ from safetensors.torch import load_file, save_file
 
 import fusedlm
 from fusedlm import _C
-from fusedlm.quantization import CalibrationError, add_qdq, convert_to_int8, export_onnx, from_pretrained, quantizers
+from fusedlm.quantization import (
+    CalibrationError,
+    add_qdq,
+    convert_to_int8,
+    export_onnx,
+    from_pretrained,
+    quantizers,
+    remove_qdq,
+)
 from fusedlm.quantization._int8 import int8_linears
 
-from .encoders import CLASSIFIER, MASKED, batch, build, calibrate, logits, slow_except
+from .encoders import CLASSIFIER, MASKED, VOCAB, batch, build, calibrate, logits, slow_except
 
 VERSION_1 = Path(__file__).parent / "checkpoints/int8_version_1"
 QUERY = "bert.encoder.layer.0.attention.self.query"
@@ -106,11 +114,51 @@ def test_a_linear_with_a_site_in_float_stays_in_float_within_the_same_call():
     assert [module for module in converted.modules() if type(module) is torch.nn.Linear] == in_float
 
 
-def test_a_part_that_is_converted_already_does_not_hide_the_rest():
+@pytest.mark.parametrize("part", ["bert", "bert.encoder.layer.0", "classifier"])
+def test_converting_a_part_is_refused_while_the_rest_has_ranges(part):
+    original = calibrate(build())
+    for model in (original, copy.deepcopy(original)):
+        expected = logits(model)
+        with pytest.raises(NotImplementedError, match=r"is part of a Bert\w+ that also has"):
+            convert_to_int8(model.get_submodule(part))
+        assert not int8_linears(model) and torch.equal(logits(model), expected)
+
+
+def test_a_part_converts_and_round_trips_once_the_rest_is_in_float(tmp_path):
     model = calibrate(build())
+    remove_qdq(model.classifier)
     convert_to_int8(model.bert)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(CLASSIFIER, tmp_path)), logits(model))
+
+
+def test_a_model_assembled_from_int8_and_ranges_is_not_converted_or_saved(tmp_path):
+    model = calibrate(build())
+    model.bert = convert_to_int8(copy.deepcopy(model.bert))
     with pytest.raises(NotImplementedError, match="is in int8 already"):
         convert_to_int8(model)
+    with pytest.raises(NotImplementedError, match="cannot also hold the ranges of classifier"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+    remove_qdq(model).save_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(CLASSIFIER, tmp_path)), logits(model))
+
+
+def test_a_checkpoint_with_int8_and_ranges_is_refused():
+    config = transformers.AutoConfig.from_pretrained(VERSION_1)
+    config.fusedlm_quantization = {"version": 1}
+    with pytest.raises(ValueError, match="both int8 weights and ranges"):
+        from_pretrained(CLASSIFIER, VERSION_1, config=config)
+
+
+def test_a_row_of_padding_alone_follows_sdpa_where_the_simulation_follows_eager():
+    inputs, eager = batch((9, 0, 7)), build()
+    eager.set_attn_implementation("eager")
+    converted, simulated = converted_and_simulated(calibrate(build()))
+    by_sdpa, by_eager = (logits(model, inputs)[1] for model in (build(), eager))
+    assert (by_sdpa - by_eager).abs().max() > 0.1
+    torch.testing.assert_close(logits(converted, inputs)[1], by_sdpa, atol=0.02, rtol=0)
+    torch.testing.assert_close(logits(simulated, inputs)[1], by_eager, atol=0.02, rtol=0)
 
 
 def test_a_tied_head_stays_tied():
@@ -198,6 +246,36 @@ def test_a_weight_with_nan_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="the weight of classifier has NaN"):
         convert_to_int8(model)
     assert quantizers(model) and not int8_linears(model)
+
+
+@slow_except("bert", "distilbert")
+def test_an_int8_head_is_not_resized(name):
+    if name == "deberta-v3":
+        pytest.skip("this head always reads the embeddings")
+    model = convert_to_int8(calibrate(build(name, MASKED, tie_word_embeddings=False)))
+    expected, embeddings = logits(model), model.get_input_embeddings()
+    for request in ({"new_num_tokens": VOCAB + 3}, {"new_num_tokens": VOCAB - 3}, {"pad_to_multiple_of": 16}):
+        with pytest.raises(NotImplementedError, match="its vocabulary cannot be resized"):
+            model.resize_token_embeddings(**request)
+    assert model.resize_token_embeddings(VOCAB) is model.resize_token_embeddings() is embeddings
+    assert len(embeddings.weight) == model.config.vocab_size == VOCAB and torch.equal(logits(model), expected)
+
+
+def test_a_tied_head_is_still_resized():
+    model = convert_to_int8(calibrate(build(auto=MASKED)))
+    model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    assert logits(model).size(-1) == VOCAB + 3
+
+
+def test_floats_and_parameters_cannot_replace_its_tensors():
+    model = convert_to_int8(calibrate(build()))
+    expected, floats = logits(model), torch.ones(2, 16)
+    for name in ("weight", "weight_step", "input_step"):
+        for value in (torch.nn.Parameter(floats), floats.double(), None):
+            with pytest.raises(TypeError, match=f"converted to int8, so its {name} must be"):
+                setattr(model.classifier, name, value)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert torch.equal(logits(model), expected)
 
 
 # ---- Checkpoints ----

@@ -134,7 +134,7 @@ def test_a_pickle_saves_its_ranges_where_nothing_else_is_quantised(tmp_path):
     stored = pickle.dumps(calibrate(build()))
     gc.collect()
     remove_qdq()
-    assert not _checkpoint._saving.installed
+    assert not any(wrapper.installed for wrapper in _checkpoint._WRAPPERS)
     pickle.loads(stored).save_pretrained(tmp_path)
     assert torch.equal(logits(quantization.from_pretrained(CLASSIFIER, tmp_path)), logits(calibrate(build())))
 
