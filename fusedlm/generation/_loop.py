@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +26,7 @@ _OLDEST_TRANSFORMERS = "5.17.0"
 _CACHES = ("cache", "past_key_values")
 _CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+_UNDERSTOOD |= {"tokenizer"}  # for `stop_strings` and `token_healing`, which are dealt with before the loop
 _KNOWN_CRITERIA = ((MaxLengthCriteria,), (MaxLengthCriteria, EosTokenCriteria))
 _FLAGS = ("output_attentions", "output_hidden_states", "is_assistant")
 _REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -55,7 +57,8 @@ class _Loop:
         stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
         self.sampler = Sampler(processors, stops, config, input_ids, len(weights.head.weight))
         self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids
-        self.budget = max(1, (criteria.max_length or sys.maxsize) - input_ids.size(1))
+        max_length = math.ceil(min(criteria.max_length or sys.maxsize, sys.maxsize))  # it may be any real number
+        self.budget = max(1, max_length - input_ids.size(1))
         if weights.learned:  # they are looked up ahead of time
             fit = positions is not None and int(positions.max()) + self.budget <= len(weights.learned.weight)
             require(fit, "it may run past the model's last position")
@@ -166,6 +169,7 @@ class FusedGenerate(Fusion):
             self.count_fallback(GENERATE, str(reason))
         else:
             given.pop("synced_gpus", None)
+            given.pop("tokenizer", None)
             return loop.run(model, streamer, given, owns_cache)
         return type(model)._sample(model, *settings, streamer=streamer, **given)
 

@@ -32,6 +32,15 @@ def require(condition: object, reason: str = "") -> None:
         raise DeclinedError(reason)
 
 
+def require_kind(is_plain: bool, role: str, module: object) -> None:
+    """Other packages name their classes as torch does, so a bare name says nothing."""
+    if not is_plain:
+        kind = type(module)
+        if kind.__module__.startswith("peft."):
+            raise DeclinedError(f"the {role} has a PEFT adapter")
+        raise DeclinedError(f"the {role} is a {kind.__module__}.{kind.__name__}")
+
+
 class Rotary(NamedTuple):
     """A call that makes RoPE's tables."""
 
@@ -67,7 +76,7 @@ class Parts(NamedTuple):
         require(len(lists) == len(norms) == 1, "the model is not one stack of layers and one fused norm")
         layouts = list(map(layout_of, lists[0]))
         require(all(layouts), "a layer is not recognised")
-        require(isinstance(embedding, nn.Embedding), f"the embedding is a {type(embedding).__name__}")
+        require_kind(isinstance(embedding, nn.Embedding), "embedding", embedding)
         return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), layouts)
 
 

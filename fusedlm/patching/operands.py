@@ -6,6 +6,7 @@ nothing but the modules' attributes, and the dicts and lists among them.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
@@ -52,12 +53,12 @@ def _records_attentions(hook: Any) -> bool:
     return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
 
 
-def _is_watched(module: nn.Module) -> bool:
+def _is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = _records_attentions) -> bool:
     """Whether other code would notice that the module was not called."""
     state = module.__dict__
     if "forward" in state and state["forward"] is not state.get(RECORD):
         return has_hooks(module)
-    if state["_forward_hooks"] and not all(map(_records_attentions, state["_forward_hooks"].values())):
+    if state["_forward_hooks"] and not all(map(is_idle, state["_forward_hooks"].values())):
         return True
     return bool(state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])
 

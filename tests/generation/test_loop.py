@@ -8,11 +8,12 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from calls import EVERYTHING, TOKENS, assert_like_stock, assert_same_output, cache_of, generate, models, prompts
 from parity import assert_same, launches
-from zoo import build
+from zoo import VOCAB, build
 
 import fusedlm
 
@@ -46,6 +47,8 @@ def stop_tokens(model, inputs):
     "options",
     [
         {"max_new_tokens": 1},
+        {"max_new_tokens": 5.0},
+        {"max_new_tokens": 4.5},
         {"repetition_penalty": 1.7},
         {"do_sample": True, "temperature": 0.6, "top_k": 30, "top_p": 0.8, "min_p": 0.1, "num_return_sequences": 2},
         {"prefill_chunk_size": 4},
@@ -81,6 +84,40 @@ def test_a_stopping_criterion_sees_what_it_does_in_stock(stop):
     both = Recorder(2, 5, 3)
     output = assert_like_stock(*models(), prompts(), eos_token_id=stop, stopping_criteria=[both], streamer=both)
     assert len(output.logits) == 5 and both.calls == 2 * both.calls[:12]
+
+
+def test_no_limit_on_the_length():
+    (stock, fused), inputs = models(), prompts()
+    assert_like_stock(stock, fused, inputs, max_new_tokens=float("inf"), eos_token_id=stop_tokens(stock, inputs))
+
+
+def test_stop_strings():
+    (stock, fused), inputs = models(), prompts(1)
+    words = ["abcdef", *(f"<{token}>" for token in range(1, VOCAB))]  # transformers encodes the first to clean the rest
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, words[0]))
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    stop = tokenizer.decode(generate(stock, inputs)[0].sequences[0, -TOKENS:][:3])
+    assert len(assert_like_stock(stock, fused, inputs, stop_strings=[stop], tokenizer=tokenizer).logits) in (2, 3)
+
+
+def test_rollouts_between_steps_with_gradient_checkpointing():
+    (stock, fused), inputs = models(), prompts()
+    before = assert_like_stock(stock, fused, inputs).logits[-1]
+    for model in (stock, fused):
+        model.gradient_checkpointing_enable()
+        tokens = inputs["input_ids"]
+        model.train()(input_ids=tokens, labels=tokens).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.05).step()
+        model.eval()
+    assert not torch.allclose(assert_like_stock(stock, fused, inputs).logits[-1], before, atol=1e-3)
+    for model in (stock, fused):
+        model.train().gradient_checkpointing_disable()
+        model.enable_input_require_grads()
+    assert_like_stock(stock, fused, inputs)
+    for model in (stock, fused):
+        model.get_input_embeddings().register_forward_hook(lambda module, args, output: output * 2)
+    assert_like_stock(stock, fused, inputs, "a module has hooks, or another forward")
 
 
 def test_running_ahead_changes_nothing(gpu):

@@ -77,9 +77,9 @@ def test_the_new_key_crosses_tiles_and_splits(gpu, monkeypatch, head_dim, length
         assert_accurate_steps(build("qwen3", **windowed).to(gpu, torch.bfloat16), prompts(batch, length, gpu))
 
 
-def with_lora(model):
+def with_lora(model, targets="all-linear"):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=3, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=3, target_modules=targets, init_lora_weights=False)
     return peft.get_peft_model(model, config).eval()
 
 
@@ -108,6 +108,24 @@ def test_changed_weights_and_adapters_are_read_at_once():
         change(stock), change(fused)
         seen.append(assert_like_stock(stock, fused, inputs).logits[-1])
         assert not torch.allclose(seen[-1], seen[-2], atol=1e-4)
+
+
+def test_a_switch_of_adapters_is_followed():
+    model = with_lora(build("qwen2"))
+    other = copy.deepcopy(model.peft_config["default"])
+    other.r, other.target_modules = 5, {"q_proj", "down_proj"}
+    model.add_adapter("other", other)
+    (stock, fused), inputs, seen = stock_and_fused(model.eval()), prompts(), []
+    for name in ("default", "other", "default"):
+        stock.set_adapter(name), fused.set_adapter(name)
+        seen.append(assert_like_stock(stock, fused, inputs).logits[-1])
+    assert torch.equal(seen[0], seen[2]) and not torch.allclose(seen[0], seen[1], atol=1e-4)
+
+
+@pytest.mark.parametrize(("target", "role"), [("lm_head", "head"), ("embed_tokens", "embedding")])
+def test_an_adapter_outside_the_layers_is_named(target, role):
+    pair = stock_and_fused(with_lora(build("qwen2", tie_word_embeddings=False), [target]))
+    assert_like_stock(*pair, prompts(), f"the {role} has a PEFT adapter")
 
 
 @pytest.mark.slow
