@@ -40,9 +40,9 @@ def sdpa(backend: SDPBackend, **options: Any) -> Operation:
 
 @contextmanager
 def portable_kernels() -> Iterator[None]:
-    previous = _C.set_cuda_attention_family("portable")
+    previous = _C.set_cuda_kernel_family("portable")
     yield
-    _C.set_cuda_attention_family(previous)
+    _C.set_cuda_kernel_family(previous)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def _using(kernels):
     with contextlib.ExitStack() as stack:
         if kernels in GPU_KERNELS:
             family, shared_memory = GPU_KERNELS[kernels]
-            stack.callback(_C.set_cuda_attention_family, _C.set_cuda_attention_family(family))
+            stack.callback(_C.set_cuda_kernel_family, _C.set_cuda_kernel_family(family))
             stack.callback(_C.set_cuda_shared_memory_cap, 0)
             _C.set_cuda_shared_memory_cap(shared_memory)
         elif kernels != "cuda":

@@ -114,11 +114,11 @@ def test_an_unknown_instruction_set_is_reported_and_the_best_is_used():
 
 
 def test_the_environment_chooses_the_attention_kernels():
-    show = "from fusedlm import _C; print(_C.set_cuda_attention_family('hopper'))"
-    assert run_python(show, FUSEDLM_ATTENTION="").stdout.strip() == "fastest"
-    assert run_python(show, FUSEDLM_ATTENTION="portable").stdout.strip() == "portable"
-    with pytest.raises(AssertionError, match="FUSEDLM_ATTENTION is 'cudnn', but must be"):
-        run_python(show, FUSEDLM_ATTENTION="cudnn")
+    show = "from fusedlm import _C; print(_C.set_cuda_kernel_family('hopper'))"
+    assert run_python(show, FUSEDLM_KERNELS="").stdout.strip() == "fastest"
+    assert run_python(show, FUSEDLM_KERNELS="portable").stdout.strip() == "portable"
+    with pytest.raises(AssertionError, match="FUSEDLM_KERNELS is 'cudnn', but must be"):
+        run_python(show, FUSEDLM_KERNELS="cudnn")
 
 
 @linux_only

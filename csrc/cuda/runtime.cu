@@ -260,6 +260,6 @@ const fl_backend *fl_cuda_backend(void) {
 const char *fl_cuda_architectures(void) { return FL_CUDA_ARCHITECTURES; }
 fl_status fl_cuda_probe(fl_context *context, int device_index) { return fl::prepare(context, device_index); }
 void fl_set_cuda_shared_memory_cap(int bytes) { fl::shared_bytes_cap = bytes; }
-fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family) {
+fl_kernel_family fl_set_cuda_kernel_family(fl_kernel_family family) {
     return (fl_kernel_family)__atomic_exchange_n(&fl::kernel_family, family, __ATOMIC_RELAXED);
 }

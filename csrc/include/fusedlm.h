@@ -46,7 +46,7 @@ typedef enum {
     FL_HOPPER_KERNELS,
     FL_DECODE_KERNELS
 } fl_kernel_family;
-FL_API fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family);
+FL_API fl_kernel_family fl_set_cuda_kernel_family(fl_kernel_family family);
 
 #ifdef __cplusplus
 }

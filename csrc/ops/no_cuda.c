@@ -5,7 +5,7 @@ const fl_backend *fl_cuda_backend(void) { return NULL; }
 const char *fl_cuda_architectures(void) { return ""; }
 void fl_set_cuda_shared_memory_cap(int bytes) { (void)bytes; }
 
-fl_kernel_family fl_set_cuda_attention_family(fl_kernel_family family) {
+fl_kernel_family fl_set_cuda_kernel_family(fl_kernel_family family) {
     static fl_kernel_family preferred;
     return __atomic_exchange_n(&preferred, family, __ATOMIC_RELAXED);
 }

@@ -54,13 +54,13 @@ static const char *set_family(const char *name, const char *source) {
                                         [FL_HOPPER_KERNELS] = "hopper",
                                         [FL_DECODE_KERNELS] = "decode"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (strcmp(name, names[i]) == 0) return names[fl_set_cuda_attention_family((fl_kernel_family)i)];
+        if (strcmp(name, names[i]) == 0) return names[fl_set_cuda_kernel_family((fl_kernel_family)i)];
     PyErr_Format(PyExc_ValueError, "%s is '%s', but must be 'fastest', 'portable', 'hopper' or 'decode'",
                  source, name);
     return NULL;
 }
 
-static PyObject *set_cuda_attention_family(PyObject *Py_UNUSED(module), PyObject *arg) {
+static PyObject *set_cuda_kernel_family(PyObject *Py_UNUSED(module), PyObject *arg) {
     const char *name, *previous = PyArg_Parse(arg, "s", &name) ? set_family(name, "the family") : NULL;
     return previous ? PyUnicode_FromString(previous) : NULL;
 }
@@ -72,7 +72,7 @@ static PyMethodDef functions[] = {
     {"cuda_obstacle", cuda_obstacle, METH_O, "Why the kernels cannot run on this GPU, or None if they can."},
     {"set_cuda_shared_memory_cap", set_cuda_shared_memory_cap, METH_O,
      "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
-    {"set_cuda_attention_family", set_cuda_attention_family, METH_O,
+    {"set_cuda_kernel_family", set_cuda_kernel_family, METH_O,
      "Prefer the 'fastest', 'portable', 'hopper' or 'decode' attention kernels. Returns the previous "
      "choice."},
     {"new_decoder", handle_new, METH_NOARGS, "A decoder for decoder_begin."},
@@ -89,8 +89,8 @@ static struct PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit__C(void) {
-    const char *family = getenv("FUSEDLM_ATTENTION");
-    if (family && *family && !set_family(family, "FUSEDLM_ATTENTION")) return NULL;
+    const char *family = getenv("FUSEDLM_KERNELS");
+    if (family && *family && !set_family(family, "FUSEDLM_KERNELS")) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && intake_init() && describe_init() && add_operations(module) &&
         PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", fl_cuda_architectures()) == 0 &&

@@ -12,9 +12,9 @@ from .test_attention import HEAD_DIMS, check_mask, every_mask, every_tile_size, 
 
 @pytest.fixture
 def gpu(gpu):
-    previous = _C.set_cuda_attention_family("decode")
+    previous = _C.set_cuda_kernel_family("decode")
     yield gpu
-    _C.set_cuda_attention_family(previous)
+    _C.set_cuda_kernel_family(previous)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -59,7 +59,7 @@ def test_a_few_queries_on_a_cache_get_these_kernels_by_default(gpu, q_len):
     """Each family rounds in its own way."""
     heads, outputs = heads_of(gpu, torch.bfloat16, q_len, 3000), {}
     for family in ("decode", "portable", "fastest"):
-        _C.set_cuda_attention_family(family)
+        _C.set_cuda_kernel_family(family)
         outputs[family] = F.attention(**heads, causal=True)
     assert torch.equal(outputs["fastest"], outputs["decode"]) and not torch.equal(
         outputs["fastest"], outputs["portable"]
