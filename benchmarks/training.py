@@ -53,7 +53,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--repeats must be at least 1, not {options.repeats}")
     if not (options.tiny or options.merge or torch.cuda.is_available()):
         parser.error("there is no GPU; benchmarks/cpu.py times the CPU kernels")
-    if not (options.tiny or options.merge or find_spec("liger_kernel")) and "liger" in " ".join(options.only):
+    needs_liger = "liger" in " ".join(options.only) and options.rows != ["context"]
+    if needs_liger and not (options.tiny or options.merge or find_spec("liger_kernel")):
         parser.error("Liger is not installed: install the `benchmark` extra, or leave it out with --only")
     return options
 

@@ -103,7 +103,8 @@ def quantization_names():
 
 @each_block("python")
 @pytest.mark.usefixtures("monkey_patches")
-def test_python(block, checkpoints, monkeypatch):
+def test_python(block, checkpoints, monkeypatch, request):
+    request.addfinalizer(quantization.remove_qdq)  # a block may have given quantisers to all models built later
     monkeypatch.chdir(checkpoints)
     block.run(quantization_names() if block.page == "docs/quantization.md" else common_names())
 
