@@ -13,7 +13,7 @@ from zoo import DISTILGPT2, SMOLLM, build, checkpoint, save_on_bytes
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
-from fusedlm.patching import layers, versions
+from fusedlm.patching import layers, scripts, versions
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
 
@@ -37,6 +37,7 @@ def test_check_fails_when_a_kernel_is_wrong(tmp_path, monkeypatch, capsys):
     arguments = ["check", str(tmp_path), "--device", "cpu"]
     assert main(arguments) == 0
     monkeypatch.setitem(layers._FUNCTIONS, None, layers._FUNCTIONS["tanh"])
+    monkeypatch.setattr(scripts, "_of_kind", {})  # or the last model's launches are replayed, until it is collected
     assert main(arguments) == 1
     assert "\nFAILED" in capsys.readouterr().out
 
