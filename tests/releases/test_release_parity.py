@@ -170,7 +170,9 @@ def test_left_padded_generation(name, cache):
     with launches() as ran:
         actual = fused.generate(tokens, **options)
     assert_same(torch.stack(actual.logits), torch.stack(stock.generate(tokens, **options).logits))
-    assert ran["attention_forward"] == (0 if cache and not in_range("4.53") else 2 * 6)
+    whole_steps = 5 if in_range("5.17") and not cache else 0  # all but the prompt
+    assert ran["decoder_step"] == whole_steps
+    assert ran["attention_forward"] == (0 if cache and not in_range("4.53") else 2 * (6 - whole_steps))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
