@@ -3,12 +3,14 @@
 import contextlib
 import copy
 
+import torch
 import torch.distributed as dist
 from parity import assert_same, eager_twin, launches
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from zoo import packed
 
 import fusedlm
 from fusedlm import ulysses
@@ -83,3 +85,11 @@ def patched_twin(model):
 
 def assert_ran_the_kernels(ran):
     assert ran["attention_forward"] and ran["attention_backward"] and ran["head_backward"], ran
+
+
+def packed_and_padded():
+    batch = packed()
+    batch["attention_mask"] = torch.ones(2, 19, dtype=torch.long)
+    batch["attention_mask"][1, 16:] = 0
+    batch["labels"][1, 16:] = -100
+    return batch
