@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 # A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
 Operands = dict[Path, Any]
 
+GLOBAL_HOOKS = (
+    everywhere._global_forward_hooks,
+    everywhere._global_forward_pre_hooks,
+    everywhere._global_backward_hooks,
+    everywhere._global_backward_pre_hooks,
+)
+ALL_HOOKED = "there are hooks on all modules"
 _HOOKED = "a module in it has hooks"
 _ABSENT = object()
 
@@ -146,13 +153,8 @@ def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...], unread: s
 
 def operands_of(layer: nn.Module, layout: Layout | EncoderLayout, unread: str = "") -> Operands | str:
     """By path, or else why the layer's modules must be called. `unread` names a setting that this call ignores."""
-    if (
-        everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    ):
-        return "there are hooks on all modules"
+    if any(GLOBAL_HOOKS):
+        return ALL_HOOKED
     if reason := _changed(layer, layout.parts[0].settings, unread):
         return reason
     operands: Operands = {(): layer}

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as everywhere
 from transformers import DynamicCache
 
 from fusedlm.functional._torch import obstacle
@@ -23,6 +22,7 @@ from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.head import FusedLoss
 from fusedlm.patching.layouts import Layout, child, layout_of
 from fusedlm.patching.masks import CompactMask, CompactMasking, Pattern, _Disguised, pattern_of
+from fusedlm.patching.operands import ALL_HOOKED, GLOBAL_HOOKS
 from fusedlm.patching.patch import RECORD, SWITCHED_OFF, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, globals_used
 from fusedlm.patching.releases import attention as routes
@@ -183,13 +183,8 @@ def _unwrapped(layer: Any) -> Any:
 
 def _watcher(root: nn.Module) -> str | None:
     """What other code would see the shapes in this module. The GPU may be idle meanwhile, so this has to be quick."""
-    if (
-        everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    ):
-        return "there are hooks on all modules"
+    if any(GLOBAL_HOOKS):
+        return ALL_HOOKED
     modules: list[Any] = [root]
     for module in modules:
         if module is None:

@@ -7,22 +7,15 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules import module as everywhere
 
 from fusedlm import _C
 from fusedlm.functional._autograd import PLAIN_TYPES
 from fusedlm.functional._operation import Arrays
 from fusedlm.functional._whole import Script
 from fusedlm.patching.layouts import Layout
-from fusedlm.patching.operands import operands_of
+from fusedlm.patching.operands import GLOBAL_HOOKS, operands_of
 
 _MOST_SCRIPTS = 512  # each serves one length
-_GLOBAL_HOOKS = (
-    everywhere._global_forward_hooks,
-    everywhere._global_forward_pre_hooks,
-    everywhere._global_backward_hooks,
-    everywhere._global_backward_pre_hooks,
-)
 # Attributes of every module that no call depends on, or that matter only if it has hooks.
 _IDLE = (
     *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
@@ -58,14 +51,14 @@ class Watch:
 
     def look(self, layer: nn.Module) -> tuple[Scripts | None, Arrays]:
         """The layer's scripts, if it can have any, and its tensors in the order that they expect."""
-        seen, last = _C.describe((layer, _GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE), self.last
+        seen, last = _C.describe((layer, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE), self.last
         if seen is None:
             return None, ()
         if seen[0] == last.description:
             return last.scripts, seen[1]
 
         kept: list[Any] = []
-        seen = _C.describe((layer, _GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE, kept)
+        seen = _C.describe((layer, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE, kept)
         layout, operands = self.layout, operands_of(layer, self.layout)
         if seen is None or isinstance(operands, str):
             return None, ()
