@@ -16,7 +16,7 @@ from fusedlm.functional._torch import TORCH, obstacle
 from fusedlm.generation._layer import MIXED, read_layer
 from fusedlm.generation._sampler import Sampler
 from fusedlm.generation._stack import Parts, Rotary, Stack, require, require_kind
-from fusedlm.patching.operands import _is_watched, _records_attentions
+from fusedlm.patching.layers.operands import is_watched, records_attentions
 from fusedlm.patching.patch import patch_of
 from fusedlm.ulysses._group import parallel_group
 
@@ -27,7 +27,7 @@ _REQUIRES_GRAD = "transformers.modeling_utils", "make_inputs_require_grads"
 def _is_idle(hook: Any) -> bool:
     """Gradient checkpointing leaves a hook that makes the embeddings require a gradient. `generate` takes none."""
     name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
-    return name == _REQUIRES_GRAD or _records_attentions(hook)
+    return name == _REQUIRES_GRAD or records_attentions(hook)
 
 
 class Weights:
@@ -39,7 +39,7 @@ class Weights:
         # accelerate's wrapper only turns autocast on.
         is_autocast = dtype == torch.bfloat16 and vars(model).get("_original_forward", model) is patch_of(model)
         outer = [parts.backbone, *parts.backbone.children(), *parts.layers, parts.head, *[model] * (not is_autocast)]
-        require(not any(map(_is_watched, outer, itertools.repeat(_is_idle))), "a module has hooks, or another forward")
+        require(not any(map(is_watched, outer, itertools.repeat(_is_idle))), "a module has hooks, or another forward")
         require(parallel_group() is None, "the sequence is shared among ranks")
         require_kind(type(parts.head) is nn.Linear, "head", parts.head)
         self.head = Linear(parts.head.weight, parts.head.bias)

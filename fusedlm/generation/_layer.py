@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fusedlm.functional._layer import _DTYPES, Linear, Norm, _flatten
 from fusedlm.functional._torch import TORCH
 from fusedlm.generation._stack import require
-from fusedlm.patching.layers import _FUNCTIONS, _half
-from fusedlm.patching.operands import operands_of
+from fusedlm.patching.layers.operands import half_operands, operands_of
+from fusedlm.patching.leaves.activations import KERNEL_CODES
 from fusedlm.patching.patch import patch_of
 
 MIXED = "it mixes dtypes or devices"
@@ -56,14 +56,14 @@ def _arguments(layer: nn.Module, layout: Any, like: Tensor) -> tuple[list[Any], 
     require(all(tensor is None or tensor.dtype == like.dtype for tensor in weights), MIXED)
 
     def flatten(half: Any) -> tuple[Any, ...]:
-        norm, inputs, output, post_norm, _ = _half(half, operands)
+        norm, inputs, output, post_norm, _ = half_operands(half, operands)
         tensors, dtype, options = _flatten(TORCH, like, norm, inputs, output, post_norm, layout.transposed, 0.0)
         return *tensors[1:], _DTYPES[dtype], False, *options
 
     q_norm, k_norm = (operands[n.path] if n else Norm(None, None, 0.0) for n in (core.q_norm, core.k_norm))
     return (
         [*flatten(layout.attention), q_norm.weight, k_norm.weight, q_norm.eps, q_norm.offset],
-        [*flatten(layout.mlp), _FUNCTIONS[layout.approximate], layout.gated],
+        [*flatten(layout.mlp), KERNEL_CODES[layout.approximate], layout.gated],
     )
 
 
@@ -83,6 +83,6 @@ def read_layer(layer: Any, like: Tensor) -> Layer:
             scripts.add(key, templates)
 
     implementation = layer._modules[layout.core.path[0]].config._attn_implementation
-    reason = fusion.dispatcher._function_obstacle(fusion.table.get(implementation, fusion.dispatcher.eager))
+    reason = fusion.dispatcher.implementation_obstacle(implementation)
     require(not reason, reason)
     return Layer(layout.core, *(template.fill(tensors, like.device) for template in templates))

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedlm.patching.layouts import layout_of
-from fusedlm.patching.logits import lazy_linear, loss_options
-from fusedlm.patching.masks import CompactMask
-from fusedlm.patching.norms import FusedNorm
+from fusedlm.patching.head.logits import lazy_linear, loss_options
+from fusedlm.patching.layers.layouts import layout_of
+from fusedlm.patching.layers.transcript import MASK, TABLES
+from fusedlm.patching.leaves.norms import FusedNorm
+from fusedlm.patching.masks.patterns import CompactMask
 from fusedlm.patching.patch import patch_of
 from fusedlm.patching.probe import SCALARS, agree, fingerprint, isolated, random, stand_in
-from fusedlm.patching.transcript import MASK, TABLES
 
 
 class DeclinedError(Exception):

@@ -8,19 +8,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedlm.generation._loop import plan_generation
-from fusedlm.patching import trl
-from fusedlm.patching.activations import FusedGate, plan_gelu, plan_mlp
-from fusedlm.patching.attention import plan_attention
-from fusedlm.patching.encoder import plan_classifiers, plan_encoder_layer
-from fusedlm.patching.head import FUSED, PLAIN, FusedHead, plan_loss, plan_tying
-from fusedlm.patching.layers import plan_layer
-from fusedlm.patching.masks import generation_attributes, masking_of
-from fusedlm.patching.norms import plan_norm
-from fusedlm.patching.padding import plan_padding
-from fusedlm.patching.parallel import plan_guards, require_parallel
+from fusedlm.patching.head import trl
+from fusedlm.patching.head.loss import FusedHead, plan_loss, plan_tying
+from fusedlm.patching.layers.decoder import plan_layer
+from fusedlm.patching.layers.encoder import plan_classifiers, plan_encoder_layer
+from fusedlm.patching.layers.padding import plan_padding
+from fusedlm.patching.leaves.activations import FusedGate, plan_gelu, plan_mlp
+from fusedlm.patching.leaves.attention import plan_attention
+from fusedlm.patching.leaves.norms import plan_norm
+from fusedlm.patching.masks.stack import generation_attributes, masking_of
+from fusedlm.patching.parallel.guards import plan_guards, require_parallel
 from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.probe import probing
-from fusedlm.patching.switches import Switches
+from fusedlm.patching.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 from fusedlm.patching.versions import check_transformers_version
 from fusedlm.ulysses._group import request_size
 
@@ -64,7 +64,9 @@ def _add_masking(plans: Plans) -> None:
     makers = {
         module: masking
         for module, plan in plans.items()
-        if set(plan.findings) <= {FUSED, PLAIN} and not has_foreign_forward(module) and (masking := masking_of(module))
+        if set(plan.findings) <= {FUSED_LOSS, PLAIN_LOSS}
+        and not has_foreign_forward(module)
+        and (masking := masking_of(module))
     }
     for module, masking in makers.items():
         if isinstance(loss := plans[module].fusion, FusedHead):
@@ -93,7 +95,7 @@ def prepare_parallel(model: nn.Module, plans: Plans, switches: Switches) -> None
 def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
     for module, plan in plans.items():
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
-    if any(FUSED in plan.findings for plan in plans.values()):
+    if any(FUSED_LOSS in plan.findings for plan in plans.values()):
         trl.install_dispatcher()
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from fusedlm.patching.model import Plans, apply_plans, plan_model, prepare_parallel, require_something_to_fuse
-from fusedlm.patching.parallel import require_parallel
+from fusedlm.patching.parallel.guards import require_parallel
 from fusedlm.patching.patch import Plan, patch_of
 from fusedlm.patching.switches import Switches, without_verl_keywords
 from fusedlm.patching.versions import check_transformers_version

@@ -22,7 +22,7 @@ from fusedlm._warnings import warn_once
 from fusedlm.functional._torch import obstacle
 
 if TYPE_CHECKING:
-    from fusedlm.patching.layouts import Layout
+    from fusedlm.patching.layers.layouts import Layout
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from fusedlm.generation._method import GENERATE
-from fusedlm.patching.head import FUSED, PLAIN
+from fusedlm.patching.head.trl import why_bypassed
 from fusedlm.patching.model import require_module
 from fusedlm.patching.patch import patch_of
-from fusedlm.patching.trl import why_bypassed
+from fusedlm.patching.switches import FUSED_LOSS, PLAIN_LOSS
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def report(model: nn.Module) -> Report:
             removed = "other code has removed the patch" if patch.plan.fusion and not patch.in_call_path else None
             for operation, reason in patch.plan.findings.items():
                 fallbacks = {why: calls for (fallen, why), calls in counts if fallen == operation}
-                bypassed = why_bypassed(module) if operation in (FUSED, PLAIN) else None
+                bypassed = why_bypassed(module) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
                 entries.append(Entry(name, type(module).__name__, operation, reason or removed or bypassed, fallbacks))
             if (generate := patch.plan.attributes.get(GENERATE)) and generate.used:
                 fallbacks = {why: calls for (_, why), calls in generate.fusion.fallbacks.items()}

@@ -37,6 +37,7 @@ class Switches:
 
 
 NAMES = tuple(field.name for field in fields(Switches))
+FUSED_LOSS, PLAIN_LOSS = "fused_linear_cross_entropy", "cross_entropy"  # as switches, and as operations in a report
 
 
 # The keywords of verl's apply_monkey_patch, and why each cannot be turned on. None marks one that changes nothing.

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedlm.patching.operands import QuantizedProjection
+from fusedlm.patching.layers.operands import QuantizedProjection
 from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, quantizers, require_known_version
 from fusedlm.quantization._wrapper import Wrapper
 

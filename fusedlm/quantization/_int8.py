@@ -14,7 +14,7 @@ from fusedlm.functional import _autograd
 from fusedlm.functional._library import Library
 from fusedlm.functional._operation import Array, Needs, Operation
 from fusedlm.functional._torch import TORCH, ShapesOnly, obstacle
-from fusedlm.patching.operands import Int8Operands, QuantizedProjection
+from fusedlm.patching.layers.operands import Int8Operands, QuantizedProjection
 from fusedlm.quantization._checkpoint import hold_saving
 from fusedlm.quantization._kernels import step_of
 

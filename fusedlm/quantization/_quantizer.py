@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedlm.patching.operands import QuantizedProjection
+from fusedlm.patching.layers.operands import QuantizedProjection
 from fusedlm.quantization._kernels import fake_quantize, readable
 from fusedlm.quantization._observers import Maximum, Recipe
 

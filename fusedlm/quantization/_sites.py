@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedlm.patching.attention import additive_mask
-from fusedlm.patching.masks import IMPLEMENTATIONS
+from fusedlm.patching.leaves.attention import additive_mask
+from fusedlm.patching.masks.creators import IMPLEMENTATIONS
 from fusedlm.patching.patch import Fusion
 from fusedlm.patching.rebind import Rebinding, globals_used, rebind
 from fusedlm.quantization._families import OPERANDS, Sites

@@ -25,7 +25,7 @@ from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm import ulysses
-from fusedlm.patching import padding
+from fusedlm.patching.layers import padding
 
 WRAPPERS = pytest.mark.parametrize("wrap", [ddp, fsdp2])
 
@@ -166,7 +166,7 @@ def _data_parallel_with_padding(wrap):
     stock = eager_twin(model)
     (sum(stock(**batch).loss for batch in batches) / 2).backward()
     wrapped = wrap(fusedlm.patch_model(model))
-    with mock.patch.object(padding, "_Packing", wraps=padding._Packing) as packing, launches() as ran:
+    with mock.patch.object(padding, "Packing", wraps=padding.Packing) as packing, launches() as ran:
         wrapped(**batches[dist.get_rank()]).loss.backward()
     assert_same(gradients(model), gradients(stock))
     assert ran["embedding_backward"] == 1

@@ -23,7 +23,7 @@ import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
 from fusedlm.functional._torch import TORCH
-from fusedlm.patching import scripts
+from fusedlm.patching.layers import scripts
 
 from .cases import CASES, layer_dtype
 from .layouts import HandMade

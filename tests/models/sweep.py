@@ -11,7 +11,7 @@ from tiny import SETTINGS, tiny
 from zoo import LOSSES, VOCAB
 
 import fusedlm
-from fusedlm.patching.layouts import layout_of
+from fusedlm.patching.layers.layouts import layout_of
 
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels

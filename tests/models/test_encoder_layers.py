@@ -14,7 +14,7 @@ from zoo import packed
 
 import fusedlm
 from fusedlm import quantization
-from fusedlm.patching import encoder
+from fusedlm.patching.layers import encoder
 
 BASE, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
 

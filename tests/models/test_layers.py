@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from zoo import build, packed, padded, plain
 
 import fusedlm
-from fusedlm.patching.layouts import layout_of
+from fusedlm.patching.layers.layouts import layout_of
 
 
 def reasons(model):

@@ -17,7 +17,7 @@ from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm.functional import _whole
-from fusedlm.patching import layers, scripts
+from fusedlm.patching.layers import decoder, scripts
 
 
 def after_a_step(model):
@@ -29,7 +29,7 @@ def after_a_step(model):
 def test_like_layers_share_one_recording_and_read_their_modules_once():
     model = fusedlm.patch_model(build("llama", num_hidden_layers=3, intermediate_size=88))
     with (
-        mock.patch.object(layers, "Script", wraps=_whole.Script) as record,
+        mock.patch.object(decoder, "Script", wraps=_whole.Script) as record,
         mock.patch.object(scripts, "operands_of", wraps=scripts.operands_of) as read,
         launches() as ran,
     ):

@@ -17,7 +17,8 @@ from transformers.masking_utils import create_causal_mask
 from zoo import SOFTCAPPED, WINDOWED, build, plain
 
 import fusedlm
-from fusedlm.patching import padding, survey
+from fusedlm.patching import survey
+from fusedlm.patching.layers import padding
 
 ROWS, LENGTH, REAL = 4, 24, 53
 PACKED = (1, 56)  # the real tokens, rounded up
@@ -51,7 +52,7 @@ def with_documents():
 def work():
     """The [batch, seq] of each layer's call, the rows that the head is given, and how often a batch is unpacked."""
     seen = {"layers": [], "head": [], "unpacked": 0}
-    call, loss, unpack = torch.nn.Module._call_impl, fusedlm.functional.linear_cross_entropy, padding._Packing.unpack
+    call, loss, unpack = torch.nn.Module._call_impl, fusedlm.functional.linear_cross_entropy, padding.Packing.unpack
 
     def calling(module, *args, **kwargs):
         if padding.layout_of(module):
@@ -69,7 +70,7 @@ def work():
     with (
         mock.patch.object(torch.nn.Module, "_call_impl", calling),
         mock.patch.object(fusedlm.functional, "linear_cross_entropy", scoring),
-        mock.patch.object(padding._Packing, "unpack", unpacking),
+        mock.patch.object(padding.Packing, "unpack", unpacking),
     ):
         yield seen
 

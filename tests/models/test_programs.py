@@ -13,7 +13,9 @@ from zoo import DISTILGPT2, SMOLLM, build, checkpoint, save_on_bytes
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
-from fusedlm.patching import layers, scripts, versions
+from fusedlm.patching import versions
+from fusedlm.patching.layers import scripts
+from fusedlm.patching.leaves import activations
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
 
@@ -36,7 +38,7 @@ def test_check_fails_when_a_kernel_is_wrong(tmp_path, monkeypatch, capsys):
     build("llama").save_pretrained(tmp_path)
     arguments = ["check", str(tmp_path), "--device", "cpu"]
     assert main(arguments) == 0
-    monkeypatch.setitem(layers._FUNCTIONS, None, layers._FUNCTIONS["tanh"])
+    monkeypatch.setitem(activations.KERNEL_CODES, None, activations.KERNEL_CODES["tanh"])
     monkeypatch.setattr(scripts, "_of_kind", {})  # or the last model's launches are replayed, until it is collected
     assert main(arguments) == 1
     assert "\nFAILED" in capsys.readouterr().out

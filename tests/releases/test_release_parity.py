@@ -15,7 +15,7 @@ from zoo import SOFTCAPPED, VOCAB, build, packed, padded, plain
 
 import fusedlm
 from fusedlm import is_transformers_version_in_range as in_range
-from fusedlm.patching import padding
+from fusedlm.patching.layers import padding
 
 pytestmark = pytest.mark.slow
 BATCHES = pytest.mark.parametrize("data", [plain, padded, packed])
@@ -290,7 +290,7 @@ def test_padding_is_skipped_or_the_report_says_why_not(name, checkpointing):
     batch["labels"][mask == 0] = -100
     if checkpointing:
         fused.gradient_checkpointing_enable()
-    with mock.patch.object(padding._Packing, "unpack", autospec=True, side_effect=padding._Packing.unpack) as unpack:
+    with mock.patch.object(padding.Packing, "unpack", autospec=True, side_effect=padding.Packing.unpack) as unpack:
         assert_same(step(fused, batch), stock_step(stock, batch))
     report = fusedlm.report(fused)
     assert unpack.called != ("skip_padding" in report.declined | report.fallbacks)

@@ -5,5 +5,3 @@ masks        how a stack of layers asks for its mask: from a creator of transfor
 loss         where a language model computes its loss: in a function that can be replaced, or in its forward
 names        arguments and settings that were renamed
 """
-
-__all__: list[str] = []

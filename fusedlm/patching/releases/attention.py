@@ -20,11 +20,12 @@ from torch.utils._pytree import tree_map_only
 from fusedlm.patching.probe import agree, isolated, random
 from fusedlm.patching.rebind import Forward, globals_used, names_used
 from fusedlm.patching.releases.names import since
+from fusedlm.patching.views import Amended
 
 # (module, query, key, value, attention_mask, **options): [batch, heads, seq, dim] in, [batch, seq, heads, dim] out.
 Attend = Callable[..., tuple[Tensor, Tensor | None]]
 
-_TABLE, _EAGER, _SDPA, _REPEAT = (
+TABLE, _EAGER, _SDPA, _REPEAT = (
     "ALL_ATTENTION_FUNCTIONS",
     "eager_attention_forward",
     "scaled_dot_product_attention",
@@ -38,19 +39,21 @@ class StockFunctions(NamedTuple):
 
     eager: Attend | None
     sdpa: Attend
+    table: Any = None  # where the forward looks them up, if it does
 
 
 def uses_table(forward: Forward) -> bool:
-    return _TABLE in globals_used(forward)
+    return TABLE in globals_used(forward)
 
 
 def stock_functions(forward: Forward) -> StockFunctions | None:
     """None if the forward calls no attention function that can be replaced."""
     used = globals_used(forward)
-    if _TABLE in used:
+    if TABLE in used:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-        return StockFunctions(used[_EAGER], sdpa_attention_forward) if inspect.isfunction(used.get(_EAGER)) else None
+        eager = used.get(_EAGER)
+        return StockFunctions(eager, sdpa_attention_forward, used[TABLE]) if inspect.isfunction(eager) else None
     if _HAS_BACKEND_CLASSES and _SDPA in names_used(forward):
         return StockFunctions(None, _torch_sdpa)
     return None
@@ -67,11 +70,11 @@ def redirections(module_class: type[nn.Module], attend: Attend) -> dict[str, Any
     """Globals under which the forward calls `attend(stock, ...)` in place of each `stock(...)`."""
     forward = module_class.forward
     used = globals_used(forward)
-    if _TABLE not in used:
+    if TABLE not in used:
         return _redirect_torch(module_class, used, attend)
     if "get_interface" in names_used(forward):
-        return {_TABLE: _Table(used[_TABLE], attend)}
-    return {_TABLE: _Table(used[_TABLE], attend), _EAGER: functools.partial(attend, used[_EAGER])}
+        return {TABLE: _Table(used[TABLE], attend)}
+    return {TABLE: _Table(used[TABLE], attend), _EAGER: functools.partial(attend, used[_EAGER])}
 
 
 class _Table:
@@ -88,16 +91,6 @@ class _Table:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
-
-
-class _Amended:
-    """A view of one of torch's modules, with one member replaced."""
-
-    def __init__(self, module: Any, **member: Any) -> None:
-        vars(self).update(member, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 class _Repeated:
@@ -188,9 +181,9 @@ def _redirect_torch(module_class: type[nn.Module], used: dict[str, Any], attend:
         )
         return out.transpose(1, 2)
 
-    functional = _Amended(F, scaled_dot_product_attention=sdpa)
-    layers = _Amended(nn, functional=functional)
-    twins = [(F.scaled_dot_product_attention, sdpa), (F, functional), (nn, layers), (torch, _Amended(torch, nn=layers))]
+    functional = Amended(F, scaled_dot_product_attention=sdpa)
+    layers = Amended(nn, functional=functional)
+    twins = [(F.scaled_dot_product_attention, sdpa), (F, functional), (nn, layers), (torch, Amended(torch, nn=layers))]
     overrides = {name: twin for name, value in used.items() for stock, twin in twins if value is stock}
     # Code from elsewhere might do arithmetic on the result, which a `_Repeated` does not support.
     if (

@@ -9,45 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedlm.functional import _activation
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._layer import Call, attention_call, keys_and_values, layer_obstacle, mlp_call
 from fusedlm.functional._operation import Arrays
 from fusedlm.functional._torch import TORCH
 from fusedlm.functional._whole import Script, can_script, run_apart, seeds_of
-from fusedlm.patching import caches
-from fusedlm.patching.attention import _Dispatcher, _holds_one_block
-from fusedlm.patching.layouts import Core, Half, Layout, recognise
-from fusedlm.patching.masks import pattern_of
-from fusedlm.patching.operands import Operands, operands_of
+from fusedlm.patching.layers import caches
+from fusedlm.patching.layers.layouts import Core, Layout, recognise
+from fusedlm.patching.layers.operands import Operands, half_operands, operands_of
+from fusedlm.patching.layers.scripts import Watch, form_of
+from fusedlm.patching.layers.transcript import MASK, NUMBER, TABLES
+from fusedlm.patching.leaves.activations import KERNEL_CODES
+from fusedlm.patching.leaves.attention import Dispatcher, holds_one_block
+from fusedlm.patching.masks.patterns import pattern_of
 from fusedlm.patching.patch import REFUSALS, Plan
-from fusedlm.patching.rebind import Forward, Rebinding, globals_used
+from fusedlm.patching.rebind import Forward, Rebinding
 from fusedlm.patching.releases import attention as routes
-from fusedlm.patching.scripts import Watch, form_of
 from fusedlm.patching.switches import Switches
-from fusedlm.patching.transcript import MASK, NUMBER, TABLES
 
 LAYER = "layer"
 
 _FULL_MASK, _WEIGHTS_WANTED = "it was given a full 4-D mask", "it was given `output_attentions`"
-_FUNCTIONS = {None: _activation.SILU, "tanh": _activation.GELU_TANH, "none": _activation.GELU_ERF}
 
 
 def _checkpoints(forward: Forward) -> bool:
     """The newest transformers wraps a layer's forward in its checkpoint. Older ones wrap the whole call."""
     return hasattr(forward, "__wrapped__") and "_gradient_checkpointing_func" in forward.__code__.co_names
-
-
-def _half(half: Half, operands: Operands) -> tuple[Any, ...]:
-    """Its norm, inputs, output, post-norm and rate of dropout."""
-    norm, inputs, output, post_norm, dropout = half
-    return (
-        operands[norm.path],
-        [operands[path] for path in inputs],
-        operands[output],
-        operands[post_norm.path] if post_norm else None,
-        operands[dropout] if dropout else 0.0,
-    )
 
 
 class FusedLayer(Rebinding):
@@ -56,11 +43,9 @@ class FusedLayer(Rebinding):
         kinds = {part.path: part.kind for part in layout.parts}
         self.stock = inspect.unwrap(kinds[()].forward, stop=lambda forward: not _checkpoints(forward))
         self.checkpoints = self.stock is not kinds[()].forward
-        attend = kinds[layout.core.path].forward
-        self.table = globals_used(attend)[routes._TABLE]
-        functions = routes.stock_functions(attend)
+        functions = routes.stock_functions(kinds[layout.core.path].forward)
         assert functions is not None
-        self.dispatcher = _Dispatcher(self, functions, has_sinks=False)
+        self.dispatcher = Dispatcher(self, functions, has_sinks=False)
         self.cache = "" if layout.cache_slot is None else layout.arguments.cache or ""  # the name of that argument
         post_norms = filter(None, (layout.attention.post_norm, layout.mlp.post_norm))
         self.promoting = [norm.path for norm in post_norms if norm.form.promotes]
@@ -100,7 +85,7 @@ class FusedLayer(Rebinding):
         for name, value in given.items():
             if name in foreign and value is not None and not (value is False and name.startswith("output_")):
                 return f"it was given `{name}`"
-        if _holds_one_block(mask):
+        if holds_one_block(mask):
             return "the sequence is shared among ranks"
         if mask is None:
             config = getattr(layer._modules.get(layout.core.path[0]), "config", None)
@@ -111,7 +96,7 @@ class FusedLayer(Rebinding):
         elif mask.weights_wanted:
             return _WEIGHTS_WANTED
         name = "sdpa" if mask is None else mask.pattern.implementation
-        return self.dispatcher._function_obstacle(self.table.get(name, self.dispatcher.eager))
+        return self.dispatcher.implementation_obstacle(name)
 
     def _may_replay(self) -> bool:
         """Checkpointing must see the same tensors saved again, even if a dispatch mode covers one pass alone."""
@@ -155,7 +140,7 @@ class FusedLayer(Rebinding):
     def _tensor_obstacle(self, x: Any, mask: Any, tables: Any) -> str | None:
         if not isinstance(x, Tensor) or x.dim() != 3:
             return "its input is not [batch, seq, width]"
-        return layer_obstacle(x) or _mask_obstacle(mask, x) or _table_obstacle(self.layout.core, tables)
+        return layer_obstacle(x) or mask_obstacle(mask, x) or _table_obstacle(self.layout.core, tables)
 
     def _calls(
         self, operands: Operands, x: Tensor, cos: Any, sin: Any, mask: Any, return_kv: bool
@@ -164,7 +149,7 @@ class FusedLayer(Rebinding):
         pattern = None if mask is None else mask.pattern
         dropout = core.dropout if operands[core.path].training else 0.0
 
-        norm, inputs, output, post_norm, residual_dropout = _half(layout.attention, operands)
+        norm, inputs, output, post_norm, residual_dropout = half_operands(layout.attention, operands)
         attention = attention_call(
             x,
             norm,
@@ -189,13 +174,13 @@ class FusedLayer(Rebinding):
             residual_dropout=residual_dropout,
             return_kv=return_kv,
         )
-        norm, inputs, output, post_norm, residual_dropout = _half(layout.mlp, operands)
+        norm, inputs, output, post_norm, residual_dropout = half_operands(layout.mlp, operands)
         mlp = mlp_call(
             x,
             norm,
             inputs,
             output,
-            function=_FUNCTIONS[layout.approximate],
+            function=KERNEL_CODES[layout.approximate],
             gated=layout.gated,
             post_norm=post_norm,
             transposed=layout.transposed,
@@ -204,7 +189,7 @@ class FusedLayer(Rebinding):
         return attention, mlp
 
 
-def _mask_obstacle(mask: Any, x: Tensor) -> str | None:
+def mask_obstacle(mask: Any, x: Tensor) -> str | None:
     if mask is None:
         return None
     batch, length, _ = x.shape

@@ -20,15 +20,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fusedlm.patching import rope
-from fusedlm.patching.activations import ACTIVATIONS
-from fusedlm.patching.attention import FusedAttention
-from fusedlm.patching.norms import FusedNorm
-from fusedlm.patching.patch import Plan, has_foreign_forward, patch_of
-from fusedlm.patching.probe import SCALARS, fingerprint, probe, settings
-from fusedlm.patching.rebind import names_used
-from fusedlm.patching.switches import Switches
-from fusedlm.patching.transcript import (
+from fusedlm.patching.layers.transcript import (
     NUMBER,
     Arguments,
     Call,
@@ -40,6 +32,14 @@ from fusedlm.patching.transcript import (
     Subject,
     Transcript,
 )
+from fusedlm.patching.leaves import rope
+from fusedlm.patching.leaves.activations import ACTIVATIONS
+from fusedlm.patching.leaves.attention import FusedAttention
+from fusedlm.patching.leaves.norms import FusedNorm
+from fusedlm.patching.patch import Plan, has_foreign_forward, patch_of
+from fusedlm.patching.probe import SCALARS, fingerprint, probe, settings
+from fusedlm.patching.rebind import names_used
+from fusedlm.patching.switches import Switches
 
 _MOST_PROJECTIONS = 7
 
@@ -121,7 +121,7 @@ def _read_head_norm(transcript: Transcript, heads: Tensor) -> tuple[Norm | None,
     return _subject(call), (call.given[0] if call else heads.transpose(1, 2)).flatten(2)
 
 
-def _read_attention(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Call, ...], tuple[Core, Any], Call]:
+def read_attention(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Call, ...], tuple[Core, Any], Call]:
     """Works back from what the attention function was given."""
     attention = transcript.take("attention")
     if attention is None:
@@ -159,7 +159,7 @@ def _results(calls: tuple[Call, ...]) -> list[Tensor]:
     return [call.results[0] for call in calls]
 
 
-def _read_mlp(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Call, ...], tuple[bool, str | None], Call]:
+def read_mlp(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Call, ...], tuple[bool, str | None], Call]:
     for order in itertools.permutations(inputs) if len(inputs) in (1, 2) else ():
         values = _results(order)
         readings = [values, values[0].chunk(2, -1)] if len(values) == 1 and values[0].size(-1) % 2 == 0 else [values]
@@ -170,8 +170,8 @@ def _read_mlp(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Call, .
 
 
 def _read(transcript: Transcript) -> Layout:
-    attention, (core, slot), x = _read_half(transcript, transcript.x, _read_attention, "attention")
-    mlp, (gated, approximate), x = _read_half(transcript, x, _read_mlp, "MLP")
+    attention, (core, slot), x = _read_half(transcript, transcript.x, read_attention, "attention")
+    mlp, (gated, approximate), x = _read_half(transcript, x, read_mlp, "MLP")
     result = transcript.result
     in_tuple = type(result) is tuple and len(result) == 1
     if transcript.calls or not transcript.same(result[0] if in_tuple else result, x):
@@ -205,7 +205,7 @@ def _features(module: Any) -> tuple[int, int] | None:
     return (module.out_features, module.in_features) if is_linear else None
 
 
-def _parts(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
+def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
     plan = plans[module]
     if features := _features(_unwrapped(module)):
         yield Part(path, type(module), features=features)
@@ -227,10 +227,10 @@ def _parts(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) 
     norm = Norm(path, plan.fusion.form, plan.fusion.members) if isinstance(plan.fusion, FusedNorm) else None
     yield Part(path, type(module), scalars, norm=norm)
     for name, inner in module.named_children():
-        yield from _parts(inner, plans, (*path, name))
+        yield from parts_of(inner, plans, (*path, name))
 
 
-def _key(layer: nn.Module, parts: Mapping[Path, Part], numbered: bool) -> Iterator[Any]:
+def key_of(layer: nn.Module, parts: Mapping[Path, Part], numbered: bool) -> Iterator[Any]:
     for path, part in parts.items():
         yield part._replace(settings=())
         if not part.features:
@@ -256,7 +256,7 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
     if not found or len(layer._modules) < 3:
         return None
     try:
-        parts = {part.path: part for part in _parts(layer, plans)}
+        parts = {part.path: part for part in parts_of(layer, plans)}
     except MismatchError as mismatch:
         return str(mismatch)
     attention = child(layer, (found[0],))
@@ -271,7 +271,7 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
 
     # Layers that never read their place in the stack share a verdict.
     for numbered in (False, True):
-        key = tuple(_key(layer, parts, numbered))
+        key = tuple(key_of(layer, parts, numbered))
         if layout := _identify(Subject(key, numbered, weakref.ref(layer), parts, (found[0],), fusion)):
             break
     if not isinstance(layout, Layout):
@@ -279,6 +279,8 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
     slot = layout.cache_slot
     slot = getattr(child(layer, slot.owner), NUMBER) if isinstance(slot, Sealed) else slot
     transposed = isinstance(_unwrapped(child(layer, layout.mlp.output)), Conv1D)
-    own = tuple(_parts(layer, plans))  # torch.compile would tell the probed layer by the parts that its verdict shares
+    own = tuple(
+        parts_of(layer, plans)
+    )  # torch.compile would tell the probed layer by the parts that its verdict shares
     layout = replace(layout, cache_slot=slot, parts=own, transposed=transposed, numbered=numbered)
     return _obstacle(layout, switches) or layout

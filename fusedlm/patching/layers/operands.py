@@ -16,12 +16,12 @@ from transformers.pytorch_utils import Conv1D
 from fusedlm.functional._autograd import PLAIN_TYPES
 from fusedlm.functional._layer import Linear, Lora, Norm
 from fusedlm.functional._torch import obstacle
-from fusedlm.patching.layouts import Layout
+from fusedlm.patching.layers.layouts import Half, Layout
+from fusedlm.patching.layers.transcript import Part, Path
 from fusedlm.patching.patch import RECORD, has_hooks
-from fusedlm.patching.transcript import Part, Path
 
 if TYPE_CHECKING:
-    from fusedlm.patching.encoder import EncoderLayout
+    from fusedlm.patching.layers.encoder import EncoderLayout
 
 # A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
 Operands = dict[Path, Any]
@@ -53,14 +53,14 @@ class QuantizedProjection(nn.Module):
         raise NotImplementedError
 
 
-def _records_attentions(hook: Any) -> bool:
+def records_attentions(hook: Any) -> bool:
     """transformers leaves these behind for ever. They act only in a call with output_attentions."""
     if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
         return False
     return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
 
 
-def _is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = _records_attentions) -> bool:
+def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = records_attentions) -> bool:
     """Whether other code would notice that the module was not called."""
     state = module.__dict__
     if "forward" in state and state["forward"] is not state.get(RECORD):
@@ -94,7 +94,7 @@ def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool)
 def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Linear | str:
     """PEFT's wrapper round a projection."""
     children = module._modules
-    if _is_watched(children["base_layer"]):
+    if is_watched(children["base_layer"]):
         return _HOOKED
     base = _read_linear(children["base_layer"], features, transposed)
     if module.disable_adapters and module.merged:
@@ -115,7 +115,7 @@ def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Line
     )
     if is_variant or type(a) is not nn.Linear or type(b) is not nn.Linear or b.bias is not None:
         return "an adapter is not plain LoRA"
-    if _is_watched(a) or _is_watched(b) or _is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):
+    if is_watched(a) or is_watched(b) or is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):
         return _HOOKED
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     lora = Lora(a.weight, b.weight, module.scaling[name], rate)
@@ -163,9 +163,21 @@ def operands_of(layer: nn.Module, layout: Layout | EncoderLayout, unread: str = 
         module = operands[path[:-1]]._modules.get(path[-1])
         if module is None:
             return "a module in it has been replaced"
-        if _is_watched(module):
+        if is_watched(module):
             return _HOOKED
         operand = operands[path] = _read(module, part, layout.transposed, unread)
         if type(operand) is str:
             return operand
     return operands
+
+
+def half_operands(half: Half, operands: Operands) -> tuple[Any, ...]:
+    """The half's norm, inputs, output, post-norm and rate of dropout."""
+    norm, inputs, output, post_norm, dropout = half
+    return (
+        operands[norm.path],
+        [operands[path] for path in inputs],
+        operands[output],
+        operands[post_norm.path] if post_norm else None,
+        operands[dropout] if dropout else 0.0,
+    )

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fusedlm._warnings import run_while_tracing
-from fusedlm.patching.logits import Inputs, Step, aten, is_scale
+from fusedlm.patching.head.logits import Inputs, Step, aten, is_scale
 
 
 @run_while_tracing

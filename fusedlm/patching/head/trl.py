@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm import functional
-from fusedlm.patching.head import FUSED
 from fusedlm.patching.patch import REFUSALS, Fusion, patch_of
+from fusedlm.patching.switches import FUSED_LOSS
 
 _FUNCTION = "_ChunkedLogProbFunction"
 _RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
@@ -62,15 +62,15 @@ class _Dispatcher:
         # The arguments do not tell whose head this is, but the caller is that model's forward.
         model = None if torch.compiler.is_compiling() else sys._getframe(1).f_locals.get("self")
         patch = patch_of(model) if isinstance(model, nn.Module) else None
-        if patch and (owner := patch.plan.fusion) and patch.plan.findings.get(FUSED, "absent") is None:
+        if patch and (owner := patch.plan.fusion) and patch.plan.findings.get(FUSED_LOSS, "absent") is None:
             call = _Call(*args)
             if reason := _obstacle(call):
-                owner.count_fallback(FUSED, reason)
-            elif not owner.lacks_kernels(FUSED, call.hidden, call.weight, call.bias):
+                owner.count_fallback(FUSED_LOSS, reason)
+            elif not owner.lacks_kernels(FUSED_LOSS, call.hidden, call.weight, call.bias):
                 try:
                     return self._launch(owner, call)
                 except REFUSALS as error:
-                    owner.count_refusal(FUSED, error)
+                    owner.count_refusal(FUSED_LOSS, error)
         return self.stock.apply(*args)
 
     def _launch(self, owner: Fusion, call: _Call) -> tuple[Tensor | None, ...]:
@@ -84,7 +84,7 @@ class _Dispatcher:
             results["mean_logits"] = _mean_logits(call)
         # The log-probs stay ours even so: a reference model asks for less, and must round as the policy does.
         if missing := tuple(name for name in call.outputs if name not in results):
-            owner.count_fallback(FUSED, f"TRL's head runs too, for `{missing[0]}`")
+            owner.count_fallback(FUSED_LOSS, f"TRL's head runs too, for `{missing[0]}`")
             with torch.no_grad():
                 theirs = self.stock.apply(*call._replace(outputs=missing))
             results = dict(zip(_RESULTS, theirs, strict=True)) | results

@@ -19,11 +19,11 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from fusedlm.patching.parallel.rehearsal import Findings, custom_loss, rehearse
+from fusedlm.patching.parallel.shard import Shard, current_shard
 from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, Forward
-from fusedlm.patching.rehearsal import Findings, custom_loss, rehearse
 from fusedlm.patching.releases.names import logits_to_keep
-from fusedlm.patching.shard import Shard, current_shard
 from fusedlm.ulysses._batch import PADDING, check_shapes, ignore_index_of, tokens_of
 from fusedlm.ulysses._collectives import all_gather_numbers, gather_outputs_and_unpad
 from fusedlm.ulysses._group import UlyssesError, parallel_group, validate_ulysses_config

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from fusedlm.patching import norms, rope
-from fusedlm.patching.attention import FusedAttention, _tensor_obstacle
+from fusedlm.patching.leaves import norms, rope
+from fusedlm.patching.leaves.attention import FusedAttention, tensor_obstacle
 from fusedlm.patching.probe import agree, rows, stand_in
 from fusedlm.patching.rebind import rebind
 from fusedlm.patching.releases import attention as routes
@@ -199,7 +199,7 @@ class Transcript:
         foreign = [options[name] for name in dispatcher.foreign_keywords & options.keys()]
         if attention_mask is not self.mask or any(option is not None and option is not False for option in foreign):
             raise MismatchError("it gives attention a mask or an option of its own")
-        if reason := _tensor_obstacle(query, key, value):
+        if reason := tensor_obstacle(query, key, value):
             raise MismatchError(reason)
         if options.get("is_causal") is None:
             options["is_causal"] = getattr(module, "is_causal", True)

@@ -1,63 +1,23 @@
-"""Padding that an encoder may skip in inference: a classifier's, whose logits come from each row's first token."""
+"""Recognises an encoder whose outputs come from each row's first token alone, so that its padding needs no work."""
 
 from __future__ import annotations
 
-import contextlib
-import weakref
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from fusedlm.patching.masks import Pattern
-from fusedlm.patching.operands import _is_watched
+from fusedlm.patching.layers.operands import is_watched
 from fusedlm.patching.patch import Fusion
 from fusedlm.patching.probe import isolated, random, stand_in
 
-_MOST_KEPT = 15 / 16  # of the tokens; beyond this, packing them costs more than it saves
 _KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 
-
-class Packing(NamedTuple):
-    """As fl_encoder_layer takes it."""
-
-    slots: Tensor
-    cu_seqlens: Tensor
-    tokens: int
-
-
-_packings: weakref.WeakKeyDictionary[Pattern, Packing | None] = weakref.WeakKeyDictionary()
-
-
-def _pack(key_mask: Tensor) -> Packing | None:
-    """On the host, where these few numbers cost less than launching the kernels that would count them."""
-    real = key_mask.cpu().numpy()
-    tokens = int(np.count_nonzero(real))
-    if tokens > _MOST_KEPT * real.size or not tokens or not real[:, 0].all():
-        return None
-    counts = real.cumsum(dtype=np.int32).reshape(real.shape)
-    both = np.concatenate(((counts * real - 1).ravel(), [0], counts[:, -1]), dtype=np.int32)
-    slots, cu_seqlens = torch.from_numpy(both).to(key_mask.device).split((real.size, len(real) + 1))
-    return Packing(slots.view(real.shape), cu_seqlens, tokens)
-
-
-def packing_of(pattern: Pattern) -> Packing | None:
-    """None unless it pays, and keeps each row's first token. Waits for the device, once for all layers."""
-    with contextlib.suppress(KeyError):
-        return _packings[pattern]
-    real = pattern.key_mask
-    if real is None or pattern.key_range is not None or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return None
-    return _packings.setdefault(pattern, _pack(real))
-
-
-# ---- Classifiers ----
 
 # The one whose forward is under way, and then whether its hidden states stay inside it.
 _classifier: ContextVar[list[Any]] = ContextVar("fusedlm_classifier")
@@ -72,7 +32,7 @@ def reads_first_token_only() -> bool:
 
 
 def _has_watched_part(module: nn.Module) -> bool:
-    return any(part and (_is_watched(part) or _has_watched_part(part)) for part in module._modules.values())
+    return any(part and (is_watched(part) or _has_watched_part(part)) for part in module._modules.values())
 
 
 class Outline(NamedTuple):

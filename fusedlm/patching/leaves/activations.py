@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from fusedlm import functional
 from fusedlm.functional import _stock
+from fusedlm.functional._activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_hooks, unpatched_state
 from fusedlm.patching.probe import agree, has_weights, probe, random, rows, settings, stand_in
@@ -27,6 +28,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "none": F.gelu,
     "tanh": functools.partial(F.gelu, approximate="tanh"),
 }
+KERNEL_CODES = {None: SILU, "none": GELU_ERF, "tanh": GELU_TANH}
 _APPLY_GATE = "_apply_gate"
 _WIDTH = 16
 _TOLERANCE = 1e-6  # the two GELUs differ by about 1e-4

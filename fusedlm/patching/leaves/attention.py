@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
-from fusedlm.patching import masks, rope
-from fusedlm.patching.masks import CompactMask
+from fusedlm.patching.leaves import rope
+from fusedlm.patching.masks.creators import IMPLEMENTATIONS
+from fusedlm.patching.masks.patterns import CompactMask, pattern_of, require_shard, shard_of
 from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Rebinding, can_rebind, globals_used, rebind
@@ -19,6 +20,7 @@ from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.releases.attention import Attend, StockFunctions
 from fusedlm.patching.releases.masks import additive
 from fusedlm.patching.switches import Switches
+from fusedlm.patching.views import Amended
 from fusedlm.ulysses._attention import gather_heads, scatter_heads
 from fusedlm.ulysses._group import UlyssesError, parallel_group
 
@@ -43,11 +45,11 @@ class _Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class _Dispatcher:
+class Dispatcher:
     """Receives the calls of a module's attention function, and runs the kernels where they mean the same."""
 
     def __init__(self, owner: Fusion, stock: StockFunctions, has_sinks: bool) -> None:
-        self.owner, self.eager, self.sdpa = owner, stock.eager, stock.sdpa
+        self.owner, self.eager, self.sdpa, self.table = owner, stock.eager, stock.sdpa, stock.table
         eager = stock.eager or stock.sdpa
         self.calls, self.has_sinks = 0, has_sinks
         self.softcaps = "softcap" in _parameters(eager)
@@ -71,12 +73,12 @@ class _Dispatcher:
         if not torch.compiler.is_compiling():
             self.calls += 1
         call = _Call(stock, module, query, key, value, attention_mask, args, kwargs)
-        return self._attend_across_ranks(call) if _holds_one_block(attention_mask) else self._attend_here(call)
+        return self._attend_across_ranks(call) if holds_one_block(attention_mask) else self._attend_here(call)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _attend_across_ranks(self, call: _Call) -> tuple[Tensor, None]:
         """Trades heads for tokens and back. In between, stock code is as right as the kernels are."""
-        shard = masks.require_shard(call.mask, call.module)
+        shard = require_shard(call.mask, call.module)
         assert shard.group is not None
         # A tensor among the options may be per head or per token, and is not exchanged.
         tensors = {name: option for name, option in call.kwargs.items() if isinstance(option, Tensor)}
@@ -87,7 +89,7 @@ class _Dispatcher:
         q, k, v = (_as_autocast(x).transpose(1, 2) for x in (call.query, call.key, call.value))
         q, k, v = (x.transpose(1, 2) for x in scatter_heads(q, k, v, shard.group))
         sinks = call.module.sinks.view(shard.group.size(), -1)[shard.group.rank()] if self.has_sinks else None
-        module = _Regrouped(call.module, q.size(1) // k.size(1), sinks)
+        module = Amended(call.module, num_key_value_groups=q.size(1) // k.size(1), sinks=sinks)  # this rank's heads
         out, _ = self._attend_here(call._replace(module=module, query=q, key=k, value=v))
         return gather_heads(out, shard.group), None
 
@@ -96,7 +98,7 @@ class _Dispatcher:
         sinks = module.sinks if self.has_sinks else None
         reason = (
             self._function_obstacle(stock)
-            or _tensor_obstacle(query, key, value)
+            or tensor_obstacle(query, key, value)
             or self._option_obstacle(args, kwargs)
             or _mask_obstacle(mask, query, key, stock is self.eager)
         )
@@ -119,7 +121,7 @@ class _Dispatcher:
             # Eager functions look at the module's mode themselves.
             "dropout": (kwargs.get("dropout") or 0.0) if stock is self.sdpa or module.training else 0.0,
         }
-        if pattern := masks.pattern_of(mask):
+        if pattern := pattern_of(mask):
             options |= {"window": pattern.window, "key_mask": pattern.key_mask, "key_range": pattern.key_range}
             return functional.attention(q, k, v, causal=pattern.causal, **options)
 
@@ -129,6 +131,12 @@ class _Dispatcher:
         if causal and k.size(1) > q_len:
             k, v = k[:, :q_len], v[:, :q_len]
         return functional.attention(q, k, v, causal=causal, **options)
+
+    def implementation_obstacle(self, name: str) -> str | None:
+        """Why a caller may not bypass the function that the module would look up under this name."""
+        if self.table is None:
+            return "its attention is not fused through transformers' table"
+        return self._function_obstacle(self.table.get(name, self.eager))
 
     def _function_obstacle(self, stock: Attend) -> str | None:
         """By identity: sequence parallelism works by registering its own "sdpa", or by replacing torch's."""
@@ -158,19 +166,9 @@ class _Dispatcher:
         return stock(module, query, key, value, mask, *args, **kwargs)
 
 
-class _Regrouped:
-    """A view of an attention module that has only this rank's heads: their sinks, and how many share a KV head."""
-
-    def __init__(self, module: nn.Module, groups: int, sinks: Tensor | None) -> None:
-        self._module, self.num_key_value_groups, self.sinks = module, groups, sinks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
-def _holds_one_block(mask: Tensor | None) -> bool:
+def holds_one_block(mask: Tensor | None) -> bool:
     """A layer that runs again for the backward pass does what it did the first time, whatever group is set now."""
-    if masks.shard_of(mask) is not None:
+    if shard_of(mask) is not None:
         return True
     return parallel_group() is not None and torch._C._current_graph_task_id() == -1
 
@@ -182,7 +180,7 @@ def _as_autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+def tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     if query.dim() != 4 or key.shape != value.shape:
         return "keys and values differ in shape"
     dim = query.size(3)
@@ -201,7 +199,7 @@ def _mask_obstacle(mask: Tensor | None, query: Tensor, key: Tensor, eager: bool)
         return "it was given a full 4-D mask"
     if eager and mask.weights_wanted:  # type: ignore[attr-defined]
         return "output_attentions needs the attention weights"
-    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)) or masks.pattern_of(mask) is None:
+    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)) or pattern_of(mask) is None:
         return "the model changed the mask or the keys it was made for"
     return None
 
@@ -219,7 +217,7 @@ class FusedAttention(Rebinding):
         overrides: dict[str, Any] = rope.replacements(self, stock, rotations)
         self.dispatcher = None
         if attention and (functions := routes.stock_functions(module_class.forward)):
-            self.dispatcher = _Dispatcher(self, functions, has_sinks)
+            self.dispatcher = Dispatcher(self, functions, has_sinks)
             overrides |= routes.redirections(module_class, self.dispatcher.attend)
         self.forward = rebind(module_class.forward, overrides)
 
@@ -261,7 +259,7 @@ def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
 
 def _attention_obstacle(module: nn.Module) -> str | None:
     implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or "eager"
-    if implementation not in masks.IMPLEMENTATIONS:
+    if implementation not in IMPLEMENTATIONS:
         return f"the model was set to use {implementation}"
     stock = routes.stock_functions(type(module).forward)
     if stock is None:

@@ -6,29 +6,34 @@ y = norm(h + down(activation(up(h))))
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel
 
 from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import TORCH, obstacle
-from fusedlm.patching import layouts
-from fusedlm.patching.attention import FusedAttention, _holds_one_block
-from fusedlm.patching.layers import _FUNCTIONS, _mask_obstacle
-from fusedlm.patching.masks import TwoWayPattern
-from fusedlm.patching.operands import Int8Operands, Operands, operands_of
+from fusedlm.patching.layers import layouts
+from fusedlm.patching.layers.classifiers import Classifying, Outline, is_classifier, reads_first_token_only
+from fusedlm.patching.layers.decoder import mask_obstacle
+from fusedlm.patching.layers.operands import Int8Operands, Operands, operands_of
+from fusedlm.patching.layers.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
+from fusedlm.patching.leaves.activations import KERNEL_CODES
+from fusedlm.patching.leaves.attention import FusedAttention, holds_one_block
+from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.probe import probe
 from fusedlm.patching.switches import Switches
-from fusedlm.patching.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
-from fusedlm.patching.unread import Classifying, Outline, is_classifier, packing_of, reads_first_token_only
 
 OPERATION = "encoder_layer"
+
+_MOST_KEPT = 15 / 16  # of the tokens; beyond this, packing them costs more than it saves
 
 
 class EncoderLayout(NamedTuple):
@@ -59,9 +64,9 @@ def _read(transcript: Transcript) -> EncoderLayout | None:
     def readers(x: Tensor) -> list[Call]:
         return list(iter(lambda: transcript.reader("projection", x), None))
 
-    qkv, (core, _), output = layouts._read_attention(transcript, readers(transcript.x))
+    qkv, (core, _), output = layouts.read_attention(transcript, readers(transcript.x))
     first = _read_sum(transcript, transcript.x, output)
-    (up,), (gated, approximate), down = layouts._read_mlp(transcript, readers(first.results[0]))
+    (up,), (gated, approximate), down = layouts.read_mlp(transcript, readers(first.results[0]))
     second = _read_sum(transcript, first.results[0], down)
     extras = core.causal, core.rope, core.q_norm, core.k_norm, core.softcap, core.window, gated, transcript.calls
     if any(extras) or len(qkv) != 3 or not transcript.same(transcript.result, second.results[0]):
@@ -93,12 +98,12 @@ def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switch
     if len(found) != 1 or len(children) < 3 or not isinstance(fusion := found[0][1], FusedAttention):
         return None
     try:
-        parts = {part.path: part for part in layouts._parts(layer, plans)}
+        parts = {part.path: part for part in layouts.parts_of(layer, plans)}
     except MismatchError:
         return None
     if sum(part.features is not None for part in parts.values()) != 6 or fusion.recipe["has_sinks"]:
         return None
-    key = tuple(layouts._key(layer, parts, False))
+    key = tuple(layouts.key_of(layer, parts, False))
     layout = _identify(Subject(key, False, weakref.ref(layer), parts, found[0][0], fusion))
     if layout is None or not getattr(switches, "swiglu" if layout.approximate is None else "geglu"):
         return None
@@ -118,6 +123,42 @@ def plan_classifiers(plans: Mapping[nn.Module, Plan]) -> None:
         is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
         if is_free and not layers.isdisjoint(model.modules()) and is_classifier(model, layers):
             plan.fusion = Classifying(Outline.of(model, layers))
+
+
+# ---- Skipping padding ----
+
+
+class Packing(NamedTuple):
+    """As fl_encoder_layer takes it."""
+
+    slots: Tensor
+    cu_seqlens: Tensor
+    tokens: int
+
+
+_packings: weakref.WeakKeyDictionary[Pattern, Packing | None] = weakref.WeakKeyDictionary()
+
+
+def _pack(key_mask: Tensor) -> Packing | None:
+    """On the host, where these few numbers cost less than launching the kernels that would count them."""
+    real = key_mask.cpu().numpy()
+    tokens = int(np.count_nonzero(real))
+    if tokens > _MOST_KEPT * real.size or not tokens or not real[:, 0].all():
+        return None
+    counts = real.cumsum(dtype=np.int32).reshape(real.shape)
+    both = np.concatenate(((counts * real - 1).ravel(), [0], counts[:, -1]), dtype=np.int32)
+    slots, cu_seqlens = torch.from_numpy(both).to(key_mask.device).split((real.size, len(real) + 1))
+    return Packing(slots.view(real.shape), cu_seqlens, tokens)
+
+
+def packing_of(pattern: Pattern) -> Packing | None:
+    """None unless it pays, and keeps each row's first token. Waits for the device, once for all layers."""
+    with contextlib.suppress(KeyError):
+        return _packings[pattern]
+    real = pattern.key_mask
+    if real is None or pattern.key_range is not None or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    return _packings.setdefault(pattern, _pack(real))
 
 
 # ---- Calls ----
@@ -158,11 +199,11 @@ class FusedEncoderLayer(Fusion):
             return "its input is not [batch, seq, width]"
         if not can_call_directly((x,)) or torch._C._is_any_autocast_enabled():
             return "it is being traced, or runs under autocast"
-        if _holds_one_block(mask):
+        if holds_one_block(mask):
             return "the sequence is shared among ranks"
         if x.is_cuda and x.dtype == torch.float32:
             return "float32 attention has no CUDA kernel"
-        if reason := obstacle(x) or _mask_obstacle(mask, x):
+        if reason := obstacle(x) or mask_obstacle(mask, x):
             return reason
         return None if mask is None or isinstance(mask.pattern, TwoWayPattern) else "its mask is causal"
 
@@ -180,9 +221,7 @@ class FusedEncoderLayer(Fusion):
         name = attention.config._attn_implementation if mask is None else mask.pattern.implementation
         if mask is None and name != "sdpa":
             return "it has no mask, and its attention is not sdpa"
-        return fusion.dispatcher._function_obstacle(
-            modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name, fusion.dispatcher.eager)
-        )
+        return fusion.dispatcher.implementation_obstacle(name)
 
     def _has_int8(self, operands: Operands) -> bool:
         return any(type(operands[path]) is Int8Operands for path in self.layout.projections)
@@ -205,6 +244,6 @@ class FusedEncoderLayer(Fusion):
             )
         y = TORCH.empty_like(x)
         TORCH.launch(
-            _C.encoder_layer, x, *weights, layout.heads, layout.scale, _FUNCTIONS[layout.approximate], *masks, y
+            _C.encoder_layer, x, *weights, layout.heads, layout.scale, KERNEL_CODES[layout.approximate], *masks, y
         )
         return y

@@ -16,14 +16,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fusedlm.patching import masks
-from fusedlm.patching.head import FusedHead
+from fusedlm.patching.head.loss import FusedHead
+from fusedlm.patching.masks.patterns import require_shard
+from fusedlm.patching.masks.stack import CompactMasking
+from fusedlm.patching.parallel.shard import Shard
 from fusedlm.patching.patch import Plan, unpatched_state
 from fusedlm.patching.probe import agree, isolated, random, settings
 from fusedlm.patching.rebind import names_used, rebind
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.releases.names import has_rope
-from fusedlm.patching.shard import Shard
 from fusedlm.ulysses._batch import IGNORE_INDEX
 from fusedlm.ulysses._group import UlyssesError
 
@@ -80,7 +81,7 @@ class _Attention:
     def __call__(
         self, _: Any, /, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **__: Any
     ) -> tuple[Tensor, None]:
-        masks.require_shard(attention_mask, module)
+        require_shard(attention_mask, module)
         self.heads.append(query.size(1))
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
         q_and_k = (query + key).tanh()[..., torch.arange(value.size(3)) * query.size(3) // value.size(3)]
@@ -118,7 +119,7 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
     elif "attention" in plan.findings:
         overrides = routes.redirections(type(module), attention)
         state["forward"] = functools.partial(rebind(type(module).forward, overrides), twin)
-    elif isinstance(plan.fusion, masks.CompactMasking) or (plan.guard and not plan.encloses_patches):
+    elif isinstance(plan.fusion, CompactMasking) or (plan.guard and not plan.encloses_patches):
         state["forward"] = functools.partial(plan.run, twin)
     elif isinstance(plan.fusion, FusedHead):
         state["forward"] = functools.partial(plan.fusion.run_stock, twin)

@@ -1,0 +1,214 @@
+"""Makes the head return logits that are not built yet, for the length of one forward pass, and scores those.
+
+Eager code gets lazy logits from a detour on the head's `forward`. Under torch.compile the head is swapped for one that
+returns traced logits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm import functional
+from fusedlm.patching.head.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
+from fusedlm.patching.head.traced import TracedLogits, without_traced_logits
+from fusedlm.patching.head.tying import Tie
+from fusedlm.patching.patch import REFUSALS, Detour, Fusion, has_hooks
+from fusedlm.patching.rebind import Forward
+from fusedlm.patching.survey import live_rows
+from fusedlm.patching.switches import FUSED_LOSS
+
+
+def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype | None:
+    """None if the head has to run at once: the kernels cannot serve it, or torch has an error to raise."""
+    device = hidden.device.type
+    if owner.lacks_kernels(FUSED_LOSS, hidden, head.weight, head.bias):
+        return None
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return hidden.dtype if hidden.dtype == head.weight.dtype else None
+
+
+class LazyPass:
+    """One forward pass of a model, in one thread, during which its head returns lazy logits."""
+
+    def __init__(self, owner: Fusion, head: nn.Linear, embeddings: list[nn.Embedding], serves_torch_loss: bool) -> None:
+        self.owner, self.head, self.embeddings = owner, head, embeddings
+        self.serves_torch_loss = serves_torch_loss  # torch's cross_entropy, given the logits, runs the kernels
+        self.tie = Tie(head.weight) if embeddings else None
+        self.head_called = False
+        self.projections: list[Projection] = []
+
+    def project(self, input: Tensor) -> Tensor:
+        self.head_called, hidden = True, input
+        dtype = _logits_dtype(self.owner, self.head, hidden)
+        if dtype is None:
+            return nn.Linear.forward(self.head, hidden)
+        weight: Tensor = self.head.weight
+        bias: Tensor | None = self.head.bias
+        if self.tie is not None and weight is self.tie.weight:
+            weight = self.tie.alias
+        if getattr(self.head, "_is_fsdp_managed_module", False) and not torch.is_grad_enabled():
+            # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+        logits = lazy_linear(hidden, weight, bias, dtype)
+        if self.serves_torch_loss:
+            logits.recipe.projection.cross_entropy = _cross_entropy
+        self.projections.append(logits.recipe.projection)
+        return logits
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
+        token = _current_pass.set(self)
+        try:
+            yield
+        finally:
+            _current_pass.reset(token)
+            for detour in detours:
+                detour.leave()
+        if not self.head_called:
+            self.owner.count_fallback(FUSED_LOSS, "the forward pass does not call the head")
+        elif any(projection.computed for projection in self.projections):
+            self.owner.count_fallback(FUSED_LOSS, "the forward pass itself reads the logits")
+
+
+_current_pass: ContextVar[LazyPass | None] = ContextVar("fusedlm_pass", default=None)
+
+
+class _PassDetour(Detour):
+    """A head's or a tied embedding's `forward` for as long as any thread has a lazy pass. Others get the class's."""
+
+    lock = threading.Lock()
+    # A module keeps its detour, or a compiled caller would be compiled again for every pass.
+    known: ClassVar[weakref.WeakKeyDictionary[nn.Module, _PassDetour]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Any = weakref.ref(module)
+        self.displaced, self.passes = None, 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        # Reading the pass breaks a compiled graph, which is worth it only to keep the logits unbuilt.
+        stays_in_graph = torch.compiler.is_compiling() and not isinstance(module, nn.Linear)
+        current = None if stays_in_graph else _current_pass.get()
+        if current is not None and current.head is module:
+            return current.project(*args, **kwargs)
+        if current is not None and current.tie is not None and module in current.embeddings:
+            return current.tie.run(module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
+
+    @classmethod
+    def join(cls, module: nn.Module) -> _PassDetour:
+        with cls.lock:
+            detour = cls.known.get(module) or cls.known.setdefault(module, cls(module))
+            if not detour.passes:
+                detour.displaced, vars(module)["forward"] = vars(module).get("forward"), detour
+            detour.passes += 1
+            return detour
+
+    def leave(self) -> None:
+        with self.lock:
+            self.passes -= 1
+            if not self.passes:
+                vars(self.module()).pop("forward", None)
+                if self.displaced is not None:  # a hub kernel
+                    vars(self.module())["forward"], self.displaced = self.displaced, None
+
+
+class _TracedHead:
+    """Sits in the head's place while torch.compile reads a forward pass. The compiler would not see a detour."""
+
+    def __init__(self, owner: Fusion, head: nn.Linear) -> None:
+        self._owner, self._head = owner, head
+
+    def __call__(self, input: Tensor) -> Tensor | TracedLogits:
+        head, dtype = self._head, _logits_dtype(self._owner, self._head, input)
+        return head(input) if dtype is None else TracedLogits((input, head.weight, head.bias), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+class Seat(NamedTuple):
+    """Where a head is registered."""
+
+    modules: dict[str, Any]
+    name: str
+
+    @property
+    def head(self) -> Any:
+        return self.modules[self.name]
+
+    def run_traced(self, owner: Fusion, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        head = self.head
+        self.modules[self.name] = _TracedHead(owner, head)
+        try:
+            return without_traced_logits(forward(*args, **kwargs))
+        finally:
+            self.modules[self.name] = head
+
+
+def _copy_in_use(module: Any) -> list[str]:
+    """PEFT's `modules_to_save` wraps a module with a copy for each adapter. The path to the one that it calls."""
+    copies = module._modules.get("modules_to_save")
+    if copies is None:
+        return []
+    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in copies]
+    return ["modules_to_save", active[0]] if active else ["original_module"]
+
+
+def find_head(model: nn.Module, path: list[str]) -> Seat | str:
+    """The head, if reading its weights after it has run is the same as calling it, or else the reason."""
+    module, names = model, list(path)
+    while names:
+        seat = Seat(module._modules, names.pop(0))
+        if seat.modules.get(seat.name) is None or seat.name == "_fsdp_wrapped_module":
+            return "the head has been moved, or is inside a wrapper"
+        module = seat.head
+        if has_hooks(module):  # which may free or offload the weights inside it
+            return "the head has hooks"
+        names = names or _copy_in_use(module)
+    if type(module).forward is not nn.Linear.forward:
+        return f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear"
+    return seat
+
+
+def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:
+    """The head's operands and the options that lead from them to these logits, if the kernels can start there."""
+    if isinstance(logits, TracedLogits):
+        transform = loss_options(logits.steps)
+        return None if logits.value is not None or transform is None else (logits.inputs, transform)
+    if not isinstance(logits, LazyLogits) or logits.inputs is None or logits.recipe.value is not None:
+        return None
+    # Older logits may come from weights that have changed since, which only computing them checks.
+    current, transform = _current_pass.get(), loss_options(logits.recipe.steps)
+    if current is None or logits.recipe.projection not in current.projections or transform is None:
+        return None
+    return logits.inputs, transform
+
+
+def _cross_entropy(
+    logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
+) -> Tensor | None:
+    """Torch's, of the logits' rows. None for class weights, soft targets and whatever torch has an error for."""
+    unbuilt = unbuilt_operands(logits)
+    if unbuilt is None or target.dtype != torch.int64 or any(option is not None for option in others.values()):
+        return None
+    (hidden, weight, bias), options = unbuilt
+    options |= {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    hidden = hidden.reshape(-1, hidden.size(-1))
+    if reduction != "none" and target.dim() == 1 and target.device == hidden.device:
+        hidden, target = live_rows(hidden, target, None, target, ignore_index)
+    try:
+        loss = functional.linear_cross_entropy(hidden, weight, target, bias, **options)
+    except REFUSALS:
+        return None
+    return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

@@ -1,0 +1,172 @@
+"""What takes the place of transformers' mask creators, such as `create_causal_mask`.
+
+The stock creator still runs, and works out the cache's lengths and offsets. Only its last step, filling in the matrix,
+is replaced. A call with an argument that is not understood gets the stock mask.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlm.patching.masks.blocks import OVERLAYS, Blocks, blocks_of
+from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern, document_starts, mask_of
+from fusedlm.patching.parallel.shard import Shard, current_shard
+from fusedlm.patching.rebind import Forward, can_rebind, globals_used, rebind
+from fusedlm.patching.releases import masks as requests
+from fusedlm.patching.views import Amended
+
+IMPLEMENTATIONS = ("eager", "sdpa")
+
+_CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
+_BIDIRECTIONAL = "create_bidirectional_mask"
+# Any other argument changes the pattern.
+_UNDERSTOOD = {
+    "config",
+    "inputs_embeds",
+    "attention_mask",
+    "cache",
+    "past_key_values",
+    "position_ids",
+    "layer_idx",
+    "allow_is_causal_skip",
+}
+_UNDERSTOOD_CAUSAL = _UNDERSTOOD | set(OVERLAYS)
+_UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"encoder_hidden_states", "allow_is_bidirectional_skip"}
+
+
+def _collecting(config: Any) -> Amended:
+    """A config that names our mask builder, which returns the creator's request and builds nothing."""
+    return Amended(config, _attn_implementation=requests.COLLECTOR)
+
+
+def _is_understood(given: dict[str, Any], understood: set[str]) -> bool:
+    config = given.get("config")
+    return (
+        config is not None
+        and config._attn_implementation in IMPLEMENTATIONS
+        and requests.has_stock_builder(config._attn_implementation)
+        and all(value is None or name in understood for name, value in given.items())
+    )
+
+
+def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
+    """A mask creator's arguments as one process would have given them. It reads only the embeddings' shape."""
+    embeds = given["inputs_embeds"]
+    whole = {"inputs_embeds": embeds[:, :1].expand(-1, shard.length, -1)}
+    if given.get("attention_mask") is not None:  # some models make one of ones
+        ones = torch.ones(1, 1, dtype=torch.bool, device=embeds.device).expand(len(embeds), shard.length)
+        whole["attention_mask"] = ones if shard.padding is None else shard.padding
+    if given.get("position_ids") is not None:
+        whole["position_ids"] = shard.positions
+    return given | whole
+
+
+def create_causal_mask(
+    sliding: bool, packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any
+) -> Any:
+    """Takes the place of one of transformers' mask creators."""
+    if args or not _is_understood(given, _UNDERSTOOD_CAUSAL) or not getattr(given["config"], "is_causal", True):
+        return stock(*args, **given)
+    config, shard, blocks = given["config"], current_shard(), blocks_of(given, sliding)
+    if (blocks is None or shard is not None) and any(given.get(name) is not None for name in OVERLAYS):
+        return stock(**given)
+    if shard is not None:
+        given = _whole_sequence(given, shard)
+
+    # Positions are withheld because transformers would wait for the device to look at them.
+    request = stock(**{**given, "config": _collecting(config), "position_ids": None})
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    padding, q_offset = request["attention_mask"], request["q_offset"]
+    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+        return stock(**given)
+    request["config"] = config
+    if isinstance(q_offset, Tensor):
+        request["q_offset"] = q_offset.clone()  # the cache advances it in place
+
+    starts = None
+    positions = given.get("position_ids") if packed else None
+    nothing_cached = not isinstance(q_offset, Tensor) and q_offset == 0
+    if positions is not None and nothing_cached and positions.shape[1:] == (request["q_length"],):
+        cached = given.get("cache", given.get("past_key_values")) is not None if shard is None else shard.cached
+        any_jump = padding is None and not cached and requests.knows_documents(request)
+        starts = document_starts(positions.to(request["device"]), padding, any_jump)
+
+    if blocks is None:
+        window = config.sliding_window if sliding else None
+        return mask_of(Pattern(config._attn_implementation, request, window, starts, shard), weights_wanted)
+    pattern = _with_blocks(config._attn_implementation, request, blocks, starts)
+    return stock(**given) if pattern is None else mask_of(pattern, weights_wanted)
+
+
+def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, starts: Tensor | None) -> Pattern | None:
+    """None if ranges cannot describe the blocks, or a row has several documents as well."""
+    pattern = Pattern(implementation, request | {"use_vmap": False}, None, None, None)  # vmap fails in a compact mask
+    if starts is not None:
+        elsewhere = starts != starts[:, -1:]
+        if (elsewhere if pattern.key_mask is None else elsewhere & pattern.key_mask[:, : pattern.q_len]).any():
+            return None
+    pattern.causal, pattern.key_range = False, blocks.key_range(request, pattern.key_mask)
+    return None if pattern.key_range is None else pattern
+
+
+def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
+    traced = not torch.compiler.is_compiling() and torch._C._get_tracing_state()
+    if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
+        return stock(*args, **given)
+    config, shard = given["config"], current_shard()
+    if shard is None and given.get("attention_mask") is None and given.get("position_ids") is None:
+        return stock(**given)
+    if shard is not None:
+        if given.get("encoder_hidden_states") is not None:
+            return stock(**given)
+        given = _whole_sequence(given, shard)
+
+    request = stock(**{**given, "config": _collecting(config)})
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    request["config"], padding = config, request["attention_mask"]
+    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+        return stock(**given)
+    if shard is not None and shard.pads:  # a causal mask hides them by itself
+        real = torch.arange(shard.length, device=request["device"]) < shard.length - shard.pads
+        request["attention_mask"] = real.repeat(request["batch_size"], 1) if padding is None else padding & real
+
+    pattern = TwoWayPattern(config._attn_implementation, request, given.get("position_ids"), shard)
+    if shard is None and pattern.key_mask is None and pattern.key_range is None:
+        return pattern.dense(pattern.implementation, may_omit=True)  # models take None to mean that nothing is hidden
+    return mask_of(pattern, weights_wanted)
+
+
+def compact_version(value: Any, packed: bool, weights_wanted: bool, callers: tuple[Any, ...] = ()) -> Any:
+    """A version of a mask creator, or of a function or table that leads to one, whose masks are compact.
+
+    None for anything else.
+    """
+    for name, sliding in _CREATORS.items():
+        if value is requests.stock(name):
+            return requests.with_newest_names(
+                functools.partial(create_causal_mask, sliding, packed, weights_wanted), value
+            )
+    if value is requests.stock(_BIDIRECTIONAL):
+        return requests.with_newest_names(functools.partial(_create_bidirectional_mask, weights_wanted), value)
+
+    if any(value is caller for caller in callers):
+        return None
+    if type(value) is dict:
+        members = value
+    elif can_rebind(value):
+        members = {name: member for name, member in globals_used(value).items() if "mask" in name.lower()}
+    else:
+        return None
+    versions = {
+        name: compact_version(member, packed, weights_wanted, (*callers, value)) for name, member in members.items()
+    }
+    overrides = {name: version for name, version in versions.items() if version is not None}
+    if not overrides:
+        return None
+    return value | overrides if members is value else rebind(value, overrides)

@@ -1,0 +1,187 @@
+"""Attention masks as the kernels take them: a few numbers a token, never queries x keys.
+
+A Pattern says which keys each query sees. It travels through the model's code as a CompactMask, which passes for the
+stock mask.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedlm.patching.deferred import Deferred
+from fusedlm.patching.parallel.shard import Shard
+from fusedlm.patching.releases import masks as requests
+from fusedlm.ulysses._group import UlyssesError
+
+aten = torch.ops.aten
+
+
+class Pattern:
+    """Which keys each query sees, both as arguments for `functional.attention` and as the stock mask."""
+
+    def __init__(
+        self,
+        implementation: str,
+        request: dict[str, Any],
+        window: int | None,
+        starts: Tensor | None,
+        shard: Shard | None,
+    ) -> None:
+        """`request` is what transformers gives a mask builder; `starts` is the start of each token's document."""
+        self.implementation, self.request, self.starts = implementation, request, starts
+        self.shard = shard  # under sequence parallelism, where the pattern spans every rank's tokens
+        self.built: dict[tuple[str, bool], Tensor | None] = {}
+        self.filled: Tensor | None = None  # what stock code has been given to read, and perhaps to write
+        self.q_len, self.k_len = request["q_length"], request["kv_length"]
+        self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
+
+        # The first query's own key. In a static cache unwritten slots follow the last query's, and this is a tensor.
+        own_key = request["q_offset"] - request["kv_offset"]
+        self.causal = not isinstance(own_key, Tensor) and own_key + self.q_len == self.k_len
+        self.window = window if self.causal else None
+        self.key_range: Tensor | None = None
+        if starts is not None or not self.causal:
+            end = torch.arange(1, self.q_len + 1, device=request["device"])[None] + own_key
+            first = torch.zeros_like(end) if starts is None else starts
+            if window is not None:
+                first = torch.maximum(first, end - window)
+            self.key_range = torch.stack((first, end.expand_as(first)), -1).int()
+
+    def dense(self, implementation: str, may_omit: bool) -> Tensor | None:
+        """The mask as stock attention takes it. With `may_omit`, None where sdpa's `is_causal` says it all."""
+        if (implementation, may_omit) not in self.built:
+            request, starts = dict(self.request), self.starts
+            if starts is not None and (torch.compiler.is_compiling() or starts.any()):
+                visible, first = request["mask_function"], starts.expand(request["batch_size"], -1)
+                request["mask_function"] = lambda row, head, q, k: visible(row, head, q, k) & (k >= first[row, q])
+                request["allow_is_causal_skip"] = False
+            if not may_omit:
+                request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
+            self.built[implementation, may_omit] = requests.build(implementation, request)
+        return self.built[implementation, may_omit]
+
+
+class TwoWayPattern(Pattern):
+    """An encoder's. Some releases of transformers separate documents in it, after any step other than +1."""
+
+    def __init__(
+        self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard | None
+    ) -> None:
+        super().__init__(implementation, request, None, None, shard)
+        self.causal, self.key_range = False, None
+        if positions is not None and request["mask_function"] is not requests.stock("bidirectional_mask_function"):
+            starts = document_starts(positions.to(request["device"]), None, any_jump=True)
+            self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
+
+
+class CompactMask(Deferred):
+    """The [batch, 1, queries, keys] mask that stock code expects, filled in only if stock code reads it."""
+
+    pattern: Pattern
+    weights_wanted: bool  # the caller asked for output_attentions
+
+    @classmethod
+    def of(cls, pattern: Pattern, weights_wanted: bool) -> CompactMask:
+        request = pattern.request
+        dtype = requests.dtype_of(pattern.implementation, request)
+        mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), dtype, request["device"])
+        mask.pattern, mask.weights_wanted = pattern, weights_wanted
+        return mask
+
+    def compute(self) -> Tensor:
+        if self.pattern.filled is None:
+            dense = self.pattern.dense(self.pattern.implementation, may_omit=False)
+            assert dense is not None
+            self.pattern.filled = dense.contiguous()
+        return self.pattern.filled
+
+    def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        if self.pattern.filled is None and self._is_kept_whole(operation, *operands):
+            return CompactMask.of(self.pattern, self.weights_wanted)
+        return None
+
+    def _is_kept_whole(self, operation: Any, *operands: Any) -> bool:
+        """Reentrant checkpointing detaches a mask, and attention may cut it to the number of keys."""
+        if operation is not aten.slice.Tensor:
+            return operation in (aten.detach.default, aten.alias.default)
+        dim, start, stop, step = operands + (0, None, None, 1)[len(operands) :]
+        if dim == 3 and self.pattern.shard:  # it has counted one rank's keys
+            stop = None
+        return slice(start, stop, step).indices(self.size(dim)) == (0, self.size(dim), 1)
+
+    def may_have_changed(self) -> bool:
+        return self.pattern.filled is not None and (self.is_inference() or self._version > 0)
+
+
+# torch.compile cannot trace the making of a tensor without storage. Its graph gets the stock mask, labelled with the
+# pattern, and the compiler drops that mask again if only the label is read.
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _seal(mask: Tensor) -> Tensor:
+    """Runs on the compiler's stand-in for the mask, which no later graph will see."""
+    mask = mask.view(mask.shape)
+    vars(mask)["sealed_at"] = None if mask.is_inference() else mask._version
+    return mask
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _damage(mask: Tensor) -> Tensor:
+    """Empty if this graph sealed the mask and has not written to it. Traced code can branch on a size."""
+    return mask.new_empty(int(mask.is_inference() or vars(mask).get("sealed_at") != mask._version))
+
+
+def mask_of(pattern: Pattern, weights_wanted: bool) -> Tensor | None:
+    if not torch.compiler.is_compiling():
+        return CompactMask.of(pattern, weights_wanted)
+    mask = pattern.dense(pattern.implementation, may_omit=True)
+    if mask is not None:
+        mask = _seal(mask)
+        mask.pattern, mask.weights_wanted = pattern, weights_wanted
+    return mask
+
+
+def pattern_of(mask: Any) -> Pattern | None:
+    """What the kernels can take in place of this mask, if it is still as it was made."""
+    if isinstance(mask, CompactMask):
+        return None if mask.may_have_changed() else mask.pattern
+    if torch.compiler.is_compiling() and hasattr(mask, "pattern") and not _damage(mask).numel():
+        return mask.pattern
+    return None
+
+
+def shard_of(mask: Tensor | None) -> Shard | None:
+    return mask.pattern.shard if isinstance(mask, CompactMask) else None
+
+
+def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
+    """Any other mask would keep attention within this rank's block."""
+    shard = shard_of(mask)
+    if shard is None or not isinstance(mask, CompactMask) or mask.may_have_changed():
+        raise UlyssesError(
+            f"{type(module).__name__} would see one rank's tokens only. It needs a causal, sliding-window or "
+            "bidirectional mask that the model has made for self-attention, and cannot be called on its own."
+        )
+    return shard
+
+
+def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
+    if padding is None or (offset == 0 and padding.size(-1) == length):
+        return padding
+    return F.pad(padding, (-offset, offset + length - padding.size(-1)))
+
+
+def document_starts(positions: Tensor, padding: Tensor | None, any_jump: bool) -> Tensor:
+    """For each token, the index of its document's first token. Reads nothing back from the device.
+
+    A document starts where positions return to the row's lowest, on a token that is not padding. With `any_jump`, it
+    starts after any step other than +1: that is transformers' rule when it has neither a mask nor a cache.
+    """
+    is_start = positions != positions.roll(1, -1) + 1 if any_jump else positions == positions.amin(-1, keepdim=True)
+    if (real := _key_mask(padding, 0, positions.size(-1))) is not None:
+        is_start = is_start & real
+    return (is_start * torch.arange(positions.size(-1), device=positions.device)).cummax(-1).values
