@@ -45,7 +45,7 @@ FL_DEVICE void add_to_row(const fl_embedding_problem &p, int64_t id, int64_t col
 
 template <typename T, int N>
 __global__ void __launch_bounds__(32 * WARPS)
-    embedding_backward_kernel(const fl_embedding_problem p, const int across) {
+    embedding_backward_kernel(const fl_embedding_problem p, const int across, Fault *fault) {
     __shared__ float of_warp[WARPS][N][32];
     const int lane = threadIdx.x, warp = threadIdx.y;
     const int64_t base = (int64_t)(blockIdx.x / across) * WARPS,
@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(32 * WARPS)
     const bool has_columns = col < p.width;
 
     if (const int64_t first = base + warp; first < p.rows) {
-        const int64_t id = fl_index_at(p.ids, first);
+        const int64_t id = fl_index_at(p.ids, first), before = fl_index_at(p.ids, fl_max(first - 1, 0));
+        if (id < before && col == 0) report_fault(fault, Fault::UNSORTED_ID, id, before);
         const int length = __ffs(__ballot_sync(ALL_LANES, lane > WARPS || !holds(p, first + lane, id))) - 1;
         if (has_columns && length <= WARPS && !holds(p, first - 1, id) && fl_gets_gradient(&p, id))
             add_to_row(p, id, col, sum_rows<T, N>(p, first, first + length, 1, col));
@@ -78,7 +79,8 @@ fl_status run(const fl_call *call, const fl_embedding_problem &p) {
     const int64_t across = fl_ceil_div(p.width, 32 * N);
     return with_type(p.dy.dtype, [&](auto type) {
         return launch(call, embedding_backward_kernel<decltype(type), N>,
-                      {fl_ceil_div(p.rows, WARPS) * across, dim3(32, WARPS)}, p, (int)across);
+                      {fl_ceil_div(p.rows, WARPS) * across, dim3(32, WARPS)}, p, (int)across,
+                      gpu_of(call).fault);
     });
 }
 

@@ -42,10 +42,38 @@ __global__ void __launch_bounds__(MOST_THREADS) add_norm_kernel(const fl_add_nor
     }
 }
 
-// A warp moves a row.
-__global__ void pack_rows_kernel(const fl_pack_rows_problem p) {
-    const int64_t row = thread_in_grid() / 32;
+constexpr int MOVE_THREADS = 256;
+constexpr int CHECKED_ROWS = 2048, SLOTS_IN_FLIGHT = 16; // by a block; in a thread
+
+// Counts the tokens that take each of the block's packed rows, while other blocks move them.
+FL_DEVICE void check_slots(const fl_pack_rows_problem &p, Fault *fault) {
+    __shared__ int takers[CHECKED_ROWS];
+    const unsigned first = blockIdx.x * CHECKED_ROWS,
+                   count = (unsigned)fl_min(CHECKED_ROWS, p.packed_rows - first);
+    for (unsigned i = threadIdx.x; i < count; i += MOVE_THREADS) takers[i] = 0;
+    __syncthreads();
+    for (int64_t row = threadIdx.x; row < p.rows; row += SLOTS_IN_FLIGHT * MOVE_THREADS) {
+        unsigned slots[SLOTS_IN_FLIGHT];
+        UNROLLED (j, SLOTS_IN_FLIGHT)
+            slots[j] = row + j * MOVE_THREADS < p.rows ? p.slots[row + j * MOVE_THREADS] : -1;
+        UNROLLED (j, SLOTS_IN_FLIGHT)
+            if (slots[j] - first < count) atomicAdd(&takers[slots[j] - first], 1);
+    }
+    __syncthreads();
+    for (unsigned i = threadIdx.x; i < count; i += MOVE_THREADS) {
+        if (takers[i] == 1) continue;
+        report_fault(fault, Fault::SLOT, first + i, p.packed_rows);
+#pragma unroll 1
+        for (int col = 0; col < p.width; col++) store_any(p.packed, first + i, col, Vec<1>{NAN});
+    }
+}
+
+// The first `checkers` blocks check the slots. In the others, a warp moves a row.
+__global__ void __launch_bounds__(MOVE_THREADS)
+    pack_rows_kernel(const fl_pack_rows_problem p, const unsigned checkers, Fault *fault) {
     follow_previous_kernel();
+    if (blockIdx.x < checkers) return check_slots(p, fault);
+    const int64_t row = (int64_t)(blockIdx.x - checkers) * (MOVE_THREADS / 32) + threadIdx.x / 32;
     if (row >= p.rows) return;
     const int slot = p.slots[row], chunks = (int)p.width * fl_float_bytes(p.padded.dtype) / 16;
     const bool kept = slot >= 0 && slot < p.packed_rows;
@@ -69,9 +97,9 @@ fl_status add_norm(const fl_call *call, const fl_add_norm_problem *p) {
 }
 
 fl_status pack_rows(const fl_call *call, const fl_pack_rows_problem *p) {
-    Grid grid = grid_over(32 * p->rows);
-    grid.start = EARLY;
-    return launch(call, pack_rows_kernel, grid, *p);
+    const int64_t checkers = p->unpack ? 0 : fl_ceil_div(p->packed_rows, CHECKED_ROWS);
+    const Grid grid = {checkers + fl_ceil_div(p->rows, MOVE_THREADS / 32), dim3(MOVE_THREADS), 0, EARLY};
+    return launch(call, pack_rows_kernel, grid, *p, (unsigned)checkers, gpu_of(call).fault);
 }
 
 } // namespace fl

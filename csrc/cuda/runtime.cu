@@ -93,18 +93,25 @@ fl_status prepare(fl_context *context, int index) {
 fl_status take_fault(fl_context *context) {
     if (__atomic_load_n(&fault->kind, __ATOMIC_ACQUIRE) == Fault::NONE) return FL_OK;
     const int kind = __atomic_exchange_n(&fault->kind, Fault::NONE, __ATOMIC_ACQ_REL);
-    if (kind == Fault::NONE) return FL_OK; // another thread took it
-    if (kind == Fault::LABEL)
-        return fl_fail(context, FL_ERROR_INDEX,
-                       "in an earlier call on a GPU, target %" PRId64
-                       " was outside the vocabulary of %" PRId64
-                       " and was not ignore_index; that loss is NaN",
-                       fault->value, fault->limit);
-    return fl_fail(context, FL_ERROR_INDEX,
-                   "in an earlier call on a GPU, cu_seqlens held %" PRId64
-                   ", but boundaries must start at 0, "
-                   "never fall, and not pass the length %" PRId64 "; that attention is NaN",
-                   fault->value, fault->limit);
+#define EARLIER(message)                                                                                     \
+    fl_fail(context, FL_ERROR_INDEX, "in an earlier call on a GPU, " message, fault->value, fault->limit)
+    switch (kind) {
+    case Fault::LABEL:
+        return EARLIER("target %" PRId64 " was outside the vocabulary of %" PRId64
+                       " and was not ignore_index; that loss is NaN");
+    case Fault::BOUNDARY:
+        return EARLIER("cu_seqlens held %" PRId64
+                       ", but boundaries must start at 0, never fall, and not pass the length %" PRId64
+                       "; that attention is NaN");
+    case Fault::SLOT:
+        return EARLIER("slots held %" PRId64
+                       " for no token or for several, but must hold each number below %" PRId64
+                       " once; that layer's result is wrong");
+    case Fault::UNSORTED_ID:
+        return EARLIER("ids held %" PRId64 " after %" PRId64 ", but must be sorted; that gradient is wrong");
+    default: return FL_OK; // another thread took it
+    }
+#undef EARLIER
 }
 
 fl_status enter(fl_call *call) {

@@ -12,7 +12,7 @@ namespace fl {
 // Where kernels report an index that the host could not check. It lives in mapped host memory, so the next
 // call reads it without synchronising.
 struct Fault {
-    enum Kind { NONE, LABEL, BOUNDARY };
+    enum Kind { NONE, LABEL, BOUNDARY, SLOT, UNSORTED_ID };
     int64_t value, limit;
     int kind;
 };

@@ -66,7 +66,7 @@ typedef struct {
     bool interleaved;
 } fl_clamped_swiglu_problem;
 
-/* dweight[ids[i]] += dy[order[i]], with equal ids side by side. */
+/* dweight[ids[i]] += dy[order[i]], with the ids sorted. On CUDA, the kernel checks that. */
 typedef struct {
     int64_t rows, width, vocab, padding_id;
     fl_rows dy, dweight;
@@ -307,8 +307,8 @@ typedef struct {
 } fl_add_norm_problem;
 
 /* Copies each row of `padded` to the row of `packed` that its slot names, or back if `unpack`. A row whose
- * slot is not in [0, packed_rows) is left out, or comes back as zeros. Operands are aligned as for add_norm.
- */
+ * slot is not in [0, packed_rows) is left out, or comes back as zeros. Packing also checks that each packed
+ * row is named once; on CUDA, one that is not becomes NaN. Operands are aligned as for add_norm. */
 typedef struct {
     int64_t rows, packed_rows, width;
     const int32_t *slots;

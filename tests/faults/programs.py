@@ -89,13 +89,17 @@ def programs_of(name, device, seed):
     return list(programs.values())
 
 
-def forget_bad_indices(device):
+def raise_bad_indices(device):
     """On CUDA, a bad index makes the next call fail."""
     if device.type == "cuda":
         torch.cuda.current_stream().synchronize()
         x = torch.ones(8, device=device)
-        with contextlib.suppress(IndexError):
-            _C.activation_forward(x, None, 0, x.clone())
+        _C.activation_forward(x, None, 0, x.clone())
+
+
+def forget_bad_indices(device):
+    with contextlib.suppress(IndexError):
+        raise_bad_indices(device)
 
 
 class Bench:

@@ -183,11 +183,15 @@ def test_other_shapes_and_dtypes(benches):
 
 
 def test_wild_contents_lead_nowhere_outside(benches):
-    """Bench checks the guards. Wrong indices may leave rows unset, so nothing is asked of the outputs."""
-    for judge in map(Judge, benches):
+    """Bench checks the guards. No more is asked of a GPU, which refuses wrong indices only afterwards, nor with int8
+    weights, whose padding is taken on trust.
+    """
+    for judge in (judges := list(map(Judge, benches))):
         for index, tensor in enumerate(judge.program.tensors):
+            attempt = judge.run if tensor.is_cuda or tensor.dtype == torch.int8 else judge.refuses_or_is_consistent
             for what, wild in () if judge.program.outputs.get(index) else wild_contents(tensor):
-                judge.run(f"tensor {index} {what}", replaced=(index, laid_out(change=lambda _, wild=wild: wild)))
+                attempt(f"tensor {index} {what}", replaced=(index, laid_out(change=lambda _, wild=wild: wild)))
+    finish(judges)
 
 
 def test_malformed_tensors_are_refused(benches):

@@ -1,4 +1,5 @@
 /* What an encoder layer does between its products and its attention. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "cpu/kernels/kernels.h"
@@ -26,7 +27,22 @@ static void move_rows(const void *job, int64_t begin, int64_t end) {
     }
 }
 
+/* It counts in the packed matrix, which is yet to be filled and has at least 16 bytes for each row. */
+static fl_status check_slots(const fl_call *call, const fl_pack_rows_problem *p) {
+    int64_t *takers = memset(p->packed.data, 0, p->packed_rows * sizeof *takers);
+    for (int64_t row = 0; row < p->rows; row++)
+        if (p->slots[row] >= 0 && p->slots[row] < p->packed_rows) takers[p->slots[row]]++;
+    for (int64_t slot = 0; slot < p->packed_rows; slot++)
+        if (takers[slot] != 1)
+            return fl_fail(call->context, FL_ERROR_INDEX,
+                           "slots holds %" PRId64 " for %" PRId64
+                           " tokens, but must hold each number below %" PRId64 " once",
+                           slot, takers[slot], p->packed_rows);
+    return FL_OK;
+}
+
 fl_status PER_ISA(pack_rows)(const fl_call *call, const fl_pack_rows_problem *p) {
+    if (!p->unpack) FL_TRY(check_slots(call, p));
     fl_parallel_ranges(call, p->rows, p->width, move_rows, p);
     return FL_OK;
 }

@@ -107,7 +107,7 @@ FL_API fl_status fl_clamped_swiglu_backward(fl_context *context, const fl_clampe
 
 /* ---- Embedding ----
  * dweight[ids[i]] += dy[order[i]]. The rows of one id are summed in float32, in a fixed order, and added
- * once. An id or a row that is out of range adds nothing. */
+ * once. An id or a row that is out of range adds nothing. Ids that fall are FL_ERROR_INDEX. */
 
 typedef struct {
     const fl_tensor *dy;          /* float [..., width] */

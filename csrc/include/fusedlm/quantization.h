@@ -51,8 +51,8 @@ FL_API fl_status fl_histogram(fl_context *context, const fl_histogram_args *args
 #define FL_MAX_INT8_INPUTS 65536
 
 typedef struct {
-    /* Float [out, in]; or int8 [out, chunks, FL_LEVELS_ALIGNMENT], with zeros to fill each row's last chunk.
-     */
+    /* Float [out, in]; or int8 [out, chunks, FL_LEVELS_ALIGNMENT]. Zeros must fill each row's last chunk:
+     * that is not checked, and they multiply whatever the workspace held. */
     const fl_tensor *weight;
     const fl_tensor *bias;        /* optional, float [out] */
     const fl_tensor *weight_step; /* float32 [out]; given if and only if the weight is int8 */
@@ -72,7 +72,8 @@ FL_API fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *
  * Each Linear is in int8 or in float by itself. Every float tensor but the steps has x's dtype.
  *
  * With `slots`, padding is skipped: each token that has a slot takes that row among `tokens` packed ones,
- * which cu_seqlens divides into sequences. A token whose slot is not in [0, tokens) gets zeros. */
+ * which cu_seqlens divides into sequences. A token whose slot is not in [0, tokens) gets zeros. A row that
+ * is not taken by exactly one token is FL_ERROR_INDEX. */
 
 #define FL_MAX_ENCODER_WIDTH 16384
 

@@ -15,7 +15,7 @@ typedef enum {
     FL_ERROR_VALUE,     /* a shape, device or option is wrong */
     FL_ERROR_TYPE,      /* a dtype is wrong, or a required tensor is missing */
     FL_ERROR_LAYOUT,    /* strides or alignment; a contiguous copy of fl_context.culprit would do */
-    FL_ERROR_INDEX,     /* a label or a sequence boundary is out of range */
+    FL_ERROR_INDEX,     /* indices are wrong; on CUDA, those of an earlier call, whose kernel found it */
     FL_ERROR_BACKEND,   /* the device, its libraries or the matmul callback failed */
 } fl_status;
 
