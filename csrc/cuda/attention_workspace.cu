@@ -5,8 +5,8 @@
 namespace fl {
 namespace {
 
-// A block takes a strip of one head, with eight lanes to a query. It also zeroes the strip's dQ, and a share
-// of `zeroed`.
+// A block takes a strip of one head, with eight lanes to a query. It also zeroes the strip's dQ, a share of
+// `zeroed`, and the count of jobs.
 template <typename T, int DIM>
 __global__ void __launch_bounds__(8 * STRIP)
     notes_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w, int2 *zeroed,
@@ -126,7 +126,8 @@ fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, Bac
     const int64_t heads = p.batch * p.heads, kv_heads = p.batch * p.kv_heads;
     const int64_t jobs = kv_heads * fl_ceil_div(p.mask.k_len, tiling.keys);
     w->splits = p.deterministic ? 1 : splits_for(jobs, p.heads / p.kv_heads, tiling.places);
-    w->dq.padded_rows = (int)fl_round_up(p.mask.q_len, tiling.queries);
+    // At least one strip, even of no queries, because its block does the zeroing.
+    w->dq.padded_rows = (int)fl_round_up(fl_max(p.mask.q_len, 1), tiling.queries);
     w->dk.padded_rows = w->dv.padded_rows = w->splits > 1 ? (int)fl_round_up(p.mask.k_len, STRIP) : 0;
     w->strips = w->dq.padded_rows / STRIP;
 
@@ -142,10 +143,6 @@ fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, Bac
     w->dq.data = (float *)pieces[3], w->dk.data = (float *)pieces[4], w->dv.data = w->dk.data + dk_floats;
     w->turns = p.deterministic ? (int *)pieces[4] : nullptr;
 
-    // With no queries there are no blocks to do the zeroing.
-    if (zeroed_bytes && heads * w->strips == 0)
-        return check_cuda(call->context, cudaMemsetAsync(pieces[4], 0, zeroed_bytes, stream_of(call)),
-                          "zeroing sums");
     return with_type_and_dim(p, [&](auto type, auto dim) {
         return launch(call, notes_kernel<decltype(type), dim.value>,
                       {heads * w->strips, dim3(8 * STRIP), 0, EARLY}, p, *w, (int2 *)pieces[4],

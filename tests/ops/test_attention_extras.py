@@ -180,6 +180,13 @@ def test_ordered_sums(gpu_kernels, dim, mask):
         check_mask(gpu_kernels, torch.bfloat16, mask, dim, causal=True)
 
 
+@pytest.mark.parametrize(("q_len", "k_len"), [(0, 5), (0, 300), (5, 0)])
+def test_ordered_sums_of_nothing(kernels, q_len, k_len):
+    sinks = randn(4, on=kernels, dtype=torch.float32)
+    with mock.patch.object(TORCH, "is_deterministic", return_value=True):
+        check("attention", sinks=sinks, **heads_of(kernels, torch.bfloat16, q_len, k_len))
+
+
 @every_tile_size
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 300}], ids=str)
 def test_thirty_runs_are_identical(gpu_kernels, dim, options):
