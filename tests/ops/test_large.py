@@ -10,7 +10,7 @@ import torch
 
 import fusedlm.functional as F
 
-from . import reference
+from . import halves, reference
 from .examples import head_noise
 from .harness import as_double, as_tuple, assert_accurate, check, evaluate, labels
 from .test_attention import heads_of
@@ -74,6 +74,12 @@ def test_attention(random):
     batch = 8193  # of 2^18 elements each
     k, v = random(batch, 64, 2, 128), random(batch, 64, 2, 128)
     check_ends("attention", ["q", "k", "v"], q=random(batch, 64, 32, 128), k=k, v=v, causal=True)
+
+
+def test_a_residual_whose_rows_are_far_apart(gpu_kernels, random):
+    arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(2, 48))
+    apart = random(2**31 + 56).as_strided((2, 48), (2**31 + 8, 1)).copy_(arguments["x"])
+    torch.testing.assert_close(halves.fused(**arguments | {"x": apart}), halves.fused(**arguments), rtol=0, atol=0.1)
 
 
 def test_cross_entropy(gpu, random):
