@@ -213,6 +213,7 @@ fl_status fl_attention_half_backward(fl_context *context, const fl_attention_hal
     FL_TRY(check_core(&s, &args->in, &args->core, args->attended, args->lse, 0, &a));
     FL_TRY(fl_check_activation(&s, "dprojected", args->dprojected, FL_OPTIONAL, a.half.inputs.whole.cols,
                                &a.dprojected));
+    FL_REQUIRE(&s.call, has_head_norm(&a) || !args->dkeys, "dkeys was given without q_norm and k_norm");
     FL_TRY(fl_check_activation(&s, "dkeys", args->dkeys, FL_OPTIONAL, k_cols(&a), &a.dkeys));
 
     const fl_rule gradient = FL_FLOATS | FL_OPTIONAL | FL_OUTPUT;

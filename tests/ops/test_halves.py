@@ -277,6 +277,15 @@ def test_errors(device, name, changes, error, message):
         halves.fused(**layout(name, device) | changes | made)
 
 
+def test_keys_have_a_gradient_of_their_own_only_after_a_norm(device):
+    arguments = layout("llama", device)
+    with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
+        evaluate(halves.fused, arguments, [torch.ones_like(arguments["x"])], frozen=TABLES)
+    kernel, dy, _dkeys, *rest = launch.call_args.args
+    with pytest.raises(ValueError, match="dkeys was given without q_norm and k_norm"):
+        TORCH.launch(kernel, dy, dy.new_ones(40, 32), *rest)
+
+
 def test_obstacles(device):
     arguments = layout("llama", device)
     x = arguments["x"]
