@@ -6,20 +6,44 @@ import argparse
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from random import Random
+from typing import TypeVar
 
 import torch
 import torch._functorch.config
-from timing import describe_machine
+from timing import TINY_HELP, describe_machine, interleaved
 from torch import Tensor
 
 Operation = Callable[..., Tensor | Sequence[Tensor]]
 Call = Callable[[], object]
+Size = TypeVar("Size", int, Tensor)
 Setting = Callable[[], AbstractContextManager[object]]  # in force while a contender runs
 
 
-def random(*shape: int, scale: float = 1.0) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(scale).requires_grad_()
+@dataclass(frozen=True)
+class Run:
+    """What the command line asks of every row."""
+
+    compiled: bool  # whether to time the peers that need torch.compile
+    tiny: bool
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.tiny else "cuda"
+
+    def size(self, full: Size) -> Size:
+        return full // 64 if self.tiny else full
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=torch.bfloat16).mul_(scale).requires_grad_()
+
+    def seconds(self, calls: dict[str, Call], inner: int) -> dict[str, float]:
+        return interleaved(calls, device="cpu", repeats=1, warm_up=0) if self.tiny else _device_seconds(calls, inner)
+
+    def both_directions(self, passes: Mapping[str, tuple[Call, Call]], inner: int) -> list[dict[str, float]]:
+        """Each contender's seconds for the forward pass, and for the backward pass."""
+        return [self.seconds({name: calls[i] for name, calls in passes.items()}, inner) for i in range(2)]
 
 
 def as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -34,7 +58,7 @@ def require_agreement(contenders: dict[str, Operation], inputs: Sequence[Tensor]
             raise SystemExit(f"fusedlm and {name} disagree")
 
 
-def device_seconds(calls: dict[str, Call], inner: int) -> dict[str, float]:
+def _device_seconds(calls: dict[str, Call], inner: int) -> dict[str, float]:
     """Median seconds on the GPU alone: launches queue up behind a delay. Turns are shuffled, as in `interleaved`."""
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     shuffler = Random(0)
@@ -69,38 +93,31 @@ def passes_of(run: Operation, inputs: Sequence[Tensor], setting: Setting = nullc
     return forward, backward
 
 
-def both_directions(passes: Mapping[str, tuple[Call, Call]], inner: int) -> list[dict[str, float]]:
-    """Each contender's seconds for the forward pass, and for the backward pass."""
-    return [device_seconds({name: calls[i] for name, calls in passes.items()}, inner) for i in range(2)]
-
-
-def peak_mebibytes(step: Call) -> int:
-    """Beyond the inputs, and with the gradients."""
+def peak_mebibytes(step: Call, device: str) -> str:
+    """Beyond the inputs, and with the gradients. Only a GPU counts them."""
+    if device != "cuda":
+        return ""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
-    return (torch.cuda.max_memory_allocated() - before) >> 20
+    return str((torch.cuda.max_memory_allocated() - before) >> 20)
 
 
-def parse_rows(parser: argparse.ArgumentParser, names: Sequence[str], described: str = "") -> argparse.Namespace:
-    """Reads the command line, with `rows` and `compile` added to it, and names the machine."""
-    choices = described or ", ".join(names)
+def run_rows(description: str | None, *rows: Callable[[Run], None]) -> None:
+    """Names the machine, and runs the rows that the command line chooses."""
+    by_name = {row.__name__: row for row in rows}
+    parser, choices = argparse.ArgumentParser(description=description), ", ".join(by_name)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {choices}; all by default")
     parser.add_argument("--compile", action="store_true", help="also time the peers that need torch.compile")
+    parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(names):
+    if unknown := set(options.rows) - set(by_name):
         parser.error(f"there is no row {min(unknown)!r}; choose from {choices}")
-    if not torch.cuda.is_available():
+    if not (options.tiny or torch.cuda.is_available()):
         parser.error("there is no GPU; benchmarks/cpu.py times the CPU kernels")
-    print(describe_machine("cuda"), end="\n\n")
-    options.rows = options.rows or names
-    return options
 
-
-def run_rows(description: str | None, *rows: Callable[[bool], None]) -> None:
-    """Runs a benchmark whose rows are functions of whether to time compiled peers."""
-    by_name = {row.__name__: row for row in rows}
-    options = parse_rows(argparse.ArgumentParser(description=description), list(by_name))
+    run = Run(options.compile, options.tiny)
+    print(describe_machine(run.device), end="\n\n")
     torch._functorch.config.donated_buffer = False  # a compiled backward pass must be able to run twice
-    for name in options.rows:
-        by_name[name](options.compile)
+    for name in options.rows or by_name:
+        by_name[name](run)

@@ -12,27 +12,18 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from timing import describe_machine, interleaved, print_table
+from timing import TINY_HELP, describe_machine, interleaved, print_table
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
+from training_workloads import MODELS
+from transformers import AutoConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
 import fusedlm
 from fusedlm import functional as fused
 
-HIDDEN, MLP, HEADS, KV_HEADS, HEAD_DIM = 576, 1536, 9, 3, 64
-CONFIG = LlamaConfig(
-    vocab_size=49152,
-    hidden_size=HIDDEN,
-    intermediate_size=MLP,
-    num_hidden_layers=30,
-    num_attention_heads=HEADS,
-    num_key_value_heads=KV_HEADS,
-    max_position_embeddings=8192,
-    rms_norm_eps=1e-5,
-    rope_theta=100000.0,
-    tie_word_embeddings=True,
-)
+CONFIG = AutoConfig.for_model(**MODELS["SmolLM2-135M"])
+HIDDEN, MLP, HEAD_DIM = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.head_dim
+HEADS, KV_HEADS = CONFIG.num_attention_heads, CONFIG.num_key_value_heads
 
 
 @dataclass
@@ -99,6 +90,7 @@ def step(length: int) -> Workload:
 
 
 ROWS = {row.__name__: row for row in (attention, rms_norm, rope, swiglu, step)}
+TITLES = {"attention": "Attention", "rms_norm": "RMSNorm", "rope": "RoPE", "swiglu": "SwiGLU", "step": "A whole step"}
 
 
 def measure(work: Workload, *, repeats: int, with_compile: bool) -> dict[str, float]:
@@ -132,9 +124,12 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=1024, help="tokens in the sequence")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="also measure torch.compile")
+    parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"unknown rows {sorted(unknown)}; choose from {list(ROWS)}")
+    if args.tiny:
+        args.length, args.repeats, CONFIG.num_hidden_layers, CONFIG.vocab_size = 16, 1, 1, 256
 
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
@@ -144,10 +139,11 @@ def main() -> None:
     for name in args.rows or ROWS:
         seconds = measure(ROWS[name](args.length), repeats=args.repeats, with_compile=args.compile)
         times = [f"{seconds[contender] * 1e3:.2f}" for contender in ["fusedlm", *peers]]
-        table.append([name, *times, *(f"{seconds[peer] / seconds['fusedlm']:.2f}" for peer in peers)])
+        table.append([TITLES[name], *times, *(f"{seconds[peer] / seconds['fusedlm']:.2f}" for peer in peers)])
 
-    print(f"{describe_machine('cpu')}; {args.dtype}, 1 x {args.length} tokens\n")
-    print_table(["Row", "fusedlm ms", *(f"{peer} ms" for peer in peers), *(f"x {peer}" for peer in peers)], table)
+    print(describe_machine("cpu"), end="\n\n")
+    title = f"ms on the CPU, {args.dtype}, 1 x {args.length} tokens"
+    print_table([title, "fusedlm", *peers, *(f"times {peer}" for peer in peers)], table)
 
 
 if __name__ == "__main__":

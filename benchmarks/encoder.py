@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import describe_machine, interleaved, print_table
+from timing import TINY_HELP, describe_machine, interleaved, print_table
 from torch import Tensor
 from transformers import BertConfig, BertForSequenceClassification
 
@@ -27,6 +27,7 @@ from fusedlm import _C, quantization
 
 Batch = dict[str, Tensor]
 Runner = Callable[[Batch], Tensor]
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 
 
 def make_batch(size: int, length: int, shortest: int, device: str) -> Batch:
@@ -50,11 +51,11 @@ def simulation(stock: Any, batch: Batch) -> Any:
 
 
 def int8_runners(simulated: Any, dtype: torch.dtype) -> dict[str, Runner]:
-    """The second leaves in float the Linear that the search for sensitive sites most often does."""
+    """The mixed one leaves in float the Linear that the search for sensitive sites most often does."""
     whole, mixed = copy.deepcopy(simulated), copy.deepcopy(simulated)
     for layer in mixed.bert.encoder.layer:
         layer.output.dense._input_quantizer.disable()
-    models = {"fusedlm int8": whole, "fusedlm int8, each MLP's second Linear in float": mixed}
+    models = {"fusedlm int8": whole, "fusedlm int8, mixed": mixed}
     return {name: runner(quantization.convert_to_int8(model).to(dtype)) for name, model in models.items()}
 
 
@@ -113,7 +114,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="also measure torch.compile of the baseline")
+    parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args()
+    if options.tiny:
+        options.device, options.length = "cpu", 16
     device, on_gpu = options.device, options.device != "cpu"
     size, length = options.batch or (32 if on_gpu else 4), options.length or (256 if on_gpu else 128)
 
@@ -121,7 +125,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     with torch.device(device):
-        stock = BertForSequenceClassification(BertConfig()).eval()
+        stock = BertForSequenceClassification(BertConfig(**TINY if options.tiny else {})).eval()
     full, padded = (make_batch(size, length, shortest, device) for shortest in (length, max(length // 8, 1)))
     runners = (gpu_runners if on_gpu else cpu_runners)(stock, simulation(stock, full))
     baseline = next(iter(runners))
@@ -129,18 +133,21 @@ def main() -> None:
         runners["torch.compile"] = runner(torch.compile(copy.deepcopy(stock).half() if on_gpu else stock))
 
     expected = stock(**padded).logits
-    rows = {name: [name, f"{(run(padded) - expected).abs().max():.1e}"] for name, run in runners.items()}
+    errors = [[name, f"{(run(padded) - expected).abs().max():.1e}"] for name, run in runners.items()]
+    rows = {name: [name] for name in runners}
     clock = time.process_time if options.threads == 1 else time.perf_counter
     for batch in (full, padded):
         calls = {name: functools.partial(run, batch) for name, run in runners.items()}
         seconds = interleaved(calls, device=device, repeats=options.repeats, inner=10 if on_gpu else 1, clock=clock)
         for name, taken in seconds.items():
-            rows[name] += [f"{taken * 1e3:.2f}", f"{seconds[baseline] / taken:.2f}"]
+            rows[name].append(f"{taken * 1e3:.2f} ({seconds[baseline] / taken:.2f})")
 
     cpuinfo, flag = Path("/proc/cpuinfo"), {"avx512": "avx512_vnni", "avx2": "avx_vnni"}.get(_C.cpu_isa())
     vnni = "" if on_gpu or not cpuinfo.exists() else ", VNNI" if flag in cpuinfo.read_text().split() else ", no VNNI"
-    print(f"{describe_machine(device)}{vnni}; {size} x {length} tokens, or padded from lengths of an eighth and up\n")
-    print_table(["", "Largest error in a logit", "ms", f"x {baseline}", "Padded, ms", f"x {baseline}"], rows.values())
+    print(f"{describe_machine(device)}{vnni}\n")
+    print_table(["Against stock float32", "largest error in a logit"], errors)
+    title = f"BERT-base, {size} x {length} tokens, {'GPU' if on_gpu else _C.cpu_isa()}"
+    print_table([title, "full", "padded"], rows.values())
 
 
 if __name__ == "__main__":

@@ -10,16 +10,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from timing import describe_machine, interleaved, print_table
+from timing import TINY_HELP, describe_machine, interleaved, print_table
 from torch import Tensor, nn
-from training_workloads import MODELS, Workload, _decoder
+from training_workloads import MODELS, Workload
 from transformers import AutoModelForCausalLM
 
 import fusedlm
 from fusedlm import functional
 
-SHAPES = {name: shape for name, shape in MODELS.items() if "hidden_size" in shape}
-SHAPES["SmolLM2-135M"] = _decoder("llama", 576, 1536, 30, 9, 3, 49152)
+SHAPES = [name for name, shape in MODELS.items() if "hidden_size" in shape]
 CONTENDERS: dict[str, dict[str, Any]] = {"stock": {}, "compile": {"cache_implementation": "static"}, "fusedlm": {}}
 
 
@@ -43,7 +42,7 @@ def build(name: str, device: str, tiny: bool) -> nn.Module:
     if name not in SHAPES:
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    workload = Workload("Llama-3.2-1B", 1, 1, device=device, float32=device == "cpu", resized=SHAPES[name])
+    workload = Workload(name, 1, 1, device=device, float32=device == "cpu")
     return (workload.tiny() if tiny else workload).build().eval()
 
 
@@ -59,7 +58,7 @@ def require_agreement(stock: Any, fused: Any, prompt: Tensor) -> None:
         raise SystemExit("fusedlm's and stock's logits disagree")
 
 
-def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> list[list[object]]:
+def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> None:
     stock = build(name, options.device, options.tiny)
     shared = {id(parameter): parameter for parameter in stock.parameters()}
     models = {contender: copy.deepcopy(stock, dict(shared)) for contender in options.only}
@@ -73,7 +72,7 @@ def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> list
     }
     settings |= {"do_sample": True, "top_k": 50, "top_p": 0.9} if options.sample else {"do_sample": False}
 
-    rows: list[list[object]] = []
+    speeds, warm_ups = [], []
     for batch in options.batch:
         torch.compiler.reset()  # or the second batch would be compiled for any size, and be slower
         prompt = torch.randint(3, stock.config.vocab_size, (batch, options.prompt), device=options.device)
@@ -90,26 +89,39 @@ def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> list
             require_agreement(stock, models["fusedlm"], prompt)
         seconds = interleaved(calls, device=options.device, repeats=options.repeats, warm_up=0)
         limit = options.new * bytes_a_step(stock, batch, options.prompt + options.new / 2) / bandwidth
-        for contender, taken in seconds.items():
-            speed, warm_up = batch * options.new / taken, max(0.0, first[contender] - taken)
-            ratio = f"{taken / seconds['fusedlm']:.2f}" if "fusedlm" in seconds else ""
-            rows.append([name, batch, contender, f"{speed:.1f}", f"{limit / taken:.2f}", f"{warm_up:.1f}", ratio])
-    return rows
+        title = f"{name.rpartition('/')[2]}, batch {batch}" + ", sampling" * options.sample
+        title += ", CPU" * (options.device == "cpu")
+        cells = {each: f"{batch * options.new / taken:.1f} ({limit / taken:.2f})" for each, taken in seconds.items()}
+        peers = [taken for each, taken in seconds.items() if each != "fusedlm"]
+        ratio = f"{min(peers) / seconds['fusedlm']:.2f}" if peers and "fusedlm" in seconds else ""
+        speeds.append([title, *(cells.get(each, "") for each in CONTENDERS), ratio])
+        longer = {each: f"{max(0.0, first[each] - taken):.1f}" for each, taken in seconds.items()}
+        warm_ups.append([title, *(longer.get(each, "") for each in CONTENDERS)])
+    print_table(["Tokens/s (share of copy bandwidth)", *CONTENDERS, "times the best peer"], speeds)
+    print_table(["Extra seconds in the first call", *CONTENDERS], warm_ups)
 
 
-def time_attention(bandwidth: float) -> None:
+def time_attention(options: argparse.Namespace, bandwidth: float) -> None:
     """One query for each of 32 heads, over 8 KV heads. A graph of eight layers keeps the host and L2 out of it."""
-    rows = []
-    for length, dim in ((2048, 128), (32768, 64), (32768, 128)):
-        q = torch.randn(1, 1, 32, dim, device="cuda", dtype=torch.bfloat16)
-        caches = torch.randn(8, 2, 1, 8, length, dim, device="cuda", dtype=torch.bfloat16).transpose(3, 4)
-        functional.attention(q, *caches[0])
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for k, v in caches:
-                functional.attention(q, k, v)
-        seconds = interleaved({"": graph.replay}, device="cuda", inner=4)[""]
-        rows.append([length, dim, f"{seconds / len(caches) * 1e6:.1f}", f"{caches.nbytes / seconds / bandwidth:.2f}"])
-    print_table(["Attention: keys", "head dim", "us", "of copy bandwidth"], rows)
+    rows, like = [], {"device": options.device, "dtype": torch.bfloat16}
+
+    def attend(q: Tensor, caches: Tensor) -> None:
+        for k, v in caches:
+            functional.attention(q, k, v)
+
+    for full_length, dim in ((2048, 128), (32768, 64), (32768, 128)):
+        length = full_length // 512 if options.tiny else full_length
+        q, caches = torch.randn(1, 1, 32, dim, **like), torch.randn(8, 2, 1, 8, length, dim, **like).transpose(3, 4)
+        layers = functools.partial(attend, q, caches)
+        if options.device == "cuda":
+            layers()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                layers()
+            layers = graph.replay
+        seconds = interleaved({"": layers}, device=options.device, inner=4)[""]
+        cells = f"{seconds / len(caches) * 1e6:.1f}", f"{caches.nbytes / seconds / bandwidth:.2f}"
+        rows.append([f"{length} keys, heads of {dim}", *cells])
+    print_table(["Attention for one query", "microseconds", "share of copy bandwidth"], rows)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -121,22 +133,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--new", type=int, default=128, help="tokens")
     parser.add_argument("--sample", action="store_true", help="with top-k and top-p, in place of greedy search")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="by default all, but compile on the CPU")
-    parser.add_argument("--attention", action="store_true", help="time decode attention alone too, on a GPU")
+    parser.add_argument("--attention", action="store_true", help="time decode attention alone too")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script on the CPU")
+    parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args(arguments)
+    if options.tiny:
+        options.device, options.prompt, options.new = "cpu", min(options.prompt, 8), min(options.new, 8)
     on_gpu = options.device == "cuda"
-    if on_gpu and (options.tiny or not torch.cuda.is_available()):
-        parser.error("there is no GPU, or --tiny was given; try --device cpu")
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("there is no GPU; try --device cpu")
     options.only = options.only or [name for name in CONTENDERS if on_gpu or name != "compile"]
 
     bandwidth = copy_bandwidth(options.device)
     print(f"{describe_machine(options.device)}, copies {bandwidth / 1e9:.0f} GB/s", end="\n\n")
-    header = ["Model", "batch", "", "tokens/s", "of copy bandwidth", "warm-up, s", "fusedlm is faster by"]
     for name in options.models or (["Llama-3.2-1B", "Llama-3-8B"] if on_gpu else ["SmolLM2-135M"]):
-        print_table(header, time_model(name, options, bandwidth))
-    if on_gpu and options.attention:
-        time_attention(bandwidth)
+        time_model(name, options, bandwidth)
+    if options.attention:
+        time_attention(options, bandwidth)
 
 
 if __name__ == "__main__":

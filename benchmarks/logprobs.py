@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from contest import peak_mebibytes
-from timing import describe_machine, interleaved, print_table
+from timing import TINY_HELP, describe_machine, interleaved, print_table
 from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
@@ -77,7 +77,10 @@ def main() -> None:
     parser.add_argument("--shape", nargs=3, type=int, default=[8192, 2048, 128256], metavar=("ROWS", "WIDTH", "VOCAB"))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="in bfloat16, or in float32")
     parser.add_argument("--profile", action="store_true", help="also list the GPU's kernels")
+    parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args()
+    if options.tiny:
+        options.device, options.shape = "cpu", [64, 32, 1000]
     on_gpu = options.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         parser.error("there is no GPU; try --device cpu --shape 512 576 49152")
@@ -91,12 +94,7 @@ def main() -> None:
     print_table(
         [f"Log-probs, {' x '.join(map(str, options.shape))}", "ms", "over the products", "peak MiB"],
         [
-            [
-                name,
-                f"{time * 1e3:.1f}",
-                f"{time / seconds[PRODUCTS]:.3f}",
-                peak_mebibytes(steps[name]) if on_gpu else "",
-            ]
+            [name, f"{time * 1e3:.1f}", f"{time / seconds[PRODUCTS]:.2f}", peak_mebibytes(steps[name], options.device)]
             for name, time in seconds.items()
         ],
     )

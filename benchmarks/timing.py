@@ -15,6 +15,8 @@ import torch
 
 from fusedlm import _C
 
+TINY_HELP = "only try the script, at a tiny size on the CPU"
+
 
 def _seconds(function: Callable[[], object], device: str, calls: int, clock: Callable[[], float]) -> float:
     if torch.device(device).type != "cuda":

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import training_results
 import training_steps
-from timing import describe_machine, print_table
+from timing import TINY_HELP, describe_machine, print_table
 from training_contenders import CONTENDERS, enters
 from training_processes import SPAWN, LostError, Worker, isolated
 from training_results import Cells, Results
@@ -42,7 +42,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--merge", type=Path, nargs="+", metavar="FILE", help="measure nothing: take the results from these files")
     add("--patience", type=float, default=300, metavar="SECONDS", help="after which a row counts as hung")
     add("--in-process", action="store_true", help="start no processes, as a debugger or profiler needs")
-    add("--tiny", action="store_true", help="try the benchmark itself, with tiny models on the CPU")
+    add("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args(arguments)
 
     numbered = [row for row in WORKLOADS if row[0].isdigit()]
@@ -123,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         measure_all(results, options)
     elif options.json:
         training_results.save(results, options.json)
-    for table in training_results.tables(results):
+    for table in (*training_results.details(results), *training_results.summaries(results)):
         print_table(*table)
     faults = list(training_results.faults(results))
     print(*faults or ["No contender failed, and their losses and gradient norms agree."], sep="\n")

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from timing import describe_machine, print_table
+from timing import TINY_HELP, describe_machine, print_table
 from torch import Tensor, nn
 from training_workloads import Batch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every loss to this file")
-    parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU")
+    parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args(arguments)
     if not (options.tiny or torch.cuda.is_available()):
         parser.error("there is no GPU; --tiny runs on the CPU")
@@ -86,9 +86,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         name: (curve[:, 0].mean(), curve[:, -10:].mean(), gaps[name].mean(), gaps[name].max())
         for name, curve in losses.items()
     }
+    title = f"Loss, {options.steps} steps, {options.seeds} seeds"
     print_table(
-        [f"{options.steps} steps, {options.seeds} seeds", "first loss", "last ten", "mean gap to eager", "largest gap"],
-        [[name, *(f"{figure:.5f}" for figure in row)] for name, row in figures.items()],
+        [title, "first", "mean of the last ten", "mean gap to eager", "largest gap"],
+        [[name, *(f"{figure:.4f}" for figure in row)] for name, row in figures.items()],
     )
     ratio = (gaps["fusedlm"].mean() / gaps["sdpa"].mean()).item()
     print(f"fusedlm's mean gap is {ratio:.2f} times sdpa's: {'within' if ratio <= ALLOWED else 'NOT within'} {ALLOWED}")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ LABELS = {
     "fusedlm-cache": "fusedlm, use_cache=True",
     "compile-graph": "compile in a CUDA graph",
 }
+_COLUMNS = ("fusedlm", *PEERS)
 _TOLERANCES = {"loss": 0.005, "gradient_norm": 0.05}
 
 
@@ -83,6 +84,10 @@ def _memory(cell: Cell) -> str:
     return f"{_gibibytes(above + cell['weight_bytes'])} ({_gibibytes(above)})"
 
 
+def _time_and_memory(cell: Cell) -> str:
+    return _time(cell) + (f" ({_gibibytes(cell['bytes_above_weights'])})" if "bytes_above_weights" in cell else "")
+
+
 def _outside(cell: Cell) -> str:
     return f"{1 - cell['product_seconds'] / cell['seconds']:.0%}"
 
@@ -96,16 +101,18 @@ def _loss(cell: Cell) -> str:
     return f"{cell['loss']:.4f}"
 
 
-def _table(results: Results, heading: str, show: Callable[[Cell], str]) -> Table:
-    def text(cell: Cell) -> str:
-        try:
-            return show(cell)
-        except KeyError:
-            return cell.get("error", "")
+def _text(show: Callable[[Cell], str], cell: Cell) -> str:
+    try:
+        return show(cell)
+    except KeyError:
+        return cell.get("error", "")
 
-    names = [name for name in LABELS if any(name in entry["cells"] for entry in results.values())]
-    lines = [[row, e["title"], *(text(e["cells"].get(name, {})) for name in names)] for row, e in results.items()]
-    return ["row", heading, *(LABELS[name] for name in names)], lines
+
+def _table(results: Results, heading: str, show: Callable[[Cell], str], names: Sequence[str] = ()) -> Table:
+    """By default, with a column for every contender that has entered."""
+    names = names or [name for name in LABELS if any(name in entry["cells"] for entry in results.values())]
+    lines = [[e["title"], *(_text(show, e["cells"].get(name, {})) for name in names)] for e in results.values()]
+    return [heading, *(LABELS[name] for name in names)], lines
 
 
 def _with_ratio(table: Table, results: Results, heading: str, figure: str, power: int) -> Table:
@@ -120,20 +127,46 @@ def _with_ratio(table: Table, results: Results, heading: str, figure: str, power
     return [*header, heading], lines
 
 
-def tables(results: Results) -> Iterator[Table]:
+def _range(results: Results, name: str, figure: str) -> str:
+    values = [entry["cells"][name][figure] for entry in results.values() if figure in entry["cells"].get(name, {})]
+    return f"{min(values):.1f} to {max(values):.1f}" if values else ""
+
+
+def details(results: Results) -> Iterator[Table]:
     if rows := timed(results):
         yield _table(rows, "loss", _loss)
         yield _table(rows, "first step, s (two layers, compiled on one core)", _first_step)
-        yield _table(rows, "share outside products and attention", _outside)
         memory = _table(rows, "peak GiB (above the weights)", _memory)
         yield _with_ratio(memory, rows, "over the leanest peer's", "bytes_above_weights", 1)
-        yield _with_ratio(_table(rows, "ms", _time), rows, "times faster than the best peer", "seconds", -1)
+
+
+def summaries(results: Results) -> Iterator[Table]:
+    """The tables of docs/benchmarks.md."""
+    if rows := timed(results):
+        steps = _table(rows, "ms (GiB above the weights)", _time_and_memory, _COLUMNS)
+        yield _with_ratio(steps, rows, "times the best peer", "seconds", -1)
+        yield (
+            ["Other settings", "ms"],
+            [
+                [f"{entry['title']}: {LABELS[name]}", _text(_time, cell)]
+                for entry in rows.values()
+                for name, cell in entry["cells"].items()
+                if name not in _COLUMNS
+            ],
+        )
+        starts = {"Compiling two layers on one core": "rehearsal_seconds", "The first step": "first_step_seconds"}
+        yield (
+            ["Seconds, over all rows", *(LABELS[name] for name in _COLUMNS)],
+            [[title, *(_range(rows, name, figure) for name in _COLUMNS)] for title, figure in starts.items()],
+        )
+        header, lines = _table(rows, "Share outside products and attention", _outside, _COLUMNS)
+        yield header, [line for line in lines if any(line[1:])]
     if "context" in results:
         figures = ("estimated_tokens", "tokens", "too_many_tokens", "seconds")
         yield (
-            ["longest context", "estimated", "trained at", "out of memory at", "step, s", ""],
+            ["Longest context, tokens", "estimated", "trained at", "out of memory at", "seconds a step"],
             [
-                [LABELS[name], *(f"{cell[f]:.0f}" if f in cell else "" for f in figures), cell.get("error", "")]
+                [LABELS[name], *(f"{cell[f]:.0f}" if f in cell else cell.get("error", "") for f in figures)]
                 for name, cell in results["context"]["cells"].items()
             ],
         )

@@ -1,4 +1,4 @@
-"""The training benchmark's rows: models at their published sizes with random weights, and their batches."""
+"""Models at their published sizes with random weights, and the training benchmark's rows and batches."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "Qwen2.5-0.5B": _decoder("qwen2", 896, 4864, 24, 14, 2, 151936),
     "Qwen3-1.7B": _decoder("qwen3", 2048, 6144, 28, 16, 8, 151936),
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, 32, 8, 128256, tied=False),
+    "SmolLM2-135M": _decoder("llama", 576, 1536, 30, 9, 3, 49152),
     "Gemma-2-2B": {"model_type": "gemma2"},
     "GPT-2": {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
 }

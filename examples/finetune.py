@@ -39,7 +39,7 @@ def make_dataset(options: argparse.Namespace) -> list[dict[str, list[int]]]:
 
 
 def train(loader: type[AutoModelForCausalLM], dataset: list[dict[str, list[int]]], options: argparse.Namespace) -> Run:
-    # Attention with dropout runs the stock code, so turn dropout off where a checkpoint has it on, as GPT-2 does.
+    # Fused dropout draws other masks than stock's, so the curves match only without it. GPT-2 has it on.
     config = AutoConfig.from_pretrained(options.model)
     config.update({name: 0.0 for name in config.to_dict() if name.endswith(("_pdrop", "_dropout"))})
     model = loader.from_pretrained(options.model, config=config, dtype=torch.float32)

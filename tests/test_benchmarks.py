@@ -54,7 +54,9 @@ def test_ratios_are_to_the_best_peer_and_losses_are_shown(script):
 
     cells = {"stock": cell(4, 8), "liger": cell(5, 4, loss=10.1), "compile": cell(3, 6), "fusedlm": cell(2, 5)}
     results = {"1": {"title": "Model, 1 x 2", "cells": cells | {"compile-graph": cell(1, 1)}}}
-    *_, (_, [memory]), (_, [time]) = script("training_results").tables(results)
+    *_, (_, [memory]) = script("training_results").details(results)
+    (_, [time]), (_, others), *_ = script("training_results").summaries(results)
+    assert others == [["Model, 1 x 2: compile in a CUDA graph", "1000.0"]]
     assert (time[-1], memory[-1]) == ("1.50 (compile)", "1.25 (Liger)")
     assert list(script("training_results").faults(results)) == ["row 1: liger's loss is 10.1, but stock's is 10"]
     context = {"context": {"cells": {"stock": {"tokens": 4096}, "fusedlm": {"estimated_tokens": 8192}}}}
@@ -84,7 +86,17 @@ def test_the_curves_task_is_learnt(script):
 def test_the_generation_benchmark_runs(script, capsys):
     pytest.importorskip("transformers", "5.17")
     script("generation").main(["--device", "cpu", "--tiny", "--prompt", "4", "--new", "4", "--repeats", "1"])
-    assert capsys.readouterr().out.count("| SmolLM2-135M |") == 4
+    (header, rows), _ = script("publish").tables(capsys.readouterr().out)
+    assert [row[0] for row in rows] == ["SmolLM2-135M, batch 1, CPU", "SmolLM2-135M, batch 32, CPU"]
+    assert all(row[header.index(name)] for row in rows for name in ("stock", "fusedlm"))
+
+
+def test_printed_rows_go_to_the_table_with_their_header(script, capsys):
+    page = "Text.\n\n| A | ms |\n|---|---|\n| one | 1 |\n| two | 2 |\n\n| B | ms |\n|---|---|\n| one | 3 |\n"
+    for header, rows in [(["A", "ms"], [["two", 4], ["three", ""]]), (["B", "us"], [["one", 5]])]:
+        script("timing").print_table(header, rows)
+    assert script("publish").updated(page, capsys.readouterr().out) == page.replace("2 |", "4 |\n| three | |")
+    assert capsys.readouterr().out == "2 of 3 rows are new: A\nunchanged: B\n"
 
 
 @pytest.mark.slow
