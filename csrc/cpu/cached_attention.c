@@ -1,5 +1,4 @@
-/* Attention in a decode step, from the ordinary kernels: with no launches to save, there is nothing to fuse.
- */
+/* Attention in a decode step, from the ordinary kernels: the CPU has no launches to save by fusing. */
 #include <string.h>
 
 #include "cpu/cpu.h"
@@ -22,17 +21,9 @@ static fl_status append(const fl_call *call, const fl_cached_attention_problem *
     const fl_heads k = from_position(a->k, slot);
     copy_token(a, p->k, k);
     copy_token(a, p->v, from_position(a->v, slot));
-    fl_rope_problem rope = {a->batch,
-                            1,
-                            a->heads,
-                            a->kv_heads,
-                            a->dim,
-                            p->rotary,
-                            a->q,
-                            k,
-                            a->q,
-                            k,
-                            .interleaved = p->interleaved};
+    fl_rope_problem rope = {.batch = a->batch, .seq = 1, .q_heads = a->heads, .k_heads = a->kv_heads};
+    rope.dim = a->dim, rope.rotary = p->rotary, rope.interleaved = p->interleaved;
+    rope.q = rope.q_out = a->q, rope.k = rope.k_out = k;
     if (p->rotary) rope.cos = from_position(p->cos, step), rope.sin = from_position(p->sin, step);
     const fl_head_norm_problem norm = {
         rope, {p->gains[0], p->gains[1]}, .eps = p->eps, .weight_offset = p->gain_offset};

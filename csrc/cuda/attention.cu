@@ -7,17 +7,17 @@ namespace {
 
 // Up to here, each head has at most one job. On an H100, the decode kernels were 1.4 to 12 times as fast as
 // the portable ones, with 1 and 32 rows of 32 to 4096 keys.
-constexpr int MOST_DECODE_QUERIES = 16;
+constexpr int MAX_DECODE_QUERIES = 16;
 
 bool suits_decode(const fl_attention_problem &p) {
     if (p.dropout.seed || p.mask.cu_seqlens_q.data) return false;
     const int family = chosen_family();
     if (family != FL_FASTEST_KERNELS) return family == FL_DECODE_KERNELS;
-    return p.mask.q_len <= MOST_DECODE_QUERIES && p.mask.k_len > p.mask.q_len;
+    return p.mask.q_len <= MAX_DECODE_QUERIES && p.mask.k_len > p.mask.q_len;
 }
 
 #ifdef FL_HOPPER
-constexpr int FEWEST_HOPPER_QUERIES = 64; // below this, its tiles are mostly empty and its setup costs more
+constexpr int MIN_HOPPER_QUERIES = 64; // below this, its tiles are mostly empty and its setup costs more
 
 // The copy engine cannot describe an empty tensor, or one that repeats or runs backward.
 bool can_be_mapped(fl_heads x, Extent extent) {
@@ -29,7 +29,7 @@ bool can_be_mapped(fl_heads x, Extent extent) {
 }
 
 bool suits_hopper(const fl_call *call, const fl_attention_problem &p) {
-    if (!prefers_hopper(call, p.mask.q_len >= FEWEST_HOPPER_QUERIES)) return false;
+    if (!prefers_hopper(call, p.mask.q_len >= MIN_HOPPER_QUERIES)) return false;
     return can_be_mapped(p.q, query_extent(p)) && can_be_mapped(p.k, key_extent(p)) &&
            can_be_mapped(p.v, key_extent(p)) && (!p.dout.data || can_be_mapped(p.dout, query_extent(p)));
 }

@@ -61,10 +61,6 @@ struct Schedule {
     }
 };
 
-struct Extent {
-    int batch, rows, heads, dim;
-};
-
 inline Extent query_extent(const fl_attention_problem &p) { return {p.batch, p.mask.q_len, p.heads, p.dim}; }
 inline Extent key_extent(const fl_attention_problem &p) { return {p.batch, p.mask.k_len, p.kv_heads, p.dim}; }
 

@@ -5,11 +5,11 @@ namespace fl {
 namespace {
 
 constexpr int PACKS = 4; // of a row, in each thread
-constexpr int BLOCK_THREADS = 128, MOST_THREADS = FL_MAX_ENCODER_WIDTH / (PACKS * WIDE);
+constexpr int BLOCK_THREADS = 128, MAX_THREADS = FL_MAX_ENCODER_WIDTH / (PACKS * WIDE);
 
 // threadIdx.x runs along a row, which stays in registers, and threadIdx.y across the rows of a block.
 template <typename T>
-__global__ void __launch_bounds__(MOST_THREADS) add_norm_kernel(const fl_add_norm_problem p) {
+__global__ void __launch_bounds__(MAX_THREADS) add_norm_kernel(const fl_add_norm_problem p) {
     const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
     const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
     const auto col = [](int pack) { return (int)(pack * blockDim.x + threadIdx.x) * WIDE; };

@@ -193,6 +193,7 @@ struct Gradient {
     }
 };
 
+// As many copies of `value` as the pack has elements.
 template <typename T, int N>
 FL_DEVICE Vec<N> filled(Pack<T, N>, float value) {
     Vec<N> x;

@@ -2,9 +2,11 @@
 // along the row, threadIdx.y across the rows that share a block. The "general" ones take any width and
 // alignment, and read the row again from cache.
 //
-// Backward, with n the normalised row and g = dy * weight:  dx = rstd (g - n mean(g n) - mean(g) if
-// centered). Each block sums dweight and dbias over its rows, and column_sum adds the blocks up, so no order
-// ever varies.
+// Backward, with n the normalised row and g = dy * weight:
+//
+//     dx = rstd (g - n mean(g n) - mean(g)),   without mean(g) for RMSNorm.
+//
+// Each block sums dweight and dbias over its rows, and column_sum adds the blocks up, so no order varies.
 #include "cuda/vector.cuh"
 
 namespace fl {
@@ -182,8 +184,8 @@ FL_DEVICE Vec<2> gradient_means(const fl_norm_backward_problem &p, Vec<2> sums) 
 // A thread's share of the next row, on its way into slots of shared memory that are the thread's own.
 template <typename T, typename DY>
 struct NextRow {
-    static constexpr int X_CHUNKS = sizeof(T) / 2,
-                         CHUNKS = X_CHUNKS + sizeof(DY) / 2; // of 16 bytes, for a pack
+    // Of 16 bytes, for a pack.
+    static constexpr int X_CHUNKS = sizeof(T) / 2, CHUNKS = X_CHUNKS + sizeof(DY) / 2;
     static constexpr int THREAD_BYTES = BACKWARD_PACKS * CHUNKS * 16;
     uint4 *slots;
 
@@ -323,12 +325,6 @@ fl_status launch_backward(const fl_call *call, const fl_norm_backward_problem &p
 }
 
 } // namespace
-
-fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
-    const fl_scale_problem sum = {blocks, width,  {partials, width, FL_FLOAT32}, out, nullptr, false,
-                                  0,      nullptr};
-    return out.data ? column_sum(call, &sum) : FL_OK;
-}
 
 fl_status norm_forward(const fl_call *call, const fl_norm_forward_problem *p) {
     const bool resident = fits_registers(p->width, FORWARD_PACKS) &&

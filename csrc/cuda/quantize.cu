@@ -48,16 +48,16 @@ fl_status fake_quantize_columns(const fl_call *call, fl_fake_quantize_problem p,
     });
 }
 
-// ---- Samples. A warp takes a span: up to SPAN columns of one row. ----
+// ---- Selections. A warp takes a span: up to SPAN columns of one row. ----
 
 constexpr int SPAN = 1024;
 constexpr int WARPS = 8; // in a block
 
-FL_INLINE int64_t span_count(const fl_sample &in) { return in.rows * fl_ceil_div(in.cols, SPAN); }
+FL_INLINE int64_t span_count(const fl_selection &in) { return in.rows * fl_ceil_div(in.cols, SPAN); }
 
 // Calls visit(magnitude) for this lane's share of the span's kept elements, and returns the span's row.
 template <typename T, typename Visit>
-FL_DEVICE int64_t visit_span(const fl_sample &in, int64_t span, Visit visit) {
+FL_DEVICE int64_t visit_span(const fl_selection &in, int64_t span, Visit visit) {
     const int64_t spans_in_row = fl_ceil_div(in.cols, SPAN), row = span / spans_in_row;
     if (in.row_mask && !in.row_mask[row]) return row;
     const int64_t first = (span - row * spans_in_row) * SPAN, end = fl_min(in.cols, first + SPAN);
@@ -87,7 +87,7 @@ __global__ void absolute_max_kernel(const fl_absolute_max_problem p) {
 // ---- Histogram. A block tallies the low bins, where nearly all values fall, in shared memory. ----
 
 constexpr int SHARED_BINS = 8192;
-constexpr int64_t MOST_SPANS_IN_BLOCK = 1 << 21; // so that 32 bits hold a block's tally
+constexpr int64_t MAX_SPANS_IN_BLOCK = 1 << 21; // so that 32 bits hold a block's tally
 
 template <typename T>
 __global__ void histogram_kernel(const fl_histogram_problem p) {
@@ -134,7 +134,7 @@ fl_status histogram(const fl_call *call, const fl_histogram_problem *p) {
     // Few blocks, since each clears and adds up a tally.
     const int64_t spans = span_count(p->in);
     const int64_t wanted = fl_min(fl_ceil_div(spans, WARPS), 4 * gpu_of(call).multiprocessors);
-    const Grid grid = {fl_max(wanted, fl_ceil_div(spans, MOST_SPANS_IN_BLOCK)), dim3(32, WARPS)};
+    const Grid grid = {fl_max(wanted, fl_ceil_div(spans, MAX_SPANS_IN_BLOCK)), dim3(32, WARPS)};
     return with_type(p->in.x.dtype,
                      [&](auto type) { return launch(call, histogram_kernel<decltype(type)>, grid, *p); });
 }

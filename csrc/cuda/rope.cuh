@@ -21,8 +21,7 @@ inline bool can_ride_along(const fl_rope_problem &p) {
 template <int N, bool INTERLEAVED>
 struct Rotation {
     int cols[2];
-    bool rotates; // past the rotary channels a thread has two adjacent packs, of which the second may not
-                  // exist
+    bool rotates; // if not, its packs are adjacent, and the second may lie past the head's end
     Vec<N> cos[2], sin[2];
 
     FL_DEVICE Rotation(const fl_rope_problem &p, int lane) {

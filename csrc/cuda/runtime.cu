@@ -16,8 +16,8 @@ struct Device {
     Gpu gpu;
     bool starts_early; // whether the code that it runs was compiled with follow_previous_kernel's wait
     void *context;     // the primary one; set last, once the device is ready
-    const void
-        *allowed[2][KNOWN_KERNELS]; // kernels whose attributes are set; a collision only sets them again
+    // Kernels whose attributes are set, without and with the carve-out. A collision only sets them again.
+    const void *allowed[2][KNOWN_KERNELS];
 };
 
 Device devices[MAX_GPUS];

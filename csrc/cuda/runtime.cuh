@@ -13,7 +13,7 @@ namespace fl {
 // call reads it without synchronising.
 struct Fault {
     enum Kind { NONE, LABEL, BOUNDARY, SLOT, UNSORTED_ID };
-    int64_t value, limit;
+    int64_t value, limit; // the index, and what it was compared with
     int kind;
 };
 
@@ -25,8 +25,7 @@ struct Gpu {
 };
 
 constexpr int MAX_GPUS = 64;
-constexpr int STATIC_SHARED_BYTES =
-    1024; // the most that a kernel with dynamic shared memory declares besides
+constexpr int STATIC_SHARED_BYTES = 1024; // the most that a kernel has beside dynamic shared memory
 constexpr int HOPPER_SHARED_BYTES = 227 << 10;
 constexpr size_t MATMUL_SCRATCH_BYTES = 32 << 20;
 

@@ -95,4 +95,10 @@ fl_status column_sum(const fl_call *call, const fl_scale_problem *problem) {
     });
 }
 
+fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int64_t width, fl_rows out) {
+    fl_scale_problem sum = {};
+    sum.rows = blocks, sum.cols = width, sum.in = {partials, width, FL_FLOAT32}, sum.out = out;
+    return out.data ? column_sum(call, &sum) : FL_OK;
+}
+
 } // namespace fl

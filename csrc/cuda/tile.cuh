@@ -17,6 +17,11 @@ FL_DEVICE void wait_for_copies() {
     __syncthreads();
 }
 
+// The sizes of an fl_heads.
+struct Extent {
+    int batch, rows, heads, dim;
+};
+
 // ---- Tiles ----
 
 // A shared address from which others lie a constant away. Each row's 16-byte chunks are permuted by XOR with

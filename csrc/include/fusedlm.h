@@ -38,14 +38,15 @@ FL_API fl_status fl_cuda_probe(fl_context *context, int device_index);
 /* Makes kernels choose tiles as if a block had at most this much shared memory; 0 lifts the cap. */
 FL_API void fl_set_cuda_shared_memory_cap(int bytes);
 
-/* By default each call gets the fastest kernels that can serve it; the other settings force a
- * choice where there is one. Returns the previous setting. */
+/* By default attention and products get the fastest kernels that can serve them; the other settings force a
+ * choice where there is one. */
 typedef enum {
     FL_FASTEST_KERNELS,
     FL_PORTABLE_KERNELS,
     FL_HOPPER_KERNELS,
     FL_DECODE_KERNELS
 } fl_kernel_family;
+/* Returns the previous setting. */
 FL_API fl_kernel_family fl_set_cuda_kernel_family(fl_kernel_family family);
 
 #ifdef __cplusplus

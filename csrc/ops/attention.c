@@ -4,9 +4,6 @@
 #include "ops/check.h"
 #include "ops/mask.h"
 
-/* Kernels count positions and heads in int, with room to round up to a tile. */
-#define MAX_COUNT (1 << 30)
-
 /* CUDA kernels move heads in 16-byte pieces. */
 static int head_alignment(const fl_call *call) { return call->device.type == FL_CUDA ? 16 : 1; }
 
@@ -19,7 +16,7 @@ static fl_status check_like(const fl_call *call, const char *name, const fl_tens
 static fl_status check_boundaries(const fl_call *call, const char *name, const fl_tensor *t, int64_t count,
                                   int length, fl_indices *view) {
     FL_TRY(fl_check(call, name, t, FL_INTEGERS | FL_CONTIGUOUS, FL_SHAPE(count)));
-    FL_REQUIRE(call, t->shape[0] >= 1 && t->shape[0] <= MAX_COUNT,
+    FL_REQUIRE(call, t->shape[0] >= 1 && t->shape[0] <= FL_MAX_COUNT,
                "%s has %" PRId64 " entries, but must have one more than there are sequences", name,
                t->shape[0]);
     *view = fl_indices_of(t);
@@ -39,7 +36,7 @@ static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, 
     *mask = (fl_mask){
         .q_len = (int)sizes.q_len,
         .k_len = (int)sizes.k_len,
-        .window = (int)fl_min(in->window, MAX_COUNT),
+        .window = (int)fl_min(in->window, FL_MAX_COUNT),
         .causal = in->causal,
         .key_range = fl_data(in->key_range),
     };
@@ -94,7 +91,7 @@ fl_status fl_check_attention_options(const fl_call *call, const fl_attention_inp
                "(the layout is [batch, seq, heads, dim])",
                heads, kv_heads);
     const int64_t longest = fl_max(1, fl_max(sizes.q_len, sizes.k_len));
-    FL_REQUIRE(call, fl_max(batch, 1) * heads <= MAX_COUNT / longest,
+    FL_REQUIRE(call, fl_max(batch, 1) * heads <= FL_MAX_COUNT / longest,
                "batch x heads x length is %" PRId64 " x %" PRId64 " x %" PRId64 ", but must be at most 2^30",
                batch, heads, longest);
     FL_REQUIRE(call, isfinite(in->scale) && in->scale > 0, "scale is %g, but must be positive and finite",
@@ -112,9 +109,7 @@ static fl_status check_inputs(fl_call *call, fl_context *context, const fl_atten
                               fl_attention_problem *p) {
     FL_TRY(fl_begin(call, context, "q", in->q, 0));
     *p = (fl_attention_problem){0};
-    const fl_rule dtypes = call->device.type == FL_CUDA ? FL_FLOATS & ~FL_DTYPE(FL_FLOAT32) : FL_FLOATS;
-
-    FL_TRY(fl_check(call, "q", in->q, dtypes, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY, FL_ANY)));
+    FL_TRY(fl_check(call, "q", in->q, fl_attention_dtypes(call), FL_SHAPE(FL_ANY, FL_ANY, FL_ANY, FL_ANY)));
     const int64_t *q = in->q->shape;
     FL_TRY(check_dim(call, q[3])); /* before the alignment, which no copy would mend */
     FL_TRY(check_like(call, "q", in->q, in->q, 0, &p->q));

@@ -22,10 +22,8 @@ static bool has_head_norm(const attention_half *a) { return a->heads.weight[0].d
 static int64_t q_cols(const attention_half *a) { return (int64_t)a->attention.heads * a->attention.dim; }
 static int64_t k_cols(const attention_half *a) { return (int64_t)a->attention.kv_heads * a->attention.dim; }
 
-/* The columns from `first` on, as heads. */
 static fl_heads heads_of(const attention_half *a, fl_rows x, int64_t first) {
-    return (fl_heads){fl_rows_from(x, 0, first).data, a->heads.rope.seq * x.stride, x.stride,
-                      a->attention.dim, x.dtype};
+    return fl_heads_from(x, first, a->heads.rope.seq, a->attention.dim);
 }
 
 static void split(const attention_half *a, fl_rows qkv, fl_heads *q, fl_heads *k, fl_heads *v) {
@@ -150,7 +148,7 @@ static fl_status check_heads(const fl_sequence *s, const fl_half_inputs *in, con
     const fl_group *g = &a->half.inputs;
     const int64_t cols = g->whole.cols, heads = core->heads, kv_heads = core->kv_heads;
     FL_TRY(fl_check(call, "x", in->x, FL_FLOATS, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
-    FL_REQUIRE(call, call->device.type == FL_CPU || s->dtype != FL_FLOAT32,
+    FL_REQUIRE(call, fl_attention_dtypes(call) & FL_DTYPE(s->dtype),
                "attention on CUDA needs products in bfloat16 or float16, but they are in float32");
     const bool divides =
         heads > 0 && kv_heads > 0 && heads < cols && kv_heads < cols && cols % (heads + 2 * kv_heads) == 0;

@@ -71,8 +71,7 @@ struct fl_backend {
     fl_status (*embed)(const fl_call *, const fl_embed_problem *);
     fl_status (*draw)(const fl_call *, const fl_draw_problem *);
 
-    /* Optional. `record` notes the kernels that `work` launches, and runs none. It may leave *recording NULL.
-     */
+    /* Optional. `record` notes the kernels that `work` launches, and runs none. *recording may stay NULL. */
     fl_status (*record)(const fl_call *, fl_work_fn *work, const void *job, void **recording);
     fl_status (*replay)(const fl_call *, void *recording);
     fl_status (*discard)(const fl_call *, void *recording);

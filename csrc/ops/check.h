@@ -20,6 +20,9 @@ typedef struct {
     const int64_t *sizes; /* FL_ANY accepts every size */
 } fl_shape;
 
+/* The largest size that kernels count in int, with room to round up to a tile. */
+#define FL_MAX_COUNT (1 << 30)
+
 #define FL_ANY (-1)
 #define FL_SHAPE(...)                                                                                        \
     ((fl_shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}})
@@ -58,6 +61,10 @@ typedef struct {
     int64_t batch, q_len, k_len, heads, kv_heads, dim;
 } fl_attention_sizes;
 
+static inline fl_rule fl_attention_dtypes(const fl_call *call) {
+    return call->device.type == FL_CUDA ? FL_FLOATS & ~FL_DTYPE(FL_FLOAT32) : FL_FLOATS;
+}
+
 fl_status fl_check_eps(const fl_call *call, const char *name, float eps);
 fl_status fl_check_function(const fl_call *call, int64_t function);
 /* Sets cos, sin and rotary, given the other sizes. */
@@ -71,7 +78,7 @@ fl_status fl_check_attention_options(const fl_call *call, const fl_attention_inp
 fl_status fl_check_lse(const fl_call *call, const fl_tensor *lse, fl_rule flags, fl_attention_problem *p);
 fl_status fl_check_dsinks(const fl_call *call, const fl_tensor *dsinks, fl_attention_problem *p);
 
-/* ---- Running ---- */
+/* ---- Running, in run.c ---- */
 
 #define FL_WORKSPACE_ALIGNMENT 256
 

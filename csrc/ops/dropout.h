@@ -1,5 +1,5 @@
-/* Which attention weights dropout removes, for every back end. Each weight draws 32 bits by hashing the seed,
- * its row and its key, so kernels agree on the mask whatever their tiles, and nothing is stored. */
+/* Which attention weights or activations dropout removes, for every back end. Each draws 32 bits by hashing
+ * the seed, its row and its key, so kernels agree on the mask whatever their tiles, and nothing is stored. */
 #ifndef FUSEDLM_DROPOUT_H
 #define FUSEDLM_DROPOUT_H
 

@@ -27,10 +27,6 @@ static fl_status add_and_normalise(fl_sequence *s, fl_add_norm_problem p, fl_row
     return FL_STEP(s, add_norm, &p);
 }
 
-static fl_heads as_heads(const fl_attention_problem *p, fl_rows x) {
-    return (fl_heads){x.data, p->mask.q_len * x.stride, x.stride, p->dim, x.dtype};
-}
-
 /* h's values are free until the norm writes them, so attention's result waits there. */
 static fl_status attention_half(fl_sequence *s, const layer *l, fl_rows x, fl_operand h) {
     const size_t mark = fl_mark(s);
@@ -39,8 +35,9 @@ static fl_status attention_half(fl_sequence *s, const layer *l, fl_rows x, fl_op
     FL_TRY(fl_project_together(s, l->qkv, 3, &input, qkv));
 
     fl_attention_problem p = l->attention;
-    p.q = as_heads(&p, qkv), p.k = as_heads(&p, fl_rows_from(qkv, 0, l->width));
-    p.v = as_heads(&p, fl_rows_from(qkv, 0, 2 * l->width)), p.out = as_heads(&p, h.values);
+    const int seq = p.mask.q_len;
+    p.q = fl_heads_from(qkv, 0, seq, p.dim), p.k = fl_heads_from(qkv, l->width, seq, p.dim);
+    p.v = fl_heads_from(qkv, 2 * l->width, seq, p.dim), p.out = fl_heads_from(h.values, 0, seq, p.dim);
     FL_TRY(FL_RESERVING_STEP(s, attention_forward, &p));
 
     const fl_rows branch = {qkv.data, l->width, s->dtype};
@@ -141,8 +138,7 @@ fl_status fl_encoder_layer(fl_context *context, const fl_encoder_layer_args *a) 
     s.dtype = a->x->dtype;
     layer l = {.width = fl_last_size(a->x), .function = (int)a->function};
 
-    const fl_rule dtypes = call->device.type == FL_CUDA ? FL_FLOATS & ~FL_DTYPE(FL_FLOAT32) : FL_FLOATS;
-    FL_TRY(check_dense(call, "x", a->x, dtypes, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY), &l.x));
+    FL_TRY(check_dense(call, "x", a->x, fl_attention_dtypes(call), FL_SHAPE(FL_ANY, FL_ANY, FL_ANY), &l.x));
     FL_TRY(check_dense(call, "y", a->y, FL_DTYPE(s.dtype) | FL_OUTPUT, fl_shape_of(a->x), &l.y));
     FL_REQUIRE(call, l.width <= FL_MAX_ENCODER_WIDTH, "x has width %" PRId64 ", but must have at most %d",
                l.width, FL_MAX_ENCODER_WIDTH);

@@ -1,5 +1,6 @@
-/* What the two halves of a decoder layer share: all of y = x +
- * dropout(post_norm(output(core(inputs(norm(x)))))) but the core. */
+/* What the two halves of a decoder layer share, which is all of this but the core:
+ *
+ *     y = x + dropout(post_norm(output(core(inputs(norm(x)))))) */
 #ifndef FUSEDLM_HALF_H
 #define FUSEDLM_HALF_H
 

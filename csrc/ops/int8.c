@@ -3,10 +3,8 @@
 #include <float.h>
 #include <inttypes.h>
 
-/* Kernels count rows and columns in int, with room to round up to a tile. */
-#define MAX_COUNT (1 << 30)
 /* On a GPU, copying a weight of this many elements costs about as much as one more launch. */
-#define MOST_GATHERED (1 << 20)
+#define MAX_GATHERED_ELEMENTS (1 << 20)
 
 /* ---- Arguments ---- */
 
@@ -15,8 +13,7 @@ fl_status fl_check_aligned(const fl_call *call, const char *name, const fl_tenso
     return fl_fail_layout(call, name, t, "start on a multiple of 16 bytes");
 }
 
-/* An error in one of a Linear's tensors gains the Linear's name, which is too slow to format for every call.
- */
+/* An error in one of a Linear's tensors gains the Linear's name, which is too slow to format in advance. */
 static fl_status prefixed(const fl_call *call, const char *name, fl_status status) {
     if (status == FL_OK) return status;
     const fl_context failed = *call->context;
@@ -50,7 +47,7 @@ static fl_status check_tensors(const fl_call *call, const fl_inference_linear *g
         FL_REQUIRE(call, call->device.type != FL_CPU || call->context->matmul,
                    "weight is in float, and so needs a matmul callback on the CPU");
     }
-    FL_REQUIRE(call, p->in >= 1 && p->out >= 1 && p->out <= MAX_COUNT,
+    FL_REQUIRE(call, p->in >= 1 && p->out >= 1 && p->out <= FL_MAX_COUNT,
                "weight has %" PRId64 " inputs and %" PRId64 " outputs, but must have 1 to 2^30 of each",
                p->in, p->out);
     return fl_check_rows(call, "bias", given->bias, floats | FL_OPTIONAL, FL_SHAPE(p->out), &p->bias);
@@ -128,7 +125,7 @@ fl_status fl_project_together(fl_sequence *s, const fl_projection *p, int count,
     for (int i = 1; i < count; i++) alike &= p[i].input_step == p->input_step;
     if (alike && p->levels.data)
         return project_in_int8(s, p, count, x, FL_NO_FUNCTION, (fl_operand){.values = y});
-    if (alike && s->call.device.type == FL_CUDA && p->in * p->out <= MOST_GATHERED)
+    if (alike && s->call.device.type == FL_CUDA && p->in * p->out <= MAX_GATHERED_ELEMENTS)
         return gather_and_project(s, p, count, x->values, y);
     for (int i = 0; i < count; i++)
         FL_TRY(
@@ -155,7 +152,7 @@ fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *a) {
     lone_linear l;
     FL_TRY(fl_begin(&s.call, context, "x", a->x, 1));
     s.rows = fl_row_count(a->x), s.dtype = a->x->dtype;
-    FL_REQUIRE(call, s.rows <= MAX_COUNT, "x has %" PRId64 " rows, but must have at most 2^30", s.rows);
+    FL_REQUIRE(call, s.rows <= FL_MAX_COUNT, "x has %" PRId64 " rows, but must have at most 2^30", s.rows);
     FL_TRY(fl_check_rows(call, "x", a->x, FL_FLOATS, fl_shape_of(a->x), &l.x));
     FL_TRY(
         fl_check(call, "linear.weight_step", a->linear.weight_step, FL_DTYPE(FL_FLOAT32), FL_SHAPE(FL_ANY)));

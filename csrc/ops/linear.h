@@ -17,8 +17,8 @@ typedef struct {
     fl_rows a, b;
     float scale;
     fl_dropout dropout;
-    fl_rows dweight, dbias, da,
-        db; /* each if wanted; the first two lie right after those of earlier Linears */
+    fl_rows dweight, dbias; /* each if wanted, right after those of earlier Linears */
+    fl_rows da, db;         /* each if wanted */
 } fl_linear;
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     int64_t width;   /* of the input */
     bool transposed, has_dropout;
     fl_rows kept_weights; /* optional: the caller's room for staged weights, filled by the forward pass */
-    fl_rows t, dt;
+    fl_rows t, dt;        /* the lowered input, and its gradient */
 } fl_group;
 
 /* What a product of `dtype` can add to, and write. */

@@ -32,7 +32,7 @@ fl_status fl_check_loss(const fl_call *call, const fl_tensor *input, int64_t voc
     };
     const fl_shape per_row = {input->ndim - 1, input->shape};
 
-    FL_REQUIRE(call, vocab > 0 && vocab <= 1 << 30,
+    FL_REQUIRE(call, vocab > 0 && vocab <= FL_MAX_COUNT,
                "the vocabulary has %" PRId64 " entries, but must have 1 to 2^30", vocab);
     FL_REQUIRE(call, p->rows <= INT32_MAX, "there are %" PRId64 " rows, but there must be fewer than 2^31",
                p->rows);

@@ -1,5 +1,4 @@
-/* What each kernel is asked to do. Problems arrive validated, as plain pointers, sizes and element strides.
- */
+/* What each kernel is asked to do. Problems arrive checked, as plain pointers, sizes and element strides. */
 #ifndef FUSEDLM_PROBLEMS_H
 #define FUSEDLM_PROBLEMS_H
 
@@ -251,17 +250,17 @@ typedef struct {
     fl_rows x;
     const uint8_t *row_mask;     /* optional, [rows] */
     const uint8_t *element_mask; /* optional, [rows, cols] */
-} fl_sample;
+} fl_selection;
 
-/* The sample may be empty. */
+/* The selection may be empty. */
 typedef struct {
-    fl_sample in;
+    fl_selection in;
     float *amax;
     bool per_row;
 } fl_absolute_max_problem;
 
 typedef struct {
-    fl_sample in;
+    fl_selection in;
     float bin_width;
     int bins;
     int64_t *counts;
@@ -363,8 +362,7 @@ typedef struct {
     bool interleaved;
 } fl_cached_attention_problem;
 
-/* y = scale * table[tokens] + positions. A token outside the table, as padding may be, reads the nearest row.
- */
+/* y = scale * table[tokens] + positions. A token outside the table, like padding, reads the nearest row. */
 typedef struct {
     int64_t rows, width, vocab;
     fl_rows table, y;

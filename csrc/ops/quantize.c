@@ -58,25 +58,25 @@ fl_status fl_fake_quantize_backward(fl_context *context, const fl_fake_quantize_
 
 /* ---- Calibration ---- */
 
-static fl_status check_sample(fl_call *call, fl_context *context, const fl_tensor *x, const fl_tensor *mask,
-                              fl_sample *sample) {
+static fl_status check_selection(fl_call *call, fl_context *context, const fl_tensor *x,
+                                 const fl_tensor *mask, fl_selection *selection) {
     FL_TRY(fl_begin(call, context, "x", x, mask ? 1 : 0));
-    *sample = (fl_sample){.rows = fl_row_count(x), .cols = fl_last_size(x)};
-    FL_TRY(fl_check_rows(call, "x", x, FL_FLOATS, fl_shape_of(x), &sample->x));
+    *selection = (fl_selection){.rows = fl_row_count(x), .cols = fl_last_size(x)};
+    FL_TRY(fl_check_rows(call, "x", x, FL_FLOATS, fl_shape_of(x), &selection->x));
     if (!mask) return FL_OK;
 
     const bool of_rows = mask->ndim == x->ndim && fl_last_size(mask) == 1;
     int64_t sizes[FL_MAX_DIMS];
     memcpy(sizes, x->shape, x->ndim * sizeof *sizes);
     if (of_rows) sizes[x->ndim - 1] = 1;
-    *(of_rows ? &sample->row_mask : &sample->element_mask) = mask->data;
+    *(of_rows ? &selection->row_mask : &selection->element_mask) = mask->data;
     return fl_check(call, "mask", mask, FL_DTYPE(FL_BOOL) | FL_CONTIGUOUS, (fl_shape){x->ndim, sizes});
 }
 
 fl_status fl_absolute_max(fl_context *context, const fl_absolute_max_args *a) {
     fl_call call;
     fl_absolute_max_problem p = {.amax = fl_data(a->amax)};
-    FL_TRY(check_sample(&call, context, a->x, a->mask, &p.in));
+    FL_TRY(check_selection(&call, context, a->x, a->mask, &p.in));
     FL_TRY(check_amax(&call, a->amax, FL_OUTPUT, a->x, &p.per_row));
 
     if (p.per_row && p.in.rows == 0) return FL_OK;
@@ -86,7 +86,7 @@ fl_status fl_absolute_max(fl_context *context, const fl_absolute_max_args *a) {
 fl_status fl_histogram(fl_context *context, const fl_histogram_args *a) {
     fl_call call;
     fl_histogram_problem p = {.bin_width = a->bin_width, .counts = fl_data(a->counts)};
-    FL_TRY(check_sample(&call, context, a->x, a->mask, &p.in));
+    FL_TRY(check_selection(&call, context, a->x, a->mask, &p.in));
     FL_TRY(fl_check(&call, "counts", a->counts, FL_DTYPE(FL_INT64) | FL_OUTPUT | FL_CONTIGUOUS,
                     FL_SHAPE(FL_ANY)));
     const int64_t bins = a->counts->shape[0];

@@ -40,7 +40,7 @@ fl_status fl_rope(fl_context *context, const fl_rope_args *a) {
     p.batch = a->q->shape[0], p.seq = a->q->shape[1], p.q_heads = a->q->shape[2], p.dim = a->q->shape[3];
     FL_TRY(fl_check_heads(&call, "k", a->k, like_q, FL_SHAPE(p.batch, p.seq, FL_ANY, p.dim), 1, &p.k));
     p.k_heads = a->k->shape[2];
-    FL_REQUIRE(&call, fl_max(p.dim, fl_max(p.q_heads, p.k_heads)) <= 1 << 30,
+    FL_REQUIRE(&call, fl_max(p.dim, fl_max(p.q_heads, p.k_heads)) <= FL_MAX_COUNT,
                "there are %" PRId64 " and %" PRId64 " heads of %" PRId64 ", but each must be at most 2^30",
                p.q_heads, p.k_heads, p.dim);
 

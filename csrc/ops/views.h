@@ -53,6 +53,12 @@ typedef struct {
     fl_dtype dtype;
 } fl_heads;
 
+/* The columns from `first` on of a [batch * seq, cols] matrix, as heads of `dim` channels. */
+FL_INLINE fl_heads fl_heads_from(fl_rows x, int64_t first, int64_t seq, int64_t dim) {
+    fl_heads heads = {fl_rows_from(x, 0, first).data, seq * x.stride, x.stride, dim, x.dtype};
+    return heads;
+}
+
 /* One head of one batch entry, as a [seq, dim] matrix. */
 FL_INLINE fl_rows fl_head_rows(fl_heads x, int64_t batch, int64_t head) {
     int64_t offset = batch * x.batch_stride + head * x.head_stride;

@@ -3,8 +3,8 @@
 #include "python/intake.h"
 
 /* Beyond these, the tree has a cycle or holds someone's data. */
-enum { MOST_DEPTH = 24, MOST_WORDS = 1 << 16 };
-enum { MOST_NAMES = 8 };
+enum { MAX_DEPTH = 24, MAX_WORDS = 1 << 16 };
+enum { MAX_NAMES = 8 };
 /* No object has such an address. */
 enum { EMPTY_DICT = 1, OPEN_DICT, OPEN_SEQUENCE, OPEN_MODULE, CLOSE, TENSOR };
 
@@ -16,7 +16,7 @@ typedef struct {
     PyObject *tensor_types, *kept, *tensors;
     uintptr_t *words;
     size_t count, capacity;
-    const PyObject *ignored[MOST_NAMES];
+    const PyObject *ignored[MAX_NAMES];
 } description;
 
 bool describe_init(void) {
@@ -31,7 +31,7 @@ bool describe_init(void) {
 }
 
 static bool grow(description *d) {
-    if (d->capacity >= MOST_WORDS) return false;
+    if (d->capacity >= MAX_WORDS) return false;
     const size_t capacity = d->capacity ? 32 * d->capacity : 64;
     uintptr_t *words = PyMem_Realloc(d->words, capacity * sizeof *words);
     if (words) d->words = words, d->capacity = capacity;
@@ -59,7 +59,7 @@ static bool put_object(description *d, PyObject *object, int depth);
 /* Members are borrowed, which is safe since the walk runs no Python code: the collector is off. */
 static bool put_member(description *d, PyObject *member, int depth) {
     if (member == Py_None || member == Py_True || member == Py_False) return put(d, (uintptr_t)member);
-    if (!member || depth == MOST_DEPTH) return false;
+    if (!member || depth == MAX_DEPTH) return false;
     if (Py_TYPE(member) == ordered_dict || PyDict_CheckExact(member)) /* as most are, having no hooks */
         if (PyDict_Size(member) == 0) return put(d, EMPTY_DICT);
     return put_object(d, member, depth + 1);
@@ -75,7 +75,7 @@ static bool put_dict(description *d, PyObject *dict, int depth) {
 
 static bool is_ignored(const description *d, const PyObject *name) {
     bool found = false;
-    for (int i = 0; i < MOST_NAMES; i++) found |= name == d->ignored[i];
+    for (int i = 0; i < MAX_NAMES; i++) found |= name == d->ignored[i];
     return found;
 }
 
@@ -139,11 +139,11 @@ PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_
     PyObject *kept = count == 5 && args[4] != Py_None ? args[4] : NULL;
     const bool typed =
         count >= 4 && PyType_Check(args[1]) && PyTuple_Check(args[2]) && PyTuple_Check(args[3]);
-    if (!typed || count > 5 || Py_SIZE(args[3]) > MOST_NAMES || (kept && !PyList_Check(kept)))
+    if (!typed || count > 5 || Py_SIZE(args[3]) > MAX_NAMES || (kept && !PyList_Check(kept)))
         return PyErr_Format(PyExc_TypeError,
                             "describe() takes an object, a type, a tuple of types, a tuple of at most %d "
                             "names, and a list or None",
-                            MOST_NAMES);
+                            MAX_NAMES);
 
     description d = {(PyTypeObject *)args[1], args[2], kept, .tensors = PyList_New(0)};
     for (Py_ssize_t i = 0; i < Py_SIZE(args[3]); i++) d.ignored[i] = PyTuple_GetItem(args[3], i);
@@ -158,9 +158,8 @@ PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_
         const Py_ssize_t bytes = (Py_ssize_t)(d.count * sizeof *d.words);
         result =
             Py_BuildValue("NN", PyBytes_FromStringAndSize((char *)d.words, bytes), PyList_AsTuple(d.tensors));
-    } else if (!PyErr_Occurred() ||
-               PyErr_ExceptionMatches(PyExc_Exception)) { /* as for a tensor with no data */
-        PyErr_Clear();
+    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear(); /* such as that of a tensor with no data */
         result = Py_NewRef(Py_None);
     }
     PyMem_Free(d.words);

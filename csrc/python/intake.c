@@ -94,14 +94,14 @@ static const dl_exchange_api *look_up_exchange_api(PyObject *object) {
 
 /* Remembers the first few types that have a table, and keeps them alive. */
 static const dl_exchange_api *exchange_api_of(PyObject *object) {
-    enum { MOST_TYPES = 4 };
-    static PyObject *types[MOST_TYPES];
-    static const dl_exchange_api *apis[MOST_TYPES];
+    enum { MAX_TYPES = 4 };
+    static PyObject *types[MAX_TYPES];
+    static const dl_exchange_api *apis[MAX_TYPES];
     static int count;
     for (int i = 0; i < count; i++)
         if (types[i] == (PyObject *)Py_TYPE(object)) return apis[i];
     const dl_exchange_api *api = look_up_exchange_api(object);
-    if (api && count < MOST_TYPES) apis[count] = api, types[count++] = Py_NewRef((PyObject *)Py_TYPE(object));
+    if (api && count < MAX_TYPES) apis[count] = api, types[count++] = Py_NewRef((PyObject *)Py_TYPE(object));
     return api;
 }
 
@@ -120,8 +120,7 @@ static PyObject *call_dlpack(PyObject *object) {
     PyObject *no_args = keywords ? PyTuple_New(0) : NULL;
     PyObject *method = no_args ? PyObject_GetAttrString(object, "__dlpack__") : NULL;
     PyObject *capsule = method ? PyObject_Call(method, no_args, keywords) : NULL;
-    if (method && !capsule &&
-        PyErr_ExceptionMatches(PyExc_TypeError)) { /* a producer older than DLPack 1.0 */
+    if (method && !capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* older than DLPack 1.0 */
         PyErr_Clear();
         if (PyDict_DelItemString(keywords, "max_version") == 0)
             capsule = PyObject_Call(method, no_args, keywords);

@@ -73,8 +73,7 @@ static PyMethodDef functions[] = {
     {"set_cuda_shared_memory_cap", set_cuda_shared_memory_cap, METH_O,
      "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
     {"set_cuda_kernel_family", set_cuda_kernel_family, METH_O,
-     "Prefer the 'fastest', 'portable', 'hopper' or 'decode' attention kernels. Returns the previous "
-     "choice."},
+     "Prefer the 'fastest', 'portable', 'hopper' or 'decode' kernels. Returns the previous choice."},
     {"new_decoder", handle_new, METH_NOARGS, "A decoder for decoder_begin."},
     {"describe", (PyCFunction)(void (*)(void))describe, METH_FASTCALL, "See describe.h."},
     {0},

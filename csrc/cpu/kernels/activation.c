@@ -28,11 +28,9 @@ FL_INLINE void apply(const fl_activation_problem *p, int64_t row, int64_t begin,
     }
 }
 
-/* The range counts elements, so that one long row is shared out as well as many short ones. */
 static void apply_range(const void *job, int64_t begin, int64_t end) {
     const fl_activation_problem *p = job;
-    for (int64_t row = begin / p->cols; row * p->cols < end; row++) {
-        const int64_t first = fl_max(0, begin - row * p->cols), last = fl_min(p->cols, end - row * p->cols);
+    FOR_ROW_PARTS (row, first, last, begin, end, p->cols) {
         switch (p->function) {
         case FL_SILU: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_SILU); break;
         case FL_GELU_TANH: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_GELU_TANH); break;

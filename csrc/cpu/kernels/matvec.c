@@ -5,7 +5,7 @@
 
 #define OUTPUTS 4
 #define ROWS (LANES == 16 ? 4 : 2) /* of x, whose sums fit the registers */
-#define MOST_ROWS 16
+#define MAX_ROWS 16
 
 /* Rows [row, row + rows) of y, at the OUTPUTS columns from `col`. Past the edges it repeats the last ones. */
 FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part, int64_t output, int64_t col,
@@ -59,7 +59,7 @@ static void multiply_range(const void *job, int64_t begin, int64_t end) {
 /* With no launches to save, the norm and the activation are best left to their own kernels. */
 bool PER_ISA(suits_matvec)(const fl_call *call, const fl_matvec_problem *p) {
     (void)call;
-    return p->rows <= MOST_ROWS && !p->gain.data && !p->activates;
+    return p->rows <= MAX_ROWS && !p->gain.data && !p->activates;
 }
 
 fl_status PER_ISA(matvec)(const fl_call *call, const fl_matvec_problem *p) {

@@ -3,12 +3,6 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/levels.h"
 
-/* Steps over the rows that elements [begin, end) of a matrix touch, and columns [first, last) of each. Ranges
- * count elements, so that one long row is shared out as well as many short ones. */
-#define FOR_ROW_PARTS(row, first, last, begin, end, cols)                                                    \
-    for (int64_t row = (begin) / (cols), first = (begin) % (cols), last;                                     \
-         (last = fl_min(cols, (end) - row * (cols))) > first; row++, first = 0)
-
 /* ---- Fake quantisation ---- */
 
 FL_INLINE void fake_quantize_part(const fl_fake_quantize_problem *p, int64_t row, int64_t first, int64_t last,
@@ -53,12 +47,12 @@ fl_status PER_ISA(quantize)(const fl_call *call, const fl_quantize_problem *p) {
     return FL_OK;
 }
 
-/* ---- Samples ---- */
+/* ---- Selections ---- */
 
-FL_INLINE bool keeps_row(const fl_sample *in, int64_t row) { return !in->row_mask || in->row_mask[row]; }
+FL_INLINE bool keeps_row(const fl_selection *in, int64_t row) { return !in->row_mask || in->row_mask[row]; }
 
 /* The magnitudes of elements [i, i + n) of a row, with `rest` for those that the mask leaves out. */
-FL_INLINE vec magnitudes(const fl_sample *in, int64_t row, int64_t i, int n, float rest, fl_dtype dtype) {
+FL_INLINE vec magnitudes(const fl_selection *in, int64_t row, int64_t i, int n, float rest, fl_dtype dtype) {
     const vec x = magnitude(stream_in(row_of(in->x, row, dtype), i, n));
     if (!in->element_mask) return x;
     bvec kept = {0};
@@ -68,7 +62,7 @@ FL_INLINE vec magnitudes(const fl_sample *in, int64_t row, int64_t i, int n, flo
 
 /* ---- Absolute maximum. Read as integers, magnitudes keep their order, and NaN is the largest. ---- */
 
-FL_INLINE int32_t largest_bits(const fl_sample *in, int64_t row, int64_t first, int64_t last,
+FL_INLINE int32_t largest_bits(const fl_selection *in, int64_t row, int64_t first, int64_t last,
                                fl_dtype dtype) {
     vec largest = {0};
     FOR_LANES (i, n, first, last) {
@@ -121,7 +115,7 @@ FL_INLINE void tally_part(const fl_histogram_problem p, int64_t *tally, int64_t 
 static void tally_share(const void *data, int64_t task, int worker) {
     (void)worker;
     const histogram_job *job = data;
-    const fl_sample *in = &job->p.in;
+    const fl_selection *in = &job->p.in;
     int64_t *tally = job->tallies + task * (job->p.bins + 1);
     memset(tally, 0, (job->p.bins + 1) * sizeof *tally);
     const int64_t begin = task * job->share, end = fl_min(in->rows * in->cols, begin + job->share);

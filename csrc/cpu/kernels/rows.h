@@ -17,6 +17,12 @@
         UNROLLED (tail_, 2)                                                                                  \
             for (; n = tail_ ? (end_ - i) & (LANES - 1) : LANES, n > 0 && i + n <= end_; i += n)
 
+/* Steps over the rows that elements [begin, end) of a matrix touch, and columns [first, last) of each. Ranges
+ * count elements, so that one long row is shared out as well as many short ones. */
+#define FOR_ROW_PARTS(row, first, last, begin, end, cols)                                                    \
+    for (int64_t row = (begin) / (cols), first = (begin) % (cols), last;                                     \
+         (last = fl_min(cols, (end) - row * (cols))) > first; row++, first = 0)
+
 /* Calls an inline function with `dtype` as a constant last argument, so that tests of it fold away. */
 #define WITH_DTYPE(dtype, function, ...)                                                                     \
     ((dtype) == FL_FLOAT32    ? function(__VA_ARGS__, FL_FLOAT32)                                            \

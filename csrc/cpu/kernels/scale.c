@@ -7,10 +7,10 @@
 
 static void rescale_elements(const void *job, int64_t begin, int64_t end) {
     const fl_scale_problem p = *(const fl_scale_problem *)job;
-    for (int64_t row = begin / p.cols; row * p.cols < end; row++) {
+    FOR_ROW_PARTS (row, first, last, begin, end, p.cols) {
         const float factor = p.factor ? p.factor[row * p.factor_stride] : 1;
         const fl_rows in = fl_rows_from(p.in, row, 0), out = fl_rows_from(p.out, row, 0);
-        FOR_LANES (i, n, fl_max(0, begin - row * p.cols), fl_min(p.cols, end - row * p.cols)) {
+        FOR_LANES (i, n, first, last) {
             const vec value = stream_in(in, i, n) * factor;
             stream_out(out, i, n, p.accumulate ? value + load(out, i, n) : value);
         }

@@ -61,9 +61,10 @@ struct Shape {
         Notes notes[STAGES][STRIPS];
         Step steps[STAGES];
         Job job;
-        Ring<1, BY_THREADS> job_ring;
-        Ring<STAGES, BY_THREADS> step_ring;
-        Barrier written, inspection;
+        Ring<1, BY_THREADS> job_ring;       // guards job, k and v
+        Ring<STAGES, BY_THREADS> step_ring; // guards steps, notes, q and dout
+        Barrier written;                    // by every consuming warp, to `crossing`
+        Barrier inspection;                 // the Producer's
     };
 };
 
@@ -79,8 +80,10 @@ struct Arguments {
     ScoreScale scale;
 };
 
-// ---- Planning. L2's throughput bounds this kernel, and it holds Q, dO and dQ for only a few steps, so jobs
-// must pass the same queries at the same time. ----
+// ---- Planning ----
+//
+// L2's throughput bounds this kernel, and it holds Q, dO and dQ for only a few steps, so jobs must pass the
+// same queries at the same time.
 
 // Short jobs end so often that a head's, claimed one after another, start together. Long ones go in sections
 // of two rounds, which pair the longest with the shortest. On an H100 the two tie at about 2048 keys.

@@ -70,7 +70,7 @@ struct Shape {
         fl_interval keys[GROUPS][Q_STAGES][64];    // of each query
         Ring<Q_STAGES, BY_THREADS> q_ring[GROUPS]; // also announces the job
         Ring<STAGES, BY_WARPS> k_ring, v_ring;     // item t is K(t), and V(t-1)
-        Barrier inspection;
+        Barrier inspection;                        // the Producer's
         Job jobs[JOB_SLOTS];
     };
 };

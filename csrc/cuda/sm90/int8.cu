@@ -153,7 +153,7 @@ FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
         shared.ring.release(item - 1);
         item += (GROUPS - 1) * problem.steps;
 
-        named_wait(1 + GROUPS + group, WARPGROUP);
+        named_wait(1 + GROUPS + group, WARPGROUP); // for its columns
         UNROLLED (i, 2)
             finish<Out, FUNCTION>(p, sums[i], shared.columns[group], corner.row + 64 * i + thread / 32 * 16,
                                   corner.col);

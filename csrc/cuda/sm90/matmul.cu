@@ -14,7 +14,7 @@ int64_t tallest_band(const Problem &p) {
     return p.jobs_across <= fitting ? 2 : fl_max(8, fitting);
 }
 
-// The product touches nothing before its own wait, so it may start this early.
+// The product touches nothing before its own wait, so it may be admitted before this kernel's.
 __global__ void reset_kernel(int *counter) {
     admit_next_kernel(), wait_for_previous_kernel();
     *counter = 0;

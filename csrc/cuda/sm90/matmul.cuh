@@ -18,6 +18,8 @@
 // too.
 #pragma once
 
+#include <limits.h>
+
 #include "cuda/matmul.cuh"
 #include "cuda/sm90/pipeline.cuh"
 

@@ -5,10 +5,10 @@
 
 namespace fl::sm90 {
 
-// Guards STAGES buffers that items pass through in order. Both sides count the items from zero. What only
-// wgmma reads, one lane can release for its warp; what threads load for themselves, each must.
+// What only wgmma reads, one lane can release for its warp; what threads load for themselves, each must.
 enum Readers { BY_WARPS, BY_THREADS };
 
+// Guards STAGES buffers that items pass through in order. Both sides count the items from zero.
 template <int STAGES, Readers READERS>
 struct Ring {
     Barrier full[STAGES], empty[STAGES];
@@ -76,6 +76,7 @@ class Tickets {
 };
 
 // Passes the tensor cores round the warpgroups, so that one multiplies while the others exponentiate.
+// It takes the named barriers from 1 to GROUPS.
 template <int GROUPS, bool USED = true>
 class Baton {
     int group;

@@ -1,7 +1,7 @@
 // Hopper's instructions for asynchronous copies, barriers and registers. wgmma.cuh has the products.
 #pragma once
 
-#include "cuda/attention.cuh"
+#include "cuda/tile.cuh"
 
 namespace fl::sm90 {
 

@@ -24,10 +24,9 @@ typedef struct {
 
 typedef struct {
     fl_sample_options options;
-    const fl_tensor *noise; /* optional, float32 [batch, vocab] */
-    const fl_tensor *marks; /* in and out: uint8 [batch, vocab] */
-    const fl_tensor
-        *state; /* in and out: int64 [3, batch], each row's last token, status and count of tokens */
+    const fl_tensor *noise;           /* optional, float32 [batch, vocab] */
+    const fl_tensor *marks;           /* in and out: uint8 [batch, vocab] */
+    const fl_tensor *state;           /* in and out: int64 [3, batch]: last token, status, count */
     const fl_tensor *logits, *scores; /* out, optional: float32 [batch, vocab] */
 } fl_sampler;
 

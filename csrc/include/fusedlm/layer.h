@@ -32,9 +32,9 @@ typedef struct {
     const fl_tensor *x; /* [..., width]; `dtype` or float32 */
     fl_norm_parameters norm;
     fl_norm_parameters post_norm; /* absent without a weight */
-    fl_linear_parameters
-        linears[FL_HALF_LINEARS]; /* the inputs, with no weight where unused, then the output */
-    bool transposed;              /* every weight is [in, out] */
+    /* The inputs, with no weight where unused, then the output. */
+    fl_linear_parameters linears[FL_HALF_LINEARS];
+    bool transposed; /* every weight is [in, out] */
     float residual_dropout;
     const fl_tensor *seed; /* with any dropout: int64 [1] */
     int64_t dtype;         /* an fl_dtype */
@@ -46,9 +46,8 @@ typedef struct {
     const fl_tensor *stats;     /* float32 [1, or 2 with a post-norm, rows, 2] */
     const fl_tensor *projected; /* [rows, cols] */
     const fl_tensor *branch;    /* with a post-norm: its input, [rows, width] */
-    const fl_tensor
-        *lowered; /* with LoRA: [rows, the sum of the ranks, each rounded up to FL_RANK_ALIGNMENT] */
-    const fl_tensor *weights; /* optional, [the elements of all weights]: spares casting them twice */
+    const fl_tensor *lowered;   /* with LoRA: [rows, all ranks, each rounded up to FL_RANK_ALIGNMENT] */
+    const fl_tensor *weights;   /* optional, [the elements of all weights]: spares casting them twice */
 } fl_half_saved;
 
 /* All optional, and like what they are the gradient of. Only what they take is computed. */
@@ -108,8 +107,7 @@ typedef struct {
 
 typedef struct {
     const fl_tensor *dy;
-    const fl_tensor *dprojected,
-        *dkeys; /* optional: the gradients of those outputs, if the caller used them */
+    const fl_tensor *dprojected, *dkeys; /* optional: given if the caller used those outputs */
     fl_half_inputs in;
     fl_attention_core core;
     fl_half_saved saved;

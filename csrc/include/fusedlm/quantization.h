@@ -28,8 +28,7 @@ FL_API fl_status fl_fake_quantize_backward(fl_context *context, const fl_fake_qu
 typedef struct {
     const fl_tensor *x;    /* float [..., width] */
     const fl_tensor *mask; /* optional, bool [..., 1] or [..., width]: false leaves a row or an element out */
-    const fl_tensor
-        *amax; /* out: float32, a scalar or [...]; NaN if any element is, and 0 if there is none */
+    const fl_tensor *amax; /* out: float32, a scalar or [...]; NaN if any element is; 0 of none */
 } fl_absolute_max_args;
 
 /* An element adds one to counts[floor(|x| / bin_width)], or to the last bin if it lies beyond. NaN adds
