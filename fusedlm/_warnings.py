@@ -21,8 +21,9 @@ def run_while_tracing(function: _Function) -> _Function:
 
 
 @run_while_tracing
-def warn_once(message: str) -> None:
-    """Issues a FallbackWarning, unless this process has already issued the same one."""
-    if message not in _announced:
+def warn_of_fallback(reason: str) -> None:
+    """Issues a FallbackWarning, unless this process has already issued one for the same reason."""
+    if reason not in _announced:
+        message = f"fusedlm runs stock PyTorch code in place of its kernels: {reason}"
         warnings.warn(message, FallbackWarning, stacklevel=3)
-        _announced.add(message)
+        _announced.add(reason)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusedlm import _C
 from fusedlm.functional._library import Library, library_of
-from fusedlm.functional._operation import Array, Arrays, ArrayT, Needs, Operation, code_of
+from fusedlm.functional._operation import Array, ArrayT, Needs, Operation, code_of, keep_inputs
 
 SILU, GELU_TANH, GELU_ERF = range(3)
 _GELUS = {"tanh": GELU_TANH, "none": GELU_ERF}
@@ -22,10 +22,6 @@ def _forward(library: Library, options: ActivationOptions, needs: Needs, gate: A
     return (y,)
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return tensors
-
-
 def _backward(
     library: Library, options: ActivationOptions, needs: Needs, dy: Array, gate: Array, up: Array | None
 ) -> tuple[Array, Array | None]:
@@ -36,7 +32,7 @@ def _backward(
 
 
 _ACTIVATION = Operation(
-    "activation", ActivationOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0, 1)
+    "activation", ActivationOptions, _forward, results=1, keep=keep_inputs, backward=_backward, gradients=(0, 1)
 )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusedlm import _C
 from fusedlm.functional._library import Library, library_of
-from fusedlm.functional._operation import Array, Arrays, ArrayT, Needs, Operation
+from fusedlm.functional._operation import Array, ArrayT, Needs, Operation, keep_inputs
 
 
 class ClampOptions(NamedTuple):
@@ -23,10 +23,6 @@ def _forward(library: Library, options: ClampOptions, needs: Needs, x: Array) ->
     return (y,)
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return tensors
-
-
 def _backward(library: Library, options: ClampOptions, needs: Needs, dy: Array, x: Array) -> tuple[Array]:
     dx = library.empty_like(x)
     library.launch(_C.clamped_swiglu_backward, dy, x, *options, dx)
@@ -34,7 +30,7 @@ def _backward(library: Library, options: ClampOptions, needs: Needs, dy: Array, 
 
 
 _CLAMPED_SWIGLU = Operation(
-    "clamped_swiglu", ClampOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0,)
+    "clamped_swiglu", ClampOptions, _forward, results=1, keep=keep_inputs, backward=_backward, gradients=(0,)
 )
 
 

@@ -49,6 +49,10 @@ class Operation:
         OPERATIONS.append(self)
 
 
+def keep_inputs(tensors: Arrays, outputs: Arrays) -> Arrays:
+    return tensors
+
+
 def tensor_names(function: Pass) -> list[str]:
     return list(function.__annotations__)[3:-1]
 

@@ -10,25 +10,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor as Tensor  # `library_of` takes it from here
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from fusedlm import _C
-from fusedlm._warnings import run_while_tracing, warn_once
+from fusedlm._warnings import run_while_tracing, warn_of_fallback
 from fusedlm.functional import _autograd, _layer, _stock  # noqa: F401 (_layer has Operations, but no stock code)
 from fusedlm.functional._library import SEEDS, Library, Matrix
 from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Operation
 
-__all__ = ["TORCH", "ShapesOnly", "Tensor", "obstacle"]
-
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
     raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
 
+KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 _KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
 _TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
-_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _cuda_obstacles: dict[int, str] = {}
 
 
@@ -61,6 +59,16 @@ def obstacle(*tensors: Tensor | None) -> str | None:
     return None
 
 
+def float_obstacle(x: Tensor) -> str | None:
+    """`obstacle`, for a tensor that a kernel would do arithmetic on."""
+    return obstacle(x) if x.dtype in KERNEL_DTYPES else f"there are no kernels for {x.dtype}"
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, in which the host must not wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _reject_trainable(options: Any) -> None:
     """The kernels would read a tensor among the options as a number, and give it no gradient."""
     for name, value in options._asdict().items():
@@ -91,7 +99,7 @@ class Torch(Library):
         if reason:
             if not hasattr(_stock, operation.name):
                 raise ValueError(f"{operation.name} cannot run: {reason}")
-            warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
+            warn_of_fallback(reason)
             return getattr(_stock, operation.name)(options, *tensors)
         if not direct:
             return _autograd.dispatch(operation.name, options, needs, tensors)
@@ -153,7 +161,7 @@ class Torch(Library):
                 return arrays
             dtype = torch.float32
         # What autocast would leave alone goes on unchanged, for the checks to name.
-        return tuple(self.cast(a, dtype) if d in _AUTOCAST_DTYPES else a for a, d in zip(arrays, dtypes, strict=True))
+        return tuple(self.cast(a, dtype) if d in KERNEL_DTYPES else a for a, d in zip(arrays, dtypes, strict=True))
 
     def divide(self, loss: Array, count: Any) -> Array:
         # A scalar on the CPU divides anywhere, and copying it to a GPU would synchronise.
@@ -170,7 +178,7 @@ class Torch(Library):
                 super().matmul(a, b, c, alpha, accumulate)
 
 
-class ShapesOnly(Torch):
+class _ShapesOnly(Torch):
     """For fake tensors: a pass allocates its outputs and stops there."""
 
     def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
@@ -181,4 +189,13 @@ class ShapesOnly(Torch):
 
 
 TORCH = Torch()
-_FUNCTIONS = {operation.name: _autograd.register(operation, TORCH, ShapesOnly()) for operation in OPERATIONS}
+_FUNCTIONS: dict[str, Callable[..., Arrays]] = {}
+
+
+def register(*operations: Operation) -> None:
+    """Lets `TORCH.run` take these. Only an Operation that is defined after this module has loaded needs the call."""
+    for operation in operations:
+        _FUNCTIONS[operation.name] = _autograd.register(operation, TORCH, _ShapesOnly())
+
+
+register(*OPERATIONS)

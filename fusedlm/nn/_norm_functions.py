@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlm import functional
-from fusedlm._warnings import warn_once
+from fusedlm._warnings import warn_of_fallback
 from fusedlm.functional import _stock
 from fusedlm.functional._lean_norm import lean_norm
 from fusedlm.functional._norm import NormOptions
@@ -66,7 +66,7 @@ def normalise(
     dtype = weight.dtype if mixed and weight is not None else x.dtype
 
     if reason := _obstacle(x, weight, bias):
-        warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
+        warn_of_fallback(reason)
         y = _stock.norm(NormOptions(eps, 0.0, centered, False, dtype), x, None, weight, bias)[0]
     elif memory_efficient:
         y = lean_norm(x, weight, bias, eps, centered, dtype)

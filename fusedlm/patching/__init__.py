@@ -13,6 +13,7 @@ parallel/    sequence parallelism
 releases/    what older releases of transformers do differently
 
 patch       the one mechanism: an instance's `forward`, and its undo log
+wrapper     catches models as they are built, loaded or saved, for as long as a process-wide patch needs that
 rebind      runs a class's own forward with some of its globals replaced
 views       hands that forward a module or a config with some members replaced
 probe       runs a stand-in for a module, to learn what it computes

@@ -45,7 +45,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
             plans[module.get_submodule(plan.fusion.child)] = Plan()
         plans[module] = plan
 
-    if any(plan.findings.get("attention", "absent") is None for plan in plans.values()):
+    if any(plan.fuses("attention") for plan in plans.values()):
         _add_masking(plans)
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)

@@ -18,9 +18,12 @@ from fusedlm.patching.parallel.guards import require_parallel
 from fusedlm.patching.patch import Plan, patch_of
 from fusedlm.patching.switches import Switches, without_verl_keywords
 from fusedlm.patching.versions import check_transformers_version
+from fusedlm.patching.wrapper import Wrapper
 from fusedlm.ulysses._group import UlyssesError
 
 Kind = TypeVar("Kind")
+
+_watched: dict[str, Switches] = {}  # the model types to patch as they are built
 
 
 def _plan_another(model: nn.Module, switches: Switches) -> Plans:
@@ -32,37 +35,20 @@ def _plan_another(model: nn.Module, switches: Switches) -> Plans:
     return plans
 
 
-class _Constructions:
-    """Patches models as they are built, by wrapping the `post_init` that ends every model's constructor."""
+def _wrap_post_init(stock: Any) -> Any:
+    """`post_init` ends every model's constructor."""
 
-    def __init__(self) -> None:
-        self.switches: dict[str, Switches] = {}  # by model type
-        self.wrapper: Any = None
+    @functools.wraps(stock)
+    def post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        stock(model, *args, **kwargs)
+        model_type = model.config.model_type
+        if switches := _watched.get(model_type):
+            apply_plans(_plan_another(model, switches), model_type)
 
-    def watch(self, model_type: str, switches: Switches) -> None:
-        self.switches[model_type] = switches
-        if self.wrapper is not None:
-            return
-        stock = PreTrainedModel.post_init
-
-        @functools.wraps(stock)
-        def post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-            stock(model, *args, **kwargs)
-            built_type = model.config.model_type
-            if built_type in self.switches:
-                apply_plans(_plan_another(model, self.switches[built_type]), built_type)
-
-        PreTrainedModel.post_init = self.wrapper = post_init
-
-    def forget(self, model_types: set[str]) -> None:
-        self.switches = {name: switches for name, switches in self.switches.items() if name not in model_types}
-        # If other code has wrapped the wrapper, it has to stay, and does nothing.
-        if not self.switches and PreTrainedModel.post_init is self.wrapper:
-            PreTrainedModel.post_init = self.wrapper.__wrapped__
-            self.wrapper = None
+    return post_init
 
 
-_constructions = _Constructions()
+_POST_INIT = Wrapper("post_init", _wrap_post_init, lambda: _watched)
 
 
 def alive(kind: type[Kind]) -> list[Kind]:
@@ -127,7 +113,8 @@ def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any =
             plans.update(_plan_another(other, chosen))
 
     apply_plans(plans, model_type)
-    _constructions.watch(model_type, chosen)
+    _watched[model_type] = chosen
+    _POST_INIT.update()
     if verbose:
         fused = {operation for plan in example.values() for operation, reason in plan.findings.items() if not reason}
         print(f"fusedlm: {model_type} models now fuse {', '.join(sorted(fused)) or 'nothing'}")
@@ -136,8 +123,10 @@ def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any =
 
 def remove_monkey_patch(config: Any = None) -> None:
     """Undoes `apply_monkey_patch` for this config's or model's type, or for every type."""
-    model_types = None if config is None else {_model_type(config)}
-    _constructions.forget(model_types or set(_constructions.switches))
+    chosen = None if config is None else _model_type(config)
+    for model_type in [name for name in _watched if chosen in (None, name)]:
+        del _watched[model_type]
+    _POST_INIT.update()
     for patch in map(patch_of, alive(nn.Module)):
-        if patch and patch.monkey_type is not None and (model_types is None or patch.monkey_type in model_types):
+        if patch and patch.monkey_type is not None and chosen in (None, patch.monkey_type):
             patch.apply(Plan())

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fusedlm._warnings import warn_once
-from fusedlm.functional._torch import obstacle
+from fusedlm._warnings import warn_of_fallback
+from fusedlm.functional._torch import KERNEL_DTYPES, float_obstacle, obstacle
 
 if TYPE_CHECKING:
     from fusedlm.patching.layers.layouts import Layout
@@ -29,7 +29,6 @@ SWITCHED_OFF = "switched off"
 # How a kernel turns down shapes and dtypes, before it does anything. Stock code may broadcast or promote them.
 REFUSALS = (TypeError, ValueError)
 
-_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.
 _HUB_KERNEL_METHODS = ("set_use_kernels", "reset_kernels")
@@ -59,11 +58,11 @@ class Fusion:
 
     def lacks_kernels(self, operation: str, *tensors: Any) -> bool:
         """Whether these tensors must go to the stock code. If so, says why, once."""
-        reason = obstacle(*tensors) if tensors[0].dtype in _DTYPES else f"there are no kernels for {tensors[0].dtype}"
+        reason = obstacle(*tensors) if tensors[0].dtype in KERNEL_DTYPES else float_obstacle(tensors[0])
         if reason is None:
             return False
         self.count_fallback(operation, reason)
-        warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
+        warn_of_fallback(reason)
         return True
 
 
@@ -88,6 +87,9 @@ class Plan:
     @property
     def intercepts(self) -> bool:
         return self.fusion is not None or self.guard is not None
+
+    def fuses(self, operation: str) -> bool:
+        return operation in self.findings and self.findings[operation] is None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         forward = type(module).forward if self.fusion is None else self.fusion

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from fusedlm.patching.patch import RECORD
 
@@ -41,6 +42,14 @@ def settings(module: nn.Module) -> dict[str, Any]:
 
 def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+
+
+def linear_features(module: Any) -> tuple[int, int] | None:
+    """(out, in) if it is any kind of Linear: torch's, GPT-2's, an adapter's or a quantised one."""
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    is_linear = hasattr(module, "in_features") and not type(module).forward.__module__.startswith("transformers.models")
+    return (module.out_features, module.in_features) if is_linear else None
 
 
 def _members(module: nn.Module) -> dict[str, object]:

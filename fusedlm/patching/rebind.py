@@ -86,13 +86,17 @@ class Rebinding(Fusion):
         Rebinding.__init__(self, **recipe)
 
 
+def positional_names(forward: Forward) -> tuple[str, ...]:
+    """The parameters after `self` that can be passed by position."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+
+
 class Argument:
     """Finds one argument of a forward, whether it was passed by name or by position."""
 
     def __init__(self, forward: Forward, name: str) -> None:
-        parameters = list(inspect.signature(forward).parameters.values())[1:]
-        positional = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-        self.name = name
+        self.name, positional = name, positional_names(forward)
         self.position = positional.index(name) if name in positional else None
 
     def find(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fusedlm.functional._autograd import can_call_directly
-from fusedlm.functional._torch import obstacle
+from fusedlm.functional._torch import is_capturing, obstacle
 
 _LEAST_SAVING = 1 / 32  # of the tokens: less would not pay for the copies
 # Rows times weights. An H100 trains a smaller head in 1.5 ms, and a survey takes its host 0.4 ms.
@@ -137,7 +137,7 @@ def _survey(targets: Any, are_shifted: bool, ignore_index: int, mask: Any, head_
     fits = _is_readable(mask) and mask.dim() == 2 and mask.shape == targets.shape
     if not fits and targets.is_cuda and targets.numel() * head_size < _LEAST_GPU_HEAD:
         return None
-    if not _is_readable(targets) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not _is_readable(targets) or is_capturing():
         return None
     return Survey(targets, are_shifted, ignore_index, mask if fits else None)
 

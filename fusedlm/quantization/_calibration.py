@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
-from fusedlm.patching.model import require_module
+from fusedlm.patching.model import Model, require_module
 from fusedlm.patching.rebind import Argument
 from fusedlm.quantization._entry import add_missing_quantizers, add_qdq, remove_qdq
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._observers import Recipe
 from fusedlm.quantization._quantizer import CalibrationError, Layout, Quantizer, listing, quantizers, sites_in_use
 
-Model = TypeVar("Model", bound=nn.Module)
 Batch = Mapping[str, Any]
 
 
@@ -165,9 +164,13 @@ class QATCalibrate:
             self._sites.append(site)
 
         bar = undo.enter_context(tqdm(total=batches, desc="Calibrating", unit="batch", disable=not self._progress))
+
+        def advance(*_: object) -> None:  # what a hook returns would replace the model's output
+            bar.update()
+
         for encoder in {encoder.base_model for encoder in encoders_in(model)}:
             undo.enter_context(encoder.register_forward_pre_hook(padding.note_batch, with_kwargs=True))
-            undo.enter_context(encoder.register_forward_hook(lambda *_: bar.update() and None))
+            undo.enter_context(encoder.register_forward_hook(advance))
         for name, module in model.named_modules():
             if name.endswith(".pos_dropout"):
                 undo.enter_context(module.register_forward_hook(padding.note_positions))

@@ -16,8 +16,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedlm.patching.layers.operands import QuantizedProjection
+from fusedlm.patching.wrapper import Wrapper
 from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, quantizers, require_known_version
-from fusedlm.quantization._wrapper import Wrapper
 
 MARK = "fusedlm_quantization"
 INT8_MARK, INT8_VERSION = "fusedlm_int8", 1
@@ -134,10 +134,15 @@ def release_saving(holder: object) -> None:
 # ---- Loading ----
 
 
+def _read_mark(model: PreTrainedModel, name: str, newest: int) -> Any:
+    mark = vars(model.config)[name]
+    require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark, newest)
+    return mark
+
+
 def converted_names(model: PreTrainedModel) -> list[str]:
     """The Linears that the checkpoint being loaded has in int8."""
-    mark = vars(model.config)[INT8_MARK]
-    require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark, INT8_VERSION)
+    mark = _read_mark(model, INT8_MARK, INT8_VERSION)
     if not isinstance(mark, Mapping) or not isinstance(mark.get("linears"), list) or not mark["linears"]:
         raise ValueError(f"{INT8_MARK} in config.json is {mark!r}, but must list the converted linears")
     if MARK in vars(model.config):
@@ -159,8 +164,7 @@ def _keep_missing_ranges_reported(model: nn.Module, keep: bool) -> None:
 def expect_ranges(model: PreTrainedModel) -> None:
     """Before the weights are loaded."""
     if MARK in vars(model.config):
-        mark = vars(model.config)[MARK]
-        require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark)
+        _read_mark(model, MARK, FORMAT_VERSION)
         for site in quantizers(model).values():
             site._expect_buffers()
         _keep_missing_ranges_reported(model, True)

@@ -7,20 +7,20 @@ import logging
 import warnings
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm.patching.model import Model
 from fusedlm.patching.monkey import alive
+from fusedlm.patching.wrapper import Wrapper
 from fusedlm.quantization import _checkpoint, _convert
 from fusedlm.quantization._families import FAMILIES, PatchModule, model_type_of
 from fusedlm.quantization._int8 import int8_linears
 from fusedlm.quantization._model import check_version, qdq_patches, quantize_model
 from fusedlm.quantization._quantizer import Quantizer, quantizers
-from fusedlm.quantization._wrapper import Wrapper
 
-Model = TypeVar("Model", bound=nn.Module)
 ModelTypes = Iterable[PatchModule | str] | PatchModule | str | None
 
 _logger = logging.getLogger("fusedlm.quantization")

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm.functional import _autograd
 from fusedlm.functional._library import Library
 from fusedlm.functional._operation import Array, Needs, Operation
-from fusedlm.functional._torch import TORCH, ShapesOnly, obstacle
+from fusedlm.functional._torch import TORCH, obstacle, register
 from fusedlm.patching.layers.operands import Int8Operands, QuantizedProjection
 from fusedlm.quantization._checkpoint import hold_saving
 from fusedlm.quantization._kernels import step_of
@@ -56,7 +55,7 @@ _OPERATION = Operation(
     backward=_backward,
     gradients=(0, 1),
 )
-_apply = _autograd.register(_OPERATION, TORCH, ShapesOnly())
+register(_OPERATION)
 
 
 class Int8Linear(QuantizedProjection):
@@ -119,11 +118,7 @@ class Int8Linear(QuantizedProjection):
             raise NotImplementedError(f"a model converted to int8 runs only on fusedlm's kernels, but {reason}")
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(input.shape)}, but this Linear has {self.in_features} inputs")
-        tensors, options = (input, self.bias, self.weight, self.weight_step), _Options(self._step)
-        needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
-        if not _autograd.can_call_directly(tensors):
-            return _autograd.dispatch(_OPERATION.name, options, needs, tensors)[0]
-        return (_apply(*tensors, options, needs) if True in needs else _forward(TORCH, options, needs, *tensors))[0]
+        return TORCH.run(_OPERATION, _Options(self._step), input, self.bias, self.weight, self.weight_step)[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -8,18 +8,12 @@ import torch
 from torch import Tensor
 
 from fusedlm import _C
-from fusedlm._warnings import warn_once
-from fusedlm.functional import _autograd
+from fusedlm._warnings import warn_of_fallback
 from fusedlm.functional._library import Library
-from fusedlm.functional._operation import Array, Arrays, Needs, Operation
-from fusedlm.functional._torch import TORCH, ShapesOnly, obstacle
+from fusedlm.functional._operation import Array, Needs, Operation, keep_inputs
+from fusedlm.functional._torch import TORCH, float_obstacle, register
 
 LOWEST, HIGHEST = -128, 127
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def _obstacle(x: Tensor) -> str | None:
-    return obstacle(x) if x.dtype in _DTYPES else f"there are no kernels for {x.dtype}"
 
 
 # ---- Fake quantisation ----
@@ -35,18 +29,16 @@ def _forward(library: Library, options: _NoOptions, needs: Needs, x: Array, amax
     return (y,)
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return tensors
-
-
 def _backward(library: Library, options: _NoOptions, needs: Needs, dy: Array, x: Array, amax: Array) -> tuple[Array]:
     dx = library.empty_like(x)
     library.launch(_C.fake_quantize_backward, dy, x, amax, dx)
     return (dx,)
 
 
-_OPERATION = Operation("fake_quantize", _NoOptions, _forward, results=1, keep=_keep, backward=_backward, gradients=(0,))
-_apply = _autograd.register(_OPERATION, TORCH, ShapesOnly())
+_OPERATION = Operation(
+    "fake_quantize", _NoOptions, _forward, results=1, keep=keep_inputs, backward=_backward, gradients=(0,)
+)
+register(_OPERATION)
 
 
 def step_of(amax: Tensor) -> Tensor:
@@ -73,15 +65,12 @@ def _exported_fake_quantize(x: Tensor, amax: Tensor) -> Tensor:
 
 def fake_quantize(x: Tensor, amax: Tensor) -> Tensor:
     """x after a trip through int8. `amax` is a float32 scalar, or has a range for each row of a matrix."""
-    if reason := _obstacle(x):
+    if reason := float_obstacle(x):
         if torch.onnx.is_in_onnx_export():
             return _exported_fake_quantize(x, amax)
-        warn_once(f"fusedlm runs stock PyTorch code in place of its kernels: {reason}")
+        warn_of_fallback(reason)
         return _stock_fake_quantize(x, amax)
-    x, options, needs = x.contiguous(), _NoOptions(), [x.requires_grad and torch.is_grad_enabled(), False]
-    if not _autograd.can_call_directly((x, amax)):
-        return _autograd.dispatch(_OPERATION.name, options, needs, (x, amax))[0]
-    return _apply(x, amax, options, needs)[0] if needs[0] else _forward(TORCH, options, needs, x, amax)[0]
+    return TORCH.run(_OPERATION, _NoOptions(), x.contiguous(), amax)[0]
 
 
 # ---- Calibration. A mask is shaped like x, or has one column; false leaves values out. ----
@@ -90,7 +79,7 @@ def fake_quantize(x: Tensor, amax: Tensor) -> Tensor:
 def readable(x: Tensor) -> Tensor:
     """x where the two functions below can take it: itself, or a float32 copy on the CPU."""
     x = x.detach()
-    return (x.cpu().float() if _obstacle(x) else x).contiguous()
+    return (x.cpu().float() if float_obstacle(x) else x).contiguous()
 
 
 def absolute_max(x: Tensor, mask: Tensor | None, per_row: bool) -> Tensor:

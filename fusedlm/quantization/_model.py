@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from fusedlm.patching.patch import Patch, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import can_rebind
-from fusedlm.patching.versions import check_transformers_version, is_transformers_version_in_range
+from fusedlm.patching.releases.names import since
+from fusedlm.patching.versions import check_transformers_version
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._families import FAMILIES, attention_products, sites_in, unsupported
 from fusedlm.quantization._int8 import int8_linears
@@ -65,7 +66,7 @@ def qdq_patches(modules: Iterable[nn.Module]) -> list[QdqPatch]:
 
 def check_version() -> None:
     check_transformers_version()
-    if not is_transformers_version_in_range("5.0.0"):
+    if not since("5.0"):
         raise NotImplementedError("fusedlm.quantization needs transformers 5, whose encoders it knows the insides of")
 
 

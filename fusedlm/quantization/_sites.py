@@ -14,10 +14,10 @@ from fusedlm.patching.leaves.attention import additive_mask
 from fusedlm.patching.masks.creators import IMPLEMENTATIONS
 from fusedlm.patching.patch import Fusion
 from fusedlm.patching.rebind import Rebinding, globals_used, rebind
+from fusedlm.patching.releases.attention import TABLE
 from fusedlm.quantization._families import OPERANDS, Sites
 from fusedlm.quantization._quantizer import Layout
 
-_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 Slots = dict[str, Layout]  # the quantisers that a forward needs on its module
 
 
@@ -53,7 +53,7 @@ class _Products(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _EagerRegistry:
+class _EagerTable:
     """Takes the place of transformers' table of attention functions: only the eager one shows its products."""
 
     def __init__(self, eager: Callable[..., Any]) -> None:
@@ -118,8 +118,8 @@ class QuantizedBlock(Rebinding):
     def bind(self, module_class: type[nn.Module], sites: Sites, products: tuple[int, ...]) -> None:
         self.sites, self.products, self.forward = sites, products, module_class.forward
         used = globals_used(self.forward)
-        if _REGISTRY in used:
-            self.forward = rebind(self.forward, {_REGISTRY: _EagerRegistry(used["eager_attention_forward"])})
+        if TABLE in used:
+            self.forward = rebind(self.forward, {TABLE: _EagerTable(used["eager_attention_forward"])})
 
     def slots(self) -> Slots:
         operands = {0: (Layout.FEATURES, Layout.WEIGHT)} if self.sites.projects_on_embeddings else OPERANDS

@@ -27,7 +27,7 @@ from fusedlm.patching.head.logprobs import TargetArguments, Targets, shifted, wi
 from fusedlm.patching.head.passes import LazyPass, Seat, find_head, unbuilt_operands
 from fusedlm.patching.head.traced import is_exporting
 from fusedlm.patching.head.tying import TIED, embedding_obstacle, embedding_paths, find_tied
-from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, patch_of
+from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, unpatched_state
 from fusedlm.patching.rebind import Argument, Forward
 from fusedlm.patching.releases import loss as releases
 from fusedlm.patching.survey import live_rows, surveying
@@ -198,12 +198,9 @@ class FusedLoss(FusedHead):
         return releases.stock_loss(rows, target, **options)
 
 
-def _loss_obstacle(model: PreTrainedModel) -> str | None:
-    patch = patch_of(model)
-    ours = patch.undo_log.get("_loss_function") if patch else None
-    if vars(model).get("_loss_function", ours) != ours:
-        return _CUSTOM
-    return releases.loss_obstacle(model)
+def custom_loss(model: nn.Module) -> object:
+    """The loss function that the user has set, if any."""
+    return unpatched_state(model).get("_loss_function")
 
 
 def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
@@ -212,7 +209,7 @@ def plan_loss(module: nn.Module, switches: Switches) -> Plan | None:
         return None
     if "labels" not in inspect.signature(type(module).forward).parameters or module.get_output_embeddings() is None:
         return None
-    reason = _loss_obstacle(module)
+    reason = releases.loss_obstacle(module) if custom_loss(module) is None else _CUSTOM
     findings = {name: reason if getattr(switches, name) else SWITCHED_OFF for name in (FUSED_LOSS, PLAIN_LOSS)}
     if reason and reason != _CUSTOM and switches.fused_linear_cross_entropy:
         return Plan(FusedOwnLoss(module, switches), findings | {FUSED_LOSS: None})

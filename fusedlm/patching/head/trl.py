@@ -62,7 +62,7 @@ class _Dispatcher:
         # The arguments do not tell whose head this is, but the caller is that model's forward.
         model = None if torch.compiler.is_compiling() else sys._getframe(1).f_locals.get("self")
         patch = patch_of(model) if isinstance(model, nn.Module) else None
-        if patch and (owner := patch.plan.fusion) and patch.plan.findings.get(FUSED_LOSS, "absent") is None:
+        if patch and (owner := patch.plan.fusion) and patch.plan.fuses(FUSED_LOSS):
             call = _Call(*args)
             if reason := _obstacle(call):
                 owner.count_fallback(FUSED_LOSS, reason)

@@ -214,7 +214,7 @@ def plan_layer(module: nn.Module, plans: Mapping[nn.Module, Plan], switches: Swi
     layout = recognise(module, plans, switches)
     if layout is None:
         return None
-    attentions = [inner for inner in module.children() if plans[inner].findings.get("attention", "absent") is None]
+    attentions = [inner for inner in module.children() if plans[inner].fuses("attention")]
     if not all(routes.uses_table(type(attention).forward) for attention in attentions):
         return Plan.decline(LAYER, "this release of transformers has an attention class for each back end")
     if not isinstance(layout, Layout):

@@ -24,7 +24,7 @@ from fusedlm.patching.layers.classifiers import Classifying, Outline, is_classif
 from fusedlm.patching.layers.decoder import mask_obstacle
 from fusedlm.patching.layers.operands import Int8Operands, Operands, operands_of
 from fusedlm.patching.layers.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
-from fusedlm.patching.leaves.activations import KERNEL_CODES
+from fusedlm.patching.leaves.activations import KERNEL_CODES, switch_of
 from fusedlm.patching.leaves.attention import FusedAttention, holds_one_block
 from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_foreign_forward, patch_of
@@ -105,7 +105,7 @@ def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switch
         return None
     key = tuple(layouts.key_of(layer, parts, False))
     layout = _identify(Subject(key, False, weakref.ref(layer), parts, found[0][0], fusion))
-    if layout is None or not getattr(switches, "swiglu" if layout.approximate is None else "geglu"):
+    if layout is None or not getattr(switches, switch_of(layout.approximate)):
         return None
     lasting = tuple(part for part in parts.values() if not _is_quantizer(part))
     fused = FusedEncoderLayer(layout._replace(parts=lasting), switches.skip_padding)
@@ -175,7 +175,7 @@ class FusedEncoderLayer(Fusion):
             given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
             x, mask = given.get(self.layout.arguments.positional[0]), given.get(MASK)
             operands = self._call_obstacle(given, x, mask) or operands_of(layer, self.layout)
-            if reason := operands if isinstance(operands, str) else self._operand_obstacle(operands, x, mask):
+            if reason := operands if isinstance(operands, str) else self._operand_obstacle(operands, mask):
                 self.count_fallback(OPERATION, reason)
             else:
                 try:
@@ -192,9 +192,10 @@ class FusedEncoderLayer(Fusion):
 
     def _call_obstacle(self, given: dict[str, Any], x: Any, mask: Any) -> str | None:
         arguments = self.layout.arguments
-        for name, value in given.items():
-            if (name in arguments.foreign or name == arguments.cache) and value is not None and value is not False:
-                return f"it was given `{name}`"
+        if reason := arguments.obstacle(given):
+            return reason
+        if given.get(arguments.cache or "") is not None:
+            return f"it was given `{arguments.cache}`"
         if not isinstance(x, Tensor) or x.dim() != 3:
             return "its input is not [batch, seq, width]"
         if not can_call_directly((x,)) or torch._C._is_any_autocast_enabled():
@@ -207,7 +208,7 @@ class FusedEncoderLayer(Fusion):
             return reason
         return None if mask is None or isinstance(mask.pattern, TwoWayPattern) else "its mask is causal"
 
-    def _operand_obstacle(self, operands: Operands, x: Any, mask: Any) -> str | None:
+    def _operand_obstacle(self, operands: Operands, mask: Any) -> str | None:
         attention = operands[self.layout.attention]
         if attention.training or any(map(operands.get, self.dropouts)):
             return "a module in it is in training mode"

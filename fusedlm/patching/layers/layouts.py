@@ -25,7 +25,7 @@ from fusedlm.patching.layers.transcript import (
     Arguments,
     Call,
     MismatchError,
-    Norm,
+    NormPart,
     Part,
     Path,
     Sealed,
@@ -33,11 +33,11 @@ from fusedlm.patching.layers.transcript import (
     Transcript,
 )
 from fusedlm.patching.leaves import rope
-from fusedlm.patching.leaves.activations import ACTIVATIONS
+from fusedlm.patching.leaves.activations import ACTIVATIONS, switch_of
 from fusedlm.patching.leaves.attention import FusedAttention
 from fusedlm.patching.leaves.norms import FusedNorm
 from fusedlm.patching.patch import Plan, has_foreign_forward, patch_of
-from fusedlm.patching.probe import SCALARS, fingerprint, probe, settings
+from fusedlm.patching.probe import SCALARS, fingerprint, linear_features, probe, settings
 from fusedlm.patching.rebind import names_used
 from fusedlm.patching.switches import Switches
 
@@ -45,10 +45,10 @@ _MOST_PROJECTIONS = 7
 
 
 class Half(NamedTuple):
-    norm: Norm
+    norm: NormPart
     inputs: tuple[Path, ...]  # q, k and v, or gate and up. A single one computes them side by side, in that order.
     output: Path
-    post_norm: Norm | None
+    post_norm: NormPart | None
     dropout: Path | None
 
 
@@ -59,8 +59,8 @@ class Core(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
-    q_norm: Norm | None
-    k_norm: Norm | None
+    q_norm: NormPart | None
+    k_norm: NormPart | None
     rope: rope.Layout | None
     scale: float
     softcap: float | None
@@ -113,7 +113,7 @@ def _subject(call: Call | None) -> Any:
     return None if call is None else call.subject
 
 
-def _read_head_norm(transcript: Transcript, heads: Tensor) -> tuple[Norm | None, Tensor]:
+def _read_head_norm(transcript: Transcript, heads: Tensor) -> tuple[NormPart | None, Tensor]:
     """The norm that gave these heads, if one did, and the heads before it as [batch, seq, heads * dim]."""
     if call := transcript.source("norm", heads):
         return call.subject, call.given[0].transpose(1, 2).flatten(2)
@@ -197,17 +197,9 @@ def _unwrapped(module: nn.Module) -> Any:
     return module._modules.get("base_layer", module)
 
 
-def _features(module: Any) -> tuple[int, int] | None:
-    """Of any kind of Linear: which kinds the kernels take is decided at each call."""
-    if isinstance(module, Conv1D):
-        return module.nf, module.nx
-    is_linear = hasattr(module, "in_features") and not type(module).forward.__module__.startswith("transformers.models")
-    return (module.out_features, module.in_features) if is_linear else None
-
-
 def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
     plan = plans[module]
-    if features := _features(_unwrapped(module)):
+    if features := linear_features(_unwrapped(module)):
         yield Part(path, type(module), features=features)
         return
     if type(module) is nn.Dropout:  # whose rate is read at each call
@@ -224,7 +216,7 @@ def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()
         for name, value in settings(module).items()
         if isinstance(value, SCALARS) and not name.startswith(("_", "gradient_checkpointing"))
     )
-    norm = Norm(path, plan.fusion.form, plan.fusion.members) if isinstance(plan.fusion, FusedNorm) else None
+    norm = NormPart(path, plan.fusion.form, plan.fusion.members) if isinstance(plan.fusion, FusedNorm) else None
     yield Part(path, type(module), scalars, norm=norm)
     for name, inner in module.named_children():
         yield from parts_of(inner, plans, (*path, name))
@@ -246,7 +238,7 @@ def _obstacle(layout: Layout, switches: Switches) -> str | None:
         return "its q and k are normalised in different ways"
     if any(norm.form.centered or norm.members.weight is None for norm in inner):
         return "a norm after a projection is not an RMSNorm with a weight"
-    switch = "swiglu" if layout.approximate is None else "geglu"
+    switch = switch_of(layout.approximate)
     return None if getattr(switches, switch) else f"its {switch} is not fused"
 
 

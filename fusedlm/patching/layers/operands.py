@@ -18,6 +18,7 @@ from fusedlm.functional._layer import Linear, Lora, Norm
 from fusedlm.functional._torch import obstacle
 from fusedlm.patching.layers.layouts import Half, Layout
 from fusedlm.patching.layers.transcript import Part, Path
+from fusedlm.patching.leaves.norms import Form, Members
 from fusedlm.patching.patch import RECORD, has_hooks
 
 if TYPE_CHECKING:
@@ -136,11 +137,12 @@ def _read(module: Any, part: Part, transposed: bool, unread: str) -> Any:
         return reason
     if norm is None:
         return module
-    weight, bias, eps = norm.members.of(module)
-    form = norm.form
-    return _weights_obstacle(weight, bias) or Norm(
-        weight, bias, eps, form.offset, form.centered, form.cast_before_weight
-    )
+    operand = norm_operand(norm.form, norm.members, module)
+    return _weights_obstacle(operand.weight, operand.bias) or operand
+
+
+def norm_operand(form: Form, members: Members, module: nn.Module) -> Norm:
+    return Norm(*members.of(module), form.offset, form.centered, form.cast_before_weight)
 
 
 def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...], unread: str) -> str | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from fusedlm.functional._torch import obstacle
+from fusedlm.functional._torch import float_obstacle
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.layers import caches
 from fusedlm.patching.layers.layouts import Layout, layout_of
@@ -141,18 +141,15 @@ def _call_obstacle(layout: Layout, given: dict[str, Any], shape: torch.Size) -> 
         return "the layers are given other tokens than the labels are for"
     if given[MASK].weights_wanted:
         return "it was given `output_attentions`"
-    for name in arguments.foreign & given.keys():
-        if given[name] is not None and given[name] is not False:
-            return f"it was given `{name}`"
+    if reason := arguments.obstacle(given):
+        return reason
     if layout.core.rope and not all(t.shape[:-1] in (shape, (1, length)) for t in given[TABLES]):
         return "RoPE's tables do not have the usual shape"
     if isinstance(x, _Padded):
         return None
     # Stock attention would compare every token of the batch with every other.
     heads = torch.empty(0, 0, 0, layout.core.head_dim, dtype=x.dtype, device=x.device)
-    if x.dtype == torch.float64:
-        return f"there are no kernels for {x.dtype}"
-    return obstacle(x) or tensor_obstacle(heads, heads, heads)
+    return float_obstacle(x) or tensor_obstacle(heads, heads, heads)
 
 
 def without_wrappers(layer: Any) -> Any:

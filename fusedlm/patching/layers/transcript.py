@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from fusedlm.patching.leaves import norms, rope
 from fusedlm.patching.leaves.attention import FusedAttention, tensor_obstacle
 from fusedlm.patching.probe import agree, rows, stand_in
-from fusedlm.patching.rebind import rebind
+from fusedlm.patching.rebind import positional_names, rebind
 from fusedlm.patching.releases import attention as routes
 
 Path = tuple[str, ...]  # from a layer to a module inside it
@@ -38,7 +38,7 @@ class MismatchError(Exception):
     """Why a layer has no layout."""
 
 
-class Norm(NamedTuple):
+class NormPart(NamedTuple):
     path: Path
     form: norms.Form
     members: norms.Members
@@ -51,7 +51,7 @@ class Part(NamedTuple):
     kind: type[nn.Module]
     settings: tuple[tuple[str, Any], ...] = ()
     features: tuple[int, int] | None = None  # of a projection: out and in
-    norm: Norm | None = None
+    norm: NormPart | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Arguments(NamedTuple):
         forwards = [subject.parts[path].kind.forward for path in ((), subject.attention)]
         own = list(inspect.signature(forwards[0]).parameters.values())[1:]
         names = [parameter.name for parameter in own]
-        positional = tuple(parameter.name for parameter in own if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+        positional = positional_names(forwards[0])
         cache = next((name for name in _CACHES if name in names), None)
         understood = {name for name in names if name in (positional[0], MASK, TABLES, cache, *_UNREAD)}
         if own[-1].kind is own[-1].VAR_KEYWORD:
@@ -91,6 +91,13 @@ class Arguments(NamedTuple):
             looked_up = (constant for constant in inspect.unwrap(forward).__code__.co_consts if type(constant) is str)
             mentioned.update(inspect.signature(forward).parameters, looked_up)
         return cls(positional, cache, frozenset(understood), frozenset(mentioned - understood))
+
+    def obstacle(self, given: Mapping[str, Any]) -> str | None:
+        """A foreign argument that is neither None nor False."""
+        for name, value in given.items():
+            if name in self.foreign and value is not None and value is not False:
+                return f"it was given `{name}`"
+        return None
 
 
 class Sealed:

@@ -34,6 +34,11 @@ _WIDTH = 16
 _TOLERANCE = 1e-6  # the two GELUs differ by about 1e-4
 
 
+def switch_of(approximate: str | None) -> str:
+    """The switch for an activation, and its name in a report."""
+    return "swiglu" if approximate is None else "geglu"
+
+
 @dataclass(frozen=True)
 class Gate:
     """activation(gate) * up."""
@@ -43,7 +48,7 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Wiring:
     """down(activation(gate(x)) * up(x)), by the children's names."""
 
     gate: str
@@ -58,7 +63,7 @@ class FusedGate(Fusion):
         super().__init__()
         self.approximate, self.child = gate.approximate, gate.child
         self.child_class = None if gate.child is None else type(module._modules[gate.child])
-        self.operation = "swiglu" if gate.approximate is None else "geglu"
+        self.operation = switch_of(gate.approximate)
 
     def must_call_activation(self, module: Any) -> bool:
         if self.child is None:
@@ -81,9 +86,9 @@ class FusedGate(Fusion):
 
 
 class FusedGatedMlp(FusedGate):
-    def __init__(self, module: nn.Module, gate: Gate, layout: Layout) -> None:
+    def __init__(self, module: nn.Module, gate: Gate, wiring: Wiring) -> None:
         super().__init__(module, gate)
-        self.layout = layout
+        self.wiring = wiring
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1:
@@ -92,11 +97,11 @@ class FusedGatedMlp(FusedGate):
         if self.must_call_activation(module):
             return type(module).forward(module, *args)
 
-        layout, children = self.layout, module._modules
-        gate = children[layout.gate](args[0])
-        gate, up = gate.chunk(2, dim=-1) if layout.up is None else (gate, children[layout.up](args[0]))
+        wiring, children = self.wiring, module._modules
+        gate = children[wiring.gate](args[0])
+        gate, up = gate.chunk(2, dim=-1) if wiring.up is None else (gate, children[wiring.up](args[0]))
         x = self.activate(gate, up, children.get(self.child))
-        for name in layout.down:
+        for name in wiring.down:
             x = children[name](x)
         return x
 
@@ -167,7 +172,7 @@ def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
 
 
 @probe
-def _identify_gated(module: nn.Module, child: str | None, projections: int) -> tuple[Gate, Layout] | None:
+def _identify_gated(module: nn.Module, child: str | None, projections: int) -> tuple[Gate, Wiring] | None:
     """Every other child becomes a random matrix. The first `projections` to be called compute gate and up."""
     names = [name for name, _ in module.named_children() if name != child]
     called: list[str] = []
@@ -193,7 +198,7 @@ def _identify_gated(module: nn.Module, child: str | None, projections: int) -> t
                 torch.matmul, [matrices[name] for name in down], function(halves[0]) * halves[1]
             )
             if agree(actual, expected, _TOLERANCE):
-                return Gate(approximate, child), Layout(gate, up, down)
+                return Gate(approximate, child), Wiring(gate, up, down)
     return None
 
 

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
+from fusedlm.functional import _stock
+from fusedlm.functional._norm import NormOptions
 from fusedlm.nn._norm import _Norm
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, rows, settings, stand_in
@@ -29,17 +31,9 @@ class Form:
     promotes: bool = False  # the result has the wider of the input's and the weight's dtypes, not the input's
 
     def evaluate(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-        y = x.float()
-        if self.centered:
-            y = y - y.mean(-1, keepdim=True)
-        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
-        if self.cast_before_weight:
-            y = y.to(x.dtype).float()
-        if weight is not None:
-            y = y * (weight.float() + self.offset)
-        if bias is not None:
-            y = y + bias.float()
-        return y.to(torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype)
+        dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype
+        options = NormOptions(eps, self.offset, self.centered, self.cast_before_weight, dtype)
+        return _stock.norm(options, x, None, weight, bias)[0]
 
 
 FORMS = (

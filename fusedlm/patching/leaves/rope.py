@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from fusedlm import functional
+from fusedlm.functional import _stock
+from fusedlm.functional._rope import RopeOptions
 from fusedlm.patching.patch import REFUSALS, Fusion
 from fusedlm.patching.probe import agree, probe, random
 
@@ -55,12 +57,9 @@ class Layout:
         return torch.stack((table, table), -1 if self.interleaved else -2).flatten(-2)
 
     def evaluate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x, cos, sin = self.operand(x), self.table(cos).unsqueeze(-2), self.table(sin).unsqueeze(-2)
-        rotated, kept = x.tensor_split([cos.size(-1)], -1)
-        pairs, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        a, b = rotated.unflatten(-1, pairs).unbind(axis)
-        turned = torch.stack((-b, a), axis).flatten(-2)
-        return torch.cat((rotated * cos + turned * sin, kept), -1).transpose(self.heads_axis, 2)
+        x = self.operand(x)
+        rotated, _ = _stock.rope(RopeOptions(self.interleaved), x, x, self.table(cos), self.table(sin))
+        return rotated.transpose(self.heads_axis, 2)
 
 
 LAYOUTS = (

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedlm.functional._torch import is_capturing
 from fusedlm.patching.releases import masks as requests
 
 OVERLAYS = ("block_sequence_ids", "or_mask_function", "and_mask_function")  # among a mask creator's arguments
@@ -66,9 +67,7 @@ def _argument_of(overlay: Any, maker: str) -> Any:
 def blocks_of(given: dict[str, Any], sliding: bool) -> Blocks | None:
     """What the overlays among a causal mask creator's arguments describe, if that is blocks and a window at most."""
     ids, union, intersection = (given.get(name) for name in OVERLAYS)
-    if (ids is None and union is None) or torch.compiler.is_compiling():
-        return None
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if (ids is None and union is None) or torch.compiler.is_compiling() or is_capturing():
         return None
     if ids is not None and union is None and intersection is None:
         return Blocks(ids, given["config"].sliding_window if sliding else None, outreach_window=True)

@@ -19,10 +19,11 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from fusedlm.patching.parallel.rehearsal import Findings, custom_loss, rehearse
+from fusedlm.patching.head.loss import custom_loss
+from fusedlm.patching.parallel.rehearsal import Findings, rehearse
 from fusedlm.patching.parallel.shard import Shard, current_shard
 from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
-from fusedlm.patching.rebind import Argument, Forward
+from fusedlm.patching.rebind import Argument, Forward, positional_names
 from fusedlm.patching.releases.names import logits_to_keep
 from fusedlm.ulysses._batch import PADDING, check_shapes, ignore_index_of, tokens_of
 from fusedlm.ulysses._collectives import all_gather_numbers, gather_outputs_and_unpad
@@ -49,8 +50,7 @@ class SequenceParallel(Guard):
         self.size = size  # the switch; the group that is set at each call decides
         self.findings: Findings | None = None
         self.obstacle = obstacle  # in a model that encloses this one, and has no guard
-        named = list(inspect.signature(module_class.forward).parameters.values())[1:]
-        self.parameters = [parameter.name for parameter in named if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        self.parameters = positional_names(module_class.forward)
 
     def __call__(self, forward: Forward, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if current_shard() is not None:  # an enclosing model has seen to it

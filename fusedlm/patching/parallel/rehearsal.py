@@ -14,14 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from fusedlm.patching.head.loss import FusedHead
+from fusedlm.patching.head.loss import FusedHead, custom_loss
 from fusedlm.patching.masks.patterns import require_shard
 from fusedlm.patching.masks.stack import CompactMasking
 from fusedlm.patching.parallel.shard import Shard
 from fusedlm.patching.patch import Plan, unpatched_state
-from fusedlm.patching.probe import agree, isolated, random, settings
+from fusedlm.patching.probe import agree, isolated, linear_features, random, settings
 from fusedlm.patching.rebind import names_used, rebind
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.releases.names import has_rope
@@ -56,7 +55,7 @@ def _random_like(tensor: Tensor | None) -> Tensor | None:
 class _Projection(nn.Module):
     """For a Linear of any kind: each output is one of the inputs, scaled."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, outputs: int, inputs: int) -> None:
         super().__init__()
         self.sources, self.scales, self.bias = torch.randint(inputs, (outputs,)), random(outputs), None
         self.weight = _random_like(torch.empty(outputs, inputs, device="meta"))
@@ -93,10 +92,8 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
     for name in _WRAPPED:
         if (wrapped := module._modules.get(name)) is not None:
             return _stand_in(wrapped, plan_of, attention)
-    if isinstance(module, Conv1D):
-        return _Projection(module.nx, module.nf)
-    if hasattr(module, "in_features") and not type(module).forward.__module__.startswith("transformers.models"):
-        return _Projection(module.in_features, module.out_features)  # type: ignore[arg-type]
+    if features := linear_features(module):
+        return _Projection(*features)
     if hasattr(module, "_apply_gate"):
         return _Experts()
 
@@ -172,10 +169,6 @@ def _per_token(twin: Any, batch: dict[str, Tensor], block: slice = slice(None)) 
                 raise UlyssesError(f"its output `{name}` pools the sequence, of which each rank has only a block")
             outputs.append(value.reshape(*shape, -1))
     return torch.cat(outputs, 2)
-
-
-def custom_loss(model: nn.Module) -> object:
-    return unpatched_state(model).get("_loss_function")
 
 
 def _loss_adds_up(twin: Any, batch: dict[str, Tensor], halves: tuple[slice, slice]) -> bool:

@@ -25,12 +25,8 @@ from fusedlm.patching.views import Amended
 # (module, query, key, value, attention_mask, **options): [batch, heads, seq, dim] in, [batch, seq, heads, dim] out.
 Attend = Callable[..., tuple[Tensor, Tensor | None]]
 
-TABLE, _EAGER, _SDPA, _REPEAT = (
-    "ALL_ATTENTION_FUNCTIONS",
-    "eager_attention_forward",
-    "scaled_dot_product_attention",
-    "repeat_kv",
-)
+TABLE = "ALL_ATTENTION_FUNCTIONS"
+_EAGER, _SDPA, _REPEAT = "eager_attention_forward", "scaled_dot_product_attention", "repeat_kv"
 _HAS_BACKEND_CLASSES = not since("5.0")
 
 
