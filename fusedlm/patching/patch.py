@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as everywhere
 
 from fusedlm._warnings import warn_of_fallback
 from fusedlm.functional._torch import KERNEL_DTYPES, float_obstacle, obstacle
@@ -28,6 +29,13 @@ RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever
 SWITCHED_OFF = "switched off"
 # How a kernel turns down shapes and dtypes, before it does anything. Stock code may broadcast or promote them.
 REFUSALS = (TypeError, ValueError)
+GLOBAL_HOOKS = (
+    everywhere._global_forward_hooks,
+    everywhere._global_forward_pre_hooks,
+    everywhere._global_backward_hooks,
+    everywhere._global_backward_pre_hooks,
+)
+ALL_HOOKED = "there are hooks on all modules"
 
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.

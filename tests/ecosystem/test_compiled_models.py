@@ -167,6 +167,17 @@ def test_a_hook_on_an_activation_runs():
     assert_trains_alike(fused, stock, plain())
 
 
+def test_a_hook_on_all_modules_sees_the_head():
+    stock, fused = stock_and_fused(one_layer(use_cache=False))
+    fused.forward = torch.compile(fused.forward, fullgraph=True, backend="eager")
+
+    def double(module, args, output):
+        return 2 * output if getattr(module, "out_features", None) == VOCAB else None
+
+    with torch.nn.modules.module.register_module_forward_hook(double):
+        assert_trains_alike(fused, stock, plain(), fused_head=False)
+
+
 def test_a_hook_on_the_head_runs():
     stock, fused = without_layers()
     for model in (stock, fused):

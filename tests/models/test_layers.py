@@ -172,6 +172,13 @@ def test_hooks_on_all_modules_count_for_as_long_as_they_last():
     check(stock, fused, 2)
 
 
+def test_a_hook_on_all_modules_may_change_an_activation():
+    stock, fused = stock_and_fused(build("llama"))
+    activation = type(stock.model.layers[0].mlp.act_fn)
+    with nn.modules.module.register_module_forward_hook(lambda m, x, y: y + 1 if type(m) is activation else None):
+        check(stock, fused, 0)
+
+
 def test_a_hook_on_the_layer_itself_is_no_obstacle():
     stock, fused = stock_and_fused(build("llama"))
     for model in (stock, fused):

@@ -20,7 +20,7 @@ from fusedlm import functional
 from fusedlm.patching.head.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
 from fusedlm.patching.head.traced import TracedLogits, without_traced_logits
 from fusedlm.patching.head.tying import Tie
-from fusedlm.patching.patch import REFUSALS, Detour, Fusion, has_hooks
+from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, REFUSALS, Detour, Fusion, has_hooks
 from fusedlm.patching.rebind import Forward
 from fusedlm.patching.survey import live_rows
 from fusedlm.patching.switches import FUSED_LOSS
@@ -167,6 +167,8 @@ def _copy_in_use(module: Any) -> list[str]:
 
 def find_head(model: nn.Module, path: list[str]) -> Seat | str:
     """The head, if reading its weights after it has run is the same as calling it, or else the reason."""
+    if torch.compiler.is_compiling() and any(GLOBAL_HOOKS):  # a detour is still called as the module; a swap is not
+        return ALL_HOOKED
     module, names = model, list(path)
     while names:
         seat = Seat(module._modules, names.pop(0))

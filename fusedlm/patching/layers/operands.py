@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules import module as everywhere
 from transformers.pytorch_utils import Conv1D
 
 from fusedlm.functional._autograd import PLAIN_TYPES
@@ -19,7 +18,7 @@ from fusedlm.functional._torch import obstacle
 from fusedlm.patching.layers.layouts import Half, Layout
 from fusedlm.patching.layers.transcript import Part, Path
 from fusedlm.patching.leaves.norms import Form, Members
-from fusedlm.patching.patch import RECORD, has_hooks
+from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD, has_hooks
 
 if TYPE_CHECKING:
     from fusedlm.patching.layers.encoder import EncoderLayout
@@ -27,13 +26,6 @@ if TYPE_CHECKING:
 # A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
 Operands = dict[Path, Any]
 
-GLOBAL_HOOKS = (
-    everywhere._global_forward_hooks,
-    everywhere._global_forward_pre_hooks,
-    everywhere._global_backward_hooks,
-    everywhere._global_backward_pre_hooks,
-)
-ALL_HOOKED = "there are hooks on all modules"
 _HOOKED = "a module in it has hooks"
 _ABSENT = object()
 

@@ -14,12 +14,11 @@ from transformers import DynamicCache
 
 from fusedlm.patching.head.loss import FusedLoss
 from fusedlm.patching.layers.layouts import child, layout_of
-from fusedlm.patching.layers.operands import ALL_HOOKED, GLOBAL_HOOKS
 from fusedlm.patching.layers.packing import PackedLayer, Packing, without_wrappers
 from fusedlm.patching.layers.transcript import MASK, Path
 from fusedlm.patching.masks.stack import CompactMasking
 from fusedlm.patching.parallel.shard import current_shard
-from fusedlm.patching.patch import RECORD, SWITCHED_OFF, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD, SWITCHED_OFF, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument
 from fusedlm.patching.survey import current_survey
 from fusedlm.patching.switches import Switches

@@ -13,7 +13,8 @@ from fusedlm.functional._autograd import PLAIN_TYPES
 from fusedlm.functional._operation import Arrays
 from fusedlm.functional._whole import Script
 from fusedlm.patching.layers.layouts import Layout
-from fusedlm.patching.layers.operands import GLOBAL_HOOKS, operands_of
+from fusedlm.patching.layers.operands import operands_of
+from fusedlm.patching.patch import GLOBAL_HOOKS
 
 _MOST_SCRIPTS = 512  # each serves one length
 # Attributes of every module that no call depends on, or that matter only if it has hooks.

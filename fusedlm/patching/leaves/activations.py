@@ -18,7 +18,7 @@ from fusedlm import functional
 from fusedlm.functional import _stock
 from fusedlm.functional._activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
-from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_hooks, unpatched_state
+from fusedlm.patching.patch import GLOBAL_HOOKS, REFUSALS, Fusion, Plan, has_hooks, unpatched_state
 from fusedlm.patching.probe import agree, has_weights, probe, random, rows, settings, stand_in
 from fusedlm.patching.switches import Switches
 
@@ -69,7 +69,7 @@ class FusedGate(Fusion):
         if self.child is None:
             return False
         activation = module._modules[self.child]
-        changed = has_hooks(activation) or type(activation) is not self.child_class
+        changed = has_hooks(activation) or any(GLOBAL_HOOKS) or type(activation) is not self.child_class
         if changed:
             self.count_fallback(self.operation, "its activation has hooks or was replaced")
         return changed
