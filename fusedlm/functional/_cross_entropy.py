@@ -54,6 +54,8 @@ def loss_options(
     if num_items_in_batch is not None:
         if code == NONE:
             raise ValueError("reduction is 'none', but must be 'mean' or 'sum' when num_items_in_batch is given")
+        if math.prod(shape := getattr(num_items_in_batch, "shape", ())) != 1:
+            raise ValueError(f"num_items_in_batch has shape {list(shape)}, but must be one number")
         code = SUM
     return LossOptions(ignore_index, code, label_smoothing, z_loss, softcap or 0.0, logit_scale)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,25 @@ from fusedlm.functional._head import HeadOptions
 from fusedlm.functional._lean_norm import LeanNormOptions
 from fusedlm.functional._norm import NormOptions
 from fusedlm.functional._rope import RopeOptions
+
+_POSITIVE = "positive and finite", lambda value: 0 < value < math.inf
+_NOT_NEGATIVE = "finite and not negative", lambda value: 0 <= value < math.inf
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "eps": _NOT_NEGATIVE,
+    "z_loss": _NOT_NEGATIVE,
+    "scale": _POSITIVE,
+    "logit_scale": _POSITIVE,
+    "window": ("positive", lambda value: value > 0),
+    "softcap": ("positive and finite", lambda value: 0 <= value < math.inf),  # 0 stands for none
+    "label_smoothing": ("between 0 and 1", lambda value: 0 <= value <= 1),
+}
+
+
+def check_ranges(options: Any) -> None:
+    """What csrc/ops checks for the kernels. The formulas below would give NaN, zeros or a plausible number."""
+    for name, value in zip(options._fields, options, strict=True):
+        if name in _RANGES and isinstance(value, (int, float)) and not _RANGES[name][1](value):
+            raise ValueError(f"{name} is {value:g}, but must be {_RANGES[name][0]}")
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -69,6 +69,11 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
 def _reject_trainable(options: Any) -> None:
     """The kernels would read a tensor among the options as a number, and give it no gradient."""
     for name, value in options._asdict().items():
@@ -99,6 +104,7 @@ class Torch(Library):
         if reason:
             if not hasattr(_stock, operation.name):
                 raise ValueError(f"{operation.name} cannot run: {reason}")
+            _stock.check_ranges(options)
             warn_of_fallback(reason)
             return getattr(_stock, operation.name)(options, *tensors)
         if not direct:

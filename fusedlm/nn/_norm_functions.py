@@ -54,10 +54,13 @@ def normalise(
 ) -> Tensor:
     """LayerNorm if `centered`, else RMSNorm. The result has the weight's dtype if `mixed`, else the input's."""
     sizes = as_sizes(normalized_shape)
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input is of type {type(input).__name__}, but must be a torch.Tensor")
     if input.shape[-len(sizes) :] != sizes:
         raise ValueError(f"input has shape {list(input.shape)}, but must end in normalized_shape {list(sizes)}")
     for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None and parameter.shape != sizes:
+        if parameter is not None and getattr(parameter, "shape", None) != sizes:
+            TORCH.require(name, parameter)
             raise ValueError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(sizes)}")
 
     x, weight, bias = TORCH.autocast(input, weight, bias)
@@ -66,8 +69,10 @@ def normalise(
     dtype = weight.dtype if mixed and weight is not None else x.dtype
 
     if reason := _obstacle(x, weight, bias):
+        options = NormOptions(eps, 0.0, centered, False, dtype)
+        _stock.check_ranges(options)
         warn_of_fallback(reason)
-        y = _stock.norm(NormOptions(eps, 0.0, centered, False, dtype), x, None, weight, bias)[0]
+        y = _stock.norm(options, x, None, weight, bias)[0]
     elif memory_efficient:
         y = lean_norm(x, weight, bias, eps, centered, dtype)
     elif centered:

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fusedlm.functional._torch import require_module
+
 _MARKERS = ("sequence_parallel_enabled", "sequence_parallel")  # apex's name, and Megatron-Core's
 
 
@@ -90,6 +92,7 @@ def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup |
     `main_grad` is summed where a parameter has one. A gradient stays None only if it is None on every rank.
     With no `group`, the sum is over all ranks.
     """
+    require_module(model)
     parameters = _marked_parameters(model)
     if not parameters:
         return

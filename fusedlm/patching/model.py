@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm.functional._torch import require_module
 from fusedlm.generation._loop import plan_generation
 from fusedlm.patching.head import trl
 from fusedlm.patching.head.loss import FusedHead, plan_loss, plan_tying
@@ -97,11 +98,6 @@ def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
     if any(FUSED_LOSS in plan.findings for plan in plans.values()):
         trl.install_dispatcher()
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def patch_model(model: Model, **switches: Any) -> Model:

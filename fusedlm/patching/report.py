@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fusedlm.functional._torch import require_module
 from fusedlm.generation._method import GENERATE
 from fusedlm.patching.head.trl import why_bypassed
-from fusedlm.patching.model import require_module
 from fusedlm.patching.patch import patch_of
 from fusedlm.patching.switches import FUSED_LOSS, PLAIN_LOSS
 

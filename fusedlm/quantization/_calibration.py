@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
-from fusedlm.patching.model import Model, require_module
+from fusedlm.functional._torch import require_module
+from fusedlm.patching.model import Model
 from fusedlm.patching.rebind import Argument
 from fusedlm.quantization._entry import add_missing_quantizers, add_qdq, remove_qdq
 from fusedlm.quantization._model import encoders_in

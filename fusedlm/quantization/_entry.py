@@ -150,6 +150,8 @@ def remove_qdq(modules_to_patch: nn.Module | ModelTypes = None) -> nn.Module | N
 
 def from_pretrained(model_class: Any, name_or_path: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`model_class.from_pretrained(...)`, with the checkpoint's ranges or int8 weights. Affects no other model."""
+    if not hasattr(model_class, "from_pretrained"):
+        raise TypeError(f"model_class must be a transformers model class or Auto class, not {model_class!r:.60}")
     token = _loading_one.set(True)
     _loaders.append(token)
     _update_wrappers()

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedlm.patching.model import require_module, unpatch_model
+from fusedlm.functional._torch import require_module
+from fusedlm.patching.model import unpatch_model
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._quantizer import calibrated_sites
 

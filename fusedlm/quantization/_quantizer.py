@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlm.functional._torch import require_module
 from fusedlm.patching.layers.operands import QuantizedProjection
 from fusedlm.quantization._kernels import fake_quantize, readable
 from fusedlm.quantization._observers import Maximum, Recipe
@@ -253,6 +254,7 @@ def uncalibrated(names: Iterable[str]) -> CalibrationError:
 
 def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     """Every quantiser in the model, by its name there."""
+    require_module(model)
     return {name: module for name, module in model.named_modules() if isinstance(module, Quantizer)}
 
 

@@ -69,6 +69,7 @@ CASES = [
     ("cross_entropy", {"logits": cut(..., slice(0))}, ValueError, "the vocabulary has 0 entries"),
     ("cross_entropy", {"reduction": "avg"}, ValueError, "reduction is 'avg', but must be 'none' or 'sum' or 'mean'"),
     ("cross_entropy", {"reduction": "none", "num_items_in_batch": 3}, ValueError, "when num_items_in_batch is given"),
+    ("cross_entropy", {"num_items_in_batch": torch.ones(2)}, ValueError, "num_items_in_batch has shape [2], but must"),
     ("cross_entropy", {"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5, but must be between 0 and 1"),
     ("cross_entropy", {"z_loss": -1.0}, ValueError, "z_loss is -1, but must be finite and not negative"),
     ("cross_entropy", {"softcap": -1.0}, ValueError, "softcap is -1, but must be positive"),

@@ -1,5 +1,6 @@
 """What the kernels cannot take runs stock code: with one warning, and by the same rule of accuracy."""
 
+import itertools
 import warnings
 from unittest import mock
 
@@ -51,6 +52,32 @@ def test_stock_code(device, dtype, name, no_kernels):
 )
 def test_stock_options(name, settings, no_kernels):
     check_example(name, example(name, "cpu", torch.bfloat16) | settings, fallback=True)
+
+
+@pytest.mark.parametrize("value", [-2, float("nan"), float("inf")])
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        *[(name, "eps") for name in ("rms_norm", "layer_norm")],
+        *[("attention", option) for option in ("scale", "softcap")],
+        *itertools.product(
+            ("cross_entropy", "linear_cross_entropy"), ("label_smoothing", "z_loss", "softcap", "logit_scale")
+        ),
+    ],
+)
+def test_stock_code_refuses_the_options_that_the_kernels_do(name, option, value):
+    arguments = example(name, "cpu", torch.float32) | {option: value}
+    with pytest.raises(ValueError, match=option) as refusal:
+        getattr(F, name)(**arguments)
+    with mock.patch.object(_torch, "_device_obstacle", return_value="none here"), pytest.raises(ValueError) as again:
+        getattr(F, name)(**arguments)
+    assert str(again.value) == str(refusal.value)
+
+
+def test_stock_attention_refuses_a_negative_window():
+    q = torch.ones(1, 4, 1, 8).as_subclass(Subclass)
+    with pytest.raises(ValueError, match="window is -2, but must be positive"):
+        F.attention(q, q, q, window=-2)
 
 
 @both_directions

@@ -231,6 +231,16 @@ def test_wrong_shapes():
         nn.FusedLayerNorm(8.0)
 
 
+def test_wrong_types_and_a_negative_epsilon():
+    with pytest.raises(TypeError, match="input is of type list"):
+        nn.FusedLayerNorm(2)([1.0, 2.0])
+    with pytest.raises(TypeError, match="weight is of type float"):
+        nn.fused_rms_norm_affine(torch.ones(2), 1.0, 2)
+    for dtype in (torch.float32, torch.float64):
+        with pytest.raises(ValueError, match="eps is -1, but must be finite and not negative"):
+            nn.fused_rms_norm(torch.ones(2, dtype=dtype), 2, eps=-1.0)
+
+
 def test_shapes_from_numpy():
     assert [nn.FusedRMSNorm(shape).normalized_shape for shape in (np.int64(8), np.array([4, 8]))] == [(8,), (4, 8)]
 

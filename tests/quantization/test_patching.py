@@ -96,6 +96,30 @@ def test_what_cannot_be_quantised_is_refused_untouched():
     assert not quantizers(build())
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        fusedlm.patch_model,
+        fusedlm.unpatch_model,
+        fusedlm.report,
+        fusedlm.nn.sum_sequence_parallel_gradients,
+        quantizers,
+        quantization.convert_to_int8,
+        quantization.QATCalibrate().setup_model_qat,
+        lambda model: quantization.export_onnx(model, "unwritten.onnx"),
+        lambda model: quantization.disable_sensitive_sites(model, []),
+    ],
+)
+def test_whatever_takes_a_model_refuses_a_list_of_them(function):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not list"):
+        function([torch.nn.Linear(2, 2)])
+
+
+def test_loading_needs_a_class_before_the_path(tmp_path):
+    with pytest.raises(TypeError, match="model_class must be a transformers model class"):
+        quantization.from_pretrained(str(tmp_path), transformers.AutoModel)
+
+
 def test_an_encoder_inside_a_model_of_the_users():
     class Wrapper(torch.nn.Module):
         def __init__(self):
