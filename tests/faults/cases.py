@@ -98,8 +98,7 @@ class Dice(random.Random):
             return self.laid_out(self.floats(*output.shape, dtype=output.dtype))
 
         noise = {key: luck + (noise or {}).get(key, 0.0) for key in keys}
-        with mock.patch.object(TORCH, "draw_seed", lambda x: torch.tensor([reference.SEED], device=x.device)):
-            check(name, frozen=("cos", "sin", *frozen), upstream=upstream, noise=noise, **settings, **arguments)
+        check(name, frozen=("cos", "sin", *frozen), upstream=upstream, noise=noise, **settings, **arguments)
 
 
 def case(*kernels):

@@ -5,10 +5,12 @@ import math
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm import _C
+from fusedlm import _C, FallbackWarning
+from fusedlm.functional import _torch
 from fusedlm.functional._torch import TORCH
 
 from . import reference
@@ -62,6 +64,21 @@ def kernel_calls():
     calls, before = Counter(), Counter(_C.call_counts())
     yield calls
     calls.update(Counter(_C.call_counts()) - before)
+
+
+def known_seed():
+    """A context in which dropout draws the masks of `reference.SEED`."""
+    return mock.patch.object(TORCH, "draw_seed", lambda x: torch.tensor([reference.SEED], device=x.device))
+
+
+@contextlib.contextmanager
+def stock_code():
+    """No device has kernels, and a warning must say so."""
+    with (
+        mock.patch.object(_torch, "_device_obstacle", return_value="none here"),
+        pytest.warns(FallbackWarning, match="none here"),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -149,7 +166,12 @@ def check(
     exact = evaluate(plain_function, {key: as_double(value) for key, value in copies.items()}, gradient_copies, frozen)
     plain = evaluate(plain_function, copies, gradient_copies, frozen)
 
-    with guarded_memory(), mock.patch.object(TORCH, "threads", return_value=THREADS), kernel_calls() as calls:
+    with (
+        guarded_memory(),
+        known_seed(),
+        mock.patch.object(TORCH, "threads", return_value=THREADS),
+        kernel_calls() as calls,
+    ):
         fused = evaluate(fused_function, arguments, gradients, frozen)
         with torch.no_grad():
             inferred = evaluate(fused_function, arguments)

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 import fusedlm.functional as F
 from fusedlm.functional._torch import TORCH
 
-from . import reference
 from .harness import check, evaluate, guarded_memory, randn
 from .test_attention import check_mask, every_mask, every_tile_size, heads_of, masks, results_of
 
@@ -19,12 +18,6 @@ SOME_MASKS = ["left-padding", "holes", "padded-decode", "window-in-a-cache", "pa
 
 def finest_dtype(device):
     return torch.float16 if device.type == "cuda" else torch.float32
-
-
-@pytest.fixture
-def known_seed():
-    with mock.patch.object(TORCH, "draw_seed", lambda q: torch.tensor([reference.SEED], device=q.device)):
-        yield
 
 
 @pytest.fixture
@@ -49,11 +42,13 @@ def test_sinks_of_any_size(kernels, sink_dtype):
     check("attention", sinks=sinks, softcap=5.0, **heads_of(kernels, torch.bfloat16, 130))
 
 
-@pytest.mark.parametrize(("batch", "q_len", "k_len"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
-def test_sinks_of_nothing_get_zero_gradients(kernels, batch, q_len, k_len):
+@pytest.mark.parametrize("ordered", [False, True], ids=["unordered", "ordered"])
+@pytest.mark.parametrize(("batch", "q_len", "k_len"), [(0, 5, 5), (2, 0, 5), (2, 0, 300), (2, 5, 0)])
+def test_attention_to_nothing_gives_zero_gradients(kernels, ordered, batch, q_len, k_len):
     sinks = randn(4, on=kernels, dtype=torch.float32)
-    results = check("attention", sinks=sinks, **heads_of(kernels, torch.bfloat16, q_len, k_len, batch))
-    assert results["dsinks"].eq(0).all()
+    with mock.patch.object(TORCH, "is_deterministic", return_value=ordered):
+        results = check("attention", sinks=sinks, **heads_of(kernels, torch.bfloat16, q_len, k_len, batch))
+    assert all(results[key].eq(0).all() for key in ("dq", "dk", "dv", "dsinks"))
 
 
 def test_sinks_alone_may_want_a_gradient(kernels):
@@ -65,13 +60,11 @@ def test_sinks_alone_may_want_a_gradient(kernels):
 
 
 @pytest.mark.parametrize("mask", SOME_MASKS)
-@pytest.mark.usefixtures("known_seed")
 def test_dropout(kernels, mask):
     check_mask(kernels, finest_dtype(kernels), mask, causal=True, dropout=0.25)
 
 
 @every_tile_size
-@pytest.mark.usefixtures("known_seed")
 def test_everything_at_once(kernels, dim):
     sinks, heads = randn(4, on=kernels, dtype=torch.float32), heads_of(kernels, torch.bfloat16, 137, 210, dim=dim)
     check("attention", dropout=0.1, sinks=sinks, softcap=3.0, window=150, **heads)
@@ -178,13 +171,6 @@ def test_each_replay_of_a_graph_draws_anew(gpu_kernels):
 def test_ordered_sums(gpu_kernels, dim, mask):
     with mock.patch.object(TORCH, "is_deterministic", return_value=True):
         check_mask(gpu_kernels, torch.bfloat16, mask, dim, causal=True)
-
-
-@pytest.mark.parametrize(("q_len", "k_len"), [(0, 5), (0, 300), (5, 0)])
-def test_ordered_sums_of_nothing(kernels, q_len, k_len):
-    sinks = randn(4, on=kernels, dtype=torch.float32)
-    with mock.patch.object(TORCH, "is_deterministic", return_value=True):
-        check("attention", sinks=sinks, **heads_of(kernels, torch.bfloat16, q_len, k_len))
 
 
 @every_tile_size

@@ -103,6 +103,7 @@ CASES = [
 )
 def test_bad_arguments(device, name, changes, error, message):
     arguments = example(name, device, torch.bfloat16)
+    next(iter(arguments.values())).requires_grad_()  # which takes the call through autograd, if that is on
     for key, change in changes.items():
         value = change(arguments.get(key)) if callable(change) else change
         arguments[key] = value.to(device) if torch.is_tensor(value) else value

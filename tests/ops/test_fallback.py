@@ -14,7 +14,7 @@ from fusedlm.functional import _torch
 
 from . import reference
 from .examples import check_example, example
-from .harness import as_tuple, check, evaluate, kernel_calls
+from .harness import as_tuple, check, evaluate, kernel_calls, stock_code
 from .test_attention import assert_junk_is_ignored, both_directions, check_mask, every_mask, heads_of
 
 
@@ -24,10 +24,7 @@ class Subclass(torch.Tensor):
 
 @pytest.fixture
 def no_kernels():
-    with (
-        mock.patch.object(_torch, "_device_obstacle", return_value="none here"),
-        pytest.warns(FallbackWarning, match="none here"),
-    ):
+    with stock_code():
         yield
 
 

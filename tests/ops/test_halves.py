@@ -10,7 +10,7 @@ from fusedlm.functional._activation import GELU_ERF, GELU_TANH
 from fusedlm.functional._layer import layer_obstacle
 from fusedlm.functional._torch import TORCH, Torch
 
-from . import halves, reference
+from . import halves
 from .halves import GEMMA, GPT2, LINEARS, attention, mlp
 from .harness import as_tuple, check, evaluate, misaligned, randn, random_gradient, transposed
 
@@ -39,12 +39,6 @@ LAYOUTS = {
         {"form": GPT2, "fused": True, "kv_heads": 4, "rotary": 0, "transposed": True, "biases": LINEARS},
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def _known_seed():
-    with mock.patch.object(TORCH, "draw_seed", lambda x: torch.tensor([reference.SEED], device=x.device)):
-        yield
 
 
 def layout(name, device, dtype=BF16, **changes):

@@ -1,15 +1,12 @@
 import itertools
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm import FallbackWarning
-from fusedlm.functional import _torch
 
-from .harness import check, evaluate, misaligned
+from .harness import check, evaluate, misaligned, stock_code
 from .test_head import MiB, head_arguments
 
 # One logit's rounding sets a row's error, so it takes many rows for two largest errors to be comparable.
@@ -133,7 +130,7 @@ def test_argmax_on_every_route(device, route):
     expected = evaluate(F.linear_logprobs, arguments, upstream) | {"out2": first_largest(**arguments)}
     call = arguments | {"return_argmax": True}, upstream
     if route == "stock":
-        with mock.patch.object(_torch, "_device_obstacle", return_value="none here"), pytest.warns(FallbackWarning):
+        with stock_code():
             results = evaluate(F.linear_logprobs, *call)
     else:
         compiled = torch.compile(F.linear_logprobs, fullgraph=True, backend="aot_eager")

@@ -1,15 +1,13 @@
 """fusedlm.nn's losses, against Liger's definitions written with torch's cross-entropy."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
-from fusedlm import FallbackWarning, nn
-from fusedlm.functional import _torch
+from fusedlm import nn
 
-from .harness import as_double, assert_accurate, evaluate, guarded_memory, kernel_calls, random_gradient
+from .harness import as_double, assert_accurate, evaluate, guarded_memory, kernel_calls, random_gradient, stock_code
 from .reference import widen
 from .test_cross_entropy import every_reduction, loss_arguments
 from .test_head import head_arguments
@@ -119,7 +117,7 @@ def test_token_scaling_under_each_plan(device, plan):
 
 
 def test_stock_code(device):
-    with mock.patch.object(_torch, "_device_obstacle", return_value="none here"), pytest.warns(FallbackWarning):
+    with stock_code():
         check_plain(device, torch.float32, True, reduction="none", **EVERYTHING)
         check_linear(device, True, use_token_scaling=True, **EVERYTHING)
 

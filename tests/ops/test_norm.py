@@ -85,6 +85,7 @@ def test_other_forms(backend, dtype, form):
 def test_rounding_follows_the_form(backend, form):
     """The wrong form agrees on about three elements in four."""
     arguments = norm_arguments("rms_norm", (64, 256), backend, torch.bfloat16) | form
+    arguments["x"].requires_grad_()
     for grad in (False, True):
         with torch.set_grad_enabled(grad):
             assert F.rms_norm(**arguments).eq(reference.rms_norm(**arguments)).float().mean() > 0.99

@@ -12,10 +12,19 @@ import torch
 from torch.func import functional_call
 
 from fusedlm import FallbackWarning, nn
-from fusedlm.functional import _torch
 
 from . import reference
-from .harness import as_double, assert_accurate, check, evaluate, guarded_memory, kernel_calls, misaligned, randn
+from .harness import (
+    as_double,
+    assert_accurate,
+    check,
+    evaluate,
+    guarded_memory,
+    kernel_calls,
+    misaligned,
+    randn,
+    stock_code,
+)
 
 PLAIN = [nn.FusedLayerNorm, nn.FusedRMSNorm]
 CLASSES = [*PLAIN, nn.MixedFusedLayerNorm, nn.MixedFusedRMSNorm, nn.FastLayerNorm]
@@ -276,7 +285,7 @@ def test_other_routes(device, cls, route, memory_efficient):
 
     expected = results(module)
     if route == "stock":
-        with mock.patch.object(_torch, "_device_obstacle", return_value="none here"), pytest.warns(FallbackWarning):
+        with stock_code():
             actual = results(module)
     else:
         torch.compiler.reset()
