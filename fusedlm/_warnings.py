@@ -1,4 +1,4 @@
-"""The warning that announces stock code in place of a kernel."""
+"""The warning that announces stock code in place of a kernel, and the marker that lets compiled code issue it."""
 
 from __future__ import annotations
 

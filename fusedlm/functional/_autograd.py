@@ -1,4 +1,4 @@
-"""Makes an Operation differentiable twice over: as an autograd.Function, and as a pair of torch.library operators.
+"""Connects an Operation to autograd in two ways: as an autograd.Function, and as a pair of torch.library operators.
 
 The operators are what tracers can record, but they cost several times the Function's host time, so eager code
 avoids them. Their arguments are `(*tensors, *options, needs)`.

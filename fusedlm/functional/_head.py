@@ -88,6 +88,7 @@ def _plan(
 
 
 def _of_operands(needs: Needs) -> Needs:
+    """For hidden, weight and bias. The weight's gradient is also needed if only its master wants one."""
     return needs[0], needs[1] or needs[3], needs[2]
 
 
@@ -159,7 +160,7 @@ _HEAD = Operation(
     _forward,
     results=2,
     details=2,
-    keep=lambda tensors, outputs: keep_stats_and_inputs(tensors[:3] + tensors[4:], outputs),
+    keep=lambda tensors, outputs: keep_stats_and_inputs(tensors[:3] + tensors[4:], outputs),  # all but `master`
     backward=_backward,
     gradients=(0, 1, 2, 1),
 )

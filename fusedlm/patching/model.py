@@ -28,7 +28,7 @@ from fusedlm.ulysses._group import request_size
 Model = TypeVar("Model", bound=nn.Module)
 Plans = dict[nn.Module, Plan]
 
-_PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu)
+_PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu)  # of single modules; the first answer counts
 
 
 @probing()
@@ -46,6 +46,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
             plans[module.get_submodule(plan.fusion.child)] = Plan()
         plans[module] = plan
 
+    # The steps below build on those before them: layers on their leaves, and padding and generation on layers.
     if any(plan.fuses("attention") for plan in plans.values()):
         _add_masking(plans)
     for module, plan in plans.items():
@@ -94,6 +95,7 @@ def prepare_parallel(model: nn.Module, plans: Plans, switches: Switches) -> None
 
 
 def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
+    """`monkey_type` marks the patches for `remove_monkey_patch`. An empty plan undoes a patch."""
     for module, plan in plans.items():
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
     if any(FUSED_LOSS in plan.findings for plan in plans.values()):

@@ -52,6 +52,7 @@ _POST_INIT = Wrapper("post_init", _wrap_post_init, lambda: _watched)
 
 
 def alive(kind: type[Kind]) -> list[Kind]:
+    """Every instance in the process."""
     # isinstance would ask each object for its __class__, which wakes lazy proxies.
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
@@ -84,7 +85,8 @@ def _skeleton(config: Any) -> nn.Module:
     )
 
 
-def _patched_by_hand(model: nn.Module) -> bool:
+def _has_own_switches(model: nn.Module) -> bool:
+    """Whether `patch_model` or an Auto class has patched it."""
     return any(patch and patch.monkey_type is None and patch.plan.findings for patch in map(patch_of, model.modules()))
 
 
@@ -109,7 +111,7 @@ def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any =
     plans: Plans = dict(example) if isinstance(config, nn.Module) else {}
     for other in alive(PreTrainedModel):
         of_this_type = getattr(vars(other).get("config"), "model_type", None) == model_type
-        if of_this_type and other not in plans and not _patched_by_hand(other):
+        if of_this_type and other not in plans and not _has_own_switches(other):
             plans.update(_plan_another(other, chosen))
 
     apply_plans(plans, model_type)

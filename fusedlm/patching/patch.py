@@ -65,7 +65,7 @@ class Fusion:
         self.count_fallback(operation, f"the kernel refused its arguments: {error}")
 
     def lacks_kernels(self, operation: str, *tensors: Any) -> bool:
-        """Whether these tensors must go to the stock code. If so, says why, once."""
+        """Whether these tensors must go to the stock code. If so, counts that and warns once."""
         reason = obstacle(*tensors) if tensors[0].dtype in KERNEL_DTYPES else float_obstacle(tensors[0])
         if reason is None:
             return False
@@ -85,10 +85,10 @@ class Guard:
 class Plan:
     """The verdict on one module."""
 
-    fusion: Fusion | None = None
+    fusion: Fusion | None = None  # runs in place of the class's forward
     findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
     encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
-    guard: Guard | None = None
+    guard: Guard | None = None  # runs round the fusion, or round the class's forward
     layout: Layout | None = None  # of a layer that has one, whether or not it is fused
     attributes: dict[str, Any] = field(default_factory=dict)  # to set on the module, whether or not it is fused
 
@@ -107,6 +107,7 @@ class Plan:
 
     @classmethod
     def fuse(cls, operation: str, enabled: bool, fusion: Fusion) -> Plan:
+        """`enabled` is the operation's switch."""
         return cls(fusion, {operation: None}) if enabled else cls.decline(operation, SWITCHED_OFF)
 
     @classmethod
@@ -130,7 +131,7 @@ class Patch:
         self._module = weakref.ref(module)
         self.plan = Plan()
         self.monkey_type: str | None = None  # the model type, if apply_monkey_patch made this patch
-        self.entered = False
+        self.entered = False  # it has been put in the module's `forward`, and has not stepped out
         self.displaced: Callable[..., Any] | None = None  # the instance's earlier forward, if it had one
         self.undo_log: dict[str, Any] = {}  # the attributes set beside `forward`
 
@@ -196,7 +197,7 @@ class Patch:
         if plan.encloses_patches:
             for name in _HUB_KERNEL_METHODS:
                 if hasattr(module, name):
-                    self.undo_log[name] = functools.partial(self._outlast, name)
+                    self.undo_log[name] = functools.partial(self._call_and_repatch, name)
         state.update(self.undo_log)
 
         if self.undo_log or plan.findings or plan.layout:
@@ -220,7 +221,7 @@ class Patch:
                 state[slot] = self.displaced or _class_forward(module)
         self.entered = self.in_call_path
 
-    def _outlast(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_and_repatch(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method that resets the forwards of the modules inside this one, and puts their patches back."""
         try:
             return getattr(type(self.__self__), method)(self.__self__, *args, **kwargs)

@@ -71,6 +71,7 @@ def stand_in(module: nn.Module, **members: Any) -> nn.Module:
 
 
 def fingerprint(value: Any) -> Hashable:
+    """A key that two modules share if they have the same class, settings and shapes."""
     if isinstance(value, SCALARS):
         return value
     if isinstance(value, PretrainedConfig):

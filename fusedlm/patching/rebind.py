@@ -70,7 +70,7 @@ def _holds(cell: CellType, value: object) -> bool:
 
 
 class Rebinding(Fusion):
-    """A Fusion made of rebound functions. Those cannot be pickled, so `bind` builds them again after a copy."""
+    """A Fusion made of rebound functions. Those cannot be pickled, so `bind(**recipe)` builds a copy's anew."""
 
     def __init__(self, **recipe: Any) -> None:
         super().__init__()

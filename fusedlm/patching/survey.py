@@ -98,10 +98,12 @@ class Survey:
         return mask is not None and mask is self._mask and _version(mask) == self._versions[1]
 
     def for_head(self) -> Selection | None:
+        """The positions that feed a label."""
         return Selection.of(self._live)
 
     @functools.cached_property
     def for_layers(self) -> Selection | None:
+        """Those, and the tokens that the mask lets them attend to."""
         return Selection.of(self._live | self._copies[1].numpy())
 
     @property

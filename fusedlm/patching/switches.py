@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Switches:
+    """What may be fused. The names from `rope` to `cross_entropy` are Liger's."""
+
     attention: bool = True
     rope: bool = True
     rms_norm: bool = True

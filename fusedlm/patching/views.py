@@ -23,7 +23,7 @@ class Amended:
 
 
 class WithMethods:
-    """A module but for some of its methods, in a form that torch.compile can trace."""
+    """A module with some of its methods replaced, in a form that torch.compile can trace."""
 
     def __init__(self, module: nn.Module, methods: dict[str, Forward]) -> None:
         object.__setattr__(self, "_module", module)
@@ -36,7 +36,7 @@ class WithMethods:
 
 
 class Disguised(WithMethods):
-    """One that also passes for the module with `super()` and with code that writes to it."""
+    """The same for eager code, where it also passes for the module with `super()` and can be written to."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)

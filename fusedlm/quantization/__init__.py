@@ -1,6 +1,6 @@
 """Int8 for BERT-family encoders: simulation (Q/DQ), calibration, training, ONNX export and real int8 inference."""
 
-# _entry                                  add_qdq and remove_qdq, and what catches models as they are built
+# _entry                                  add_qdq, remove_qdq and from_pretrained
 # _calibration, _sensitivity, _onnx       what is done with a quantised model
 # _convert, _int8                         real int8: the conversion, and the Linear that it leaves
 # _model, _checkpoint                     gives one model its quantisers, and saves and loads them

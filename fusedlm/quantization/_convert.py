@@ -67,6 +67,7 @@ def _require_whole(part: nn.Module) -> None:
 
 
 def _finish(model: Model) -> Model:
+    """Checks the int8 buffers, and fuses the model."""
     for name, linear in int8_linears(model).items():
         linear.adopt(name)
     _checkpoint.unmark(model)

@@ -19,18 +19,18 @@ from fusedlm.quantization._int8 import int8_linears
 from fusedlm.quantization._quantizer import Layout, Quantizer
 from fusedlm.quantization._sites import QuantizedBlock, QuantizedLinear
 
-Forward = QuantizedLinear | QuantizedBlock
+Quantized = QuantizedLinear | QuantizedBlock
 
 
 class QdqPatch(Patch):
     """A Patch that keeps its module quantised, whatever patch_model and unpatch_model ask for meanwhile."""
 
-    quantized: Forward | None  # None on a transformers model, which only guards the forwards inside it
+    quantized: Quantized | None  # None on a transformers model, which only guards the forwards inside it
     global_type: str | None  # the model type, if the process-wide add_qdq made this patch
     wanted: Plan  # what would be in force without quantisation
 
     @classmethod
-    def install(cls, module: nn.Module, quantized: Forward | None, global_type: str | None) -> None:
+    def install(cls, module: nn.Module, quantized: Quantized | None, global_type: str | None) -> None:
         patch: Any = patch_of(module) or Patch(module)
         if not isinstance(patch, cls):
             # The same object, because other code may have wrapped it.
@@ -77,7 +77,7 @@ def encoders_in(model: nn.Module) -> list[PreTrainedModel]:
     ]
 
 
-def _plan_module(module: nn.Module) -> Forward | None:
+def _plan_module(module: nn.Module) -> Quantized | None:
     if isinstance(module, nn.Linear):
         return QuantizedLinear()
     sites = sites_in(module)
@@ -106,7 +106,7 @@ def _adapters_in(model: nn.Module) -> set[nn.Module]:
     return adapters
 
 
-def _plan_encoder(encoder: PreTrainedModel) -> dict[nn.Module, Forward]:
+def _plan_encoder(encoder: PreTrainedModel) -> dict[nn.Module, Quantized]:
     subject = type(encoder).__name__
     if getattr(encoder.config, "is_decoder", False):
         raise NotImplementedError(f"fusedlm quantises encoders, but this {subject} has is_decoder set")
@@ -144,7 +144,7 @@ def quantize_model(model: nn.Module, global_type: str | None = None) -> None:
             QdqPatch.install(module, plans.get(module), global_type)
 
 
-def _add_quantizers(name: str, module: Any, forward: Forward) -> None:
+def _add_quantizers(name: str, module: Any, forward: Quantized) -> None:
     device = next(module.parameters()).device
     for slot, layout in forward.slots().items():
         rows = None

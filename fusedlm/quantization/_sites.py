@@ -22,6 +22,8 @@ Slots = dict[str, Layout]  # the quantisers that a forward needs on its module
 
 
 class QuantizedLinear(Fusion):
+    """A Linear's forward, with its input and its weight rounded."""
+
     def slots(self) -> Slots:
         return {"_input_quantizer": Layout.FEATURES, "_weight_quantizer": Layout.WEIGHT}
 

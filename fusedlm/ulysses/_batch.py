@@ -51,12 +51,12 @@ def shard_batch(
         batches = _as_batches(batch)
         shards = [_shard(each) for each in batches]
     except (TypeError, UlyssesError):
-        _confer([], 0, reduce_group, refusing=True)  # or the other ranks would wait for this one
+        _count_over_ranks([], 0, reduce_group, refusing=True)  # or the other ranks would wait for this one
         raise
 
     labelled = [shard for shard in shards if "shift_labels" in shard]
     live = sum(int((shard["shift_labels"] != ignore_index_of(shard)).sum()) for shard in labelled)
-    live, differing, refusing, ranks = _confer(batches, live, reduce_group)
+    live, differing, refusing, ranks = _count_over_ranks(batches, live, reduce_group)
     if refusing:
         raise UlyssesError("shard_batch refused another rank's batch. That rank's error says why.")
     if differing:
@@ -89,7 +89,7 @@ def _as_batches(batch: object) -> Sequence[Batch]:
     return batches
 
 
-def _confer(
+def _count_over_ranks(
     batches: Sequence[Batch], live: int, reduce_group: ProcessGroup | None, refusing: bool = False
 ) -> list[int]:
     """Counts over the ranks: live labels, ranks whose group's batches differ, ranks that refuse theirs, and ranks."""

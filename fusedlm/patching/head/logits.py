@@ -99,6 +99,8 @@ class Recipe:
 
 
 class LazyLogits(Deferred):
+    """The head's output, which follows its Recipe when it is first read."""
+
     recipe: Recipe
     inputs: Inputs | None  # with their autograd history, which detached logits must not keep alive
 

@@ -24,7 +24,7 @@ from fusedlm.functional._cross_entropy import Losses, losses_of_logits
 from fusedlm.functional._logprobs import as_logprobs, check_temperature, logprob_options
 from fusedlm.functional._torch import TORCH
 from fusedlm.patching.head.logprobs import TargetArguments, Targets, shifted, with_log_probs
-from fusedlm.patching.head.passes import LazyPass, Seat, find_head, unbuilt_operands
+from fusedlm.patching.head.passes import HeadSlot, LazyPass, find_head, unbuilt_operands
 from fusedlm.patching.head.traced import is_exporting
 from fusedlm.patching.head.tying import TIED, embedding_obstacle, embedding_paths, find_tied
 from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, unpatched_state
@@ -67,18 +67,18 @@ class FusedHead(Fusion):
             lazy = model.training and not return_log_probs and not is_exporting()
         else:
             lazy = skip_logits is not False
-        seat = self._plain_head(model, for_loss=not return_log_probs) if scored and lazy and self.fuse_head else None
+        slot = self._plain_head(model, for_loss=not return_log_probs) if scored and lazy and self.fuse_head else None
 
         forward = self._forward_with_log_probs if return_log_probs else self.run_stock
         if scored and self.skip_padding and not compiling:
             forward = functools.partial(self._surveyed, forward, return_log_probs)
-        if seat is None:
+        if slot is None:
             output = forward(model, *args, **kwargs)
         elif compiling:
-            output = seat.run_traced(self, forward, model, *args, **kwargs)
+            output = slot.run_traced(self, forward, model, *args, **kwargs)
         else:
-            embeddings = self._tied_embeddings(model, seat.head)
-            with LazyPass(self, seat.head, embeddings, self.calls_torch_loss).running():
+            embeddings = self._tied_embeddings(model, slot.head)
+            with LazyPass(self, slot.head, embeddings, self.calls_torch_loss).running():
                 output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
@@ -104,10 +104,10 @@ class FusedHead(Fusion):
     def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(f"return_log_probs=True needs transformers' causal loss, which {type(model).__name__} lacks")
 
-    def _plain_head(self, model: Any, for_loss: bool) -> Seat | None:
+    def _plain_head(self, model: Any, for_loss: bool) -> HeadSlot | None:
         """Checked on every call: adapters come and go."""
         found = find_head(model, self.head_path)
-        if isinstance(found, Seat):
+        if isinstance(found, HeadSlot):
             return found
         self.count_fallback(FUSED_LOSS, found)
         return None
@@ -118,7 +118,7 @@ class FusedOwnLoss(FusedHead):
 
     calls_torch_loss = True
 
-    def _plain_head(self, model: Any, for_loss: bool) -> Seat | None:
+    def _plain_head(self, model: Any, for_loss: bool) -> HeadSlot | None:
         return None if torch.compiler.is_compiling() else super()._plain_head(model, for_loss)
 
 
@@ -156,6 +156,7 @@ class FusedLoss(FusedHead):
         return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
 
     def _has_our_loss(self, model: Any) -> bool:
+        """The user may have set another since the model was patched."""
         loss = releases.loss_function_of(model)  # torch.compile finds no two bound methods equal
         return isinstance(loss, MethodType) and loss.__self__ is self
 
@@ -167,7 +168,7 @@ class FusedLoss(FusedHead):
         with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask, self.head_size):
             return forward(model, *args, **kwargs)
 
-    def _plain_head(self, model: Any, for_loss: bool) -> Seat | None:
+    def _plain_head(self, model: Any, for_loss: bool) -> HeadSlot | None:
         if for_loss and not self._has_our_loss(model):
             self.count_fallback(FUSED_LOSS, _CUSTOM)
             return None

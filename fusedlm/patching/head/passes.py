@@ -47,6 +47,7 @@ class LazyPass:
         self.projections: list[Projection] = []
 
     def project(self, input: Tensor) -> Tensor:
+        """In place of the head's forward, whose argument has this name."""
         self.head_called, hidden = True, input
         dtype = _logits_dtype(self.owner, self.head, hidden)
         if dtype is None:
@@ -66,6 +67,7 @@ class LazyPass:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Afterwards, notes for the report if the logits had to be built after all."""
         detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
         token = _current_pass.set(self)
         try:
@@ -137,8 +139,8 @@ class _TracedHead:
         return getattr(self._head, name)
 
 
-class Seat(NamedTuple):
-    """Where a head is registered."""
+class HeadSlot(NamedTuple):
+    """Where a head is registered: its parent's `_modules`, and its name there."""
 
     modules: dict[str, Any]
     name: str
@@ -148,6 +150,7 @@ class Seat(NamedTuple):
         return self.modules[self.name]
 
     def run_traced(self, owner: Fusion, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `forward` with a _TracedHead in the slot."""
         head = self.head
         self.modules[self.name] = _TracedHead(owner, head)
         try:
@@ -165,22 +168,22 @@ def _copy_in_use(module: Any) -> list[str]:
     return ["modules_to_save", active[0]] if active else ["original_module"]
 
 
-def find_head(model: nn.Module, path: list[str]) -> Seat | str:
+def find_head(model: nn.Module, path: list[str]) -> HeadSlot | str:
     """The head, if reading its weights after it has run is the same as calling it, or else the reason."""
     if torch.compiler.is_compiling() and any(GLOBAL_HOOKS):  # a detour is still called as the module; a swap is not
         return ALL_HOOKED
     module, names = model, list(path)
     while names:
-        seat = Seat(module._modules, names.pop(0))
-        if seat.modules.get(seat.name) is None or seat.name == "_fsdp_wrapped_module":
+        slot = HeadSlot(module._modules, names.pop(0))
+        if slot.modules.get(slot.name) is None or slot.name == "_fsdp_wrapped_module":
             return "the head has been moved, or is inside a wrapper"
-        module = seat.head
+        module = slot.head
         if has_hooks(module):  # which may free or offload the weights inside it
             return "the head has hooks"
         names = names or _copy_in_use(module)
     if type(module).forward is not nn.Linear.forward:
         return f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear"
-    return seat
+    return slot
 
 
 def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:

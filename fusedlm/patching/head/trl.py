@@ -55,6 +55,8 @@ def _mean_logits(call: _Call) -> Tensor:
 
 
 class _Dispatcher:
+    """Takes the place of TRL's autograd function."""
+
     def __init__(self, stock: Any) -> None:
         self.stock = stock
 

@@ -51,7 +51,7 @@ def embedding_obstacle(embedding: nn.Embedding) -> str | None:
 
 
 class Tie(TorchFunctionMode):
-    """One forward pass's uses of the weight. In force while the embedding runs."""
+    """One forward pass's uses of the shared weight. As a mode, it catches the embedding's call of `F.embedding`."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()

@@ -24,19 +24,20 @@ def obstacle(cache: Any, slot: int) -> str | None:
     return "the cache holds earlier tokens" if cache.get_seq_length(slot) else None
 
 
-def _share(entry: Any, k: Tensor, v: Tensor, facts: tuple[str, ...]) -> None:
+def _share(entry: Any, k: Tensor, v: Tensor, noted: tuple[str, ...]) -> None:
+    """Does what `entry.update(k, v)` would, without its copies. `noted` names what the entry records of k."""
     if entry.is_sliding:
         entry.lazy_initialization(k, v)
         entry.cumulative_length = k.size(2)
         k, v = k[:, :, 1 - entry.sliding_window :], v[:, :, 1 - entry.sliding_window :]
     else:  # without the two empty tensors that `lazy_initialization` makes
-        vars(entry).update({name: getattr(k, name) for name in facts}, is_initialized=True)
+        vars(entry).update({name: getattr(k, name) for name in noted}, is_initialized=True)
     entry.keys, entry.values = k, v
 
 
 @functools.cache
-def _facts(kind: type) -> tuple[str, ...] | None:
-    """What this class of a cache's entry notes of its keys, or None if `_share` cannot do what its `update` does."""
+def _noted_by(kind: type) -> tuple[str, ...] | None:
+    """The attributes of k that this class of entry records, or None if `_share` and its `update` differ."""
     if kind.__module__ != DynamicCache.__module__ or kind.__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
         return None
     if len(inspect.signature(kind.lazy_initialization).parameters) != 3:  # type: ignore[attr-defined]
@@ -45,10 +46,10 @@ def _facts(kind: type) -> tuple[str, ...] | None:
         k, v = random(2, 2, 3, 5, 4)
         ours, stock = (kind(3) if kind.is_sliding else kind() for _ in range(2))  # type: ignore[attr-defined]
         stock.update(k, v)
-        facts = tuple(name for name in ("dtype", "device") if name in vars(stock))
-        _share(ours, k, v, facts)
+        noted = tuple(name for name in ("dtype", "device") if name in vars(stock))
+        _share(ours, k, v, noted)
     states = [{name: x.tolist() if isinstance(x, Tensor) else x for name, x in vars(e).items()} for e in (ours, stock)]
-    return facts if states[0] == states[1] else None
+    return noted if states[0] == states[1] else None
 
 
 def store(cache: Any, slot: int, k: Tensor, v: Tensor) -> None:
@@ -57,8 +58,8 @@ def store(cache: Any, slot: int, k: Tensor, v: Tensor) -> None:
     if k.requires_grad and not torch.compiler.is_compiling() and slot < len(getattr(cache, "layers", ())):
         entry = cache.layers[slot]
         kind: type = type(entry)
-        facts = _facts(kind)
-        if facts is not None and not cache.offloading and not getattr(entry, "record_past", False):
-            _share(entry, k, v, facts)
+        noted = _noted_by(kind)
+        if noted is not None and not cache.offloading and not getattr(entry, "record_past", False):
+            _share(entry, k, v, noted)
             return
     cache.update(k, v, slot)

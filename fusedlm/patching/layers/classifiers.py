@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,16 +20,25 @@ from fusedlm.patching.probe import isolated, random, stand_in
 _KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 
 
-# The one whose forward is under way, and then whether its hidden states stay inside it.
-_classifier: ContextVar[list[Any]] = ContextVar("fusedlm_classifier")
+class _Pass:
+    """A forward pass of a classifier that is as it was when it was patched."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @functools.cached_property
+    def is_unwatched(self) -> bool:
+        """Asked as the first layer runs, because transformers adds its hooks for hidden states on the way there."""
+        return not _has_watched_part(self.model)
+
+
+_current: ContextVar[_Pass | None] = ContextVar("fusedlm_classifier", default=None)
 
 
 def reads_first_token_only() -> bool:
-    """Hooks are looked for as the first layer runs, because transformers adds those for hidden states on the way."""
-    call = _classifier.get([False])
-    if isinstance(call[0], nn.Module):
-        call[0] = not _has_watched_part(call[0])
-    return call[0]
+    """Whether a classifier is running, and no one else can see its hidden states."""
+    current = _current.get()
+    return current is not None and current.is_unwatched
 
 
 def _has_watched_part(module: nn.Module) -> bool:
@@ -53,7 +63,9 @@ class Outline(NamedTuple):
         )
 
 
-class Classifying(Fusion):
+class ClassifierForward(Fusion):
+    """The model's own forward, during which its layers know that only first tokens matter."""
+
     def __init__(self, outline: Outline) -> None:
         super().__init__()
         self.outline = outline
@@ -62,11 +74,11 @@ class Classifying(Fusion):
         if torch.compiler.is_compiling():
             return type(model).forward(model, *args, **kwargs)
         shows_states = kwargs.get("output_hidden_states") or model.config.output_hidden_states
-        token = _classifier.set([model if not shows_states and self.outline.fits(model) else False])
+        token = _current.set(_Pass(model) if not shows_states and self.outline.fits(model) else None)
         try:
             return type(model).forward(model, *args, **kwargs)
         finally:
-            _classifier.reset(token)
+            _current.reset(token)
 
 
 def _stand_in(module: Any, layers: Collection[nn.Module], width: int) -> Any:

@@ -1,4 +1,8 @@
-"""A recognised layer as two kernel calls. A call that they cannot serve runs its own forward, on fused leaves."""
+"""A recognised layer as two kernel calls. A call that they cannot serve runs its own forward, on fused leaves.
+
+The first call of each form reads the layer's modules and records its launches as a Script. Later ones replay that while
+the modules stay the same. Under torch.compile, and where no Script can serve, each half is an ordinary operation.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +42,8 @@ def _checkpoints(forward: Forward) -> bool:
 
 
 class FusedLayer(Rebinding):
+    """A decoder layer's forward."""
+
     def bind(self, layout: Layout) -> None:
         self.layout, self.watch, self.replays = layout, Watch(layout), True
         kinds = {part.path: part.kind for part in layout.parts}
@@ -48,6 +54,7 @@ class FusedLayer(Rebinding):
         self.dispatcher = Dispatcher(self, functions, has_sinks=False)
         self.cache = "" if layout.cache_slot is None else layout.arguments.cache or ""  # the name of that argument
         post_norms = filter(None, (layout.attention.post_norm, layout.mlp.post_norm))
+        # Norms whose result would be wider than a 16-bit input, if their weights are.
         self.promoting = [norm.path for norm in post_norms if norm.form.promotes]
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,6 +66,7 @@ class FusedLayer(Rebinding):
         return layer._gradient_checkpointing_func(lambda *args: self._run(layer, args, kwargs), *args)
 
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside the checkpoint, if there is one."""
         layout = self.layout
         given = dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
         x, cache = given.get(layout.arguments.positional[0]), given.get(self.cache)
@@ -99,7 +107,7 @@ class FusedLayer(Rebinding):
         return self.dispatcher.implementation_obstacle(name)
 
     def _may_replay(self) -> bool:
-        """Checkpointing must see the same tensors saved again, even if a dispatch mode covers one pass alone."""
+        """A checkpoint's second run repeats the first one's choice, since it must save the same tensors."""
         if torch.compiler.is_compiling():
             return False
         if torch._C._current_graph_task_id() == -1:
@@ -145,6 +153,7 @@ class FusedLayer(Rebinding):
     def _calls(
         self, operands: Operands, x: Tensor, cos: Any, sin: Any, mask: Any, return_kv: bool
     ) -> tuple[Call, Call]:
+        """The attention half and the MLP half."""
         layout, core = self.layout, self.layout.core
         pattern = None if mask is None else mask.pattern
         dropout = core.dropout if operands[core.path].training else 0.0

@@ -20,7 +20,7 @@ from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import TORCH, obstacle
 from fusedlm.patching.layers import layouts
-from fusedlm.patching.layers.classifiers import Classifying, Outline, is_classifier, reads_first_token_only
+from fusedlm.patching.layers.classifiers import ClassifierForward, Outline, is_classifier, reads_first_token_only
 from fusedlm.patching.layers.decoder import mask_obstacle
 from fusedlm.patching.layers.operands import Int8Operands, Operands, operands_of
 from fusedlm.patching.layers.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
@@ -122,7 +122,7 @@ def plan_classifiers(plans: Mapping[nn.Module, Plan]) -> None:
     for model, plan in plans.items():
         is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
         if is_free and not layers.isdisjoint(model.modules()) and is_classifier(model, layers):
-            plan.fusion = Classifying(Outline.of(model, layers))
+            plan.fusion = ClassifierForward(Outline.of(model, layers))
 
 
 # ---- Skipping padding ----
@@ -165,6 +165,8 @@ def packing_of(pattern: Pattern) -> Packing | None:
 
 
 class FusedEncoderLayer(Fusion):
+    """An encoder layer's forward. Training is not counted as a fallback: it is always left to the leaves."""
+
     def __init__(self, layout: EncoderLayout, skips_padding: bool) -> None:
         super().__init__()
         self.layout, self.skips_padding = layout, skips_padding

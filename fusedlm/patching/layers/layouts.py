@@ -160,6 +160,7 @@ def _results(calls: tuple[Call, ...]) -> list[Tensor]:
 
 
 def read_mlp(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Call, ...], tuple[bool, str | None], Call]:
+    """Its projections in order, whether it is gated and by what, and the projection that follows."""
     for order in itertools.permutations(inputs) if len(inputs) in (1, 2) else ():
         values = _results(order)
         readings = [values, values[0].chunk(2, -1)] if len(values) == 1 and values[0].size(-1) % 2 == 0 else [values]
@@ -181,6 +182,7 @@ def _read(transcript: Transcript) -> Layout:
 
 @probe
 def _identify(subject: Subject) -> Layout | str:
+    """Training and evaluation must give the same layout."""
     try:
         trained, evaluated = (_read(Transcript(subject, training)) for training in (True, False))
     except MismatchError as mismatch:
@@ -198,6 +200,7 @@ def _unwrapped(module: nn.Module) -> Any:
 
 
 def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
+    """The module and those in it, parents first. Raises MismatchError if a leaf is not fused."""
     plan = plans[module]
     if features := linear_features(_unwrapped(module)):
         yield Part(path, type(module), features=features)
@@ -223,6 +226,7 @@ def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()
 
 
 def key_of(layer: nn.Module, parts: Mapping[Path, Part], numbered: bool) -> Iterator[Any]:
+    """What a verdict on the layer depends on."""
     for path, part in parts.items():
         yield part._replace(settings=())
         if not part.features:
@@ -271,8 +275,7 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
     slot = layout.cache_slot
     slot = getattr(child(layer, slot.owner), NUMBER) if isinstance(slot, Sealed) else slot
     transposed = isinstance(_unwrapped(child(layer, layout.mlp.output)), Conv1D)
-    own = tuple(
-        parts_of(layer, plans)
-    )  # torch.compile would tell the probed layer by the parts that its verdict shares
+    # Made anew: torch.compile would give the probed layer a graph of its own if the verdict shared its parts.
+    own = tuple(parts_of(layer, plans))
     layout = replace(layout, cache_slot=slot, parts=own, transposed=transposed, numbered=numbered)
     return _obstacle(layout, switches) or layout

@@ -31,7 +31,7 @@ class Packing:
 
     def __init__(self, selection: Selection, shape: torch.Size, holds_masked: bool) -> None:
         self.selection, self.shape, self.holds_masked = selection, shape, holds_masked
-        self.index = functools.cache(selection.on)
+        self.index = functools.cache(selection.on)  # by device
         self.shared: dict[int, tuple[Any, Any]] = {}  # by the id of what the layers share: itself, and its packed form
         self.reasons: set[str] = set()  # why layers ran on the padded batch
 
@@ -42,6 +42,7 @@ class Packing:
         return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
 
     def once(self, pack: Callable[[Any], Any], value: Any) -> Any:
+        """`pack(value)`, computed for the first layer and reused by the rest."""
         if id(value) not in self.shared:
             self.shared[id(value)] = value, pack(value)
         return self.shared[id(value)][1]
@@ -66,7 +67,7 @@ class Packing:
 
 
 class _Padded(Deferred):
-    """Hidden states between two layers."""
+    """Hidden states between two layers: packed, but passing for the padded batch."""
 
     packing: Packing
     packed: Tensor
@@ -79,6 +80,8 @@ class _Padded(Deferred):
 
 
 class _Unpack(torch.autograd.Function):
+    """Gives a _Padded its place in the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, packed: Tensor, packing: Packing) -> Tensor:
         padded = _Padded.shell((*packing.shape, packed.size(2)), packed.dtype, packed.device)

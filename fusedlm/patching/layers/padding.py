@@ -39,8 +39,8 @@ _HOOKED = "a layer or a module in it has hooks"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 
 
-def _watcher(root: nn.Module) -> str | None:
-    """What other code would see the shapes in this module. The GPU may be idle meanwhile, so this has to be quick."""
+def _hook_obstacle(root: nn.Module) -> str | None:
+    """Whether other code would see the packed shapes. The GPU may be idle meanwhile, so this has to be quick."""
     if any(GLOBAL_HOOKS):
         return ALL_HOOKED
     modules: list[Any] = [root]
@@ -96,7 +96,8 @@ class PackingStack(CompactMasking):
         if survey is None or not survey.is_of_mask(mask):
             return CompactMasking.__call__(self, stack, *args, **kwargs)
 
-        # Whichever of the two was needless last time comes last: the wait for the survey, or the look at every module.
+        # Waiting for the survey and checking every module both take time, and either may make the other needless.
+        # The last batch decides the order: if it had padding, the modules are checked while the survey arrives.
         reason = None
         if self.expects_padding or survey.for_layers:
             reason = self._obstacle(stack, self.output_hidden_states.find(args, kwargs))
@@ -115,6 +116,7 @@ class PackingStack(CompactMasking):
         return output
 
     def _view(self, stack: Any, packing: Packing) -> Disguised:
+        """The stack, with stand-ins for its layers."""
         layers = stack._modules[self.layers]
         view, scratch = Disguised(stack, {}), DynamicCache()  # for packed keys and values
         vars(view)[self.layers] = [
@@ -131,7 +133,7 @@ class PackingStack(CompactMasking):
         if wants_hidden_states is not None and wants_hidden_states is not False:
             return "it was given `output_hidden_states`"
         layers = stack._modules[self.layers]
-        if reason := _watcher(layers) if type(layers) is nn.ModuleList and len(layers) else _REPLACED:
+        if reason := _hook_obstacle(layers) if type(layers) is nn.ModuleList and len(layers) else _REPLACED:
             return reason
         for layer in map(without_wrappers, layers):
             if reason := _layer_obstacle(layer):

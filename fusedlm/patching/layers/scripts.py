@@ -38,9 +38,9 @@ class Scripts(dict[Hashable, Script]):
 _of_kind: weakref.WeakValueDictionary[Hashable, Scripts] = weakref.WeakValueDictionary()
 
 
-class _Sighting(NamedTuple):
-    description: bytes
-    kept: list[Any]  # what it has the addresses of
+class _Snapshot(NamedTuple):
+    description: bytes  # from `_C.describe`
+    kept: list[Any]  # the objects whose addresses are in it, so that no other can take one
     scripts: Scripts
 
 
@@ -48,7 +48,7 @@ class Watch:
     """One layer, as it was at its last call. It holds neither modules nor weights."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.last = layout, _Sighting(b"", [], Scripts())
+        self.layout, self.last = layout, _Snapshot(b"", [], Scripts())
 
     def look(self, layer: nn.Module) -> tuple[Scripts | None, Arrays]:
         """The layer's scripts, if it can have any, and its tensors in the order that they expect."""
@@ -64,15 +64,16 @@ class Watch:
         if seen is None or isinstance(operands, str):
             return None, ()
         places = {id(tensor): place for place, tensor in enumerate(seen[1])}
-        if len(places) < len(seen[1]):
+        if len(places) < len(seen[1]):  # two modules share a tensor
             return None, ()
         formula = layout.attention, layout.core, layout.mlp, layout.gated, layout.approximate, layout.transposed
         scripts = _of_kind.setdefault((formula, _form(tuple(operands.items()), places)), Scripts())
-        self.last = _Sighting(seen[0], kept, scripts)
+        self.last = _Snapshot(seen[0], kept, scripts)
         return scripts, seen[1]
 
 
 def _form(operand: Any, places: dict[int, int]) -> Hashable:
+    """An operand without its values: each tensor becomes its place among the layer's, its shape and its flags."""
     if isinstance(operand, tuple):
         return tuple([_form(member, places) for member in operand])
     if isinstance(operand, Tensor):

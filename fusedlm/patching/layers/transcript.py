@@ -56,7 +56,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Subject:
-    """A layer. Two with the same key compute the same."""
+    """A layer to be probed. Two with the same key compute the same, and share a verdict."""
 
     key: Hashable
     numbered: bool  # its modules may read their place in the stack
@@ -113,13 +113,17 @@ class Sealed:
 
 
 class Call(NamedTuple):
+    """One recorded call. `role` is "projection", "norm", "dropout", "rope", "cache" or "attention"."""
+
     role: str
-    subject: Any
+    subject: Any  # which one: a path, a NormPart, a rope.Layout, the cache's slot, or attention's options
     given: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
 
 
-class _Oracle(nn.Module):
+class _Stub(nn.Module):
+    """A leaf that records its input and answers with random numbers."""
+
     def __init__(self, forward: Callable[[Tensor], Tensor], **attributes: Any) -> None:
         super().__init__()
         vars(self).update(attributes, forward=forward)
@@ -148,20 +152,23 @@ class Transcript:
         return agree(actual, expected, _TOLERANCES[self.dtype]) and actual.dtype == self.dtype
 
     def take(self, role: str, matches: Callable[[Call], bool] = lambda call: True) -> Call | None:
-        """Strikes a call from the record."""
+        """Removes and returns the first such call. A layout must account for them all."""
         index = next((index for index, call in enumerate(self.calls) if call.role == role and matches(call)), None)
         return None if index is None else self.calls.pop(index)
 
     def reader(self, role: str, x: Tensor) -> Call | None:
+        """Takes the call whose input was x."""
         return self.take(role, lambda call: self.same(call.given[0], x))
 
     def source(self, role: str, *values: Tensor) -> Call | None:
+        """Takes the call whose results were these."""
         return self.take(role, lambda call: all(map(self.same, values, call.results)))
 
     def _random(self, *shape: int) -> Tensor:
         return rows(torch.Size(shape).numel() // torch.Size(_BATCH).numel(), 1e-2).to(self.dtype).view(shape)
 
     def _answer(self, role: str, subject: Any, given: tuple[Tensor, ...], *shape: int) -> list[Tensor]:
+        """Records a call. Its results have `shape`, or else the shapes of its inputs."""
         results = (self._random(*shape),) if shape else tuple(self._random(*x.shape) for x in given)
         self.calls.append(Call(role, subject, tuple(x.clone() for x in given), results))
         return [x.clone() for x in results]
@@ -169,11 +176,11 @@ class Transcript:
     def _stand_in(self, module: nn.Module, path: Path) -> nn.Module:
         subject, part = self.subject, self.subject.parts[path]
         if features := part.features:
-            return _Oracle(lambda x: self._answer("projection", path, (x,), *x.shape[:-1], features[0])[0])
+            return _Stub(lambda x: self._answer("projection", path, (x,), *x.shape[:-1], features[0])[0])
         if part.norm:
-            return _Oracle(lambda x: self._answer("norm", part.norm, (x,))[0])
+            return _Stub(lambda x: self._answer("norm", part.norm, (x,))[0])
         if part.kind is nn.Dropout:
-            return _Oracle(lambda x: self._answer("dropout", path, (x,))[0], p=Sealed(path))
+            return _Stub(lambda x: self._answer("dropout", path, (x,))[0], p=Sealed(path))
 
         children = {name: self._stand_in(inner, (*path, name)) for name, inner in module.named_children()}
         twin = stand_in(module, **children, training=self.training, gradient_checkpointing=False)

@@ -57,7 +57,7 @@ class Wiring:
 
 
 class FusedGate(Fusion):
-    """A module whose activation is no longer called."""
+    """A module that computes activation(gate) * up. One kernel does that, so its activation child is not called."""
 
     def __init__(self, module: nn.Module, gate: Gate) -> None:
         super().__init__()
@@ -66,6 +66,7 @@ class FusedGate(Fusion):
         self.operation = switch_of(gate.approximate)
 
     def must_call_activation(self, module: Any) -> bool:
+        """Whether skipping the activation child would be noticed. Checked on every call."""
         if self.child is None:
             return False
         activation = module._modules[self.child]
@@ -86,6 +87,8 @@ class FusedGate(Fusion):
 
 
 class FusedGatedMlp(FusedGate):
+    """Calls the MLP's children as `wiring` says, with the kernel between them."""
+
     def __init__(self, module: nn.Module, gate: Gate, wiring: Wiring) -> None:
         super().__init__(module, gate)
         self.wiring = wiring
@@ -111,8 +114,8 @@ class FusedExperts(FusedGate):
 
     def __init__(self, module: nn.Module, gate: Gate) -> None:
         super().__init__(module, gate)
-        self.calls = 0
-        self.required_activation: nn.Module | None = None
+        self.calls = 0  # of `apply_gate`, to learn whether the back end uses it
+        self.required_activation: nn.Module | None = None  # the child, while it must be called
 
     def attributes(self) -> dict[str, Any]:
         return {_APPLY_GATE: self.apply_gate}
@@ -155,6 +158,8 @@ class FusedClampedExperts(FusedExperts):
 
 
 class FusedGelu(Fusion):
+    """A GELU module on its own."""
+
     def __init__(self, approximate: str) -> None:
         super().__init__()
         self.approximate = approximate
@@ -168,6 +173,7 @@ class FusedGelu(Fusion):
 
 
 def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
+    """The activation child as a member of the module's stand-in."""
     return {} if child is None else {child: stand_in(module.get_submodule(child))}
 
 
@@ -253,6 +259,7 @@ def _is_gelu(module: nn.Module) -> bool:
 
 
 def _fusion(module: nn.Module) -> FusedGate | None:
+    """The activation is the one child, other than dropouts, that has no weights."""
     children = dict(module.named_children())
     weightless = [name for name, child in children.items() if not has_weights(child)]
     activations = [name for name in weightless if not isinstance(children[name], nn.Dropout)]

@@ -51,7 +51,7 @@ class Dispatcher:
     def __init__(self, owner: Fusion, stock: StockFunctions, has_sinks: bool) -> None:
         self.owner, self.eager, self.sdpa, self.table = owner, stock.eager, stock.sdpa, stock.table
         eager = stock.eager or stock.sdpa
-        self.calls, self.has_sinks = 0, has_sinks
+        self.calls, self.has_sinks = 0, has_sinks  # the count tells whether a forward came here at all
         self.softcaps = "softcap" in _parameters(eager)
         # Keywords that a stock function acts on and the kernels do not know, whether it names or looks them up.
         looked_up = {constant for constant in eager.__code__.co_consts if isinstance(constant, str)}
@@ -139,7 +139,7 @@ class Dispatcher:
         return self._function_obstacle(self.table.get(name, self.eager))
 
     def _function_obstacle(self, stock: Attend) -> str | None:
-        """By identity: sequence parallelism works by registering its own "sdpa", or by replacing torch's."""
+        """Goes by identity, since other libraries register an "sdpa" of their own, or replace torch's."""
         if stock is not self.sdpa:
             return None if stock is self.eager else "the model uses neither the stock eager nor the stock sdpa function"
         if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
@@ -155,6 +155,7 @@ class Dispatcher:
         return None
 
     def _fall_back(self, call: _Call) -> tuple[Tensor, Tensor | None]:
+        """Runs the stock function, with the mask that it would have had."""
         stock, module, query, key, value, mask, args, kwargs = call
         if isinstance(mask, CompactMask) and not mask.may_have_changed():
             # Omitting the mask lets sdpa pick its fastest kernel, as it does in the stock model.
@@ -167,7 +168,10 @@ class Dispatcher:
 
 
 def holds_one_block(mask: Tensor | None) -> bool:
-    """A layer that runs again for the backward pass does what it did the first time, whatever group is set now."""
+    """Whether the tokens are this rank's block of a sequence that other ranks share.
+
+    A layer that runs again for the backward pass does what it did the first time, whatever group is set now.
+    """
     if shard_of(mask) is not None:
         return True
     return parallel_group() is not None and torch._C._current_graph_task_id() == -1
@@ -212,6 +216,8 @@ def additive_mask(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) 
 
 
 class FusedAttention(Rebinding):
+    """The module's own forward, rebound so that it calls a Dispatcher, fused RoPE, or both."""
+
     def bind(self, module_class: type[nn.Module], attention: bool, has_sinks: bool, rotations: rope.Recipes) -> None:
         stock = globals_used(module_class.forward)
         overrides: dict[str, Any] = rope.replacements(self, stock, rotations)
@@ -270,6 +276,7 @@ def _attention_obstacle(module: nn.Module) -> str | None:
 
 
 def plan_attention(module: nn.Module, switches: Switches) -> Plan | None:
+    """An attention module uses transformers' table of attention functions, or a rotary function."""
     forward = type(module).forward
     used = globals_used(forward)
     # The name decides only whether the report mentions it; BERT's wrapper round its real attention is left out.

@@ -60,6 +60,8 @@ class Members(NamedTuple):
 
 
 class FusedNorm(Fusion):
+    """A module of a known Form. Its weights and epsilon are read at each call."""
+
     def __init__(self, form: Form, members: Members) -> None:
         super().__init__()
         self.form, self.members = form, members
@@ -118,10 +120,11 @@ class FusedGatedNorm(Fusion):
 
 
 def _inputs(module: nn.Module, members: Members) -> Tensor:
+    """Rows of the module's width, the smallest of which show its epsilon."""
     weight, _, eps = members.of(module)
     shape = getattr(module, "normalized_shape", None) or (0 if weight is None else weight.shape)
     (width,) = (shape,) if isinstance(shape, int) else shape
-    width = width or 67  # there is no weight, or it lives on another rank. No norm has groups of this size.
+    width = width or 67  # if it has no weight here. A prime, so that a norm over groups of channels fails.
     return rows(width, smallest=max(eps, 1e-12) ** 0.5)
 
 
@@ -161,7 +164,7 @@ def _identify(module: nn.Module, members: Members) -> Form | None:
         return None
     if not agree(*run(form, torch.float32, torch.float32, x.view(2, 3, 4, width))):
         return None  # it takes four dimensions for an image, with the channels first
-    if not form.centered:
+    if not form.centered:  # the two roundings differ only in 16 bits
         form = max(form, replace(form, cast_before_weight=True), key=bits_in_common)
 
     # Mixed dtypes tell which one the result follows. A mixture that the module refuses tells nothing.

@@ -106,6 +106,7 @@ def _obstacle(layout: Layout, *tensors: Tensor) -> str | None:
 
 
 def _launch(layout: Layout, *tensors: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    """For (q, k, cos, sin), or (x, cos, sin), which the kernel takes with a k of no heads."""
     q, lone = layout.operand(tensors[0]), len(tensors) == 3
     k = q.new_empty(q.size(0), q.size(1), 0, q.size(3)) if lone else layout.operand(tensors[1])
     q, k = functional.rope(q, k, layout.table(tensors[-2]), layout.table(tensors[-1]), interleaved=layout.interleaved)

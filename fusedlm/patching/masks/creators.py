@@ -44,6 +44,7 @@ def _collecting(config: Any) -> Amended:
 
 
 def _is_understood(given: dict[str, Any], understood: set[str]) -> bool:
+    """Whether a Pattern can describe the mask that a creator makes of these arguments."""
     config = given.get("config")
     return (
         config is not None
@@ -68,7 +69,11 @@ def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
 def create_causal_mask(
     sliding: bool, packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any
 ) -> Any:
-    """Takes the place of one of transformers' mask creators."""
+    """Takes the place of the creator `stock`.
+
+    `sliding`: it applies the config's window. `packed`: the caller gave positions, which may restart.
+    `weights_wanted`: the caller asked for `output_attentions`.
+    """
     if args or not _is_understood(given, _UNDERSTOOD_CAUSAL) or not getattr(given["config"], "is_causal", True):
         return stock(*args, **given)
     config, shard, blocks = given["config"], current_shard(), blocks_of(given, sliding)

@@ -66,7 +66,7 @@ class Pattern:
 
 
 class TwoWayPattern(Pattern):
-    """An encoder's. Some releases of transformers separate documents in it, after any step other than +1."""
+    """An encoder's. Some releases of transformers start a document wherever positions step by other than +1."""
 
     def __init__(
         self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard | None
@@ -114,6 +114,7 @@ class CompactMask(Deferred):
         return slice(start, stop, step).indices(self.size(dim)) == (0, self.size(dim), 1)
 
     def may_have_changed(self) -> bool:
+        """Whether stock code may have written to it. An inference tensor has no version counter to tell."""
         return self.pattern.filled is not None and (self.is_inference() or self._version > 0)
 
 
@@ -122,25 +123,26 @@ class CompactMask(Deferred):
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _seal(mask: Tensor) -> Tensor:
-    """Runs on the compiler's stand-in for the mask, which no later graph will see."""
+def _note_version(mask: Tensor) -> Tensor:
+    """Notes the version counter on the compiler's stand-in for the mask, which no later graph will see."""
     mask = mask.view(mask.shape)
-    vars(mask)["sealed_at"] = None if mask.is_inference() else mask._version
+    vars(mask)["noted_version"] = None if mask.is_inference() else mask._version
     return mask
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _damage(mask: Tensor) -> Tensor:
-    """Empty if this graph sealed the mask and has not written to it. Traced code can branch on a size."""
-    return mask.new_empty(int(mask.is_inference() or vars(mask).get("sealed_at") != mask._version))
+def _written_since(mask: Tensor) -> Tensor:
+    """Empty if this graph noted the version and has not written to the mask: traced code can branch on a size."""
+    return mask.new_empty(int(mask.is_inference() or vars(mask).get("noted_version") != mask._version))
 
 
 def mask_of(pattern: Pattern, weights_wanted: bool) -> Tensor | None:
+    """What the model gets in place of the stock mask."""
     if not torch.compiler.is_compiling():
         return CompactMask.of(pattern, weights_wanted)
     mask = pattern.dense(pattern.implementation, may_omit=True)
     if mask is not None:
-        mask = _seal(mask)
+        mask = _note_version(mask)
         mask.pattern, mask.weights_wanted = pattern, weights_wanted
     return mask
 
@@ -149,7 +151,7 @@ def pattern_of(mask: Any) -> Pattern | None:
     """What the kernels can take in place of this mask, if it is still as it was made."""
     if isinstance(mask, CompactMask):
         return None if mask.may_have_changed() else mask.pattern
-    if torch.compiler.is_compiling() and hasattr(mask, "pattern") and not _damage(mask).numel():
+    if torch.compiler.is_compiling() and hasattr(mask, "pattern") and not _written_since(mask).numel():
         return mask.pattern
     return None
 
@@ -170,6 +172,7 @@ def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
 
 
 def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
+    """The 2-D mask's entries for these keys. Those past its end are hidden."""
     if padding is None or (offset == 0 and padding.size(-1) == length):
         return padding
     return F.pad(padding, (-offset, offset + length - padding.size(-1)))

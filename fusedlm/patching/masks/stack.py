@@ -50,11 +50,12 @@ class CompactMasking(Rebinding):
         forward, self.own_method = module_class.forward, own_method
         self.position_ids = Argument(forward, "position_ids")
         self.output_attentions = Argument(forward, "output_attentions")
+        # Each table has an entry for every (packed, weights_wanted), which the creators must be told.
         self.methods = {
             options: _compact_methods(module_class, *options) for options in itertools.product((False, True), repeat=2)
         }
         self.forwards = {options: methods.pop("forward", forward) for options, methods in self.methods.items()}
-        self.traceable = {
+        self.traceable = {  # torch.compile cannot trace a Disguised module
             options: rebind(forward, {}, functools.partial(_Undecorated, methods))
             for options, methods in self.methods.items()
             if methods and self.forwards[options] is forward and can_rebind(forward)
@@ -82,6 +83,7 @@ class CompactMasking(Rebinding):
 
 
 def masking_of(module: nn.Module) -> CompactMasking | None:
+    """None unless the module's forward makes a mask in a way that is known."""
     own_method = requests.mask_method(module)
     if own_method or _compact_methods(type(module), packed=False, weights_wanted=False):
         return CompactMasking(module_class=type(module), own_method=own_method)
@@ -89,6 +91,8 @@ def masking_of(module: nn.Module) -> CompactMasking | None:
 
 
 class _GenerationMasks(Rebinding):
+    """A model's `create_masks_for_generate`, making compact masks."""
+
     def bind(self, model_class: type[nn.Module]) -> None:
         creator = inspect.getattr_static(model_class, _FOR_GENERATE, staticmethod(requests.stock(_FOR_GENERATE)))
         self.creator: Any = isinstance(creator, staticmethod) and compact_version(creator.__func__, False, False)

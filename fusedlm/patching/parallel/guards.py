@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from fusedlm.patching.head.loss import custom_loss
-from fusedlm.patching.parallel.rehearsal import Findings, rehearse
+from fusedlm.patching.parallel.rehearsal import Verdict, rehearse
 from fusedlm.patching.parallel.shard import Shard, current_shard
 from fusedlm.patching.patch import Guard, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.rebind import Argument, Forward, positional_names
@@ -34,7 +34,7 @@ Inputs = dict[str, Any]
 
 _TOKEN_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "labels"}
 _GATHERED = ("attention_mask", "position_ids", "input_ids")
-_REFUSAL = [0] * (3 + len(_GATHERED))  # what a rank that is about to raise tells the others, in `_confer`
+_REFUSAL = [0] * (3 + len(_GATHERED))  # what a rank that is about to raise tells the others, in `_compare_blocks`
 _TURN_OFF = "To run on whole sequences, call fusedlm.ulysses.set_ulysses_sequence_parallel_group(None) first."
 
 
@@ -43,12 +43,12 @@ def _plan_in_force(module: nn.Module) -> Plan:
     return patch.plan if patch else Plan()
 
 
-class SequenceParallel(Guard):
+class ModelGuard(Guard):
     """Guards a transformers model. Without a group it passes calls through."""
 
     def __init__(self, module_class: type[nn.Module], size: int, obstacle: str | None) -> None:
         self.size = size  # the switch; the group that is set at each call decides
-        self.findings: Findings | None = None
+        self.verdict: Verdict | None = None
         self.obstacle = obstacle  # in a model that encloses this one, and has no guard
         self.parameters = positional_names(module_class.forward)
 
@@ -65,15 +65,15 @@ class SequenceParallel(Guard):
             return forward(model, *args, **kwargs)
         return self._run_on_block(forward, model, group, args, kwargs)
 
-    def check(self, model: nn.Module, ranks: int, plan_of: Callable[[nn.Module], Plan] = _plan_in_force) -> Findings:
+    def check(self, model: nn.Module, ranks: int, plan_of: Callable[[nn.Module], Plan] = _plan_in_force) -> Verdict:
         """Raises unless this many ranks can share the model's sequences."""
         if self.obstacle:
             raise UlyssesError(self.obstacle)
-        if self.findings is None or self.findings.custom_loss != custom_loss(model):
-            self.findings = rehearse(model, plan_of)
-        for heads in set(self.findings.heads):
+        if self.verdict is None or self.verdict.custom_loss != custom_loss(model):
+            self.verdict = rehearse(model, plan_of)
+        for heads in set(self.verdict.heads):
             validate_ulysses_config(heads, ranks)
-        return self.findings
+        return self.verdict
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compact mask cannot be traced
     def _run_on_block(
@@ -81,26 +81,26 @@ class SequenceParallel(Guard):
     ) -> Any:
         inputs = dict(**dict(zip(self.parameters[: len(args)], args, strict=True)), **kwargs)
         try:
-            findings = self.check(model, group.size())
-            self._check_call(model, inputs, findings)
+            verdict = self.check(model, group.size())
+            self._check_call(model, inputs, verdict)
         except UlyssesError as error:
             all_gather_numbers(_REFUSAL, group)
             raise UlyssesError(f"{error}\n{_TURN_OFF}") from error.__cause__
-        live = _confer(inputs, group)
+        live = _compare_blocks(inputs, group)
 
         if inputs.get("labels") is not None and inputs.get("num_items_in_batch") is None:
             inputs["num_items_in_batch"] = max(live, 1) / group.size()  # never a mean of the blocks' means
         shard = _gather(model, inputs, group)
         with shard.running():
             output = forward(model, **inputs | {"use_cache": False})
-        if shard.exchanges != len(findings.heads):
+        if shard.exchanges != len(verdict.heads):
             raise UlyssesError(
-                f"{shard.exchanges} of {len(findings.heads)} attention layers saw the whole sequence. "
+                f"{shard.exchanges} of {len(verdict.heads)} attention layers saw the whole sequence. "
                 "Layers were skipped, or have been changed since the model was patched: patch it again."
             )
         return output
 
-    def _check_call(self, model: Any, inputs: Inputs, findings: Findings) -> None:
+    def _check_call(self, model: Any, inputs: Inputs, verdict: Verdict) -> None:
         def given(name: str) -> bool:
             return inputs.get(name) is not None
 
@@ -117,9 +117,9 @@ class SequenceParallel(Guard):
             raise UlyssesError("output_router_logits is on, but the balancing loss would see one block of tokens only")
         check_shapes(inputs)
 
-        if not given("position_ids") and not findings.counts_from_zero:
+        if not given("position_ids") and not verdict.counts_from_zero:
             raise UlyssesError(f"{type(model).__name__} numbers its tokens in a way of its own: pass position_ids")
-        if given("labels") and not inputs.get("return_log_probs") and not findings.loss_adds_up:
+        if given("labels") and not inputs.get("return_log_probs") and not verdict.loss_adds_up:
             raise UlyssesError(
                 f"the loss of {type(model).__name__} cannot be computed a block at a time. "
                 "Leave out labels, and compute it from the outputs."
@@ -132,6 +132,7 @@ class SequenceParallel(Guard):
 
 
 def _option(model: Any, inputs: Inputs, name: str) -> bool:
+    """A flag that the call gives, or else the config."""
     value = inputs.get(name)
     return bool(getattr(model.config.get_text_config(), name, False) if value is None else value)
 
@@ -142,7 +143,7 @@ def _to_gather(inputs: Inputs) -> list[str]:
     return [name for name in _GATHERED if inputs.get(name) is not None and (name != "input_ids" or scores_ids)]
 
 
-def _confer(inputs: Inputs, group: ProcessGroup) -> int:
+def _compare_blocks(inputs: Inputs, group: ProcessGroup) -> int:
     """Raises unless every rank has a block like this one's. Returns their number of live labels."""
     targets, gathered = inputs.get("shift_labels"), _to_gather(inputs)
     live = 0 if targets is None else int((targets != ignore_index_of(inputs)).sum())
@@ -182,7 +183,7 @@ def _gather(model: Any, inputs: Inputs, group: ProcessGroup) -> Shard:
     return Shard(group, length, whole.get("attention_mask"), whole.get("position_ids"), positions.max(), pads, cached)
 
 
-class WholeRange(Guard):
+class RopeRangeGuard(Guard):
     """Guards a rotary embedding whose frequencies may depend on the highest position, by showing it the group's."""
 
     def __init__(self, module_class: type[nn.Module]) -> None:
@@ -212,20 +213,23 @@ def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
             yield from _outermost_models(child)
 
 
-def _taken(model: nn.Module) -> str:
+def _why_unguarded(model: nn.Module) -> str:
     return f"{type(model).__name__} cannot be sequence-parallel: other code replaced its forward before it was patched"
 
 
 def plan_guards(plans: dict[nn.Module, Plan], size: int) -> None:
+    """Every model gets a guard, since a group may be set at any time after it is patched."""
     models = [module for module in plans if isinstance(module, PreTrainedModel)]
-    obstacles = {inner: _taken(model) for model in filter(has_foreign_forward, models) for inner in model.modules()}
+    obstacles = {
+        inner: _why_unguarded(model) for model in filter(has_foreign_forward, models) for inner in model.modules()
+    }
     for model in models:
         if not has_foreign_forward(model):
-            plans[model].guard = SequenceParallel(type(model), size, obstacles.get(model))
+            plans[model].guard = ModelGuard(type(model), size, obstacles.get(model))
         # Not one inside a layer, which may be run again after the forward pass.
         for child in filter(_has_scaled_rope, model.children()):
             if not has_foreign_forward(child):
-                plans[child].guard = WholeRange(type(child))
+                plans[child].guard = RopeRangeGuard(type(child))
 
 
 def require_parallel(subject: nn.Module, plans: dict[nn.Module, Plan], size: int) -> None:
@@ -235,6 +239,6 @@ def require_parallel(subject: nn.Module, plans: dict[nn.Module, Plan], size: int
         raise UlyssesError(f"ulysses_sp_size needs a transformers model, and {type(subject).__name__} holds none")
     for model in models:
         guard = plans[model].guard
-        if not isinstance(guard, SequenceParallel):
-            raise UlyssesError(_taken(model))
+        if not isinstance(guard, ModelGuard):
+            raise UlyssesError(_why_unguarded(model))
         guard.check(model, size, plans.__getitem__)

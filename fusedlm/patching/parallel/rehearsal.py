@@ -34,7 +34,9 @@ _WRAPPED = ("base_layer", "original_module", "_fsdp_wrapped_module", "_checkpoin
 
 
 @dataclass(frozen=True)
-class Findings:
+class Verdict:
+    """What is known of a model that has passed."""
+
     heads: tuple[int, ...]  # of each attention call, in order
     counts_from_zero: bool  # without position_ids, the model numbers its tokens 0, 1, 2...
     custom_loss: object  # the loss function that the user had set, if any
@@ -181,7 +183,7 @@ def _loss_adds_up(twin: Any, batch: dict[str, Tensor], halves: tuple[slice, slic
         return False
 
 
-def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Findings:
+def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
     attention = _Attention()
     twin, batch = _stand_in(model, plan_of, attention), _batch(model.config.get_text_config())
     whole, heads = _per_token(twin, batch), tuple(attention.heads)
@@ -197,10 +199,10 @@ def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Findings:
     unnumbered = {name: value for name, value in batch.items() if name != "position_ids"}
     numbered = {**unnumbered, "position_ids": torch.arange(_LENGTH).repeat(2, 1)}
     counts_from_zero = agree(_per_token(twin, unnumbered), _per_token(twin, numbered), _TOLERANCE)
-    return Findings(heads, counts_from_zero, custom_loss(model), _loss_adds_up(twin, batch, halves))
+    return Verdict(heads, counts_from_zero, custom_loss(model), _loss_adds_up(twin, batch, halves))
 
 
-def rehearse(model: nn.Module, plan_of: Callable[[nn.Module], Plan]) -> Findings:
+def rehearse(model: nn.Module, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
     """Raises if the model cannot be sequence-parallel. Every rank reaches the same verdict, without communicating."""
     refusal = f"{type(model).__name__} cannot be sequence-parallel"
     try:
