@@ -13,7 +13,7 @@ namespace fl::decode {
 namespace {
 
 constexpr int ROWS = 16, WARP_KEYS = 16;
-constexpr int MOST_SPLITS = 64, MERGE_WARPS = 8;
+constexpr int MAX_SPLITS = 64, MERGE_WARPS = 8;
 
 template <int DIM>
 struct alignas(16) Part {
@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(32 * MERGE_WARPS, 1)
     const Job job(p, index);
     follow_previous_kernel();
     if (row >= job.rows) return;
-    Merged::of<MOST_SPLITS / GROUPS, PACKS>(col, [&](int i) {
+    Merged::of<MAX_SPLITS / GROUPS, PACKS>(col, [&](int i) {
         const int split = i * GROUPS + threadIdx.x / PACKS;
         return split < splits ? &parts[(index * splits + split) * ROWS + row] : nullptr;
     }).save(of_warp[warp_index()], col);
@@ -301,6 +301,7 @@ __global__ void __launch_bounds__(S::THREADS, 3)
     const fl_attention_problem &p = cached.attention;
     const Job job(p, blockIdx.x / splits);
     if (!cached.clock.step) wait_for_previous_kernel(); // which may have made the keys
+    admit_next_kernel();
     const int step = cached.clock.step ? fl_current_step(cached.clock) : 0;
     const int slot = cached.clock.step ? p.mask.k_len - cached.clock.steps + step : -1;
     const Share<S> share(p.mask, job, slot, blockIdx.x % splits, splits);
@@ -315,7 +316,7 @@ __global__ void __launch_bounds__(S::THREADS, 3)
     for (int stage = 0, first = share.keys.first; stage < S::STAGES; stage++, first += S::KEYS)
         fetch(stage, first, share.bits_read(first));
     const Intake<T, S> intake(cached, job, step);
-    follow_previous_kernel();
+    wait_for_previous_kernel();
     intake.run(cached, job, shared);
 
     const int warp = warp_index();
@@ -366,11 +367,11 @@ __global__ void __launch_bounds__(S::THREADS, 3)
 
 // Enough blocks for two on each multiprocessor, unless one block would be done before a merge could be.
 int split_count(const fl_call *call, const fl_attention_problem &p, int64_t jobs) {
-    constexpr int FEWEST_KEYS = 128, MOST_UNSPLIT_KEYS = 384; // on an H100, in a step of Llama-3.2-1B
+    constexpr int MIN_KEYS = 128, MAX_UNSPLIT_KEYS = 384; // on an H100, in a step of Llama-3.2-1B
     const int64_t keys = p.mask.window ? fl_min(p.mask.k_len, p.mask.window + p.mask.q_len) : p.mask.k_len;
-    if (keys <= MOST_UNSPLIT_KEYS) return 1;
-    return (int)fl_max(
-        1, fl_min(fl_min(2 * gpu_of(call).multiprocessors / jobs, keys / FEWEST_KEYS), MOST_SPLITS));
+    if (keys <= MAX_UNSPLIT_KEYS) return 1;
+    return (int)fl_max(1,
+                       fl_min(fl_min(2 * gpu_of(call).multiprocessors / jobs, keys / MIN_KEYS), MAX_SPLITS));
 }
 
 template <typename T, int DIM>

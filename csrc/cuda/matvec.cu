@@ -6,8 +6,9 @@
 // is two strips of 8 rows: neighbours, or the same rows of gate and up.
 //
 // Memory must stay busy from one kernel to the next. So a block fills its ring before it waits for the
-// previous kernel, and lets the next one start shortly before its own end. Half of the warps fetch weights
-// and the others x, because a thread's copies complete in order.
+// previous kernel, and lets the next one start shortly before its own end: if it has little to do, before it
+// has even begun. Half of the warps fetch weights and the others x, because a thread's copies complete in
+// order.
 #include "cuda/activation.cuh"
 #include "cuda/tile.cuh"
 
@@ -15,18 +16,17 @@ namespace fl {
 namespace {
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, FETCHERS = THREADS / 2;
-constexpr int STRIP = 8, MOST_ROWS = 8;
+constexpr int STRIP = 8, MAX_ROWS = 8;
 constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
-// On an H100, against a lead of 4 and one block, these two take 6% off a step of Llama-3-8B and of
-// Llama-3.2-1B.
-constexpr int LEAD = 2 * STAGES; // the next kernel may start when this many stages are left
-constexpr int MOST_BLOCKS = 2;   // on a multiprocessor
+// A step of Llama-3.2-1B on an H100 takes 3% longer with a lead of 4 or 12, and 9% longer with one block.
+constexpr int LEAD = 6;       // the next kernel may start when this many stages are left
+constexpr int MAX_BLOCKS = 2; // on a multiprocessor
 
 // The rows of x follow, and then the norm's weight.
 struct Shared {
     Tile<STRIP, COLS> ring[STAGES][2];
-    float sums[WARPS][MOST_ROWS][2 * STRIP];
+    float sums[WARPS][MAX_ROWS][2 * STRIP];
     float squares[WARPS];
 };
 
@@ -83,6 +83,21 @@ struct Stream {
         commit_copies();
         col += COLS;
         if (col >= p.width) col = 0, tile += gridDim.x;
+    }
+
+    // Earlier kernels still run, and whatever they ask of memory queues behind this. Gate and up start beside
+    // attention, which is all latency, so they keep one stage in flight: 3% of that step. Only q, k and v are
+    // wanted at once.
+    FL_DEVICE void fill(const fl_matvec_problem &p, int tiles, Shared &shared) {
+        if (threadIdx.x >= FETCHERS) return;
+#pragma unroll 1
+        for (auto &stage : shared.ring) {
+            if (p.activates)
+                wait_for_older_copies<0>();
+            else if (!p.gain.data)
+                wait_for_older_copies<1>();
+            fetch_next(p, tiles, stage);
+        }
     }
 };
 
@@ -149,8 +164,8 @@ struct Result {
     }
 };
 
-static_assert(WARPS >= MOST_ROWS, "each row has a warp to norm it");
-static_assert(THREADS - FETCHERS == MOST_ROWS * 2 * STRIP, "a thread finishes one element");
+static_assert(WARPS >= MAX_ROWS, "each row has a warp to norm it");
+static_assert(THREADS - FETCHERS == MAX_ROWS * 2 * STRIP, "a thread finishes one element");
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 3)
@@ -163,8 +178,9 @@ __global__ void __launch_bounds__(THREADS, 3)
 
     Stream stream;
     if (p.gain.data) fetch_row(p, p.gain, 0, x + rows * stride);
-#pragma unroll 1
-    for (auto &stage : shared.ring) stream.fetch_next(p, tiles, stage);
+    stream.fill(p, tiles, shared);
+    int left = (int)(fl_ceil_div(tiles - blockIdx.x, gridDim.x) * fl_ceil_div(width, COLS)); // stages
+    if (!finishes && left <= LEAD) admit_next_kernel();
 
     wait_for_previous_kernel();
     for (int row = 0; row < rows; row++) fetch_row(p, p.x, row, x + row * stride);
@@ -177,7 +193,7 @@ __global__ void __launch_bounds__(THREADS, 3)
     // Lanes past the last row of x repeat it, and their sums are not used.
     const int warp = warp_index(), lane = lane_index(), warp_col = warp * WARP_COLS;
     const uint32_t *pairs = (const uint32_t *)(x + min(lane / 4, rows - 1) * stride + warp_col) + lane % 4;
-    int stage = 0, left = (int)(fl_ceil_div(tiles - blockIdx.x, gridDim.x) * fl_ceil_div(width, COLS));
+    int stage = 0;
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
         const Result<T> result(p, tile);
         float sums[4] = {};
@@ -202,7 +218,7 @@ __global__ void __launch_bounds__(THREADS, 3)
 } // namespace
 
 bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
-    bool suits = p->x.dtype != FL_FLOAT32 && p->rows <= MOST_ROWS && p->width % WIDE == 0 &&
+    bool suits = p->x.dtype != FL_FLOAT32 && p->rows <= MAX_ROWS && p->width % WIDE == 0 &&
                  all_aligned(p->x, p->gain) &&
                  shared_bytes_for(*p) + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
     for (int i = 0; i < p->part_count; i++)
@@ -217,7 +233,7 @@ fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
     const int64_t fit = gpu.shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES);
     // The fewest blocks that finish in the fewest rounds.
     const int64_t blocks =
-        fl_ceil_div(tiles, fl_ceil_div(tiles, fl_min(fit, MOST_BLOCKS) * gpu.multiprocessors));
+        fl_ceil_div(tiles, fl_ceil_div(tiles, fl_min(fit, MAX_BLOCKS) * gpu.multiprocessors));
     return with_half_type(p->x.dtype, [&](auto type) {
         return launch(call, matvec_kernel<decltype(type)>,
                       {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles);

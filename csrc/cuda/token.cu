@@ -1,8 +1,11 @@
 // The two ends of a decode step: a token's embedding, and the draw of the next.
 //
-// A block draws for one row, and sorts nothing. Top-k and top-p first gather the few ranks that could pass,
-// then find the least that does by radix selection. Probabilities are summed as integers, so the order of
-// that list never shows. The winner is the largest score - log(noise) among the ranks that pass.
+// The draw sorts nothing, and takes up to three kernels:
+//
+//   filter    A block finds a row's least rank that passes. Top-k and top-p gather the few ranks that could,
+//             then select by radix. Probabilities are summed as integers, so that list's order never shows.
+//   contest   Blocks share a row. Each finds its largest score - log(noise) among the ranks that pass.
+//   commit    A warp takes the best of those.
 #include "cuda/tile.cuh"
 #include "ops/sample.h"
 
@@ -10,6 +13,7 @@ namespace fl {
 namespace {
 
 constexpr int THREADS = 1024, BINS = 1 << FL_DIGIT_BITS;
+constexpr int MAX_SHARES = 32; // of a row, in the contest
 static_assert(BINS == 2 * THREADS, "a thread scans two bins");
 
 __global__ void embed_kernel(const fl_embed_problem p) {
@@ -33,13 +37,21 @@ struct Shared {
 
 FL_DEVICE uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
+struct Larger {
+    FL_DEVICE uint64_t operator()(uint64_t a, uint64_t b) const { return larger(a, b); }
+};
+
+template <typename Combine>
+FL_DEVICE uint64_t reduce_warp(uint64_t x, Combine combine) {
+    UNROLLED (step, 5) x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1 << step));
+    return x;
+}
+
 template <typename Combine>
 FL_DEVICE uint64_t reduce_block(Shared &shared, uint64_t x, Combine combine) {
-    UNROLLED (step, 5) x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1 << step));
-    shared.of_warp[threadIdx.x / 32] = x;
+    shared.of_warp[threadIdx.x / 32] = reduce_warp(x, combine);
     __syncthreads();
-    x = shared.of_warp[lane_index()];
-    UNROLLED (step, 5) x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1 << step));
+    x = reduce_warp(shared.of_warp[lane_index()], combine);
     __syncthreads();
     return x;
 }
@@ -87,17 +99,23 @@ FL_DEVICE fl_rank select(Shared &shared, int digits, uint32_t target, ForEach fo
 
 // ---- One row ----
 
+// As one of `shares` neighbouring blocks sees it.
 template <typename T>
 struct Row {
     const fl_draw_problem &p;
     int wide_cols; // how many can be read WIDE at a time
-    int64_t count;
+    int64_t index, count;
+    int thread, threads;
+
+    FL_DEVICE Row(const fl_draw_problem &p, int wide_cols, int shares)
+        : p(p), wide_cols(wide_cols), index(blockIdx.x / shares), count(p.counts[index]),
+          thread(blockIdx.x % shares * THREADS + threadIdx.x), threads(shares * THREADS) {}
 
     template <int N, typename Visit>
     FL_DEVICE void visit_at(int first, Visit visit) const {
-        const uint8_t *at = p.marks + blockIdx.x * p.vocab + first;
+        const uint8_t *at = p.marks + index * p.vocab + first;
         const uint64_t marks = N == 1 ? *at : *(const uint64_t *)at;
-        Vec<N> logits = load<T, N>(p.products, blockIdx.x, first);
+        Vec<N> logits = load<T, N>(p.products, index, first);
         if (p.options.softcap > 0 || p.options.logit_scale != 1)
             UNROLLED (i, N) logits[i] = fl_logit_of(&p.options, logits[i]);
         Vec<N> scores = logits;
@@ -110,15 +128,14 @@ struct Row {
     // Calls visit(first token, logits, scores) on this thread's share.
     template <typename Visit>
     FL_DEVICE void for_each_pack(Visit visit) const {
-        for (int first = threadIdx.x * WIDE; first < wide_cols; first += THREADS * WIDE) {
+        for (int first = thread * WIDE; first < wide_cols; first += threads * WIDE) {
             // Asked for early, the next pack is in L1 when its turn comes.
-            const int next = min(first + THREADS * WIDE, wide_cols - WIDE);
-            prefetch(&pack_at<T, WIDE>(p.products, blockIdx.x, next));
-            prefetch(p.marks + blockIdx.x * p.vocab + next);
+            const int next = min(first + threads * WIDE, wide_cols - WIDE);
+            prefetch(&pack_at<T, WIDE>(p.products, index, next));
+            prefetch(p.marks + index * p.vocab + next);
             visit_at<WIDE>(first, visit);
         }
-        for (int token = wide_cols + threadIdx.x; token < p.vocab; token += THREADS)
-            visit_at<1>(token, visit);
+        for (int token = wide_cols + thread; token < p.vocab; token += threads) visit_at<1>(token, visit);
     }
 
     template <typename Visit>
@@ -174,23 +191,30 @@ FL_DEVICE fl_rank least_on_top(Shared &shared, const Row<T> &row, fl_rank own, f
     return larger(least, cut);
 }
 
+// `lists` is [rows, vocab], and null without top-k and top-p.
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 1)
-    draw_kernel(const __grid_constant__ fl_draw_problem p, int wide_cols, fl_rank *lists) {
+    filter_kernel(const __grid_constant__ fl_draw_problem p, int wide_cols, fl_rank *lists, fl_rank *leasts) {
     __shared__ Shared shared;
     follow_previous_kernel();
-    const Row<T> row = {p, wide_cols, p.counts[blockIdx.x]};
-    const auto highest = [](uint64_t a, uint64_t b) { return larger(a, b); };
+    const Row<T> row(p, wide_cols, 1);
+    fl_rank own = 0;
+    row.for_each_rank([&](fl_rank rank) { own = larger(own, rank); });
+    const fl_rank best = reduce_block(shared, own, Larger{});
+    fl_rank least = lists ? least_on_top(shared, row, own, best, lists + row.index * p.vocab) : 0;
+    if (p.options.min_p > 0) least = larger(least, fl_rank_of_share(best, p.options.min_p));
+    if (threadIdx.x == 0) leasts[row.index] = least;
+}
 
-    fl_rank least = 0;
-    if (lists || p.options.min_p > 0) {
-        fl_rank own = 0;
-        row.for_each_rank([&](fl_rank rank) { own = larger(own, rank); });
-        const fl_rank best = reduce_block(shared, own, highest);
-        if (lists) least = least_on_top(shared, row, own, best, lists + blockIdx.x * p.vocab);
-        if (p.options.min_p > 0) least = larger(least, fl_rank_of_share(best, p.options.min_p));
-    }
-
+// `leasts` is null without a filter, and `winners` is [rows, shares].
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 1)
+    contest_kernel(const __grid_constant__ fl_draw_problem p, int wide_cols, int shares,
+                   const fl_rank *leasts, fl_rank *winners) {
+    __shared__ Shared shared;
+    follow_previous_kernel();
+    const Row<T> row(p, wide_cols, shares);
+    const fl_rank least = leasts ? leasts[row.index] : 0;
     fl_rank winner = 0;
     row.for_each_pack([&](int first, auto logits, auto scores) {
         constexpr int N = decltype(scores)::SIZE;
@@ -200,16 +224,23 @@ __global__ void __launch_bounds__(THREADS, 1)
                 const bool kept = fl_rank_of(scores[i], first + i) >= least;
                 scores[i] = kept ? scores[i] : -INFINITY, passes |= kept;
             }
-        if (p.logits) store<float>({p.logits, p.vocab, FL_FLOAT32}, blockIdx.x, first, logits);
-        if (p.scores) store<float>({p.scores, p.vocab, FL_FLOAT32}, blockIdx.x, first, scores);
+        if (p.logits) store<float>({p.logits, p.vocab, FL_FLOAT32}, row.index, first, logits);
+        if (p.scores) store<float>({p.scores, p.vocab, FL_FLOAT32}, row.index, first, scores);
         if (!passes) return;
         if (p.noise) {
-            const Vec<N> noise = load<float, N>({(void *)p.noise, p.vocab, FL_FLOAT32}, blockIdx.x, first);
+            const Vec<N> noise = load<float, N>({(void *)p.noise, p.vocab, FL_FLOAT32}, row.index, first);
             UNROLLED (i, N) scores[i] -= __logf(noise[i]);
         }
         UNROLLED (i, N) winner = larger(winner, fl_bid(scores[i], first + i));
     });
-    winner = reduce_block(shared, winner, highest);
+    winner = reduce_block(shared, winner, Larger{});
+    if (threadIdx.x == 0) winners[blockIdx.x] = winner;
+}
+
+__global__ void commit_kernel(const __grid_constant__ fl_draw_problem p, int shares, const fl_rank *winners) {
+    follow_previous_kernel();
+    const fl_rank own = lane_index() < shares ? winners[(int64_t)blockIdx.x * shares + lane_index()] : 0;
+    const fl_rank winner = reduce_warp(own, Larger{});
     if (threadIdx.x == 0) fl_commit_token(&p, blockIdx.x, winner);
 }
 
@@ -221,16 +252,28 @@ fl_status embed(const fl_call *call, const fl_embed_problem *p) {
 }
 
 fl_status draw(const fl_call *call, const fl_draw_problem *p) {
-    const size_t bytes = p->options.top_k || p->options.top_p < 1 ? p->rows * p->vocab * sizeof(fl_rank) : 0;
-    void *lists;
-    FL_TRY(fl_reserve(call, 1, &bytes, &lists));
+    const bool lists = p->options.top_k || p->options.top_p < 1, filters = lists || p->options.min_p > 0;
+    const int shares = (int)fl_min(fl_min(MAX_SHARES, fl_ceil_div(p->vocab, THREADS * WIDE)),
+                                   fl_max(1, gpu_of(call).multiprocessors / p->rows));
+    const size_t column = p->rows * sizeof(fl_rank);
+    const size_t bytes[] = {lists ? column * p->vocab : 0, filters ? column : 0, column * shares};
+    void *pieces[3];
+    FL_TRY(fl_reserve(call, 3, bytes, pieces));
+    fl_rank *leasts = (fl_rank *)pieces[1], *winners = (fl_rank *)pieces[2];
+
     const uintptr_t addresses =
         (uintptr_t)p->marks | (uintptr_t)p->noise | (uintptr_t)p->logits | (uintptr_t)p->scores;
     const bool wide =
         addresses % 16 == 0 && is_aligned(p->products) && (p->rows == 1 || p->vocab % WIDE == 0);
+    const int wide_cols = wide ? (int)(p->vocab / WIDE * WIDE) : 0;
     return with_type(p->products.dtype, [&](auto type) {
-        return launch(call, draw_kernel<decltype(type)>, {p->rows, dim3(THREADS), 0, EARLY}, *p,
-                      wide ? (int)(p->vocab / WIDE * WIDE) : 0, (fl_rank *)lists);
+        using T = decltype(type);
+        if (filters)
+            FL_TRY(launch(call, filter_kernel<T>, {p->rows, dim3(THREADS), 0, EARLY}, *p, wide_cols,
+                          (fl_rank *)pieces[0], leasts));
+        FL_TRY(launch(call, contest_kernel<T>, {p->rows * shares, dim3(THREADS), 0, EARLY}, *p, wide_cols,
+                      shares, leasts, winners));
+        return launch(call, commit_kernel, {p->rows, dim3(32), 0, EARLY}, *p, shares, winners);
     });
 }
 

@@ -177,7 +177,7 @@ FL_DEVICE void wait_for_older_copies() {
 }
 
 // A kernel launched EARLY waits before it writes global memory, or reads what a recent kernel may have
-// written. It admits the next one only after that, so no kernel is more than one ahead.
+// written. A decode step's kernels may admit the next one before that, and so run several ahead.
 FL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
