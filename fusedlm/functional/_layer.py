@@ -54,14 +54,14 @@ class Call(NamedTuple):
 # ---- What the halves share ----
 
 _NO_NORM, _NO_LORA, _NO_LINEAR = Norm(None, None, 0.0), (None, None, 0.0, 0.0), (None, None, None)
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _LINEARS = "first", "second", "third", "output"
 _TENSORS = (
     *("x", "norm_weight", "norm_bias", "post_weight", "post_bias"),
     *(f"{linear}_{part}" for part in ("a", "b", "weight", "bias") for linear in _LINEARS),
     "seed",
 )
-_POST_WEIGHT, _LORA_A, _WEIGHTS, _BIASES, _SEED, _CORE = 3, 5, 13, 17, 21, 22  # places among those
+_POST_WEIGHT, _LORA_A, _WEIGHTS, _BIASES, SEED, _CORE = 3, 5, 13, 17, 21, 22  # places among those
 _SAVED = "projected", "stats", "branch", "lowered", "weights"
 _GRADIENTS = _WEIGHTS + 4  # one for each tensor before the weights, and two each for the weights and the biases
 
@@ -71,14 +71,14 @@ def layer_obstacle(x: Tensor) -> str | None:
     import fusedlm.functional._torch as bridge
 
     dtype = bridge.TORCH.autocast_dtype(x) or x.dtype
-    if dtype not in _DTYPES or x.dtype not in (dtype, torch.float32):
+    if dtype not in DTYPE_CODES or x.dtype not in (dtype, torch.float32):
         return f"there are no kernels for a layer of {x.dtype} with products in {dtype}"
     if dtype == torch.float32 and x.is_cuda:
         return "attention on CUDA needs bfloat16 or float16, but the layer is float32"
     return bridge.obstacle(x) if x.numel() else "the layer's input is empty"
 
 
-def _flatten(
+def flatten_half(
     library: Library,
     x: Tensor,
     norm: Norm,
@@ -99,7 +99,7 @@ def _flatten(
     weights, biases, loras = zip(*inputs, *(_NO_LINEAR,) * (3 - len(inputs)), output, strict=True)
     a, b, scales, dropouts = zip(*[_NO_LORA if lora is None else lora for lora in loras], strict=True)
     dtype = library.autocast_dtype(x) or output.weight.dtype
-    if dtype not in _DTYPES:
+    if dtype not in DTYPE_CODES:
         raise TypeError(f"output.weight has dtype {dtype}, but must be float32, bfloat16 or float16")
     seed = library.draw_seed(x) if residual_dropout or core_dropout or any(dropouts) else None
     tensors = x, *norm[:2], *post_norm[:2], *a, *b, *weights, *biases, seed
@@ -107,7 +107,7 @@ def _flatten(
 
 
 def _scalars(library: Library, options: MlpOptions | AttentionHalfOptions, x: Array) -> tuple[float, ...]:
-    return _DTYPES[options.dtype], options.dtype == torch.float32 and library.allows_tf32(x), *options.shared
+    return DTYPE_CODES[options.dtype], options.dtype == torch.float32 and library.allows_tf32(x), *options.shared
 
 
 def _features(weights: Arrays, axis: int) -> int:
@@ -197,7 +197,7 @@ def _mlp_forward(library: Library, options: MlpOptions, needs: Needs, *tensors: 
 @spelled_out(("dy", *_TENSORS, *_SAVED), outputs=_GRADIENTS)
 def _mlp_backward(library: Library, options: MlpOptions, needs: Needs, dy: Array, *kept: Array) -> Arrays:
     outputs = _room_for_gradients(library, options, needs, kept)
-    scalars = *_scalars(library, options, dy), *options[2:], *needs[_WEIGHTS:_SEED]
+    scalars = *_scalars(library, options, dy), *options[2:], *needs[_WEIGHTS:SEED]
     library.launch(_C.mlp_half_backward, dy, *kept, *scalars, *outputs)
     return outputs
 
@@ -231,14 +231,8 @@ def mlp_call(
     `transposed`, every weight is [in, out], as in GPT-2.
     """
     library = library_of("x", x)
-    tensors, dtype, shared = _flatten(library, x, norm, inputs, output, post_norm, transposed, residual_dropout)
+    tensors, dtype, shared = flatten_half(library, x, norm, inputs, output, post_norm, transposed, residual_dropout)
     return Call(_MLP, MlpOptions(dtype, shared, function, gated), tensors)
-
-
-def mlp_half(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Runs an `mlp_call`."""
-    operation, options, tensors = mlp_call(x, *args, **kwargs)
-    return library_of("x", x).run(operation, options, *tensors)[0]
 
 
 # ---- Attention ----
@@ -288,7 +282,7 @@ def _attention_backward(library: Library, options: AttentionHalfOptions, needs: 
     if dy is None:  # only k or v was used
         dy = torch.zeros_like(kept[0])
     outputs = *_room_for_gradients(library, options, needs, kept), *_room_like(library, kept[trained], needs[trained])
-    scalars = *_scalars(library, options, dy), *options[3:], library.is_deterministic(), *needs[_WEIGHTS:_SEED]
+    scalars = *_scalars(library, options, dy), *options[3:], library.is_deterministic(), *needs[_WEIGHTS:SEED]
     library.launch(_C.attention_half_backward, dy, *tensors[1:], *scalars, *outputs)
     return outputs
 
@@ -351,7 +345,7 @@ def attention_call(
         raise ValueError("q_norm and k_norm must be RMSNorms with a weight each, no bias, and the same options")
     reject_zero("window", window)
     reject_zero("softcap", softcap)
-    tensors, dtype, shared = _flatten(
+    tensors, dtype, shared = flatten_half(
         library, x, norm, inputs, output, post_norm, transposed, residual_dropout, dropout
     )
     dim = output.weight.shape[0 if transposed else -1] // heads
@@ -371,15 +365,6 @@ def keys_and_values(
     qkv = projected.view(batch, seq, heads + 2 * kv_heads, -1)
     k = qkv.narrow(2, heads, kv_heads) if keys is None else keys.view(batch, seq, kv_heads, -1)
     return k, qkv.narrow(2, -kv_heads, kv_heads)
-
-
-def attention_half(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Runs an `attention_call`. Returns y and, with `return_kv`, k and v as differentiable views."""
-    operation, options, tensors = attention_call(x, *args, **kwargs)
-    y, keys, projected = library_of("x", x).run(operation, options, *tensors)[:3]
-    if not options.return_kv:
-        return y, None, None
-    return y, *keys_and_values(x, keys, projected, options.heads, options.kv_heads)
 
 
 def _is_plain_rms(norm: Norm) -> bool:

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm.functional._layer import _DTYPES, Linear, Norm
+from fusedlm.functional._layer import DTYPE_CODES, Linear
 from fusedlm.functional._torch import TORCH, obstacle
 from fusedlm.generation._layer import MIXED, read_layer
 from fusedlm.generation._sampler import Sampler
 from fusedlm.generation._stack import Parts, Rotary, Stack, require, require_kind
-from fusedlm.patching.layers.operands import is_watched, records_attentions
+from fusedlm.patching.layers.operands import is_watched, norm_operand, records_attentions
 from fusedlm.patching.patch import patch_of
 from fusedlm.ulysses._group import parallel_group
 
@@ -46,8 +46,7 @@ class Weights:
         require(len(self.embedding) <= len(self.head.weight), "the head lacks some of the embedding's tokens")
 
         fusion: Any = patch_of(parts.norm).plan.fusion  # type: ignore[union-attr]
-        form, (weight, bias, eps) = fusion.form, fusion.members.of(parts.norm)
-        self.norm = Norm(weight, bias, eps, form.offset, form.centered, form.cast_before_weight)
+        self.norm = norm_operand(fusion.form, fusion.members, parts.norm)
 
         self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
         outermost = [self.embedding, self.learned and self.learned.weight, *self.head[:2], *self.norm[:2]]
@@ -55,7 +54,7 @@ class Weights:
         alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost)
         require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), MIXED)
         require(
-            dtype in _DTYPES and (dtype != torch.float32 or device.type == "cpu"), f"it is {dtype} on {device.type}"
+            dtype in DTYPE_CODES and (dtype != torch.float32 or device.type == "cpu"), f"it is {dtype} on {device.type}"
         )
         self.layers = [read_layer(layer, self.embedding) for layer in parts.layers]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedlm.functional._layer import _DTYPES, Linear, Norm, _flatten
+from fusedlm.functional._layer import DTYPE_CODES, Linear, Norm, flatten_half
 from fusedlm.functional._torch import TORCH
 from fusedlm.generation._stack import require
 from fusedlm.patching.layers.operands import half_operands, operands_of
@@ -51,14 +51,14 @@ def _arguments(layer: nn.Module, layout: Any, like: Tensor) -> tuple[list[Any], 
     core = layout.core
     rates = [o.lora.dropout if isinstance(o, Linear) and o.lora else o for o in operands.values()]
     rates.append(core.dropout if operands[core.path].training else 0.0)
-    require(not any(isinstance(rate, float) and rate for rate in rates), "dropout is on")
+    require(not any(isinstance(rate, (int, float)) and rate for rate in rates), "dropout is on")
     weights = [tensor for o in operands.values() if isinstance(o, (Linear, Norm)) for tensor in o[:2]]
     require(all(tensor is None or tensor.dtype == like.dtype for tensor in weights), MIXED)
 
     def flatten(half: Any) -> tuple[Any, ...]:
         norm, inputs, output, post_norm, _ = half_operands(half, operands)
-        tensors, dtype, options = _flatten(TORCH, like, norm, inputs, output, post_norm, layout.transposed, 0.0)
-        return *tensors[1:], _DTYPES[dtype], False, *options
+        tensors, dtype, options = flatten_half(TORCH, like, norm, inputs, output, post_norm, layout.transposed, 0.0)
+        return *tensors[1:], DTYPE_CODES[dtype], False, *options
 
     q_norm, k_norm = (operands[n.path] if n else Norm(None, None, 0.0) for n in (core.q_norm, core.k_norm))
     return (

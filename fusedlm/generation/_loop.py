@@ -19,10 +19,10 @@ from fusedlm.generation._sampler import FINISHED, INVALID, RUNNING, Sampler, sto
 from fusedlm.generation._stack import DeclinedError, Parts, Stack, grounds_of, recognise, require
 from fusedlm.patching.patch import Fusion, Plan, unpatched_state
 from fusedlm.patching.rebind import can_rebind, rebind
+from fusedlm.patching.releases.names import since
 from fusedlm.patching.switches import Switches
-from fusedlm.patching.versions import is_transformers_version_in_range
 
-_OLDEST_TRANSFORMERS = "5.17.0"
+_OLDEST_TRANSFORMERS = "5.17"
 _CACHES = ("cache", "past_key_values")
 _CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
@@ -90,7 +90,7 @@ class _Loop:
 
         if not self.asks:
             self.sequences = torch.cat((self.sequences, torch.stack(tokens, 1).to(self.sequences.device)), 1)
-            self.criteria[0](self.sequences[:, :-1], None)  # for its warning
+            self.criteria[0](self.sequences[:, :-1], None)  # MaxLengthCriteria, for its warning
         if not self.config.return_dict_in_generate:
             return self.sequences
         return utils.GenerateDecoderOnlyOutput(self.sequences, self.scores, self.logits, **{cache_name: decoder.cache})
@@ -188,7 +188,7 @@ def plan_generation(plans: Mapping[nn.Module, Plan], switches: Switches) -> None
     """Whether a call can be served is decided when it is made."""
     if not switches.fuse_layers or not any(plan.layout for plan in plans.values()):
         return
-    if not is_transformers_version_in_range(_OLDEST_TRANSFORMERS) or not can_rebind(GenerationMixin.generate):
+    if not since(_OLDEST_TRANSFORMERS) or not can_rebind(GenerationMixin.generate):
         return
     for module, plan in plans.items():
         if getattr(type(module), GENERATE, None) is GenerationMixin.generate and GENERATE not in unpatched_state(

@@ -297,8 +297,8 @@ def draw(dice):
 
 def add_half(handle, x, flat, *, cache=None):
     (_, *parts), options = halves._structured(**flat)
-    tensors, dtype, shared = _layer._flatten(TORCH, x, *parts, options["post_norm"], options["transposed"], 0.0)
-    half = *tensors, _layer._DTYPES[dtype], False, *shared
+    tensors, dtype, shared = _layer.flatten_half(TORCH, x, *parts, options["post_norm"], options["transposed"], 0.0)
+    half = *tensors, _layer.DTYPE_CODES[dtype], False, *shared
     if cache is None:
         return TORCH.launch(_C.decoder_add_mlp, *half, options["function"], options["gated"], handle)
     q_norm, k_norm = (options[name] or _layer.Norm(None, None, 0.0) for name in ("q_norm", "k_norm"))

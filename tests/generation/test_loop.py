@@ -315,8 +315,9 @@ def test_a_hook_is_obeyed(name):
     assert_like_stock(stock, fused, prompts(), reason)
 
 
-def test_dropout_and_autocast_are_declined():
-    stock, fused = models("llama", {"attention_dropout": 0.5})
+@pytest.mark.parametrize("rate", [0.5, 1])
+def test_dropout_and_autocast_are_declined(rate):
+    stock, fused = models("llama", {"attention_dropout": rate})
     assert not generate(fused.train(), prompts())[1]
     with torch.autocast("cpu", torch.bfloat16):
         assert not generate(fused.eval(), prompts())[1]

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from zoo import build, packed, padded, plain
 
 import fusedlm
-from fusedlm.functional import _whole
+from fusedlm.functional import _script
 from fusedlm.patching.layers import decoder, scripts
 
 
@@ -29,7 +29,7 @@ def after_a_step(model):
 def test_like_layers_share_one_recording_and_read_their_modules_once():
     model = fusedlm.patch_model(build("llama", num_hidden_layers=3, intermediate_size=88))
     with (
-        mock.patch.object(decoder, "Script", wraps=_whole.Script) as record,
+        mock.patch.object(decoder, "Script", wraps=_script.Script) as record,
         mock.patch.object(scripts, "operands_of", wraps=scripts.operands_of) as read,
         launches() as ran,
     ):

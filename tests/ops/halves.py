@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from fusedlm.functional import _layer
 from fusedlm.functional._activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm.functional._layer import Linear, Lora, Norm
+from fusedlm.functional._library import library_of
 
 from . import reference
 from .harness import randn
@@ -130,5 +131,17 @@ def _attention(
     return reference.attention(q, k, v, **options).flatten(2), *((k, v) if return_kv else ())
 
 
-fused = taking_flat_arguments(_layer.mlp_half, _layer.attention_half)
+def _run(make_call, x, *arguments, **keywords):
+    operation, options, tensors = make_call(x, *arguments, **keywords)
+    results = library_of("x", x).run(operation, options, *tensors)
+    if not keywords.get("return_kv"):
+        return results[:1]
+    return results[0], *_layer.keys_and_values(x, *results[1:3], options.heads, options.kv_heads)
+
+
+def _fused_mlp(*arguments, **keywords):
+    return _run(_layer.mlp_call, *arguments, **keywords)[0]
+
+
+fused = taking_flat_arguments(_fused_mlp, partial(_run, _layer.attention_call))
 plain = taking_flat_arguments(partial(_half, _activation), partial(_half, _attention))

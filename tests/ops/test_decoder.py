@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedlm import _C
-from fusedlm.functional._layer import Linear, Norm, _flatten
+from fusedlm.functional._layer import Linear, Norm, flatten_half
 from fusedlm.functional._torch import TORCH
 
 BATCH, WIDTH, VOCAB, STEPS = 2, 16, 24, 3
@@ -31,7 +31,7 @@ class Raw:
     def attend(self, x=None, keys=STEPS, kv_heads=1, angles=STEPS):
         """Adds nothing to the residual stream. Returns the values."""
         linears = [Linear(torch.randn(WIDTH + 16, WIDTH))], Linear(torch.zeros(WIDTH, WIDTH))
-        tensors, _, options = _flatten(TORCH, self.x if x is None else x, NORM, *linears, None, False, 0.0)
+        tensors, _, options = flatten_half(TORCH, self.x if x is None else x, NORM, *linears, None, False, 0.0)
         cache, rope = torch.zeros(2, BATCH, keys, kv_heads, 8), torch.ones(2, 1, angles, 8)
         core = None, None, 0.0, 0.0, *rope, False, *cache, None, 0, 1.0, 0.0
         TORCH.launch(_C.decoder_add_attention, *tensors, 0, False, *options, *core, self.handle)

@@ -80,6 +80,14 @@ def test_scores_and_tokens(backend, options):
             assert torch.equal(state[0], (actual if given is None else actual - given.log()).argmax(1))
 
 
+def test_the_first_of_equal_scores_wins_however_far_apart(backend):
+    products = torch.zeros(3, 70_001, device=backend)
+    for row, tokens in enumerate([[5, 69_000], [30_000, 70_000], [70_000]]):
+        products[row, tokens] = 1
+    assert draw(products)[0][0].tolist() == [5, 30_000, 70_000]
+    assert draw(products[1:2])[0][0].tolist() == [30_000]
+
+
 def test_samples_follow_the_filtered_distribution(device):
     draws, logits = 20_000, torch.linspace(2, -2, 24)[None]
     noise = torch.empty(draws, 24, device=device).exponential_()

@@ -55,11 +55,13 @@ def _noted_by(kind: type) -> tuple[str, ...] | None:
 def store(cache: Any, slot: int, k: Tensor, v: Tensor) -> None:
     """k and v are [batch, seq, heads, dim]. If no backward pass keeps the buffer round them, a copy is smaller."""
     k, v = k.transpose(1, 2), v.transpose(1, 2)
-    if k.requires_grad and not torch.compiler.is_compiling() and slot < len(getattr(cache, "layers", ())):
+    if not torch.compiler.is_compiling() and slot < len(getattr(cache, "layers", ())):
         entry = cache.layers[slot]
         kind: type = type(entry)
         noted = _noted_by(kind)
         if noted is not None and not cache.offloading and not getattr(entry, "record_past", False):
+            if not k.requires_grad:
+                k, v = (x.clone(memory_format=torch.contiguous_format) for x in (k, v))
             _share(entry, k, v, noted)
             return
     cache.update(k, v, slot)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._layer import Call, attention_call, keys_and_values, layer_obstacle, mlp_call
 from fusedlm.functional._operation import Arrays
+from fusedlm.functional._script import Script, can_script, run_apart, seeds_of
 from fusedlm.functional._torch import TORCH
-from fusedlm.functional._whole import Script, can_script, run_apart, seeds_of
 from fusedlm.patching.layers import caches
 from fusedlm.patching.layers.layouts import Core, Layout, recognise
 from fusedlm.patching.layers.operands import Operands, half_operands, operands_of

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusedlm import _C
 from fusedlm.functional._autograd import PLAIN_TYPES
 from fusedlm.functional._operation import Arrays
-from fusedlm.functional._whole import Script
+from fusedlm.functional._script import Script
 from fusedlm.patching.layers.layouts import Layout
 from fusedlm.patching.layers.operands import operands_of
 from fusedlm.patching.patch import GLOBAL_HOOKS

@@ -8,6 +8,7 @@ only the kernels read is a piece of one allocation.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -15,15 +16,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 
 from fusedlm import _C
 from fusedlm.functional._autograd import PLAIN_TYPES, backward_through_operator, bare_apply, can_call_directly
-from fusedlm.functional._layer import _DTYPES, _SEED, Call
+from fusedlm.functional._layer import DTYPE_CODES, SEED, Call
 from fusedlm.functional._operation import Array, Arrays, DType, Needs, Pass
 from fusedlm.functional._torch import TORCH, Torch
 
 _ALIGNMENT = 512  # bytes, as torch's allocations on a GPU have
+_GUARDS: Any = torch._C._dynamo.guards
 _MATMUL, _PLAIN = TORCH.matmul, frozenset(PLAIN_TYPES)
+
+
+def _allocator(beside: Tensor) -> Callable[[Sequence[int], Sequence[int], DType], Tensor]:
+    """Takes sizes, strides and a dtype. Inductor's allocators pass the dispatcher by, but know only the current GPU."""
+    if beside.is_cpu:
+        return _GUARDS._empty_strided_cpu
+    if beside.get_device() == torch._C._cuda_getDevice():
+        return _GUARDS._empty_strided_cuda
+    return lambda shape, strides, dtype: beside.new_empty(shape, dtype=dtype)
 
 
 class _Room:
@@ -72,8 +84,7 @@ class _Launches:
     def __init__(self, recordings: Sequence[_Recording], given: Arrays) -> None:
         rooms = [room for recording in recordings for room in recording.outputs if room and not room.piece]
         self.rooms = (*given, *rooms)
-        # Torch is quicker if it is told no dtype.
-        self.allocations = [(room.shape, None if room.dtype == given[0].dtype else room.dtype) for room in rooms]
+        self.allocations = [(room.shape, make_contiguous_strides_for(room.shape), room.dtype) for room in rooms]
         self.workspace_bytes = 0  # known after the first run
 
         places = {room: place for place, room in enumerate(self.rooms)}
@@ -87,11 +98,10 @@ class _Launches:
 
     def run(self, given: Arrays, memory: Tensor) -> Arrays:
         """Returns a tensor for each of `rooms`."""
-        new_empty = given[0].new_empty
-        for shape, dtype in self.allocations:
-            given += (new_empty(*shape) if dtype is None else new_empty(*shape, dtype=dtype),)
+        empty = _allocator(memory)
+        given += tuple(itertools.starmap(empty, self.allocations))
         values, threads = given + self.constants, torch.get_num_threads()
-        workspace = memory.new_empty(self.workspace_bytes) if self.workspace_bytes else None
+        workspace = empty((self.workspace_bytes,), (1,), torch.uint8) if self.workspace_bytes else None
         for kernel, pick in self.kernels:
             arguments = pick(values)
             try:
@@ -167,7 +177,7 @@ class Script:
         self.memory_bytes = 0
         for room in recordings[0].outputs + recordings[1].outputs:
             if room and room not in self.results:
-                room.piece = self.memory_bytes, _DTYPES[room.dtype], *room.shape
+                room.piece = self.memory_bytes, DTYPE_CODES[room.dtype], *room.shape
                 self.memory_bytes += -(-room.numel() * room.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         self.forward = _Launches(recordings, self.inputs)
         kept = {*halves[0].kept, *halves[1].kept}
@@ -181,7 +191,7 @@ class Script:
         tensors = self.select(sources)
         if self.seeds:
             tensors += seeds or tuple(TORCH.draw_seed(tensors[0]) for _ in range(self.seeds))
-        return _apply(self, *tensors) if self.differentiable else FusedLayer.forward(None, self, *tensors)
+        return _apply(self, *tensors) if self.differentiable else ScriptedLayer.forward(None, self, *tensors)
 
     def through_operators(self, incoming: Arrays, saved: Arrays, memory: Tensor) -> Arrays:
         """The backward pass, for when something records it, or y was not used."""
@@ -197,10 +207,10 @@ class Script:
         return None, *(gradients.get(room) for room in self.inputs)
 
 
-class FusedLayer(torch.autograd.Function):
+class ScriptedLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, script: Script, *tensors: Tensor) -> Arrays:
-        memory = tensors[0].new_empty(script.memory_bytes, dtype=torch.uint8)
+        memory = _allocator(tensors[0])((script.memory_bytes,), (1,), torch.uint8)
         tensors = script.forward.run(tensors, memory)
         if ctx is not None:
             ctx.script = script
@@ -221,17 +231,17 @@ class FusedLayer(torch.autograd.Function):
         return script.backwards[deterministic].gradients(incoming + saved[:-1], saved[-1])
 
 
-_apply = bare_apply(FusedLayer)
+_apply = bare_apply(ScriptedLayer)
 
 
 def seeds_of(*calls: Call) -> Arrays:
-    return tuple(call.tensors[_SEED] for call in calls if call.tensors[_SEED] is not None)
+    return tuple(call.tensors[SEED] for call in calls if call.tensors[SEED] is not None)
 
 
 def can_script(attention: Call, mlp: Call, sources: Arrays) -> bool:
     """Tied tensors could come apart later. If only the MLP is trained, attention needs no node."""
     known = [id(tensor) for tensor in sources if tensor is not None]
-    tensors = [t for call in (attention, mlp) for i, t in enumerate(call.tensors) if t is not None and i != _SEED]
+    tensors = [t for call in (attention, mlp) for i, t in enumerate(call.tensors) if t is not None and i != SEED]
     if len(set(known)) < len(known) or not set(known).issuperset(map(id, tensors)) or not can_call_directly(sources):
         return False
     first, second = (any(t is not None and t.requires_grad for t in call.tensors) for call in (attention, mlp))
