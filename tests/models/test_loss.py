@@ -377,6 +377,30 @@ def test_an_altered_head_is_called_and_only_the_loss_is_fused(alter, reason, mod
     assert reason in why
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_parametrised_head_is_computed_once_a_step(compiled):
+    class Growing(torch.nn.Module):
+        """Keeps state, as spectral_norm does."""
+
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("readings", torch.zeros(()))
+
+        def forward(self, weight):
+            return weight * self.readings.add_(1).clone()
+
+    stock, fused = stock_and_fused(build("llama", num_hidden_layers=1, use_cache=False))
+    for model in (stock, fused):
+        torch.nn.utils.parametrize.register_parametrization(model.lm_head, "weight", Growing())
+    if compiled:
+        fused.compile(fullgraph=True, backend="eager")
+    batch = plain()
+    with launches() as ran:
+        losses = [model(**batch).loss for model in (fused, stock)]
+    assert_same(*losses)
+    assert ran["head_forward"] == 1
+
+
 def test_a_resized_head_is_still_fused():
     fused = fusedlm.patch_model(build("llama"))
     fused.resize_token_embeddings(VOCAB + 5, mean_resizing=False)

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
@@ -26,14 +27,14 @@ from fusedlm.patching.survey import live_rows
 from fusedlm.patching.switches import FUSED_LOSS
 
 
-def _logits_dtype(owner: Fusion, head: nn.Linear, hidden: Tensor) -> torch.dtype | None:
+def _logits_dtype(owner: Fusion, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """None if the head has to run at once: the kernels cannot serve it, or torch has an error to raise."""
     device = hidden.device.type
-    if owner.lacks_kernels(FUSED_LOSS, hidden, head.weight, head.bias):
+    if owner.lacks_kernels(FUSED_LOSS, hidden, weight, bias):
         return None
     if torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    return hidden.dtype if hidden.dtype == head.weight.dtype else None
+    return hidden.dtype if hidden.dtype == weight.dtype else None
 
 
 class LazyPass:
@@ -49,11 +50,11 @@ class LazyPass:
     def project(self, input: Tensor) -> Tensor:
         """In place of the head's forward, whose argument has this name."""
         self.head_called, hidden = True, input
-        dtype = _logits_dtype(self.owner, self.head, hidden)
-        if dtype is None:
-            return nn.Linear.forward(self.head, hidden)
-        weight: Tensor = self.head.weight
+        weight: Tensor = self.head.weight  # read once: a parametrisation runs at each reading, and may keep state
         bias: Tensor | None = self.head.bias
+        dtype = _logits_dtype(self.owner, hidden, weight, bias)
+        if dtype is None:
+            return F.linear(hidden, weight, bias)
         if self.tie is not None and weight is self.tie.weight:
             weight = self.tie.alias
         if getattr(self.head, "_is_fsdp_managed_module", False) and not torch.is_grad_enabled():
@@ -132,8 +133,9 @@ class _TracedHead:
         self._owner, self._head = owner, head
 
     def __call__(self, input: Tensor) -> Tensor | TracedLogits:
-        head, dtype = self._head, _logits_dtype(self._owner, self._head, input)
-        return head(input) if dtype is None else TracedLogits((input, head.weight, head.bias), dtype)
+        inputs = input, self._head.weight, self._head.bias
+        dtype = _logits_dtype(self._owner, *inputs)
+        return F.linear(*inputs) if dtype is None else TracedLogits(inputs, dtype)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)
