@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from parity import assert_same, eager_twin, launches, of_leaves, stock_and_fused
-from zoo import WINDOWED, build, padded, plain, save_on_bytes
+from zoo import WINDOWED, build, left_padded, padded, plain, save_on_bytes
 
 import fusedlm
 
@@ -21,13 +21,6 @@ WITH_LOGITS = {"max_new_tokens": 7, "output_logits": True, "return_dict_in_gener
 def models(device="cpu"):
     """With a window of 4 in one of the two layers."""
     return stock_and_fused(build("qwen2", **WINDOWED).eval().to(device))
-
-
-def left_padded(device="cpu"):
-    tokens = plain(2, 9)["input_ids"].to(device)
-    mask = torch.ones_like(tokens)
-    mask[0, :7] = 0
-    return {"input_ids": tokens, "attention_mask": mask}
 
 
 def assert_generate_alike(stock, fused, inputs, **options):

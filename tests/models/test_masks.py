@@ -9,7 +9,7 @@ import transformers
 from parity import assert_same, eager_twin, launches, step, stock_and_fused, to
 from tiny import tiny
 from torch.profiler import profile
-from zoo import SOFTCAPPED, WINDOWED, build, packed, padded, plain
+from zoo import SOFTCAPPED, WINDOWED, build, left_padded, packed, padded, plain
 
 import fusedlm
 
@@ -30,18 +30,11 @@ def pair(model_type, device):
     return stock_and_fused(model.to(device, torch.float16 if device.type == "cuda" else torch.float32))
 
 
-def left_padded(device):
-    tokens = plain(2, 9)["input_ids"]
-    mask = torch.ones_like(tokens)
-    mask[0, :7] = 0
-    return tokens.to(device), mask.to(device)
-
-
 @pytest.mark.parametrize("cache", [None, "static"])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_left_padded_generation(model_type, cache):
     stock, fused = pair(model_type, torch.device("cpu"))
-    tokens, mask = left_padded("cpu")
+    tokens, mask = left_padded("cpu").values()
     options = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     with launches() as ran:
         actual = fused.generate(tokens, attention_mask=mask, cache_implementation=cache, **options)
@@ -53,7 +46,7 @@ def test_left_padded_generation(model_type, cache):
 
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_the_tokens_under_the_padding_change_nothing(cache, device):
-    (_, fused), (tokens, mask) = pair("llama", device), left_padded(device)
+    (_, fused), (tokens, mask) = pair("llama", device), left_padded(device).values()
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     first, second = (
         fused.generate(tokens.masked_fill(mask == 0, pad), attention_mask=mask, cache_implementation=cache, **options)
@@ -65,7 +58,7 @@ def test_the_tokens_under_the_padding_change_nothing(cache, device):
 
 def test_beam_search():
     stock, fused = pair("llama", torch.device("cpu"))
-    tokens, mask = left_padded("cpu")
+    tokens, mask = left_padded("cpu").values()
     options = {"attention_mask": mask, "max_new_tokens": 6, "num_beams": 3, "do_sample": False}
     assert torch.equal(fused.generate(tokens, **options), stock.generate(tokens, **options))
 
@@ -104,7 +97,7 @@ def test_decoding_in_pieces_equals_one_pass(model_type, static, padding, device)
 @torch.no_grad()
 def test_generation_on_the_device_follows_stock(device):
     stock, fused = pair("llama", device)
-    tokens, mask = left_padded(device)
+    tokens, mask = left_padded(device).values()
     options = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     generated = fused.generate(tokens, attention_mask=mask, **options)
     for row, skipped in enumerate([7, 0]):

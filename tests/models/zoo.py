@@ -107,6 +107,14 @@ def padded():
     return {**batch, "attention_mask": mask}
 
 
+def left_padded(device="cpu"):
+    """A prompt to generate from."""
+    tokens = plain(2, 9)["input_ids"].to(device)
+    mask = torch.ones_like(tokens)
+    mask[0, :7] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
 def packed():
     lengths = [(3, 1, 9, 6), (12, 7)]
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
