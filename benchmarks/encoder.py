@@ -86,7 +86,7 @@ def onnx_runners(simulated: Any) -> dict[str, Runner]:
     try:
         from onnxruntime.quantization import quantize_dynamic
     except ModuleNotFoundError:
-        print("onnxruntime is not installed, and is left out: pip install 'fusedlm[onnx]'\n")
+        print("onnxruntime is not installed, and is left out: install the `onnx` extra\n")
         return {}
     with tempfile.TemporaryDirectory() as scratch:
         paths = {name: Path(scratch, f"{i}.onnx") for i, name in enumerate(("int8, Q/DQ", "float32", "int8, dynamic"))}

@@ -1,4 +1,4 @@
-"""The benchmarks, with tiny models on the CPU."""
+"""The benchmarks, with tiny models on the CPU. ecosystem/test_manual_commands.py runs each script whole."""
 
 import importlib
 import json
@@ -97,11 +97,6 @@ def test_printed_rows_go_to_the_table_with_their_header(script, capsys):
         script("timing").print_table(header, rows)
     assert script("publish").updated(page, capsys.readouterr().out) == page.replace("2 |", "4 |\n| three | |")
     assert capsys.readouterr().out == "2 of 3 rows are new: A\nunchanged: B\n"
-
-
-@pytest.mark.slow
-def test_every_row_runs(script):
-    assert script("training").main(["--tiny", "--in-process", "--repeats", "1"]) == 0
 
 
 @pytest.mark.slow
