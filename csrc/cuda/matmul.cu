@@ -24,8 +24,6 @@ bool hopper_can_multiply(const fl_matmul_problem &p) {
         if (t.a_transposed || t.b_transposed != p.terms[0].b_transposed) return false;
         if (!can_be_mapped(t.a, p.m, t.k) || !can_be_mapped(t.b, t.k, p.n)) return false;
     }
-    if (fl_max(p.c.stride, p.addend.stride) > INT_MAX)
-        return false; // an epilogue's Line has 32 bits for them
     return !p.alpha && p.c.dtype == p.terms[0].a.dtype && all_aligned(p.c, p.bias, p.addend);
 }
 

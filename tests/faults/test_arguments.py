@@ -274,3 +274,10 @@ def test_short_workspaces_are_refused(benches):
             assert torch.equal(bench.memory, bench.initial)
         else:
             assert not sizes
+
+
+def test_rows_too_far_apart_for_a_product_are_asked_to_be_copied():
+    x = torch.ones(2, 8)
+    with pytest.raises(_C.LayoutError, match=r"less than 2\^31 elements apart") as caught:
+        _C.activation_forward(x, HandMade(x, strides=[2**31, 1]), 0, x.clone())
+    assert caught.value.position == 1

@@ -15,6 +15,7 @@ from ops.harness import kernel_calls
 import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
+from fusedlm.functional import _script
 
 from .cases import CASES, layer_dtype
 from .programs import FILLS, Bench, programs_of
@@ -108,18 +109,25 @@ def test_forked_workers(device):
 def test_the_step_after_any_allocation_has_failed(device, fuse_layers):
     """Every output and workspace of a step, in turn."""
     model = fusedlm.patch_model(small_model(device), fuse_layers=fuse_layers)
-    batch, new_empty = batch_on(device, zoo.padded()), torch.Tensor.new_empty
+    batch, new_empty, allocator = batch_on(device, zoo.padded()), torch.Tensor.new_empty, _script._allocator
     expected = loss_and_gradients(copy.deepcopy(model), batch)
 
     for doomed in itertools.count(0, 2):
         count = itertools.count()
 
-        def failing(*args, count=count, doomed=doomed, **kwargs):
-            if next(count) == doomed:
-                raise torch.OutOfMemoryError
-            return new_empty(*args, **kwargs)
+        def failing(allocate, count=count, doomed=doomed):
+            def call(*args, **kwargs):
+                if next(count) == doomed:
+                    raise torch.OutOfMemoryError
+                return allocate(*args, **kwargs)
 
-        with mock.patch.object(torch.Tensor, "new_empty", failing), contextlib.suppress(torch.OutOfMemoryError):
+            return call
+
+        with (
+            mock.patch.object(torch.Tensor, "new_empty", failing(new_empty)),
+            mock.patch.object(_script, "_allocator", lambda beside: failing(allocator(beside))),
+            contextlib.suppress(torch.OutOfMemoryError),
+        ):
             loss_and_gradients(model, batch)
             break
         with kernel_calls() as calls:

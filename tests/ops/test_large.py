@@ -79,7 +79,13 @@ def test_attention(random):
 def test_a_residual_whose_rows_are_far_apart(gpu_kernels, random):
     arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(2, 48))
     apart = random(2**31 + 56).as_strided((2, 48), (2**31 + 8, 1)).copy_(arguments["x"])
-    torch.testing.assert_close(halves.fused(**arguments | {"x": apart}), halves.fused(**arguments), rtol=0, atol=0.1)
+    torch.testing.assert_close(halves.fused(**arguments | {"x": apart}), halves.fused(**arguments), rtol=0, atol=0)
+
+
+def test_hidden_states_whose_rows_are_far_apart(gpu, random):
+    hidden, weight, target = random(2, 48), random(300, 48), labels(2, vocab=300, on=gpu, ignored=0)
+    apart = random(2**31 + 56).as_strided((2, 48), (2**31 + 8, 1)).copy_(hidden)
+    assert F.linear_cross_entropy(apart, weight, target) == F.linear_cross_entropy(hidden, weight, target)
 
 
 def test_cross_entropy(gpu, random):
