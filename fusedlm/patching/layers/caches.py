@@ -40,7 +40,8 @@ def _noted_by(kind: type) -> tuple[str, ...] | None:
     """The attributes of k that this class of entry records, or None if `_share` and its `update` differ."""
     if kind.__module__ != DynamicCache.__module__ or kind.__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
         return None
-    if len(inspect.signature(kind.lazy_initialization).parameters) != 3:  # type: ignore[attr-defined]
+    initialise = getattr(kind, "lazy_initialization", None)  # absent before transformers 4.56
+    if initialise is None or len(inspect.signature(initialise).parameters) != 3:
         return None
     with isolated():
         k, v = random(2, 2, 3, 5, 4)
