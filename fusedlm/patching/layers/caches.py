@@ -7,7 +7,6 @@ the backward pass anyway, so the cache gets those themselves, wherever that leav
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -40,15 +39,16 @@ def _noted_by(kind: type) -> tuple[str, ...] | None:
     """The attributes of k that this class of entry records, or None if `_share` and its `update` differ."""
     if kind.__module__ != DynamicCache.__module__ or kind.__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
         return None
-    initialise = getattr(kind, "lazy_initialization", None)  # absent before transformers 4.56
-    if initialise is None or len(inspect.signature(initialise).parameters) != 3:
+    options = {"sliding_window": 3} if kind.is_sliding else {}  # type: ignore[attr-defined]
+    try:
+        with isolated():
+            k, v = random(2, 2, 3, 5, 4)
+            ours, stock = kind(**options), kind(**options)
+            stock.update(k, v)
+            noted = tuple(name for name in ("dtype", "device") if name in vars(stock))
+            _share(ours, k, v, noted)
+    except (AttributeError, TypeError):  # these methods and their parameters vary by release
         return None
-    with isolated():
-        k, v = random(2, 2, 3, 5, 4)
-        ours, stock = (kind(3) if kind.is_sliding else kind() for _ in range(2))  # type: ignore[attr-defined]
-        stock.update(k, v)
-        noted = tuple(name for name in ("dtype", "device") if name in vars(stock))
-        _share(ours, k, v, noted)
     states = [{name: x.tolist() if isinstance(x, Tensor) else x for name, x in vars(e).items()} for e in (ours, stock)]
     return noted if states[0] == states[1] else None
 

@@ -110,6 +110,8 @@ def _with_offsets(request: Request, cache: Any) -> Request:
     if cache is None:
         offset = 0
     elif _grows(cache):
+        if isinstance(request["kv_offset"], Tensor):  # as a sliding window's is in 4.56
+            request = {**request, "kv_offset": cache.get_seq_length() + length - request["kv_length"]}
         offset = request["kv_offset"] + request["kv_length"] - length
     else:  # one for each query, so that nothing is read back from the device
         offset = slots - torch.arange(length, device=device)
