@@ -19,7 +19,8 @@ constexpr int WARPS = 8, THREADS = 32 * WARPS, FETCHERS = THREADS / 2;
 constexpr int STRIP = 8, MAX_ROWS = 8;
 constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
-// A step of Llama-3.2-1B on an H100 takes 3% longer with a lead of 4 or 12, and 9% longer with one block.
+// A step of Llama-3.2-1B on an H100 takes 1 to 3% longer if the MLP's last product has a lead of 4 or 12,
+// and 6% longer if gate and up have one block.
 constexpr int LEAD = 6;       // the next kernel may start when this many stages are left
 constexpr int MAX_BLOCKS = 2; // on a multiprocessor
 
@@ -86,8 +87,8 @@ struct Stream {
     }
 
     // Earlier kernels still run, and whatever they ask of memory queues behind this. Gate and up start beside
-    // attention, which is all latency, so they keep one stage in flight: 3% of that step. Only q, k and v are
-    // wanted at once.
+    // attention, which is all latency, so they keep one stage in flight; that saves 3% of such a step. The
+    // products that add the residual keep two. Those of q, k and v are short and due next, and do not wait.
     FL_DEVICE void fill(const fl_matvec_problem &p, int tiles, Shared &shared) {
         if (threadIdx.x >= FETCHERS) return;
 #pragma unroll 1
