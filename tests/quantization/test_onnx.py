@@ -21,6 +21,8 @@ def path(tmp_path):
 def session_of(path, optimise=False):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
+    # Otherwise it makes activations unsigned, and on x86 without VNNI their products saturate.
+    settings.add_session_config_entry("session.qdqisint8allowed", "1")
     if not optimise:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
@@ -66,7 +68,7 @@ def test_every_type_exports_with_dynamic_shapes(name, path):
         # A last bit may tip a value to the next level, and so change that one sequence.
         errors = ((run(exact, inputs)[0] - expected) * real[..., None]).abs().amax((1, 2))
         assert errors.median() < 1e-5 and errors.max() < 0.2
-        assert (run(optimised, inputs)[0] - expected)[real].norm() < 0.5 * expected[real].norm()
+        assert (run(optimised, inputs)[0] - expected)[real].norm() < 0.1 * expected[real].norm()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
