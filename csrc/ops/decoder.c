@@ -95,11 +95,6 @@ static fl_status project(fl_sequence *s, projection p) {
 
 /* ---- The step ---- */
 
-/* The columns from `first` on, as one token's heads. */
-static fl_heads heads_of(fl_rows x, int64_t first, int dim) {
-    return (fl_heads){fl_rows_from(x, 0, first).data, x.stride, 0, dim, x.dtype};
-}
-
 static fl_status attend(fl_sequence *s, const stage *at, fl_rows out) {
     const fl_half *h = &at->half;
     const fl_rows qkv = fl_push_activation(s, h->inputs.whole.cols);
@@ -107,8 +102,8 @@ static fl_status attend(fl_sequence *s, const stage *at, fl_rows out) {
     fl_cached_attention_problem p = at->attention;
     const int dim = p.attention.dim;
     const int64_t q_cols = h->output.width, k_cols = (int64_t)p.attention.kv_heads * dim;
-    p.attention.q = heads_of(qkv, 0, dim), p.attention.out = heads_of(out, 0, dim);
-    p.k = heads_of(qkv, q_cols, dim), p.v = heads_of(qkv, q_cols + k_cols, dim);
+    p.attention.q = fl_heads_from(qkv, 0, 1, dim), p.attention.out = fl_heads_from(out, 0, 1, dim);
+    p.k = fl_heads_from(qkv, q_cols, 1, dim), p.v = fl_heads_from(qkv, q_cols + k_cols, 1, dim);
     return FL_RESERVING_STEP(s, cached_attention, &p);
 }
 
@@ -247,7 +242,7 @@ static fl_status add_stage(fl_context *context, fl_decoder *d, const stage *adde
 static fl_status check_cache(const fl_sequence *s, const fl_decoder_add_attention_args *a, stage *at) {
     const fl_call *call = &s->call;
     const fl_rule rule = FL_DTYPE(s->dtype) | FL_OUTPUT;
-    FL_REQUIRE(call, call->device.type == FL_CPU || s->dtype != FL_FLOAT32,
+    FL_REQUIRE(call, fl_attention_dtypes(call) & FL_DTYPE(s->dtype),
                "attention on CUDA needs bfloat16 or float16, but x is float32");
     fl_attention_problem *p = &at->attention.attention;
     FL_TRY(fl_check_heads(call, "k", a->k, rule, FL_SHAPE(s->rows, FL_ANY, FL_ANY, FL_ANY), 16, &p->k));
