@@ -70,3 +70,33 @@ def _independent_tests():
     """Gives each test the same random numbers and the same warnings, whatever ran before it."""
     torch.manual_seed(0)
     _warnings._announced.clear()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sanitized", action="store_true", help="compute-sanitizer is watching; see .ci/sanitize-cuda")
+
+
+@pytest.fixture(autouse=True)
+def _own_allocations(request):
+    """The sanitizer knows the bounds of allocations, and torch's cache would put many tensors in one."""
+    if request.config.getoption("sanitized") and torch.cuda.is_available():
+        torch.cuda.init()
+        torch.cuda.empty_cache()
+        torch.cuda.caching_allocator_enable(request.node.get_closest_marker("caching") is not None)
+
+
+@pytest.fixture
+def profiled_kernels(request):
+    """A context that fills a list with the names of the GPU's kernels."""
+    if request.config.getoption("sanitized"):
+        pytest.skip("the profiler needs the hooks that compute-sanitizer has taken")
+
+    @contextlib.contextmanager
+    def profiled():
+        names = []
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
+            yield names
+            torch.cuda.synchronize()
+        names += [event.name for event in trace.events()]
+
+    return profiled

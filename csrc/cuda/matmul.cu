@@ -1,6 +1,6 @@
 // Chooses between cuBLASLt and Hopper's own product. That one only ties with cuBLASLt at multiplying, so it
 // is taken where it saves a pass over memory, and where its tiles fit the shape well enough to keep the
-// saving.
+// saving. A step that waits for the host has a product of its own, which is quicker to launch.
 #include "cuda/matmul.cuh"
 
 #include <limits.h>
@@ -18,13 +18,19 @@ bool can_be_mapped(fl_rows x, int64_t rows, int64_t cols) {
            cols > 0 && fl_max(rows, cols) < INT_MAX / 2;
 }
 
-bool hopper_can_multiply(const fl_matmul_problem &p) {
+// What both of Hopper's products need.
+bool can_be_mapped(const fl_matmul_problem &p) {
+    const fl_term first = p.terms[0];
     for (int i = 0; i < fl_term_count(&p); i++) {
         const fl_term t = p.terms[i];
-        if (t.a_transposed || t.b_transposed != p.terms[0].b_transposed) return false;
+        if (t.a_transposed != first.a_transposed || t.b_transposed != first.b_transposed) return false;
         if (!can_be_mapped(t.a, p.m, t.k) || !can_be_mapped(t.b, t.k, p.n)) return false;
     }
-    return !p.alpha && p.c.dtype == p.terms[0].a.dtype && all_aligned(p.c, p.bias, p.addend);
+    return !p.alpha && all_aligned(p.c, p.bias, p.addend);
+}
+
+bool hopper_can_multiply(const fl_matmul_problem &p) {
+    return can_be_mapped(p) && !p.terms[0].a_transposed && p.c.dtype == p.terms[0].a.dtype;
 }
 
 // Gate and up are multiplied as one, so they must differ only in their right sides.
@@ -67,9 +73,27 @@ bool pays(const fl_call *call, const fl_matmul_problem &p, Saving saving, int si
     return prefers_hopper(call, fl_ceil_div(tiles, places) * k < fmax(apart, launching));
 }
 
+// Beyond this, which takes an H100 about 50 us, the GPU would fall behind the host.
+constexpr int64_t MOST_SMALL_DEPTH = 12288;
+
+bool suits_small(const fl_call *call, const fl_matmul_problem &p) {
+    if (!p.host_bound || !can_be_mapped(p) || p.n % 8) return false;
+    if (p.terms[0].a_transposed && p.terms[0].b_transposed) return false;
+    return sm90::small_matmul_rounds(call, p) * depth_of(p) <= MOST_SMALL_DEPTH;
+}
+
 } // namespace
 
+// A layer has some 16 width^2 weights, and reading them takes as long as multiplying 128 rows. At this limit,
+// an H100 trains it in about half the time that its host takes.
+bool is_host_bound(const fl_call *call, int64_t rows, int64_t width) {
+    constexpr double MOST_WORK = 6e8;
+    return chosen_family() == FL_FASTEST_KERNELS &&
+           prefers_hopper(call, (double)fl_max(rows, 128) * width * width <= MOST_WORK);
+}
+
 fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {
+    if (suits_small(call, *p)) return sm90::small_matmul(call, *p);
     if (hopper_can_multiply(*p) && p->n % 8 == 0 && pays(call, *p, {0, 0})) return sm90::matmul(call, *p);
     return cublas_matmul(call, p);
 }

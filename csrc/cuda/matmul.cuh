@@ -20,5 +20,9 @@ fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem &)
 fl_status matmul_rope(const fl_call *, const fl_matmul_rope_problem &);
 fl_status matmul_loss(const fl_call *, const fl_matmul_loss_problem &);
 
+// Its terms are transposed alike, on one side at most. Each multiprocessor makes a tile in each round.
+fl_status small_matmul(const fl_call *, const fl_matmul_problem &);
+int64_t small_matmul_rounds(const fl_call *, const fl_matmul_problem &);
+
 } // namespace sm90
 } // namespace fl

@@ -244,12 +244,14 @@ const fl_backend *fl_cuda_backend(void) {
         .matmul_rope = matmul_rope,
         .fuses_loss = fuses_loss,
         .matmul_loss = matmul_loss,
+        .is_host_bound = is_host_bound,
 #else
         .activated_matmul = fl_matmul_then_activation,
         .fuses_rope = nullptr,
         .matmul_rope = nullptr,
         .fuses_loss = nullptr,
         .matmul_loss = nullptr,
+        .is_host_bound = nullptr,
 #endif
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
         .suits_matvec = suits_matvec,

@@ -139,6 +139,7 @@ fl_status add_norm(const fl_call *, const fl_add_norm_problem *);
 fl_status pack_rows(const fl_call *, const fl_pack_rows_problem *);
 fl_status matmul(const fl_call *, const fl_matmul_problem *);
 fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem *);
+bool is_host_bound(const fl_call *, int64_t rows, int64_t width);
 bool fuses_rope(const fl_call *, const fl_matmul_rope_problem *);
 fl_status matmul_rope(const fl_call *, const fl_matmul_rope_problem *);
 bool fuses_loss(const fl_call *, const fl_matmul_loss_problem *);

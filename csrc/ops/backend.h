@@ -62,6 +62,8 @@ struct fl_backend {
     fl_status (*matmul_rope)(const fl_call *, const fl_matmul_rope_problem *);
     bool (*fuses_loss)(const fl_call *, const fl_matmul_loss_problem *);
     fl_status (*matmul_loss)(const fl_call *, const fl_matmul_loss_problem *);
+    /* Optional. Whether launches set the pace of a layer of this size, and matmul then needs just one. */
+    bool (*is_host_bound)(const fl_call *, int64_t rows, int64_t width);
     size_t matmul_scratch_bytes;
 
     /* Decoding. These run within a sequence, and matvec only on a problem that suits it. */

@@ -7,6 +7,12 @@
 
 static bool has_post_norm(const fl_half *h) { return h->post_norm.weight.data != NULL; }
 
+/* Within the sequence: the back end knows its device only once that has been entered. */
+static void note_pace(fl_sequence *s, const fl_half *h) {
+    const fl_backend *backend = s->call.backend;
+    s->host_bound = backend->is_host_bound && backend->is_host_bound(&s->call, s->rows, h->width);
+}
+
 /* ---- Arguments ---- */
 
 fl_status fl_check_activation(const fl_sequence *s, const char *name, const fl_tensor *t, fl_rule flags,
@@ -170,6 +176,7 @@ static fl_status drop(fl_sequence *s, const fl_half *h, fl_rows in, fl_rows adde
 /* ---- Forward ---- */
 
 fl_status fl_begin_half(fl_sequence *s, fl_half *h, fl_rows *normed) {
+    note_pace(s, h);
     fl_stage_forward(s, &h->inputs, h->gathers, s->dtype);
     fl_stage_forward(s, &h->output, false, has_post_norm(h) ? s->dtype : h->y.dtype);
     FL_TRY(fl_run_copies(s));
@@ -200,7 +207,8 @@ static bool reaches_norm(const fl_half *h) {
 bool fl_wants_dprojected(const fl_half *h) { return reaches_norm(h) || fl_is_trained(&h->inputs); }
 
 fl_status fl_stage_half_backward(fl_sequence *s, fl_half *h) {
-    fl_stage_backward(s, &h->inputs, h->gathers && reaches_norm(h));
+    note_pace(s, h);
+    fl_stage_backward(s, &h->inputs, h->gathers && reaches_norm(h) && !s->host_bound);
     fl_stage_backward(s, &h->output, false);
     return fl_run_copies(s);
 }

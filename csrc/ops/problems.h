@@ -180,7 +180,8 @@ typedef struct {
     fl_rows bias, addend; /* optional, of c's dtype; the addend may be c itself */
     const float *alpha;
     bool allow_tf32;
-    void *scratch; /* matmul_scratch_bytes */
+    bool host_bound; /* so a quick launch is worth a slower kernel */
+    void *scratch;   /* matmul_scratch_bytes */
 } fl_matmul_problem;
 
 FL_INLINE int fl_term_count(const fl_matmul_problem *p) {

@@ -25,20 +25,23 @@ static void *scratch(fl_sequence *s) {
     return piece;
 }
 
+static void supply(fl_sequence *s, fl_matmul_problem *p) {
+    p->scratch = scratch(s), p->allow_tf32 = s->allow_tf32, p->host_bound = s->host_bound;
+}
+
 fl_status fl_multiply(fl_sequence *s, fl_matmul_problem p) {
-    p.scratch = scratch(s), p.allow_tf32 = s->allow_tf32;
+    supply(s, &p);
     return FL_STEP(s, matmul, &p);
 }
 
 fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *p) {
-    for (int i = 0; i < 2; i++)
-        p->products[i].scratch = scratch(s), p->products[i].allow_tf32 = s->allow_tf32;
+    for (int i = 0; i < 2; i++) supply(s, &p->products[i]);
     return FL_STEP(s, activated_matmul, p);
 }
 
 fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p) {
     const fl_backend *backend = s->call.backend;
-    p.product.scratch = scratch(s);
+    supply(s, &p.product);
     if (!s->arena.rehearsal && backend->fuses_rope && backend->fuses_rope(&s->call, &p))
         return backend->matmul_rope(&s->call, &p);
     FL_TRY(fl_multiply(s, p.product));

@@ -11,10 +11,10 @@
 typedef struct {
     fl_call call;
     fl_arena arena;
-    int64_t rows;   /* of every activation */
-    fl_dtype dtype; /* of the products' operands */
-    bool allow_tf32;
-    fl_copy_problem copies; /* queued */
+    int64_t rows;                /* of every activation */
+    fl_dtype dtype;              /* of the products' operands */
+    bool allow_tf32, host_bound; /* for each product */
+    fl_copy_problem copies;      /* queued */
 } fl_sequence;
 
 typedef fl_status fl_steps(fl_sequence *s, const void *job);
@@ -52,7 +52,7 @@ static inline fl_status fl_rehearsed(fl_status status) {
     return status == FL_NEEDS_WORKSPACE ? FL_OK : status;
 }
 
-/* These supply the scratch memory, and the products' precision. */
+/* These supply the scratch memory, and the products' options. */
 fl_status fl_multiply(fl_sequence *s, fl_matmul_problem p);
 fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *p);
 fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p);

@@ -274,14 +274,13 @@ def test_many_jobs_for_each_multiprocessor(gpu_kernels, dim, kv_heads, ordered, 
         check("attention", causal=True, **heads, **options)
 
 
-def test_the_chosen_family_runs(gpu_kernels, request):
+def test_the_chosen_family_runs(gpu_kernels, profiled_kernels, request):
     heads = heads_of(gpu_kernels, torch.bfloat16, 130)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
+    with profiled_kernels() as names:
         results_of(heads, heads["q"])
-        torch.cuda.synchronize()
     family = "sm90" if "hopper" in request.node.name else "portable"
     for kernel in ("attention_forward_kernel", "attention_backward_kernel"):
-        assert [f"fl::{family}::" in event.name for event in trace.events() if kernel in event.name] == [True]
+        assert [f"fl::{family}::" in name for name in names if kernel in name] == [True]
 
 
 @pytest.mark.parametrize("slope", [0.02, -0.02, 3.0, -3.0])

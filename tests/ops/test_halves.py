@@ -123,8 +123,32 @@ def test_several_tiles_for_each_multiprocessor(gpu_kernels, name):
 
 
 @pytest.mark.parametrize("length", [64, 65, 127, 129, 449, 1025, 4033])
-def test_lengths_that_share_a_plan(gpu, dtype, length):
-    check_half(layout("phi3-mlp", gpu, dtype, shape=(1, length, 128), inner=320, ranks=EVERY_RANK))
+def test_lengths_that_share_a_plan(gpu_kernels, dtype, length):
+    check_half(layout("phi3-mlp", gpu_kernels, dtype, shape=(1, length, 128), inner=320, ranks=EVERY_RANK))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(BF16, {}), (torch.float16, {"ranks": MIXED_RANKS}), (torch.float32, {"autocast": BF16, "ranks": EVERY_RANK})],
+    ids=["plain", "lora", "autocast"],
+)
+@pytest.mark.parametrize("shape", [(1, 2, 8), (1, 129, 200), (3, 171, 904)], ids=str)
+@pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
+def test_sizes_that_wait_for_the_host(gpu, name, shape, dtype, options):
+    sizes = {"inner": 2056} if "mlp" in name else {"heads": 12, "kv_heads": 4, "dim": 64}
+    check_half(layout(name, gpu, dtype, shape=shape, **sizes, **options))
+
+
+@pytest.mark.parametrize(("length", "small"), [(512, 9), (1024, 0)])
+def test_only_those_sizes_take_the_small_product(gpu, profiled_kernels, length, small):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("there is no Hopper GPU")
+    shape = 1, length, 896
+    both = layout("llama-mlp", gpu, shape=shape, inner=4864), layout("qwen2", gpu, shape=shape, heads=14, dim=64)
+    with profiled_kernels() as names:
+        for arguments in both:
+            evaluate(halves.fused, arguments, [random_gradient(arguments["x"])], TABLES)
+    assert sum("small_matmul_kernel" in name for name in names) == small
 
 
 def test_attention_options(device):

@@ -22,16 +22,14 @@ __global__ void reset_kernel(int *counter) {
 
 fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
                   Problem *p) {
-    const auto map = [&](fl_rows x, int64_t rows, int64_t cols, int box_rows, TensorMap *to) {
-        return map_heads(call, {x.data, 0, x.stride, 0, x.dtype}, {1, (int)rows, 1, (int)cols}, box_rows, to);
-    };
     const auto map_right = [&](fl_term t, TensorMap *to) {
-        return t.b_transposed ? map(t.b, left.n, t.k, HALF, to) : map(t.b, t.k, left.n, DEPTH, to);
+        return t.b_transposed ? map_matrix(call, t.b, left.n, t.k, HALF, to)
+                              : map_matrix(call, t.b, t.k, left.n, DEPTH, to);
     };
     *p = {};
     for (int i = 0; i < fl_term_count(&left); i++) {
         const fl_term t = left.terms[i];
-        FL_TRY(map(t.a, left.m, t.k, TILE_ROWS, &p->terms[i].a));
+        FL_TRY(map_matrix(call, t.a, left.m, t.k, TILE_ROWS, &p->terms[i].a));
         FL_TRY(map_right(t, &p->terms[i].b[0]));
         p->terms[i].b[1] = p->terms[i].b[0];
         if (right) FL_TRY(map_right(right->terms[i], &p->terms[i].b[1]));

@@ -116,6 +116,11 @@ struct alignas(128) TensorMap {
 // outside the tensor is read as zeros.
 fl_status map_heads(const fl_call *call, fl_heads x, Extent extent, int box_rows, TensorMap *map);
 
+inline fl_status map_matrix(const fl_call *call, fl_rows x, int64_t rows, int64_t cols, int box_rows,
+                            TensorMap *map) {
+    return map_heads(call, {x.data, 0, x.stride, 0, x.dtype}, {1, (int)rows, 1, (int)cols}, box_rows, map);
+}
+
 struct Place {
     int batch, head, row;
 };

@@ -16,8 +16,8 @@ struct alignas(1024) Tile {
         return map_heads(call, x, extent, ROWS, map);
     }
 
-    FL_DEVICE void load(const TensorMap &map, Place at, Barrier &landed) {
-        UNROLLED (panel, PANELS) load_box(chunks[panel], map, at, 64 * panel, landed);
+    FL_DEVICE void load(const TensorMap &map, Place at, Barrier &landed, int col = 0) {
+        UNROLLED (panel, PANELS) load_box(chunks[panel], map, at, col + 64 * panel, landed);
     }
 
     static FL_DEVICE void prefetch(const TensorMap &map, Place at) {
