@@ -65,6 +65,7 @@ def test_a_conversation_continues_from_its_cache():
 
 
 @pytest.mark.slow
+@pytest.mark.caching
 def test_the_decoding_step_that_generate_compiles(device):
     """On a GPU, a static cache alone turns this on, with CUDA graphs."""
     config = transformers.CompileConfig(fullgraph=True)
@@ -79,6 +80,7 @@ def test_the_decoding_step_that_generate_compiles(device):
 
 
 @pytest.mark.slow
+@pytest.mark.caching
 @torch.no_grad()
 def test_the_compiled_decoding_step_replays_fused_attention(gpu):
     stock, fused = (model.half() for model in models(gpu))

@@ -65,6 +65,7 @@ def test_a_side_stream_behind_a_slow_producer(data, gpu):
 
 @pytest.mark.parametrize("data", [plain, padded, packed])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.caching
 def test_a_training_step_replays_on_new_batches_and_weights(model_type, data, gpu):
     step = Step(data, gpu, model_type)
     with launches() as ran:
@@ -78,6 +79,7 @@ def test_a_training_step_replays_on_new_batches_and_weights(model_type, data, gp
 
 
 @pytest.mark.parametrize("skip_logits", [False, None], ids=["asked_for", "read_in_the_graph"])
+@pytest.mark.caching
 @torch.no_grad()
 def test_logits_built_during_the_capture_follow_each_replay(skip_logits, gpu):
     step = Step(plain, gpu)
@@ -88,6 +90,7 @@ def test_logits_built_during_the_capture_follow_each_replay(skip_logits, gpu):
         assert_same(logits, step.model(**step.batch).logits.log_softmax(-1), TOLERANCE)
 
 
+@pytest.mark.caching
 @torch.no_grad()
 def test_logits_left_out_of_the_graph_cannot_be_read(device):
     step = Step(plain, device)
@@ -103,6 +106,7 @@ def test_logits_left_out_of_the_graph_cannot_be_read(device):
 
 
 @pytest.mark.slow
+@pytest.mark.caching
 def test_torch_compiles_own_graphs(gpu):
     step = Step(plain, gpu)
     step.batch["use_cache"] = False

@@ -2,8 +2,7 @@
 
 .ci/install runs those that call pip, as they are written, and `.ci/run` is CI itself. The others run here on the CPU,
 in a scratch folder where the names on the Hub are tiny checkpoints, with the arguments of SHRINK added. pytest runs
-only the first test that it selects, and torchrun starts two ranks. compute-sanitizer needs a GPU, so the command
-that it would watch runs without it.
+only the first test that it selects, and torchrun starts two ranks. compute-sanitizer needs a GPU, so it has a stand-in.
 """
 
 import itertools
@@ -13,6 +12,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from unittest import mock
 
@@ -39,13 +39,20 @@ SHRINK = {
 }
 TORCHRUN = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 NEEDS_A_GPU = {"Longest context"}  # of the tables
-HERE = [block for block in BLOCKS if block.language == "sh" and not block.installs and block.code != ".ci/run\n"]
+SHELL = [block for block in BLOCKS if block.language == "sh" and not block.installs and block.code != ".ci/run\n"]
+(SANITIZED,) = (block for block in SHELL if block.code.startswith(".ci/sanitize-cuda"))
+HERE = [block for block in SHELL if block is not SANITIZED]
+STAND_IN = """#!/bin/sh
+while [ "$1" != --log-file ]; do shift; done
+echo "========= $SUMMARY" >"$2"
+shift 2
+exec "$@"
+"""
 
 
 def commands(block):
     """The variables, Python's arguments and the file after any `>`, for each command."""
     for line in re.split(r"\n| && ", block.code.replace("\\\n", "").strip()):
-        line = re.sub(r"compute-sanitizer .*? (?=python )", "", line)
         line, _, redirect = re.sub(r"torchrun --standalone --nproc-per-node \d+", TORCHRUN, line).partition(" > ")
         words = shlex.split(line, comments=True)
         settings = list(itertools.takewhile(re.compile(r"[A-Z_]+=").match, words))
@@ -95,3 +102,16 @@ def test_a_block_runs_and_prints_the_tables_under_it(block, folder):
         assert process.exitcode == 0, f"{shlex.join(arguments)}\n{job[-1].read_text()}"
     if "benchmarks/" in block.code:
         assert {header[0] for header in headers(block.after) - headers(output.read_text())} <= NEEDS_A_GPU
+
+
+@pytest.mark.slow
+def test_the_sanitizer_has_the_last_word(tmp_path):
+    (tmp_path / "compute-sanitizer").write_text(STAND_IN)
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "WORKERS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    verdicts = [("ERROR SUMMARY: 10 errors", 1), ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", 0)]
+    for line, (summary, status) in zip(SANITIZED.code.splitlines(), verdicts, strict=True):
+        command = ["bash", "-c", f"{line} tests/ops/test_draw.py -k cuda"]
+        done = subprocess.run(command, cwd=ROOT, env=environment | {"SUMMARY": summary}, capture_output=True, text=True)
+        assert done.returncode == status and " skipped in " in done.stdout, done.stdout + done.stderr

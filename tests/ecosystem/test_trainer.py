@@ -180,6 +180,7 @@ def test_evaluation_of_the_loss_alone_builds_no_logits(make_trainer, device):
     assert actual == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.caching
 def test_evaluation_of_a_long_row_takes_less_memory_than_training(make_trainer, gpu):
     model = fusedlm.patch_model(build("llama", vocab_size=152_000, max_position_embeddings=8192).to(gpu))
     samples = [{name: value[0] for name, value in plain(1, 8192).items()}]

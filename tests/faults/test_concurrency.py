@@ -136,6 +136,7 @@ def test_the_step_after_any_allocation_has_failed(device, fuse_layers):
     assert doomed > 10
 
 
+@pytest.mark.caching
 def test_the_step_after_cuda_has_run_out_of_memory(gpu):
     """Torch's allocator is capped ever higher, so that memory runs out at one point after another."""
     model = fusedlm.patch_model(zoo.build("llama", hidden_size=256, vocab_size=8000).to(gpu, torch.bfloat16))

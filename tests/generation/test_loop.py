@@ -247,6 +247,7 @@ def test_two_threads_get_their_own_results(device):
         assert_same_output(actual, fused.generate(**inputs, **EVERYTHING))
 
 
+@pytest.mark.caching
 def test_no_memory_outlasts_a_call(gpu):
     (_, fused), inputs = models(device=gpu), prompts(9, device=gpu)
     generate(fused, prompts(device=gpu))

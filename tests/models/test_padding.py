@@ -427,6 +427,7 @@ def test_the_survey_waits_for_a_batch_that_is_still_being_written(gpu):
     assert seen["layers"] == [PACKED] * 2 and loss == expected
 
 
+@pytest.mark.caching
 def test_a_cuda_graph_serves_other_padding(gpu):
     fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, padded())
     graph, other = torch.cuda.CUDAGraph(), to(gpu, plain(ROWS, LENGTH) | {"attention_mask": torch.ones(ROWS, LENGTH)})

@@ -26,6 +26,7 @@ def test_info(capsys):
     assert all(fact in printed for fact in (fusedlm.__version__, transformers.__version__, _C.cpu_isa()))
 
 
+@pytest.mark.caching
 def test_check_with_the_built_in_model(device, capsys):
     with launches() as ran:
         assert main(["check", "--device", device.type, "--length", "32"]) == 0

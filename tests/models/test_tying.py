@@ -96,6 +96,7 @@ def test_a_stack_that_is_compiled_on_its_own_is_compiled_once():
     assert len(graphs) == 1
 
 
+@pytest.mark.caching
 def test_a_step_waits_for_nothing_and_can_be_captured(gpu):
     model, batch = fusedlm.patch_model(tied(use_cache=False).to(gpu, torch.bfloat16)), to(gpu, plain())
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -149,6 +149,7 @@ def test_both_passes_drop_the_same_weights_under_inductor(gpu):
 
 
 @pytest.mark.usefixtures("deterministic")
+@pytest.mark.caching
 def test_each_replay_of_a_graph_draws_anew(gpu_kernels):
     heads, graph = heads_of(gpu_kernels, torch.bfloat16, 130), torch.cuda.CUDAGraph()
     results_of(heads, heads["q"], dropout=0.3)

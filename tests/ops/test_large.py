@@ -137,6 +137,7 @@ def peak_bytes(work):
     [((), None, 2600), ((), 512 * MiB, 1100), (("weight",), None, 1150), (("hidden", "weight"), None, 1100)],
     ids=["training", "small-budget", "frozen-head", "evaluation"],
 )
+@pytest.mark.caching
 def test_peak_memory_of_the_head(gpu, random, frozen, memory_budget, most_mib):
     """The peak includes the gradients: 501 MiB for the weight and 32 MiB for the hidden states."""
     arguments = {"hidden": random(8192, 2048), "weight": random(128256, 2048) / 45, "memory_budget": memory_budget}

@@ -178,6 +178,7 @@ def test_real_vocabularies(gpu, vocab):
     check("linear_logprobs", temperature=0.5, memory_budget=128 * MiB, **arguments)
 
 
+@pytest.mark.caching
 def test_peak_memory_at_the_size_of_a_real_head(gpu):
     hidden, weight = (torch.zeros(n, 2048, device=gpu, dtype=torch.bfloat16).requires_grad_() for n in (8192, 128256))
     target = torch.zeros(8192, device=gpu, dtype=torch.long)

@@ -80,11 +80,13 @@ def test_explicit_stream(gpu):
     assert torch.equal(y, expected)
 
 
+@pytest.mark.caching
 def test_graph_replays_on_new_inputs(gpu, name):
     """Capture also fails on any synchronisation or allocation in the C code."""
     assert_replays(Step(name, gpu))
 
 
+@pytest.mark.caching
 def test_graph_of_each_head_plan(gpu, plan):
     assert_replays(Step("linear_cross_entropy", gpu))
 

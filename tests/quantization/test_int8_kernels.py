@@ -180,6 +180,7 @@ def test_a_layer_of_many_tiles(gpu_kernels, kinds, width, heads):
     check_layer(Layer(kinds, width, 3000, heads), x, real.to(gpu_kernels))
 
 
+@pytest.mark.caching
 def test_a_layer_is_repeatable_and_can_be_captured(gpu_kernels):
     x = torch.randn(16, 256, 768).to(gpu_kernels, torch.bfloat16)
     arguments, y = moved(Layer("iiiiii", 768, 3072, 12).arguments(x), x.device, x.dtype), torch.empty_like(x)
