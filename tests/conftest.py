@@ -39,7 +39,7 @@ def _using(kernels):
             stack.callback(_C.set_cuda_kernel_family, _C.set_cuda_kernel_family(family))
             stack.callback(_C.set_cuda_shared_memory_cap, 0)
             _C.set_cuda_shared_memory_cap(shared_memory)
-        elif kernels != "cuda":
+        elif kernels not in ("cpu", "cuda"):
             stack.callback(_C.set_cpu_isa, _C.cpu_isa())
             _C.set_cpu_isa(kernels)
         yield torch.device("cuda" if "cuda" in kernels else "cpu")
@@ -55,6 +55,13 @@ def backend(request):
 @pytest.fixture(params=[*_C.cpu_isas(), *EACH_GPU_FAMILY])
 def kernels(request):
     """Like `backend`, with the GPU once for each family of attention kernels."""
+    with _using(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=["cpu", CUDA, EACH_GPU_FAMILY[0]])
+def products(request):
+    """Like `device`, with the GPU once more on cuBLASLt, which Hopper would not choose for a small layer."""
     with _using(request.param) as device:
         yield device
 

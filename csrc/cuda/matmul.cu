@@ -84,12 +84,12 @@ bool suits_small(const fl_call *call, const fl_matmul_problem &p) {
 
 } // namespace
 
-// A layer has some 16 width^2 weights, and reading them takes as long as multiplying 128 rows. At this limit,
+// A layer has some 16 width^2 weights, and reading them takes as long as multiplying 256 rows. At this limit,
 // an H100 trains it in about half the time that its host takes.
 bool is_host_bound(const fl_call *call, int64_t rows, int64_t width) {
     constexpr double MOST_WORK = 6e8;
     return chosen_family() == FL_FASTEST_KERNELS &&
-           prefers_hopper(call, (double)fl_max(rows, 128) * width * width <= MOST_WORK);
+           prefers_hopper(call, (double)fl_max(rows, 256) * width * width <= MOST_WORK);
 }
 
 fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {

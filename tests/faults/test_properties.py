@@ -13,6 +13,7 @@ from fusedlm import _C
 
 from .cases import CASES, Dice
 
+MANY_SEEDS = range(100, 100 + int(os.environ.get("FUSEDLM_TEST_SEEDS", "18")))
 each_case = pytest.mark.parametrize("name", CASES)
 
 
@@ -38,4 +39,11 @@ def test_a_few_seeds(backend, name):
 @pytest.mark.slow
 @each_case
 def test_many_seeds(kernels, name):
-    check_seeds(name, kernels, range(100, 100 + int(os.environ.get("FUSEDLM_TEST_SEEDS", "18"))))
+    check_seeds(name, kernels, MANY_SEEDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention_half", "mlp_half"])
+def test_many_seeds_of_the_small_product(gpu, name):
+    """Only the default family takes it."""
+    check_seeds(name, gpu, MANY_SEEDS)

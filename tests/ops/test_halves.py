@@ -59,8 +59,8 @@ def exact_dtype(device):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_layouts(device, dtype, name):
-    check_half(layout(name, device, dtype))
+def test_layouts(products, dtype, name):
+    check_half(layout(name, products, dtype))
 
 
 @pytest.mark.parametrize("name", ["gemma-mlp", "gemma3", "gpt2"])
@@ -175,32 +175,32 @@ def test_k_and_v_are_returned_and_differentiable(device, name):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_lora(device, name):
-    check_half(layout(name, device, exact_dtype(device), ranks=MIXED_RANKS))
+def test_lora(products, name):
+    check_half(layout(name, products, exact_dtype(products), ranks=MIXED_RANKS))
 
 
 @pytest.mark.parametrize(
     "dropouts", [dict.fromkeys(LINEARS, 0.25), {"in1": 0.5}, {"in0": 0.1}], ids=["all", "second", "first"]
 )
 @pytest.mark.parametrize("name", ["llama-mlp", "llama"])
-def test_lora_dropout(device, name, dropouts):
-    check_half(layout(name, device, exact_dtype(device), ranks=EVERY_RANK, lora_dropout=dropouts))
+def test_lora_dropout(products, name, dropouts):
+    check_half(layout(name, products, exact_dtype(products), ranks=EVERY_RANK, lora_dropout=dropouts))
 
 
 @pytest.mark.parametrize("name", ["gpt2-mlp", "gemma-mlp", "phi3"])
-def test_residual_dropout(device, name):
-    check_half(layout(name, device, exact_dtype(device), residual_dropout=0.1))
+def test_residual_dropout(products, name):
+    check_half(layout(name, products, exact_dtype(products), residual_dropout=0.1))
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_float32_weights_under_autocast(device, name):
-    check_half(layout(name, device, torch.float32, autocast=BF16))
+def test_float32_weights_under_autocast(products, name):
+    check_half(layout(name, products, torch.float32, autocast=BF16))
 
 
 @pytest.mark.parametrize("autocast", [None, BF16], ids=str)
 @pytest.mark.parametrize("name", ["llama-mlp", "qwen3"])
-def test_float32_lora_on_frozen_bfloat16_weights(device, name, autocast):
-    arguments = layout(name, device, ranks=EVERY_RANK, autocast=autocast)
+def test_float32_lora_on_frozen_bfloat16_weights(products, name, autocast):
+    arguments = layout(name, products, ranks=EVERY_RANK, autocast=autocast)
     adapters = {key: value.float() for key, value in arguments.items() if key.endswith(("_a", "_b"))}
     norms = {key: arguments[key].float() for key in arguments.keys() & {"norm_weight", "q_weight", *TABLES}}
     frozen = [key for key in arguments if key.endswith("_weight")]
@@ -219,8 +219,8 @@ def count_products(arguments, trained):
 
 
 @pytest.mark.parametrize("name", ["gemma-mlp", "gemma3"])
-def test_any_one_tensor_may_be_the_only_one_trained(device, name):
-    arguments = layout(name, device, exact_dtype(device), biases=("in1", "out"), ranks={"in1": 4, "out": 4})
+def test_any_one_tensor_may_be_the_only_one_trained(products, name):
+    arguments = layout(name, products, exact_dtype(products), biases=("in1", "out"), ranks={"in1": 4, "out": 4})
     tensors = [key for key, value in arguments.items() if torch.is_tensor(value) and key not in TABLES]
     for trained in [*([key] for key in tensors), ["in0_weight", "in2_weight"]]:
         check_half(arguments, [key for key in tensors if key not in trained])
