@@ -106,12 +106,15 @@ def test_a_block_runs_and_prints_the_tables_under_it(block, folder):
 
 @pytest.mark.slow
 def test_the_sanitizer_has_the_last_word(tmp_path):
+    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")  # the script clears its checkout's logs
+    for name in ("fusedlm", "pyproject.toml", "tests"):
+        (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "compute-sanitizer").write_text(STAND_IN)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "WORKERS": "1", "CUDA_VISIBLE_DEVICES": ""}
     verdicts = [("ERROR SUMMARY: 10 errors", 1), ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", 0)]
     for line, (summary, status) in zip(SANITIZED.code.splitlines(), verdicts, strict=True):
         command = ["bash", "-c", f"{line} tests/ops/test_draw.py -k cuda"]
-        done = subprocess.run(command, cwd=ROOT, env=environment | {"SUMMARY": summary}, capture_output=True, text=True)
+        environment = os.environ | {"PATH": path, "WORKERS": "1", "CUDA_VISIBLE_DEVICES": "", "SUMMARY": summary}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == status and " skipped in " in done.stdout, done.stdout + done.stderr
