@@ -360,6 +360,26 @@ def test_what_would_notice_is_given_the_padded_batch():
         assert seen["layers"][-1] == (ROWS, LENGTH)
 
 
+@pytest.mark.parametrize("name", ["model", "model.norm", "model.embed_tokens"])
+def test_a_hook_reads_stocks_values_at_padding(name):
+    (stock, fused), batch, outputs = stock_and_fused(build("llama")), padded(), []
+    for model in (stock, fused):
+        model.get_submodule(name).register_forward_hook(lambda _, __, y: outputs.append(y[0] if name == "model" else y))
+        with work() as seen:
+            model(**batch)
+    torch.testing.assert_close(outputs[1][1], outputs[0][1])  # the row that is padded on the right
+    is_early = name == "model.embed_tokens"
+    assert (seen["layers"] == [PACKED] * 2) == is_early and ("hooks" in reasons(fused)) != is_early
+
+
+def test_fewer_layers_than_the_list_holds():
+    (stock, fused), batch = stock_and_fused(build("llama")), padded()
+    stock.config.num_hidden_layers = fused.config.num_hidden_layers = 1
+    with work() as seen:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert seen["layers"] == [PACKED] and not fusedlm.report(fused).fallbacks
+
+
 def test_hooks_that_transformers_leaves_behind_do_not_count():
     fused, batch = fusedlm.patch_model(build("llama")), padded()
     fused(**batch, output_hidden_states=True)

@@ -39,6 +39,20 @@ _HOOKED = "a layer or a module in it has hooks"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 
 
+def _any_looks(hooks: Mapping[int, Any]) -> bool:
+    return not all(str(getattr(hook, "__module__", "")).startswith(_INDIFFERENT) for hook in hooks.values())
+
+
+def _output_is_watched(stack: nn.Module, layers: nn.Module) -> bool:
+    """Whether a hook may read what the layers leave at skipped positions. Those on embeddings come too early."""
+    return _any_looks(stack._forward_hooks) or any(
+        (_any_looks(part._forward_hooks) or _any_looks(part._forward_pre_hooks))
+        and not any(isinstance(module, nn.Embedding) for module in part.modules())
+        for part in stack.children()
+        if part is not layers
+    )
+
+
 def _hook_obstacle(root: nn.Module) -> str | None:
     """Whether other code would see the packed shapes. The GPU may be idle meanwhile, so this has to be quick."""
     if any(GLOBAL_HOOKS):
@@ -51,10 +65,9 @@ def _hook_obstacle(root: nn.Module) -> str | None:
         modules += state["_modules"].values()
         if state["_backward_hooks"] or state["_backward_pre_hooks"]:
             return _HOOKED
-        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
-            if not all(str(getattr(hook, "__module__", "")).startswith(_INDIFFERENT) for hook in hooks):
-                return _HOOKED
+        before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
+        if (before and _any_looks(before)) or (after and _any_looks(after)):
+            return _HOOKED
         if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
             return _HOOKED
         if state.get("_compiled_call_impl") is not None:
@@ -119,8 +132,9 @@ class PackingStack(CompactMasking):
         """The stack, with stand-ins for its layers."""
         layers = stack._modules[self.layers]
         view, scratch = Disguised(stack, {}), DynamicCache()  # for packed keys and values
+        ends = len(layers), getattr(stack.config, "num_hidden_layers", None)  # some stacks stop at the second
         vars(view)[self.layers] = [
-            PackedLayer(layer, packing, scratch, number == len(layers)) for number, layer in enumerate(layers, 1)
+            PackedLayer(layer, packing, scratch, number in ends) for number, layer in enumerate(layers, 1)
         ]
         return view
 
@@ -135,6 +149,8 @@ class PackingStack(CompactMasking):
         layers = stack._modules[self.layers]
         if reason := _hook_obstacle(layers) if type(layers) is nn.ModuleList and len(layers) else _REPLACED:
             return reason
+        if _output_is_watched(stack, layers):
+            return "the stack or a module after its layers has hooks"
         for layer in map(without_wrappers, layers):
             if reason := _layer_obstacle(layer):
                 return reason
