@@ -21,6 +21,7 @@ class Deferred(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled caller would warn that it cannot trace this
     def shell(cls: type[Self], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
         shell = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(shell)  # or native code such as to_dlpack would be handed NULL

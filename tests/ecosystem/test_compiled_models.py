@@ -148,6 +148,15 @@ def test_a_graph_break_keeps_the_fused_head():
 
 
 @slow
+def test_checkpointing_that_breaks_the_graph_warns_of_nothing_of_ours(recwarn):
+    stock, fused = stock_and_fused(one_layer())
+    fused.gradient_checkpointing_enable()
+    fused.compile(backend="eager")
+    assert_trains_alike(fused, stock, padded())
+    assert not [warning for warning in recwarn if "_make_wrapper_subclass" in str(warning.message)]
+
+
+@slow
 def test_a_graph_break_inside_each_layers_attention():
     stock, fused = stock_and_fused(build("bert", transformers.AutoModel).eval(), fuse_layers=False)
     for layer in fused.encoder.layer:

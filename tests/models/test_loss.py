@@ -178,6 +178,13 @@ def test_a_forward_that_bypasses_its_head_is_reported():
     assert fusedlm.report(model).fallbacks == {HEAD: {"the forward pass does not call the head": 1}}
 
 
+@pytest.mark.parametrize("return_log_probs", [False, True])
+def test_labels_must_be_a_tensor(return_log_probs):
+    tokens = plain()["input_ids"]
+    with pytest.raises(TypeError, match="labels must be a tensor, not list"):
+        fusedlm.patch_model(build("llama"))(tokens, labels=tokens.tolist(), return_log_probs=return_log_probs)
+
+
 def test_skip_logits_must_be_a_bool():
     with pytest.raises(TypeError, match="skip_logits must be True, False or None, not 'no'"):
         fusedlm.patch_model(build("llama"))(**plain(), skip_logits="no")

@@ -17,6 +17,8 @@ _output_classes: dict[type[Any], type[Any]] = {}
 
 def shifted(labels: Tensor, ignore_index: int) -> Tensor:
     """What each position predicts. The last of a row predicts nothing."""
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor, not {type(labels).__name__}")
     return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
