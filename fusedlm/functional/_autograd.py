@@ -81,6 +81,7 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
 
     def detach(ctx: Any, outputs: Arrays) -> None:
         ctx.mark_non_differentiable(*(tensor for tensor in outputs if tensor is not None))
+        ctx._materialize_non_diff_grads = False  # or the backward pass would begin by filling zeros for each
 
     def forward(ctx: Any, *arguments: Any) -> Arrays:
         tensors, (options, needs) = arguments[:-2], arguments[-2:]

@@ -1,10 +1,12 @@
 """What every operation owes to autograd, autocast and threads."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedlm.functional as F
@@ -129,6 +131,25 @@ def test_runs_are_bit_identical(backend, name):
     if name == "attention" and backend.type == "cuda":  # its gradients are summed with atomics
         first, second = first["out0"], second["out0"]
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recorded", [False, True], ids=["direct", "operator"])
+@pytest.mark.parametrize("loss", ["cross_entropy", "linear_cross_entropy"])
+def test_no_gradient_of_zeros_is_made_for_what_a_loss_keeps(device, loss, recorded):
+    called = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.append(str(function))
+            return function(*args, **kwargs or {})
+
+    arguments = example(loss, device, torch.bfloat16)
+    first_leaf(arguments)
+    with Recorder() if recorded else contextlib.nullcontext():
+        value = getattr(F, loss)(**arguments)
+    with Recorder():
+        value.backward()
+    assert any("_backward" in name for name in called) and not any("zeros" in name for name in called)
 
 
 def test_threads_follow_torch():
