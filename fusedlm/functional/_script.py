@@ -7,6 +7,7 @@ only the kernels read is a piece of one allocation.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -38,13 +39,21 @@ def _allocator(beside: Tensor) -> Callable[[Sequence[int], Sequence[int], DType]
     return lambda shape, strides, dtype: beside.new_empty(shape, dtype=dtype)
 
 
+@dataclasses.dataclass(eq=False)
+class _Part:
+    """Stands for a slice of a room."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+
 class _Room:
     """Stands for a tensor while the passes are recorded."""
 
     is_cuda = False  # asked only about TF32, which attention never runs in
     piece: tuple[int, ...] | None = None  # of a script's memory, as the kernels take it: offset, dtype and sizes
-    split: tuple[Sequence[int], int] | None = None  # sizes and axis
-    parts: Sequence[object] = ()
+    parts: Sequence[_Part] = ()
 
     def __init__(self, shape: Sequence[int], dtype: DType) -> None:
         self.shape, self.dtype = tuple(shape), dtype
@@ -52,8 +61,12 @@ class _Room:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def split_with_sizes(self, sizes: Sequence[int], axis: int) -> Sequence[object]:
-        self.split, self.parts = (sizes, axis), [object() for _ in sizes]
+    def split_with_sizes(self, sizes: Sequence[int], axis: int) -> Sequence[_Part]:
+        strides, starts = make_contiguous_strides_for(self.shape), itertools.accumulate(sizes, initial=0)
+        self.parts = [
+            _Part((*self.shape[:axis], size, *self.shape[axis + 1 :]), strides, start * strides[axis])
+            for size, start in zip(sizes, starts, strict=False)
+        ]
         return self.parts
 
     def piece_of(self, memory: Tensor) -> Tensor:
@@ -135,15 +148,15 @@ class _Backward(_Launches):
             assert callable(call.operation.gradients)
             found = call.operation.gradients(call.options, needs, kept, recording.outputs)
             gradients |= dict(zip(call.tensors, found, strict=False))
-        self.splits = [(place, *room.split) for place, room in enumerate(self.rooms) if room and room.split]
-        sources = [*self.rooms, *(part for room in self.rooms if room for part in room.parts), None]
+        self.parts = [(place, part) for place, room in enumerate(self.rooms) if room for part in room.parts]
+        sources = [*self.rooms, *(part for _, part in self.parts), None]
         self.pick = itemgetter(-1, *map(sources.index, map(gradients.get, script.inputs)))
 
     def gradients(self, given: Arrays, memory: Tensor) -> Arrays:
-        tensors = self.run(given, memory)
-        for place, sizes, axis in self.splits:
-            tensors += tensors[place].unsafe_split_with_sizes(sizes, axis)  # nothing else holds the whole
-        return self.pick((*tensors, None))
+        # These are no views to autograd, which is safe since nothing else holds the whole.
+        tensors, alias = self.run(given, memory), _GUARDS._reinterpret_tensor
+        parts = [alias(tensors[place], part.shape, part.strides, part.offset) for place, part in self.parts]
+        return self.pick((*tensors, *parts, None))
 
 
 class _Half(NamedTuple):
