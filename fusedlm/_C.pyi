@@ -26,6 +26,7 @@ class _Operation(Protocol):
 norm_forward: _Operation
 norm_backward: _Operation
 rope: _Operation
+rope_tables: _Operation
 activation_forward: _Operation
 activation_backward: _Operation
 clamped_swiglu_forward: _Operation

@@ -218,6 +218,7 @@ const fl_backend *fl_cuda_backend(void) {
         .norm_forward = norm_forward,
         .norm_backward = norm_backward,
         .rope = rope,
+        .rope_tables = rope_tables,
         .head_norm = head_norm,
         .dropout = dropout,
         .copy = copy,

@@ -36,6 +36,7 @@ struct fl_backend {
     fl_status (*norm_forward)(const fl_call *, const fl_norm_forward_problem *);
     fl_status (*norm_backward)(const fl_call *, const fl_norm_backward_problem *);
     fl_status (*rope)(const fl_call *, const fl_rope_problem *);
+    fl_status (*rope_tables)(const fl_call *, const fl_rope_tables_problem *);
     fl_status (*head_norm)(const fl_call *, const fl_head_norm_problem *);
     fl_status (*dropout)(const fl_call *, const fl_dropout_problem *);
     fl_status (*copy)(const fl_call *, const fl_copy_problem *);

@@ -40,6 +40,13 @@ FL_INLINE fl_rope_problem fl_rope_in_place(fl_rope_problem p) {
     return p;
 }
 
+typedef struct {
+    int64_t tokens, pairs;
+    fl_rows frequencies, cos, sin;
+    fl_indices positions;
+    float scale;
+} fl_rope_tables_problem;
+
 /* RMSNorm of each head of q and k, then RoPE unless `rope.rotary` is 0. The heads are fit for attention.
  * With `rope.adjoint`, q_out and k_out hold the results' gradients, and are replaced by those of q and k. */
 typedef struct {

@@ -51,3 +51,19 @@ fl_status fl_rope(fl_context *context, const fl_rope_args *a) {
     if (p.batch * p.seq * (p.q_heads + p.k_heads) * p.dim == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->rope(&call, &p));
 }
+
+fl_status fl_rope_tables(fl_context *context, const fl_rope_tables_args *a) {
+    fl_call call;
+    FL_TRY(fl_begin(&call, context, "frequencies", a->frequencies, 0));
+    fl_rope_tables_problem p = {.scale = a->scale};
+    FL_TRY(fl_check_rows(&call, "frequencies", a->frequencies, FL_FLOATS, FL_SHAPE(FL_ANY), &p.frequencies));
+    FL_TRY(fl_check(&call, "positions", a->positions, FL_INTEGERS | FL_CONTIGUOUS, FL_SHAPE(FL_ANY, FL_ANY)));
+    p.pairs = a->frequencies->shape[0], p.positions = fl_indices_of(a->positions);
+
+    const fl_shape table = FL_SHAPE(a->positions->shape[0], a->positions->shape[1], 2 * p.pairs);
+    FL_TRY(fl_check_rows(&call, "cos", a->cos, FL_FLOATS | FL_OUTPUT, table, &p.cos));
+    FL_TRY(fl_check_rows(&call, "sin", a->sin, FL_DTYPE(a->cos->dtype) | FL_OUTPUT, table, &p.sin));
+    p.tokens = fl_row_count(a->cos);
+    if (p.tokens == 0 || p.pairs == 0) return FL_OK;
+    FL_RETURN_ON_DEVICE(&call, call.backend->rope_tables(&call, &p));
+}

@@ -84,6 +84,7 @@
 ADAPTER(norm_forward)
 ADAPTER(norm_backward)
 ADAPTER(rope)
+ADAPTER(rope_tables)
 ADAPTER(activation_forward)
 ADAPTER(activation_backward)
 ADAPTER(clamped_swiglu_forward)
@@ -129,6 +130,9 @@ const operation operations[] = {
 #define ARGS fl_rope_args
     OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint),
               FIELD(q_out), FIELD(k_out)),
+#undef ARGS
+#define ARGS fl_rope_tables_args
+    OPERATION(rope_tables, FIELD(frequencies), FIELD(positions), FIELD(scale), FIELD(cos), FIELD(sin)),
 #undef ARGS
 #define ARGS fl_activation_forward_args
     OPERATION(activation_forward, FIELD(gate), FIELD(up), FIELD(function), FIELD(y)),

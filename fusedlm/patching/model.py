@@ -17,6 +17,7 @@ from fusedlm.patching.layers.padding import plan_padding
 from fusedlm.patching.leaves.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm.patching.leaves.attention import plan_attention
 from fusedlm.patching.leaves.norms import plan_norm
+from fusedlm.patching.leaves.rope_tables import plan_rope_tables
 from fusedlm.patching.masks.stack import generation_attributes, masking_of
 from fusedlm.patching.parallel.guards import plan_guards, require_parallel
 from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
@@ -28,7 +29,8 @@ from fusedlm.ulysses._group import request_size
 Model = TypeVar("Model", bound=nn.Module)
 Plans = dict[nn.Module, Plan]
 
-_PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu)  # of single modules; the first answer counts
+# Of single modules. The first answer counts.
+_PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu, plan_rope_tables)
 
 
 @probing()

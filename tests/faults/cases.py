@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ops import halves, reference, test_clamped_swiglu, test_draw, test_embedding
+from ops import halves, reference, test_clamped_swiglu, test_draw, test_embedding, test_rope_tables
 from ops.examples import head_noise
 from ops.harness import THREADS, assert_accurate, check, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
@@ -136,6 +136,13 @@ def rope(dice):
     heads = {name: dice.floats(batch, seq, dice.size(5), dim) for name in "qk"}
     tables = {name: dice.floats(*table, dtype=dtype, std=0.5) for name in ("cos", "sin")}
     dice.check("rope", heads | tables | {"interleaved": dice.coin()})
+
+
+@case("rope_tables")
+def rope_tables(dice):
+    positions = torch.randint(-9, 10**6, (dice.size(3), dice.size(70, 0)), dtype=dice.choice(INTEGERS))
+    frequencies = dice.moved(dice.floats(dice.size(140), dtype=dice.choice(FLOATS)))
+    test_rope_tables.check(frequencies, dice.moved(positions.to(dice.device)), dice.uniform(0.5, 2), dice.dtype)
 
 
 @case(*both("activation"))

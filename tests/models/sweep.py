@@ -147,6 +147,8 @@ def _compare(model, head, batch, device, dtype):
         idle = entry.module and entry.operation in LOSSES  # an inner language model is given no labels
         if entry.fused and not entry.fallbacks and entry.operation in KERNELS and not idle:
             assert ran[f"{KERNELS[entry.operation]}_forward"], f"the kernel of {entry} never ran"
+        if entry.operation == "rope_tables":
+            assert ran["rope_tables"] and not entry.fallbacks, entry
     # Some models have a rotary function, and settings under which they never call it.
     layouts = filter(None, map(layout_of, model.modules()))
     rotates = ran["rope"] or (ran["attention_half_forward"] and any(layout.core.rope for layout in layouts))

@@ -27,7 +27,7 @@ def kernels_run(model):
     return set(ran)
 
 
-LEAF_KERNELS = {"norm_forward", "rope", "attention_forward", "activation_forward", "head_forward"}
+LEAF_KERNELS = {"norm_forward", "rope", "rope_tables", "attention_forward", "activation_forward", "head_forward"}
 ALL_KERNELS = LEAF_KERNELS - {"rope"} | {"attention_half_forward", "mlp_half_forward"}
 
 
@@ -223,7 +223,7 @@ class TestMonkeyPatch:
         expected = step(model, batch)
         fusedlm.apply_monkey_patch(model.config, verbose=False)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-        assert kernels_run(loaded) == ALL_KERNELS
+        assert kernels_run(loaded) == ALL_KERNELS - {"rope_tables"}
         assert_same(step(loaded, batch), expected)
 
     def test_the_same_seed_gives_the_same_weights(self):
@@ -243,7 +243,7 @@ class TestMonkeyPatch:
         fusedlm.remove_monkey_patch(llama.config)
         assert not kernels_run(llama)
         assert kernels_run(qwen2) == kernels_run(build("qwen2")) == LEAF_KERNELS - {"activation_forward"}
-        assert kernels_run(by_hand) == LEAF_KERNELS - {"rope"}
+        assert kernels_run(by_hand) == LEAF_KERNELS - {"rope", "rope_tables"}
 
     def test_a_config_of_a_derived_class_names_its_type(self):
         class Derived(transformers.LlamaConfig):
@@ -337,7 +337,7 @@ class TestAuto:
         )
         assert type(model) is transformers.LlamaForCausalLM
         assert (model.dtype, model.config.rms_norm_eps, len(loading["missing_keys"])) == (torch.bfloat16, 0.5, 0)
-        assert kernels_run(model) == LEAF_KERNELS - {"rope"}
+        assert kernels_run(model) == LEAF_KERNELS - {"rope", "rope_tables"}
         assert not kernels_run(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
     def test_a_revision(self, tmp_path):

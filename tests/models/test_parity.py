@@ -42,6 +42,7 @@ def assert_kernels_ran(model, ran, operations):
         expected = sum(fused[name] for name in operations if KERNELS.get(name) == kernel)
         assert ran[f"{kernel}_forward"] == ran[f"{kernel}_backward"] == expected, kernel
     assert ran["rope"] == (2 * fused["rope"] if "rope" in operations else 0)
+    assert ran["rope_tables"] == ("rope_tables" in operations)
 
 
 def fallback_reasons(model):
@@ -130,8 +131,9 @@ def test_each_switch_turns_off_its_own_operation(switch):
     batch = padded()
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
-    assert of_leaves(fusedlm.report(fused).declined) == {switch: {"switched off"}}
-    assert_kernels_ran(fused, ran, ZOO["llama"].fused - {switch})
+    off = {"rope", "rope_tables"} if switch == "rope" else {switch}
+    assert of_leaves(fusedlm.report(fused).declined) == {operation: {"switched off"} for operation in off}
+    assert_kernels_ran(fused, ran, ZOO["llama"].fused - off)
     assert ran["cross_entropy_backward"] == (switch in LOSSES)
 
 

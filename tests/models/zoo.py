@@ -134,7 +134,7 @@ def eight_labelled_tokens():
     return {**batch, "labels": batch["input_ids"].clone()}
 
 
-LLAMA_LIKE = frozenset({"rms_norm", "rope", "attention", "swiglu"})
+LLAMA_LIKE = frozenset({"rms_norm", "rope", "rope_tables", "attention", "swiglu"})
 LOSSES = frozenset({"fused_linear_cross_entropy", "cross_entropy"})
 GPT2_LIKE = frozenset({"layer_norm", "gelu", "attention"}) | LOSSES
 GEMMA_LIKE = LLAMA_LIKE - {"swiglu"} | {"geglu"} | LOSSES
@@ -194,9 +194,12 @@ ZOO = {
     "granite_scaled": Entry("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.4}),
     "phi3_one_projection_partial_rope": Entry("phi3", {"partial_rotary_factor": 0.5}),
     "cohere_interleaved": Entry(
-        "cohere", {"logit_scale": 0.5}, fused=LLAMA_LIKE - {"rms_norm"} | {"layer_norm"} | LOSSES, layer_depth=False
+        "cohere",
+        {"logit_scale": 0.5},
+        fused=LLAMA_LIKE - {"rms_norm", "rope_tables"} | {"layer_norm"} | LOSSES,
+        layer_depth=False,
     ),
-    "phi_head_bias": Entry("phi", fused=GPT2_LIKE | {"rope"}, layer_depth=False),
+    "phi_head_bias": Entry("phi", fused=GPT2_LIKE | {"rope", "rope_tables"}, layer_depth=False),
     "mixtral_router_loss": Entry(
         "mixtral",
         {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0},

@@ -6,6 +6,7 @@ const fl_backend PER_ISA(backend) = {
     .norm_forward = PER_ISA(norm_forward),
     .norm_backward = PER_ISA(norm_backward),
     .rope = PER_ISA(rope),
+    .rope_tables = PER_ISA(rope_tables),
     .head_norm = PER_ISA(head_norm),
     .dropout = PER_ISA(dropout),
     .copy = PER_ISA(copy),

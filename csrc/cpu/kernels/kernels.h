@@ -12,6 +12,7 @@
 fl_status PER_ISA(norm_forward)(const fl_call *, const fl_norm_forward_problem *);
 fl_status PER_ISA(norm_backward)(const fl_call *, const fl_norm_backward_problem *);
 fl_status PER_ISA(rope)(const fl_call *, const fl_rope_problem *);
+fl_status PER_ISA(rope_tables)(const fl_call *, const fl_rope_tables_problem *);
 fl_status PER_ISA(head_norm)(const fl_call *, const fl_head_norm_problem *);
 fl_status PER_ISA(dropout)(const fl_call *, const fl_dropout_problem *);
 fl_status PER_ISA(copy)(const fl_call *, const fl_copy_problem *);

@@ -58,6 +58,18 @@ typedef struct {
 
 FL_API fl_status fl_rope(fl_context *context, const fl_rope_args *args);
 
+/* The tables for pairs (i, i + rotary / 2). Both of a pair's entries are scale cos(position frequencies[i]),
+ * or its sine. The angle is rounded to float32, as models have it in training. */
+typedef struct {
+    const fl_tensor *frequencies; /* float [rotary / 2] */
+    const fl_tensor *positions;   /* integer [batch, seq] */
+    float scale;
+    const fl_tensor *cos; /* out: float [batch, seq, rotary] */
+    const fl_tensor *sin; /* out: like cos */
+} fl_rope_tables_args;
+
+FL_API fl_status fl_rope_tables(fl_context *context, const fl_rope_tables_args *args);
+
 /* ---- Activations: y = f(gate) * up, or f(gate) alone ---- */
 
 enum { FL_SILU, FL_GELU_TANH, FL_GELU_ERF };
