@@ -252,6 +252,7 @@ fl_status add_term(const fl_call *call, const fl_matmul_problem &p, fl_term t, f
 
 fl_status cublas_matmul(const fl_call *call, const fl_matmul_problem *p) {
     if (p->m == 0 || p->n == 0) return FL_OK;
+    FL_TRY(flush_batch(call));
     FL_TRY(prepare(call, handles[call->device.index]));
     FL_TRY(add_term(call, *p, p->terms[0], p->bias, p->addend));
     for (int i = 1; i < fl_term_count(p); i++) FL_TRY(add_term(call, *p, p->terms[i], {}, p->c));

@@ -124,6 +124,7 @@ fl_status fake_quantize(const fl_call *call, const fl_fake_quantize_problem *p) 
 
 fl_status absolute_max(const fl_call *call, const fl_absolute_max_problem *p) {
     const size_t bytes = (p->per_row ? p->in.rows : 1) * sizeof *p->amax;
+    FL_TRY(flush_batch(call));
     FL_TRY(check_cuda(call->context, cudaMemsetAsync(p->amax, 0, bytes, stream_of(call)), "clearing amax"));
     const Grid grid = {fl_ceil_div(span_count(p->in), WARPS), dim3(32, WARPS)};
     return with_type(p->in.x.dtype,

@@ -179,7 +179,8 @@ static fl_status allow_shared_memory(const fl_call *call, const void *kernel, co
     return check_cuda(call->context, error, "reserving shared memory");
 }
 
-fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args) {
+fl_status launch_kernel(const fl_call *call, Launch launch) {
+    Grid &grid = launch.grid;
     if (grid.blocks == 0) return FL_OK;
     if (grid.blocks > INT_MAX)
         return fl_fail(call->context, FL_ERROR_VALUE,
@@ -192,8 +193,13 @@ fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void
                        "a kernel needs %d bytes of shared memory, but cuda:%d has %d",
                        grid.shared_bytes + grid.static_shared_bytes, call->device.index, available);
     if (grid.shared_bytes + grid.static_shared_bytes > DEFAULT_SHARED_BYTES)
-        FL_TRY(allow_shared_memory(call, kernel, grid));
+        FL_TRY(allow_shared_memory(call, launch.kernel, grid));
+    if (!devices[call->device.index].starts_early) grid.start = IN_TURN;
+    return call->batch ? add_to_batch(call, launch) : launch_at_once(call, launch);
+}
 
+fl_status launch_at_once(const fl_call *call, const Launch &launch) {
+    const Grid &grid = launch.grid;
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
@@ -203,9 +209,10 @@ fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void
         .dynamicSmemBytes = (size_t)grid.shared_bytes,
         .stream = stream_of(call),
         .attrs = &early,
-        .numAttrs = grid.start == EARLY && devices[call->device.index].starts_early,
+        .numAttrs = grid.start == EARLY,
     };
-    return check_cuda(call->context, cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
+    return check_cuda(call->context, cudaLaunchKernelExC(&config, launch.kernel, launch.arguments),
+                      "launching a kernel");
 }
 
 } // namespace fl
@@ -254,6 +261,7 @@ const fl_backend *fl_cuda_backend(void) {
         .matmul_loss = nullptr,
         .is_host_bound = nullptr,
 #endif
+        .run_in_batch = run_in_batch,
         .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
         .suits_matvec = suits_matvec,
         .matvec = matvec,

@@ -65,7 +65,20 @@ inline Grid grid_over(int64_t items, int threads = 256) {
     return {fl_ceil_div(items, threads), dim3(threads)};
 }
 
-fl_status launch_kernel(const fl_call *call, const void *kernel, Grid grid, void **args);
+struct Launch {
+    const void *kernel;
+    Grid grid;
+    int count; // of the arguments
+    void **arguments;
+    const size_t *sizes;
+};
+
+// Checks the launch, and passes it to one of the next two.
+fl_status launch_kernel(const fl_call *call, Launch launch);
+fl_status launch_at_once(const fl_call *call, const Launch &launch);
+fl_status add_to_batch(const fl_call *call, Launch launch);
+// Launches what the call's batch holds, if it has one. This must precede any other use of its stream.
+fl_status flush_batch(const fl_call *call);
 
 template <typename T>
 struct Exactly {
@@ -77,7 +90,9 @@ template <typename... Params>
 fl_status launch(const fl_call *call, void (*kernel)(Params...), Grid grid,
                  typename Exactly<Params>::Type... args) {
     void *pointers[] = {&args...};
-    return launch_kernel(call, (const void *)kernel, grid, pointers);
+    static constexpr size_t sizes[] = {sizeof(Params)...};
+    static_assert((sizeof(Params) + ...) <= 4096, "a batch makes room for no more");
+    return launch_kernel(call, {(const void *)kernel, grid, sizeof...(Params), pointers, sizes});
 }
 
 // These call `body` with a value of the C++ type of `dtype`.
@@ -141,6 +156,7 @@ fl_status pack_rows(const fl_call *, const fl_pack_rows_problem *);
 fl_status matmul(const fl_call *, const fl_matmul_problem *);
 fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem *);
 bool is_host_bound(const fl_call *, int64_t rows, int64_t width);
+fl_status run_in_batch(fl_call *, fl_work_fn *, const void *job);
 bool fuses_rope(const fl_call *, const fl_matmul_rope_problem *);
 fl_status matmul_rope(const fl_call *, const fl_matmul_rope_problem *);
 bool fuses_loss(const fl_call *, const fl_matmul_loss_problem *);

@@ -24,6 +24,7 @@ typedef struct {
     const char *device_source; /* the argument that chose the device */
     void *previous_context;    /* CUDA: what to make current again on leaving */
     fl_arena *arena;           /* within a sequence */
+    void *batch;               /* the back end's, within run_in_batch */
 } fl_call;
 
 typedef fl_status fl_work_fn(const fl_call *call, const void *job);
@@ -63,8 +64,10 @@ struct fl_backend {
     fl_status (*matmul_rope)(const fl_call *, const fl_matmul_rope_problem *);
     bool (*fuses_loss)(const fl_call *, const fl_matmul_loss_problem *);
     fl_status (*matmul_loss)(const fl_call *, const fl_matmul_loss_problem *);
-    /* Optional. Whether launches set the pace of a layer of this size, and matmul then needs just one. */
+    /* Optional. Whether launches set the pace of a layer of this size. If so, matmul needs just one, and
+     * run_in_batch holds back the kernels of `work` to launch them together. */
     bool (*is_host_bound)(const fl_call *, int64_t rows, int64_t width);
+    fl_status (*run_in_batch)(fl_call *, fl_work_fn *work, const void *job);
     size_t matmul_scratch_bytes;
 
     /* Decoding. These run within a sequence, and matvec only on a problem that suits it. */

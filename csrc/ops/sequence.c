@@ -1,5 +1,17 @@
 #include "ops/sequence.h"
 
+typedef struct {
+    fl_sequence *s;
+    fl_steps *steps;
+    const void *job;
+} bound_steps;
+
+static fl_status run_bound(const fl_call *call, const void *job) {
+    (void)call; /* the sequence's own */
+    const bound_steps *bound = job;
+    return bound->steps(bound->s, bound->job);
+}
+
 static fl_status rehearse_and_run(fl_sequence *s, fl_steps *steps, const void *job) {
     const fl_call outer = s->call;
     s->call.arena = &s->arena;
@@ -10,7 +22,8 @@ static fl_status rehearse_and_run(fl_sequence *s, fl_steps *steps, const void *j
     void *base;
     FL_TRY(fl_reserve(&outer, 1, &s->arena.peak, &base));
     s->arena = (fl_arena){.base = (uintptr_t)base, .peak = s->arena.peak};
-    return steps(s, job);
+    if (!s->host_bound) return steps(s, job);
+    return s->call.backend->run_in_batch(&s->call, run_bound, &(bound_steps){s, steps, job});
 }
 
 fl_status fl_run_sequence(fl_sequence *s, fl_steps *steps, const void *job) {

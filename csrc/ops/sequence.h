@@ -11,10 +11,11 @@
 typedef struct {
     fl_call call;
     fl_arena arena;
-    int64_t rows;                /* of every activation */
-    fl_dtype dtype;              /* of the products' operands */
-    bool allow_tf32, host_bound; /* for each product */
-    fl_copy_problem copies;      /* queued */
+    int64_t rows;    /* of every activation */
+    fl_dtype dtype;  /* of the products' operands */
+    bool allow_tf32; /* for each product */
+    bool host_bound; /* likewise; and if the rehearsal leaves it set, the kernels are launched together */
+    fl_copy_problem copies; /* queued */
 } fl_sequence;
 
 typedef fl_status fl_steps(fl_sequence *s, const void *job);

@@ -32,6 +32,13 @@ def plan(request):
         yield request.param
 
 
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(autouse=True, scope="package")
 def _one_torch_thread():
     """On tensors this small, OpenMP's threads mostly wait for each other: ten times over on a busy machine."""

@@ -20,13 +20,6 @@ def finest_dtype(device):
     return torch.float16 if device.type == "cuda" else torch.float32
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 # ---- Sinks ----
 
 

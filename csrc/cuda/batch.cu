@@ -1,0 +1,163 @@
+// Launches the kernels of one call as a CUDA graph, for a step that waits for the host.
+//
+// The graph is not a recording: each node is given its grid and arguments anew, which with the graph's launch
+// takes a third as long as launching the kernels. So one graph serves every layer, length and address, and
+// computes what separate launches would. Those take over whenever there is no graph to be had.
+#include "cuda/runtime.cuh"
+
+#include <pthread.h>
+#include <string.h>
+
+namespace fl {
+namespace {
+
+constexpr int MAX_LAUNCHES = 24, KNOWN_GRAPHS = 64;
+
+struct Batch {
+    int count = 0;
+    size_t used = 0;
+    Launch launches[MAX_LAUNCHES];
+    alignas(void *) char memory[32 << 10]; // each launch's pointers to its arguments, then their values
+};
+
+// What a graph is made for. Launches of one graph run in turn, so each stream has its own. Compared as bytes.
+struct Outline {
+    unsigned long long stream;
+    int device, count;
+    struct {
+        const void *kernel;
+        unsigned threads[3];
+        int shared_bytes;
+        int64_t start;
+    } nodes[MAX_LAUNCHES];
+};
+
+struct Graph {
+    bool claimed; // by one thread, which alone may use the rest
+    Outline outline;
+    cudaGraph_t source;
+    cudaGraphExec_t executable; // null if it could not be made
+    cudaGraphNode_t nodes[MAX_LAUNCHES];
+};
+
+Graph graphs[KNOWN_GRAPHS];
+unsigned graphs_made;
+pthread_mutex_t graphs_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+cudaKernelNodeParams parameters_of(const Launch &l) {
+    return {(void *)l.kernel, dim3((unsigned)l.grid.blocks),
+            l.grid.threads,   (unsigned)l.grid.shared_bytes,
+            l.arguments,      nullptr};
+}
+
+// Makes a node follow the one before it, as it would in a stream.
+cudaError_t chain(cudaGraph_t graph, const cudaGraphNode_t *node, [[maybe_unused]] Start start) {
+#if CUDART_VERSION >= 12030
+    cudaGraphEdgeData edge = {};
+    if (start == EARLY)
+        edge.type = cudaGraphDependencyTypeProgrammatic, edge.from_port = cudaGraphKernelNodePortProgrammatic;
+#endif
+#if CUDART_VERSION >= 13000
+    return cudaGraphAddDependencies(graph, node - 1, node, &edge, 1);
+#elif CUDART_VERSION >= 12030
+    return cudaGraphAddDependencies_v2(graph, node - 1, node, &edge, 1);
+#else
+    return cudaGraphAddDependencies(graph, node - 1, node, 1);
+#endif
+}
+
+bool build(Graph &graph, const Batch &batch) {
+    if (cudaGraphCreate(&graph.source, 0)) return false;
+    for (int i = 0; i < batch.count; i++) {
+        const cudaKernelNodeParams parameters = parameters_of(batch.launches[i]);
+        if (cudaGraphAddKernelNode(&graph.nodes[i], graph.source, nullptr, 0, &parameters)) return false;
+        if (i > 0 && chain(graph.source, &graph.nodes[i], batch.launches[i].grid.start)) return false;
+    }
+    return cudaGraphInstantiate(&graph.executable, graph.source, 0) == cudaSuccess;
+}
+
+// Launches of the old graph still finish.
+void rebuild(Graph &graph, const Batch &batch) {
+    SetupGuard guard;
+    if (graph.executable) cudaGraphExecDestroy(graph.executable);
+    if (graph.source) cudaGraphDestroy(graph.source);
+    graph.source = nullptr;
+    if (!build(graph, batch)) graph.executable = nullptr;
+}
+
+// The batch's graph, which may take the place of the oldest. Null if another thread has claimed that.
+Graph *claim(const fl_call *call, const Batch &batch) {
+    Outline outline = {0, call->device.index, batch.count, {}};
+    if (cudaStreamGetId(stream_of(call), &outline.stream)) return nullptr;
+    for (int i = 0; i < batch.count; i++) {
+        const Grid &grid = batch.launches[i].grid;
+        const auto [x, y, z] = grid.threads;
+        outline.nodes[i] = {batch.launches[i].kernel, {x, y, z}, grid.shared_bytes, grid.start};
+    }
+
+    pthread_mutex_lock(&graphs_mutex);
+    Graph *graph = graphs, *const end = graphs + fl_min(graphs_made, KNOWN_GRAPHS);
+    while (graph < end && memcmp(&graph->outline, &outline, sizeof outline)) graph++;
+    const bool is_new = graph == end;
+    if (is_new) graph = &graphs[graphs_made++ % KNOWN_GRAPHS];
+    const bool is_free = !__atomic_exchange_n(&graph->claimed, true, __ATOMIC_ACQUIRE);
+    if (is_new && is_free) graph->outline = outline;
+    pthread_mutex_unlock(&graphs_mutex);
+
+    if (is_new && is_free) rebuild(*graph, batch);
+    return is_free ? graph : nullptr;
+}
+
+// Changing a node leaves the graph's earlier launches as they were, even those that have yet to run.
+bool launch_as_graph(const fl_call *call, const Batch &batch) {
+    Graph *graph = claim(call, batch);
+    if (!graph) return false;
+    bool ok = graph->executable;
+    for (int i = 0; ok && i < batch.count; i++) {
+        const cudaKernelNodeParams parameters = parameters_of(batch.launches[i]);
+        ok = cudaGraphExecKernelNodeSetParams(graph->executable, graph->nodes[i], &parameters) == cudaSuccess;
+    }
+    ok = ok && cudaGraphLaunch(graph->executable, stream_of(call)) == cudaSuccess;
+    __atomic_store_n(&graph->claimed, false, __ATOMIC_RELEASE);
+    return ok;
+}
+
+} // namespace
+
+fl_status flush_batch(const fl_call *call) {
+    Batch *batch = (Batch *)call->batch;
+    if (!batch) return FL_OK;
+    if (batch->count < 2 || !launch_as_graph(call, *batch))
+        for (int i = 0; i < batch->count; i++) FL_TRY(launch_at_once(call, batch->launches[i]));
+    batch->count = 0, batch->used = 0;
+    return FL_OK;
+}
+
+fl_status add_to_batch(const fl_call *call, Launch launch) {
+    Batch &batch = *(Batch *)call->batch;
+    size_t bytes = launch.count * sizeof(void *);
+    for (int i = 0; i < launch.count; i++) bytes += launch.sizes[i];
+    if (batch.count == MAX_LAUNCHES || batch.used + bytes > sizeof batch.memory) FL_TRY(flush_batch(call));
+
+    void **arguments = (void **)(batch.memory + batch.used);
+    char *value = (char *)(arguments + launch.count);
+    for (int i = 0; i < launch.count; value += launch.sizes[i++])
+        arguments[i] = memcpy(value, launch.arguments[i], launch.sizes[i]);
+    launch.arguments = arguments;
+    batch.launches[batch.count++] = launch, batch.used += fl_round_up(bytes, sizeof(void *));
+    return FL_OK;
+}
+
+fl_status run_in_batch(fl_call *call, fl_work_fn *work, const void *job) {
+    cudaStreamCaptureStatus capture;
+    if (cudaStreamIsCapturing(stream_of(call), &capture) || capture != cudaStreamCaptureStatusNone)
+        return work(call, job);
+    Batch batch;
+    call->batch = &batch;
+    fl_status status = work(call, job);
+    if (status == FL_OK) status = flush_batch(call);
+    call->batch = nullptr;
+    return status;
+}
+
+} // namespace fl
