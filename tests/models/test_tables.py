@@ -83,9 +83,22 @@ def test_near_misses_are_left_alone(change):
         def forward(self, x, position_ids):
             return change(LlamaRotaryEmbedding.forward, self, x, position_ids)
 
+    Nearly.forward.__module__ = LlamaRotaryEmbedding.__module__  # as in some later release
     model = build("llama")
     model.model.rotary_emb = Nearly(model.config)
     assert TABLES not in fusedlm.report(fusedlm.patch_model(model)).fused
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_forward_from_outside_transformers_keeps_running(device, monkeypatch, when):
+    def forward(self, x, position_ids, stock=LlamaRotaryEmbedding.forward):
+        return stock(self, x, position_ids // 4 if position_ids.size(1) > 32 else position_ids)
+
+    if when == "before":
+        monkeypatch.setattr(LlamaRotaryEmbedding, "forward", forward)
+    stock, fused = rotary_pair(device)
+    monkeypatch.setattr(LlamaRotaryEmbedding, "forward", forward)
+    assert_like_stock(stock, fused, *inputs(device), kernels=0)
 
 
 def test_the_switch_is_rope():

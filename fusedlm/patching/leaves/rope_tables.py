@@ -27,6 +27,11 @@ def rope_tables(frequencies: Tensor, positions: Tensor, scale: float, dtype: tor
     return cos, sin
 
 
+def _has_stock_forward(module: nn.Module) -> bool:
+    """Code that extends a context may act only in eval mode or past some length, where no probe would find it."""
+    return str(getattr(type(module).forward, "__module__", "")).startswith("transformers.models.")
+
+
 class FusedRopeTables(Fusion):
     """Its frequencies and its scale are read at each call."""
 
@@ -51,10 +56,11 @@ class FusedRopeTables(Fusion):
         return type(module).forward(module, *args, **kwargs)
 
     def _obstacle(self, module: Any, x: Tensor, positions: Tensor, frequencies: Tensor) -> str | None:
-        if getattr(module, "rope_type", None) != self.rope_type or isinstance(module.attention_scaling, Tensor):
-            return "its settings have changed since it was patched"
-        if positions.dim() != 2 or positions.is_floating_point():
-            return "its positions are not integers of [batch, seq]"
+        same_formula = _has_stock_forward(module) and getattr(module, "rope_type", None) == self.rope_type
+        if not same_formula or isinstance(module.attention_scaling, Tensor):
+            return "its class or its settings have changed since it was patched"
+        if positions.dim() != 2 or positions.is_floating_point() or positions.device != x.device:
+            return "its positions are not integers of [batch, seq] on its input's device"
         if x.dtype not in KERNEL_DTYPES:
             return f"there are no kernels for {x.dtype}"
         if frequencies.requires_grad:
@@ -90,7 +96,11 @@ def plan_rope_tables(module: nn.Module, switches: Switches) -> Plan | None:
     frequencies, scale = getattr(module, "inv_freq", None), getattr(module, "attention_scaling", None)
     if type(frequencies) is not Tensor or frequencies.dim() != 1 or not isinstance(scale, (int, float)):
         return None
-    if positional_names(type(module).forward)[:2] != _ARGUMENTS or _merges_axes(module):
+    if (
+        not _has_stock_forward(module)
+        or positional_names(type(module).forward)[:2] != _ARGUMENTS
+        or _merges_axes(module)
+    ):
         return None
     # Past the trained length, some kinds of RoPE change their frequencies.
     if not all(_matches(module, end, dtype) for end in (8, 2**31) for dtype in (torch.float32, torch.bfloat16)):
