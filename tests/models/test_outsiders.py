@@ -11,6 +11,7 @@ import fusedlm
 
 outsider = pytest.importorskip("outsider", exc_type=ImportError)
 rotate = outsider.apply_rope
+LEAVES = LLAMA_LIKE - {"rope_tables"} | LOSSES  # only a rotary module of transformers has its tables fused
 
 
 def build():
@@ -24,7 +25,7 @@ def test_the_usual_forms_are_fused(device):
     with launches() as ran:
         assert_as_accurate(step(fused, batch), step(stock, batch), exact, torch.bfloat16)
     report = fusedlm.report(fused)
-    assert set(report.fused) == LLAMA_LIKE | LOSSES and not of_leaves(report.declined) and not report.fallbacks
+    assert set(report.fused) == LEAVES and not of_leaves(report.declined) and not report.fallbacks
     kernels = ["norm_backward", "rope", "attention_backward", "activation_backward", "head_backward"]
     assert [ran[kernel] for kernel in kernels] == [3, 4, 1, 1, 1]
 
@@ -39,7 +40,7 @@ def test_remote_code_through_the_auto_class(tmp_path, monkeypatch):
     fused = fusedlm.AutoFusedForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=True)
     assert type(fused).__module__.startswith("transformers_modules")
     assert_same(step(fused, batch), step(stock, batch))
-    assert set(fusedlm.report(fused).fused) >= LLAMA_LIKE | LOSSES and not fusedlm.report(fused).fallbacks
+    assert set(fusedlm.report(fused).fused) >= LEAVES and not fusedlm.report(fused).fallbacks
 
 
 def test_one_forward_that_makes_the_mask_and_computes_the_loss():
