@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import re
 import statistics
 import tempfile
 import time
@@ -22,17 +21,11 @@ from timing import interleaved
 from torch import nn
 from training_contenders import CONTENDERS, Contender, Fused
 from training_processes import suspect
+from training_profile import kernels_of, product_seconds
 from training_results import Cell, Cells
 from training_workloads import Workload
 
 import fusedlm
-
-# Inductor names its elementwise kernels and reductions after their neighbours, which may be products.
-_PRODUCT = re.compile(
-    r"(?!triton_(poi|red|per)_).*(gemm|gemv|nvjet|cutlass|cublas|matmul|attention|flash|fmha|sdpa|cudnn|triton_tem_"
-    r"|(notes|round_sums|survey)_kernel)",  # these prepare and finish fusedlm's attention
-    re.I,
-)
 
 
 @contextmanager
@@ -118,18 +111,6 @@ def rehearse(workload: Workload, names: Sequence[str], room: Any) -> Cells:
     return cells
 
 
-def _kernels(contender: Contender) -> list[tuple[str, int, float]]:
-    """The name, launches and seconds of each kernel of a step, longest first."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        contender.step()
-        torch.cuda.synchronize()
-    spans: dict[str, list[int]] = {}
-    for event in profiler.profiler.kineto_results.events():  # `key_averages` takes seconds
-        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
-            spans.setdefault(event.name(), []).append(event.duration_ns())
-    return sorted(((name, len(ns), sum(ns) / 1e9) for name, ns in spans.items()), key=lambda kernel: -kernel[2])
-
-
 def time_steps(workload: Workload, names: Sequence[str], repeats: int) -> Cells:
     """`model(**batch).loss.backward()`, with the contenders taking turns."""
     stock, cells = _build(workload, names)
@@ -163,8 +144,8 @@ def time_steps(workload: Workload, names: Sequence[str], repeats: int) -> Cells:
             cell["report"] = str(fusedlm.report(ready[name].model))
         if device == "cuda":
             with _attempt(name, {}):
-                kernels = _kernels(ready[name])
-                cell["product_seconds"] = sum(spent for kernel, _, spent in kernels if _PRODUCT.match(kernel))
+                kernels = kernels_of(ready[name].step)
+                cell["product_seconds"] = product_seconds(kernels)
                 cell["kernels"] = [(kernel[:120], *rest) for kernel, *rest in kernels[:30]]
     return cells
 

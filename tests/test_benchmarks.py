@@ -66,6 +66,14 @@ def test_ratios_are_to_the_best_peer_and_losses_are_shown(script):
     assert "8,192" not in set(chart.itertext())
 
 
+def test_the_time_of_overlapping_kernels_counts_once(script):
+    profile = script("training_profile")
+    launches = [(90, 130, "matmul"), (0, 50, "matmul"), (10, 70, "norm"), (20, 30, "copy")]
+    kernels = profile.totals(launches)
+    assert kernels == [("matmul", 2, 90e-9), ("norm", 1, 20e-9), ("copy", 1, 0)]
+    assert profile.product_seconds(kernels) == 90e-9
+
+
 def test_a_crash_or_a_hang_costs_only_its_cell(script, tmp_path, monkeypatch):
     (tmp_path / "fragile_row.py").write_text(FRAGILE_ROW)
     monkeypatch.syspath_prepend(tmp_path)
