@@ -14,7 +14,7 @@ static void fill_tokens(const void *job, int64_t begin, int64_t end) {
         FOR_LANES (i, n, 0, p->pairs) {
             const vec angles = load(p->frequencies, i, n) * position;
             vec cos = {0}, sin = {0};
-            for (int lane = 0; lane < n; lane++)
+            for (int lane = 0; lane < LANES; lane++)
                 cos[lane] = cosf(angles[lane]), sin[lane] = sinf(angles[lane]);
             for (int half = 0; half < 2; half++) {
                 store(fl_rows_from(p->cos, token, half * p->pairs), i, n, cos * p->scale);
