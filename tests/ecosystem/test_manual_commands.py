@@ -73,7 +73,7 @@ def test_something_runs_every_command():
     sources = "".join(path.read_text() for path in [ROOT / "setup.py", *ROOT.glob("csrc/*/*.c")])
     for settings, _, _ in itertools.chain(*map(commands, HERE)):
         assert all(f'"{name}"' in sources for name in settings if name.startswith("FUSEDLM_"))
-    assert "check .ci/install\n" in (ROOT / ".ci/run").read_text()
+    assert re.search(r"^nice .* \.ci/install &>.*^check installs$", (ROOT / ".ci/run").read_text(), re.M | re.S)
     assert re.search(r"\|\| set -- .*\bmanual\b", (ROOT / ".ci/install").read_text())
 
 
