@@ -24,6 +24,8 @@ OLDEST_ARCHITECTURE = 80
 HOPPER = 90
 # Code for sm_80 also runs on sm_86 and sm_89.
 USUAL_ARCHITECTURES = (80, 90, 100, 120)
+OLDEST_TOOLKIT = (12, 0)
+OLDEST_HOPPER_TOOLKIT = (12, 4)  # 12.2's ptxas serialises the wgmma instructions of the Hopper GEMM
 # The oldest CUDA 13, whose code every driver of that series runs. Of cuBLAS, only the headers are used.
 PYPI_TOOLKIT = "cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvvm]==13.0.*"
 PYPI_OLDEST_DRIVER = 580
@@ -115,18 +117,45 @@ def toolkit_nvcc() -> str | None:
     return next(filter(None, map(shutil.which, candidates)), None)
 
 
+def release_of(nvcc: str) -> tuple[int, int]:
+    release = re.search(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))
+    if not release:
+        raise SystemExit(f"fusedlm: `{nvcc} --version` names no release; set CUDA_HOME, or FUSEDLM_CUDA_ARCHS=none")
+    return int(release[1]), int(release[2])
+
+
+def shortfall(nvcc: str, kernels: str, oldest: tuple[int, int]) -> str | None:
+    """Why this compiler cannot build those kernels, and what to do about it. None if it can."""
+    release = release_of(nvcc)
+    if release >= oldest:
+        return None
+    return (
+        f"{kernels} need CUDA {oldest[0]}.{oldest[1]} or newer, but {nvcc} is {release[0]}.{release[1]}. "
+        f"Set CUDA_HOME to a newer toolkit, or FUSEDLM_NVCC=pypi for a driver from {PYPI_OLDEST_DRIVER} on."
+    )
+
+
+def suffices(nvcc: str) -> bool:
+    """Whether it builds every kernel that the chosen GPUs could use."""
+    chosen = REQUESTED_ARCHITECTURES or ask_driver("compute_cap") or str(USUAL_ARCHITECTURES)
+    hopper = str(HOPPER) in re.findall(r"\d+", chosen.replace(".", ""))
+    return release_of(nvcc) >= (OLDEST_HOPPER_TOOLKIT if hopper else OLDEST_TOOLKIT)
+
+
 def wants_pypi_toolkit() -> bool:
-    """Whether to build with NVIDIA's packages: if asked to, or if a driver could run their code and nvcc is missing."""
+    """Whether to use NVIDIA's packages: if asked to, or if nvcc is missing or too old and the driver runs CUDA 13."""
     source = os.environ.get("FUSEDLM_NVCC", "")
     if source not in ("", "pypi", "system"):
         raise SystemExit(f"fusedlm: FUSEDLM_NVCC is {source!r}, but must be 'pypi' or 'system'")
     if REQUESTED_ARCHITECTURES == "none":
         return False
-    if source or toolkit_nvcc():
+    nvcc = toolkit_nvcc()
+    if source or (nvcc and suffices(nvcc)):
         return source == "pypi"
     driver = re.match(r"\d+", ask_driver("driver_version"))
     if driver and int(driver[0]) < PYPI_OLDEST_DRIVER:
-        print(f"fusedlm: driver {driver[0]} is too old for CUDA 13; install a CUDA 12 toolkit", file=sys.stderr)
+        if not nvcc:
+            print(f"fusedlm: driver {driver[0]} is too old for CUDA 13; install a CUDA 12 toolkit", file=sys.stderr)
         return False
     return bool(driver)
 
@@ -136,7 +165,9 @@ def pypi_nvcc() -> str:
         for file in package.files or []:
             if file.name == "nvcc":
                 return str(file.locate())
-    raise SystemExit(f"fusedlm: without build isolation, run `pip install '{PYPI_TOOLKIT}'` first")
+    raise SystemExit(
+        f"fusedlm: without build isolation, run `pip install '{PYPI_TOOLKIT}'` first, or set FUSEDLM_NVCC=system"
+    )
 
 
 def cuda_architectures(nvcc: str | None) -> list[int]:
@@ -148,6 +179,8 @@ def cuda_architectures(nvcc: str | None) -> list[int]:
         raise SystemExit(
             f"fusedlm: FUSEDLM_CUDA_ARCHS is {requested!r}, but there is no nvcc; set CUDA_HOME or FUSEDLM_NVCC=pypi"
         )
+    if problem := shortfall(nvcc, "the CUDA kernels", OLDEST_TOOLKIT):
+        raise SystemExit(f"fusedlm: {problem} FUSEDLM_CUDA_ARCHS=none builds for the CPU only.")
     known = {int(n) for n in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
     known = {n for n in known if n >= OLDEST_ARCHITECTURE}
     if requested:
@@ -161,7 +194,17 @@ def cuda_architectures(nvcc: str | None) -> list[int]:
     return sorted(present if present and present <= known else known.intersection(USUAL_ARCHITECTURES))
 
 
-def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
+def builds_hopper_kernels(nvcc: str, architectures: list[int]) -> bool:
+    if HOPPER not in architectures:
+        return False
+    if problem := shortfall(nvcc, "Hopper's own kernels", OLDEST_HOPPER_TOOLKIT):
+        if WERROR:
+            raise SystemExit(f"fusedlm: {problem}")
+        print(f"fusedlm: {problem} They are left out, so an H100 will run the portable kernels.", file=sys.stderr)
+    return not problem
+
+
+def cuda_units(nvcc: str, architectures: list[int], with_hopper: bool) -> list[Unit]:
     targets = [(n, f"sm_{n}") for n in architectures] + [(architectures[0], f"compute_{architectures[0]}")]
     # Without these C++ features the objects need no libstdc++.
     host_flags = [*HOST_FLAGS, "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]
@@ -172,7 +215,7 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
         "-Xfatbin=-compress-all",
         "-Xptxas=--register-usage-level=1",  # fewer spills, and faster attention at head dim 128
         *INCLUDES,
-        *(["-DFL_HOPPER"] if HOPPER in architectures else []),
+        *(["-DFL_HOPPER"] if with_hopper else []),
         f'-DFL_CUDA_ARCHITECTURES="{" ".join(code for _, code in targets)}"',
         f"-Xcompiler={','.join(host_flags)}",
         *(["-Werror=all-warnings", "--resource-usage"] if WERROR else []),
@@ -184,7 +227,7 @@ def cuda_units(nvcc: str, architectures: list[int]) -> list[Unit]:
         *(
             Unit(source, hopper, most_spilled_bytes=0 if WERROR else MOST_SPILLED_BYTES)
             for source in sorted(CSRC.glob("cuda/sm90/*.cu"))
-            if HOPPER in architectures
+            if with_hopper
         ),
         *(Unit(source, portable) for source in sorted(CSRC.glob("cuda/*.cu"))),
     ]
@@ -196,10 +239,11 @@ def cuda_libraries(nvcc: str) -> list[str]:
     return [*(f"-L{path}" for path in directories if path.is_dir()), "-lcudart_static", "-lrt"]
 
 
-def c_units(with_cuda: bool) -> list[Unit]:
+def c_units(with_cuda: bool, with_hopper: bool) -> list[Unit]:
     command = [*CC, "-std=c11", "-O3", *INCLUDES, *HOST_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
     python = [
-        "-DPy_LIMITED_API=0x030A0000",
+        *("-include", str(CSRC / "python" / "stable_abi.h")),
+        *(["-DFL_HOPPER"] if with_hopper else []),
         f"-isystem{sysconfig.get_path('include')}",
         f"-isystem{numpy.get_include()}",
     ]
@@ -217,16 +261,22 @@ def c_units(with_cuda: bool) -> list[Unit]:
     ]
 
 
+def plan() -> tuple[list[Unit], list[str]]:
+    """What to compile, and the libraries to link it with."""
+    nvcc = pypi_nvcc() if wants_pypi_toolkit() else toolkit_nvcc()
+    architectures, libraries = cuda_architectures(nvcc), ["-lm", "-ldl", "-lpthread"]
+    if not (nvcc and architectures):
+        print("fusedlm: building the CPU kernels only", flush=True)
+        return c_units(with_cuda=False, with_hopper=False), libraries
+    print(f"fusedlm: building CUDA architectures {architectures} with {nvcc}", flush=True)
+    with_hopper = builds_hopper_kernels(nvcc, architectures)
+    units = cuda_units(nvcc, architectures, with_hopper) + c_units(with_cuda=True, with_hopper=with_hopper)
+    return units, cuda_libraries(nvcc) + libraries
+
+
 class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        nvcc = pypi_nvcc() if wants_pypi_toolkit() else toolkit_nvcc()
-        architectures = cuda_architectures(nvcc)
-        units, libraries = c_units(bool(architectures)), ["-lm", "-ldl", "-lpthread"]
-        if nvcc and architectures:
-            units, libraries = cuda_units(nvcc, architectures) + units, cuda_libraries(nvcc) + libraries
-        kernels = f"CUDA architectures {architectures} with {nvcc}" if architectures else "the CPU kernels only"
-        print(f"fusedlm: building {kernels}", flush=True)
-
+        units, libraries = plan()
         # Not build_temp, which editable installs throw away.
         directory = Path(os.environ.get("FUSEDLM_BUILD_DIR", "build/objects"))
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 16))) as pool:
@@ -248,6 +298,9 @@ class BuildExtension(build_ext):
         os.replace(partial, outfile)
         return outfile, True
 
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    raise SystemExit("fusedlm: this Python is free-threaded, but the extension needs the usual build, with the GIL")
 
 setup(
     ext_modules=[Extension("fusedlm._C", sources=[], py_limited_api=True)],

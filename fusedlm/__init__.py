@@ -6,9 +6,14 @@ Importing this package imports neither torch nor transformers: each name is load
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from fusedlm._warnings import FallbackWarning
+
+# Such a Python lays its objects out differently, yet would load the stable-ABI extension and crash in it.
+if "t" in getattr(sys, "abiflags", ""):
+    raise ImportError("this Python is free-threaded, but fusedlm needs the usual build, with the GIL")
 
 if TYPE_CHECKING:
     from fusedlm import functional, nn, quantization, ulysses

@@ -19,6 +19,21 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def _note_missing_kernels() -> None:
+    """The build says so too, but pip hides what a successful build prints."""
+    import torch
+
+    from fusedlm import _C
+
+    built = _C.CUDA_ARCHITECTURES.split()
+    has_hopper = any(torch.cuda.get_device_capability(i) == (9, 0) for i in range(torch.cuda.device_count()))
+    if built and "sm_90a" not in built and (has_hopper or "sm_90" in built):
+        print(
+            "This build lacks Hopper's own kernels, so an H100 or H200 runs the portable ones, which are slower. "
+            "To get them, build for compute capability 9.0 with CUDA 12.4 or newer."
+        )
+
+
 def info() -> int:
     import torch
 
@@ -37,6 +52,7 @@ def info() -> int:
         rows.append((f"cuda:{index}", f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}): {verdict}"))
     for name, value in rows:
         print(f"{name:14}{value}")
+    _note_missing_kernels()
     return 0
 
 
@@ -69,6 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from fusedlm._check import CheckError, check
 
+    _note_missing_kernels()
     try:
         return 0 if check(options.model, options.device, options.dtype, options.batch, options.length) else 1
     except CheckError as error:

@@ -2,13 +2,18 @@
 
 import contextlib
 import os
+import re
 import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
+
+from fusedlm import _C
+from fusedlm.__main__ import main
 
 setuptools = pytest.importorskip("setuptools", minversion="70.1")
 
@@ -19,11 +24,16 @@ ROOT = Path(__file__).parent.parent
 def run_setup(monkeypatch, tmp_path):
     """Runs setup.py on a machine that has only these programs. Returns its names, and the arguments of `setup`."""
 
-    def run(driver=None, toolkit=False, **environment):
-        for name, output in {"nvidia-smi": driver, "nvcc": toolkit}.items():
-            if output:
-                (tmp_path / name).write_text(f"#!/bin/sh\necho {output}\n")
+    def run(driver=None, toolkit=None, gpu="9.0", **environment):
+        programs = {
+            "nvidia-smi": driver and f"case $1 in *=driver_version) echo {driver} ;; *) echo {gpu} ;; esac",
+            "nvcc": toolkit and f"case $1 in --version) echo release {toolkit}, ;; *) echo sm_75 sm_80 sm_90 ;; esac",
+        }
+        for name, script in programs.items():
+            if script:
+                (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
                 (tmp_path / name).chmod(0o755)
+        monkeypatch.chdir(ROOT)
         which, arguments = shutil.which, {}
         monkeypatch.setattr(shutil, "which", lambda name: None if "/" in name else which(name))
         monkeypatch.setattr(setuptools, "setup", arguments.update)
@@ -41,16 +51,115 @@ def run_setup(monkeypatch, tmp_path):
     [
         ({}, False),
         ({"driver": "580.65.06"}, True),
-        ({"driver": "580.65.06", "toolkit": True}, False),
+        ({"driver": "580.65.06", "toolkit": "12.4"}, False),
         ({"driver": "580.65.06", "FUSEDLM_CUDA_ARCHS": "none"}, False),
         ({"driver": "580.65.06", "FUSEDLM_NVCC": "system"}, False),
-        ({"toolkit": True, "FUSEDLM_NVCC": "pypi"}, True),
+        ({"toolkit": "13.0", "FUSEDLM_NVCC": "pypi"}, True),
     ],
     ids=["bare", "driver", "toolkit", "cpu_build", "refused", "asked"],
 )
 def test_nvcc_comes_from_pypi_for_a_driver_without_a_toolkit(machine, downloads, run_setup):
     setup = run_setup(**machine)
     assert setup["setup_requires"] == [setup["PYPI_TOOLKIT"]] * downloads
+
+
+@pytest.mark.parametrize(
+    ("machine", "downloads"),
+    [
+        ({"toolkit": "12.2"}, True),
+        ({"toolkit": "12.2", "gpu": "8.0"}, False),
+        ({"toolkit": "12.2", "gpu": "8.0", "FUSEDLM_CUDA_ARCHS": "8.0;9.0"}, True),
+        ({"toolkit": "12.2", "FUSEDLM_CUDA_ARCHS": "80"}, False),
+        ({"toolkit": "12.2", "FUSEDLM_NVCC": "system"}, False),
+        ({"toolkit": "12.2", "driver": "535.104.05"}, False),
+        ({"toolkit": "12.2", "driver": None}, False),
+        ({"toolkit": "12.10"}, False),
+        ({"toolkit": "11.8", "gpu": "8.0"}, True),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
+)
+def test_nvcc_comes_from_pypi_for_a_new_driver_with_too_old_a_toolkit(machine, downloads, run_setup):
+    setup = run_setup(**{"driver": "580.65.06"} | machine)
+    assert setup["setup_requires"] == [setup["PYPI_TOOLKIT"]] * downloads
+
+
+@pytest.mark.parametrize(("toolkit", "hopper"), [("12.0", False), ("12.3", False), ("12.4", True)])
+def test_hoppers_kernels_are_left_out_aloud_where_nvcc_would_make_them_slow(toolkit, hopper, run_setup, capsys):
+    units, _ = run_setup(driver="550.54.14", toolkit=toolkit)["plan"]()
+    commands = {unit.source.relative_to("csrc").as_posix(): unit.command for unit in units}
+    assert "-gencode=arch=compute_90,code=sm_90" in commands["cuda/matmul.cu"]
+    assert ("cuda/sm90/matmul.cu" in commands) == hopper
+    assert {"-DFL_HOPPER" in commands[name] for name in ("cuda/matmul.cu", "python/module.c")} == {hopper}
+    assert (
+        bool(re.search(f"need CUDA 12.4 or newer, but .* is {toolkit}.* left out", capsys.readouterr().err)) != hopper
+    )
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        ({"toolkit": "11.8"}, "the CUDA kernels need CUDA 12.0 or newer, but .*nvcc is 11.8"),
+        ({"toolkit": "12.2", "FUSEDLM_WERROR": "1"}, "Hopper's own kernels need CUDA 12.4"),
+        ({"toolkit": "unknown"}, "nvcc --version` names no release"),
+    ],
+    ids=["old", "strict", "broken"],
+)
+def test_a_toolkit_that_cannot_serve_is_named(machine, message, run_setup):
+    with pytest.raises(SystemExit, match=message):
+        run_setup(**machine)["plan"]()
+    units, _ = run_setup(**machine, FUSEDLM_CUDA_ARCHS="none")["plan"]()
+    assert {unit.source.suffix for unit in units} == {".c"}
+
+
+@pytest.mark.parametrize("command", [["info"], ["check", "--device", "meta"]], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    ("built", "capability", "noted"),
+    [
+        ("sm_90 compute_90", (8, 0), True),
+        ("sm_80 compute_80", (9, 0), True),
+        ("sm_80 compute_80", (8, 0), False),
+        ("sm_90 compute_90 sm_90a", (9, 0), False),
+    ],
+)
+def test_the_commands_say_that_hoppers_kernels_are_missing(command, built, capability, noted, monkeypatch, capsys):
+    monkeypatch.setattr(_C, "CUDA_ARCHITECTURES", built)
+    monkeypatch.setattr(_C, "cuda_obstacle", lambda index: None)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda index: "GPU")
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda index=None: capability)
+    main(command)
+    assert ("lacks Hopper's own kernels" in capsys.readouterr().out) == noted
+
+
+def test_a_free_threaded_python_is_refused(run_setup, monkeypatch):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    with pytest.raises(SystemExit, match="free-threaded"):
+        run_setup()
+
+
+def preprocessed(run_setup, source, *flags):
+    """As the files of csrc/python are compiled."""
+    environment = dict(os.environ)
+    units, _ = run_setup(FUSEDLM_CUDA_ARCHS="none")["plan"]()
+    (command,) = {tuple(unit.command) for unit in units if unit.source.parent.name == "python"}
+    return subprocess.check_output([*command, *flags, "-E", "-P", "-xc", "-"], input=source, text=True, env=environment)
+
+
+@pytest.mark.parametrize("name", ["None", "True", "False", "NotImplemented"])
+def test_returning_a_constant_takes_a_reference_even_with_the_headers_of_python_3_12(name, run_setup, tmp_path):
+    macro = f"Py_RETURN_{name.upper()}"
+    (tmp_path / "Python.h").write_text(f"#pragma once\n#define {macro} return Py_{name}\n")
+    code = preprocessed(run_setup, f"#include <Python.h>\n{macro}", f"-I{tmp_path}")
+    assert code.strip() == f"return Py_NewRef(Py_{name})"
+
+
+def test_the_extension_asks_for_the_oldest_python_and_numpy_that_the_package_allows(run_setup):
+    macros = preprocessed(run_setup, '#include "python/numpy.c"', "-dM")
+    project = (ROOT / "pyproject.toml").read_text()
+    (numpy,) = re.findall(r'(?m)^dependencies = .*"numpy>=(\d+\.\d+)"', project)
+    (python,) = re.findall(r'requires-python = ">=3\.(\d+)"', project)
+    assert f"#define NPY_TARGET_VERSION NPY_{numpy.replace('.', '_')}_API_VERSION\n" in macros
+    assert f"#define Py_LIMITED_API 0x03{int(python):02X}0000\n" in macros
 
 
 def test_a_driver_that_could_not_run_pypis_code_is_named(run_setup, capsys):

@@ -99,6 +99,11 @@ def test_numpy_users_never_import_torch_or_transformers():
     """)
 
 
+def test_a_free_threaded_python_is_refused_before_it_loads_the_extension():
+    with pytest.raises(AssertionError, match="ImportError: this Python is free-threaded"):
+        run_python("import sys; sys.abiflags = 't'; import fusedlm._C")
+
+
 SHOW_ISA = "from fusedlm import _C; print(_C.cpu_isa())"
 
 

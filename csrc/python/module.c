@@ -79,6 +79,18 @@ static PyMethodDef functions[] = {
     {0},
 };
 
+/* sm_90a stands for Hopper's own kernels. sm_90 alone is the portable ones, compiled for Hopper. */
+static bool add_architectures(PyObject *module) {
+#ifdef FL_HOPPER
+    PyObject *names = PyUnicode_FromFormat("%s sm_90a", fl_cuda_architectures());
+#else
+    PyObject *names = PyUnicode_FromString(fl_cuda_architectures());
+#endif
+    const bool ok = PyModule_AddObjectRef(module, "CUDA_ARCHITECTURES", names) == 0;
+    Py_XDECREF(names);
+    return ok;
+}
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "fusedlm._C",
@@ -91,8 +103,7 @@ PyMODINIT_FUNC PyInit__C(void) {
     const char *family = getenv("FUSEDLM_KERNELS");
     if (family && *family && !set_family(family, "FUSEDLM_KERNELS")) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && intake_init() && describe_init() && add_operations(module) &&
-        PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", fl_cuda_architectures()) == 0 &&
+    if (module && intake_init() && describe_init() && add_operations(module) && add_architectures(module) &&
         PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0 &&
         PyModule_AddIntConstant(module, "RANK_ALIGNMENT", FL_RANK_ALIGNMENT) == 0)
         return module;

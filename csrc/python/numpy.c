@@ -1,6 +1,7 @@
 /* NumPy arrays through NumPy's C API, which is loaded only once the program has imported NumPy itself. */
 #include "python/intake.h"
 
+#define NPY_TARGET_VERSION NPY_1_24_API_VERSION /* the oldest that pyproject.toml allows */
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
 
