@@ -10,7 +10,7 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C, FallbackWarning
-from fusedlm.functional import _torch
+from fusedlm.functional import _script, _torch
 from fusedlm.functional._torch import TORCH
 
 from . import reference
@@ -32,6 +32,7 @@ KERNELS = {
 }
 THREADS = 3  # for the CPU kernels, whatever torch has
 GUARD_BYTES = 512
+WORKSPACE_ALIGNMENT = 256  # FL_WORKSPACE_ALIGNMENT
 POISON = 0xFF  # a NaN in every float dtype
 
 
@@ -83,23 +84,43 @@ def stock_code():
 
 @contextlib.contextmanager
 def guarded_memory():
-    """Hands out outputs and workspace full of NaN, and on exit checks that the bytes around each are untouched."""
-    buffers = []
+    """Hands out outputs and workspace full of NaN, and on exit checks that the bytes around each are untouched.
+
+    That holds for what an operation allocates, and for what a whole layer's script does.
+    """
+    buffers = []  # each with its name, and the start and end of what may be written
+
+    def poisoned(beside, size):
+        return torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=beside.device)
 
     def empty(beside, shape, dtype):
-        size = math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES
-        buffers.append(torch.full((size,), POISON, dtype=torch.uint8, device=beside.device))
+        size = math.prod(shape) * dtype.itemsize
+        buffer = poisoned(beside, size)
+        buffers.append(("a buffer", buffer, GUARD_BYTES, GUARD_BYTES + size))
         tensor = torch.empty(0, dtype=dtype, device=beside.device)
-        return tensor.set_(buffers[-1].untyped_storage(), GUARD_BYTES // dtype.itemsize, tuple(shape))
+        return tensor.set_(buffer.untyped_storage(), GUARD_BYTES // dtype.itemsize, tuple(shape))
+
+    def workspace(beside, size):
+        """The size has room to align the start. This one starts aligned, so that room is guarded too."""
+        buffer = poisoned(beside, size)
+        start = GUARD_BYTES + -buffer.data_ptr() % WORKSPACE_ALIGNMENT
+        buffers.append(("a workspace", buffer, start, start + size - WORKSPACE_ALIGNMENT))
+        return buffer[start : start + size]
+
+    def allocator(beside):
+        return lambda shape, strides, dtype: empty(beside, shape, dtype)
 
     def empty_like(model, dtype=None):
         return empty(model, model.shape, dtype or model.dtype)
 
-    with mock.patch.multiple(TORCH, empty=empty, empty_like=empty_like):
+    with (
+        mock.patch.multiple(TORCH, empty=empty, empty_like=empty_like, workspace=workspace),
+        mock.patch.object(_script, "_allocator", allocator),
+    ):
         yield
-    for buffer in buffers:
-        guards = torch.cat((buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
-        assert guards.eq(POISON).all(), f"a kernel wrote outside a buffer of {len(buffer) - 2 * GUARD_BYTES} bytes"
+    for name, buffer, start, end in buffers:
+        guards = torch.cat((buffer[:start], buffer[end:]))
+        assert guards.eq(POISON).all(), f"a kernel wrote outside {name} of {end - start} bytes"
 
 
 def assert_accurate(name, fused, plain, exact, noise=0.0):

@@ -1,0 +1,98 @@
+"""Whole layers and decode steps stay inside their memory, and the guards that show it notice one stray byte."""
+
+import functools
+
+import pytest
+import torch
+from ops import halves
+from ops.harness import WORKSPACE_ALIGNMENT, guarded_memory
+from parity import assert_as_accurate, eager_twin, fused_layers, launches, step, stock_and_fused
+from zoo import build, left_padded, packed, padded, plain
+
+import fusedlm
+from fusedlm import _C
+from fusedlm.functional._torch import TORCH
+from fusedlm.generation._decoder import Decoder
+from fusedlm.patching.layers import scripts
+
+
+@pytest.fixture(autouse=True)
+def _fresh_scripts(monkeypatch):
+    """A script holds the kernels that it has recorded, so a faulty one must not outlive its test."""
+    monkeypatch.setattr(scripts, "_of_kind", {})
+
+
+@pytest.fixture(autouse=True)
+def _decoder_asks_the_library(monkeypatch):
+    """The decoder allocates its own workspace, so one from the library, which is guarded, is put in its place."""
+
+    def replace(decoder, own):
+        vars(decoder)["workspace"] = None if own is None else TORCH.workspace(own, len(own))
+
+    monkeypatch.setattr(Decoder, "workspace", property(lambda self: vars(self)["workspace"], replace), raising=False)
+
+
+def generate(model):
+    prompt = left_padded(model.device)
+    return model.eval().generate(**prompt, max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "gpt2"])
+def test_layers_and_decode_steps_stay_inside_their_memory(model_type, device):
+    model = build(model_type).to(device, torch.bfloat16)
+    exact, (stock, fused) = eager_twin(model).float(), stock_and_fused(model)
+    for batch in (plain(), padded(), packed()):
+        with guarded_memory(), launches() as ran:
+            actual = step(fused, batch)
+        assert fused_layers(ran) == 2
+        assert_as_accurate(actual, step(stock, batch), step(exact, batch), torch.bfloat16)
+    with guarded_memory(), launches() as ran:
+        logits = torch.stack(generate(fused).logits)
+    assert ran["decoder_step"] == 3 and logits.isfinite().all()
+
+
+def plant(monkeypatch, name, target, place):
+    """Makes a kernel also clear one byte, at `place(size)` from the start of its `target` keyword's memory."""
+    kernel = getattr(_C, name)
+
+    def faulty(*arguments, **keywords):
+        if target == "allocate":
+            keywords[target] = functools.partial(spoil_new, keywords[target])
+        elif keywords.get(target) is not None:
+            spoil(keywords[target])
+        return kernel(*arguments, **keywords)
+
+    def spoil_new(allocate, *arguments):
+        return spoil(allocate(*arguments))
+
+    def spoil(memory):
+        memory.as_strided((1,), (1,), memory.storage_offset() + place(len(memory))).zero_()
+        return memory
+
+    monkeypatch.setattr(_C, name, faulty)
+
+
+PLACES = {"before": lambda size: -1, "after": lambda size: size, "slack": lambda size: size - WORKSPACE_ALIGNMENT}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_stray_byte_beside_an_operations_workspace_is_noticed(place, device, monkeypatch):
+    plant(monkeypatch, "mlp_half_forward", "allocate", PLACES[place])
+    with pytest.raises(AssertionError, match="wrote outside a workspace"), guarded_memory():
+        halves.fused(**halves.mlp(device, torch.bfloat16))
+
+
+@pytest.mark.parametrize("target", ["allocate", "workspace", "memory"])
+@pytest.mark.parametrize("name", ["attention_half_forward", "mlp_half_backward"])
+def test_a_stray_byte_beside_a_layers_memory_is_noticed(name, target, device, monkeypatch):
+    plant(monkeypatch, name, target, PLACES["after"])
+    model = fusedlm.patch_model(build("llama").to(device, torch.bfloat16))
+    with pytest.raises(AssertionError, match="wrote outside"), guarded_memory():
+        step(model, plain())
+
+
+def test_a_stray_byte_beside_the_decoders_workspace_is_noticed(device, monkeypatch):
+    plant(monkeypatch, "decoder_step", "workspace", PLACES["slack"])
+    model = fusedlm.patch_model(build("llama").to(device, torch.bfloat16))
+    with pytest.raises(AssertionError, match="wrote outside a workspace"), guarded_memory():
+        generate(model)
