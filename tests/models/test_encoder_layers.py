@@ -1,6 +1,7 @@
 """A float encoder layer as one call in inference, and the padding that it may skip."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
@@ -111,6 +112,78 @@ def test_a_pooler_that_was_replaced_since_patching_sees_padding():
     assert run(pickle.loads(pickle.dumps(fused)), batch)[2]
     stock.bert.pooler = fused.bert.pooler = torch.nn.Identity()
     assert_same(run(fused, batch)[0], run(stock, batch)[0])
+
+
+def _average(self, states):
+    return self.dense(states.mean(1))
+
+
+def _new_code(model, patch):
+    patch.setattr(type(model.bert.pooler), "forward", _average)
+
+
+def _wrapped_code(model, patch):
+    stock = type(model.bert.pooler).forward
+    wrapper = functools.wraps(stock)(lambda self, states: stock(self, states.flip(1)))
+    patch.setattr(type(model.bert.pooler), "forward", wrapper)
+
+
+def _own_forward(model, patch):
+    model.bert.pooler.forward = functools.partial(_average, model.bert.pooler)
+
+
+def _one_more_layer(model, patch):
+    class Mixing(torch.nn.Module):
+        def forward(self, states, *args, **kwargs):
+            return states + states.mean(1, keepdim=True)
+
+    model.bert.encoder.layer.append(Mixing())
+
+
+def _mixing_linear(model, patch):
+    class Mixing(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x + x.mean(1, keepdim=True))
+
+    model.bert.encoder.layer[1].attention.self.value.__class__ = Mixing
+
+
+def _inner_hook(model, patch):
+    model.bert.encoder.layer[1].intermediate.register_forward_hook(lambda module, args, y: y + y.mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    "change", [_new_code, _wrapped_code, _own_forward, _one_more_layer, _mixing_linear, _inner_hook]
+)
+def test_a_classifier_that_starts_to_read_padding_gets_it(change, monkeypatch):
+    (stock, fused), batch = pair(auto=CLASSIFIER), padded()
+    assert run(fused, batch)[2]
+    change(fused, monkeypatch)
+    if change is not _wrapped_code:
+        change(stock, monkeypatch)
+    output, _, skipped = run(fused, batch)
+    assert_same(output, run(stock, batch)[0])
+    assert not skipped
+
+
+def test_padding_is_skipped_again_once_nothing_reads_it(monkeypatch):
+    fused, batch = pair(auto=CLASSIFIER)[1], padded()
+    with monkeypatch.context() as patch:
+        _new_code(fused, patch)
+        assert not run(fused, batch)[2]
+    assert run(fused, batch)[2]
+    fused.classifier = torch.nn.Linear(fused.config.hidden_size, 2)
+    with torch.inference_mode():
+        assert run(fused, batch | {"labels": torch.tensor([0, 1, 1]), "output_hidden_states": False})[2]
+
+
+@pytest.mark.parametrize("output", ["hidden_states", "attentions"])
+def test_outputs_that_the_config_asks_for_have_their_padding(output):
+    (stock, fused), batch = stock_and_fused(eager_twin(tiny("bert", CLASSIFIER).eval())), padded()
+    for model in (stock, fused):
+        setattr(model.config, f"output_{output}", True)
+    with torch.no_grad():
+        assert_same(*(torch.stack(model(**batch)[output]) for model in (fused, stock)))
 
 
 @pytest.mark.parametrize("switch", ["fuse_layers", "attention", "layer_norm", "geglu", "skip_padding"])

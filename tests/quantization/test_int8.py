@@ -6,6 +6,7 @@ import pickle
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import fusedlm
 from fusedlm import _C
+from fusedlm.patching.layers import encoder
 from fusedlm.quantization import (
     CalibrationError,
     add_qdq,
@@ -167,16 +169,22 @@ def test_a_tied_head_stays_tied():
     assert_simulates(logits(converted)[:, :5], logits(simulated)[:, :5])
 
 
-def test_padding_is_skipped_unless_switched_off_or_first():
-    converted, simulated = converted_and_simulated(calibrate(build(auto=transformers.AutoModel)))
-    right, left = batch(), {key: x.flip(1) for key, x in batch().items()}
-    real = right["attention_mask"].bool()
-    with torch.no_grad():
-        states = converted(**right, output_hidden_states=True).hidden_states
-        assert len(states) == 3 and not states[1][~real].any() and not states[2][~real].any()
-        assert_simulates(states[2][real], simulated(**right)[0][real])
-        assert_simulates(converted(**left)[0], simulated(**left)[0])
-        assert_simulates(fusedlm.patch_model(converted, skip_padding=False)(**right)[0], simulated(**right)[0])
+@pytest.mark.parametrize("auto", [transformers.AutoModel, MASKED, CLASSIFIER], ids=["states", "words", "labels"])
+@torch.no_grad()
+def test_padding_is_skipped_only_where_it_cannot_show(auto):
+    converted, simulated = converted_and_simulated(calibrate(build(auto=auto)))
+    with mock.patch.object(encoder, "packing_of", wraps=encoder.packing_of) as packing:
+        assert_simulates(converted(**batch())[0], simulated(**batch())[0])
+    assert packing.call_count == 2 * (auto is CLASSIFIER)
+
+    seen = []
+    for model in (converted, simulated):
+        with model.base_model.encoder.layer[1].register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            model(**batch())
+    assert_simulates(*seen)
+    assert_simulates(
+        *(model(**batch(), output_hidden_states=True).hidden_states[2] for model in (converted, simulated))
+    )
 
 
 def test_it_still_runs_with_hooks_unpatched_copied_and_pickled():

@@ -20,14 +20,19 @@ from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import TORCH, obstacle
 from fusedlm.patching.layers import layouts
-from fusedlm.patching.layers.classifiers import ClassifierForward, Outline, is_classifier, reads_first_token_only
+from fusedlm.patching.layers.classifiers import (
+    ClassifierForward,
+    LayerFusion,
+    is_classifier,
+    operands_if_padding_is_hidden,
+)
 from fusedlm.patching.layers.decoder import mask_obstacle
 from fusedlm.patching.layers.operands import Int8Operands, Operands, operands_of
 from fusedlm.patching.layers.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
 from fusedlm.patching.leaves.activations import KERNEL_CODES, switch_of
 from fusedlm.patching.leaves.attention import FusedAttention, holds_one_block
 from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern
-from fusedlm.patching.patch import REFUSALS, Fusion, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.patch import REFUSALS, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.probe import probe
 from fusedlm.patching.switches import Switches
 
@@ -122,7 +127,7 @@ def plan_classifiers(plans: Mapping[nn.Module, Plan]) -> None:
     for model, plan in plans.items():
         is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
         if is_free and not layers.isdisjoint(model.modules()) and is_classifier(model, layers):
-            plan.fusion = ClassifierForward(Outline.of(model, layers))
+            plan.fusion = ClassifierForward(model, layers)
 
 
 # ---- Skipping padding ----
@@ -164,7 +169,7 @@ def packing_of(pattern: Pattern) -> Packing | None:
 # ---- Calls ----
 
 
-class FusedEncoderLayer(Fusion):
+class FusedEncoderLayer(LayerFusion):
     """An encoder layer's forward. Training is not counted as a fallback: it is always left to the leaves."""
 
     def __init__(self, layout: EncoderLayout, skips_padding: bool) -> None:
@@ -176,15 +181,20 @@ class FusedEncoderLayer(Fusion):
         if not (layer.training or torch.compiler.is_compiling() or self._wants_gradient(layer, args, kwargs)):
             given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
             x, mask = given.get(self.layout.arguments.positional[0]), given.get(MASK)
-            operands = self._call_obstacle(given, x, mask) or operands_of(layer, self.layout)
+            reason = self._call_obstacle(given, x, mask)
+            unseen = None if reason or mask is None else operands_if_padding_is_hidden(layer)
+            operands = reason or unseen or self.operands(layer)
             if reason := operands if isinstance(operands, str) else self._operand_obstacle(operands, mask):
                 self.count_fallback(OPERATION, reason)
             else:
                 try:
-                    return self._launch(operands, x, mask)  # type: ignore[arg-type]
+                    return self._launch(operands, x, mask, self.skips_padding and unseen is not None)  # type: ignore[arg-type]
                 except REFUSALS as error:
                     self.count_refusal(OPERATION, error)
         return type(layer).forward(layer, *args, **kwargs)
+
+    def operands(self, layer: nn.Module) -> Operands | str:
+        return operands_of(layer, self.layout)
 
     @staticmethod
     def _wants_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -226,10 +236,7 @@ class FusedEncoderLayer(Fusion):
             return "it has no mask, and its attention is not sdpa"
         return fusion.dispatcher.implementation_obstacle(name)
 
-    def _has_int8(self, operands: Operands) -> bool:
-        return any(type(operands[path]) is Int8Operands for path in self.layout.projections)
-
-    def _launch(self, operands: Operands, x: Tensor, mask: Any) -> Tensor:
+    def _launch(self, operands: Operands, x: Tensor, mask: Any, skips: bool) -> Tensor:
         layout = self.layout
         weights: list[Any] = []
         for path in layout.projections:
@@ -240,7 +247,6 @@ class FusedEncoderLayer(Fusion):
 
         masks: tuple[Any, ...] = None, None, None, None, 0
         if mask is not None:
-            skips = self.skips_padding and (self._has_int8(operands) or reads_first_token_only())
             packing = packing_of(mask.pattern) if skips else None
             masks = (
                 (None, None, *packing) if packing else (mask.pattern.key_mask, mask.pattern.key_range, None, None, 0)
