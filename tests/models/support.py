@@ -1,6 +1,8 @@
 """The support table of docs/models.md, made from the sweep. Run this file to write it."""
 
+import difflib
 import functools
+import re
 from pathlib import Path
 
 import transformers
@@ -84,6 +86,12 @@ def table():
 
 def page():
     return PAGE.read_text().partition(HEADING)[0] + table()
+
+
+def changes():
+    """The lines in which the page differs from the installed release's results. Its number alone is no difference."""
+    written = re.sub(r"(?<=types in )transformers [\d.]+", RELEASE, PAGE.read_text())
+    return [line for line in difflib.ndiff(written.splitlines(), page().splitlines()) if line[0] in "+-"]
 
 
 if __name__ == "__main__":

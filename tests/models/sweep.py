@@ -3,11 +3,13 @@
 import contextlib
 import inspect
 import statistics
+from unittest import mock
 
 import torch
 import transformers
 from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, to, unpadded
 from tiny import SETTINGS, tiny
+from torch.nn.functional import mish
 from zoo import LOSSES, VOCAB
 
 import fusedlm
@@ -16,7 +18,6 @@ from fusedlm.patching.layers.layouts import layout_of
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels
 PADDING = 19  # enough to be worth skipping
-DRAWS = 4
 CAUSAL, SEQUENCES, VISION = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModelForImageTextToText"
 SEQ2SEQ = "AutoModelForSeq2SeqLM"
 
@@ -35,6 +36,14 @@ HEADS = {
     },
     "AutoModelForMultipleChoice": lambda labels: {"labels": torch.tensor([1])},
     "AutoModelForNextSentencePrediction": lambda labels: {"labels": torch.tensor([0, 1])},
+}
+LANGUAGE_HEADS = (CAUSAL, VISION, SEQ2SEQ, "AutoModelForMaskedLM")
+
+# What a type needs in 16 bits besides SETTINGS, which sends every token to every expert of most types.
+_NO_CHOICE = {
+    "deepseek_v4": {"swiglu_limit": 100.0},  # so few values reach its clamp that one flip stands out
+    "longcat_flash": {"zero_expert_num": 2, "moe_topk": 6},
+    "zaya": {"num_experts": 1},  # it can only pick one
 }
 
 
@@ -75,6 +84,13 @@ def _loss(output):
     return (hidden * torch.linspace(-1, 2, hidden.size(-1), device=hidden.device)).square().mean()
 
 
+def _steady_loss(output):
+    """Adds the gradient of a small head's outputs. Under a softmax alone, that of its bias is a sum that cancels."""
+    outputs = [output[name].float() for name in ("logits", "start_logits", "end_logits") if name in output]
+    total = sum((x[:, :-PADDING].mean() if x.size(1) == LENGTH else x.sum() for x in outputs), torch.zeros(()))
+    return _loss(output) + (total - total.detach())
+
+
 def _forced(row, tokens):
     return [30 + row + len(tokens)]
 
@@ -98,7 +114,7 @@ def _generated(model, allowed):
 def _results(model, head, batch, dtype):
     """A training step, then inference: from a language model, the logits with each other kind of mask."""
     torch.manual_seed(0)
-    results = step(model.train(), batch, _loss)
+    results = step(model.train(), batch, _loss if dtype == torch.float32 or head in LANGUAGE_HEADS else _steady_loss)
     model.eval()
     if head in (CAUSAL, VISION, SEQ2SEQ):
         results["generated"] = _generated(model, _forced)
@@ -155,25 +171,32 @@ def _compare(model, head, batch, device, dtype):
     return [entry for entry in entries if entry.operation != "rope" or rotates or entry.reason or entry.fallbacks]
 
 
-def sweep(model_type, head=CAUSAL, device=CPU, dtype=None, data=batch_for):
+def _every_expert(scores, **_):
+    return scores.softmax(-1), torch.arange(scores.size(-1), device=scores.device).repeat(len(scores), 1)
+
+
+@contextlib.contextmanager
+def _without_flips(model_type):
+    """Yields arguments for `tiny`, and smooths stock code, so that one rounding cannot move a result far.
+
+    In 16 bits, rounding flips a ReLU, a router's experts or an indexer's keys in one model and not in another. The
+    float32 sweep keeps all those choices.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("torch.nn.functional.relu", lambda x, inplace=False: mish(x)))
+        if model_type == "phimoe":  # it picks two experts whatever its config says
+            stack.enter_context(mock.patch("transformers.models.phimoe.modeling_phimoe.sparsemixer", _every_expert))
+        yield {"sizes": SETTINGS | {"indexer_budget": 2 * LENGTH}, **_NO_CHOICE.get(model_type, {})}
+
+
+def sweep(model_type, head=CAUSAL, device=CPU, dtype=None, data=batch_for, seed=0):
     """Raises unless the patched model equals stock: by default in float32, or on a GPU in bfloat16.
 
     Returns the report's entries for the modules that were called.
-
-    In 16 bits, rounding now and then flips a ReLU or a router's choice in one model and not in the other. So the
-    weights are drawn again, up to DRAWS times: a fault in a kernel or a recipe shows in every draw. An indexer that
-    picks keys for each query flips in nearly every draw, in the stock model too, so in 16 bits it keeps them all.
     """
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    sizes = SETTINGS if dtype == torch.float32 else SETTINGS | {"indexer_budget": 2 * LENGTH}
-
-    def draw(seed):
+    with contextlib.nullcontext({}) if dtype == torch.float32 else _without_flips(model_type) as settings:
         torch.manual_seed(seed)
         with _stock_code():
-            model = tiny(model_type, getattr(transformers, head), sizes)
+            model = tiny(model_type, getattr(transformers, head), **settings)
         return _compare(model, head, data(head), device, dtype)
-
-    for seed in range(1, 1 if dtype == torch.float32 else DRAWS):
-        with contextlib.suppress(AssertionError):
-            return draw(seed)
-    return draw(0)

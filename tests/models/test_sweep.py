@@ -1,11 +1,16 @@
 """Every type and head that transformers has is equal to stock, or declined with a reason; never different."""
 
+import functools
+
 import pytest
 import support
 import torch
 from support import BASIC, FULL, wholly_fused
-from sweep import CAUSAL, HEADS, SEQ2SEQ, VISION, StockError, batch_for, sweep, types_with
+from sweep import CAUSAL, HEADS, SEQ2SEQ, SEQUENCES, VISION, StockError, batch_for, sweep, types_with
 from tiny import IMAGE_TOKEN
+
+import fusedlm
+from fusedlm import _C
 
 GATED = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi3 olmo2 granite glm4 smollm3 cohere"
 FAMILIES = {
@@ -40,6 +45,22 @@ def test_a_task_head(model_type, head, device):
     if head == "AutoModelForMaskedLM":
         expected.add("Loss")
     assert wholly_fused(sweep(model_type, head, device)) == expected
+
+
+@pytest.mark.parametrize("model_type", ["opt", "phimoe"])
+def test_a_kernel_that_errs_once_fails_the_16_bit_sweep(model_type, device, monkeypatch):
+    sweep(model_type, device=device, dtype=torch.bfloat16)
+    kernel, factors = _C.attention_backward, iter([1.1])
+
+    def faulty(*arguments, **keywords):
+        result = kernel(*arguments, **keywords)
+        *_, dk, _, _ = arguments
+        dk.mul_(next(factors, 1.0))
+        return result
+
+    monkeypatch.setattr(_C, "attention_backward", faulty)
+    with pytest.raises(AssertionError, match="against stock's"):
+        sweep(model_type, device=device, dtype=torch.bfloat16)
 
 
 def square_images(tokens):
@@ -95,8 +116,19 @@ def test_every_causal_language_model(model_type, device):
 
 
 @pytest.mark.slow
-def test_a_model_that_picks_its_keys_in_bfloat16():
-    sweep("qwen4_exp_text", dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    ("model_type", "head", "seed"),
+    [
+        ("qwen4_exp_text", CAUSAL, 0),
+        ("phimoe", CAUSAL, 0),
+        ("zaya", CAUSAL, 1),
+        ("longcat_flash", CAUSAL, 10),
+        ("distilbert", SEQUENCES, 1),
+        ("bert", "AutoModelForMultipleChoice", 7),
+    ],
+)
+def test_weights_at_which_a_choice_would_flip_or_a_sum_cancel_in_bfloat16(model_type, head, seed):
+    sweep(model_type, head, dtype=torch.bfloat16, seed=seed)
 
 
 @pytest.mark.slow
@@ -118,6 +150,23 @@ def test_how_many_types_are_fused():
 
 @pytest.mark.slow
 def test_the_support_table_is_current():
-    if f"types in {support.RELEASE}," not in support.PAGE.read_text():
-        pytest.skip(f"the table was not made with {support.RELEASE}")
-    assert support.PAGE.read_text() == support.page(), "run `python tests/models/support.py`"
+    changes = support.changes()
+    assert not changes, "\n".join(["if these changes are right, run `python tests/models/support.py`:", *changes])
+
+
+@pytest.mark.parametrize("news", ["declined", "added"])
+def test_a_new_release_fails_the_tables_test_if_it_changes_a_row(news, monkeypatch, tmp_path):
+    types = ["llama"]
+    monkeypatch.setattr(support, "types_with", lambda head: types)
+    monkeypatch.setattr(support, "PAGE", tmp_path / "models.md")
+    support.PAGE.write_text(support.table())
+    monkeypatch.setattr(support, "RELEASE", "transformers 5.999")
+    assert support.changes() == []
+
+    if news == "added":
+        types.append("gpt2")
+    else:
+        monkeypatch.setattr(fusedlm, "patch_model", functools.partial(fusedlm.patch_model, rms_norm=False))
+        monkeypatch.setattr(support, "swept", functools.cache(sweep))
+    with pytest.raises(AssertionError, match=rf"\+ \| `{types[-1]}` \|"):
+        test_the_support_table_is_current()
