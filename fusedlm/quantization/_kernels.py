@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from fusedlm.functional._operation import Array, Needs, Operation, keep_inputs
 from fusedlm.functional._torch import TORCH, float_obstacle, register
 
 LOWEST, HIGHEST = -128, 127
+# What stands for level 0 in an ONNX graph: 0 in int8, or 128 in uint8.
+exported_zero_point: ContextVar[int] = ContextVar("fusedlm_zero_point", default=0)
 
 
 # ---- Fake quantisation ----
@@ -56,11 +59,12 @@ def _stock_fake_quantize(x: Tensor, amax: Tensor) -> Tensor:
 def _exported_fake_quantize(x: Tensor, amax: Tensor) -> Tensor:
     """The operators that torch writes as QuantizeLinear and DequantizeLinear."""
     steps = step_of(amax).tolist()  # numbers, so that the graph holds the scales and not their derivation
+    zero = exported_zero_point.get()
     if not isinstance(steps, list):
-        return torch.fake_quantize_per_tensor_affine(x, steps, 0, LOWEST, HIGHEST)
+        return torch.fake_quantize_per_tensor_affine(x, steps, zero, zero + LOWEST, zero + HIGHEST)
     scales = torch.tensor(steps, dtype=torch.float32, device=x.device)
-    zero_points = torch.tensor([0] * len(steps), dtype=torch.int32, device=x.device)
-    return torch.fake_quantize_per_channel_affine(x, scales, zero_points, 0, LOWEST, HIGHEST)
+    zero_points = torch.tensor([zero] * len(steps), dtype=torch.int32, device=x.device)
+    return torch.fake_quantize_per_channel_affine(x, scales, zero_points, 0, zero + LOWEST, zero + HIGHEST)
 
 
 def fake_quantize(x: Tensor, amax: Tensor) -> Tensor:

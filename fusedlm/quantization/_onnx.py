@@ -14,10 +14,14 @@ from torch import Tensor, nn
 
 from fusedlm.functional._torch import require_module
 from fusedlm.patching.model import unpatch_model
+from fusedlm.quantization._kernels import exported_zero_point
 from fusedlm.quantization._model import encoders_in
-from fusedlm.quantization._quantizer import calibrated_sites
+from fusedlm.quantization._quantizer import calibrated_sites, listing
 
 _OLDEST_OPSET = 13  # the first with a scale for each channel
+# onnxruntime makes int8 activations unsigned but leaves int8 weights, and an x86 CPU without VNNI adds such products
+# in 16 bits, which saturate. It multiplies two unsigned operands exactly.
+_ZERO_POINTS = {torch.uint8: 128, torch.int8: 0}
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -77,21 +81,28 @@ def export_onnx(
     output_names: Sequence[str] | None = None,
     input_dtype: torch.dtype = torch.int32,
     opset: int = 18,
+    quantized_dtype: torch.dtype = torch.uint8,
 ) -> None:
     """Writes the model in float32, with a Q/DQ pair at each active site, for any batch size and length.
 
     `inputs` is a tokenizer's output, of which only the names and ranks matter. Without it, the graph takes input_ids
     and attention_mask. The outputs have the model's names for them, unless `output_names` gives others.
+    `quantized_dtype` holds the same levels either way: uint8 for onnxruntime, or symmetric int8 for TensorRT.
     """
     require_module(model)
     calibrated_sites(model)
     if input_dtype not in (torch.int32, torch.int64):
         raise ValueError(f"input_dtype is {input_dtype}, but must be torch.int32 or torch.int64")
+    if quantized_dtype not in _ZERO_POINTS:
+        raise ValueError(f"quantized_dtype is {quantized_dtype}, but must be torch.uint8 or torch.int8")
     if opset < _OLDEST_OPSET:
         raise ValueError(f"opset is {opset}, but must be {_OLDEST_OPSET} or more")
     shapes = {"input_ids": (2, 1), "attention_mask": (2, 1)} if inputs is None else _shapes_of(inputs)
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError("export_onnx needs the onnx package: pip install 'fusedlm[onnx]'", name="onnx")
+
+    if lost := [name for name, weight in model.named_parameters() if weight.isnan().any()]:
+        raise ValueError(f"there is NaN in {listing(lost)}, which ONNX's QuantizeLinear would turn into a number")
 
     twin = _Positional(_float32_copy(model), list(shapes)).eval()
     leading, length = {name: (2, *shape[1:-1]) for name, shape in shapes.items()}, _trace_length(model)
@@ -106,16 +117,20 @@ def export_onnx(
         axes = {name: {0: "batch", len(shape): "sequence"} for name, shape in leading.items()}
         for name, a, b in zip(names, short.values(), longer.values(), strict=True):
             axes[name] = {0: "batch"} | {axis: "sequence" for axis in range(a.ndim) if a.size(axis) != b.size(axis)}
-        torch.onnx.export(
-            twin,
-            samples,
-            os.fspath(path),
-            input_names=list(shapes),
-            output_names=names,
-            dynamic_axes=axes,
-            opset_version=opset,
-            dynamo=False,
-        )
+        token = exported_zero_point.set(_ZERO_POINTS[quantized_dtype])
+        try:
+            torch.onnx.export(
+                twin,
+                samples,
+                os.fspath(path),
+                input_names=list(shapes),
+                output_names=names,
+                dynamic_axes=axes,
+                opset_version=opset,
+                dynamo=False,
+            )
+        finally:
+            exported_zero_point.reset(token)
     _keep_inputs(path, {name: ["batch", *shape[1:], "sequence"] for name, shape in leading.items()}, input_dtype)
 
 

@@ -21,8 +21,6 @@ def path(tmp_path):
 def session_of(path, optimise=False):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
-    # Otherwise it makes activations unsigned, and on x86 without VNNI their products saturate.
-    settings.add_session_config_entry("session.qdqisint8allowed", "1")
     if not optimise:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
@@ -69,6 +67,31 @@ def test_every_type_exports_with_dynamic_shapes(name, path):
         errors = ((run(exact, inputs)[0] - expected) * real[..., None]).abs().amax((1, 2))
         assert errors.median() < 1e-5 and errors.max() < 0.2
         assert (run(optimised, inputs)[0] - expected)[real].norm() < 0.1 * expected[real].norm()
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_a_default_session_does_not_saturate(path, per_channel):
+    """Weights of one magnitude take the largest levels, whose signed products overflow on x86 without VNNI."""
+    model = build(hidden_size=64, num_hidden_layers=1)
+    for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+        linear.weight.data = linear.weight.sign() / 8
+    inputs = batch((9,) * 8)
+    exact, simulated = logits(model, inputs), logits(calibrate(model, [inputs], per_channel=per_channel), inputs)
+    export_onnx(model, path)
+    assert torch.dist(run(session_of(path, optimise=True), inputs)[0], simulated) < torch.dist(simulated, exact)
+
+
+def test_signed_levels_are_symmetric_and_mean_the_same(path):
+    model, outputs = calibrate(build(num_hidden_layers=1)), []
+    for dtype, zero in ((torch.uint8, 128), (torch.int8, 0)):
+        export_onnx(model, path, quantized_dtype=dtype)
+        graph = onnx.load(path).graph
+        constants = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+        for node in (node for node in graph.node if node.op_type == "QuantizeLinear"):
+            points = torch.tensor(onnx.numpy_helper.to_array(constants[node.input[2]]))
+            assert points.dtype == dtype and (points == zero).all()
+        outputs += run(session_of(path), batch())
+    assert torch.equal(*outputs)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -134,12 +157,15 @@ def test_a_model_that_trainer_left_in_mixed_precision_exports_in_float32(path):
 
 
 def test_refusals_write_nothing(path):
-    model = calibrate(build())
+    model, spoilt = calibrate(build()), calibrate(build())
+    spoilt.bert.embeddings.LayerNorm.bias.data[3] = torch.nan
     for error, message, subject, options in [
         (CalibrationError, "has no quantisers", build(), {}),
         (CalibrationError, "no calibrated range for .* and 40 more", add_qdq(build()), {}),
         (ValueError, "inputs must have input_ids", model, {"inputs": batch() | {"labels": torch.ones(3)}}),
         (ValueError, r"outputs are \['logits'\]", model, {"output_names": ["a", "b"]}),
+        (ValueError, "NaN in bert.embeddings.LayerNorm.bias", spoilt, {}),
+        (ValueError, "quantized_dtype is torch.int32", model, {"quantized_dtype": torch.int32}),
         (ValueError, "opset is 12", model, {"opset": 12}),
         (ValueError, "input_dtype is torch.int8", model, {"input_dtype": torch.int8}),
     ]:
