@@ -1,7 +1,8 @@
 """Ranges and int8 weights through save_pretrained and from_pretrained. docs/quantization.md defines the formats.
 
-Both are in the state dict. transformers loads only the tensors that a model already has, so config.json says which
-to expect. A live config does not say so, because models may share one.
+Both are in the state dict. transformers loads only the tensors that a model already has, so the names of the stored
+tensors are read first. config.json only gives the format's version: it may be saved apart from the weights, or be
+reused for another model. A live config has no mark, because models may share one.
 """
 
 from __future__ import annotations
@@ -9,12 +10,13 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm._checkpoint_guard import RANGE_KEY, STEP_KEY, after_import
 from fusedlm.patching.layers.operands import QuantizedProjection
 from fusedlm.patching.wrapper import Wrapper
 from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, quantizers, require_known_version
@@ -22,6 +24,10 @@ from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, qu
 MARK = "fusedlm_quantization"
 INT8_MARK, INT8_VERSION = "fusedlm_int8", 1
 _UNLESS_RANGE = rf"^(?!.*\.(?:{'|'.join(BUFFERS)})$).*(?:"  # opens a pattern that then matches no stored tensor of ours
+_BOTH = (
+    "the checkpoint has both int8 weights and ranges, which cannot be loaded together. Convert the whole calibrated "
+    "model, and save it again."
+)
 
 
 def _configs(model: nn.Module) -> list[Any]:
@@ -79,6 +85,32 @@ def _wrap_save_pretrained(stock: Any) -> Any:
     return save_pretrained
 
 
+def _keep_ranges_with_adapters(peft_model: Any) -> None:
+    """PEFT saves adapters alone, and nothing would then show that they were trained on a quantised model."""
+    stock_get, stock_set = peft_model.get_peft_model_state_dict, peft_model.set_peft_model_state_dict
+
+    @functools.wraps(stock_get)
+    def get_state(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        stored = stock_get(model, *args, **kwargs)
+        for name, site in quantizers(model).items():
+            if {"modules_to_save", "original_module"}.isdisjoint(name.split(".")):  # PEFT saves such a module whole
+                stored.update(site.state_dict(prefix=f"{name}."))
+        return stored
+
+    @functools.wraps(stock_set)
+    def set_state(
+        model: nn.Module, peft_model_state_dict: Any, adapter_name: str = "default", *args: Any, **kwargs: Any
+    ) -> Any:
+        """Into a module that it saved whole, PEFT loads only the tensors that the module already has."""
+        infix = f".modules_to_save.{adapter_name}."
+        for name, site in quantizers(model).items():
+            if infix in name and f"{name.replace(infix, '.')}._settings" in peft_model_state_dict:
+                site._expect_buffers()
+        return stock_set(model, peft_model_state_dict, adapter_name, *args, **kwargs)
+
+    peft_model.get_peft_model_state_dict, peft_model.set_peft_model_state_dict = get_state, set_state
+
+
 def _wrap_resize(stock: Any) -> Any:
     """transformers resizes the embeddings first, so a refusal by the head itself would come too late."""
 
@@ -108,6 +140,7 @@ _WRAPPERS = [
     Wrapper("save_pretrained", _wrap_save_pretrained, lambda: _holders),
     Wrapper("resize_token_embeddings", _wrap_resize, lambda: _holders),
 ]
+after_import("peft.peft_model", _keep_ranges_with_adapters)
 
 
 def update_saving() -> None:
@@ -134,23 +167,29 @@ def release_saving(holder: object) -> None:
 # ---- Loading ----
 
 
-def _read_mark(model: PreTrainedModel, name: str, newest: int) -> Any:
-    mark = vars(model.config)[name]
-    require_known_version(mark.get("version") if isinstance(mark, Mapping) else mark, newest)
-    return mark
+def check_marks(model: PreTrainedModel) -> None:
+    """Refuses a config.json of a newer format, or one that no release has written."""
+    marks = {name: vars(model.config)[name] for name in (MARK, INT8_MARK) if name in vars(model.config)}
+    for name, mark in marks.items():
+        version = mark.get("version") if isinstance(mark, Mapping) else mark
+        require_known_version(version, FORMAT_VERSION if name == MARK else INT8_VERSION)
+        if name == INT8_MARK and not (isinstance(mark, Mapping) and isinstance(mark.get("linears"), list)):
+            raise ValueError(f"{INT8_MARK} in config.json is {mark!r}, but must list the converted linears")
+    if len(marks) > 1:
+        raise ValueError(_BOTH)
 
 
-def converted_names(model: PreTrainedModel) -> list[str]:
-    """The Linears that the checkpoint being loaded has in int8."""
-    mark = _read_mark(model, INT8_MARK, INT8_VERSION)
-    if not isinstance(mark, Mapping) or not isinstance(mark.get("linears"), list) or not mark["linears"]:
-        raise ValueError(f"{INT8_MARK} in config.json is {mark!r}, but must list the converted linears")
-    if MARK in vars(model.config):
-        raise ValueError(
-            "the checkpoint has both int8 weights and ranges, which cannot be loaded together. Convert the whole "
-            "calibrated model, and save it again."
-        )
-    return mark["linears"]
+def has_ranges(keys: Collection[str]) -> bool:
+    return any(map(RANGE_KEY.fullmatch, keys))
+
+
+def converted_names(model: PreTrainedModel, keys: Collection[str]) -> set[str]:
+    """The Linears that a checkpoint with these tensors has in int8, without the base model's prefix."""
+    owners = (match[1] for match in map(STEP_KEY.fullmatch, keys) if match and match[1])
+    names = {owner.removeprefix(f"{model.base_model_prefix}.") for owner in owners}
+    if names and has_ranges(keys):
+        raise ValueError(_BOTH)
+    return names
 
 
 def _keep_missing_ranges_reported(model: nn.Module, keep: bool) -> None:
@@ -163,11 +202,9 @@ def _keep_missing_ranges_reported(model: nn.Module, keep: bool) -> None:
 
 def expect_ranges(model: PreTrainedModel) -> None:
     """Before the weights are loaded."""
-    if MARK in vars(model.config):
-        _read_mark(model, MARK, FORMAT_VERSION)
-        for site in quantizers(model).values():
-            site._expect_buffers()
-        _keep_missing_ranges_reported(model, True)
+    for site in quantizers(model).values():
+        site._expect_buffers()
+    _keep_missing_ranges_reported(model, True)
 
 
 def adopt_ranges(model: nn.Module, report: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -74,11 +74,12 @@ def _finish(model: Model) -> Model:
     return patch_model(model.eval())
 
 
-def expect_levels(model: PreTrainedModel) -> None:
+def expect_levels(model: PreTrainedModel, names: Collection[str]) -> None:
     """Before the weights of a converted checkpoint are loaded."""
-    names = _checkpoint.converted_names(model)
+    for patch in qdq_patches(model.modules()):
+        patch.remove()
     for name, module in model.named_modules():
-        if name in names and isinstance(module, nn.Linear):
+        if name.removeprefix(f"{model.base_model_prefix}.") in names and isinstance(module, nn.Linear):
             Int8Linear.become(module, Int8Linear.blank_buffers_for(module))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import warnings
 from collections.abc import Iterable
@@ -11,7 +12,9 @@ from typing import Any, overload
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
+from fusedlm._checkpoint_guard import LOADER, allow_training, left_ranges_behind
 from fusedlm.patching.model import Model
 from fusedlm.patching.monkey import alive
 from fusedlm.patching.wrapper import Wrapper
@@ -26,8 +29,7 @@ ModelTypes = Iterable[PatchModule | str] | PatchModule | str | None
 _logger = logging.getLogger("fusedlm.quantization")
 _watched: set[str] = set()  # the model types of the process-wide add_qdq
 _loaders: list[object] = []  # an entry for each call of our from_pretrained that is under way
-_loading: ContextVar[bool] = ContextVar("fusedlm_loading", default=False)  # inside transformers' from_pretrained
-_loading_one: ContextVar[bool] = ContextVar("fusedlm_loading_one", default=False)  # inside ours
+_loading_one: ContextVar[bool] = ContextVar("fusedlm_loading_one", default=False)  # inside our from_pretrained
 
 
 def _wrap_post_init(stock: Any) -> Any:
@@ -35,25 +37,41 @@ def _wrap_post_init(stock: Any) -> Any:
     def post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
         model_type = model.config.model_type
-        if model_type not in (FAMILIES if _loading_one.get() else _watched):
-            return
-        if _loading.get() and _checkpoint.INT8_MARK in vars(model.config):
-            _convert.expect_levels(model)
-            return
-        quantize_model(model, None if _loading_one.get() else model_type)
-        if _loading.get():
-            _checkpoint.expect_ranges(model)
+        if model_type in (FAMILIES if _loading_one.get() else _watched):
+            quantize_model(model, None if _loading_one.get() else model_type)
 
     return post_init
 
 
+def _stored_keys(arguments: dict[str, Any]) -> set[str]:
+    if arguments["state_dict"] is not None:
+        return set(arguments["state_dict"])
+    weights_only = arguments["load_config"].weights_only
+    files = arguments["checkpoint_files"]
+    return {key for file in files for key in load_state_dict(file, map_location="meta", weights_only=weights_only)}
+
+
+def _wrap_load_weights(stock: Any) -> Any:
+    signature = inspect.signature(stock.__func__)
+
+    @functools.wraps(stock.__func__)
+    def load_weights(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        if quantizers(model := arguments["model"]):
+            _checkpoint.check_marks(model)
+            keys = _stored_keys(arguments)
+            if names := _checkpoint.converted_names(model, keys):
+                _convert.expect_levels(model, names)
+            elif _checkpoint.has_ranges(keys):
+                _checkpoint.expect_ranges(model)
+        return stock.__func__(*args, **kwargs)
+
+    return type(stock)(load_weights)
+
+
 def _wrap_from_pretrained(stock: Any) -> Any:
     def from_pretrained(cls: Any, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        token = _loading.set(True)
-        try:
-            model, report = stock.__func__(cls, *args, output_loading_info=True, **kwargs)
-        finally:
-            _loading.reset(token)
+        model, report = stock.__func__(cls, *args, output_loading_info=True, **kwargs)
         if quantizers(model):
             _checkpoint.adopt_ranges(model, report)
         elif int8_linears(model):
@@ -66,6 +84,7 @@ def _wrap_from_pretrained(stock: Any) -> Any:
 
 _WRAPPERS = [
     Wrapper("post_init", _wrap_post_init, lambda: _watched or _loaders),
+    Wrapper(LOADER, _wrap_load_weights, lambda: _watched or _loaders),
     Wrapper("from_pretrained", _wrap_from_pretrained, lambda: _watched or _loaders),
 ]
 
@@ -84,13 +103,14 @@ def _model_types(chosen: ModelTypes) -> list[str]:
 
 def add_missing_quantizers(model: nn.Module) -> None:
     """For a model that the caller has built or loaded."""
-    if _checkpoint.is_marked(model) and not quantizers(model):
+    if left_ranges_behind(model) and not quantizers(model):
         warnings.warn(
             f"this {type(model).__name__} comes from a quantised checkpoint, but was built without its ranges. To keep "
             "them, load it with fusedlm.quantization.from_pretrained.",
             stacklevel=3,
         )
     quantize_model(model)
+    allow_training(model)
 
 
 @overload
@@ -128,6 +148,7 @@ def remove_qdq(modules_to_patch: nn.Module | ModelTypes = None) -> nn.Module | N
     if isinstance(modules_to_patch, nn.Module):
         for patch in qdq_patches(modules_to_patch.modules()):
             patch.remove()
+        allow_training(modules_to_patch)
         return modules_to_patch
     model_types = _model_types(modules_to_patch)
     _watched.difference_update(model_types)
@@ -152,6 +173,7 @@ def from_pretrained(model_class: Any, name_or_path: Any, /, *args: Any, **kwargs
     """`model_class.from_pretrained(...)`, with the checkpoint's ranges or int8 weights. Affects no other model."""
     if not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"model_class must be a transformers model class or Auto class, not {model_class!r:.60}")
+    check_version()
     token = _loading_one.set(True)
     _loaders.append(token)
     _update_wrappers()

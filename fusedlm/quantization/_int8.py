@@ -26,14 +26,33 @@ _NO_TRAINING = (
 
 
 class _Options(NamedTuple):
-    input_step: float
+    pass
+
+
+def _on_host(step: Tensor) -> float:
+    """Waits for a GPU only if the tensor is new, or torch has counted a write to it."""
+    if step.is_cpu:
+        return step.item()
+    key = step.data_ptr(), 0 if step.is_inference() else step._version
+    known = step.__dict__.get("_fusedlm_value")
+    if known is None or known[0] != key:
+        known = step.__dict__["_fusedlm_value"] = key, step.item()
+    return known[1]
 
 
 def _forward(
-    library: Library, options: _Options, needs: Needs, x: Array, bias: Array | None, weight: Array, weight_step: Array
+    library: Library,
+    options: _Options,
+    needs: Needs,
+    x: Array,
+    bias: Array | None,
+    weight: Array,
+    weight_step: Array,
+    input_step: Array,
 ) -> tuple[Array]:
     y = library.empty(x, (*x.shape[:-1], len(weight)), x.dtype)
-    library.launch(_C.int8_linear, x, weight, bias, weight_step, options.input_step, y)
+    if library is TORCH:  # a fake tensor has no value
+        library.launch(_C.int8_linear, x, weight, bias, weight_step, _on_host(input_step), y)
     return (y,)
 
 
@@ -67,7 +86,6 @@ class Int8Linear(QuantizedProjection):
     weight_step: Tensor
     input_step: Tensor
     bias: Tensor | None
-    _step: float  # input_step, kept on the host
 
     @staticmethod
     def buffers_for(linear: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,11 +123,18 @@ class Int8Linear(QuantizedProjection):
             raise ValueError(f"the steps of {name} must be finite and positive")
         if self.weight.flatten(1)[:, self.in_features :].any():
             raise ValueError(f"the levels of {name} must be zero past its {self.in_features} inputs")
-        self._step = self.input_step.item()
+        self._read_step()
+
+    def _read_step(self) -> None:
+        """Now, because a forward pass that is being captured in a CUDA graph could not."""
+        if not self.input_step.is_meta:
+            vars(self.input_step).pop("_fusedlm_value", None)
+            _on_host(self.input_step)
 
     def operands(self) -> Int8Operands:
         buffers: Any = self._buffers
-        return Int8Operands(buffers["weight"], self._parameters["bias"], buffers["weight_step"], self._step)
+        step = _on_host(buffers["input_step"])
+        return Int8Operands(buffers["weight"], self._parameters["bias"], buffers["weight_step"], step)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training:
@@ -118,7 +143,7 @@ class Int8Linear(QuantizedProjection):
             raise NotImplementedError(f"a model converted to int8 runs only on fusedlm's kernels, but {reason}")
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(input.shape)}, but this Linear has {self.in_features} inputs")
-        return TORCH.run(_OPERATION, _Options(self._step), input, self.bias, self.weight, self.weight_step)[0]
+        return TORCH.run(_OPERATION, _Options(), input, self.bias, self.weight, self.weight_step, self.input_step)[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -149,6 +174,7 @@ class Int8Linear(QuantizedProjection):
         for name, moved in list(self.named_buffers()):
             if moved.dtype != before[name].dtype:
                 self._buffers[name] = before[name].to(moved.device)
+        self._read_step()
         return self
 
 

@@ -247,8 +247,8 @@ def listing(names: Iterable[str]) -> str:
 
 def uncalibrated(names: Iterable[str]) -> CalibrationError:
     return CalibrationError(
-        f"there is no calibrated range for {listing(names)}. Calibrate the model with QATCalibrate, load a quantised "
-        "checkpoint, or leave such a site in float with its disable()."
+        f"there is no calibrated range for {listing(names)}. Calibrate the model with fusedlm's QATCalibrate, load a "
+        "quantised checkpoint, or leave such a site in float with its disable()."
     )
 
 

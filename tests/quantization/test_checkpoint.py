@@ -169,11 +169,19 @@ def test_ranges_are_never_lost_in_silence(tmp_path):
     assert sites_of(model) == sites_of(plain)
 
 
-def test_a_config_without_the_mark_is_noticed():
-    config = transformers.AutoConfig.from_pretrained(VERSION_1)
-    del config.fusedlm_quantization
-    with pytest.warns(UserWarning, match="were not loaded"):
-        from_pretrained(CLASSIFIER, VERSION_1, config=config)
+def test_a_config_without_the_mark_loses_nothing(tmp_path):
+    expected = from_pretrained(CLASSIFIER, VERSION_1)
+    assert sites_of(from_pretrained(CLASSIFIER, VERSION_1, config=expected.config)) == sites_of(expected)
+    expected.config.save_pretrained(tmp_path)
+    torch.save(expected.state_dict(), tmp_path / "pytorch_model.bin")
+    assert sites_of(from_pretrained(CLASSIFIER, tmp_path)) == sites_of(expected)
+
+
+def test_version_1_is_still_what_is_written(tmp_path):
+    from_pretrained(CLASSIFIER, VERSION_1).save_pretrained(tmp_path)
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path, VERSION_1))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert json.loads((tmp_path / "config.json").read_text())["fusedlm_quantization"] == {"version": 1}
 
 
 @pytest.mark.parametrize(

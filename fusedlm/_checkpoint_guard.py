@@ -1,0 +1,153 @@
+"""Keeps a quantised checkpoint from being trained on in float, in a program that never asks for quantisers.
+
+transformers drops the tensors for which a model has no place, and Trainer loads without `strict`. So importing this
+module adds three checks to PreTrainedModel, now or when transformers first defines it. They act only on a checkpoint
+that has fusedlm's tensors. It imports neither torch nor transformers.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# The step of from_pretrained that has both the model and the files: a class method or a static one, by release.
+LOADER = "_load_pretrained_model"
+_LEFT_BEHIND = "_fusedlm_ranges_left_behind"  # on a float model that was loaded from a checkpoint with ranges
+# The module that owns a stored tensor of ours, and the member of it that the tensor needs.
+RANGE_KEY = re.compile(r"(?:(.*)\.)?((?:_input|_weight|matmul|layernorm)_quantizer(?:_\d)?)\._settings")
+STEP_KEY = re.compile(r"(?:(.*)\.)?(weight_step|input_step)")
+
+
+# ---- Waiting for an import ----
+
+
+class _AfterImport:
+    """A finder that leaves the finding to those after it, and calls back once one module has run."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self.name, self.callback = name, callback
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in others if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.loader:
+            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
+        return spec
+
+    def _execute(self, stock: Callable[[ModuleType], None], module: ModuleType) -> None:
+        stock(module)
+        if module.__name__ == self.name:  # a loader may serve many
+            self.callback(module)
+
+
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls back with the module now if it has been imported, and otherwise when it is."""
+    if module := sys.modules.get(name):
+        callback(module)
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, callback))
+
+
+# ---- The checks ----
+
+
+def _homeless(model: Any, keys: Iterable[str], pattern: re.Pattern[str]) -> str | None:
+    """The first such key that is for one of the model's modules, if the model is wholly in float."""
+    matches = [match for key in keys if key.endswith(("._settings", "_step")) and (match := pattern.fullmatch(key))]
+    modules = dict(model.named_modules(remove_duplicate=False)) if matches else {}
+    if any("weight_step" in module._buffers or "_settings" in module._buffers for module in modules.values()):
+        return None
+    for match in matches:
+        path, prefix = match[1] or "", f"{model.base_model_prefix}."
+        for name in (path, path.removeprefix(prefix), prefix + path):  # a head may have been added or left out
+            if name in modules and not hasattr(modules[name], match[2]):
+                return match[0]
+    return None
+
+
+def allow_training(model: Any) -> None:
+    """The caller has chosen between quantisers and float."""
+    for module in model.modules():
+        vars(module).pop(_LEFT_BEHIND, None)
+
+
+def left_ranges_behind(model: Any) -> bool:
+    return any(_LEFT_BEHIND in vars(module) for module in model.modules())
+
+
+def _refuse_training(model: Any) -> None:
+    if model is not None and _LEFT_BEHIND in vars(model):
+        raise RuntimeError(
+            f"this {type(model).__name__} was loaded from a quantised checkpoint without its ranges, and would train "
+            "in float. To go on with quantisation-aware training, load it with fusedlm.quantization.from_pretrained. "
+            "To train in float, first call fusedlm.quantization.remove_qdq(model)."
+        )
+
+
+def _forbid_training(model: Any, base: type) -> None:
+    for module in model.modules():
+        if isinstance(module, base):
+            vars(module)[_LEFT_BEHIND] = True
+    reference = weakref.ref(model)
+    for parameter in model.parameters():  # for a loop that never calls train()
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(lambda _: _refuse_training(reference()))
+
+
+def _check_leftovers(model: Any, keys: Collection[str], base: type) -> None:
+    """`keys` name the tensors that from_pretrained has just dropped."""
+    key = _homeless(model, keys, STEP_KEY)
+    if key and all(f"{key.rpartition('.')[0]}.{step}" in keys for step in ("weight_step", "input_step")):
+        raise RuntimeError(
+            f"the checkpoint is in int8, which is a mismatch for a float {type(model).__name__}. Load it with "
+            "fusedlm.quantization.from_pretrained."
+        )
+    if _homeless(model, keys, RANGE_KEY):
+        _forbid_training(model, base)
+
+
+def _install(modeling_utils: ModuleType) -> None:
+    if int(sys.modules["transformers"].__version__.partition(".")[0]) < 5:  # which has no quantisers to resume with
+        return
+    base = modeling_utils.PreTrainedModel
+    stock_loader, stock_train = vars(base).get(LOADER), base.train
+
+    def load_weights(*args: Any, **kwargs: Any) -> Any:
+        result = stock_loader.__func__(*args, **kwargs)
+        model = next(x for x in (*args, *kwargs.values()) if isinstance(x, base))
+        report = result[0] if isinstance(result, tuple) else result
+        _check_leftovers(model, getattr(report, "unexpected_keys", ()), base)
+        return result
+
+    @functools.wraps(stock_train)
+    def train(self: Any, mode: bool = True) -> Any:
+        if mode:
+            _refuse_training(self)
+        return stock_train(self, mode)
+
+    def _load_from_state_dict(self: Any, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        errors = others[-1]  # which load_state_dict raises, strict or not
+        keys = (key.removeprefix(prefix) for key in state_dict if key.startswith(prefix))
+        if (key := _homeless(self, keys, RANGE_KEY)) and not any("fusedlm" in error for error in errors):
+            errors.append(
+                f"The checkpoint has ranges, such as {prefix}{key}, but this {type(self).__name__} has no quantisers "
+                "to take them, and would go on in float. First call fusedlm.quantization.add_qdq(model). For a float "
+                "model, call fusedlm.quantization.remove_qdq(model) after loading."
+            )
+        super(base, self)._load_from_state_dict(state_dict, prefix, *others)
+
+    base.train, base._load_from_state_dict = train, _load_from_state_dict
+    if stock_loader:
+        setattr(base, LOADER, type(stock_loader)(functools.wraps(stock_loader.__func__)(load_weights)))
+
+
+after_import("transformers.modeling_utils", _install)
