@@ -9,6 +9,7 @@ leaves/      norms, activations, attention and RoPE, one module at a time
 layers/      a whole layer in one or two kernel calls, and the padding that layers may skip
 head/        the output head and the loss, without the logits
 masks/       attention masks as the kernels take them
+documents/   the documents of a packed row, kept apart where masks are not enough
 parallel/    sequence parallelism
 releases/    what older releases of transformers do differently
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from fusedlm.functional._torch import require_module
 from fusedlm.generation._loop import plan_generation
+from fusedlm.patching.documents.guards import plan_documents
 from fusedlm.patching.head import trl
 from fusedlm.patching.head.loss import FusedHead, plan_loss, plan_tying
 from fusedlm.patching.layers.decoder import plan_layer
@@ -60,6 +61,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     plan_tying(plans)
     plan_generation(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)
+    plan_documents(plans)
     return plans
 
 

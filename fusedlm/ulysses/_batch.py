@@ -143,7 +143,13 @@ def _shard(batch: Batch) -> dict[str, Any]:
         elif isinstance(value, Tensor) and value.shape[:2] == (rows, length):
             filler = ignore_index_of(batch) if name in _TARGETS else 0
             shard[name] = slice_input_tensor(pad_to_multiple(value, 1, ranks, filler), 1)
-    return {**shard, PADDING: padding} if padding else shard
+    return {**shard, PADDING: padding} if padding or _has_equal_blocks(tokens_of(batch), ranks) else shard
+
+
+def _has_equal_blocks(tokens: Tensor, ranks: int) -> bool:
+    """Unless it is told otherwise, the model takes these for a batch that no one has sharded."""
+    blocks = (tokens if tokens.dim() == 2 else tokens[..., 0]).unflatten(1, (ranks, -1))
+    return ranks > 1 and bool((blocks == blocks[:, :1]).all())
 
 
 def _batches_differ(batches: Sequence[Batch]) -> bool:

@@ -34,12 +34,21 @@ def slice_input_tensor(x: Tensor, dim: int, padding: bool = True, group: Process
     return x.narrow(dim, get_ulysses_sequence_parallel_rank(group) * size, size).contiguous()
 
 
+def _positions_of_pads(positions: Tensor, count: int) -> Tensor:
+    """From 0, unless that would change whether the row is packed: by a new lowest position, or by a first return."""
+    steps = torch.arange(count, dtype=positions.dtype, device=positions.device)
+    if positions.dim() > 2:
+        return steps.expand(*positions.shape[:-1], count)
+    restarts, repeats = (test(positions.diff(), 0).any(-1, keepdim=True) for test in (torch.lt, torch.eq))
+    return torch.where(restarts, positions.amin(-1, keepdim=True), (positions[..., -1:] + 1) * repeats) + steps
+
+
 def ulysses_pad(
     input_ids_rmpad: Tensor, position_ids_rmpad: Tensor | None = None, sp_size: int = 1, pad_value: int = 0
 ) -> tuple[Tensor, Tensor | None, int]:
     """Pads [batch, seq] ids on the right to a multiple of `sp_size`. Returns ids, positions and the number of pads.
 
-    Positions are [..., seq]. Those of the pads count from 0, which makes the padding a document of its own.
+    Positions are [..., seq]. Those of the pads restart, which makes the padding a document of its own.
     """
     ids, positions = input_ids_rmpad, position_ids_rmpad
     if ids.dim() < 2:
@@ -50,8 +59,7 @@ def ulysses_pad(
     if count == 0:
         return ids, positions, 0
     if positions is not None:
-        restarted = torch.arange(count, dtype=positions.dtype, device=positions.device)
-        positions = torch.cat((positions, restarted.expand(*positions.shape[:-1], count)), -1)
+        positions = torch.cat((positions, _positions_of_pads(positions, count)), -1)
     return pad_to_multiple(ids, 1, sp_size, pad_value), positions, count
 
 

@@ -29,6 +29,31 @@ def with_a_token_shift_added():
     return model
 
 
+def with_a_token_shift_in_training():
+    class Shift(nn.Module):
+        def forward(self, x):
+            return 0.1 * x.roll(int(self.training), 1)
+
+    model = build("llama")
+    model.model.layers[1].mlp = Shift()
+    return model
+
+
+def with_an_unknown_adapter(model=None):
+    class Averaging(nn.Module):
+        def __init__(self, base_layer):
+            super().__init__()
+            self.base_layer = base_layer
+
+        def forward(self, x):
+            return self.base_layer(x + x.mean(1, keepdim=True))
+
+    model = model or build("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj = Averaging(mlp.down_proj)
+    return model
+
+
 def pooled():
     return build("qwen2", transformers.AutoModelForSequenceClassification)
 
@@ -85,6 +110,8 @@ UNFIT = [
     (hybrid, {}, "has a convolution"),
     (with_a_token_shift_added, {}, "other than attention looks across tokens"),
     (with_scaled_rope_that_other_code_has_taken, {}, "other than attention looks across tokens"),
+    (with_a_token_shift_in_training, {}, "in training, something other than attention"),
+    (with_an_unknown_adapter, {}, "Averaging may look across tokens"),
     (pooled, {}, "`logits` pools the sequence"),
     (with_a_pooler, {}, "`pooler_output` pools the sequence"),
     (with_attention_of_its_own, {}, "GPT2LMHeadModel cannot be sequence-parallel"),
@@ -183,6 +210,8 @@ def _bad_calls():
         (r"position_ids has shape \[1, 20\]", lambda: model(ids, position_ids=torch.arange(20)[None])),
         ("one rank's tokens only", lambda: model(ids, is_causal=False)),
         ("one rank's tokens only", lambda: model.model.layers[0](hidden, position_embeddings=tables)),
+        ("the same tokens", lambda: model(batch["input_ids"], batch["attention_mask"])),
+        ("the same tokens", lambda: model(inputs_embeds=model.model.embed_tokens(batch["input_ids"]))),
         # Only one rank is at fault.
         (r"have \[4, 10\]; \[4, 9\]", lambda: model(ids if first else ids[:, 1:])),
         (r"with attention_mask; \[4, 10\]$", lambda: model(ids, shard["attention_mask"] if first else None)),
@@ -229,6 +258,17 @@ def numbering_by_the_mask():
     return build("opt", ffn_dim=96, word_embed_proj_dim=64)
 
 
+def dropping_layers():
+    return build("opt", ffn_dim=96, word_embed_proj_dim=64, layerdrop=1e-9)
+
+
+def with_neftune():
+    model = llama()
+    model.model.embed_tokens.neftune_noise_alpha = 5.0
+    model.model.embed_tokens.register_forward_hook(lambda module, args, output: output + torch.rand_like(output))
+    return model
+
+
 def with_cross_attention():
     return build("gpt2", add_cross_attention=True)
 
@@ -240,6 +280,8 @@ def with_cross_attention():
         (token_classifier, {}, "cannot be computed a block at a time"),
         (with_a_mean_of_its_own, {}, "cannot be computed a block at a time"),
         (numbering_by_the_mask, {}, "pass position_ids"),
+        (dropping_layers, {}, "LayerDrop"),
+        (with_neftune, {}, "NEFTune"),
         (with_cross_attention, {"encoder_hidden_states": torch.zeros(2, 3, 64)}, "cannot take encoder_hidden_states"),
     ],
 )
@@ -252,7 +294,16 @@ def _changed_later():
     shard = ulysses.shard_batch(plain(length=20))
     attention = model.model.layers[1].self_attn
     attention.forward = lambda hidden_states, **_: (hidden_states, None)
+    with pytest.raises(ValueError, match="LlamaAttention may look across tokens"):
+        model(**shard)
+
+    model = fusedlm.patch_model(llama(), ulysses_sp_size=2)
+    model.config.num_hidden_layers = 1
     with pytest.raises(ValueError, match="1 of 2 attention layers"):
+        model(**shard)
+
+    model = with_an_unknown_adapter(fusedlm.patch_model(llama(), ulysses_sp_size=2))
+    with pytest.raises(ValueError, match="Averaging may look across tokens"):
         model(**shard)
 
     model = fusedlm.patch_model(llama(), ulysses_sp_size=2)

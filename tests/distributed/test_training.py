@@ -89,6 +89,58 @@ def test_documents_start_where_they_do_in_one_process(four, data):
     four.run(_deliberate_difference, data)
 
 
+def repeating():
+    positions = torch.stack((torch.arange(19) // 3, (torch.arange(19) - 4).clamp(min=0)))
+    return plain() | {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
+
+
+def test_positions_that_repeat_start_no_document(two):
+    two.run(_batch_kind, repeating, 2, ddp)
+
+
+@torch.no_grad()
+def _verls_padding():
+    model = build("llama")
+    stock, ids = eager_twin(model), plain(1, 7)["input_ids"]
+    fusedlm.patch_model(model, ulysses_sp_size=2)
+    for positions, lengths in (([2, 3, 4, 5, 2, 3, 4], [4, 3]), ([0, 0, 0, 1, 2, 3, 4], [7])):
+        positions = torch.tensor([positions])
+        block, numbers, pads = ulysses.ulysses_pad_and_slice_inputs(ids, positions, sp_size=2)
+        logits = ulysses.gather_outputs_and_unpad(model(block, position_ids=numbers).logits, 1, 1, pads)
+        documents = zip(ids.split(lengths, 1), positions.split(lengths, 1), strict=True)
+        assert_same(logits, torch.cat([stock(x, position_ids=p).logits for x, p in documents], 1))
+
+
+def test_verls_padding_leaves_the_documents_as_they_are(two):
+    two.run(_verls_padding)
+
+
+def _equal_blocks():
+    model = build("gpt2", resid_pdrop=0.3).eval()
+    stock, ids = eager_twin(model), plain(1, 4)["input_ids"].repeat(1, 2)
+    fusedlm.patch_model(model, ulysses_sp_size=2)
+
+    def run(**batch):
+        return ulysses.gather_outputs_and_unpad(model(**batch).logits, 1)
+
+    assert_same(run(**ulysses.shard_batch({"input_ids": ids})), stock(ids).logits)
+    twice = {"input_ids": ids[:, :4], "position_ids": torch.arange(4)[None]}
+    assert_same(run(**twice), stock(**twice).logits.repeat(1, 2, 1))
+
+    model.train()
+    torch.manual_seed(1)
+    first, second = run(**twice), run(**twice)
+    assert not torch.allclose(first[:, :4], first[:, 4:]) and not torch.allclose(first, second)
+    torch.manual_seed(1)
+    assert torch.equal(run(**twice), first)
+    return torch.rand(1).item()
+
+
+def test_equal_blocks_draw_their_own_dropout_and_stay_seeded_alike(two):
+    first, second = two.run(_equal_blocks)
+    assert first == second
+
+
 def _embeddings():
     model = build("llama")
     model.model.embed_tokens.requires_grad_(False)

@@ -65,19 +65,10 @@ def test_generation(model_type, cache):
     assert "attention" not in fusedlm.report(fused).fallbacks
 
 
-def a_prefix_in_two_pieces(batch):
-    batch["token_type_ids"][:, 17:] = 0
-
-
-def two_documents(batch):
-    batch["position_ids"] = (torch.arange(19) % 14).expand(2, -1)
-
-
-@pytest.mark.parametrize("change", [a_prefix_in_two_pieces, two_documents])
-def test_what_ranges_cannot_describe_runs_the_stock_code(change):
+def test_what_ranges_cannot_describe_runs_the_stock_code():
     (stock, fused), batch = models("paligemma"), with_images("paligemma")
     batch["labels"] = batch["input_ids"].masked_fill(batch["token_type_ids"] == 0, -100)
-    change(batch)
+    batch["token_type_ids"][:, 17:] = 0  # a prefix in two pieces
     assert_same(step(fused, batch), step(stock, batch), floor=1e-6)
     assert "4-D mask" in str(fusedlm.report(fused).fallbacks["attention"])
 

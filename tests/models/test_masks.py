@@ -6,12 +6,16 @@ import itertools
 import pytest
 import torch
 import transformers
+from accelerate import cpu_offload
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.utils import send_to_device
 from parity import assert_same, eager_twin, launches, step, stock_and_fused, to
 from tiny import tiny
 from torch.profiler import profile
 from zoo import SOFTCAPPED, WINDOWED, build, left_padded, packed, padded, plain
 
 import fusedlm
+from fusedlm.patching.masks.patterns import pattern_of
 
 MODELS = {"llama": {}, "gpt2": {}, "qwen2": WINDOWED, "mistral": {"sliding_window": 4}, "gemma2": SOFTCAPPED}
 
@@ -323,3 +327,60 @@ def test_assisted_decoding(model_type):
     expected = stock.generate(prompt, max_new_tokens=8)
     assert torch.equal(fused.generate(prompt, max_new_tokens=8, assistant_model=assistant), expected)
     assert not attention_fallbacks(fused)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("data", [plain, padded, packed])
+@pytest.mark.parametrize("offloaded", [False, True], ids=["hooked", "offloaded"])
+def test_attention_stays_fused_behind_accelerates_hooks(offloaded, data, mode, device):
+    (stock, fused), batch = pair("qwen2", device), to(device, data())
+    real = batch.get("attention_mask", torch.ones_like(batch.pop("labels"))).bool()
+    if offloaded:
+        cpu_offload(fused, device)
+    else:
+        for layer in fused.model.layers:
+            add_hook_to_module(layer, AlignDevicesHook(execution_device=device))
+    with mode(), launches() as ran:
+        assert_close(fused(**batch).logits[real], stock(**batch).logits[real])
+    assert ran["attention_forward"] == 2 and not attention_fallbacks(fused)
+
+
+def mask_given_to_a_layer(model, batch):
+    masks = []
+    model.model.layers[0].register_forward_pre_hook(lambda *a: masks.append(a[2]["attention_mask"]), with_kwargs=True)
+    model(**batch)
+    return masks[0]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("data", [padded, packed])
+def test_a_mask_stays_compact_when_it_is_moved_or_copied(data, mode, device):
+    (stock, fused), batch = stock_and_fused(eager_twin(build("llama"))), data()
+    with mode():
+        mask, expected = (mask_given_to_a_layer(model, batch) for model in (fused, stock))
+        for move in (
+            lambda x: x.to(device),
+            lambda x: send_to_device([x], device)[0],
+            torch.clone,
+            torch.Tensor.double,
+        ):
+            moved = move(mask)
+            assert pattern_of(moved).filled is None
+            assert torch.equal(moved.clone() + 0, move(expected))
+        pattern = pattern_of(mask.to("meta"))
+        assert (pattern.key_mask if data is padded else pattern.key_range).is_meta
+        mask.clone().fill_(1)
+        assert mask.pattern.filled is None and torch.equal(mask + 0, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("data", [padded, packed])
+def test_attention_stays_fused_on_a_second_device_cuda(data):
+    (stock, fused), batch = stock_and_fused(build("llama").half().eval()), data()
+    real = batch.get("attention_mask", torch.ones_like(batch.pop("labels"))).bool()
+    add_hook_to_module(
+        fused.model.layers[1], AlignDevicesHook(execution_device=0, io_same_device=True, place_submodules=True)
+    )
+    with launches() as ran:
+        assert_same(fused(**batch).logits[real], stock(**batch).logits[real], 2e-2)
+    assert ran["attention_forward"] == 2 and not attention_fallbacks(fused)

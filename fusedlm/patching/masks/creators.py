@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlm.functional._torch import is_capturing
+from fusedlm.patching.documents import boundaries
 from fusedlm.patching.masks.blocks import OVERLAYS, Blocks, blocks_of
-from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern, document_starts, mask_of
+from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern, mask_of
 from fusedlm.patching.parallel.shard import Shard, current_shard
 from fusedlm.patching.rebind import Forward, can_rebind, globals_used, rebind
 from fusedlm.patching.releases import masks as requests
@@ -74,38 +76,83 @@ def create_causal_mask(
     `sliding`: it applies the config's window. `packed`: the caller gave positions, which may restart.
     `weights_wanted`: the caller asked for `output_attentions`.
     """
-    if args or not _is_understood(given, _UNDERSTOOD_CAUSAL) or not getattr(given["config"], "is_causal", True):
+    if args or not getattr(given.get("config"), "is_causal", True):
         return stock(*args, **given)
+    if not _is_understood(given, _UNDERSTOOD_CAUSAL):
+        return _dense_mask(stock, given, packed)
     config, shard, blocks = given["config"], current_shard(), blocks_of(given, sliding)
     if (blocks is None or shard is not None) and any(given.get(name) is not None for name in OVERLAYS):
-        return stock(**given)
+        return _dense_mask(stock, given, packed)
     if shard is not None:
         given = _whole_sequence(given, shard)
 
-    # Positions are withheld because transformers would wait for the device to look at them.
-    request = stock(**{**given, "config": _collecting(config), "position_ids": None})
+    request = _request(stock, given | {"position_ids": None})  # transformers would wait for the device to look at them
     if not isinstance(request, dict):  # the caller supplied a finished mask
         return request
-    padding, q_offset = request["attention_mask"], request["q_offset"]
+    padding = request["attention_mask"]
     if padding is not None and padding.shape[:-1] != (request["batch_size"],):
-        return stock(**given)
-    request["config"] = config
-    if isinstance(q_offset, Tensor):
-        request["q_offset"] = q_offset.clone()  # the cache advances it in place
+        return _dense_mask(stock, given, packed)
 
-    starts = None
-    positions = given.get("position_ids") if packed else None
-    nothing_cached = not isinstance(q_offset, Tensor) and q_offset == 0
-    if positions is not None and nothing_cached and positions.shape[1:] == (request["q_length"],):
-        cached = given.get("cache", given.get("past_key_values")) is not None if shard is None else shard.cached
-        any_jump = padding is None and not cached and requests.knows_documents(request)
-        starts = document_starts(positions.to(request["device"]), padding, any_jump)
-
+    starts = _document_starts(request, given, shard) if packed else None
     if blocks is None:
         window = config.sliding_window if sliding else None
         return mask_of(Pattern(config._attn_implementation, request, window, starts, shard), weights_wanted)
     pattern = _with_blocks(config._attn_implementation, request, blocks, starts)
-    return stock(**given) if pattern is None else mask_of(pattern, weights_wanted)
+    return _dense_mask(stock, given, packed) if pattern is None else mask_of(pattern, weights_wanted)
+
+
+def _request(stock: Forward, given: dict[str, Any]) -> Any:
+    """What the creator would ask a builder for, sharing no tensor that may change before the mask is last read."""
+    request = stock(**{**given, "config": _collecting(given["config"])})
+    if isinstance(request, dict):
+        request["config"] = given["config"]
+        padding = given.get("attention_mask")
+        if padding is not None and padding is request["attention_mask"]:
+            request["attention_mask"] = padding.clone()  # the caller's own, if it is boolean
+        if isinstance(request["q_offset"], Tensor):
+            request["q_offset"] = request["q_offset"].clone()  # the cache advances it in place
+    return request
+
+
+def _document_starts(request: dict[str, Any], given: dict[str, Any], shard: Shard | None) -> Tensor | None:
+    """The index of the first token of each token's document. Tokens that follow cached ones all go on from those."""
+    positions, padding, cached_tokens = given.get("position_ids"), request["attention_mask"], request["q_offset"]
+    rows, length, device = request["batch_size"], request["q_length"], request["device"]
+    if positions is None or length == 1 or positions.shape not in ((rows, length), (1, length)):
+        return None
+    if not isinstance(cached_tokens, Tensor) and cached_tokens != 0:
+        return None
+    positions = positions.to(device)
+    cached = _has_cache(given) if shard is None else shard.cached
+    if padding is None and not cached and requests.knows_documents(request):
+        return boundaries.starts_of(boundaries.jumps(positions))
+    real = boundaries.real_tokens(padding, rows, length, device) if shard is None else shard.real()
+    starts = boundaries.starts_of(boundaries.restarts(positions, real))
+    return starts * (cached_tokens == 0) if isinstance(cached_tokens, Tensor) else starts
+
+
+def _dense_mask(stock: Forward, given: dict[str, Any], packed: bool) -> Any:
+    """The stock creator's mask, in which a query sees its own document only."""
+    mask, config = stock(**given), given.get("config")
+    if not packed or given.get("position_ids") is None or current_shard() is not None:
+        return mask
+    if config is None or config._attn_implementation not in IMPLEMENTATIONS:
+        return mask
+    request = _request(stock, given | {"position_ids": None})
+    if not isinstance(request, dict) or (request["attention_mask"] is None and not _has_cache(given)):
+        return mask  # it is the caller's, or transformers has applied its own rule
+    starts = _document_starts(request, given, None)
+    if starts is None or not (torch.compiler.is_compiling() or is_capturing() or starts.any()):
+        return mask
+    keys = torch.arange(request["kv_length"], device=starts.device)
+    if mask is None:  # sdpa's `is_causal` would have said it all
+        mask = keys <= keys[: request["q_length"], None]
+    together = (starts[:, :, None] == starts[:, None, keys.clamp(max=starts.size(1) - 1)])[:, None]
+    return mask & together if mask.dtype == torch.bool else mask.where(together, torch.finfo(mask.dtype).min)
+
+
+def _has_cache(given: dict[str, Any]) -> bool:
+    return given.get("cache", given.get("past_key_values")) is not None
 
 
 def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, starts: Tensor | None) -> Pattern | None:
@@ -116,6 +163,7 @@ def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, s
         if (elsewhere if pattern.key_mask is None else elsewhere & pattern.key_mask[:, : pattern.q_len]).any():
             return None
     pattern.causal, pattern.key_range = False, blocks.key_range(request, pattern.key_mask)
+    pattern.knows_documents = starts is not None
     return None if pattern.key_range is None else pattern
 
 
@@ -131,10 +179,10 @@ def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: A
             return stock(**given)
         given = _whole_sequence(given, shard)
 
-    request = stock(**{**given, "config": _collecting(config)})
+    request = _request(stock, given)
     if not isinstance(request, dict):  # the caller supplied a finished mask
         return request
-    request["config"], padding = config, request["attention_mask"]
+    padding = request["attention_mask"]
     if padding is not None and padding.shape[:-1] != (request["batch_size"],):
         return stock(**given)
     if shard is not None and shard.pads:  # a causal mask hides them by itself

@@ -6,18 +6,25 @@ stock mask.
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from fusedlm.functional._torch import is_capturing
 from fusedlm.patching.deferred import Deferred
+from fusedlm.patching.documents.boundaries import jumps, starts_of
 from fusedlm.patching.parallel.shard import Shard
 from fusedlm.patching.releases import masks as requests
 from fusedlm.ulysses._group import UlyssesError
 
 aten = torch.ops.aten
+
+# `Tensor.to` and `contiguous` reach a subclass as the first two of these only under inference_mode.
+_CONVERSIONS = (aten.to, aten.contiguous, aten._to_copy, aten.clone)
 
 
 class Pattern:
@@ -33,9 +40,13 @@ class Pattern:
     ) -> None:
         """`request` is what transformers gives a mask builder; `starts` is the start of each token's document."""
         self.implementation, self.request, self.starts = implementation, request, starts
+        self.knows_documents = starts is not None  # it was made of positions, and keeps any documents apart
         self.shard = shard  # under sequence parallelism, where the pattern spans every rank's tokens
         self.built: dict[tuple[str, bool], Tensor | None] = {}
         self.filled: Tensor | None = None  # what stock code has been given to read, and perhaps to write
+        self.source: Pattern | None = None  # the pattern that this one is a copy of
+        self.copies: dict[torch.device, dict[str, Any]] = {}  # its tensors on other devices
+        self.dtype = requests.dtype_of(implementation, request)
         self.q_len, self.k_len = request["q_length"], request["kv_length"]
         self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
 
@@ -53,16 +64,44 @@ class Pattern:
 
     def dense(self, implementation: str, may_omit: bool) -> Tensor | None:
         """The mask as stock attention takes it. With `may_omit`, None where sdpa's `is_causal` says it all."""
+        if self.source is not None:
+            return self._converted(self.source.dense(implementation, may_omit))
         if (implementation, may_omit) not in self.built:
-            request, starts = dict(self.request), self.starts
-            if starts is not None and (torch.compiler.is_compiling() or starts.any()):
-                visible, first = request["mask_function"], starts.expand(request["batch_size"], -1)
-                request["mask_function"] = lambda row, head, q, k: visible(row, head, q, k) & (k >= first[row, q])
-                request["allow_is_causal_skip"] = False
-            if not may_omit:
-                request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
-            self.built[implementation, may_omit] = requests.build(implementation, request)
+            self.built[implementation, may_omit] = self.build(implementation, may_omit)
         return self.built[implementation, may_omit]
+
+    def build(self, implementation: str, may_omit: bool) -> Tensor | None:
+        """The same, in memory that nothing else reads."""
+        if self.source is not None:  # whose mask function may hold tensors on its own device
+            return self._converted(self.source.build(implementation, may_omit))
+        request, starts = dict(self.request), self.starts
+        if starts is not None and (torch.compiler.is_compiling() or is_capturing() or starts.any()):
+            visible, first = request["mask_function"], starts.expand(request["batch_size"], -1)
+            request["mask_function"] = lambda row, head, q, k: visible(row, head, q, k) & (k >= first[row, q])
+            request["allow_is_causal_skip"] = False
+        if not may_omit:
+            request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
+        return requests.build(implementation, request)
+
+    def _converted(self, mask: Tensor | None) -> Tensor | None:
+        if mask is None:
+            return None
+        keeps_dtype = not (mask.is_floating_point() and self.dtype.is_floating_point)
+        return mask.to(self.request["device"], mask.dtype if keeps_dtype else self.dtype)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Pattern:
+        """The pattern of a copy of the mask. Its tensors move once for each device, however many layers ask."""
+        twin = copy.copy(self)
+        twin.source, twin.dtype, twin.filled, twin.copies = self, dtype, None, {}
+        if device != self.request["device"]:
+            if device not in self.copies:
+                members = {name: vars(self)[name] for name in ("key_mask", "key_range", "starts")}
+                members["request"] = {**self.request, "device": device}
+                self.copies[device] = tree_map_only(Tensor, lambda tensor: tensor.to(device), members)
+            vars(twin).update(self.copies[device])
+        if dtype.is_floating_point:
+            twin.request = {**twin.request, "dtype": dtype}
+        return twin
 
 
 class TwoWayPattern(Pattern):
@@ -74,7 +113,7 @@ class TwoWayPattern(Pattern):
         super().__init__(implementation, request, None, None, shard)
         self.causal, self.key_range = False, None
         if positions is not None and request["mask_function"] is not requests.stock("bidirectional_mask_function"):
-            starts = document_starts(positions.to(request["device"]), None, any_jump=True)
+            starts = starts_of(jumps(positions.to(request["device"])))
             self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
 
 
@@ -87,22 +126,33 @@ class CompactMask(Deferred):
     @classmethod
     def of(cls, pattern: Pattern, weights_wanted: bool) -> CompactMask:
         request = pattern.request
-        dtype = requests.dtype_of(pattern.implementation, request)
-        mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), dtype, request["device"])
+        mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), pattern.dtype, request["device"])
         mask.pattern, mask.weights_wanted = pattern, weights_wanted
         return mask
 
     def compute(self) -> Tensor:
         if self.pattern.filled is None:
-            dense = self.pattern.dense(self.pattern.implementation, may_omit=False)
+            dense = self.pattern.build(self.pattern.implementation, may_omit=False)
             assert dense is not None
             self.pattern.filled = dense.contiguous()
         return self.pattern.filled
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-        if self.pattern.filled is None and self._is_kept_whole(operation, *operands):
-            return CompactMask.of(self.pattern, self.weights_wanted)
-        return None
+        pattern = self.pattern
+        if pattern.filled is not None:
+            return None
+        if self._is_kept_whole(operation, *operands):
+            return CompactMask.of(pattern, self.weights_wanted)
+        if operation.overloadpacket not in _CONVERSIONS:
+            return None
+        # The same conversion of a tensor with no elements tells the device, the dtype and whether it copies.
+        empty = torch.empty(0, 0, 0, 0, dtype=self.dtype, device=self.device)
+        result = operation(empty, *operands, **options)
+        if result is empty:
+            return self
+        if result.dtype != self.dtype and not (result.is_floating_point() and self.is_floating_point()):
+            return None  # attention would add the booleans to its scores
+        return CompactMask.of(pattern.to(result.device, result.dtype), self.weights_wanted)
 
     def _is_kept_whole(self, operation: Any, *operands: Any) -> bool:
         """Reentrant checkpointing detaches a mask, and attention may cut it to the number of keys."""
@@ -176,15 +226,3 @@ def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None
     if padding is None or (offset == 0 and padding.size(-1) == length):
         return padding
     return F.pad(padding, (-offset, offset + length - padding.size(-1)))
-
-
-def document_starts(positions: Tensor, padding: Tensor | None, any_jump: bool) -> Tensor:
-    """For each token, the index of its document's first token. Reads nothing back from the device.
-
-    A document starts where positions return to the row's lowest, on a token that is not padding. With `any_jump`, it
-    starts after any step other than +1: that is transformers' rule when it has neither a mask nor a cache.
-    """
-    is_start = positions != positions.roll(1, -1) + 1 if any_jump else positions == positions.amin(-1, keepdim=True)
-    if (real := _key_mask(padding, 0, positions.size(-1))) is not None:
-        is_start = is_start & real
-    return (is_start * torch.arange(positions.size(-1), device=positions.device)).cummax(-1).values

@@ -6,8 +6,11 @@ blocks. Whatever one rank refuses, all of them refuse, so none is left waiting i
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +22,7 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from fusedlm.patching.documents.boundaries import restarts
 from fusedlm.patching.head.loss import custom_loss
 from fusedlm.patching.parallel.rehearsal import Verdict, rehearse
 from fusedlm.patching.parallel.shard import Shard, current_shard
@@ -34,7 +38,7 @@ Inputs = dict[str, Any]
 
 _TOKEN_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "labels"}
 _GATHERED = ("attention_mask", "position_ids", "input_ids")
-_REFUSAL = [0] * (3 + len(_GATHERED))  # what a rank that is about to raise tells the others, in `_compare_blocks`
+_REFUSAL = [0] * (4 + len(_GATHERED))  # what a rank that is about to raise tells the others, in `_compare_blocks`
 _TURN_OFF = "To run on whole sequences, call fusedlm.ulysses.set_ulysses_sequence_parallel_group(None) first."
 
 
@@ -51,8 +55,11 @@ class ModelGuard(Guard):
         self.verdict: Verdict | None = None
         self.obstacle = obstacle  # in a model that encloses this one, and has no guard
         self.parameters = positional_names(module_class.forward)
+        self.inner: Guard | None = None  # runs between this guard and the forward
 
     def __call__(self, forward: Forward, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.inner is not None:
+            forward = functools.partial(self.inner.__call__, forward)
         if current_shard() is not None:  # an enclosing model has seen to it
             return forward(model, *args, **kwargs)
         group = parallel_group()
@@ -69,11 +76,12 @@ class ModelGuard(Guard):
         """Raises unless this many ranks can share the model's sequences."""
         if self.obstacle:
             raise UlyssesError(self.obstacle)
-        if self.verdict is None or self.verdict.custom_loss != custom_loss(model):
-            self.verdict = rehearse(model, plan_of)
-        for heads in set(self.verdict.heads):
+        verdict = self.verdict
+        if verdict is None or verdict.custom_loss != custom_loss(model) or verdict.roster.stranger(model) is not None:
+            verdict = self.verdict = rehearse(model, plan_of)
+        for heads in set(verdict.heads):
             validate_ulysses_config(heads, ranks)
-        return self.verdict
+        return verdict
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compact mask cannot be traced
     def _run_on_block(
@@ -91,7 +99,8 @@ class ModelGuard(Guard):
         if inputs.get("labels") is not None and inputs.get("num_items_in_batch") is None:
             inputs["num_items_in_batch"] = max(live, 1) / group.size()  # never a mean of the blocks' means
         shard = _gather(model, inputs, group)
-        with shard.running():
+        apart = _own_random_numbers(tokens_of(inputs).device, group) if model.training else contextlib.nullcontext()
+        with shard.running(), apart:
             output = forward(model, **inputs | {"use_cache": False})
         if shard.exchanges != len(verdict.heads):
             raise UlyssesError(
@@ -115,6 +124,8 @@ class ModelGuard(Guard):
             raise UlyssesError("output_attentions is on, but each rank has the weights of some heads only")
         if _option(model, inputs, "output_router_logits"):
             raise UlyssesError("output_router_logits is on, but the balancing loss would see one block of tokens only")
+        if model.training and (reason := _training_obstacle(model)):
+            raise UlyssesError(f"a sequence-parallel model cannot train with {reason}")
         check_shapes(inputs)
 
         if not given("position_ids") and not verdict.counts_from_zero:
@@ -137,6 +148,34 @@ def _option(model: Any, inputs: Inputs, name: str) -> bool:
     return bool(getattr(model.config.get_text_config(), name, False) if value is None else value)
 
 
+def _training_obstacle(model: nn.Module) -> str | None:
+    for module in model.modules():
+        state = vars(module)
+        if state.get("layerdrop"):
+            return "LayerDrop: every rank must run every layer"
+        if state.get("neftune_noise_alpha") and module._forward_hooks:
+            return "NEFTune, which would scale its noise by the length of a block"
+    return None
+
+
+@contextlib.contextmanager
+def _own_random_numbers(device: torch.device, group: ProcessGroup) -> Iterator[None]:
+    """Ranks that were seeded alike must not drop the same elements of every block, yet must stay seeded alike."""
+    if device.type not in ("cpu", "cuda"):
+        yield
+        return
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    shared = generator.get_state()
+    own = generator.manual_seed(zlib.crc32(shared.numpy().tobytes(), group.rank())).get_state()
+    try:
+        yield
+    finally:
+        has_drawn = not generator.get_state().equal(own)
+        generator.set_state(shared)
+        if has_drawn:  # so that the next call draws others
+            torch.rand(1, device=device)
+
+
 def _to_gather(inputs: Inputs) -> list[str]:
     """The ids only if they are scored themselves: the target of a block's last token is in the next block."""
     scores_ids = inputs.get("return_log_probs") and inputs.get("shift_labels") is None
@@ -148,16 +187,37 @@ def _compare_blocks(inputs: Inputs, group: ProcessGroup) -> int:
     targets, gathered = inputs.get("shift_labels"), _to_gather(inputs)
     live = 0 if targets is None else int((targets != ignore_index_of(inputs)).sum())
     form = [*tokens_of(inputs).shape[:2], *(name in gathered for name in _GATHERED)]
-    everyone = all_gather_numbers([live, *form], group)
+    everyone = all_gather_numbers([live, _digest(inputs), *form], group)
     if _REFUSAL in everyone:
         raise UlyssesError(f"rank {everyone.index(_REFUSAL)} of the sequence-parallel group refused this call")
-    if any(other[1:] != form for other in everyone):
+    if any(other[2:] != form for other in everyone):
         blocks = "; ".join(
             " with ".join([str([rows, length]), *itertools.compress(_GATHERED, flags)])
-            for _, rows, length, *flags in everyone
+            for _, _, rows, length, *flags in everyone
         )
         raise UlyssesError(f"the ranks of the group must have blocks of one shape, but have {blocks}")
+    if len({other[1] for other in everyone}) == 1 and not _is_a_block_anyway(inputs):
+        raise UlyssesError(
+            "every rank of the sequence-parallel group was given the same tokens, as if they were a whole batch and "
+            f"not its block of one. Pass the batch through fusedlm.ulysses.shard_batch. {_TURN_OFF}"
+        )
     return sum(other[0] for other in everyone)
+
+
+def _digest(inputs: Inputs) -> int:
+    digest, tokens = 0, tokens_of(inputs).detach()
+    for tensor in (tokens if tokens.dim() == 2 else tokens[..., 0], inputs.get("position_ids")):
+        if tensor is not None:
+            digest = zlib.crc32(tensor.cpu().double().numpy().tobytes(), digest)
+    return digest
+
+
+def _is_a_block_anyway(inputs: Inputs) -> bool:
+    """For equal blocks: `shard_batch` has made them, or each holds whole documents and so means the same either way."""
+    positions = inputs.get("position_ids")
+    if PADDING in inputs or inputs.get("shift_labels") is not None:
+        return True
+    return positions is not None and bool(restarts(positions.repeat(1, 2), None)[:, positions.size(1)].all())
 
 
 def _gather(model: Any, inputs: Inputs, group: ProcessGroup) -> Shard:
@@ -168,7 +228,8 @@ def _gather(model: Any, inputs: Inputs, group: ProcessGroup) -> Shard:
 
     whole: dict[str, Tensor] = {}
     if names := _to_gather(inputs):
-        local = torch.stack([inputs[name].to(tokens.device, torch.long).expand(rows, -1) for name in names])
+        blocks = [inputs[name] != 0 if name == "attention_mask" else inputs[name] for name in names]
+        local = torch.stack([block.to(tokens.device, torch.long).expand(rows, -1) for block in blocks])
         whole.update(zip(names, gather_outputs_and_unpad(local, 2, group=group), strict=True))
     if "input_ids" in whole:
         targets = F.pad(whole["input_ids"][:, 1 : length - pads], (0, pads + 1), value=ignore_index_of(inputs))

@@ -15,12 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlm.patching.documents.roster import Roster
 from fusedlm.patching.head.loss import FusedHead, custom_loss
 from fusedlm.patching.masks.patterns import require_shard
 from fusedlm.patching.masks.stack import CompactMasking
 from fusedlm.patching.parallel.shard import Shard
-from fusedlm.patching.patch import Plan, unpatched_state
-from fusedlm.patching.probe import agree, isolated, linear_features, random, settings
+from fusedlm.patching.parallel.twins import mixes_in_training, tokenwise_attention, twin_of
+from fusedlm.patching.patch import Plan
+from fusedlm.patching.probe import agree, isolated
 from fusedlm.patching.rebind import names_used, rebind
 from fusedlm.patching.releases import attention as routes
 from fusedlm.patching.releases.names import has_rope
@@ -29,48 +31,17 @@ from fusedlm.ulysses._group import UlyssesError
 
 _LENGTH = 12
 _TOLERANCE = 1e-3
-# Where PEFT, FSDP, activation checkpointing and torch.compile keep the module that they wrap.
-_WRAPPED = ("base_layer", "original_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What is known of a model that has passed."""
 
+    roster: Roster
     heads: tuple[int, ...]  # of each attention call, in order
     counts_from_zero: bool  # without position_ids, the model numbers its tokens 0, 1, 2...
     custom_loss: object  # the loss function that the user had set, if any
     loss_adds_up: bool  # given shift_labels and num_items_in_batch, the blocks' losses sum to the whole's
-
-
-def _random_like(tensor: Tensor | None) -> Tensor | None:
-    """Reads only the shape of a weight, which may be sharded. Its rows overlap, so a matrix takes no room."""
-    if tensor is None:
-        return None
-    if not tensor.is_floating_point():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.to("cpu", copy=True)
-    values = random(sum(tensor.shape) + 1)
-    values = values * tensor.size(-1) ** -0.5 if tensor.dim() > 1 else 0.8 + 0.2 * values
-    return values.as_strided(tensor.shape, [1] * tensor.dim())
-
-
-class _Projection(nn.Module):
-    """For a Linear of any kind: each output is one of the inputs, scaled."""
-
-    def __init__(self, outputs: int, inputs: int) -> None:
-        super().__init__()
-        self.sources, self.scales, self.bias = torch.randint(inputs, (outputs,)), random(outputs), None
-        self.weight = _random_like(torch.empty(outputs, inputs, device="meta"))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.flatten(0, -2).index_select(1, self.sources).unflatten(0, x.shape[:-1]) * self.scales
-
-
-class _Experts(nn.Module):
-    """For transformers' experts, which are given a flat list of tokens and their routes."""
-
-    def forward(self, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
-        return hidden * (weights * (1 + routes % 2)).sum(-1, keepdim=True)
 
 
 class _Attention:
@@ -84,35 +55,11 @@ class _Attention:
     ) -> tuple[Tensor, None]:
         require_shard(attention_mask, module)
         self.heads.append(query.size(1))
-        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
-        q_and_k = (query + key).tanh()[..., torch.arange(value.size(3)) * query.size(3) // value.size(3)]
-        return (value + q_and_k).transpose(1, 2).contiguous(), None
+        return tokenwise_attention(query, key, value), None
 
 
-def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention: _Attention) -> nn.Module:
-    """A copy in eval mode with random weights and no hooks, cheap to run whatever the model's size."""
-    for name in _WRAPPED:
-        if (wrapped := module._modules.get(name)) is not None:
-            return _stand_in(wrapped, plan_of, attention)
-    if features := linear_features(module):
-        return _Projection(*features)
-    if hasattr(module, "_apply_gate"):
-        return _Experts()
-
-    twin = object.__new__(type(module))
-    nn.Module.__init__(twin)
-    plan, state, own = plan_of(module), vars(twin), unpatched_state(module)
-    state.update(plan.fusion.attributes() if plan.fusion else {})
-    state.update({name: value for name, value in settings(module).items() if name in own})
-    state.update(training=False, _compiled_call_impl=None)
-    state.update({name: _random_like(value) for name, value in vars(module).items() if isinstance(value, Tensor)})
-    if "_kernel_funcs" in vars(module):  # new ones, which have no GPU kernel from the hub
-        state["_kernel_funcs"] = {name: type(function)() for name, function in vars(module)["_kernel_funcs"].items()}
-    for slots in ("_parameters", "_buffers"):
-        state[slots].update({name: _random_like(value) for name, value in vars(module)[slots].items()})
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _stand_in(child, plan_of, attention)
-
+def _equip(plan_of: Callable[[nn.Module], Plan], attention: _Attention, module: nn.Module, twin: nn.Module) -> None:
+    plan, state = plan_of(module), vars(twin)
     if reason := _obstacle(module, plan):
         state["forward"] = functools.partial(_refuse, f"{type(module).__name__} {reason}")
     elif "attention" in plan.findings:
@@ -122,7 +69,6 @@ def _stand_in(module: nn.Module, plan_of: Callable[[nn.Module], Plan], attention
         state["forward"] = functools.partial(plan.run, twin)
     elif isinstance(plan.fusion, FusedHead):
         state["forward"] = functools.partial(plan.fusion.run_stock, twin)
-    return twin
 
 
 def _obstacle(module: nn.Module, plan: Plan) -> str | None:
@@ -184,8 +130,14 @@ def _loss_adds_up(twin: Any, batch: dict[str, Tensor], halves: tuple[slice, slic
 
 
 def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
-    attention = _Attention()
-    twin, batch = _stand_in(model, plan_of, attention), _batch(model.config.get_text_config())
+    attention, tried = _Attention(), set()
+
+    def equip(module: nn.Module, twin: nn.Module) -> None:
+        tried.add(type(module))
+        _equip(plan_of, attention, module, twin)
+
+    twin = twin_of(model, plan_of, equip)
+    batch = _batch(model.config.get_text_config())
     whole, heads = _per_token(twin, batch), tuple(attention.heads)
     if not heads:
         raise UlyssesError("it has no fused attention")
@@ -195,11 +147,17 @@ def _rehearse(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
             "something other than attention looks across tokens, such as a recurrence "
             "or positions that do not come from position_ids"
         )
+    if mixes_in_training(twin, lambda tokens: _per_token(twin, batch | {"input_ids": tokens}), batch["input_ids"]):
+        raise UlyssesError("in training, something other than attention looks across tokens")
+    roster = Roster(model, tried)
+    if (stranger := roster.stranger(model)) is not None:
+        kind = f"{type(stranger).__module__}.{type(stranger).__name__}"
+        raise UlyssesError(f"a {kind} may look across tokens: it is an unknown adapter, or its forward was replaced")
 
     unnumbered = {name: value for name, value in batch.items() if name != "position_ids"}
     numbered = {**unnumbered, "position_ids": torch.arange(_LENGTH).repeat(2, 1)}
     counts_from_zero = agree(_per_token(twin, unnumbered), _per_token(twin, numbered), _TOLERANCE)
-    return Verdict(heads, counts_from_zero, custom_loss(model), _loss_adds_up(twin, batch, halves))
+    return Verdict(roster, heads, counts_from_zero, custom_loss(model), _loss_adds_up(twin, batch, halves))
 
 
 def rehearse(model: nn.Module, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
@@ -213,5 +171,5 @@ def rehearse(model: nn.Module, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
     except Exception as error:
         raise UlyssesError(
             f"{refusal}: a trial on a few tokens failed with {error!r}. "
-            "If its weights have been flattened, as by FSDP1 or ZeRO-3, patch it with ulysses_sp_size before that."
+            "If its weights have been flattened, as by FSDP1, patch it with ulysses_sp_size before that."
         ) from error

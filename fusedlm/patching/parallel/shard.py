@@ -27,6 +27,15 @@ class Shard:
     cached: bool = False  # one process would have made a cache, which changes the rule for where documents start
     exchanges: int = 0  # attention calls so far
 
+    def real(self) -> Tensor | None:
+        """[rows, length], given the positions: False at padding, the caller's or `shard_batch`'s. None without any."""
+        if self.padding is not None:
+            return self.padding.bool()
+        if not self.pads or self.positions is None:
+            return None
+        real = torch.arange(self.length, device=self.positions.device) < self.length - self.pads
+        return real.expand_as(self.positions)
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         token = _current.set(self)

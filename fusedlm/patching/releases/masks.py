@@ -77,6 +77,11 @@ def knows_documents(request: Request) -> bool:
     return _FROM_METHOD not in request
 
 
+def finds_documents() -> bool:
+    """Whether this release's mask creators look at the positions at all."""
+    return stock("find_packed_sequence_indices") is not _ABSENT
+
+
 def _grows(cache: Any) -> bool:
     """Whether the last keys are the queries' own."""
     return isinstance(getattr(cache, "self_attention_cache", cache), transformers.DynamicCache)
