@@ -18,6 +18,7 @@ from fusedlm.patching.layers.layouts import layout_of
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels
 PADDING = 19  # enough to be worth skipping
+DOCUMENT = 29  # the length of each in a packed row, but for the last
 CAUSAL, SEQUENCES, VISION = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModelForImageTextToText"
 SEQ2SEQ = "AutoModelForSeq2SeqLM"
 
@@ -111,7 +112,24 @@ def _generated(model, allowed):
     return torch.stack(output.logits)
 
 
-def _results(model, head, batch, dtype):
+@torch.no_grad()
+def _looks_ahead(model):
+    """Whether a token sees later ones, as in XLM despite its head. Such a model has no packed documents."""
+    tokens = torch.arange(10, 10 + LENGTH)[None]
+    first, second = (
+        model.eval()(input_ids=ids).logits[:, :DOCUMENT] for ids in (tokens, tokens.clamp(max=10 + DOCUMENT))
+    )
+    return not torch.allclose(first, second, atol=1e-4)
+
+
+def _packed(model, tokens, size):
+    """The logits of a packed row, of which each call takes `size` tokens."""
+    positions = torch.arange(LENGTH, device=model.device)[None] % DOCUMENT
+    rows = zip(tokens.split(size, 1), positions.split(size, 1), strict=True)
+    return torch.cat([model(input_ids=ids, position_ids=at, use_cache=False).logits for ids, at in rows], 1)
+
+
+def _results(model, head, batch, dtype, size):
     """A training step, then inference: from a language model, the logits with each other kind of mask."""
     torch.manual_seed(0)
     results = step(model.train(), batch, _loss if dtype == torch.float32 or head in LANGUAGE_HEADS else _steady_loss)
@@ -130,7 +148,7 @@ def _results(model, head, batch, dtype):
         with torch.no_grad():
             results["unmasked"] = model(input_ids=tokens).logits
             if "position_ids" in inspect.signature(model.forward).parameters:
-                results["packed"] = model(input_ids=tokens, position_ids=(tokens - 10) % 29, use_cache=False).logits
+                results["packed"] = _packed(model, tokens, size)
     return to(CPU, results)
 
 
@@ -145,13 +163,15 @@ def _compare(model, head, batch, device, dtype):
     for name, module in reference.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     with _stock_code():
-        exact = _results(reference, head, batch, dtype)
-        stock = None if dtype == torch.float32 else _results(eager_twin(model).to(device), head, batch, dtype)
+        # Stock code joins packed documents in some layers, so it is given one at a time.
+        size = DOCUMENT if head == CAUSAL and not _looks_ahead(reference) else LENGTH
+        exact = _results(reference, head, batch, dtype, size)
+        stock = None if dtype == torch.float32 else _results(eager_twin(model).to(device), head, batch, dtype, size)
 
     with contextlib.suppress(NotImplementedError):  # there is nothing to fuse
         fusedlm.patch_model(model.to(device))
     with launches() as ran:
-        actual = _results(model, head, batch, dtype)
+        actual = _results(model, head, batch, dtype, LENGTH)
     ran["activation_forward"] += ran["clamped_swiglu_forward"]
     if stock is None:
         assert_same(actual, exact, floor=1e-6)  # a gradient may be a sum of terms near 1 that cancel
