@@ -20,6 +20,7 @@ class _Operation(Protocol):
         stream: int | None = None,
         matmul: Callable[..., object] | None = None,
         memory: Any = None,
+        no_split_k: int = 0,
     ) -> int:
         """Returns 0 once the operation has run, or the bytes of workspace to call it again with."""
 

@@ -3,10 +3,9 @@
 // The graph is not a recording: each node is given its grid and arguments anew, which with the graph's launch
 // takes a third as long as launching the kernels. So one graph serves every layer, length and address, and
 // computes what separate launches would. Those take over whenever there is no graph to be had.
-#include "cuda/runtime.cuh"
-
 #include <pthread.h>
-#include <string.h>
+
+#include "cuda/graph.cuh"
 
 namespace fl {
 namespace {
@@ -17,7 +16,7 @@ struct Batch {
     int count = 0;
     size_t used = 0;
     Launch launches[MAX_LAUNCHES];
-    alignas(void *) char memory[32 << 10]; // each launch's pointers to its arguments, then their values
+    alignas(void *) char memory[32 << 10]; // for their arguments
 };
 
 // What a graph is made for. Launches of one graph run in turn, so each stream has its own. Compared as bytes.
@@ -44,35 +43,11 @@ Graph graphs[KNOWN_GRAPHS];
 unsigned graphs_made;
 pthread_mutex_t graphs_mutex = PTHREAD_MUTEX_INITIALIZER;
 
-cudaKernelNodeParams parameters_of(const Launch &l) {
-    return {(void *)l.kernel, dim3((unsigned)l.grid.blocks),
-            l.grid.threads,   (unsigned)l.grid.shared_bytes,
-            l.arguments,      nullptr};
-}
-
-// Makes a node follow the one before it, as it would in a stream.
-cudaError_t chain(cudaGraph_t graph, const cudaGraphNode_t *node, [[maybe_unused]] Start start) {
-#if CUDART_VERSION >= 12030
-    cudaGraphEdgeData edge = {};
-    if (start == EARLY)
-        edge.type = cudaGraphDependencyTypeProgrammatic, edge.from_port = cudaGraphKernelNodePortProgrammatic;
-#endif
-#if CUDART_VERSION >= 13000
-    return cudaGraphAddDependencies(graph, node - 1, node, &edge, 1);
-#elif CUDART_VERSION >= 12030
-    return cudaGraphAddDependencies_v2(graph, node - 1, node, &edge, 1);
-#else
-    return cudaGraphAddDependencies(graph, node - 1, node, 1);
-#endif
-}
-
 bool build(Graph &graph, const Batch &batch) {
     if (cudaGraphCreate(&graph.source, 0)) return false;
-    for (int i = 0; i < batch.count; i++) {
-        const cudaKernelNodeParams parameters = parameters_of(batch.launches[i]);
-        if (cudaGraphAddKernelNode(&graph.nodes[i], graph.source, nullptr, 0, &parameters)) return false;
-        if (i > 0 && chain(graph.source, &graph.nodes[i], batch.launches[i].grid.start)) return false;
-    }
+    for (int i = 0; i < batch.count; i++)
+        if (append_node(graph.source, i ? graph.nodes[i - 1] : nullptr, batch.launches[i], &graph.nodes[i]))
+            return false;
     return cudaGraphInstantiate(&graph.executable, graph.source, 0) == cudaSuccess;
 }
 
@@ -135,23 +110,15 @@ fl_status flush_batch(const fl_call *call) {
 
 fl_status add_to_batch(const fl_call *call, Launch launch) {
     Batch &batch = *(Batch *)call->batch;
-    size_t bytes = launch.count * sizeof(void *);
-    for (int i = 0; i < launch.count; i++) bytes += launch.sizes[i];
+    const size_t bytes = argument_bytes(launch);
     if (batch.count == MAX_LAUNCHES || batch.used + bytes > sizeof batch.memory) FL_TRY(flush_batch(call));
-
-    void **arguments = (void **)(batch.memory + batch.used);
-    char *value = (char *)(arguments + launch.count);
-    for (int i = 0; i < launch.count; value += launch.sizes[i++])
-        arguments[i] = memcpy(value, launch.arguments[i], launch.sizes[i]);
-    launch.arguments = arguments;
-    batch.launches[batch.count++] = launch, batch.used += fl_round_up(bytes, sizeof(void *));
+    batch.launches[batch.count++] = with_arguments_in(batch.memory + batch.used, launch);
+    batch.used += fl_round_up(bytes, sizeof(void *));
     return FL_OK;
 }
 
 fl_status run_in_batch(fl_call *call, fl_work_fn *work, const void *job) {
-    cudaStreamCaptureStatus capture;
-    if (cudaStreamIsCapturing(stream_of(call), &capture) || capture != cudaStreamCaptureStatusNone)
-        return work(call, job);
+    if (is_captured(call) || !allows_graphs(call)) return work(call, job);
     Batch batch;
     call->batch = &batch;
     fl_status status = work(call, job);

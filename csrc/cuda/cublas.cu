@@ -3,11 +3,14 @@
 #include <cublasLt.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include <new>
 #include <type_traits>
 #include <utility>
 
+#include "cuda/graph.cuh"
 #include "cuda/matmul.cuh"
 
 #define CUBLAS_FUNCTIONS(X)                                                                                  \
@@ -36,8 +39,8 @@ struct {
 __device__ float zero_and_one[2] = {0, 1};
 
 struct Handle {
-    float *betas;
-    cublasLtHandle_t handle; // set last
+    float *betas; // in the primary context
+    cublasLtHandle_t handle;
 } handles[MAX_GPUS];
 
 fl_status check(const fl_call *call, cublasStatus_t status) {
@@ -77,10 +80,21 @@ fl_status prepare(const fl_call *call, Handle &own) {
     if (own.handle) return FL_OK;
     FL_TRY(load_functions(call));
     cublasLtHandle_t handle;
-    FL_TRY(check_cuda(call->context, cudaGetSymbolAddress((void **)&own.betas, zero_and_one),
-                      "loading constants"));
     FL_TRY(check(call, lt.Create(&handle)));
     __atomic_store_n(&own.handle, handle, __ATOMIC_RELEASE);
+    return FL_OK;
+}
+
+// Each context has its own copy.
+fl_status find_betas(const fl_call *call, const float **betas) {
+    float **known = foreign_context(call) ? nullptr : &handles[call->device.index].betas;
+    if (known && (*betas = __atomic_load_n(known, __ATOMIC_ACQUIRE))) return FL_OK;
+    SetupGuard guard;
+    float *found;
+    FL_TRY(
+        check_cuda(call->context, cudaGetSymbolAddress((void **)&found, zero_and_one), "loading constants"));
+    if (known) __atomic_store_n(known, found, __ATOMIC_RELEASE);
+    *betas = found;
     return FL_OK;
 }
 
@@ -92,7 +106,9 @@ struct Shape {
         int64_t rows, cols, stride; // as stored
         int32_t type, alignment;
     } a, b, addend, c;
-    int32_t device, a_transposed, b_transposed, tf32, device_alpha, bias_alignment;
+    const void *context;
+    int32_t device, a_transposed, b_transposed, device_alpha, bias_alignment;
+    int16_t tf32, no_split_k;
 };
 
 uint32_t alignment_of(fl_rows x) {
@@ -155,7 +171,9 @@ fl_status ask_for_kernel(const fl_call *call, const Shape &shape, const void *bi
     };
     FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{MATMUL_SCRATCH_BYTES}));
     // A product split along k must add its parts in float32.
-    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    FL_TRY(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, shape.no_split_k
+                                                                  ? CUBLASLT_REDUCTION_SCHEME_NONE
+                                                                  : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, shape.b.alignment));
     FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, shape.a.alignment));
     FL_TRY(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.addend.alignment));
@@ -214,41 +232,81 @@ Shape with_round_length(Shape shape) {
     return shape;
 }
 
+struct Gemm {
+    Shape shape;
+    Description d;
+    const float *alpha, *beta;
+    const void *a, *b, *bias, *addend;
+    void *c, *scratch;
+    cublasLtMatmulAlgo_t kernel;
+    bool has_run = false; // with that kernel
+};
+
 // c = *alpha * term + bias + addend.
-fl_status add_term(const fl_call *call, const fl_matmul_problem &p, fl_term t, fl_rows bias, fl_rows addend) {
+fl_status set_up(const fl_call *call, const fl_matmul_problem &p, fl_term t, fl_rows bias, fl_rows addend,
+                 Gemm &g) {
     const fl_rows start = addend.data ? addend : p.c;
-    const Shape shape = {
+    g.shape = {
         .a = matrix_of(t.a, p.m, t.k, t.a_transposed),
         .b = matrix_of(t.b, t.k, p.n, t.b_transposed),
         .addend = matrix_of(start, p.m, p.n),
         .c = matrix_of(p.c, p.m, p.n),
+        .context = foreign_context(call),
         .device = call->device.index,
         .a_transposed = t.a_transposed,
         .b_transposed = t.b_transposed,
-        .tf32 = p.allow_tf32 && t.a.dtype == FL_FLOAT32,
         .device_alpha = p.alpha != nullptr,
         .bias_alignment = bias.data ? (int32_t)alignment_of({bias.data, 0, bias.dtype}) : 0,
+        .tf32 = p.allow_tf32 && t.a.dtype == FL_FLOAT32,
+        .no_split_k = (call->context->no_split_k >> t.a.dtype & 1) != 0,
     };
-    Description d;
-    FL_TRY(describe(call, shape, bias.data, d));
-
     static const float host_betas[] = {0, 1};
-    const Handle &own = handles[shape.device];
-    const float *alpha = p.alpha ? p.alpha : &host_betas[1];
-    const float *beta = (p.alpha ? own.betas : host_betas) + (addend.data != nullptr);
-    cublasStatus_t status;
-    for (const Shape &planned : {with_round_length(shape), shape}) { // a kernel may decline another's shape
-        cublasLtMatmulAlgo_t kernel;
-        FL_TRY(plans.find(call, planned, bias.data, &kernel));
-        status =
-            lt.Matmul(own.handle, d.operation, alpha, t.b.data, d.b, t.a.data, d.a, beta, start.data,
-                      d.addend, p.c.data, d.c, &kernel, p.scratch, MATMUL_SCRATCH_BYTES, stream_of(call));
-        if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
+    const float *betas = host_betas;
+    if (p.alpha) FL_TRY(find_betas(call, &betas));
+    g.alpha = p.alpha ? p.alpha : &host_betas[1], g.beta = betas + (addend.data != nullptr);
+    g.a = t.a.data, g.b = t.b.data, g.bias = bias.data, g.addend = start.data;
+    g.c = p.c.data, g.scratch = p.scratch;
+    return describe(call, g.shape, bias.data, g.d);
+}
+
+fl_status add_term(const fl_call *call, const fl_matmul_problem &p, fl_term t, fl_rows bias, fl_rows addend) {
+    if (!call->recording) {
+        Gemm g;
+        FL_TRY(set_up(call, p, t, bias, addend, g));
+        return run_gemm(call, &g);
     }
-    return check(call, status);
+    void *memory = malloc(sizeof(Gemm));
+    if (!memory) return fl_fail(call->context, FL_ERROR_BACKEND, "there is no memory to record a GEMM");
+    Gemm *kept = new (memory) Gemm;
+    FL_TRY(add_gemm_to_recording(call, kept));
+    return set_up(call, p, t, bias, addend, *kept);
 }
 
 } // namespace
+
+fl_status run_gemm(const fl_call *call, void *gemm) {
+    Gemm &g = *(Gemm *)gemm;
+    const auto multiply = [&] {
+        return lt.Matmul(handles[g.shape.device].handle, g.d.operation, g.alpha, g.b, g.d.b, g.a, g.d.a,
+                         g.beta, g.addend, g.d.addend, g.c, g.d.c, &g.kernel, g.scratch, MATMUL_SCRATCH_BYTES,
+                         stream_of(call));
+    };
+    if (g.has_run) return check(call, multiply());
+    cublasStatus_t status;
+    for (const Shape &planned :
+         {with_round_length(g.shape), g.shape}) { // a kernel may decline another's shape
+        FL_TRY(plans.find(call, planned, g.bias, &g.kernel));
+        status = multiply();
+        if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) break;
+    }
+    g.has_run = status == CUBLAS_STATUS_SUCCESS;
+    return check(call, status);
+}
+
+void free_gemm(void *gemm) {
+    ((Gemm *)gemm)->~Gemm();
+    free(gemm);
+}
 
 fl_status cublas_matmul(const fl_call *call, const fl_matmul_problem *p) {
     if (p->m == 0 || p->n == 0) return FL_OK;

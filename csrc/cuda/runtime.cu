@@ -29,19 +29,27 @@ pthread_mutex_t setup_mutex = PTHREAD_MUTEX_INITIALIZER;
 // context on GPU 0 in a process that never uses it.
 int (*get_context)(void **);
 int (*set_context)(void *);
+int (*get_context_device)(int *);
+int (*get_stream_context)(cudaStream_t, void **);
+int driver_version;
 
 // Loading it shows whether this build has code that the GPU can run.
 __global__ void probe_kernel() {}
 
 fl_status load_driver(fl_context *context) {
-    if (get_context && set_context) return FL_OK;
+    const auto is_loaded = [] {
+        return get_context && set_context && get_context_device && get_stream_context;
+    };
+    if (is_loaded()) return FL_OK;
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     if (!driver) return fl_fail(context, FL_ERROR_BACKEND, "no NVIDIA driver could be loaded: %s", dlerror());
     get_context = (decltype(get_context))dlsym(driver, "cuCtxGetCurrent");
     set_context = (decltype(set_context))dlsym(driver, "cuCtxSetCurrent");
-    if (get_context && set_context) return FL_OK;
+    get_context_device = (decltype(get_context_device))dlsym(driver, "cuCtxGetDevice");
+    get_stream_context = (decltype(get_stream_context))dlsym(driver, "cuStreamGetCtx");
+    if (is_loaded()) return FL_OK;
     return fl_fail(context, FL_ERROR_BACKEND,
-                   "libcuda.so.1 is not an NVIDIA driver: it lacks cuCtxGetCurrent");
+                   "libcuda.so.1 is not an NVIDIA driver: it lacks cuCtxGetCurrent or the like");
 }
 
 // The device must be current.
@@ -66,6 +74,7 @@ fl_status describe(fl_context *context, int index, Device &device) {
                           "allocating pinned memory"));
         *fault = {};
     }
+    FL_TRY(check_cuda(context, cudaDriverGetVersion(&driver_version), "querying the driver"));
     device.gpu.architecture = 10 * major + minor;
     device.gpu.fault = fault;
     device.starts_early = attributes.ptxVersion >= 90;
@@ -98,11 +107,11 @@ fl_status take_fault(fl_context *context) {
     switch (kind) {
     case Fault::LABEL:
         return EARLIER("target %" PRId64 " was outside the vocabulary of %" PRId64
-                       " and was not ignore_index; that loss is NaN");
+                       " and was not ignore_index; that loss is NaN, and its gradient zero");
     case Fault::BOUNDARY:
         return EARLIER("cu_seqlens held %" PRId64
                        ", but boundaries must start at 0, never fall, and not pass the length %" PRId64
-                       "; that attention is NaN");
+                       "; that attention is NaN, or zero if it has a gradient");
     case Fault::SLOT:
         return EARLIER("slots held %" PRId64
                        " for no token or for several, but must hold each number below %" PRId64
@@ -118,14 +127,20 @@ fl_status enter(fl_call *call) {
     FL_TRY(prepare(call->context, call->device.index));
     FL_TRY(take_fault(call->context));
     void *primary = devices[call->device.index].context;
-    if (get_context(&call->previous_context) == 0 &&
-        (call->previous_context == primary || set_context(primary) == 0))
-        return FL_OK;
+    if (get_context(&call->previous_context) == 0) {
+        if (call->previous_context == primary) return FL_OK;
+        int index;
+        if (call->previous_context && get_context_device(&index) == 0 && index == call->device.index)
+            return FL_OK;
+        if (set_context(primary) == 0) return FL_OK;
+    }
     return fl_fail(call->context, FL_ERROR_BACKEND, "cuda:%d could not be made current", call->device.index);
 }
 
 fl_status leave(fl_call *call, fl_status status) {
-    if (call->previous_context != devices[call->device.index].context) set_context(call->previous_context);
+    void *current = nullptr;
+    get_context(&current);
+    if (current != call->previous_context) set_context(call->previous_context);
     return status;
 }
 
@@ -140,6 +155,20 @@ SetupGuard::~SetupGuard() {
     cudaThreadExchangeStreamCaptureMode(&mode);
     pthread_mutex_unlock(&setup_mutex);
 }
+
+void *foreign_context(const fl_call *call) {
+    void *current = nullptr;
+    get_context(&current);
+    return current == devices[call->device.index].context ? nullptr : current;
+}
+
+bool allows_graphs(const fl_call *call) {
+    void *owner = nullptr;
+    return !foreign_context(call) && get_stream_context(stream_of(call), &owner) == 0 &&
+           owner == devices[call->device.index].context;
+}
+
+bool graphs_start_early() { return driver_version >= 12030; }
 
 Gpu gpu_of(const fl_call *call) {
     Gpu gpu = devices[call->device.index].gpu;
@@ -167,7 +196,8 @@ static fl_status allow_shared_memory(const fl_call *call, const void *kernel, co
     // Two kernels share a multiprocessor only if they agree on how much of its L1 is shared memory.
     const bool carves = grid.start == EARLY && grid.shared_bytes > DEFAULT_SHARED_BYTES;
     const void **known = &device.allowed[carves][(uintptr_t)kernel / 16 % KNOWN_KERNELS];
-    if (__atomic_load_n(known, __ATOMIC_ACQUIRE) == kernel) return FL_OK;
+    const bool is_primary = !foreign_context(call); // attributes belong to a context
+    if (is_primary && __atomic_load_n(known, __ATOMIC_ACQUIRE) == kernel) return FL_OK;
 
     // Always the same limit, so that threads launching one kernel with different sizes do not race.
     cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -175,7 +205,7 @@ static fl_status allow_shared_memory(const fl_call *call, const void *kernel, co
     if (error == cudaSuccess && carves)
         error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                      cudaSharedmemCarveoutMaxShared);
-    if (error == cudaSuccess) __atomic_store_n(known, kernel, __ATOMIC_RELEASE);
+    if (error == cudaSuccess && is_primary) __atomic_store_n(known, kernel, __ATOMIC_RELEASE);
     return check_cuda(call->context, error, "reserving shared memory");
 }
 
@@ -195,7 +225,13 @@ fl_status launch_kernel(const fl_call *call, Launch launch) {
     if (grid.shared_bytes + grid.static_shared_bytes > DEFAULT_SHARED_BYTES)
         FL_TRY(allow_shared_memory(call, launch.kernel, grid));
     if (!devices[call->device.index].starts_early) grid.start = IN_TURN;
+    if (call->recording) return add_to_recording(call, launch);
     return call->batch ? add_to_batch(call, launch) : launch_at_once(call, launch);
+}
+
+bool is_captured(const fl_call *call) {
+    cudaStreamCaptureStatus capture;
+    return cudaStreamIsCapturing(stream_of(call), &capture) || capture != cudaStreamCaptureStatusNone;
 }
 
 fl_status launch_at_once(const fl_call *call, const Launch &launch) {
@@ -209,7 +245,7 @@ fl_status launch_at_once(const fl_call *call, const Launch &launch) {
         .dynamicSmemBytes = (size_t)grid.shared_bytes,
         .stream = stream_of(call),
         .attrs = &early,
-        .numAttrs = grid.start == EARLY,
+        .numAttrs = grid.start == EARLY && (graphs_start_early() || !is_captured(call)),
     };
     return check_cuda(call->context, cudaLaunchKernelExC(&config, launch.kernel, launch.arguments),
                       "launching a kernel");

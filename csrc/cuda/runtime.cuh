@@ -37,6 +37,16 @@ fl_status check_cuda(fl_context *context, cudaError_t error, const char *action)
 
 inline cudaStream_t stream_of(const fl_call *call) { return (cudaStream_t)call->context->stream; }
 
+// A call runs in the caller's context, as torch's kernels do, if that is on its GPU: a green context has a
+// default stream of its own. This is null if that is the primary context.
+void *foreign_context(const fl_call *call);
+// Whether the call may launch graphs, whose kernels would run outside a green context's SMs.
+bool allows_graphs(const fl_call *call);
+// Whether the caller is capturing the call's stream.
+bool is_captured(const fl_call *call);
+// Whether the driver's graphs can hold programmatic dependent launches.
+bool graphs_start_early();
+
 // Guards one-time setup: other threads wait, and a graph capture in progress is not invalidated by it.
 class SetupGuard {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -73,10 +83,11 @@ struct Launch {
     const size_t *sizes;
 };
 
-// Checks the launch, and passes it to one of the next two.
+// Checks the launch, and passes it to one of the next three.
 fl_status launch_kernel(const fl_call *call, Launch launch);
 fl_status launch_at_once(const fl_call *call, const Launch &launch);
 fl_status add_to_batch(const fl_call *call, Launch launch);
+fl_status add_to_recording(const fl_call *call, Launch launch);
 // Launches what the call's batch holds, if it has one. This must precede any other use of its stream.
 fl_status flush_batch(const fl_call *call);
 

@@ -25,6 +25,7 @@ typedef struct {
     void *previous_context;    /* CUDA: what to make current again on leaving */
     fl_arena *arena;           /* within a sequence */
     void *batch;               /* the back end's, within run_in_batch */
+    void *recording;           /* likewise, within record */
 } fl_call;
 
 typedef fl_status fl_work_fn(const fl_call *call, const void *job);
@@ -77,7 +78,7 @@ struct fl_backend {
     fl_status (*embed)(const fl_call *, const fl_embed_problem *);
     fl_status (*draw)(const fl_call *, const fl_draw_problem *);
 
-    /* Optional. `record` notes the kernels that `work` launches, and runs none. *recording may stay NULL. */
+    /* Optional. `record` notes the kernels that `work` launches, and runs none. */
     fl_status (*record)(const fl_call *, fl_work_fn *work, const void *job, void **recording);
     fl_status (*replay)(const fl_call *, void *recording);
     fl_status (*discard)(const fl_call *, void *recording);

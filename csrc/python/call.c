@@ -1,6 +1,7 @@
 /* One Python entry point for every operation:
  *
- *     name(*parameters, workspace=None, allocate=None, threads=1, stream=None, matmul=None, memory=None)
+ *     name(*parameters, workspace=None, allocate=None, threads=1, stream=None, matmul=None, memory=None,
+ *          no_split_k=0)
  *
  * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
  * and no workspace or too little, it gets one itself, from allocate(memory or the first parameter, bytes).
@@ -145,6 +146,8 @@ static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
         context->matmul = value == Py_None ? NULL : call_matmul;
     } else if (PyUnicode_CompareWithASCIIString(name, "allocate") == 0) {
         call->allocate = value;
+    } else if (PyUnicode_CompareWithASCIIString(name, "no_split_k") == 0) {
+        context->no_split_k = (unsigned)PyLong_AsUnsignedLong(value);
     } else if (PyUnicode_CompareWithASCIIString(name, "memory") != 0) {
         PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", call->op->name, name);
     }

@@ -60,6 +60,10 @@ class Library(ABC):
     def allows_tf32(self, array: Array) -> bool:
         return False
 
+    def gemm_switches(self) -> dict[str, Any]:
+        """Keywords for a kernel that pass the library's global settings on to cuBLASLt; none for the defaults."""
+        return {}
+
     def is_deterministic(self) -> bool:
         return False
 
@@ -90,9 +94,10 @@ class Library(ABC):
     def launch(self, kernel: Callable[..., int], *arguments: Any) -> None:
         """Calls the kernel until it has run, adding the workspace and the contiguous copies that it asks for."""
         copied: tuple[int, ...] = ()
+        switches = self.gemm_switches()
         while True:
             try:
-                kernel(*arguments, allocate=self.workspace, threads=self.threads(), matmul=self.matmul)
+                kernel(*arguments, allocate=self.workspace, threads=self.threads(), matmul=self.matmul, **switches)
                 return
             except _C.LayoutError as error:
                 position = error.position

@@ -113,13 +113,19 @@ class _Launches:
         """Returns a tensor for each of `rooms`."""
         empty = _allocator(memory)
         given += tuple(itertools.starmap(empty, self.allocations))
-        values, threads = given + self.constants, torch.get_num_threads()
+        values, threads, switches = given + self.constants, torch.get_num_threads(), TORCH.gemm_switches()
         workspace = empty((self.workspace_bytes,), (1,), torch.uint8) if self.workspace_bytes else None
         for kernel, pick in self.kernels:
             arguments = pick(values)
             try:
                 kernel(
-                    *arguments, memory=memory, workspace=workspace, allocate=self._more, threads=threads, matmul=_MATMUL
+                    *arguments,
+                    memory=memory,
+                    workspace=workspace,
+                    allocate=self._more,
+                    threads=threads,
+                    matmul=_MATMUL,
+                    **switches,
                 )
             except _C.LayoutError:
                 TORCH.launch(functools.partial(kernel, memory=memory), *arguments)

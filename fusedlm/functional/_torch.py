@@ -6,6 +6,7 @@ operator when something is recording the call; and to stock PyTorch, with a warn
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.autograd import forward_ad
 
 from fusedlm import _C
 from fusedlm._warnings import run_while_tracing, warn_of_fallback
-from fusedlm.functional import _autograd, _layer, _stock  # noqa: F401 (_layer has Operations, but no stock code)
+from fusedlm.functional import _autograd, _layer, _stock
 from fusedlm.functional._library import SEEDS, Library, Matrix
 from fusedlm.functional._operation import OPERATIONS, Array, Arrays, DType, Operation
 
@@ -28,6 +29,9 @@ KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 _KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
 _TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
 _cuda_obstacles: dict[int, str] = {}
+# Whether reduced precision and split-K are allowed. Every launch asks, and `torch.backends` is several times slower.
+_bfloat16_reduction = torch._C._get_cublas_allow_bf16_reduced_precision_reduction
+_float16_reduction = torch._C._get_cublas_allow_fp16_reduced_precision_reduction
 
 
 @run_while_tracing
@@ -147,6 +151,14 @@ class Torch(Library):
     def allows_tf32(self, array: Array) -> bool:
         return array.is_cuda and array.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
+    def gemm_switches(self) -> dict[str, Any]:
+        # cuBLASLt always reduces in float32 here, so of each pair of switches only the second matters.
+        bfloat16, float16 = _bfloat16_reduction()[1], _float16_reduction()[1]
+        if bfloat16 and float16:
+            return {}
+        codes = _layer.DTYPE_CODES
+        return {"no_split_k": (not bfloat16) << codes[torch.bfloat16] | (not float16) << codes[torch.float16]}
+
     def is_deterministic(self) -> bool:
         return torch.are_deterministic_algorithms_enabled()
 
@@ -177,7 +189,8 @@ class Torch(Library):
 
     def matmul(self, a: Matrix, b: Matrix, c: Matrix, alpha: float, accumulate: bool) -> None:
         # Torch's CPU products cannot widen their output, and in float16 a sum could overflow before alpha shrinks it.
-        if a[1] == c[1] != "float16":
+        # They can also take an alpha of NaN for one.
+        if a[1] == c[1] != "float16" and not math.isnan(alpha):
             self.view(c).addmm_(self.view(a), self.view(b), beta=int(accumulate), alpha=alpha)
         else:
             with torch.autocast("cpu", enabled=False):

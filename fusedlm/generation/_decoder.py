@@ -81,7 +81,12 @@ class Decoder:
             self._begin_segment()
         self.sampler.renew_noise()
         while wanted_bytes := _C.decoder_step(
-            self.handle, workspace=self.workspace, threads=TORCH.threads(), stream=self.stream, matmul=TORCH.matmul
+            self.handle,
+            workspace=self.workspace,
+            threads=TORCH.threads(),
+            stream=self.stream,
+            matmul=TORCH.matmul,
+            **TORCH.gemm_switches(),
         ):
             self.workspace = self.x.new_empty(wanted_bytes, dtype=torch.uint8)
         self.taken += 1

@@ -41,8 +41,8 @@ FL_API fl_status fl_draw(fl_context *context, const fl_draw_args *args);
  * A step embeds the sampler's last tokens, runs the halves in the order in which they were added, and draws
  * the next tokens. The sampler's first count says which step it is, from 0, so the host need not wait for
  * any. Unlike other operations, a decoder allocates host memory, and reads and writes its tensors in later
- * calls: they must outlive it. It serves one call at a time. On CUDA, steps on the same workspace replay a
- * graph. */
+ * calls: they must outlive it. It serves one call at a time. On CUDA, steps on the same workspace replay
+ * recorded launches, as a graph where they can. */
 
 typedef struct fl_decoder fl_decoder;
 

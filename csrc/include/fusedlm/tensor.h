@@ -45,6 +45,7 @@ typedef struct {
     /* Set by the caller. */
     const fl_tensor *workspace; /* optional: contiguous uint8 scratch on the operation's device */
     void *stream;               /* CUDA: the cudaStream_t to launch on */
+    unsigned no_split_k;        /* CUDA: cuBLASLt may not split K for operands of dtype d if bit d is set */
     int threads;                /* CPU: the most threads to use */
     fl_matmul_fn *matmul;       /* CPU: needed by whatever multiplies matrices */
     void *matmul_user;
