@@ -117,6 +117,8 @@ class _Loop:
             if INVALID in statuses:
                 raise RuntimeError("cannot sample: the scores hold NaN or +inf, or are all -inf")
             done = self._ask_criteria() if self.asks else RUNNING not in statuses
+            if done and runs_ahead and not is_last:
+                sampler.take_back_noise()
             if streamer is not None:
                 streamer.put(tokens[-1].clone())
             if done or is_last:

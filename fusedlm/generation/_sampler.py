@@ -76,13 +76,17 @@ class Sampler:
         if options.repetition_penalty != 1:  # releases differ on which of the prompt's tokens count, so ask
             self.marks[processors[0](input_ids.long(), torch.ones_like(self.marks, dtype=torch.float32)) != 1] = SEEN
         for token in stops:
-            self.marks[:, token : token + 1] |= STOP
+            if 0 <= token < vocab:  # no other is ever drawn
+                self.marks[:, token] |= STOP
 
         reports = config.return_dict_in_generate
         wanted = config.do_sample, reports and config.output_logits, reports and config.output_scores
         self.noise, self.logits, self.scores = (
             torch.empty_like(self.marks, dtype=torch.float32) if wants else None for wants in wanted
         )
+        is_random = config.do_sample and input_ids.is_cuda
+        self.generator = torch.cuda.default_generators[input_ids.get_device()] if is_random else None
+        self.offsets = 0, 0  # of that generator, before and after the latest noise
 
     def restart(self, drawn: int, **transform: float) -> tuple[Any, ...]:
         """The kernel's arguments, for counts that start again from zero after `drawn` tokens."""
@@ -92,8 +96,19 @@ class Sampler:
 
     def renew_noise(self) -> None:
         """torch.multinomial draws the same, so a seed gives the tokens that it gives in transformers' loop."""
-        if self.noise is not None:
-            self.noise.exponential_()
+        if self.noise is None:
+            return
+        before = self._offset()
+        self.noise.exponential_()
+        self.offsets = before, self._offset()
+
+    def take_back_noise(self) -> None:
+        """For a step that a GPU ran ahead in vain: rewinds the generator, unless others have drawn from it since."""
+        if self.generator is not None and self._offset() == self.offsets[1]:
+            self.generator.set_offset(self.offsets[0])
+
+    def _offset(self) -> int:
+        return 0 if self.generator is None else self.generator.get_offset()
 
     def draw_first(self, logits: Tensor) -> None:
         self.renew_noise()

@@ -1,6 +1,7 @@
 """What a decode step computes, for each kind of layer and each way through the kernels."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 from calls import TOKENS, assert_like_stock, generate, models, prompts
 from parity import eager_twin, stock_and_fused
 from tiny import tiny
-from zoo import SMOLLM, SOFTCAPPED, WINDOWED, build, checkpoint
+from zoo import SMOLLM, SOFTCAPPED, VOCAB, WINDOWED, build, checkpoint
 
 import fusedlm
 from fusedlm.generation import _decoder
@@ -75,6 +76,47 @@ def test_the_new_key_crosses_tiles_and_splits(gpu, monkeypatch, head_dim, length
     windowed = WINDOWED | {"sliding_window": 900, "head_dim": head_dim, "max_position_embeddings": 2048}
     for batch in (1, 3):
         assert_accurate_steps(build("qwen3", **windowed).to(gpu, torch.bfloat16), prompts(batch, length, gpu))
+
+
+@pytest.mark.parametrize("stop", [-1, -2, -VOCAB, VOCAB, 2**40])
+def test_a_stop_outside_the_vocabulary_marks_no_token(stop):
+    options = {"eos_token_id": stop, "pad_token_id": 0, "min_new_tokens": 3}  # the scores show what is banned
+    assert len(assert_like_stock(*models(), prompts(), **options).logits) == TOKENS
+
+
+def test_a_step_past_the_last_stop_leaves_the_generator_as_stock_does(gpu):
+    states, inputs = [], prompts(1, device=gpu)
+    for model in models(device=gpu):
+        output, *_ = generate(model, inputs, do_sample=True, eos_token_id=list(range(VOCAB)), min_new_tokens=None)
+        assert len(output.logits) == 1
+        states.append(torch.cuda.get_rng_state())
+    assert torch.equal(*states)
+
+
+@pytest.mark.parametrize(("batch", "graphs"), [(1, TOKENS - 3), (17, 0)])  # cuBLASLt cuts a large batch's step up
+def test_later_steps_are_replayed_without_a_capture(gpu, profiled_kernels, monkeypatch, batch, graphs):
+    monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 512)
+    fused, inputs = models("llama", {}, gpu)[1], prompts(batch, device=gpu)
+
+    def calls(tokens):
+        with profiled_kernels() as names:
+            generate(fused, inputs, max_new_tokens=tokens, min_new_tokens=tokens)
+        assert not any("BeginCapture" in name for name in names)
+        return sum("GraphLaunch" in name for name in names)
+
+    assert calls(TOKENS) - calls(1) == graphs
+
+
+@pytest.mark.parametrize("batch", [1, 17])
+def test_another_thread_may_wait_for_the_device(gpu, monkeypatch, batch):
+    monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 4)
+    fused, inputs = models("llama", {}, gpu)[1], prompts(batch, device=gpu) | {"max_new_tokens": 40}
+    expected = fused.generate(**inputs)
+    with ThreadPoolExecutor(1) as pool:
+        outputs = pool.submit(lambda: [fused.generate(**inputs) for _ in range(10)])
+        while not outputs.done():
+            torch.cuda.synchronize()
+    assert all(torch.equal(output, expected) for output in outputs.result())
 
 
 def with_lora(model, targets="all-linear"):
