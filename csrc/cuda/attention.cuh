@@ -166,6 +166,10 @@ FL_DEVICE Padding padding_of(const fl_mask &mask, int batch) {
     return {unpadded, __syncthreads_or(hole) != 0};
 }
 
+// With bad boundaries no query sees a key. The result is NaN, unless a backward pass is to follow: then it is
+// zero, since NaN would reach the weights before the host hears of the fault.
+FL_DEVICE bool hides_bad_boundaries(const fl_attention_problem &p) { return p.lse != nullptr; }
+
 // The host cannot read boundaries that live on the GPU, so each block checks them all.
 template <int WARPS>
 FL_DEVICE bool boundaries_are_valid(const fl_mask &mask, Fault *fault) {

@@ -102,9 +102,10 @@ __global__ void __launch_bounds__(THREADS, 2)
     if (!is_empty(visible.block)) visible.fetch(shared.k, k, visible.block.first, p.dim);
 
     Accumulator<S::WARP_QUERIES, S::DIM> o{};
-    Softmax<S::WARP_QUERIES> softmax(boundaries_are_valid<WARPS>(p.mask, fault));
+    const bool valid = boundaries_are_valid<WARPS>(p.mask, fault);
+    Softmax<S::WARP_QUERIES> softmax(valid || hides_bad_boundaries(p));
 
-    for (int key = visible.block.first, next; key < visible.block.end; key = next) {
+    for (int key = valid ? visible.block.first : INT_MAX, next; key < visible.block.end; key = next) {
         wait_for_copies();
         visible.fetch(shared.v, v, key, p.dim);
         Accumulator<S::WARP_QUERIES, S::KEYS> s{};

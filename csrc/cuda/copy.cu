@@ -1,11 +1,12 @@
 // Copies that change something on the way: the dtype, scale and margins of a matrix, or its dropout.
 #include "cuda/vector.cuh"
 #include "ops/dropout.h"
+#include "ops/gains.h"
 
 namespace fl {
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, GAIN_THREADS = 1024;
 
 // Where a thread's N elements lie in a matrix. Past the end, the row is `rows` or more.
 struct Place {
@@ -32,9 +33,12 @@ FL_DEVICE void copy_part(const fl_copy &c, int64_t block) {
     const auto [row, col] = place_of<N>(block, c.cols);
     if (row >= c.rows) return;
     Vec<N> x{};
-    if (row < c.in_rows && col >= c.first_col && col - c.first_col < c.in_cols)
+    if (row < c.in_rows && col >= c.first_col && col - c.first_col < c.in_cols) {
         x = load_any<N>(c.in, row, col - c.first_col);
-    UNROLLED (i, N) x[i] *= c.scale;
+        UNROLLED (i, N) x[i] *= c.scale;
+        if (c.gains)
+            UNROLLED (i, N) x[i] *= c.gains[c.gains_by_col ? col - c.first_col + i : row];
+    }
     store_any(c.out, row, col, x);
 }
 
@@ -48,6 +52,21 @@ __global__ void __launch_bounds__(THREADS)
         copy_part<WIDE>(p.copies[index], block);
     else
         copy_part<1>(p.copies[index], block);
+}
+
+// A block for each gain. The order of the sum is fixed, so both passes of a layer find the same.
+__global__ void __launch_bounds__(GAIN_THREADS) gains_kernel(const __grid_constant__ fl_gains_problem p) {
+    int index = blockIdx.x, matrix = 0;
+    while (index >= p.of[matrix].count) index -= p.of[matrix++].count;
+    const fl_gains &g = p.of[matrix];
+    follow_previous_kernel();
+    Vec<1> squares{};
+    for (int i = threadIdx.x; i < g.elements; i += GAIN_THREADS) {
+        const float x = load_any<1>(g.in, g.by_col ? i : index, g.by_col ? index : i)[0];
+        squares[0] += x * x;
+    }
+    squares = reduce_row(squares);
+    if (threadIdx.x == 0) fl_store_gain(&g, index, squares[0]);
 }
 
 template <int N>
@@ -75,6 +94,12 @@ fl_status copy(const fl_call *call, const fl_copy_problem *p) {
         runs.end[i] = (uint32_t)blocks;
     }
     return launch(call, copy_kernel, {blocks, dim3(THREADS), 0, EARLY}, *p, runs);
+}
+
+fl_status gains(const fl_call *call, const fl_gains_problem *p) {
+    int64_t blocks = 0;
+    for (int i = 0; i < p->count; i++) blocks += p->of[i].count;
+    return launch(call, gains_kernel, {blocks, dim3(GAIN_THREADS), 0, EARLY}, *p);
 }
 
 fl_status dropout(const fl_call *call, const fl_dropout_problem *p) {

@@ -51,12 +51,11 @@ __global__ void __launch_bounds__(MAX_THREADS)
     const int64_t label = fl_index_at(p.target, row.index);
 
     if (!is_live(p, label)) {
-        const float value = filler(p, label);
         if (p.loss && threadIdx.x == 0) fill_results(p, row.index, label, fault);
         if (p.dlogits.data)
             row.for_each(
                 [](int, int) { return Pack<T, WIDE>{}; },
-                [&](int, int col, auto like) { store<T>(p.dlogits, row.index, col, filled(like, value)); });
+                [&](int, int col, auto like) { store<T>(p.dlogits, row.index, col, zeros_like(like)); });
         return;
     }
 
@@ -94,16 +93,16 @@ auto loss_kernel_for(const fl_loss_problem &p) {
 
 __global__ void __launch_bounds__(MAX_THREADS) loss_total_kernel(const fl_loss_total_problem p) {
     const bool mean = p.options.reduction == FL_REDUCE_MEAN;
-    Vec<2> sums{};
+    Vec<3> sums{}; // of the values, of live labels, and of bad ones
     for (int64_t i = threadIdx.x; i < p.count; i += MAX_THREADS) sums[0] += p.values[i];
-    for (int64_t i = threadIdx.x; mean && i < p.rows; i += MAX_THREADS)
-        sums[1] += fl_index_at(p.target, i) != p.options.ignore_index;
+    for (int64_t i = threadIdx.x; (mean || p.gradient) && i < p.rows; i += MAX_THREADS)
+        if (const int64_t label = fl_index_at(p.target, i); label != p.options.ignore_index)
+            sums[1] += 1, sums[2] += label < 0 || label >= p.vocab;
     sums = reduce_row(sums);
     if (threadIdx.x > 0) return;
-    if (mean)
-        *p.total = sums[1] > 0 ? p.scale * sums[0] / sums[1] : p.mean_of_none;
-    else
-        *p.total = p.scale * sums[0];
+    float total = p.scale * (p.gradient && !p.values ? 1 : sums[0]);
+    if (mean) total = sums[1] > 0 ? total / sums[1] : NAN;
+    *p.total = p.gradient && (sums[1] == 0 || sums[2] > 0) ? 0 : total;
 }
 
 } // namespace

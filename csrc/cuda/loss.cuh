@@ -21,14 +21,11 @@ FL_DEVICE bool is_live(const fl_loss_problem &p, int64_t label) {
     return label != p.options.ignore_index && label >= 0 && label < p.vocab;
 }
 
-// Every result and gradient of a row that is not live.
-FL_DEVICE float filler(const fl_loss_problem &p, int64_t label) {
-    return label == p.options.ignore_index ? 0 : NAN;
-}
-
+// Of a row that is not live. Its gradient is zero even if its label is bad, since the optimizer may take a
+// step before the host hears of that.
 FL_DEVICE void fill_results(const fl_loss_problem &p, int64_t row, int64_t label, Fault *fault) {
-    const float value = filler(p, label);
-    fl_store_row(&p, row, value, {value, value, value, value, value, value}, -1);
+    const float value = label == p.options.ignore_index ? 0 : NAN;
+    fl_store_row(&p, row, value, {value, value, value, value, value, 0}, -1);
     if (label != p.options.ignore_index) report_fault(fault, Fault::LABEL, label, p.vocab);
 }
 
@@ -193,12 +190,9 @@ struct Gradient {
     }
 };
 
-// As many copies of `value` as the pack has elements.
 template <typename T, int N>
-FL_DEVICE Vec<N> filled(Pack<T, N>, float value) {
-    Vec<N> x;
-    UNROLLED (i, N) x[i] = value;
-    return x;
+FL_DEVICE Vec<N> zeros_like(Pack<T, N>) {
+    return {};
 }
 
 } // namespace fl

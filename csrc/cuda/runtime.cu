@@ -265,6 +265,7 @@ const fl_backend *fl_cuda_backend(void) {
         .head_norm = head_norm,
         .dropout = dropout,
         .copy = copy,
+        .gains = gains,
         .embedding_backward = embedding_backward,
         .activation = activation,
         .clamped_swiglu = clamped_swiglu,

@@ -11,7 +11,8 @@ __global__ void rescale_kernel(const fl_scale_problem p) {
     Vec<N> x = load_any<N>(p.in, row, col);
     const float factor = p.factor ? p.factor[row * p.factor_stride] : 1;
     const Vec<N> old = p.accumulate ? load_any<N>(p.out, row, col) : Vec<N>{};
-    UNROLLED (i, N) x[i] = x[i] * factor + old[i];
+    const bool ignored = p.stats && p.stats[row].factor == 0;
+    UNROLLED (i, N) x[i] = ignored ? old[i] : x[i] * factor + old[i];
     store_any(p.out, row, col, x);
 }
 

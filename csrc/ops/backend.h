@@ -42,6 +42,7 @@ struct fl_backend {
     fl_status (*head_norm)(const fl_call *, const fl_head_norm_problem *);
     fl_status (*dropout)(const fl_call *, const fl_dropout_problem *);
     fl_status (*copy)(const fl_call *, const fl_copy_problem *);
+    fl_status (*gains)(const fl_call *, const fl_gains_problem *);
     fl_status (*embedding_backward)(const fl_call *, const fl_embedding_problem *);
     fl_status (*activation)(const fl_call *, const fl_activation_problem *);
     fl_status (*clamped_swiglu)(const fl_call *, const fl_clamped_swiglu_problem *);

@@ -110,7 +110,8 @@ static fl_status propagate_rows(const head *h, block b, gradients to, const floa
 
     const fl_rows narrow = {spare, h->width, hidden.dtype}, wide = {spare, h->width, FL_FLOAT32};
     fl_scale_problem scale = {b.rows, h->width, .factor = &h->loss.stats[b.row].factor,
-                              .factor_stride = sizeof(fl_row_stats) / sizeof(float)};
+                              .factor_stride = sizeof(fl_row_stats) / sizeof(float),
+                              .stats = &h->loss.stats[b.row]};
     if (to.dweight.data) {
         scale.in = hidden, scale.out = narrow;
         FL_TRY(h->call.backend->rescale(&h->call, &scale));
@@ -163,6 +164,12 @@ static fl_status rescale(const head *h, int64_t rows, int64_t cols, fl_rows in, 
     return h->call.backend->rescale(&h->call, &(fl_scale_problem){rows, cols, in, out, .factor = factor});
 }
 
+/* The factor may be infinite or NaN, and so the zeros of ignored rows must not meet it. */
+static fl_status finish_dhidden(const head *h, fl_rows in, fl_rows out, const float *factor) {
+    const fl_scale_problem p = {h->loss.rows, h->width, in, out, factor, .stats = h->loss.stats};
+    return out.data ? h->call.backend->rescale(&h->call, &p) : FL_OK;
+}
+
 static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogits, gradients sums,
                                      gradients to) {
     void *pieces[3];
@@ -175,8 +182,11 @@ static fl_status backward_from_saved(head *h, const float *dloss, fl_rows dlogit
     const int64_t rows = h->loss.rows, vocab = h->loss.vocab;
     FL_TRY(fl_spread_dloss(&h->call, &h->loss, dloss, h->loss.options.logit_scale / saved_magnification(h),
                            factor));
-    if (dlogits.data) return propagate_rows(h, (block){0, rows, 0, vocab, dlogits}, to, factor, pieces[2]);
-    FL_TRY(rescale(h, rows, h->width, sums.dhidden, to.dhidden, factor));
+    if (dlogits.data) {
+        FL_TRY(propagate_rows(h, (block){0, rows, 0, vocab, dlogits}, to, factor, pieces[2]));
+        return defers_factors(h) ? FL_OK : finish_dhidden(h, to.dhidden, to.dhidden, NULL);
+    }
+    FL_TRY(finish_dhidden(h, sums.dhidden, to.dhidden, factor));
     FL_TRY(rescale(h, vocab, h->width, sums.dweight, to.dweight, factor));
     return rescale(h, 1, vocab, sums.dbias, to.dbias, factor);
 }

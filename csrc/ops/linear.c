@@ -8,6 +8,7 @@
 #define EACH_LINEAR(l, g) for (fl_linear *l = (g)->linears; l < (g)->linears + (g)->count; l++)
 
 _Static_assert(4 * FL_HALF_LINEARS <= FL_MAX_COPIES, "a half layer's parameters are staged by one kernel");
+_Static_assert(2 * FL_HALF_LINEARS <= FL_MAX_GAINS, "and their gains are found by one");
 _Static_assert(FL_HALF_INPUTS < FL_MAX_TERMS, "the input's gradient has a term for each Linear, and LoRA's");
 
 /* The part of a weight that makes the output columns from `first` on. */
@@ -133,7 +134,19 @@ static void stage_biases(fl_sequence *s, fl_group *g, fl_dtype dtype) {
     }
 }
 
-static void stage_lora(fl_sequence *s, fl_group *g) {
+static const float *inverses(const fl_linear *l, const float *gains) {
+    return gains ? gains + l->rank : NULL;
+}
+
+static void find_gains(fl_sequence *s, const fl_group *g, fl_linear *l, bool backward) {
+    const int32_t rank = (int32_t)l->rank;
+    if (!backward || l->db.data)
+        l->a_gains = fl_queue_gains(s, (fl_gains){l->a, rank, (int32_t)g->width, .scale = 1});
+    if (backward)
+        l->b_gains = fl_queue_gains(s, (fl_gains){l->b, rank, (int32_t)l->cols, true, .scale = l->scale});
+}
+
+static void stage_lora(fl_sequence *s, fl_group *g, bool backward) {
     const int64_t ranks = g->whole.padded_rank;
     if (!ranks) return;
     g->whole.a = fl_push_matrix(s, ranks, g->width, s->dtype);
@@ -143,6 +156,9 @@ static void stage_lora(fl_sequence *s, fl_group *g) {
         fl_copy b = fl_whole_copy(l->b, fl_rows_from(g->whole.b, l->first, 0), l->cols, ranks);
         a.in_rows = b.in_cols = (int32_t)l->rank;
         b.first_col = (int32_t)l->first_rank, b.scale = l->scale;
+        if (l->rank && s->dtype == FL_FLOAT16) find_gains(s, g, l, backward);
+        a.gains = backward ? inverses(l, l->b_gains) : l->a_gains;
+        b.gains = backward ? l->b_gains : inverses(l, l->a_gains), b.gains_by_col = true;
         if (l->rank) fl_queue_copy(s, a);
         fl_queue_copy(s, b);
         l->a = a.out;
@@ -152,13 +168,13 @@ static void stage_lora(fl_sequence *s, fl_group *g) {
 void fl_stage_forward(fl_sequence *s, fl_group *g, bool gather, fl_dtype output_dtype) {
     stage_weights(s, g, gather, false);
     stage_biases(s, g, output_dtype);
-    stage_lora(s, g);
+    stage_lora(s, g, false);
     g->t = fl_given_or_pushed(s, g->t, g->whole.padded_rank);
 }
 
 void fl_stage_backward(fl_sequence *s, fl_group *g, bool gather) {
     stage_weights(s, g, gather, g->kept_weights.data != NULL);
-    stage_lora(s, g);
+    stage_lora(s, g, true);
     fl_linear *whole = &g->whole;
     EACH_LINEAR (l, g) {
         if (l->da.data && !whole->da.data)
@@ -298,9 +314,10 @@ static fl_status lora_gradients(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows
         FL_TRY(fl_multiply(s, (fl_matmul_problem){whole->cols, whole->padded_rank, {term}, .c = whole->db}));
 
     EACH_LINEAR (l, g) {
-        const fl_copy da = fl_whole_copy(fl_rows_from(whole->da, l->first_rank, 0), l->da, l->rank, g->width);
+        fl_copy da = fl_whole_copy(fl_rows_from(whole->da, l->first_rank, 0), l->da, l->rank, g->width);
         fl_copy db = fl_whole_copy(fl_rows_from(whole->db, l->first, l->first_rank), l->db, l->cols, l->rank);
-        db.scale = l->scale;
+        da.gains = inverses(l, l->b_gains);
+        db.scale = l->scale, db.gains = inverses(l, l->a_gains), db.gains_by_col = true;
         if (l->da.data) fl_queue_copy(s, da);
         if (l->db.data) fl_queue_copy(s, db);
     }

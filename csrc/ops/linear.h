@@ -3,7 +3,12 @@
  * LoRA's matrices are staged for the whole group: every A stacked, every B scaled and set on a block
  * diagonal, and ranks padded with zeros. The group then has one `lowered` input, t = x A^T, and LoRA is one
  * more term of each product. So each of t, dt, dA and dB is a single pass over the activations, unless
- * dropout tells the Linears apart. */
+ * dropout tells the Linears apart.
+ *
+ * Float16 lacks the range for t and dt when A or B is small, as B is early in training. So each rank is
+ * balanced by a power of two, its gain: the forward pass stages A times its gains and B over them, and the
+ * backward pass B times its own and A over those. t and dt are then as large as x and dy, the products are
+ * unchanged, and dA and dB are divided by the gains in float32. */
 #ifndef FUSEDLM_LINEAR_H
 #define FUSEDLM_LINEAR_H
 
@@ -16,6 +21,7 @@ typedef struct {
     int64_t rank;
     fl_rows a, b;
     float scale;
+    const float *a_gains, *b_gains; /* in float16: as fl_gains leaves them */
     fl_dropout dropout;
     fl_rows dweight, dbias; /* each if wanted, right after those of earlier Linears */
     fl_rows da, db;         /* each if wanted */

@@ -82,19 +82,24 @@ fl_status fl_check_loss_upstream(const fl_call *call, const fl_tensor *target,
 }
 
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total) {
-    const fl_loss_total_problem sum = {p->loss, p->rows, p->rows, p->target, p->options, 1, NAN, total};
+    const fl_loss_total_problem sum = {p->loss,    p->rows, p->rows, p->vocab, p->target,
+                                       p->options, 1,       false,   total};
     return call->backend->loss_total(call, &sum);
 }
 
 fl_status fl_spread_dloss(const fl_call *call, const fl_loss_problem *p, const float *dloss, float scale,
                           float *factor) {
-    const fl_loss_total_problem share = {dloss, 1, p->rows, p->target, p->options, scale, 0, factor};
+    const fl_loss_total_problem share = {dloss,      dloss != NULL, p->rows, p->vocab, p->target,
+                                         p->options, scale,         true,    factor};
     return call->backend->loss_total(call, &share);
 }
 
+/* The caller may have mixed a bad label's NaN into the gradient of any row, so the gate shuts for them all.
+ */
 fl_status fl_set_upstream(const fl_call *call, fl_loss_problem *p, const float *dloss, float *factor) {
     const bool per_row = p->options.reduction == FL_REDUCE_NONE;
     p->upstream = per_row ? dloss : factor;
     p->upstream_stride = per_row;
-    return per_row ? FL_OK : fl_spread_dloss(call, p, dloss, 1, factor);
+    p->gate = per_row ? factor : NULL;
+    return fl_spread_dloss(call, p, per_row ? NULL : dloss, 1, factor);
 }

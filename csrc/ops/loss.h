@@ -17,7 +17,8 @@ fl_status fl_check_loss_upstream(const fl_call *call, const fl_tensor *target,
 /* Reduces p->loss to the scalar *total. */
 fl_status fl_reduce_loss(const fl_call *call, const fl_loss_problem *p, float *total);
 
-/* For a reduced loss: *factor = scale times the gradient that reaches each row's loss from *dloss. */
+/* *factor = scale times the gradient that reaches each live row's loss from *dloss, where NULL stands for
+ * one. It is zero if no row is live, or if a label is bad. */
 fl_status fl_spread_dloss(const fl_call *call, const fl_loss_problem *p, const float *dloss, float scale,
                           float *factor);
 

@@ -37,7 +37,8 @@ FL_INLINE fl_slope fl_slope_of(const fl_loss_problem *p, int64_t row, int64_t la
         .of_all = scale * o->label_smoothing / p->vocab,
         .of_target = scale * (1 - o->label_smoothing) * fl_class_weight(p, label),
     };
-    return slope;
+    const fl_slope flat = {0, 0, 0, 0};
+    return p->gate && *p->gate == 0 ? flat : slope;
 }
 
 #endif

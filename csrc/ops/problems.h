@@ -140,6 +140,7 @@ typedef struct {
     fl_row_stats *stats;
     const float *upstream, *dentropy;
     int64_t upstream_stride;
+    const float *gate; /* optional: if it holds zero, so does the whole gradient */
     float grad_scale;
 } fl_loss_problem;
 
@@ -158,14 +159,16 @@ FL_INLINE fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int6
     return p;
 }
 
-/* *total = scale * sum(values), divided under FL_REDUCE_MEAN by the number of live labels; if there are none,
- * *total = mean_of_none. */
+/* *total = scale * sum(values), divided under FL_REDUCE_MEAN by the number of live labels. A `gradient` is
+ * zero instead, whatever the values, if no label is live or one is outside the vocabulary; and without values
+ * its sum is one. */
 typedef struct {
     const float *values;
-    int64_t count, rows;
+    int64_t count, rows, vocab;
     fl_indices target;
     fl_loss_options options;
-    float scale, mean_of_none;
+    float scale;
+    bool gradient;
     float *total;
 } fl_loss_total_problem;
 
@@ -227,6 +230,8 @@ typedef struct {
     bool accumulate;       /* add to out */
     int64_t factor_stride; /* rescale only: from one row's factor to the next */
     void *scratch; /* column_sum only, and optional: matmul_scratch_bytes, which speed up a tall sum */
+    /* rescale only, and optional: a row whose factor here is zero counts as zeros, whatever else it meets. */
+    const fl_row_stats *stats;
 } fl_scale_problem;
 
 /* out[rows, cols] = scale * in[in_rows, in_cols] from column `first_col` on, and zero elsewhere. */
@@ -234,6 +239,8 @@ typedef struct {
     fl_rows in, out;
     int32_t rows, cols, in_rows, in_cols, first_col;
     float scale;
+    const float *gains; /* optional: one more factor for each row of `in` */
+    bool gains_by_col;  /* or for each of its columns */
 } fl_copy;
 
 #define FL_MAX_COPIES 16
@@ -243,6 +250,23 @@ typedef struct {
     int count;
     fl_copy copies[FL_MAX_COPIES];
 } fl_copy_problem;
+
+/* For each of `count` rows of scale * in, or columns if `by_col`: out[i] is the power of two that brings its
+ * length to between 2 and 4, and out[count + i] is the inverse. gains.h has the arithmetic. */
+typedef struct {
+    fl_rows in;
+    int32_t count, elements;
+    bool by_col;
+    float scale;
+    float *out;
+} fl_gains;
+
+#define FL_MAX_GAINS 8
+
+typedef struct {
+    int count;
+    fl_gains of[FL_MAX_GAINS];
+} fl_gains_problem;
 
 /* `out` is y, or dx when dy is present. quantize.h has the arithmetic. */
 typedef struct {

@@ -16,7 +16,7 @@ static fl_status rehearse_and_run(fl_sequence *s, fl_steps *steps, const void *j
     const fl_call outer = s->call;
     s->call.arena = &s->arena;
     s->arena = (fl_arena){.base = FL_WORKSPACE_ALIGNMENT, .rehearsal = true};
-    s->copies.count = 0;
+    s->copies.count = s->gains.count = 0;
     FL_TRY(steps(s, job));
 
     void *base;
@@ -69,7 +69,15 @@ fl_status fl_sum_columns(fl_sequence *s, fl_rows in, int64_t cols, fl_rows out) 
 
 void fl_queue_copy(fl_sequence *s, fl_copy copy) { s->copies.copies[s->copies.count++] = copy; }
 
+const float *fl_queue_gains(fl_sequence *s, fl_gains gains) {
+    gains.out = fl_push(&s->arena, 2 * sizeof(float) * gains.count);
+    s->gains.of[s->gains.count++] = gains;
+    return gains.out;
+}
+
 fl_status fl_run_copies(fl_sequence *s) {
+    if (s->gains.count) FL_TRY(FL_STEP(s, gains, &s->gains));
+    s->gains.count = 0;
     const fl_status status = s->copies.count ? FL_STEP(s, copy, &s->copies) : FL_OK;
     s->copies.count = 0;
     return status;

@@ -16,6 +16,7 @@ typedef struct {
     bool allow_tf32; /* for each product */
     bool host_bound; /* likewise; and if the rehearsal leaves it set, the kernels are launched together */
     fl_copy_problem copies; /* queued */
+    fl_gains_problem gains; /* likewise */
 } fl_sequence;
 
 typedef fl_status fl_steps(fl_sequence *s, const void *job);
@@ -61,11 +62,14 @@ fl_status fl_sum_columns(fl_sequence *s, fl_rows in, int64_t cols, fl_rows out);
 
 /* Copies wait, at most FL_MAX_COPIES of them, to run as one kernel. */
 void fl_queue_copy(fl_sequence *s, fl_copy copy);
+/* Gains, at most FL_MAX_GAINS, are found just before those copies. This pushes room for them. */
+const float *fl_queue_gains(fl_sequence *s, fl_gains gains);
 fl_status fl_run_copies(fl_sequence *s);
 
 /* All of `in`, or zeros if it is absent. */
 static inline fl_copy fl_whole_copy(fl_rows in, fl_rows out, int64_t rows, int64_t cols) {
-    return (fl_copy){in, out, (int32_t)rows, (int32_t)cols, in.data ? (int32_t)rows : 0, (int32_t)cols, 0, 1};
+    return (fl_copy){in,        out, (int32_t)rows, (int32_t)cols, in.data ? (int32_t)rows : 0, (int32_t)cols,
+                     .scale = 1};
 }
 
 #endif

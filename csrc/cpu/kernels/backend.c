@@ -10,6 +10,7 @@ const fl_backend PER_ISA(backend) = {
     .head_norm = PER_ISA(head_norm),
     .dropout = PER_ISA(dropout),
     .copy = PER_ISA(copy),
+    .gains = PER_ISA(gains),
     .embedding_backward = PER_ISA(embedding_backward),
     .activation = PER_ISA(activation),
     .clamped_swiglu = PER_ISA(clamped_swiglu),

@@ -16,6 +16,7 @@ fl_status PER_ISA(rope_tables)(const fl_call *, const fl_rope_tables_problem *);
 fl_status PER_ISA(head_norm)(const fl_call *, const fl_head_norm_problem *);
 fl_status PER_ISA(dropout)(const fl_call *, const fl_dropout_problem *);
 fl_status PER_ISA(copy)(const fl_call *, const fl_copy_problem *);
+fl_status PER_ISA(gains)(const fl_call *, const fl_gains_problem *);
 fl_status PER_ISA(embedding_backward)(const fl_call *, const fl_embedding_problem *);
 fl_status PER_ISA(activation)(const fl_call *, const fl_activation_problem *);
 fl_status PER_ISA(clamped_swiglu)(const fl_call *, const fl_clamped_swiglu_problem *);

@@ -161,15 +161,13 @@ fl_status PER_ISA(loss)(const fl_call *call, const fl_loss_problem *p) {
 
 fl_status PER_ISA(loss_total)(const fl_call *call, const fl_loss_total_problem *p) {
     (void)call;
-    double total = 0;
+    double total = p->gradient && !p->values;
     for (int64_t i = 0; i < p->count; i++) total += p->values[i];
     total *= p->scale;
-    if (p->options.reduction == FL_REDUCE_MEAN) {
-        int64_t live = 0;
-        for (int64_t row = 0; row < p->rows; row++)
-            live += fl_index_at(p->target, row) != p->options.ignore_index;
-        total = live ? total / live : p->mean_of_none;
-    }
-    *p->total = (float)total;
+    int64_t live = 0;
+    for (int64_t row = 0; row < p->rows; row++)
+        live += fl_index_at(p->target, row) != p->options.ignore_index;
+    if (p->options.reduction == FL_REDUCE_MEAN) total = live ? total / live : NAN;
+    *p->total = p->gradient && !live ? 0 : (float)total;
     return FL_OK;
 }

@@ -10,8 +10,9 @@ static void rescale_elements(const void *job, int64_t begin, int64_t end) {
     FOR_ROW_PARTS (row, first, last, begin, end, p.cols) {
         const float factor = p.factor ? p.factor[row * p.factor_stride] : 1;
         const fl_rows in = fl_rows_from(p.in, row, 0), out = fl_rows_from(p.out, row, 0);
+        const bool ignored = p.stats && p.stats[row].factor == 0;
         FOR_LANES (i, n, first, last) {
-            const vec value = stream_in(in, i, n) * factor;
+            const vec value = ignored ? splat(0) : stream_in(in, i, n) * factor;
             stream_out(out, i, n, p.accumulate ? value + load(out, i, n) : value);
         }
     }

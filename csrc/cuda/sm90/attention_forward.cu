@@ -115,9 +115,9 @@ FL_DEVICE Job describe_job(const Arguments &a, unsigned ticket) {
     return {batch,
             job.head - batch * a.p.heads,
             first_query,
-            is_empty(keys) ? fl_interval{} : keys,
+            is_empty(keys) || !entry.valid ? fl_interval{} : keys,
             entry.padding.holes,
-            entry.valid,
+            entry.valid || hides_bad_boundaries(a.p),
             false};
 }
 

@@ -135,11 +135,10 @@ struct LossGradient {
 
     FL_DEVICE void operator()(int row, int col, Part<T> sums, Row own) const {
         Vec<OWN> z = transformed<T>(p, unpack(reinterpret_cast<const Pack<T, OWN> &>(sums)));
-        const Pack<T, WIDE> dead = pack<T>(filled(sums[0], filler(p, own.label)));
         const Line<T> dlogits(p.dlogits, row, col, p.rows, p.cols);
         UNROLLED (i, PANELS) {
             const Pack<T, WIDE> d = pack<T>(own.gradient.at(p, col + 64 * i, packs_of(z)[i]));
-            dlogits.store(i, is_live(p, own.label) ? d : dead);
+            dlogits.store(i, is_live(p, own.label) ? d : Pack<T, WIDE>{});
         }
     }
 };

@@ -8,8 +8,10 @@
  * With z = softcap(logit_scale * logits), L = logsumexp(z) and terms t = class_weight * (L - z), a row's loss
  * is (1 - label_smoothing) t[target] + label_smoothing mean(t) + z_loss L^2.
  *
- * A label outside the vocabulary is an error on the CPU. On CUDA it makes the row's loss and gradient NaN,
- * and the first call after the kernel has run returns FL_ERROR_INDEX. */
+ * An ignored row has a gradient of zero, even if the incoming one is not finite.
+ *
+ * A label outside the vocabulary is an error on the CPU. On CUDA it makes the row's loss NaN and the gradient
+ * of every row zero, and the first call after the kernel has run returns FL_ERROR_INDEX. */
 
 enum { FL_REDUCE_NONE, FL_REDUCE_SUM, FL_REDUCE_MEAN };
 
@@ -35,7 +37,7 @@ typedef struct {
     float log_prob;         /* z[target] - L */
     float entropy;          /* only if it was asked for */
     float mass;             /* the sum of the smoothed target distribution times class_weight */
-    float factor;           /* what the row of a saved `dlogits` has yet to be multiplied by */
+    float factor;           /* what a saved `dlogits` has yet to be multiplied by; 0 for a bad label */
 } fl_row_stats;
 
 typedef struct {
