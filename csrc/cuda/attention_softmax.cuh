@@ -27,6 +27,19 @@ struct Softmax {
         return fmaxf(even, odd);
     }
 
+    // A reference is a rounded product, but an FMA subtracts it from one that is not. From 2^24 on, that
+    // rounding alone could take the largest P out of range, so such a row rounds each product first, on a
+    // slower path.
+    FL_DEVICE bool is_huge(int r) const { return fabsf(reference[r]) > 0x1p24f && reference[r] != UNSET; }
+
+    // A row that is not huge gets the same either way.
+    template <bool MAY_BE_HUGE>
+    FL_DEVICE float weight_of(int r, float score, float to_log2) const {
+        if (!MAY_BE_HUGE) return fast_exp2(score * to_log2 - reference[r]);
+        const float after = is_huge(r) ? reference[r] : 0, within = is_huge(r) ? 0 : reference[r];
+        return fast_exp2(__fmaf_rn(score, to_log2, -within) - after);
+    }
+
     // Returns the factor for the row's O. Rows decide alone whether to move, so that none affects another's
     // rounding.
     FL_DEVICE float move(int r, float next) {
@@ -42,15 +55,19 @@ struct Softmax {
         bool moves = false;
         UNROLLED (r, s.OWN_ROWS) {
             largest[r] = own_largest(s, r) * to_log2;
-            moves |= largest[r] > reference[r] + SLACK;
+            moves |= largest[r] > reference[r] + SLACK || is_huge(r);
         }
-        if (__any_sync(ALL_LANES, moves))
-            UNROLLED (r, s.OWN_ROWS) {
-                const float of_row = reduce_lanes(largest[r], 4, Max{});
-                o.scale_row(r, move(r, of_row > reference[r] + SLACK ? of_row : reference[r]));
-            }
-        UNROLLED (c, s.OWN_COLS)
-            UNROLLED (r, s.OWN_ROWS) sum[r] += s(r, c) = fast_exp2(s(r, c) * to_log2 - reference[r]);
+        const auto exponentiate = [&](auto may_be_huge) {
+            UNROLLED (c, s.OWN_COLS)
+                UNROLLED (r, s.OWN_ROWS)
+                    sum[r] += s(r, c) = weight_of<decltype(may_be_huge)::value>(r, s(r, c), to_log2);
+        };
+        if (!__any_sync(ALL_LANES, moves)) return exponentiate(std::false_type{});
+        UNROLLED (r, s.OWN_ROWS) {
+            const float of_row = reduce_lanes(largest[r], 4, Max{}), slack = is_huge(r) ? 0 : SLACK;
+            o.scale_row(r, move(r, of_row > reference[r] + slack ? of_row : reference[r]));
+        }
+        exponentiate(std::true_type{});
     }
 
     // The same where there are registers to keep the scores, which are handed to keep(P). It does not look
@@ -60,11 +77,11 @@ struct Softmax {
     FL_DEVICE void step_hopefully(const Accumulator<ROWS, KEYS> &s, Accumulator<ROWS, DIM> &o, float to_log2,
                                   bool first, Keep keep) {
         float part[ROWS / 8];
-        const auto exponentiate = [&] {
+        const auto exponentiate = [&](auto may_be_huge) {
             Accumulator<ROWS, KEYS> weights;
             UNROLLED (c, s.OWN_COLS)
                 UNROLLED (r, s.OWN_ROWS) {
-                    weights(r, c) = fast_exp2(s(r, c) * to_log2 - reference[r]);
+                    weights(r, c) = weight_of<decltype(may_be_huge)::value>(r, s(r, c), to_log2);
                     part[r] = c > 0 ? part[r] + weights(r, c) : weights(r, c);
                 }
             keep(weights);
@@ -75,15 +92,16 @@ struct Softmax {
 
         if (first)
             UNROLLED (r, s.OWN_ROWS) reference[r] = largest(r);
-        exponentiate();
+        exponentiate(std::false_type{});
         bool overflows = false;
-        UNROLLED (r, s.OWN_ROWS) overflows |= part[r] > 1 << SLACK;
+        UNROLLED (r, s.OWN_ROWS) overflows |= part[r] > 1 << SLACK || is_huge(r);
         if (__any_sync(ALL_LANES, overflows)) {
             UNROLLED (r, s.OWN_ROWS) {
                 const float next = largest(r);
-                o.scale_row(r, move(r, reduce_lanes(part[r], 4, Max{}) > 1 << SLACK ? next : reference[r]));
+                const bool moves = reduce_lanes(part[r], 4, Max{}) > 1 << SLACK || is_huge(r);
+                o.scale_row(r, move(r, moves ? next : reference[r]));
             }
-            exponentiate();
+            exponentiate(std::true_type{});
         }
         UNROLLED (r, s.OWN_ROWS) sum[r] += part[r];
     }
