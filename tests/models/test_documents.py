@@ -125,7 +125,7 @@ def test_gradients_of_padded_rows(model_type, checkpointing):
     assert_same(ours, theirs, floor=1e-6)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral", "lfm2_moe"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen3_next"])
 def test_the_stack_runs_once_where_masks_and_mixers_are_enough(model_type):
     model = peft.get_peft_model(models(model_type)[1], peft.LoraConfig(target_modules=["q_proj"]))
     lengths = calls_of(model.get_input_embeddings())
@@ -241,3 +241,9 @@ def test_a_graph_that_may_break_keeps_them_apart():
     stock, fused = stock_and_fused(build("lfm2", layer_types=["conv"], num_hidden_layers=1, use_cache=False).eval())
     compiled = torch.compile(fused, backend="eager")
     assert_same(compiled(IDS, position_ids=POSITIONS, use_cache=False).logits, alone(stock))
+
+
+@pytest.mark.filterwarnings("ignore::fusedlm.FallbackWarning")
+def test_positions_that_have_no_values():
+    model = fusedlm.patch_model(build("llama")).to("meta")
+    assert model(IDS.to("meta"), position_ids=POSITIONS.to("meta")).logits.shape == (*IDS.shape, VOCAB)

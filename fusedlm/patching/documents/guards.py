@@ -213,12 +213,13 @@ class StackGuard(Guard):
         if self.compact and isinstance(forward, Fusion) and implementation in IMPLEMENTATIONS:
             return True
         # Transformers' own rule, which knows no mask.
-        if mask is not None or not requests.finds_documents():
+        if mask is not None:
             return False
         if "flash" in str(implementation):
             told = call.inputs.get("cu_seq_lens_q") is not None or call.rows == 1
             return told and verdict.tells_attention
-        return not _uses_cache(stack, call) and implementation in (*IMPLEMENTATIONS, "flex_attention")
+        told = verdict.tells_masks and requests.finds_documents() and not _uses_cache(stack, call)
+        return told and implementation in (*IMPLEMENTATIONS, "flex_attention")
 
     def _run_noting_positions(
         self, forward: Forward, stack: Any, call: _Call, args: tuple[Any, ...], kwargs: Inputs

@@ -44,6 +44,7 @@ class Verdict:
     attends: bool  # it has layers that take a mask
     text_axis: tuple[int, ...]  # positions with these numbers of dimensions reach the masks only as M-RoPE's four axes
     tells_attention: bool  # its attention functions are given the positions, as FlashAttention needs them
+    tells_masks: bool  # unpatched, it leaves its masks to creators that look at the positions
 
 
 class _Failed(Exception):
@@ -64,7 +65,7 @@ class _Trial:
     def __init__(self, stack: nn.Module, plans: Mapping[nn.Module, Plan], mixers: list[nn.Module]) -> None:
         self.plans, self.mixers, self.configs = plans, mixers, dict[int, PretrainedConfig]()
         self.kinds: set[type[nn.Module]] = set()
-        self.tells_attention = True
+        self.told: list[bool] = []  # for each call of an attention function, whether it was given the positions
         self.twin = twin_of(stack, plans.__getitem__, self._equip)
         self.masking = masking_of(stack)
         self.kinds |= {type(part) for mixer in mixers for part in mixer.modules()}
@@ -102,7 +103,7 @@ class _Trial:
         **options: Any,
     ) -> tuple[Tensor, None]:
         pattern = pattern_of(attention_mask)
-        self.tells_attention &= options.pop("position_ids", None) is not None
+        self.told.append(options.pop("position_ids", None) is not None)
         biased = any(isinstance(option, Tensor) and option.dim() > 1 for option in options.values())
         if pattern is None or not pattern.knows_documents or key.size(2) != query.size(2) or biased:
             raise _Failed
@@ -180,8 +181,10 @@ def judge(stack: nn.Module, plans: Mapping[nn.Module, Plan], mixers: list[nn.Mod
                 return None
         else:
             text_axis = (3,) if trial.passes(None) else (2, 3)
-            trial.tells_attention = True
+            trial.told.clear()
             if not trial.passes(4):
                 return None
     attends = not mixers or any("attention" in plans[part].findings for part in stack.modules())
-    return Verdict(Roster(stack, trial.kinds), bool(mixers), attends, text_axis, trial.tells_attention)
+    tells_attention = bool(trial.told) and all(trial.told)
+    tells_masks = trial.masking is not None and trial.masking.own_method is None
+    return Verdict(Roster(stack, trial.kinds), bool(mixers), attends, text_axis, tells_attention, tells_masks)

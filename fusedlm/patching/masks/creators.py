@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlm.functional._torch import is_capturing
 from fusedlm.patching.documents import boundaries
 from fusedlm.patching.masks.blocks import OVERLAYS, Blocks, blocks_of
-from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern, mask_of
+from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
 from fusedlm.patching.parallel.shard import Shard, current_shard
 from fusedlm.patching.rebind import Forward, can_rebind, globals_used, rebind
 from fusedlm.patching.releases import masks as requests
@@ -142,7 +141,7 @@ def _dense_mask(stock: Forward, given: dict[str, Any], packed: bool) -> Any:
     if not isinstance(request, dict) or (request["attention_mask"] is None and not _has_cache(given)):
         return mask  # it is the caller's, or transformers has applied its own rule
     starts = _document_starts(request, given, None)
-    if starts is None or not (torch.compiler.is_compiling() or is_capturing() or starts.any()):
+    if starts is None or not may_be_packed(starts):
         return mask
     keys = torch.arange(request["kv_length"], device=starts.device)
     if mask is None:  # sdpa's `is_causal` would have said it all

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from fusedlm.functional._torch import is_capturing
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.documents.boundaries import jumps, starts_of
+from fusedlm.patching.documents.caches import has_values
 from fusedlm.patching.parallel.shard import Shard
 from fusedlm.patching.releases import masks as requests
 from fusedlm.ulysses._group import UlyssesError
@@ -75,7 +76,7 @@ class Pattern:
         if self.source is not None:  # whose mask function may hold tensors on its own device
             return self._converted(self.source.build(implementation, may_omit))
         request, starts = dict(self.request), self.starts
-        if starts is not None and (torch.compiler.is_compiling() or is_capturing() or starts.any()):
+        if starts is not None and may_be_packed(starts):
             visible, first = request["mask_function"], starts.expand(request["batch_size"], -1)
             request["mask_function"] = lambda row, head, q, k: visible(row, head, q, k) & (k >= first[row, q])
             request["allow_is_causal_skip"] = False
@@ -219,6 +220,11 @@ def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
             "bidirectional mask that the model has made for self-attention, and cannot be called on its own."
         )
     return shard
+
+
+def may_be_packed(starts: Tensor) -> bool:
+    """Waits for the device, where it can."""
+    return torch.compiler.is_compiling() or is_capturing() or not has_values(starts) or bool(starts.any())
 
 
 def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
