@@ -14,6 +14,8 @@ __global__ void __launch_bounds__(MAX_THREADS) add_norm_kernel(const fl_add_norm
     const int width = row < p.rows ? (int)p.width : 0; // spare threads still join the reductions
     const auto col = [](int pack) { return (int)(pack * blockDim.x + threadIdx.x) * WIDE; };
     follow_previous_kernel();
+    if (p.y_levels.data && width && threadIdx.x == 0) p.y_levels.has_nan[row] = 0;
+    __syncwarp(); // a row of several warps meets a barrier in the reductions
 
     Pack<T, WIDE> x[PACKS] = {}, residual[PACKS] = {};
     UNROLLED (j, PACKS)
@@ -77,12 +79,28 @@ __global__ void __launch_bounds__(MOVE_THREADS)
     if (row >= p.rows) return;
     const int slot = p.slots[row], chunks = (int)p.width * fl_float_bytes(p.padded.dtype) / 16;
     const bool kept = slot >= 0 && slot < p.packed_rows;
-    if (!kept && !p.unpack) return;
+    const int lane = threadIdx.x % 32;
     uint4 *padded = (uint4 *)fl_rows_from(p.padded, row, 0).data;
     uint4 *packed = (uint4 *)fl_rows_from(p.packed, slot, 0).data;
-    const uint4 *from = p.unpack ? packed : padded;
-    uint4 *to = p.unpack ? padded : packed;
-    for (int i = threadIdx.x % 32; i < chunks; i += 32) to[i] = kept ? from[i] : uint4{};
+    uint32_t found = 0;
+    if (p.unpack) {
+        const uint8_t *flags = p.non_finite + row / p.seq * p.seq;
+        for (int i = lane; kept && i < (int)p.seq; i += 32) found |= flags[i];
+        const bool spoilt = __any_sync(ALL_LANES, found);
+        const uint32_t fill = spoilt ? 0xffffffff : 0; // NaN in every dtype
+        for (int i = lane; i < chunks; i += 32)
+            padded[i] = kept && !spoilt ? packed[i] : uint4{fill, fill, fill, fill};
+        return;
+    }
+    const auto test = [&](uint32_t word) { return fl_non_finite_bits(word, p.padded.dtype); };
+    for (int i = lane; kept && i < chunks; i += 32) {
+        const uint4 x = padded[i];
+        packed[i] = x;
+        found |= test(x.x) | test(x.y) | test(x.z) | test(x.w);
+    }
+    const bool spoilt = __any_sync(ALL_LANES, found);
+    if (lane == 0) p.non_finite[row] = spoilt;
+    for (int i = lane; spoilt && i < chunks; i += 32) packed[i] = {};
 }
 
 } // namespace

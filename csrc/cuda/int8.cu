@@ -9,26 +9,36 @@
 namespace fl {
 namespace {
 
-// It divides, as the simulation does, so that the same input gets the same levels.
+constexpr int QUANTIZE_THREADS = 256;
+
+// It divides, as the simulation does, so that the same input gets the same levels. threadIdx.x runs along a
+// row, and threadIdx.y across the rows of a block.
 __global__ void quantize_kernel(const fl_quantize_problem p, bool aligned) {
-    const int64_t packs = fl_ceil_div(p.cols, WIDE), index = thread_in_grid();
-    const int64_t row = index / packs, col = (index - row * packs) * WIDE;
+    const int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
+    const int cols = row < p.rows ? (int)p.cols : 0; // spare threads still join the barrier
     follow_previous_kernel();
-    if (row >= p.rows) return;
-    Vec<WIDE> x =
-        aligned && col + WIDE <= p.cols ? load_any<WIDE>(p.x, row, col) : load_part(p.x, row, col, p.cols);
-    UNROLLED (i, WIDE) x[i] /= p.out.step;
-    store_levels(p.out, row, col, x);
+    if (cols && threadIdx.x == 0) p.out.has_nan[row] = 0;
+    __syncthreads();
+#pragma unroll 1
+    for (int col = threadIdx.x * WIDE; col < cols; col += blockDim.x * WIDE) {
+        Vec<WIDE> x =
+            aligned && col + WIDE <= cols ? load_any<WIDE>(p.x, row, col) : load_part(p.x, row, col, cols);
+        UNROLLED (i, WIDE) x[i] /= p.out.step;
+        store_levels(p.out, row, col, x);
+    }
 }
 
 constexpr int SIDE = 128, PAIRS = 64; // of a tile; and of levels, along k, in a buffer
 constexpr int THREADS = 256, WARP_ROWS = 64, WARP_COLS = 32;
 
-union Shared {
-    struct {
-        Tile<SIDE, PAIRS> a, b;
-    } buffers[2];
-    int sums[SIDE][SIDE];
+struct Shared {
+    union {
+        struct {
+            Tile<SIDE, PAIRS> a, b;
+        } buffers[2];
+        int sums[SIDE][SIDE];
+    };
+    bool has_nan[SIDE];
 
     // Four adjacent rows keep a column in different banks.
     FL_DEVICE int *sum_at(int row, int col) { return &sums[row][col ^ row % 4 * WIDE]; }
@@ -55,7 +65,7 @@ FL_DEVICE void finish_tile(const fl_int8_matmul_problem &p, Shared &shared, int 
         const int row = first_row + own_row;
         const auto sums = *(const Pack<int, WIDE> *)shared.sum_at(own_row, own_col);
         Vec<WIDE> x;
-        UNROLLED (i, WIDE) x[i] = (int)sums.words[i] * scale[i] + bias[i];
+        UNROLLED (i, WIDE) x[i] = shared.has_nan[own_row] ? NAN : (int)sums.words[i] * scale[i] + bias[i];
         if (p.activated && p.function == FL_GELU_ERF) activate_all<FL_GELU_ERF>(x);
         if (p.activated && p.function == FL_GELU_TANH) activate_all<FL_GELU_TANH>(x);
         if (p.activated && p.function == FL_SILU) activate_all<FL_SILU>(x);
@@ -88,6 +98,9 @@ __global__ void __launch_bounds__(THREADS, 2) product_kernel(const fl_int8_matmu
     };
     follow_previous_kernel();
     fetch(0);
+    // A result in levels shares the flags, and so need not read them.
+    if (const int row = first_row + threadIdx.x; threadIdx.x < SIDE)
+        shared.has_nan[threadIdx.x] = row < m && !p.c_levels.data && p.a.has_nan[row];
     Accumulator<WARP_ROWS, WARP_COLS, int> sums = {};
 #pragma unroll 1
     for (int done = 0; done < pairs; done += PAIRS) {
@@ -117,8 +130,10 @@ bool hopper_can_multiply(const fl_int8_matmul_problem &p) {
 } // namespace
 
 fl_status quantize(const fl_call *call, const fl_quantize_problem *p) {
-    Grid grid = grid_over(p->rows * fl_ceil_div(p->cols, WIDE));
-    grid.start = EARLY;
+    const int64_t packs = fl_ceil_div(p->cols, WIDE);
+    const int lanes = (int)fl_round_up(fl_ceil_div(packs, fl_ceil_div(packs, 2 * QUANTIZE_THREADS)), 32);
+    const dim3 threads(lanes, (int)fl_max(1, QUANTIZE_THREADS / lanes));
+    const Grid grid = {fl_ceil_div(p->rows, threads.y), threads, 0, EARLY};
     return launch(call, quantize_kernel, grid, *p, is_aligned(p->x));
 }
 

@@ -15,7 +15,11 @@ FL_DEVICE uint32_t pack_levels(float a, float b, float c, float d) {
     return word;
 }
 
+// NaN sets the row's flag, which must have been cleared before.
 FL_DEVICE void store_levels(fl_levels to, int64_t row, int64_t col, Vec<WIDE> x) {
+    bool has_nan = false;
+    UNROLLED (i, WIDE) has_nan |= isnan(x[i]);
+    if (has_nan) to.has_nan[row] = 1;
     *(uint2 *)(to.data + row * to.stride + col) = {pack_levels(x[0], x[1], x[2], x[3]),
                                                    pack_levels(x[4], x[5], x[6], x[7])};
 }

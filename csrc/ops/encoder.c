@@ -51,10 +51,12 @@ static fl_status attention_half(fl_sequence *s, const layer *l, fl_rows x, fl_op
 static fl_status mlp_half(fl_sequence *s, const layer *l, fl_operand h, fl_rows y) {
     const fl_rows branch = fl_push_activation(s, l->width);
     fl_operand wide = {0};
-    if (l->up.levels.data && l->down.levels.data)
+    if (l->up.levels.data && l->down.levels.data) {
         wide.levels = fl_push_levels(s, &l->down);
-    else
+        wide.levels.has_nan = h.levels.has_nan;
+    } else {
         wide.values = fl_push_activation(s, l->up.out);
+    }
     FL_TRY(fl_project(s, &l->up, &h, l->function, wide));
     FL_TRY(project(s, &l->down, &wide, branch));
     return add_and_normalise(s, l->mlp_norm, branch, h.values, (fl_operand){.values = y});
@@ -72,6 +74,7 @@ static fl_status run(fl_sequence *s, const void *job) {
     if (!l->packing.slots) return both_halves(s, l, l->x, l->y);
     fl_pack_rows_problem p = l->packing;
     p.padded = l->x, p.packed = fl_push_activation(s, l->width);
+    p.non_finite = fl_push(&s->arena, p.rows);
     FL_TRY(FL_STEP(s, pack_rows, &p));
     FL_TRY(both_halves(s, l, p.packed, p.packed));
     p.padded = l->y, p.unpack = true;
@@ -119,7 +122,7 @@ static fl_status check_attention(fl_sequence *s, const fl_encoder_layer_args *a,
         FL_REQUIRE(call, !a->key_mask && !a->key_range, "slots was given with key_mask or key_range");
         FL_REQUIRE(call, a->tokens >= 1 && a->tokens <= batch * seq,
                    "tokens is %" PRId64 ", but must be 1 to %" PRId64, a->tokens, batch * seq);
-        l->packing = (fl_pack_rows_problem){batch * seq, a->tokens, l->width, .slots = a->slots->data};
+        l->packing = (fl_pack_rows_problem){batch * seq, a->tokens, l->width, seq, .slots = a->slots->data};
         batch = 1, seq = a->tokens;
     }
     s->rows = batch * seq;

@@ -32,7 +32,7 @@ static fl_status check_levels(const fl_call *call, const fl_inference_linear *gi
                "weight has %" PRId64 " inputs, but in int8 may have at most %d", p->in, FL_MAX_INT8_INPUTS);
     FL_REQUIRE(call, given->input_step >= FLT_MIN && given->input_step <= FLT_MAX,
                "input_step is %g, but must be a positive, normal float32", given->input_step);
-    p->levels = (fl_levels){given->weight->data, chunks * FL_LEVELS_ALIGNMENT, 0};
+    p->levels = (fl_levels){given->weight->data, chunks * FL_LEVELS_ALIGNMENT, 0, NULL};
     p->weight_steps = given->weight_step->data, p->input_step = given->input_step;
     return FL_OK;
 }
@@ -63,7 +63,9 @@ fl_status fl_check_projection(const fl_call *call, const char *name, const fl_in
 
 fl_levels fl_push_levels(fl_sequence *s, const fl_projection *reader) {
     const int64_t stride = reader->levels.stride;
-    return (fl_levels){fl_push(&s->arena, s->rows * stride), stride, reader->input_step};
+    if (!reader->levels.data) return (fl_levels){0};
+    int8_t *const data = fl_push(&s->arena, s->rows * stride);
+    return (fl_levels){data, stride, reader->input_step, fl_push(&s->arena, s->rows)};
 }
 
 static fl_status project_in_float(fl_sequence *s, const fl_projection *p, fl_rows x, int function,

@@ -31,7 +31,7 @@ fl_status fl_check_aligned(const fl_call *call, const char *name, const fl_tenso
 fl_levels fl_push_levels(fl_sequence *s, const fl_projection *reader);
 
 /* y = function(p(x)). If x lacks the levels that p needs, it gains them. y has levels only if p is in int8,
- * and then no values. */
+ * and then it has no values, and shares the flags of x's levels. */
 fl_status fl_project(fl_sequence *s, const fl_projection *p, fl_operand *x, int function, fl_operand y);
 
 /* The results of at most FL_MAX_INT8_PRODUCTS Linears of one shape, side by side in y. */

@@ -299,11 +299,13 @@ typedef struct {
 } fl_histogram_problem;
 
 /* A matrix of int8 levels, each of which stands for a multiple of `step`. Rows start on multiples of
- * FL_LEVELS_ALIGNMENT bytes, and a kernel may write anything between the end of one and that boundary. */
+ * FL_LEVELS_ALIGNMENT bytes, and a kernel may write anything between the end of one and that boundary.
+ * No level stands for NaN, so an activation has a flag for each row, which is set if the row held one. */
 typedef struct {
     int8_t *data;
     int64_t stride;
     float step;
+    uint8_t *has_nan; /* [rows]; NULL in a weight */
 } fl_levels;
 
 typedef struct {
@@ -313,7 +315,8 @@ typedef struct {
 } fl_quantize_problem;
 
 /* f(a[m, k] b[n, k]^T + bias), summed exactly, into either c or c_levels. k is a multiple of
- * FL_LEVELS_ALIGNMENT, and b has zeros wherever a has padding. */
+ * FL_LEVELS_ALIGNMENT, and b has zeros wherever a has padding. A flagged row of a gives a row of NaN in c.
+ * c_levels shares a's flags, and sets more of them if it meets NaN. */
 typedef struct {
     int64_t m, n, k;
     fl_levels a, b;
@@ -339,13 +342,24 @@ typedef struct {
 
 /* Copies each row of `padded` to the row of `packed` that its slot names, or back if `unpack`. A row whose
  * slot is not in [0, packed_rows) is left out, or comes back as zeros. Packing also checks that each packed
- * row is named once; on CUDA, one that is not becomes NaN. Operands are aligned as for add_norm. */
+ * row is named once; on CUDA, one that is not becomes NaN. Operands are aligned as for add_norm.
+ *
+ * Attention multiplies a neighbouring sequence's values by zero, which NaN and infinity would survive. So a
+ * row that holds either is flagged and packed as zeros, and every kept row of its sequence comes back NaN. */
 typedef struct {
-    int64_t rows, packed_rows, width;
+    int64_t rows, packed_rows, width, seq; /* `padded` has sequences of `seq` rows */
     const int32_t *slots;
+    uint8_t *non_finite; /* [rows], which packing writes */
     fl_rows padded, packed;
     bool unpack;
 } fl_pack_rows_problem;
+
+/* Not zero if any float in the word is NaN or infinite: only a full exponent carries into the sign. */
+FL_INLINE uint32_t fl_non_finite_bits(uint32_t word, fl_dtype dtype) {
+    const uint32_t signs = dtype == FL_FLOAT32 ? 0x80000000 : 0x80008000;
+    const uint32_t ones = signs >> (dtype == FL_FLOAT16 ? 5 : 8);
+    return ((word & (signs - ones)) + ones) & signs;
+}
 
 typedef struct {
     int64_t outputs;

@@ -163,6 +163,17 @@ def test_a_row_of_padding_alone_follows_sdpa_where_the_simulation_follows_eager(
     torch.testing.assert_close(logits(simulated, inputs)[1], by_eager, atol=0.02, rtol=0)
 
 
+@slow_except("bert", "deberta")
+@torch.no_grad()
+def test_nan_comes_out_where_it_does_in_float(name):
+    stock, simulated = build(name), calibrate(build(name))
+    converted, embedded = convert_to_int8(copy.deepcopy(simulated)), stock.get_input_embeddings()(batch()["input_ids"])
+    embedded[1, 3, 0] = torch.nan
+    for model in (stock, simulated, converted, fusedlm.unpatch_model(copy.deepcopy(converted))):
+        output = model(inputs_embeds=embedded, attention_mask=batch()["attention_mask"]).logits
+        assert output.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
+
+
 def test_a_tied_head_stays_tied():
     converted, simulated = converted_and_simulated(calibrate(build(auto=MASKED)))
     assert converted.get_output_embeddings().weight is converted.get_input_embeddings().weight
@@ -202,10 +213,13 @@ def test_it_still_runs_with_hooks_unpatched_copied_and_pickled():
 @pytest.mark.slow
 def test_it_compiles_as_one_graph_and_still_refuses_gradients():
     model = convert_to_int8(calibrate(build()))
-    output = torch.compile(model, backend="aot_eager", fullgraph=True)(**batch()).logits
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    output = compiled(**batch()).logits
     assert_simulates(output, logits(model))
     with pytest.raises(RuntimeError, match="converted to int8 cannot be trained"):
         output.sum().backward()
+    model.classifier.input_step.mul_(40)
+    assert_simulates(compiled(**batch()).logits, logits(model))
 
 
 def test_adapters_stay_in_float_beside_it():
@@ -332,9 +346,48 @@ def test_a_state_dict_carries_the_steps():
     assert torch.equal(logits(twin), logits(model))
 
 
-def test_a_float_loader_cannot_take_levels_for_weights():
-    with pytest.raises(RuntimeError, match="mismatch"):
-        CLASSIFIER.from_pretrained(VERSION_1)
+@pytest.mark.parametrize("part", [QUERY, "classifier"])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_write_to_a_step_takes_effect(device, part, in_place):
+    model, twin = (convert_to_int8(calibrate(build())).to(device, torch.float16) for _ in range(2))
+    before, linear = logits(model), model.get_submodule(part)
+    linear.input_step = linear.input_step.mul_(40) if in_place else linear.input_step * 40
+    twin.load_state_dict(model.state_dict())
+    assert torch.equal(logits(model), logits(twin)) and not torch.equal(logits(model), before)
+
+
+@pytest.mark.parametrize("layout", [{}, {"max_shard_size": 4000}], ids=["whole", "shards"])
+def test_the_config_may_be_saved_or_passed_alone(tmp_path, layout):
+    model = convert_to_int8(calibrate(build()))
+    model.save_pretrained(tmp_path, **layout)
+    assert torch.equal(logits(from_pretrained(CLASSIFIER, tmp_path, config=build().config)), logits(model))
+    model.config.id2label = {0: "no", 1: "yes"}
+    model.config.save_pretrained(tmp_path)
+    loaded, report = from_pretrained(CLASSIFIER, tmp_path, output_loading_info=True)
+    assert not any(report.values()) and loaded.config.id2label[1] == "yes"
+    assert list(int8_linears(loaded)) == list(int8_linears(model)) and torch.equal(logits(loaded), logits(model))
+
+
+def test_its_config_does_not_make_float_weights_int8(tmp_path):
+    model = calibrate(build())
+    model.save_pretrained(tmp_path)
+    model.config.fusedlm_int8 = transformers.AutoConfig.from_pretrained(VERSION_1).fusedlm_int8
+    model.config.save_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(CLASSIFIER, tmp_path)), logits(model))
+
+
+def test_version_1_is_still_what_is_written(tmp_path):
+    from_pretrained(CLASSIFIER, VERSION_1).save_pretrained(tmp_path)
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path, VERSION_1))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in (tmp_path, VERSION_1))
+    assert ours["fusedlm_int8"] == theirs["fusedlm_int8"]
+
+
+@pytest.mark.parametrize("ignore", [False, True])
+def test_a_float_loader_cannot_take_levels_for_weights(ignore):
+    with pytest.raises(RuntimeError, match=r"is in int8, .* fusedlm\.quantization\.from_pretrained"):
+        CLASSIFIER.from_pretrained(VERSION_1, ignore_mismatched_sizes=ignore)
 
 
 @pytest.mark.parametrize(

@@ -71,11 +71,23 @@ def test_the_largest_products_do_not_saturate(kernels):
 
 def test_inputs_get_the_levels_of_the_simulation(backend):
     x = torch.randn(50, 40)[:, 1:38] * 40
-    x[0, :8] = torch.tensor([0.5, 1.5, -2.5, 127.5, -128.5, torch.inf, -torch.inf, torch.nan])
+    x[0, :8] = torch.tensor([0.5, 1.5, -2.5, 127.5, -128.5, torch.inf, -torch.inf, 1e30])
     for step in (1.0, 0.3):
         arguments = moved([stored(torch.eye(37)), None, torch.ones(37), step], backend)
         y = launch(_C.int8_linear, F.pad(x, (1, 2)).to(backend)[:, 1:38], *arguments, shape=x.shape)
-        assert torch.equal(y.cpu(), (x / torch.tensor(step)).round().clamp(-128, 127).nan_to_num() * step)
+        assert torch.equal(y.cpu(), (x / torch.tensor(step)).round().clamp(-128, 127) * step)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_nan_fills_its_own_row_and_no_other(kernels, dtype):
+    for rows, outputs, inputs in [(3, 2, 1), (70, 40, 37), (300, 136, 272), (9, 8, 4200)]:
+        x, weight = torch.randint(-128, 128, (rows, inputs)).float(), torch.randint(-128, 128, (outputs, inputs))
+        x[torch.rand(rows) < 0.2, torch.randint(inputs, ())] = x[0, 0] = x[-1, -1] = torch.nan
+        x[1] = 1
+        arguments = moved([x, stored(weight), None, torch.full((outputs,), 2.0**-12), 1.0], kernels, dtype)
+        y = launch(_C.int8_linear, *arguments, shape=(rows, outputs))
+        expected = (x.double() @ weight.double().T * 2.0**-12).float().to(dtype)
+        torch.testing.assert_close(y.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_panels_and_threads_divide_a_large_product():
@@ -163,6 +175,38 @@ def test_a_layer_equals_its_simulation(kernels, kinds, function):
         for inner in (77, 80):
             x = torch.randn(4, 21, 48).to(kernels, dtype)
             check_layer(Layer(kinds, inner=inner, function=function), x, real.to(kernels))
+
+
+@pytest.mark.parametrize("kinds", ["ffffff", "iiiiii", "ijfjfi", "jiifif"])
+def test_nan_in_a_token_reaches_its_sequence_and_no_other(kernels, kinds):
+    real = (torch.arange(21) < torch.tensor([[21], [6], [13]])).to(kernels)
+    layer, x = Layer(kinds, inner=80), torch.randn(3, 21, 48).to(kernels, torch.float16)
+    x[1, 3] = 0  # as packing leaves it, since a warp's rows may affect each other's rounding
+    spoilt = x.clone()
+    spoilt[1, 3, 40] = torch.nan
+    for masks in ((real, None, None, None, 0), packed(real)):
+        y, clean = layer(spoilt, masks=masks), layer(x, masks=masks)
+        assert y[1, :6].isnan().all()
+        assert torch.equal(y[::2], clean[::2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_packing_tells_infinity_from_a_large_number(device, dtype):
+    if device.type == "cuda" and dtype == torch.float32:
+        pytest.skip("float32 attention has no CUDA kernel")
+    real = (torch.arange(40) < torch.tensor([[40], [35], [13], [3]])).to(device)
+    layer, x = Layer("iiiiii"), torch.randn(4, 40, 48).to(device, dtype)
+    x[1, 34, 47], x[2, 0, 0], x[3, 1, 5] = torch.inf, -torch.inf, min(torch.finfo(dtype).max, 1e18)
+    expected = real & torch.tensor([[False], [True], [True], [False]], device=device)
+    assert torch.equal(layer(x, masks=packed(real)).isnan(), expected[..., None].expand_as(x))
+
+
+@pytest.mark.parametrize("source", ["query", "key", "value", "output", "up", "down", "norm"])
+def test_nan_that_arises_inside_a_layer_comes_out(kernels, source):
+    layer = Layer("iiiiii", inner=200)
+    biases = [*(linear[1] for linear in layer.linears), layer.norms[0][1]]
+    biases[["query", "key", "value", "output", "up", "down", "norm"].index(source)][-3] = torch.nan
+    assert layer(torch.randn(7, 21, 48).to(kernels, torch.float16)).isnan().all()
 
 
 @pytest.mark.parametrize("kinds", ["ffffff", "iiiiii"])

@@ -120,7 +120,7 @@ static void finish_square(const fl_int8_matmul_problem *p, const strip *s, const
         if (p->c_levels.data)
             store_levels(p->c_levels, row + r, s->col, x * per_step);
         else
-            store(fl_rows_from(p->c, row + r, 0), s->col, s->cols, x);
+            store(fl_rows_from(p->c, row + r, 0), s->col, s->cols, p->a.has_nan[row + r] ? splat(NAN) : x);
     }
 }
 

@@ -16,9 +16,26 @@ FL_INLINE vec nearest_level(vec x) {
     return at_most(larger(splat(FL_LOWEST_LEVEL), x), FL_HIGHEST_LEVEL) + FL_ROUNDER - FL_ROUNDER;
 }
 
-/* Writes a whole vector, for which a row's padding has room. NaN becomes 0. */
+/* Bit i is set if lane i is not zero. */
+FL_INLINE unsigned nonzero_lanes(uvec x) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
+#elif LANES == 8
+    return _mm256_movemask_ps((__m256)(x != 0));
+#else
+    return (x[0] != 0) | (x[1] != 0) << 1 | (x[2] != 0) << 2 | (x[3] != 0) << 3;
+#endif
+}
+
+/* Writes a whole vector, for which a row's padding has room. NaN sets the row's flag, as other threads may.
+ */
 FL_INLINE void store_levels(fl_levels to, int64_t row, int64_t col, vec x) {
-    const ivec levels = __builtin_convertvector(nearest_level(choose(x == x, x, splat(0))), ivec);
+    const ivec is_nan = x != x;
+    if (__builtin_expect(nonzero_lanes((uvec)is_nan) != 0, 0)) {
+        __atomic_store_n(to.has_nan + row, 1, __ATOMIC_RELAXED);
+        x = choose(is_nan, splat(0), x);
+    }
+    const ivec levels = __builtin_convertvector(nearest_level(x), ivec);
 #if LANES == 8
     const __m128i pairs = (__m128i)narrow((uvec)levels & 0xff), bytes = _mm_packus_epi16(pairs, pairs);
 #else
@@ -70,17 +87,6 @@ FL_INLINE uvec add_products(uvec sums, uvec u, uvec s, bool vnni) {
 #endif
     (void)vnni;
     return sums + add_pairs(pair_products(u, s));
-}
-
-/* Bit i is set if lane i is not zero. */
-FL_INLINE unsigned nonzero_lanes(uvec x) {
-#if LANES == 16
-    return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
-#elif LANES == 8
-    return _mm256_movemask_ps((__m256)(x != 0));
-#else
-    return (x[0] != 0) | (x[1] != 0) << 1 | (x[2] != 0) << 2 | (x[3] != 0) << 3;
-#endif
 }
 
 #endif

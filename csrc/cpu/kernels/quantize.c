@@ -34,6 +34,7 @@ fl_status PER_ISA(fake_quantize)(const fl_call *call, const fl_fake_quantize_pro
 
 FL_INLINE void quantize_row(const fl_quantize_problem p, int64_t row, fl_dtype dtype) {
     const fl_rows x = row_of(p.x, row, dtype);
+    p.out.has_nan[row] = 0;
     FOR_LANES (i, n, 0, p.cols) store_levels(p.out, row, i, stream_in(x, i, n) / p.out.step);
 }
 

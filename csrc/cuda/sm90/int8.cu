@@ -46,6 +46,7 @@ struct Shared {
         Levels a, b;
     } stages[STAGES];
     Column columns[GROUPS][SIDE];
+    uint8_t has_nan[GROUPS][WARPGROUP]; // of each thread's row_of_lane
     Ring<STAGES, BY_WARPS> ring;
 };
 
@@ -118,8 +119,33 @@ FL_DEVICE void finish(const fl_int8_matmul_problem &p, const Sums &sums, const C
     }
 }
 
+// NaN is rare, so it is put right after the tile is stored, at no cost to each element.
+
+// A finite sum makes NaN only in a column whose scale or bias does so in every row.
+template <int FUNCTION>
+FL_DEVICE void flag_rows(const fl_int8_matmul_problem &p, Column column, int first_row) {
+    if (!isnan(activate_quickly<FUNCTION>(0 * column.scale + column.bias))) return;
+#pragma unroll 1
+    for (int row = first_row; row < min(first_row + SIDE, (int)p.m); row++) p.c_levels.has_nan[row] = 1;
+}
+
+// Each lane answers for one of the 32 rows of a tile that its warp stores.
+FL_DEVICE int row_of_lane() {
+    const int thread = threadIdx.x % WARPGROUP;
+    return thread / 16 % 2 * 64 + thread / 32 * 16 + thread % 16;
+}
+
+template <typename Out>
+FL_DEVICE void fill_with_nan(const fl_int8_matmul_problem &p, int row, int first_col) {
+    if (row >= (int)p.m) return;
+#pragma unroll 1
+    for (int col = first_col; col < min(first_col + SIDE, (int)p.n); col++)
+        store<Out>(p.c, row, col, Vec<1>{NAN});
+}
+
 template <typename Out, int FUNCTION>
 FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
+    constexpr bool LEVELS = std::is_same_v<Out, int8_t>;
     const int thread = threadIdx.x % WARPGROUP;
     // Turns also keep a warpgroup from waiting on the ring so early that an older phase would pass for its
     // own.
@@ -131,9 +157,10 @@ FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
         const fl_int8_matmul_problem &p = problem.products[corner.product];
         const int col = min(corner.col + thread, (int)p.n - 1);
         const Column column = {p.b_steps[col] * p.a.step, p.bias.data ? load_any<1>(p.bias, 0, col)[0] : 0};
+        const uint8_t has_nan = LEVELS ? 0 : p.a.has_nan[min(corner.row + row_of_lane(), (int)p.m - 1)];
 
         baton.take(); // so every warp is done with the previous tile's columns
-        shared.columns[group][thread] = column;
+        shared.columns[group][thread] = column, shared.has_nan[group][thread] = has_nan;
 #pragma unroll 1
         for (int step = 0; step < problem.steps; step++, item++) {
             const auto &stage = shared.stages[item % STAGES];
@@ -157,6 +184,12 @@ FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
         UNROLLED (i, 2)
             finish<Out, FUNCTION>(p, sums[i], shared.columns[group], corner.row + 64 * i + thread / 32 * 16,
                                   corner.col);
+        __syncwarp();
+        if constexpr (LEVELS)
+            flag_rows<FUNCTION>(p, shared.columns[group][thread], corner.row);
+        else if (shared.has_nan[group][thread])
+            fill_with_nan<Out>(p, corner.row + row_of_lane(), corner.col);
+        __syncwarp();
     }
 }
 

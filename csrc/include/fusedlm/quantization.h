@@ -43,8 +43,9 @@ FL_API fl_status fl_absolute_max(fl_context *context, const fl_absolute_max_args
 FL_API fl_status fl_histogram(fl_context *context, const fl_histogram_args *args);
 
 /* ---- A Linear for inference, in int8 or in float ----
- * In int8, x is rounded to levels as above, with input_step as the step, except that NaN becomes 0. Then
- * y = (x's levels weight^T) * input_step * weight_step + bias, where the sums are exact. */
+ * In int8, x is rounded to levels as above, with input_step as the step. Then
+ * y = (x's levels weight^T) * input_step * weight_step + bias, where the sums are exact. A row of x that
+ * holds NaN gives a row of NaN. */
 
 #define FL_LEVELS_ALIGNMENT 16
 #define FL_MAX_INT8_INPUTS 65536
@@ -72,7 +73,8 @@ FL_API fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *
  *
  * With `slots`, padding is skipped: each token that has a slot takes that row among `tokens` packed ones,
  * which cu_seqlens divides into sequences. A token whose slot is not in [0, tokens) gets zeros. A row that
- * is not taken by exactly one token is FL_ERROR_INDEX. */
+ * is not taken by exactly one token is FL_ERROR_INDEX. A token that is not finite gives NaN in every
+ * token with a slot in its row of the batch, and in no other. */
 
 #define FL_MAX_ENCODER_WIDTH 16384
 
