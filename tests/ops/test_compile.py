@@ -76,7 +76,9 @@ def test_every_operator_passes_opcheck(device, operator):
 def test_the_int8_linear_which_has_no_gradient_passes_opcheck(device):
     levels = torch.randint(-128, 128, (5, 1, 16), dtype=torch.int8, device=device)
     tensors = torch.randn(3, 16, device=device), None, levels, torch.ones(5, device=device)
-    torch.library.opcheck(torch.ops.fusedlm.int8_linear.default, (*tensors, 0.1, [False] * 4))
+    torch.library.opcheck(
+        torch.ops.fusedlm.int8_linear.default, (*tensors, torch.tensor(0.1, device=device), [False] * 5)
+    )
 
 
 def test_losses_by_row_pass_opcheck(device):
