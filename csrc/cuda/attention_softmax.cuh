@@ -57,17 +57,19 @@ struct Softmax {
             largest[r] = own_largest(s, r) * to_log2;
             moves |= largest[r] > reference[r] + SLACK || is_huge(r);
         }
-        const auto exponentiate = [&](auto may_be_huge) {
-            UNROLLED (c, s.OWN_COLS)
-                UNROLLED (r, s.OWN_ROWS)
-                    sum[r] += s(r, c) = weight_of<decltype(may_be_huge)::value>(r, s(r, c), to_log2);
-        };
-        if (!__any_sync(ALL_LANES, moves)) return exponentiate(std::false_type{});
-        UNROLLED (r, s.OWN_ROWS) {
-            const float of_row = reduce_lanes(largest[r], 4, Max{}), slack = is_huge(r) ? 0 : SLACK;
-            o.scale_row(r, move(r, of_row > reference[r] + slack ? of_row : reference[r]));
-        }
-        exponentiate(std::true_type{});
+        float subtracted[ROWS / 8];
+        UNROLLED (r, s.OWN_ROWS) subtracted[r] = reference[r];
+        if (__any_sync(ALL_LANES, moves))
+            UNROLLED (r, s.OWN_ROWS) {
+                const float of_row = reduce_lanes(largest[r], 4, Max{}), slack = is_huge(r) ? 0 : SLACK;
+                o.scale_row(r, move(r, of_row > reference[r] + slack ? of_row : reference[r]));
+                subtracted[r] = is_huge(r) ? 0 : reference[r];
+                if (is_huge(r)) // so that one loop, which overlaps the next product, serves all rows
+                    UNROLLED (c, s.OWN_COLS)
+                        s(r, c) = __fdividef(__fmul_rn(s(r, c), to_log2) - reference[r], to_log2);
+            }
+        UNROLLED (c, s.OWN_COLS)
+            UNROLLED (r, s.OWN_ROWS) sum[r] += s(r, c) = fast_exp2(s(r, c) * to_log2 - subtracted[r]);
     }
 
     // The same where there are registers to keep the scores, which are handed to keep(P). It does not look
