@@ -89,12 +89,10 @@ def activation(options: ActivationOptions, gate: Tensor, up: Tensor | None) -> t
     return (y if up is None else y * up,)
 
 
-def clamped_swiglu(
-    options: ClampOptions, x: Tensor, activation: Callable[[Tensor], Tensor] | None = None
-) -> tuple[Tensor]:
+def clamped_swiglu(options: ClampOptions, x: Tensor) -> tuple[Tensor]:
     gate, up = (x[..., ::2], x[..., 1::2]) if options.interleaved else x.chunk(2, dim=-1)
     gate, up = gate.clamp(max=options.limit), up.clamp(-options.limit, options.limit)
-    gate = gate * torch.sigmoid(options.sharpness * gate) if activation is None else activation(gate)
+    gate = gate * torch.sigmoid(options.sharpness * gate)
     return (gate * (up + options.up_offset),)
 
 

@@ -1,7 +1,6 @@
 """Takes over the token loop of transformers' `generate`. Internal: patching a model is all that it takes.
 
-_method     the `generate` that a patched model has
-_loop       which calls it serves, and the loop
+_loop       the `generate` that a patched model has: which calls it serves, and the loop
 _stack      recognises what a model does round its layers
 _layer      a layer's parameters as the decoder's arguments
 _decoder    the C decoder, over a cache that grows in segments

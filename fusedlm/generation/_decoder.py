@@ -16,7 +16,9 @@ from fusedlm.functional._torch import TORCH, obstacle
 from fusedlm.generation._layer import MIXED, read_layer
 from fusedlm.generation._sampler import Sampler
 from fusedlm.generation._stack import Parts, Rotary, Stack, require, require_kind
-from fusedlm.patching.layers.operands import is_watched, norm_operand, records_attentions
+from fusedlm.patching.evidence import is_plain
+from fusedlm.patching.hooks import is_watched, records_attentions
+from fusedlm.patching.layers.operands import norm_operand
 from fusedlm.patching.patch import patch_of
 from fusedlm.ulysses._group import parallel_group
 
@@ -42,10 +44,12 @@ class Weights:
         require(not any(map(is_watched, outer, itertools.repeat(_is_idle))), "a module has hooks, or another forward")
         require(parallel_group() is None, "the sequence is shared among ranks")
         require_kind(type(parts.head) is nn.Linear, "head", parts.head)
+        require(is_plain(nn.Linear), "other code has changed nn.Linear, or a function that it calls")
         self.head = Linear(parts.head.weight, parts.head.bias)
         require(len(self.embedding) <= len(self.head.weight), "the head lacks some of the embedding's tokens")
 
         fusion: Any = patch_of(parts.norm).plan.fusion  # type: ignore[union-attr]
+        require(not (reason := fusion.change(parts.norm)), reason)
         self.norm = norm_operand(fusion.form, fusion.members, parts.norm)
 
         self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None

@@ -70,6 +70,7 @@ def _arguments(layer: nn.Module, layout: Any, like: Tensor) -> tuple[list[Any], 
 def read_layer(layer: Any, like: Tensor) -> Layer:
     """Raises DeclinedError unless it is plain, and has the dtype and device of `like`."""
     fusion: Any = patch_of(layer).plan.fusion  # type: ignore[union-attr]
+    require(not (reason := fusion.change(layer)), reason)
     layout, key = fusion.layout, (Layer, like.dtype)
     scripts, tensors = fusion.watch.look(layer)  # a layer that has changed gets other scripts, or none
     templates = None if scripts is None else scripts.get(key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Mapping
@@ -14,13 +15,17 @@ from transformers import DynamicCache, EosTokenCriteria, GenerationMixin, MaxLen
 from transformers.generation import utils
 
 from fusedlm.generation._decoder import Decoder, Weights
-from fusedlm.generation._method import GENERATE, Generate
 from fusedlm.generation._sampler import FINISHED, INVALID, RUNNING, Sampler, stop_tokens
 from fusedlm.generation._stack import DeclinedError, Parts, Stack, grounds_of, recognise, require
+from fusedlm.patching.code import is_stock
+from fusedlm.patching.documents.caches import require_continuable
+from fusedlm.patching.evidence import is_plain
 from fusedlm.patching.patch import Fusion, Plan, unpatched_state
 from fusedlm.patching.rebind import can_rebind, rebind
 from fusedlm.patching.releases.names import since
 from fusedlm.patching.switches import Switches
+
+GENERATE = "generate"
 
 _OLDEST_TRANSFORMERS = "5.17"
 _CACHES = ("cache", "past_key_values")
@@ -34,8 +39,8 @@ _REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_
 
 def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
     for name in _REPLACED_METHODS:
-        is_stock = getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
-        require(is_stock, f"the model has its own `{name}`")
+        method = getattr(getattr(model, name), "__func__", None)
+        require(method is getattr(GenerationMixin, name) and is_plain(method), f"the model has its own `{name}`")
     given = given | {name: getattr(config, name) for name in _FLAGS}
     for name, value in given.items():
         require(name in _UNDERSTOOD or value is None or value is False, f"it was given `{name}`")
@@ -45,6 +50,8 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
     require(type(cache) is DynamicCache, f"its cache is a {type(cache).__name__}")
     plain = (type(e).__name__ in _CACHE_ENTRIES and not getattr(e, "record_past", False) for e in cache.layers)
     require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")
+    kinds = {DynamicCache, *map(type, cache.layers)}
+    require(all(is_plain(kind, "update") for kind in kinds), "other code has changed its cache's `update`")
 
 
 class _Loop:
@@ -54,6 +61,9 @@ class _Loop:
         self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
     ) -> None:
         require(input_ids.device == weights.embedding.device, "the prompt and the model are on different devices")
+        for each in (processors, *processors):
+            is_changed = is_stock(type(each)) and not is_plain(type(each), "__call__")
+            require(not is_changed, f"other code has changed {type(each).__name__}")
         stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
         self.sampler = Sampler(processors, stops, config, input_ids, len(weights.head.weight))
         self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids
@@ -64,6 +74,7 @@ class _Loop:
             require(fit, "it may run past the model's last position")
         # Other criteria must see each token before the next is made. Without them, a GPU runs one step ahead.
         self.asks = tuple(map(type, criteria)) not in _KNOWN_CRITERIA
+        self.asks |= not all(is_plain(type(each), "__call__") for each in (criteria, *criteria))
         self.stopped = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
         self.scores: Any = None if self.sampler.scores is None else ()
         self.logits: Any = None if self.sampler.logits is None else ()
@@ -77,6 +88,7 @@ class _Loop:
         del outputs
 
         cache_name = next(name for name in _CACHES if name in given)
+        require_continuable(given[cache_name])
         mask = given["attention_mask"] if padded else None
         decoder = Decoder(self.weights, sampler, given[cache_name], mask, given.get("position_ids"), self.budget - 1)
         tokens: list[Tensor] = []
@@ -136,11 +148,21 @@ class _Loop:
 
 
 class FusedGenerate(Fusion):
+    """A model's `generate`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.verdict: tuple[tuple[Any, ...], Stack | str] = (), ""  # and what it rests on
+        self.used = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedGenerate, ()
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.used = True
+        if not _has_stock_generate(model):
+            self.count_fallback(GENERATE, "the model has its own `generate`")
+            return type(model).generate(model, *args, **kwargs)
         # `generate` looks its loop up by name on the model's class, which patches leave alone.
         look_up = functools.partial(self._look_up, all(kwargs.get(name) is None for name in _CACHES))
         return rebind(GenerationMixin.generate, {"getattr": look_up})(model, *args, **kwargs)
@@ -166,6 +188,10 @@ class FusedGenerate(Fusion):
         settings = input_ids, logits_processor, stopping_criteria, generation_config
         try:
             _check_call(model, generation_config, given)
+            # The tokens reach the cache when the loop ends.
+            watchers = (*stopping_criteria, *[streamer] * (streamer is not None))
+            is_unseen = owns_cache or all(is_stock(type(each)) for each in watchers)
+            require(is_unseen, "a streamer or a stopping criterion of the caller's may read the caller's cache")
             loop = _Loop(self._weights(model), given.get("position_ids"), *settings)
         except DeclinedError as reason:
             self.count_fallback(GENERATE, str(reason))
@@ -186,14 +212,17 @@ class FusedGenerate(Fusion):
         return Weights(model, parts, stack)
 
 
+def _has_stock_generate(model: nn.Module) -> bool:
+    generate: Any = getattr(type(model), GENERATE, None)
+    return generate is GenerationMixin.generate and is_stock(inspect.unwrap(generate)) and can_rebind(generate)
+
+
 def plan_generation(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
     """Whether a call can be served is decided when it is made."""
     if not switches.fuse_layers or not any(plan.layout for plan in plans.values()):
         return
-    if not since(_OLDEST_TRANSFORMERS) or not can_rebind(GenerationMixin.generate):
+    if not since(_OLDEST_TRANSFORMERS):
         return
     for module, plan in plans.items():
-        if getattr(type(module), GENERATE, None) is GenerationMixin.generate and GENERATE not in unpatched_state(
-            module
-        ):
-            plan.attributes[GENERATE] = Generate(module, FusedGenerate())
+        if _has_stock_generate(module) and GENERATE not in unpatched_state(module):
+            plan.methods[GENERATE] = FusedGenerate()

@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedlm.patching.code import SCALARS
+from fusedlm.patching.evidence import code_of, probing_obstacle
 from fusedlm.patching.head.logits import lazy_linear, loss_options
 from fusedlm.patching.layers.layouts import layout_of
 from fusedlm.patching.layers.transcript import MASK, TABLES
 from fusedlm.patching.leaves.norms import FusedNorm
 from fusedlm.patching.masks.patterns import CompactMask
 from fusedlm.patching.patch import patch_of
-from fusedlm.patching.probe import SCALARS, agree, fingerprint, isolated, random, stand_in
+from fusedlm.patching.probe import agree, fingerprint, isolated, random, stand_in
 
 
 class DeclinedError(Exception):
@@ -92,6 +94,7 @@ def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
         fingerprint(config),
         tuple(vars(config).get("layer_types") or ()),
         parts.layouts,
+        code_of(type(model), type(parts.backbone), type(parts.embedding)),
         parts.embedding.weight.dtype,
         [buffer.item() for buffer in _scalar_buffers(parts.embedding).values()],
         [(type(m), [value for value in vars(m).values() if type(value) in SCALARS]) for m in outer if m is not None],
@@ -188,6 +191,8 @@ def _rehearse(model: Any, parts: Parts) -> Stack:
 
 
 def recognise(model: Any, parts: Parts) -> Stack | str:
+    if reason := next(filter(None, map(probing_obstacle, (model, parts.backbone, parts.embedding))), None):
+        return reason
     with isolated():
         try:
             stack = _rehearse(model, parts)

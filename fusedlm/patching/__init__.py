@@ -18,7 +18,11 @@ wrapper     catches models as they are built, loaded or saved, for as long as a 
 rebind      runs a class's own forward with some of its globals replaced
 views       hands that forward a module or a config with some members replaced
 probe       runs a stand-in for a module, to learn what it computes
+code        the functions that a forward reaches, and whether they are still the same
+evidence    the code and settings that a verdict rests on, checked at each call
+hooks       which hooks would notice what is left out
 deferred    a tensor that is computed only if someone reads it
+partial     such hidden states, whose padding was skipped
 survey      which tokens of a labelled batch need work, for the layers and the head
 
 A function named `*_obstacle` returns the reason, as `report` prints it, why the kernels cannot serve; None if they can.

@@ -13,6 +13,25 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 Self = TypeVar("Self", bound="Deferred")
+aten = torch.ops.aten
+
+_NO_MEMORY = (
+    "this tensor is computed when it is read, so it has no memory to hand to native code or to another tensor's "
+    "`.data`. Clone it, or call the model with skip_logits=False."
+)
+
+
+def keeps_whole(tensor: Tensor, operation: Any, operands: tuple[Any, ...]) -> bool:
+    """Whether the operation gives a view of all of the tensor, in its own shape."""
+    if operation is aten.slice.Tensor:
+        dim, start, stop, step = operands + (0, None, None, 1)[len(operands) :]
+        return slice(start, stop, step).indices(tensor.size(dim)) == (0, tensor.size(dim), 1)
+    if operation in (aten.view.default, aten.reshape.default):
+        sizes = operands[0]
+        return len(sizes) == tensor.dim() and all(
+            new in (-1, old) for new, old in zip(sizes, tensor.shape, strict=True)
+        )
+    return operation in (aten.detach.default, aten.alias.default)
 
 
 class Deferred(Tensor):
@@ -24,7 +43,8 @@ class Deferred(Tensor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled caller would warn that it cannot trace this
     def shell(cls: type[Self], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
         shell = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        torch._C._set_throw_on_mutable_data_ptr(shell)  # or native code such as to_dlpack would be handed NULL
+        with torch._C.DisableTorchFunctionSubclass():  # or native code such as to_dlpack would be handed NULL
+            torch._C._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(shell)._cdata, _NO_MEMORY)
         return shell
 
     def compute(self) -> Tensor:

@@ -21,7 +21,7 @@ from fusedlm.patching.leaves.norms import plan_norm
 from fusedlm.patching.leaves.rope_tables import plan_rope_tables
 from fusedlm.patching.masks.stack import generation_attributes, masking_of
 from fusedlm.patching.parallel.guards import plan_guards, require_parallel
-from fusedlm.patching.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
+from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Patch, Plan, has_foreign_forward, patch_of
 from fusedlm.patching.probe import probing
 from fusedlm.patching.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 from fusedlm.patching.versions import check_transformers_version
@@ -42,8 +42,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         if module in plans:
             continue
         plan = next(filter(None, (planner(module, switches) for planner in _PLANNERS)), Plan())
-        if plan.fusion and has_foreign_forward(module):
-            reason = "other code has replaced its forward"
+        if plan.fusion and (reason := _obstacle(module, plan.fusion)):
             plan = Plan(None, {operation: earlier or reason for operation, earlier in plan.findings.items()})
         if isinstance(plan.fusion, FusedGate) and plan.fusion.child:  # whose activation is never called
             plans[module.get_submodule(plan.fusion.child)] = Plan()
@@ -62,7 +61,19 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     plan_generation(plans, switches)
     plan_guards(plans, switches.ulysses_sp_size)
     plan_documents(plans)
+    for module, plan in plans.items():
+        if plan.fusion:
+            plan.fusion.witness(module)
     return plans
+
+
+def _obstacle(module: nn.Module, fusion: Fusion) -> str | None:
+    """What keeps a recognised module from being fused."""
+    if has_foreign_forward(module):
+        return "other code has replaced its forward"
+    fusion.witness(module)
+    replaced = fusion.evidence and fusion.evidence.code.replaced
+    return f"other code has replaced {replaced}" if replaced else None
 
 
 def _add_masking(plans: Plans) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from torch.nn.modules import module as everywhere
 
 from fusedlm._warnings import warn_of_fallback
 from fusedlm.functional._torch import KERNEL_DTYPES, float_obstacle, obstacle
+from fusedlm.patching.deferred import Deferred
+from fusedlm.patching.evidence import Evidence, mode_obstacle
 
 if TYPE_CHECKING:
     from fusedlm.patching.layers.layouts import Layout
@@ -41,11 +44,14 @@ ALL_HOOKED = "there are hooks on all modules"
 # a kernel from the hub or else their class's forward, whatever was there.
 _HUB_KERNEL_METHODS = ("set_use_kernels", "reset_kernels")
 _ZERO3_MODULES = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
+_CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward, without hooks and with them
 _FUNCTION_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__globals__", "__kwdefaults__", "__qualname__"}
 
 
 class Fusion:
     """What runs in place of a forward. It is handed the module on every call, so replicas can share it."""
+
+    evidence: Evidence | None = None  # while this holds, the fusion computes what the class's forward would
 
     def __init__(self) -> None:
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # calls that ran stock code, by operation and reason
@@ -53,8 +59,16 @@ class Fusion:
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def attributes(self) -> dict[str, Any]:
-        """Anything else that must be set on the module."""
+    def witness(self, module: nn.Module) -> None:
+        """Takes the evidence, as the module is planned."""
+        self.evidence = Evidence.of_code(module)
+
+    def change(self, module: nn.Module) -> str | None:
+        """Why the class's forward must run after all."""
+        return None if self.evidence is None else self.evidence.change(module) or mode_obstacle()
+
+    def other_methods(self) -> dict[str, Callable[..., Any]]:
+        """Any other methods that the module gets. Each is handed the module first."""
         return {}
 
     def count_fallback(self, operation: str, reason: str) -> None:
@@ -70,7 +84,8 @@ class Fusion:
         if reason is None:
             return False
         self.count_fallback(operation, reason)
-        warn_of_fallback(reason)
+        if not isinstance(tensors[0], Deferred):  # the stock code will compute it
+            warn_of_fallback(reason)
         return True
 
 
@@ -91,6 +106,7 @@ class Plan:
     guard: Guard | None = None  # runs round the fusion, or round the class's forward
     layout: Layout | None = None  # of a layer that has one, whether or not it is fused
     attributes: dict[str, Any] = field(default_factory=dict)  # to set on the module, whether or not it is fused
+    methods: dict[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, to be handed the module first
 
     @property
     def intercepts(self) -> bool:
@@ -100,7 +116,14 @@ class Plan:
         return operation in self.findings and self.findings[operation] is None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        forward = type(module).forward if self.fusion is None else self.fusion
+        forward: Any = self.fusion
+        if forward is None:
+            forward = type(module).forward
+        elif reason := forward.change(module):
+            for operation, declined in self.findings.items():
+                if not declined:
+                    forward.count_fallback(operation, reason)
+            forward = type(module).forward
         if self.guard is None:
             return forward(module, *args, **kwargs)
         return self.guard(forward, module, *args, **kwargs)
@@ -122,27 +145,48 @@ class Detour:
 class Patch:
     """A module's `forward`. To code that inspects it, it looks like the bound method it replaces.
 
-    Unlike one, it holds its module weakly: a cycle would keep the weights in memory after `del model`.
+    It must not keep the weights in memory after `del model`, yet `load().forward` must stay usable. So it holds the
+    module weakly and the module's `__dict__` strongly. When the module goes, the patch leaves that dict, which ends the
+    cycle. If someone still holds the patch then, its next use makes a module of the dict again.
     """
 
     __name__ = "forward"
+    _module: Callable[[], nn.Module | None] | None = None  # None while a pickle is half read
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)
+        self._hold(module)
         self.plan = Plan()
         self.monkey_type: str | None = None  # the model type, if apply_monkey_patch made this patch
         self.entered = False  # it has been put in the module's `forward`, and has not stepped out
         self.displaced: Callable[..., Any] | None = None  # the instance's earlier forward, if it had one
         self.undo_log: dict[str, Any] = {}  # the attributes set beside `forward`
 
+    def _hold(self, module: nn.Module) -> None:
+        self._module, self._kind, self._state = weakref.ref(module, self._let_go), type(module), vars(module)
+
+    def _let_go(self, _: object) -> None:
+        """It may run as Python exits, when globals are gone."""
+        for name, value in [*self._state.items()]:
+            if value is self or (name in self.undo_log and value is self.undo_log[name]):
+                del self._state[name]
+        self.undo_log = {}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            # A copy made of `__dict__` alone, as accelerate makes, shows only in who is being called.
+            caller = sys._getframe().f_back
+            if caller and caller.f_code.co_name in _CALLERS and caller.f_globals is vars(everywhere):
+                module = caller.f_locals["self"]
+                if vars(module).get(RECORD) is self:
+                    return (patch_of(module) or self).plan.run(module, *args, **kwargs)
         return self.plan.run(self.__self__, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_module": self.__self__}
+        return {**vars(self), "_module": self.__self__, "_kind": None, "_state": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _module=weakref.ref(state["_module"]))
+        vars(self).update(state)
+        self._hold(state["_module"])
 
     def __getattr__(self, name: str) -> Any:
         if name in _FUNCTION_ATTRIBUTES:  # torch.export reads these
@@ -151,10 +195,26 @@ class Patch:
 
     @property
     def __self__(self) -> nn.Module:
+        assert self._module is not None
         module = self._module()
-        if module is None:
-            raise ReferenceError("this patched forward has outlived its module: keep a reference to the model itself")
+        return self._revive() if module is None else module
+
+    def _revive(self) -> nn.Module:
+        module = object.__new__(self._kind)
+        vars(module).update(self._state)
+        self._copy_onto(module)
+        self._module, self._state = lambda: module, {}
         return module
+
+    def _copy_onto(self, module: nn.Module) -> Patch:
+        """Gives a module with a copy of this one's `__dict__` a patch of its own."""
+        twin, state = object.__new__(type(self)), vars(module)
+        twin.__setstate__(vars(self) | {"_module": module})
+        state.update({name: twin for name, value in state.items() if value is self})
+        if self.entered:
+            state.setdefault(_slot(module), twin)
+        Patch.apply(twin, self.plan, self.monkey_type)
+        return twin
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -190,14 +250,13 @@ class Patch:
             self._enter_call_path()
         else:
             self._leave_call_path()
-        if plan.fusion is not None:
-            self.undo_log.update(plan.fusion.attributes())
-        if self.entered:
-            self.undo_log["_replicate_for_data_parallel"] = self._replicate
-        if plan.encloses_patches:
-            for name in _HUB_KERNEL_METHODS:
-                if hasattr(module, name):
-                    self.undo_log[name] = functools.partial(self._call_and_repatch, name)
+        methods = plan.methods | (plan.fusion.other_methods() if plan.fusion else {})
+        if self.entered or methods:
+            methods |= {"_replicate_for_data_parallel": _replicate, "__reduce_ex__": _reduce}
+        for name in _HUB_KERNEL_METHODS if plan.encloses_patches else ():
+            if hasattr(module, name):
+                methods[name] = functools.partial(_call_and_repatch, name)
+        self.undo_log |= {name: Method(self, name, function) for name, function in methods.items()}
         state.update(self.undo_log)
 
         if self.undo_log or plan.findings or plan.layout:
@@ -221,22 +280,59 @@ class Patch:
                 state[slot] = self.displaced or _class_forward(module)
         self.entered = self.in_call_path
 
-    def _call_and_repatch(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method that resets the forwards of the modules inside this one, and puts their patches back."""
-        try:
-            return getattr(type(self.__self__), method)(self.__self__, *args, **kwargs)
-        finally:
-            for patch in map(patch_of, self.__self__.modules()):
-                if patch and patch.plan.intercepts:
-                    patch._enter_call_path()
 
-    def _replicate(self) -> nn.Module:
-        """nn.DataParallel copies `__dict__`, which would leave each replica calling the original module."""
-        replica = type(self.__self__)._replicate_for_data_parallel(self.__self__)
-        twin = Patch(replica)
-        twin.plan = self.plan
-        vars(replica).update({name: twin for name, value in vars(replica).items() if value is self})
-        return replica
+class Method:
+    """Any other method that a patch gives its module."""
+
+    def __init__(self, patch: Patch, name: str, function: Callable[..., Any]) -> None:
+        self.patch, self.__name__, self.function = patch, name, function
+        self.__doc__ = getattr(patch._kind, name, function).__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.patch.__self__, *args, **kwargs)
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.patch.__self__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(getattr(type(self.__self__), self.__name__, self.function), self.__self__))
+
+
+def _call_and_repatch(method: str, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method that resets the forwards of the modules inside this one, and puts their patches back."""
+    try:
+        return getattr(type(model), method)(model, *args, **kwargs)
+    finally:
+        for patch in map(patch_of, model.modules()):
+            if patch and patch.plan.intercepts:
+                patch._enter_call_path()
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """nn.DataParallel copies `__dict__`, which would leave each replica calling the original module."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    patch_of(replica)
+    return replica
+
+
+def _reduce(module: nn.Module, protocol: Any) -> tuple[Any, ...]:
+    """So does `copy.copy`, which asks the instance for this, and then the copy for its `__setstate__`."""
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, arguments, *rest = reduced
+    return _blank, (make, arguments), *rest
+
+
+def _blank(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    def fill(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        patch_of(module)
+
+    module = make(*arguments)
+    vars(module)["__setstate__"] = fill
+    return module
 
 
 def _class_forward(module: nn.Module) -> Callable[..., Any]:
@@ -257,7 +353,11 @@ def _has_own_forward(module: nn.Module) -> bool:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return vars(module).get(RECORD)
+    """A shallow copy that still has the original's is given its own."""
+    patch = vars(module).get(RECORD)
+    if patch is None or patch._module is None or patch._module() is module:
+        return patch
+    return patch._copy_onto(module)
 
 
 def unpatched_state(module: nn.Module) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 The real weights may be on the meta device, sharded or quantised, and their usual initial values (ones and zeros) hide
 terms. So a stand-in has the module's class and settings, but weights and children that the probe chooses.
+
+A verdict must hold in training, in evaluation and without gradients. Where there are gradients, they are compared too.
 """
 
 from __future__ import annotations
@@ -11,32 +13,38 @@ import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from fusedlm.patching.patch import RECORD
+from fusedlm.patching.code import SCALARS
+from fusedlm.patching.evidence import PLUMBING, probing_obstacle
 
 Verdict = TypeVar("Verdict")
 
 _verdicts: ContextVar[dict[Hashable, Any]] = ContextVar("fusedlm_verdicts")
 _WITHHELD = object()
-SCALARS = (bool, int, float, str, type(None))
-# Attributes that say how a module is called or where it sits, not what it computes.
-_PLUMBING = {
-    *vars(nn.Module()),
-    *(RECORD, "forward", "_old_forward", "_hf_hook", "_replicate_for_data_parallel", "_is_hf_initialized"),
-    *("_kernel_repo", "_kernel_funcs"),
-}
+_MODES = (True, True), (False, True), (False, False)  # training, and gradients
+_GRADIENT_TOLERANCE = 20  # times that of the values
+
+
+class _Run(NamedTuple):
+    """One run of a probe."""
+
+    training: bool
+    inputs: list[Tensor]  # all that `random` has drawn
+
+
+_run: ContextVar[_Run | None] = ContextVar("fusedlm_run", default=None)
 
 
 def settings(module: nn.Module) -> dict[str, Any]:
     """The module's plain attributes."""
     return {
-        name: value for name, value in vars(module).items() if name not in _PLUMBING and not isinstance(value, Tensor)
+        name: value for name, value in vars(module).items() if name not in PLUMBING and not isinstance(value, Tensor)
     }
 
 
@@ -59,14 +67,20 @@ def _members(module: nn.Module) -> dict[str, object]:
     return {name: None if value is None else _WITHHELD for name, value in slots.items()}
 
 
+def is_training() -> bool:
+    """The mode in which the probe that is running tries its stand-ins."""
+    run = _run.get()
+    return run is None or run.training
+
+
 def stand_in(module: nn.Module, **members: Any) -> nn.Module:
     """A module of the same class and settings with no hooks, whose only weights and children are `members`.
 
-    Using any other raises, even behind a `hasattr`. It is in training mode, so that dropout shows.
+    Using any other raises, even behind a `hasattr`. Outside a probe it is in training mode, so that dropout shows.
     """
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
-    vars(twin).update(settings(module) | _members(module) | members)
+    vars(twin).update(settings(module) | _members(module) | {"training": is_training()} | members)
     return twin
 
 
@@ -90,6 +104,7 @@ def isolated() -> Iterator[None]:
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
+        torch.inference_mode(False),
         torch.no_grad(),
         warnings.catch_warnings(),
     ):
@@ -108,36 +123,80 @@ def probing() -> Iterator[None]:
         _verdicts.reset(token)
 
 
+def _verdict(identify: Callable[..., Verdict | None], subjects: tuple[Any, ...], mode: tuple[bool, bool]) -> Any:
+    token = _run.set(_Run(mode[0], []))
+    try:
+        with isolated(), torch.set_grad_enabled(mode[1]), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            return identify(*subjects)
+    except Exception:
+        return None
+    finally:
+        _run.reset(token)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    """In place of the hooks of a checkpoint round the caller."""
+    return tensor.detach()
+
+
 def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | None]:
-    """Runs `identify` in isolation, once for each class and settings. If the stand-in raises, nothing matched."""
+    """Runs `identify` in isolation and in each mode, once for each class and settings.
+
+    Nothing matched if the stand-in raises, if the modes disagree, or if a subject's code has a state.
+    """
 
     @functools.wraps(identify)
     def cached(*subjects: Any) -> Verdict | None:
         verdicts = _verdicts.get()
         key = identify, *(fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
         if key not in verdicts:
-            with isolated():
-                try:
-                    verdicts[key] = identify(*subjects)
-                except Exception:
-                    verdicts[key] = None
+            can_probe = not any(probing_obstacle(subject) for subject in subjects if callable(subject))
+            first = _verdict(identify, subjects, _MODES[0]) if can_probe else None
+            holds = not first or all(_verdict(identify, subjects, mode) == first for mode in _MODES[1:])
+            verdicts[key] = first if holds else None
         return verdicts[key]
 
     return cached
 
 
+def as_input(values: Tensor) -> Tensor:
+    """The values, with respect to which `agree` compares gradients. The result may be written to."""
+    run = _run.get()
+    if run is None or not torch.is_grad_enabled():
+        return values
+    run.inputs.append(values.detach().requires_grad_())
+    return run.inputs[-1].clone()
+
+
 def random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.randn(shape, dtype=dtype)
+    return as_input(torch.randn(shape, dtype=dtype))
 
 
 def rows(width: int, smallest: float = 1e-4, dtype: torch.dtype = torch.float32) -> Tensor:
     """[2, 12, width], off centre, in magnitudes from `smallest` to 1000: an epsilon or a clamp shows in some row."""
     scales = smallest * (1000 / smallest) ** torch.linspace(0, 1, 24, dtype=dtype)
-    return (random(2, 12, width, dtype=dtype) + 0.5) * scales.view(2, 12, 1)
+    return as_input((torch.randn(2, 12, width, dtype=dtype) + 0.5) * scales.view(2, 12, 1))
 
 
 def agree(actual: object, expected: Tensor, tolerance: float = 2e-5) -> bool:
-    """Whether `actual` is this tensor, each row being judged against its own magnitude."""
+    """Whether `actual` is this tensor, each row being judged against its own magnitude, and has its gradients."""
     if not isinstance(actual, Tensor) or actual.shape != expected.shape:
         return False
-    return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all())
+    with torch.no_grad():
+        if not ((actual - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all():
+            return False
+    run = _run.get()
+    if run is None or not (actual.requires_grad or expected.requires_grad):
+        return True
+    upstream = 1000 * torch.randn(expected.shape, dtype=expected.dtype)  # large, so that clipping shows
+    pairs = zip(*(_gradients((y * upstream).sum(), run.inputs) for y in (actual, expected)), strict=True)
+    bound = min(_GRADIENT_TOLERANCE * tolerance, max(tolerance, 1e-3))
+    return all(ours is theirs or (ours - theirs).abs().max() <= bound * theirs.abs().max() for ours, theirs in pairs)
+
+
+_NO_GRADIENT = torch.zeros((), device="cpu")
+
+
+def _gradients(total: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True) if total.requires_grad else ()
+    return [_NO_GRADIENT if gradient is None else gradient for gradient in found or [None] * len(inputs)]

@@ -6,11 +6,13 @@ private globals dict redirects those for one instance, with no copy of the sourc
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
+from fusedlm.patching.code import LOST, read
 from fusedlm.patching.patch import Fusion
 
 Forward = Callable[..., Any]
@@ -18,12 +20,8 @@ Forward = Callable[..., Any]
 
 def names_used(function: Forward) -> set[str]:
     """The globals and attributes that the function under the decorators mentions."""
-
-    def walk(code: CodeType) -> set[str]:
-        return set(code.co_names).union(*(walk(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
     inner = inspect.unwrap(function)
-    return walk(inner.__code__) if isinstance(inner, FunctionType) else set()
+    return set(read(inner.__code__).names) if isinstance(inner, FunctionType) else set()
 
 
 def globals_used(function: Forward) -> dict[str, Any]:
@@ -33,11 +31,13 @@ def globals_used(function: Forward) -> dict[str, Any]:
 
 
 def can_rebind(function: Any) -> bool:
-    """Whether every decorator is a plain closure over the function it wraps."""
+    """Whether every decorator is a plain closure over the function it wraps, and that assigns to no global."""
     if not isinstance(function, FunctionType):
         return False
     inner = getattr(function, "__wrapped__", None)
-    return inner is None or (any(_holds(cell, inner) for cell in function.__closure__ or ()) and can_rebind(inner))
+    if inner is None:
+        return "STORE_GLOBAL" not in read(function.__code__).writes
+    return any(_holds(cell, inner) for cell in function.__closure__ or ()) and can_rebind(inner)
 
 
 def rebind(
@@ -80,10 +80,16 @@ class Rebinding(Fusion):
     bind: Callable[..., None]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.recipe
+        return {"recipe": self.recipe, "evidence": self.evidence}
 
-    def __setstate__(self, recipe: dict[str, Any]) -> None:
-        Rebinding.__init__(self, **recipe)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Fusion.__init__(self)
+        vars(self).update(state)
+        if self.evidence is None or self.evidence.code.holds():
+            self.bind(**self.recipe)
+        else:  # the functions that it would bind now are not those that were probed
+            self.evidence = copy.copy(self.evidence)
+            self.evidence.code = LOST
 
 
 def positional_names(forward: Forward) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fusedlm.functional._torch import require_module
-from fusedlm.generation._method import GENERATE
+from fusedlm.generation._loop import GENERATE, FusedGenerate
 from fusedlm.patching.head.trl import why_bypassed
 from fusedlm.patching.patch import patch_of
 from fusedlm.patching.switches import FUSED_LOSS, PLAIN_LOSS
@@ -93,7 +93,7 @@ def report(model: nn.Module) -> Report:
                 fallbacks = {why: calls for (fallen, why), calls in counts if fallen == operation}
                 bypassed = why_bypassed(module) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
                 entries.append(Entry(name, type(module).__name__, operation, reason or removed or bypassed, fallbacks))
-            if (generate := patch.plan.attributes.get(GENERATE)) and generate.used:
-                fallbacks = {why: calls for (_, why), calls in generate.fusion.fallbacks.items()}
+            if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
+                fallbacks = {why: calls for (_, why), calls in generate.fallbacks.items()}
                 entries.append(Entry(name, type(module).__name__, GENERATE, None, fallbacks))
     return Report(type(model).__name__, tuple(entries))

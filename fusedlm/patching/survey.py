@@ -19,6 +19,7 @@ from torch import Tensor
 
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import is_capturing, obstacle
+from fusedlm.patching.partial import known_part, readable
 
 _LEAST_SAVING = 1 / 32  # of the tokens: less would not pay for the copies
 # Rows times weights. An H100 trains a smaller head in 1.5 ms, and a survey takes its host 0.4 ms.
@@ -39,6 +40,10 @@ class Selection:
         multiple = 128 if wanted.size >= 8192 else 8
         length = -(-max(int(np.count_nonzero(wanted)), 1) // multiple) * multiple
         return cls(wanted, length) if length <= (1 - _LEAST_SAVING) * wanted.size else None
+
+    @classmethod
+    def of_all(cls, count: int) -> Selection:
+        return cls(np.ones(count, dtype=np.bool_), count)
 
     def on(self, device: torch.device) -> Tensor:
         return self._index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else self._index
@@ -159,11 +164,11 @@ def surveying(labels: Any, shift_labels: Any, ignore_index: int, mask: Any, head
 def live_rows(
     hidden: Tensor, target: Tensor, labels: Any, shift_labels: Any, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
-    """`hidden` and `target` without their ignored rows, if the arguments that gave `target` are the surveyed ones."""
-    survey = current_survey()
-    if not survey or not survey.is_of(labels, shift_labels, ignore_index) or len(hidden) != len(target):
-        return hidden, target
-    selection = survey.for_head()
+    """`hidden` as rows, and `target`, without the ignored ones if the arguments that gave `target` were surveyed."""
+    survey, count = current_survey(), hidden.shape[:-1].numel()
+    is_surveyed = survey is not None and survey.is_of(labels, shift_labels, ignore_index) and count == len(target)
+    hidden = (known_part if is_surveyed else readable)(hidden).reshape(-1, hidden.size(-1))
+    selection = survey.for_head() if survey and is_surveyed else None
     if selection is None:
         return hidden, target
     index = selection.on(hidden.device)

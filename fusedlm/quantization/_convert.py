@@ -56,7 +56,7 @@ def _require_whole(part: nn.Module) -> None:
     """A checkpoint holds ranges or int8 weights, so no transformers model may be left with both."""
     inside = set(quantizers(part).values())
     for patch in _checkpoint.holders():
-        if isinstance(patch, QdqPatch) and isinstance(whole := patch._module(), PreTrainedModel):
+        if isinstance(patch, QdqPatch) and isinstance(whole := patch._module and patch._module(), PreTrainedModel):
             sites = quantizers(whole)
             outside = [name for name, site in sites.items() if site not in inside]
             if 0 < len(outside) < len(sites):

@@ -25,6 +25,9 @@ HALVES = {"attention_half": "attention", "mlp_half": "activation"}
 DEEP = {"layer", "skip_padding", "generate", "encoder_layer", "tied_embedding"}
 
 
+_uncounted = Counter()  # the kernels that `step` has run only to read the output
+
+
 def of_leaves(by_operation):
     """One of a report's totals, without the operations that span whole layers."""
     return {name: value for name, value in by_operation.items() if name not in DEEP}
@@ -51,9 +54,9 @@ def launches():
 
     Half a layer also counts as the core and the one norm that it always runs, so most counts hold at either depth.
     """
-    counts, before = Counter(), Counter(_C.call_counts())
+    counts, before = Counter(), Counter(_C.call_counts()) - _uncounted
     yield counts
-    counts.update(Counter(_C.call_counts()) - before)
+    counts.update(Counter(_C.call_counts()) - _uncounted - before)
     for (half, core), direction in itertools.product(HALVES.items(), ("forward", "backward")):
         counts += dict.fromkeys((f"{core}_{direction}", f"norm_{direction}"), counts[f"{half}_{direction}"])
 
@@ -83,7 +86,10 @@ def step(model, batch, loss=lambda output: output.loss, autocast=None):
     value.backward()
 
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    return {"loss": value.detach(), "output": unpadded(output, batch), **gradients}
+    before = Counter(_C.call_counts())
+    read = unpadded(output, batch)  # which computes any padding that was skipped
+    _uncounted.update(Counter(_C.call_counts()) - before)
+    return {"loss": value.detach(), "output": read, **gradients}
 
 
 def assert_same(actual, expected, tolerance=1e-4, floor=1e-7):

@@ -59,11 +59,11 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_another_clamp_is_declined(name):
-    experts = experts_of(tiny("gpt_oss"))
+    experts, formula = experts_of(tiny("gpt_oss")), NEAR_MISSES[name]
 
     class OtherExperts(type(experts)):
         def _apply_gate(self, gate_up):
-            return NEAR_MISSES[name](self, *gate_up.chunk(2, -1))
+            return formula(self, *gate_up.chunk(2, -1))
 
     experts.__class__, experts.hidden_size = OtherExperts, 8192  # a setting that would clamp no ordinary input
     with pytest.raises(NotImplementedError, match="does not compute"):
@@ -85,7 +85,8 @@ def test_an_activation_that_changes_after_patching_is_called(model_type, change)
     for model in (stock, fused):
         change(experts_of(model))
     assert_same(step(fused, batch), step(stock, batch))
-    assert fusedlm.report(fused).fallbacks["swiglu"] == {"its activation has hooks or was replaced": 1}
+    reason = "its activation has hooks" if change is hook else "a module in it has been replaced"
+    assert fusedlm.report(fused).fallbacks["swiglu"] == {reason: 1}
 
 
 def test_a_gate_that_other_code_has_set_is_left_alone():

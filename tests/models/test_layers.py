@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from zoo import build, packed, padded, plain
 
 import fusedlm
+from fusedlm.functional._layer import keys_and_values
+from fusedlm.patching.layers import decoder
 from fusedlm.patching.layers.layouts import layout_of
 
 
@@ -241,12 +244,13 @@ def test_a_step_returns_a_cache_that_can_be_trained_through(model_type):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
-def test_only_a_step_shares_its_memory_with_the_cache(model_type):
+def test_a_step_copies_nothing_into_a_cache_that_no_one_reads(model_type):
     model = fusedlm.patch_model(build(model_type))
     for grad in (True, False):
-        with torch.set_grad_enabled(grad):
-            entry = model(**plain()).past_key_values.layers[0]
-        assert (entry.keys.untyped_storage().data_ptr() == entry.values.untyped_storage().data_ptr()) == grad
+        with torch.set_grad_enabled(grad), mock.patch.object(decoder, "keys_and_values", wraps=keys_and_values) as made:
+            cache = model(**plain()).past_key_values
+            assert cache.get_seq_length() == 19 and made.call_count == 2 * (not grad)
+            assert cache.layers[0].keys.size(2) == 19 and made.call_count == 2 - grad
 
 
 def test_a_static_cache_runs_at_leaf_depth():

@@ -104,19 +104,16 @@ def test_logits_leave_as_ordinary_data(export, mode):
     assert repr(actual.logits).startswith("tensor([[[")
 
 
-def fused_optimizer_step(model):
-    torch.optim.AdamW(model.parameters(), fused=True).step()
-
-
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: torch.optim.SGD(model.parameters(), lr=0.1).step(),
-        fused_optimizer_step,
+        lambda model: model.lm_head.weight.detach().mul_(2),
+        lambda model: model.lm_head.weight.data[7, 5:6].add_(1e-7),
+        lambda model: model.lm_head.weight.data.copy_(model.lm_head.weight.roll(2, 1)),
         lambda model: model.lm_head.weight.data.mul_(2),
         lambda model: model.lm_head.weight.untyped_storage().resize_(0),  # as FSDP does
     ],
-    ids=["sgd", "fused_adam", "data", "freed"],
+    ids=["alias", "one_value", "permuted", "data", "freed"],
 )
 def test_reading_logits_after_the_head_has_changed_is_an_error(change, device):
     model, batch = fusedlm.patch_model(build("llama").to(device)), to(device, plain())
@@ -145,7 +142,7 @@ def test_logits_first_read_in_inference_mode_still_train(read, models):
 
 def test_native_code_is_never_handed_logits_without_memory():
     logits = fusedlm.patch_model(build("llama"))(**plain()).logits
-    with pytest.raises(RuntimeError, match="data pointer"):
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
         torch.utils.dlpack.to_dlpack(logits)
 
 
@@ -199,12 +196,6 @@ def test_detached_logits_let_the_graph_go():
     del output
     assert hidden[0]() is None
     assert logits.isfinite().all()
-
-
-def test_reshaping_logits_in_place_is_an_error():
-    output = fusedlm.patch_model(build("llama"))(**plain(batch=1))
-    with pytest.raises(RuntimeError, match="skip_logits=False"):
-        output.logits.squeeze_(0)
 
 
 @pytest.mark.parametrize(

@@ -225,11 +225,10 @@ def test_output_attentions_and_hidden_states(model_type):
 def test_attention_dropout_follows_the_seed_and_the_mode(implementation, data, device):
     model, batch = build("gpt2", attn_pdrop=0.3).to(device, torch.float16), data()
     model.set_attn_implementation(implementation)
-    fusedlm.patch_model(model)
 
     def step_from(seed):
         torch.manual_seed(seed)
-        return step(model, batch)
+        return step(fusedlm.patch_model(model), batch)  # which forgets that the padding has been read
 
     first = step_from(1)
     assert not torch.equal(first["output"], step_from(2)["output"])

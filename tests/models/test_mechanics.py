@@ -143,10 +143,12 @@ def test_deleting_a_model_frees_it_without_the_garbage_collector(clone, request)
     model = clone(fusedlm.patch_model(build("llama")))
     step(model, padded())
     weights, forward = [weakref.ref(weight) for weight in model.parameters()], model.forward
+    batch = plain()
+    expected = model(**batch).loss.item()
     del model
+    assert forward(**batch).loss.item() == expected
+    del forward
     assert all(weight() is None for weight in weights)
-    with pytest.raises(ReferenceError, match="keep a reference to the model"):
-        forward(**plain())
 
 
 def test_a_saved_checkpoint_is_the_stock_one(tmp_path):

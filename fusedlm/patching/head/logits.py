@@ -2,24 +2,36 @@
 
 The model's forward treats them as any tensor. Scaling, tanh and casts are noted and not run, which is how a logit
 scale or a softcap reaches the fused loss with no knowledge of the model. Anything else computes them, once.
+After the forward pass only casts are put off.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from fusedlm.functional._autograd import bare_apply
 from fusedlm.patching.deferred import Deferred
+from fusedlm.patching.head.projection import Projection
+from fusedlm.patching.hooks import looks
+from fusedlm.patching.partial import PartialHidden, is_unread
 
 aten = torch.ops.aten
 
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
-Inputs = tuple[Tensor, Tensor, Tensor | None]  # the head's input, weight and bias
+
+_DETACHING = {Tensor.detach, Tensor.detach_, torch.detach, torch.detach_}
+_ASKING_FOR_GRADIENTS = {torch.autograd.grad, torch.autograd.backward}
+# These change what the tensor itself is, which takes one that has memory.
+_REMAKING = {
+    *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_),
+    *(Tensor.resize_, Tensor.resize_as_, Tensor.as_strided_, Tensor.share_memory_, Tensor.data.__set__),  # type: ignore[attr-defined]
+}
 
 
 def is_scale(operand: Any) -> bool:
@@ -44,109 +56,114 @@ def loss_options(steps: tuple[Step, ...]) -> dict[str, Any] | None:
     return None
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-class Projection:
-    """One call of the head, and enough evidence to tell later whether it would still give the same result."""
-
-    def __init__(self, inputs: Inputs, dtype: torch.dtype) -> None:
-        self.operands = [tensor.detach() for tensor in inputs if tensor is not None]
-        self.dtype = dtype
-        self.computed = False
-        self.cross_entropy: Callable[..., Tensor | None] | None = None  # see LazyRows
-        self.captured = _is_capturing(inputs[0])
-        self.versions = self._versions()
-        self.sample = self._sample()
-
-    def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self.operands if not tensor.is_inference()]
-
-    def _sample(self) -> Tensor:
-        """Fused optimizers and writes through `.data` leave version counters alone, but not this column."""
-        column, bias = self.operands[1].select(1, 0), self.operands[2:]
-        return torch.cat((column, *bias)) if bias else column.clone()
-
-    def _has_the_same_sample(self) -> bool:
-        return self._sample().allclose(self.sample, rtol=0, atol=0, equal_nan=True)
-
-    def compute(self) -> Tensor:
-        capturing = _is_capturing(self.operands[0])
-        if self.captured and not capturing:
-            raise RuntimeError(
-                "these logits are not part of the CUDA graph, so its replays would not update them. "
-                "Capture the model with skip_logits=False."
-            )
-        freed = any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in self.operands)
-        # Comparing values waits for the device, which a capture forbids.
-        if freed or self._versions() != self.versions or not (capturing or self._has_the_same_sample()):
-            raise RuntimeError(
-                "these logits were not built during the forward pass, and the head's weights or input have since been "
-                "changed or freed. Read them before the optimizer steps, or call the model with skip_logits=False."
-            )
-        self.computed = True
-        return F.linear(*(tensor.to(self.dtype) for tensor in self.operands))
-
-
-@dataclass
 class Recipe:
     """A projection and the steps after it. Logits that alias each other share one."""
 
-    projection: Projection
-    steps: tuple[Step, ...] = ()
-    value: Tensor | None = None
+    def __init__(self, projection: Projection, steps: tuple[Step, ...] = ()) -> None:
+        self.projection, self.steps = projection, steps
+        self.value: Tensor | None = None
+        projection.recipes.add(self)
+
+    def follow(self) -> Tensor:
+        if self.value is None:
+            # The first reader's modes must not shape what later readers get.
+            with torch.inference_mode(False), torch.autocast(self.projection.device.type, enabled=False):
+                value = self.projection.compute()
+                for operation, operands, options in self.steps:
+                    value = operation(value, *operands, **options)
+            self.value = value
+        return self.value
 
 
 class LazyLogits(Deferred):
     """The head's output, which follows its Recipe when it is first read."""
 
     recipe: Recipe
-    inputs: Inputs | None  # with their autograd history, which detached logits must not keep alive
+    is_attached: bool  # its autograd history is the recipe's steps, and nothing else
 
     @classmethod
-    def of(cls, recipe: Recipe, dtype: torch.dtype, inputs: Inputs | None) -> LazyLogits:
-        hidden, weight = recipe.projection.operands[:2]
-        logits = cls.shell((*hidden.shape[:-1], weight.size(0)), dtype, hidden.device)
-        logits.recipe, logits.inputs = recipe, inputs
+    def of(cls, recipe: Recipe, dtype: torch.dtype, is_attached: bool) -> LazyLogits:
+        logits = cls.shell(recipe.projection.shape, dtype, recipe.projection.device)
+        logits.recipe, logits.is_attached = recipe, is_attached
         return logits
 
     def compute(self) -> Tensor:
-        recipe = self.recipe
-        if recipe.value is None:
-            # The first reader's modes must not shape what later readers get.
-            with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
-                value = recipe.projection.compute()
-                for operation, operands, options in recipe.steps:
-                    value = operation(value, *operands, **options)
-            recipe.value = value
-        return recipe.value
+        return self.recipe.follow()
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-        recipe, dtype = self.recipe, self.dtype
+        recipe, projection, dtype = self.recipe, self.recipe.projection, self.dtype
         if operation is aten.detach_.default:
-            self.inputs = None
+            self.is_attached = False
             return self
         if operation is aten.detach.default:
             with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
-                return LazyLogits.of(recipe, dtype, None)
+                return LazyLogits.of(recipe, dtype, is_attached=False)
         if torch.Tag.inplace_view in operation.tags:
             raise RuntimeError(f"lazy logits cannot change shape in place ({operation}); pass skip_logits=False")
         if recipe.value is not None:
             return None
-        if operation in (aten.view.default, aten.reshape.default) and recipe.projection.cross_entropy:
-            return LazyRows.of(self, list(operands[0]))
-        if operation in (aten.mul.Tensor, aten.div.Tensor):
-            if not is_scale(operands[0]):
-                return None
-        elif operation in (aten._to_copy.default, aten.to.dtype):  # accelerate calls .float() on every output
+        if operation in (aten._to_copy.default, aten.to.dtype):  # accelerate calls .float() on every output
             dtype = operands[0] if operands else options.get("dtype", dtype)
-            if dtype not in (torch.float32, self.dtype) or options.get("device", self.device) != self.device:
+            is_moved = options.get("device", self.device) != self.device or options.get("pin_memory")
+            if dtype not in (torch.float32, self.dtype) or is_moved:
+                return None
+            if dtype == self.dtype and operands == (dtype,):
+                return self
+        elif projection.inputs is None:
+            return None
+        elif operation in (aten.view.default, aten.reshape.default) and projection.cross_entropy:
+            return LazyRows.of(self, list(operands[0]))
+        elif operation in (aten.mul.Tensor, aten.div.Tensor):
+            if not is_scale(operands[0]):
                 return None
         elif operation not in (aten.tanh.default, aten.clone.default):
             return None
-        steps = (*recipe.steps, (operation, operands, options))
-        return LazyLogits.of(Recipe(recipe.projection, steps), dtype, self.inputs)
+        is_attached = self.is_attached and torch.is_grad_enabled() == projection.differentiable
+        return LazyLogits.of(Recipe(projection, (*recipe.steps, (operation, operands, options))), dtype, is_attached)
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Notices what the dispatcher never sees."""
+        first = args[0] if args else None
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in _ASKING_FOR_GRADIENTS:
+                for logits in tree_leaves((args[1:], kwargs)):
+                    if isinstance(logits, LazyLogits):
+                        logits.recipe.projection.watch()
+            elif not isinstance(first, LazyLogits):
+                pass
+            elif function is Tensor.retain_grad or (function is Tensor.register_hook and looks(args[1])):
+                first.recipe.projection.watch()
+            elif function in _DETACHING:
+                first.recipe.projection.is_kept = True
+            elif function == Tensor.data.__get__:  # type: ignore[attr-defined]
+                return first.compute().data
+            elif function in _REMAKING:
+                first._become_plain()
+            return function(*args, **kwargs or {})
+
+    def _become_plain(self) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            plain = _Built.apply(self)
+        try:
+            if self.retains_grad or self._backward_hooks:
+                raise RuntimeError("they have hooks")
+            torch.utils.swap_tensors(self, plain)
+        except RuntimeError as error:
+            raise RuntimeError("these lazy logits cannot be remade in place; pass skip_logits=False") from error
+
+
+class _Built(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: LazyLogits) -> Tensor:
+        return logits.compute().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 class LazyRows(Deferred):
@@ -187,24 +204,64 @@ class _LazyLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight)
-        inputs = hidden, weight, bias
-        return LazyLogits.of(Recipe(Projection(inputs, dtype)), dtype, inputs)
+        ctx.completion = hidden.completion if isinstance(hidden, PartialHidden) and is_unread(hidden) else None
+        copy: Any = None if ctx.completion else hidden.clone()
+        ctx.save_for_backward(copy, weight)
+        projection = Projection(ctx.completion or copy, (hidden, weight, bias), dtype)
+        return LazyLogits.of(Recipe(projection), dtype, is_attached=True)
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
         if dlogits is None:
             return None, None, None, None
-        hidden, weight = (tensor.to(dlogits.dtype) for tensor in ctx.saved_tensors)
-        rows = dlogits.reshape(-1, weight.size(0))
+        hidden, weight = ctx.saved_tensors
+        rows, needs = dlogits.reshape(-1, weight.size(0)), ctx.needs_input_grad
+        if needs[1] and hidden is None:
+            hidden = ctx.completion.complete()
         return (
-            dlogits @ weight if ctx.needs_input_grad[0] else None,
-            rows.T @ hidden.reshape(-1, weight.size(1)) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            dlogits @ weight.to(dlogits.dtype) if needs[0] else None,
+            rows.T @ hidden.to(dlogits.dtype).reshape(-1, weight.size(1)) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
             None,
         )
 
 
 def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> LazyLogits:
     """`F.linear` in `dtype`, computed if and when the result is read."""
-    return _LazyLinear.apply(hidden, weight, bias, dtype)
+    logits = _LazyLinear.apply(hidden, weight, bias, dtype)
+    logits.recipe.projection.differentiable = torch.is_grad_enabled()
+    return logits
+
+
+Score = Callable[[Tensor], tuple[Tensor, ...]]
+
+
+class _Bypass(torch.autograd.Function):
+    """A fused loss's gradient goes straight to the head's operands, unless someone wants to see that of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, score: Score, logits: LazyLogits, *results: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.score, ctx.steps, ctx.projection = score, logits.recipe.steps, None  # until `Projection.watch`
+        logits.recipe.projection.losses.add(ctx)
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = [place for place, gradient in enumerate(gradients) if gradient is not None]
+        if ctx.projection is None or not given:
+            return None, None, *gradients
+        logits = Recipe(ctx.projection, ctx.steps).follow().requires_grad_()  # as they were before any edit
+        with torch.enable_grad():
+            results = ctx.score(logits)
+        (dlogits,) = torch.autograd.grad([results[i] for i in given], logits, [gradients[i] for i in given])
+        return None, dlogits, *(None,) * len(gradients)
+
+
+_bypass = bare_apply(_Bypass)
+
+
+def bypassing(logits: Any, score: Score, *results: Tensor) -> tuple[Tensor, ...]:
+    """`results`, which the kernels have computed from the head's operands, and `score` would from the logits."""
+    is_trained = isinstance(logits, LazyLogits) and results[0].requires_grad
+    return _bypass(score, logits, *results) if is_trained else results

@@ -10,8 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
-from types import MethodType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,14 +22,17 @@ from fusedlm.functional import _stock
 from fusedlm.functional._cross_entropy import Losses, losses_of_logits
 from fusedlm.functional._logprobs import as_logprobs, check_temperature, logprob_options
 from fusedlm.functional._torch import TORCH
+from fusedlm.patching.evidence import Evidence
+from fusedlm.patching.head.logits import bypassing
 from fusedlm.patching.head.logprobs import TargetArguments, Targets, shifted, with_log_probs
 from fusedlm.patching.head.passes import HeadSlot, LazyPass, find_head, unbuilt_operands
 from fusedlm.patching.head.traced import is_exporting
 from fusedlm.patching.head.tying import TIED, embedding_obstacle, embedding_paths, find_tied
-from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Plan, unpatched_state
+from fusedlm.patching.partial import known_part, readable
+from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Method, Plan, unpatched_state
 from fusedlm.patching.rebind import Argument, Forward
 from fusedlm.patching.releases import loss as releases
-from fusedlm.patching.survey import live_rows, surveying
+from fusedlm.patching.survey import current_survey, live_rows, surveying
 from fusedlm.patching.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 
 _CUSTOM = "the model has a custom loss function"
@@ -50,6 +52,11 @@ class FusedHead(Fusion):
         self.fuse_head, self.skip_padding = switches.fused_linear_cross_entropy, switches.skip_padding
         self.arguments = TargetArguments(type(model).forward)
         self.adapter: Forward | None = None  # what runs in place of the class's forward
+        self.adapted: Evidence | None = None  # while this holds
+
+    def witness(self, module: nn.Module) -> None:
+        """This fusion calls whatever forward the class has, and must take its own keywords in any case."""
+        self.adapted = self.adapter and Evidence.of_code(module)
 
     def __call__(
         self, model: Any, /, *args: Any, skip_logits: bool | None = None, return_log_probs: bool = False, **kwargs: Any
@@ -94,7 +101,9 @@ class FusedHead(Fusion):
 
     def run_stock(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward."""
-        return (self.adapter or type(model).forward)(model, *args, **kwargs)
+        if self.adapter is None or (self.adapted is not None and self.adapted.change(model)):
+            return type(model).forward(model, *args, **kwargs)
+        return self.adapter(model, *args, **kwargs)
 
     def _surveyed(self, forward: Forward, for_log_probs: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward` while it is known which positions feed a label. Here that is each label's own."""
@@ -130,7 +139,7 @@ class FusedLoss(FusedHead):
         self.adapter, self.fuse_plain = releases.forward_of(model), switches.cross_entropy
         self.mask = Argument(type(model).forward, "attention_mask")
 
-    def attributes(self) -> dict[str, Any]:
+    def other_methods(self) -> dict[str, Callable[..., Any]]:
         return {"_loss_function": self.loss}
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, temperature: float = 1.0, **kwargs: Any) -> Any:
@@ -144,21 +153,26 @@ class FusedLoss(FusedHead):
     def log_probs(self, logits: Tensor, targets: Targets, temperature: float) -> tuple[Tensor, ...]:
         """Each position's log-prob and entropy."""
         target, ignore_index = targets.of(logits), targets.ignore_index
-        if unbuilt := unbuilt_operands(logits):
-            (hidden, weight, bias), transform = unbuilt
-            return functional.linear_logprobs(
-                hidden, weight, target, bias, temperature=temperature, ignore_index=ignore_index, **transform
-            )
         options = logprob_options(temperature, ignore_index)
-        logits = logits.view(logits.shape)  # this computes lazy logits
-        if self.fuse_plain and not self.lacks_kernels(PLAIN_LOSS, logits):
-            return as_logprobs(losses_of_logits(TORCH, options, logits, target))
-        return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
+
+        def of_built(logits: Tensor) -> tuple[Tensor, ...]:
+            if self.fuse_plain and not self.lacks_kernels(PLAIN_LOSS, logits):
+                return as_logprobs(losses_of_logits(TORCH, options, logits, target))
+            return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
+
+        if not (unbuilt := unbuilt_operands(logits)):
+            return of_built(logits.view(logits.shape))  # this computes lazy logits
+        (hidden, weight, bias), transform = unbuilt
+        # A position that has no label gets zeros, whatever its hidden state.
+        hidden = readable(hidden) if current_survey() is None else known_part(hidden)
+        results = functional.linear_logprobs(
+            hidden, weight, target, bias, temperature=temperature, ignore_index=ignore_index, **transform
+        )
+        return bypassing(logits, of_built, *results)
 
     def _has_our_loss(self, model: Any) -> bool:
-        """The user may have set another since the model was patched."""
-        loss = releases.loss_function_of(model)  # torch.compile finds no two bound methods equal
-        return isinstance(loss, MethodType) and loss.__self__ is self
+        """The user may have set another since the model was patched, or changed transformers'."""
+        return isinstance(releases.loss_function_of(model), Method) and releases.changed_loss(model) is None
 
     def _surveyed(self, forward: Forward, for_log_probs: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (for_log_probs or self._has_our_loss(model)):
@@ -174,7 +188,14 @@ class FusedLoss(FusedHead):
             return None
         return super()._plain_head(model, for_loss)
 
-    def loss(
+    def loss(self, model: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Takes the place of transformers' causal language-model loss."""
+        if (changed := releases.changed_loss(model)) is None:
+            return self._causal_loss(*args, **kwargs)
+        self.count_fallback(PLAIN_LOSS, _CUSTOM)
+        return changed(*args, **kwargs)
+
+    def _causal_loss(
         self,
         logits: Tensor,
         labels: Tensor,
@@ -184,19 +205,22 @@ class FusedLoss(FusedHead):
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """Takes the place of transformers' causal language-model loss."""
         target = shifted(labels, ignore_index) if shift_labels is None else shift_labels
         target = target.reshape(-1).to(logits.device)
         options: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}
 
-        if logits.size(-1) == vocab_size and (unbuilt := unbuilt_operands(logits)):
-            (hidden, weight, bias), transform = unbuilt
-            hidden, target = live_rows(hidden.reshape(-1, hidden.size(-1)), target, labels, shift_labels, ignore_index)
-            return functional.linear_cross_entropy(hidden, weight, target, bias, **options, **transform)
-        rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
-        if self.fuse_plain and not self.lacks_kernels(PLAIN_LOSS, rows):
-            return functional.cross_entropy(rows, target, **options)
-        return releases.stock_loss(rows, target, **options)
+        def of_built(logits: Tensor) -> tuple[Tensor]:
+            rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
+            if self.fuse_plain and not self.lacks_kernels(PLAIN_LOSS, rows):
+                return (functional.cross_entropy(rows, target, **options),)
+            return (releases.stock_loss(rows, target, **options),)
+
+        if logits.size(-1) != vocab_size or not (unbuilt := unbuilt_operands(logits)):
+            return of_built(logits)[0]
+        (hidden, weight, bias), transform = unbuilt
+        rows, live = live_rows(hidden, target, labels, shift_labels, ignore_index)
+        loss = functional.linear_cross_entropy(rows, weight, live, bias, **options, **transform)
+        return bypassing(logits, of_built, loss)[0]
 
 
 def custom_loss(model: nn.Module) -> object:

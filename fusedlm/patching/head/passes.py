@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,9 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
-from fusedlm.patching.head.logits import Inputs, LazyLogits, Projection, lazy_linear, loss_options
+from fusedlm.patching.evidence import is_plain, mode_obstacle
+from fusedlm.patching.head.logits import LazyLogits, bypassing, lazy_linear, loss_options
+from fusedlm.patching.head.projection import Inputs, Projection
 from fusedlm.patching.head.traced import TracedLogits, without_traced_logits
 from fusedlm.patching.head.tying import Tie
+from fusedlm.patching.partial import is_unread, readable
 from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, REFUSALS, Detour, Fusion, has_hooks
 from fusedlm.patching.rebind import Forward
 from fusedlm.patching.survey import live_rows
@@ -46,13 +49,15 @@ class LazyPass:
         self.tie = Tie(head.weight) if embeddings else None
         self.head_called = False
         self.projections: list[Projection] = []
+        self.on_reading: Callable[[bool], None] | None = None  # for the projections
 
     def project(self, input: Tensor) -> Tensor:
         """In place of the head's forward, whose argument has this name."""
-        self.head_called, hidden = True, input
+        self.head_called, hidden = True, input if is_unread(input) else readable(input)
         weight: Tensor = self.head.weight  # read once: a parametrisation runs at each reading, and may keep state
         bias: Tensor | None = self.head.bias
-        dtype = _logits_dtype(self.owner, hidden, weight, bias)
+        like = torch.empty(0, dtype=hidden.dtype, device=hidden.device) if is_unread(hidden) else hidden
+        dtype = _logits_dtype(self.owner, like, weight, bias)
         if dtype is None:
             return F.linear(hidden, weight, bias)
         if self.tie is not None and weight is self.tie.weight:
@@ -61,9 +66,10 @@ class LazyPass:
             # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         logits = lazy_linear(hidden, weight, bias, dtype)
-        if self.serves_torch_loss:
-            logits.recipe.projection.cross_entropy = _cross_entropy
-        self.projections.append(logits.recipe.projection)
+        projection = logits.recipe.projection
+        projection.cross_entropy = _cross_entropy if self.serves_torch_loss else None
+        projection.on_reading = self.on_reading or projection.on_reading
+        self.projections.append(projection)
         return logits
 
     @contextlib.contextmanager
@@ -77,6 +83,8 @@ class LazyPass:
             _current_pass.reset(token)
             for detour in detours:
                 detour.leave()
+            for projection in self.projections:
+                projection.inputs = None
         if not self.head_called:
             self.owner.count_fallback(FUSED_LOSS, "the forward pass does not call the head")
         elif any(projection.computed for projection in self.projections):
@@ -84,6 +92,10 @@ class LazyPass:
 
 
 _current_pass: ContextVar[LazyPass | None] = ContextVar("fusedlm_pass", default=None)
+
+
+def current_pass() -> LazyPass | None:
+    return _current_pass.get()
 
 
 class _PassDetour(Detour):
@@ -108,12 +120,17 @@ class _PassDetour(Detour):
             return current.tie.run(module, *args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another thread may copy the module during a pass."""
+        return _PassDetour, (self.module(),)
+
     @classmethod
     def join(cls, module: nn.Module) -> _PassDetour:
         with cls.lock:
             detour = cls.known.get(module) or cls.known.setdefault(module, cls(module))
             if not detour.passes:
-                detour.displaced, vars(module)["forward"] = vars(module).get("forward"), detour
+                found, vars(module)["forward"] = vars(module).get("forward"), detour
+                detour.displaced = None if isinstance(found, _PassDetour) else found
             detour.passes += 1
             return detour
 
@@ -185,7 +202,9 @@ def find_head(model: nn.Module, path: list[str]) -> HeadSlot | str:
         names = names or _copy_in_use(module)
     if type(module).forward is not nn.Linear.forward:
         return f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear"
-    return slot
+    if not is_plain(type(module)):
+        return "other code has changed the head's class, or a function that it calls"
+    return mode_obstacle() or slot
 
 
 def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:
@@ -193,13 +212,13 @@ def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, A
     if isinstance(logits, TracedLogits):
         transform = loss_options(logits.steps)
         return None if logits.value is not None or transform is None else (logits.inputs, transform)
-    if not isinstance(logits, LazyLogits) or logits.inputs is None or logits.recipe.value is not None:
+    if not isinstance(logits, LazyLogits) or not logits.is_attached or logits.recipe.value is not None:
         return None
-    # Older logits may come from weights that have changed since, which only computing them checks.
-    current, transform = _current_pass.get(), loss_options(logits.recipe.steps)
-    if current is None or logits.recipe.projection not in current.projections or transform is None:
+    # Logits of an earlier pass have no inputs: the weights may have changed since, which only computing them checks.
+    projection, transform = logits.recipe.projection, loss_options(logits.recipe.steps)
+    if projection.inputs is None or projection.is_watched or transform is None:
         return None
-    return logits.inputs, transform
+    return projection.inputs, transform
 
 
 def _cross_entropy(
@@ -207,15 +226,19 @@ def _cross_entropy(
 ) -> Tensor | None:
     """Torch's, of the logits' rows. None for class weights, soft targets and whatever torch has an error for."""
     unbuilt = unbuilt_operands(logits)
+    if not is_plain(F.cross_entropy):
+        return None
     if unbuilt is None or target.dtype != torch.int64 or any(option is not None for option in others.values()):
         return None
-    (hidden, weight, bias), options = unbuilt
-    options |= {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-    hidden = hidden.reshape(-1, hidden.size(-1))
+    (hidden, weight, bias), transform = unbuilt
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     if reduction != "none" and target.dim() == 1 and target.device == hidden.device:
-        hidden, target = live_rows(hidden, target, None, target, ignore_index)
+        rows, live = live_rows(hidden, target, None, target, ignore_index)
+    else:
+        rows, live = readable(hidden).reshape(-1, hidden.size(-1)), target
     try:
-        loss = functional.linear_cross_entropy(hidden, weight, target, bias, **options)
+        loss = functional.linear_cross_entropy(rows, weight, live, bias, **options, **transform)
     except REFUSALS:
         return None
+    (loss,) = bypassing(logits, lambda built: (F.cross_entropy(built.flatten(0, -2).float(), target, **options),), loss)
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fusedlm._warnings import run_while_tracing
-from fusedlm.patching.head.logits import Inputs, Step, aten, is_scale
+from fusedlm.patching.head.logits import Step, aten, is_scale
+from fusedlm.patching.head.projection import Inputs
 
 
 @run_while_tracing

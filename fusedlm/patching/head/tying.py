@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._embedding import tied_embedding
 from fusedlm.functional._torch import obstacle
+from fusedlm.patching.evidence import is_plain
 from fusedlm.patching.patch import has_foreign_forward
 
 TIED = "tied_embedding"
@@ -47,7 +48,7 @@ def embedding_obstacle(embedding: nn.Embedding) -> str | None:
         return "it has `max_norm`, `scale_grad_by_freq` or `sparse`"
     if "_old_forward" in vars(embedding) or has_foreign_forward(embedding):
         return "other code has replaced its forward"
-    return None
+    return None if is_plain(nn.Embedding) else "other code has changed nn.Embedding, or a function that it calls"
 
 
 class Tie(TorchFunctionMode):

@@ -1,68 +1,109 @@
 """Puts a fused layer's keys and values into an empty DynamicCache.
 
-A training step fills one by default, and hardly anyone reads it. `update` would copy tensors that are being kept for
-the backward pass anyway, so the cache gets those themselves, wherever that leaves it in the state that `update` does.
+A training step fills one by default, and hardly anyone reads it. So an entry is only told where the keys and values
+are, among what the backward pass keeps anyway, and copies them with its own `update` when it is first used.
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, cache_utils
 
-from fusedlm.patching.probe import isolated, random
+from fusedlm.patching.evidence import is_plain
+from fusedlm.patching.hooks import any_looks
+
+KeysAndValues = Callable[[], tuple[Tensor, Tensor]]  # each [batch, heads, seq, dim]
+
+_ENTRIES = tuple(filter(None, (getattr(cache_utils, f"Dynamic{kind}Layer", None) for kind in ("", "SlidingWindow"))))
+_BYPASSED = (
+    "the returned KV cache is a copy, which the gradient of the layer's output does not pass through, so a hook or "
+    "retain_grad on it would miss that. Patch the model with fuse_layers=False, and call it with skip_logits=False."
+)
+
+
+def _entry(cache: Any, slot: int) -> Any:
+    entries = getattr(cache, "layers", ())
+    return entries[slot] if slot < len(entries) else None
 
 
 def obstacle(cache: Any, slot: int) -> str | None:
     """Any other cache may return something else than it is given."""
     if type(cache) is not DynamicCache:
         return f"its cache is a {type(cache).__name__}"
-    return "the cache holds earlier tokens" if cache.get_seq_length(slot) else None
+    if cache.get_seq_length(slot):
+        return "the cache holds earlier tokens"
+    entry = _entry(cache, slot)
+    if entry is not None and type(entry) not in _ENTRIES:
+        return f"its cache has a {type(entry).__name__}"
+    for owner in (cache,) if entry is None else (cache, entry):
+        if "update" in owner.__dict__ or not is_plain(type(owner), "update"):
+            return "other code has replaced its cache's `update`"
+    return None
 
 
-def _share(entry: Any, k: Tensor, v: Tensor, noted: tuple[str, ...]) -> None:
-    """Does what `entry.update(k, v)` would, without its copies. `noted` names what the entry records of k."""
-    if entry.is_sliding:
-        entry.lazy_initialization(k, v)
-        entry.cumulative_length = k.size(2)
-        k, v = k[:, :, 1 - entry.sliding_window :], v[:, :, 1 - entry.sliding_window :]
-    else:  # without the two empty tensors that `lazy_initialization` makes
-        vars(entry).update({name: getattr(k, name) for name in noted}, is_initialized=True)
-    entry.keys, entry.values = k, v
+def scratch(slots: int) -> DynamicCache:
+    """An empty one that keeps every token."""
+    cache = DynamicCache()
+    if _ENTRIES and hasattr(cache, "layers"):
+        cache.layers = [_ENTRIES[0]() for _ in range(slots)]
+    return cache
+
+
+def _get_of_pending(entry: Any, name: str) -> Any:
+    kind = type(entry).__base__
+    if name == "__class__":
+        return kind
+    if name == "get_seq_length":
+        return lambda *_: object.__getattribute__(entry, "_pending")[0]
+    return getattr(kind if isinstance(getattr(kind, name, None), bool) else _fill(entry), name)
+
+
+def _set_of_pending(entry: Any, name: str, value: Any) -> None:
+    setattr(_fill(entry), name, value)
 
 
 @functools.cache
-def _noted_by(kind: type) -> tuple[str, ...] | None:
-    """The attributes of k that this class of entry records, or None if `_share` and its `update` differ."""
-    if kind.__module__ != DynamicCache.__module__ or kind.__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
-        return None
-    options = {"sliding_window": 3} if kind.is_sliding else {}  # type: ignore[attr-defined]
-    try:
-        with isolated():
-            k, v = random(2, 2, 3, 5, 4)
-            ours, stock = kind(**options), kind(**options)
-            stock.update(k, v)
-            noted = tuple(name for name in ("dtype", "device") if name in vars(stock))
-            _share(ours, k, v, noted)
-    except (AttributeError, TypeError):  # these methods and their parameters vary by release
-        return None
-    states = [{name: x.tolist() if isinstance(x, Tensor) else x for name, x in vars(e).items()} for e in (ours, stock)]
-    return noted if states[0] == states[1] else None
+def _pending_class(kind: type) -> type:
+    """What an entry is an instance of until it is used. Its length and its class's flags are known meanwhile."""
+    unregistered = {"_layer_type": None, "layer_type": None}
+    methods = {"__getattribute__": _get_of_pending, "__setattr__": _set_of_pending}
+    return type(kind)(kind.__name__, (kind,), unregistered | methods)
 
 
-def store(cache: Any, slot: int, k: Tensor, v: Tensor) -> None:
-    """k and v are [batch, seq, heads, dim]. If no backward pass keeps the buffer round them, a copy is smaller."""
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
-    if not torch.compiler.is_compiling() and slot < len(getattr(cache, "layers", ())):
-        entry = cache.layers[slot]
-        kind: type = type(entry)
-        noted = _noted_by(kind)
-        if noted is not None and not cache.offloading and not getattr(entry, "record_past", False):
-            if not k.requires_grad:
-                k, v = (x.clone(memory_format=torch.contiguous_format) for x in (k, v))
-            _share(entry, k, v, noted)
-            return
-    cache.update(k, v, slot)
+def _fill(entry: Any) -> Any:
+    object.__setattr__(entry, "__class__", type(entry).__base__)
+    _, make, node = vars(entry).pop("_pending")
+    with torch.inference_mode(False), torch.enable_grad():
+        entry.update(*make())
+    for tensor in (entry.keys, entry.values):
+        if tensor.requires_grad:
+            _refuse_hooks(tensor, node)
+    return entry
+
+
+def _refuse_hooks(tensor: Tensor, node: Any) -> None:
+    """In the stock model attention reads the cache, so its tensors have the loss's gradient."""
+    tensor.register_hook(print).remove()  # which leaves the tensor's table of hooks in place
+    hooks, alive = tensor._backward_hooks, weakref.ref(tensor)
+
+    def check(gradients: tuple[Tensor | None, ...]) -> None:
+        if gradients[0] is not None and (any_looks(hooks or {}) or getattr(alive(), "retains_grad", False)):
+            raise RuntimeError(_BYPASSED)
+
+    node.register_prehook(check)
+
+
+def store(cache: Any, slot: int, make: KeysAndValues, length: int, node: Any) -> None:
+    """`node` is the layer's in the autograd graph. Without one nothing keeps the buffers, and a copy is smaller."""
+    entry = None if node is None or getattr(cache, "offloading", False) else _entry(cache, slot)
+    if entry is None:
+        cache.update(*make(), slot)
+    else:
+        vars(entry)["_pending"] = length, make, node
+        entry.__class__ = _pending_class(entry.__class__)

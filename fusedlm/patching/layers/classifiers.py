@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fusedlm.patching.layers.operands import Operands, is_watched
+from fusedlm.patching.code import SCALARS
+from fusedlm.patching.hooks import is_watched
+from fusedlm.patching.layers.operands import Operands
 from fusedlm.patching.patch import Fusion, patch_of
-from fusedlm.patching.probe import SCALARS, isolated, random, stand_in
+from fusedlm.patching.probe import isolated, random, stand_in
 
 _KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 # Any other argument may ask for more outputs, unless it is None or False.
@@ -105,6 +107,9 @@ class ClassifierForward(Fusion):
         super().__init__()
         self.verdict = _outline(list(_parts(model, layers.__contains__)), layers), True
         self.positional = list(inspect.signature(type(model).forward).parameters)[1:]
+
+    def witness(self, module: nn.Module) -> None:
+        """It calls whatever forward the class has."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle names functions, which may have other code where it is loaded."""

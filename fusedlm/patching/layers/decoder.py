@@ -6,6 +6,7 @@ the modules stay the same. Under torch.compile, and where no Script can serve, e
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -57,6 +58,9 @@ class FusedLayer(Rebinding):
         # Norms whose result would be wider than a 16-bit input, if their weights are.
         self.promoting = [norm.path for norm in post_norms if norm.form.promotes]
 
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = self.layout.evidence
+
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             return self._run(layer, args, kwargs)
@@ -80,8 +84,10 @@ class FusedLayer(Rebinding):
             return self.stock(layer, *args, **kwargs)
         y, keys, projected = results
         if cache is not None:
-            k, v = keys_and_values(y, keys, projected, layout.core.heads, layout.core.kv_heads)
-            caches.store(cache, layout.cache_slot, k, v)
+            angles = given[TABLES][0].dtype if layout.core.rope else projected.dtype
+            make = functools.partial(_keys_and_values, layout.core, y, keys, projected, angles)
+            node = None if torch.compiler.is_compiling() else y.grad_fn
+            caches.store(cache, layout.cache_slot, make, y.size(1), node)
         return (y,) if layout.in_tuple else y
 
     def _call_obstacle(self, layer: Any, given: dict[str, Any], cache: Any) -> str | None:
@@ -196,6 +202,14 @@ class FusedLayer(Rebinding):
             residual_dropout=residual_dropout,
         )
         return attention, mlp
+
+
+def _keys_and_values(
+    core: Core, y: Tensor, keys: Tensor | None, projected: Tensor, angles: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """As the layer's own code gives them to a cache. Under autocast, RoPE's tables widen the keys."""
+    k, v = keys_and_values(y, keys, projected, core.heads, core.kv_heads)
+    return k.transpose(1, 2).to(torch.promote_types(k.dtype, angles)), v.transpose(1, 2)
 
 
 def mask_obstacle(mask: Any, x: Tensor) -> str | None:

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import TORCH, obstacle
+from fusedlm.patching.evidence import Evidence
 from fusedlm.patching.layers import layouts
 from fusedlm.patching.layers.classifiers import (
     ClassifierForward,
@@ -51,6 +52,7 @@ class EncoderLayout(NamedTuple):
     arguments: Arguments
     parts: tuple[Part, ...] = ()
     transposed: bool = False  # as operands_of asks
+    evidence: Evidence | None = None
 
 
 # ---- Recognition ----
@@ -113,7 +115,8 @@ def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switch
     if layout is None or not getattr(switches, switch_of(layout.approximate)):
         return None
     lasting = tuple(part for part in parts.values() if not _is_quantizer(part))
-    fused = FusedEncoderLayer(layout._replace(parts=lasting), switches.skip_padding)
+    layout = layout._replace(parts=lasting, evidence=layouts.evidence_of(layer, lasting, fusion))
+    fused = FusedEncoderLayer(layout, switches.skip_padding)
     return Plan.fuse(OPERATION, switches.fuse_layers, fused)
 
 
@@ -193,8 +196,11 @@ class FusedEncoderLayer(LayerFusion):
                     self.count_refusal(OPERATION, error)
         return type(layer).forward(layer, *args, **kwargs)
 
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = self.layout.evidence
+
     def operands(self, layer: nn.Module) -> Operands | str:
-        return operands_of(layer, self.layout)
+        return self.change(layer) or operands_of(layer, self.layout)
 
     @staticmethod
     def _wants_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -12,14 +12,15 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm.patching.evidence import Evidence, code_of, probing_obstacle, roots_of, settings_of
 from fusedlm.patching.layers.transcript import (
     NUMBER,
     Arguments,
@@ -37,7 +38,7 @@ from fusedlm.patching.leaves.activations import ACTIVATIONS, switch_of
 from fusedlm.patching.leaves.attention import FusedAttention
 from fusedlm.patching.leaves.norms import FusedNorm
 from fusedlm.patching.patch import Plan, has_foreign_forward, patch_of
-from fusedlm.patching.probe import SCALARS, fingerprint, linear_features, probe, settings
+from fusedlm.patching.probe import fingerprint, linear_features, probe, settings
 from fusedlm.patching.rebind import names_used
 from fusedlm.patching.switches import Switches
 
@@ -84,6 +85,7 @@ class Layout:
     parts: tuple[Part, ...] = ()  # each after its parent
     transposed: bool = False  # its projections are Conv1D's, whose weights are [in, out]
     numbered: bool = False  # it may read its place in the stack, other than as its cache's slot
+    evidence: Evidence | None = field(default=None, compare=False)
 
 
 def layout_of(layer: nn.Module) -> Layout | None:
@@ -191,7 +193,8 @@ def _identify(subject: Subject) -> Layout | str:
     expected = trained.attention, core._replace(dropout=0.0), trained.mlp, trained.in_tuple
     if (evaluated.attention, evaluated.core, evaluated.mlp, evaluated.in_tuple) != expected:
         return "it computes something else in evaluation"
-    return replace(trained, core=core)
+    slot = trained.cache_slot  # a verdict must bear comparing, so a layer's own number becomes the path to it
+    return replace(trained, core=core, cache_slot=slot.owner if isinstance(slot, Sealed) else slot)
 
 
 def _unwrapped(module: nn.Module) -> Any:
@@ -214,15 +217,22 @@ def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()
     if has_foreign_forward(module):
         raise MismatchError("other code has replaced a forward in it")
 
-    scalars = tuple(
-        (name, value)
-        for name, value in settings(module).items()
-        if isinstance(value, SCALARS) and not name.startswith(("_", "gradient_checkpointing"))
-    )
+    if reason := probing_obstacle(module):
+        raise MismatchError(reason)
+    if path and type(module).__call__ is not nn.Module.__call__:
+        raise MismatchError("a module in it has a `__call__` of its own")
+
+    functions = plan.fusion.skipped_functions() if isinstance(plan.fusion, FusedAttention) else ()
     norm = NormPart(path, plan.fusion.form, plan.fusion.members) if isinstance(plan.fusion, FusedNorm) else None
-    yield Part(path, type(module), scalars, norm=norm)
+    yield Part(path, type(module), settings_of(module, code_of(*roots_of(module), *functions)), norm=norm)
     for name, inner in module.named_children():
         yield from parts_of(inner, plans, (*path, name))
+
+
+def evidence_of(layer: nn.Module, parts: Iterable[Part], attention: FusedAttention) -> Evidence:
+    """Projections and dropouts come and go, so `operands_of` looks at those, and at each module's own settings."""
+    probed = {part.path: child(layer, part.path) for part in parts if not part.features and part.kind is not nn.Dropout}
+    return Evidence.of_tree(probed, attention.skipped_functions())
 
 
 def key_of(layer: nn.Module, parts: Mapping[Path, Part], numbered: bool) -> Iterator[Any]:
@@ -273,9 +283,10 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
     if not isinstance(layout, Layout):
         return layout or "it reads the positions, the mask, or weights outside its projections and norms"
     slot = layout.cache_slot
-    slot = getattr(child(layer, slot.owner), NUMBER) if isinstance(slot, Sealed) else slot
+    slot = getattr(child(layer, slot), NUMBER) if isinstance(slot, tuple) else slot
     transposed = isinstance(_unwrapped(child(layer, layout.mlp.output)), Conv1D)
     # Made anew: torch.compile would give the probed layer a graph of its own if the verdict shared its parts.
     own = tuple(parts_of(layer, plans))
     layout = replace(layout, cache_slot=slot, parts=own, transposed=transposed, numbered=numbered)
+    layout = replace(layout, evidence=evidence_of(layer, own, fusion))
     return _obstacle(layout, switches) or layout

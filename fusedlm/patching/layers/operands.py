@@ -6,7 +6,6 @@ nothing but the modules' attributes, and the dicts and lists among them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,10 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from fusedlm.functional._autograd import PLAIN_TYPES
 from fusedlm.functional._layer import Linear, Lora, Norm
 from fusedlm.functional._torch import obstacle
+from fusedlm.patching.evidence import Path, changed_setting, is_plain
+from fusedlm.patching.hooks import is_watched
 from fusedlm.patching.layers.layouts import Half, Layout
-from fusedlm.patching.layers.transcript import Part, Path
+from fusedlm.patching.layers.transcript import Part
 from fusedlm.patching.leaves.norms import Form, Members
-from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD, has_hooks
+from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD
 
 if TYPE_CHECKING:
     from fusedlm.patching.layers.encoder import EncoderLayout
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 Operands = dict[Path, Any]
 
 _HOOKED = "a module in it has hooks"
+_REWRITTEN = "other code has changed the class of a projection or a dropout, or a function that it calls"
+_LORA = "peft.tuners.lora.layer", "Linear"
 _ABSENT = object()
 
 
@@ -46,23 +49,6 @@ class QuantizedProjection(nn.Module):
         raise NotImplementedError
 
 
-def records_attentions(hook: Any) -> bool:
-    """transformers leaves these behind for ever. They act only in a call with output_attentions."""
-    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
-        return False
-    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
-
-
-def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = records_attentions) -> bool:
-    """Whether other code would notice that the module was not called."""
-    state = module.__dict__
-    if "forward" in state and state["forward"] is not state.get(RECORD):
-        return has_hooks(module)
-    if state["_forward_hooks"] and not all(map(is_idle, state["_forward_hooks"].values())):
-        return True
-    return bool(state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])
-
-
 def _weights_obstacle(weight: Tensor | None, bias: Tensor | None) -> str | None:
     plain = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
     return None if plain else obstacle(weight, bias)
@@ -74,6 +60,8 @@ def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool)
         if isinstance(module, QuantizedProjection):
             return module.operands()  # type: ignore[return-value]
         return f"a projection is a {kind.__module__}.{kind.__name__}"
+    if not is_plain(kind):
+        return _REWRITTEN
     state, parameters = module.__dict__, module._parameters
     if RECORD in state:
         return "it is quantised"
@@ -87,6 +75,8 @@ def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool)
 def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Linear | str:
     """PEFT's wrapper round a projection."""
     children = module._modules
+    if not is_plain(type(module)):
+        return _REWRITTEN
     if is_watched(children["base_layer"]):
         return _HOOKED
     base = _read_linear(children["base_layer"], features, transposed)
@@ -110,6 +100,8 @@ def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Line
         return "an adapter is not plain LoRA"
     if is_watched(a) or is_watched(b) or is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):
         return _HOOKED
+    if not (is_plain(nn.Linear) and is_plain(type(dropout))):
+        return _REWRITTEN
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     lora = Lora(a.weight, b.weight, module.scaling[name], rate)
     return _weights_obstacle(lora.a, lora.b) or Linear(base.weight, base.bias, lora)
@@ -119,13 +111,13 @@ def _read(module: Any, part: Part, transposed: bool, unread: str) -> Any:
     """The module's operand, or a string that says why it has none."""
     _, kind, settings, features, norm = part
     if features:
-        is_lora = "base_layer" in module._modules and type(module).__module__ == "peft.tuners.lora.layer"
+        is_lora = (type(module).__module__, type(module).__name__) == _LORA  # a subclass may do anything
         return (_read_lora if is_lora else _read_linear)(module, features, transposed)
     if type(module) is not kind:
         return "a module in it has been replaced"
     if kind is nn.Dropout:
-        return module.p if module.training else 0.0
-    if reason := _changed(module, settings, unread):
+        return (module.p if module.training else 0.0) if is_plain(kind) else _REWRITTEN
+    if reason := changed_setting(module, settings, unread):
         return reason
     if norm is None:
         return module
@@ -137,19 +129,11 @@ def norm_operand(form: Form, members: Members, module: nn.Module) -> Norm:
     return Norm(*members.of(module), form.offset, form.centered, form.cast_before_weight)
 
 
-def _changed(module: nn.Module, settings: tuple[tuple[str, Any], ...], unread: str) -> str | None:
-    state = module.__dict__
-    for name, value in settings:
-        if name != unread and state.get(name) != value:
-            return f"`{name}` has changed since the model was patched"
-    return None
-
-
 def operands_of(layer: nn.Module, layout: Layout | EncoderLayout, unread: str = "") -> Operands | str:
     """By path, or else why the layer's modules must be called. `unread` names a setting that this call ignores."""
     if any(GLOBAL_HOOKS):
         return ALL_HOOKED
-    if reason := _changed(layer, layout.parts[0].settings, unread):
+    if reason := changed_setting(layer, layout.parts[0].settings, unread):
         return reason
     operands: Operands = {(): layer}
     for part in layout.parts[1:]:

@@ -1,98 +1,120 @@
 """Decides, at each call, whether a stack's layers may skip a padded batch's unwanted tokens.
 
 The stack's own forward runs on the padded batch, so embeddings, positions and masks are what they always were. It is
-shown stand-ins for its layers, which pack their arguments.
+shown stand-ins for its layers, which pack their arguments. Its result computes the skipped positions if it is read.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-from transformers import DynamicCache
+import torch
+from torch import Tensor, nn
 
+from fusedlm.patching.code import Code, is_stock
+from fusedlm.patching.evidence import Path, changed_setting, code_of, inherits
 from fusedlm.patching.head.loss import FusedLoss
+from fusedlm.patching.head.passes import current_pass
+from fusedlm.patching.hooks import any_looks
 from fusedlm.patching.layers.layouts import child, layout_of
-from fusedlm.patching.layers.packing import PackedLayer, Packing, without_wrappers
-from fusedlm.patching.layers.transcript import MASK, Path
+from fusedlm.patching.layers.packing import (
+    READS_PADDING,
+    PackedLayer,
+    PackedNorm,
+    Packing,
+    Padded,
+    PaddingNeededError,
+    unpacked,
+    without_wrappers,
+)
+from fusedlm.patching.layers.replay import Replay, partial_hidden
+from fusedlm.patching.layers.snapshots import Blueprint, Description, describe
+from fusedlm.patching.layers.tokenwise import mixing_obstacle
+from fusedlm.patching.layers.transcript import MASK
+from fusedlm.patching.leaves.norms import FusedNorm
 from fusedlm.patching.masks.stack import CompactMasking
 from fusedlm.patching.parallel.shard import current_shard
 from fusedlm.patching.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD, SWITCHED_OFF, Plan, has_foreign_forward, patch_of
-from fusedlm.patching.rebind import Argument
-from fusedlm.patching.survey import current_survey
+from fusedlm.patching.rebind import Argument, positional_names
+from fusedlm.patching.survey import Selection, Survey, current_survey
 from fusedlm.patching.switches import Switches
 from fusedlm.patching.views import Disguised
 
 PADDING = "skip_padding"
 
-# The modules whose hooks do not look at tokens. Those that capture outputs are idle unless the call asks for some.
-_INDIFFERENT = (
-    "torch.distributed.fsdp",
-    "deepspeed.runtime.zero",
-    "deepspeed.utils.nvtx",
-    "transformers.utils.output_capturing",
-)
-# The modules whose projections treat each token alone. An adapter that needs the batch's rows has hooks.
-_TOKENWISE = ("torch.nn.modules.linear", "transformers.pytorch_utils", "peft.tuners.")
 _HOOKED = "a layer or a module in it has hooks"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
-
-
-def _any_looks(hooks: Mapping[int, Any]) -> bool:
-    return not all(str(getattr(hook, "__module__", "")).startswith(_INDIFFERENT) for hook in hooks.values())
+_OF_TEXT = {"input_ids", "inputs_embeds", MASK, "position_ids", "token_type_ids", "cache_position"}
+_PAUSE = 8  # calls. Computing the padding afterwards costs about as much as skipping it saves in so many.
+_MOST_STATES = 4  # such as training and evaluation, with an adapter and without
 
 
 def _output_is_watched(stack: nn.Module, layers: nn.Module) -> bool:
     """Whether a hook may read what the layers leave at skipped positions. Those on embeddings come too early."""
-    return _any_looks(stack._forward_hooks) or any(
-        (_any_looks(part._forward_hooks) or _any_looks(part._forward_pre_hooks))
+    return any_looks(stack._forward_hooks) or any(
+        (any_looks(part._forward_hooks) or any_looks(part._forward_pre_hooks))
         and not any(isinstance(module, nn.Embedding) for module in part.modules())
         for part in stack.children()
         if part is not layers
     )
 
 
-def _hook_obstacle(root: nn.Module) -> str | None:
-    """Whether other code would see the packed shapes. The GPU may be idle meanwhile, so this has to be quick."""
-    if any(GLOBAL_HOOKS):
-        return ALL_HOOKED
-    modules: list[Any] = [root]
-    for module in modules:
-        if module is None:
-            continue
-        state = module.__dict__
-        modules += state["_modules"].values()
-        if state["_backward_hooks"] or state["_backward_pre_hooks"]:
-            return _HOOKED
-        before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
-        if (before and _any_looks(before)) or (after and _any_looks(after)):
-            return _HOOKED
-        if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
-            return _HOOKED
-        if state.get("_compiled_call_impl") is not None:
-            return "a layer or a module in it is compiled"
-    return None
-
-
-def _is_tokenwise(projection: Any) -> bool:
-    kind, base = type(projection), projection._modules.get("base_layer")
-    is_four_bit = kind.__name__ == "Linear4bit" and kind.__module__.startswith("bitsandbytes.")
-    return (is_four_bit or kind.forward.__module__.startswith(_TOKENWISE)) and (base is None or _is_tokenwise(base))
+def _hook_obstacle(module: nn.Module) -> str | None:
+    """Whether other code would see the packed shapes."""
+    state = module.__dict__
+    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
+        return _HOOKED
+    if any_looks(state["_forward_pre_hooks"]) or any_looks(state["_forward_hooks"]):
+        return _HOOKED
+    if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
+        return _HOOKED
+    return None if state.get("_compiled_call_impl") is None else "a layer or a module in it is compiled"
 
 
 def _layer_obstacle(layer: nn.Module) -> str | None:
     layout = layout_of(layer)
     if layout is None:
         return _REPLACED
-    found: dict[Path, Any] = {(): layer}
-    for part in layout.parts[1:]:
-        module = found[part.path] = found[part.path[:-1]]._modules.get(part.path[-1])
-        if module is None or not (part.features or isinstance(module, part.kind)):
+    found: dict[Path, Any] = {}
+    for part in layout.parts:
+        module = found[part.path] = found[part.path[:-1]]._modules.get(part.path[-1]) if part.path else layer
+        if module is None or not (part.features or inherits(type(module), part.kind, "forward")):
             return _REPLACED
-        if part.features and type(module) is not nn.Linear and not _is_tokenwise(module):
-            return f"a projection is a {type(module).__module__}.{type(module).__name__}, which may mix tokens"
+        if reason := mixing_obstacle(module) if part.features else changed_setting(module, part.settings):
+            return reason
     return None
+
+
+class _Verdict:
+    """On the layers and the stack's norms in one state. The GPU may be idle meanwhile, so a state is judged once."""
+
+    def __init__(self, modules: list[Any], layers: int, weights: tuple[Tensor, ...]) -> None:
+        self.description, parts = Description(modules), [part for module in modules for part in module.modules()]
+        self.code: Code = code_of(*dict.fromkeys(map(type, parts)))
+        reasons = [*map(_hook_obstacle, parts), *map(_layer_obstacle, map(without_wrappers, modules[:layers]))]
+        self.obstacle = ALL_HOOKED if any(GLOBAL_HOOKS) else next(filter(None, reasons), None)
+        is_sharded = any(getattr(part, "_is_fsdp_managed_module", False) for part in parts)
+        self.is_sharded = is_sharded or any(hasattr(weight, "ds_id") for weight in weights)
+        self.blueprint = None if self.obstacle or self.is_sharded else Blueprint(modules, weights)
+
+
+class _Readers:
+    """Whether the callers in one mode, with gradients or without, have lately read what would have been skipped."""
+
+    def __init__(self) -> None:
+        self.calls, self.calls_unread, self.has_read, self.has_read_late = 0, _PAUSE, False, False
+
+    def note_reading(self, is_late: bool = False) -> None:
+        self.calls_unread, self.has_read, self.has_read_late = 0, True, self.has_read_late or is_late
+
+    def obstacle(self, is_sharded: bool) -> str | None:
+        """Counts a call. One reading is enough if the padding could not be computed for the next."""
+        self.calls, self.calls_unread = self.calls + 1, self.calls_unread + 1
+        lately = math.inf if self.has_read_late or (is_sharded and self.has_read) else _PAUSE
+        return "its logits have been read lately" if self.calls_unread <= lately else None
 
 
 class PackingStack(CompactMasking):
@@ -101,8 +123,11 @@ class PackingStack(CompactMasking):
     def bind(self, layers: str, **masking: Any) -> None:  # type: ignore[override]
         CompactMasking.bind(self, **masking)
         forward = masking["module_class"].forward
-        self.layers, self.expects_padding = layers, False
+        self.layers, self.expects_padding, self.reads_padding = layers, False, False
         self.mask, self.output_hidden_states = Argument(forward, MASK), Argument(forward, "output_hidden_states")
+        self.others = [Argument(forward, name) for name in positional_names(forward) if name not in _OF_TEXT]
+        self.verdicts: list[_Verdict] = []
+        self.readers = {False: _Readers(), True: _Readers()}
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
         survey, mask = current_survey(), self.mask.find(args, kwargs)
@@ -111,52 +136,126 @@ class PackingStack(CompactMasking):
 
         # Waiting for the survey and checking every module both take time, and either may make the other needless.
         # The last batch decides the order: if it had padding, the modules are checked while the survey arrives.
-        reason = None
-        if self.expects_padding or survey.for_layers:
-            reason = self._obstacle(stack, self.output_hidden_states.find(args, kwargs))
-        if reason or not survey.for_layers:
-            output = CompactMasking.__call__(self, stack, *args, **kwargs)
-            reasons = {reason} if reason and survey.for_layers else set()
-        else:
-            packing = Packing(survey.for_layers, mask.shape, survey.holds_masked)
-            output, reasons = (
-                CompactMasking.__call__(self, self._view(stack, packing), *args, **kwargs),
-                packing.reasons,
-            )
+        found = self._judge(stack, args, kwargs) if self.expects_padding or survey.for_layers else ""
         self.expects_padding = survey.for_layers is not None
-        for reason in reasons:
-            self.count_fallback(PADDING, reason)
+        lazy_pass, readers = current_pass(), self.readers[torch.is_grad_enabled()]
+        if lazy_pass is not None:
+            lazy_pass.on_reading = readers.note_reading
+        if survey.for_layers:
+            reason = found if isinstance(found, str) else readers.obstacle(found[0].is_sharded)
+            if not reason and not isinstance(found, str):
+                try:
+                    return self._run_packed(stack, survey, readers, *found, args, kwargs)
+                except PaddingNeededError as need:
+                    self.reads_padding, reason = True, str(need)
+                    if found[0].is_sharded:  # whose other ranks would not start again
+                        raise RuntimeError(f"{need}: patch a sharded model with skip_padding=False") from None
+            self.count_fallback(PADDING, reason or "")
+        return CompactMasking.__call__(self, stack, *args, **kwargs)
+
+    def _run_packed(
+        self,
+        stack: Any,
+        survey: Survey,
+        readers: _Readers,
+        verdict: _Verdict,
+        weights: tuple[Tensor, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        shape, layers = self.mask.find(args, kwargs).shape, stack._modules[self.layers]
+        if verdict.is_sharded and readers.calls <= _PAUSE:
+            self.count_fallback(PADDING, "it is sharded, and has yet to see that its logits go unread")
+            packing = Packing(Selection.of_all(shape.numel()), shape, holds_masked=True)
+        else:
+            assert survey.for_layers is not None
+            packing = Packing(survey.for_layers, shape, survey.holds_masked)
+        view = Disguised(stack, {})
+        vars(view)[self.layers] = [PackedLayer(layer, place, packing) for place, layer in enumerate(layers)]
+        for place, (name, norm) in enumerate(_norms_of(stack).items(), len(layers)):
+            vars(view)[name] = PackedNorm(norm, place, packing)
+
+        def finished(field: Any) -> Any:
+            if not packing.continues(field):
+                return unpacked(field)
+            replay = Replay(packing, verdict.blueprint, weights, field.packed)
+            replay.on_read, replay.is_early = functools.partial(self._note_reading, readers), readers.calls <= _PAUSE
+            return partial_hidden(replay, field.packed)
+
+        output = _map_fields(finished, CompactMasking.__call__(self, view, *args, **kwargs))
+        stores, packing.stores, packing.first = packing.stores, [], None  # which hold the graph
+        for store in stores:
+            store()
+        if packing.reason:
+            self.reads_padding |= packing.reason == READS_PADDING
+            self.count_fallback(PADDING, packing.reason)
         return output
 
-    def _view(self, stack: Any, packing: Packing) -> Disguised:
-        """The stack, with stand-ins for its layers."""
-        layers = stack._modules[self.layers]
-        view, scratch = Disguised(stack, {}), DynamicCache()  # for packed keys and values
-        ends = len(layers), getattr(stack.config, "num_hidden_layers", None)  # some stacks stop at the second
-        vars(view)[self.layers] = [
-            PackedLayer(layer, packing, scratch, number in ends) for number, layer in enumerate(layers, 1)
-        ]
-        return view
+    def _note_reading(self, readers: _Readers) -> None:
+        readers.note_reading()
+        self.reads_padding |= current_survey() is not None and current_pass() is not None  # as the forward always will
 
-    def _obstacle(self, stack: Any, wants_hidden_states: Any) -> str | None:
-        """Checked on every call: hooks and adapters come and go."""
+    def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Verdict, Any] | str:
+        """The verdict and the modules' weights, or why the layers must compute the padding."""
+        layers = stack._modules[self.layers]
+        if reason := self._call_obstacle(stack, args, kwargs):
+            return reason
+        modules = [*layers, *_norms_of(stack).values()] if type(layers) is nn.ModuleList and len(layers) else None
+        seen = modules and describe(modules)
+        if not modules or not seen:
+            return _REPLACED
+        verdict = next((known for known in self.verdicts if known.description.is_of(seen) and known.code.holds()), None)
+        if verdict is None:
+            verdict = _Verdict(modules, len(layers), seen[1])
+            self.verdicts = [verdict, *self.verdicts][:_MOST_STATES]
+        if verdict.obstacle:
+            return verdict.obstacle
+        if _output_is_watched(stack, layers):
+            return "the stack or a module after its layers has hooks"
+        for layer in map(without_wrappers, layers):
+            layout: Any = layout_of(layer)
+            if reason := layout.evidence.change(layer):
+                return reason
+        if getattr(stack, "gradient_checkpointing", False) and not hasattr(layer, "gradient_checkpointing"):
+            return "the stack checkpoints its layers itself"
+        return _function_obstacle(child(layer, layout.core.path)) or (verdict, seen[1])
+
+    def _call_obstacle(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if current_shard() is not None:
             return "the sequence is shared among ranks"
+        if current_pass() is None:
+            return "its logits are built in the forward pass"
+        if self.reads_padding:
+            return "its forward reads the hidden states"
+        wants_hidden_states = self.output_hidden_states.find(args, kwargs)
         if wants_hidden_states is None:
             wants_hidden_states = getattr(stack.config, "output_hidden_states", None)
         if wants_hidden_states is not None and wants_hidden_states is not False:
             return "it was given `output_hidden_states`"
-        layers = stack._modules[self.layers]
-        if reason := _hook_obstacle(layers) if type(layers) is nn.ModuleList and len(layers) else _REPLACED:
-            return reason
-        if _output_is_watched(stack, layers):
-            return "the stack or a module after its layers has hooks"
-        for layer in map(without_wrappers, layers):
-            if reason := _layer_obstacle(layer):
-                return reason
-        if getattr(stack, "gradient_checkpointing", False) and not hasattr(layer, "gradient_checkpointing"):
-            return "the stack checkpoints its layers itself"
-        return _function_obstacle(child(layer, layout_of(layer).core.path))  # type: ignore[union-attr]
+        given = (other.name for other in self.others if isinstance(other.find(args, kwargs), Tensor))
+        return next((f"it was given `{name}`" for name in given), None)
+
+
+def _is_norm(module: Any) -> bool:
+    """Whether it still computes the norm that it was found to, or is PEFT's wrapper round copies that all do."""
+    if type(module).__name__ == "ModulesToSaveWrapper" and is_stock(type(module)):
+        return all(map(_is_norm, (module.original_module, *module.modules_to_save.values())))
+    patch = patch_of(module)
+    return bool(patch and isinstance(patch.plan.fusion, FusedNorm) and not patch.plan.fusion.change(module))
+
+
+def _norms_of(stack: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in stack.named_children() if _is_norm(module)}
+
+
+def _map_fields(function: Any, output: Any) -> Any:
+    """Applies it to the hidden states in a stack's output."""
+    if isinstance(output, dict):
+        for name in [name for name, field in output.items() if isinstance(field, (Padded, tuple, list, dict))]:
+            output[name] = _map_fields(function, output[name])
+    elif type(output) in (tuple, list):
+        return type(output)(_map_fields(function, field) for field in output)
+    return function(output) if isinstance(output, Padded) else output
 
 
 def _function_obstacle(attention: Any) -> str | None:

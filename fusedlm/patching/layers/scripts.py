@@ -12,17 +12,13 @@ from fusedlm import _C
 from fusedlm.functional._autograd import PLAIN_TYPES
 from fusedlm.functional._operation import Arrays
 from fusedlm.functional._script import Script
-from fusedlm.patching.layers.layouts import Layout
+from fusedlm.patching.code import Code
+from fusedlm.patching.evidence import code_of
+from fusedlm.patching.layers.layouts import Layout, child
 from fusedlm.patching.layers.operands import operands_of
-from fusedlm.patching.patch import GLOBAL_HOOKS
+from fusedlm.patching.layers.snapshots import Description, describe
 
 _MOST_SCRIPTS = 512  # each serves one length
-# Attributes of every module that no call depends on, or that matter only if it has hooks.
-_IDLE = (
-    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
-    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-    "_non_persistent_buffers_set",
-)
 
 
 class Scripts(dict[Hashable, Script]):
@@ -39,8 +35,8 @@ _of_kind: weakref.WeakValueDictionary[Hashable, Scripts] = weakref.WeakValueDict
 
 
 class _Snapshot(NamedTuple):
-    description: bytes  # from `_C.describe`
-    kept: list[Any]  # the objects whose addresses are in it, so that no other can take one
+    description: Description
+    code: Code  # of its projections and dropouts, which adapters may replace
     scripts: Scripts
 
 
@@ -48,27 +44,25 @@ class Watch:
     """One layer, as it was at its last call. It holds neither modules nor weights."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.last = layout, _Snapshot(b"", [], Scripts())
+        self.layout, self.last = layout, _Snapshot(Description(), code_of(), Scripts())
 
     def look(self, layer: nn.Module) -> tuple[Scripts | None, Arrays]:
         """The layer's scripts, if it can have any, and its tensors in the order that they expect."""
-        seen, last = _C.describe((layer, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE), self.last
+        seen, last = describe(layer), self.last
         if seen is None:
             return None, ()
-        if seen[0] == last.description:
+        if last.description.is_of(seen) and last.code.holds():
             return last.scripts, seen[1]
 
-        kept: list[Any] = []
-        seen = _C.describe((layer, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE, kept)
         layout, operands = self.layout, operands_of(layer, self.layout)
-        if seen is None or isinstance(operands, str):
-            return None, ()
         places = {id(tensor): place for place, tensor in enumerate(seen[1])}
-        if len(places) < len(seen[1]):  # two modules share a tensor
+        if isinstance(operands, str) or len(places) < len(seen[1]):  # or two modules share a tensor
             return None, ()
         formula = layout.attention, layout.core, layout.mlp, layout.gated, layout.approximate, layout.transposed
         scripts = _of_kind.setdefault((formula, _form(tuple(operands.items()), places)), Scripts())
-        self.last = _Snapshot(seen[0], kept, scripts)
+        unprobed = [child(layer, part.path) for part in layout.parts if part.features or part.kind is nn.Dropout]
+        code = code_of(*dict.fromkeys(type(module) for part in unprobed for module in part.modules()))
+        self.last = _Snapshot(Description(layer), code, scripts)
         return scripts, seen[1]
 
 

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from fusedlm.patching.evidence import Path as Path
+from fusedlm.patching.evidence import Settings
 from fusedlm.patching.leaves import norms, rope
 from fusedlm.patching.leaves.attention import FusedAttention, tensor_obstacle
 from fusedlm.patching.probe import agree, rows, stand_in
 from fusedlm.patching.rebind import positional_names, rebind
 from fusedlm.patching.releases import attention as routes
-
-Path = tuple[str, ...]  # from a layer to a module inside it
 
 # What transformers calls a layer's arguments, and its place in the stack.
 MASK, TABLES, NUMBER = "attention_mask", "position_embeddings", "layer_idx"
@@ -49,7 +49,7 @@ class Part(NamedTuple):
 
     path: Path
     kind: type[nn.Module]
-    settings: tuple[tuple[str, Any], ...] = ()
+    settings: Settings = ()
     features: tuple[int, int] | None = None  # of a projection: out and in
     norm: NormPart | None = None
 

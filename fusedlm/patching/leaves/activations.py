@@ -18,6 +18,7 @@ from fusedlm import functional
 from fusedlm.functional import _stock
 from fusedlm.functional._activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
+from fusedlm.patching.evidence import Evidence, probing_obstacle
 from fusedlm.patching.patch import GLOBAL_HOOKS, REFUSALS, Fusion, Plan, has_hooks, unpatched_state
 from fusedlm.patching.probe import agree, has_weights, probe, random, rows, settings, stand_in
 from fusedlm.patching.switches import Switches
@@ -59,21 +60,20 @@ class Wiring:
 class FusedGate(Fusion):
     """A module that computes activation(gate) * up. One kernel does that, so its activation child is not called."""
 
-    def __init__(self, module: nn.Module, gate: Gate) -> None:
+    def __init__(self, gate: Gate) -> None:
         super().__init__()
         self.approximate, self.child = gate.approximate, gate.child
-        self.child_class = None if gate.child is None else type(module._modules[gate.child])
         self.operation = switch_of(gate.approximate)
 
-    def must_call_activation(self, module: Any) -> bool:
-        """Whether skipping the activation child would be noticed. Checked on every call."""
-        if self.child is None:
-            return False
-        activation = module._modules[self.child]
-        changed = has_hooks(activation) or any(GLOBAL_HOOKS) or type(activation) is not self.child_class
-        if changed:
-            self.count_fallback(self.operation, "its activation has hooks or was replaced")
-        return changed
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_formula(module, children=[self.child] if self.child else [])
+
+    def change(self, module: Any) -> str | None:
+        """Or skipping the activation child would be noticed."""
+        reason = Fusion.change(self, module)
+        if not reason and self.child is not None and (has_hooks(module._modules[self.child]) or any(GLOBAL_HOOKS)):
+            return "its activation has hooks"
+        return reason
 
     def activate(self, gate: Tensor, up: Tensor, stock: Callable[[Tensor], Tensor] | None) -> Tensor:
         if not self.lacks_kernels(self.operation, gate, up):
@@ -89,16 +89,14 @@ class FusedGate(Fusion):
 class FusedGatedMlp(FusedGate):
     """Calls the MLP's children as `wiring` says, with the kernel between them."""
 
-    def __init__(self, module: nn.Module, gate: Gate, wiring: Wiring) -> None:
-        super().__init__(module, gate)
+    def __init__(self, gate: Gate, wiring: Wiring) -> None:
+        super().__init__(gate)
         self.wiring = wiring
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1:
             self.count_fallback(self.operation, "it was not called with one positional argument")
             return type(module).forward(module, *args, **kwargs)
-        if self.must_call_activation(module):
-            return type(module).forward(module, *args)
 
         wiring, children = self.wiring, module._modules
         gate = children[wiring.gate](args[0])
@@ -112,18 +110,17 @@ class FusedGatedMlp(FusedGate):
 class FusedExperts(FusedGate):
     """transformers' experts. Their products stay with its back ends, which call `_apply_gate` in between."""
 
-    def __init__(self, module: nn.Module, gate: Gate) -> None:
-        super().__init__(module, gate)
+    def __init__(self, gate: Gate) -> None:
+        super().__init__(gate)
         self.calls = 0  # of `apply_gate`, to learn whether the back end uses it
-        self.required_activation: nn.Module | None = None  # the child, while it must be called
 
-    def attributes(self) -> dict[str, Any]:
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_method(module, _APPLY_GATE, children=[self.child] if self.child else [])
+
+    def other_methods(self) -> dict[str, Callable[..., Any]]:
         return {_APPLY_GATE: self.apply_gate}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        required = module._modules[self.child] if self.must_call_activation(module) else None
-        if required is not self.required_activation:
-            self.required_activation = required
         if torch.compiler.is_compiling():
             return type(module).forward(module, *args, **kwargs)
         calls = self.calls
@@ -132,29 +129,29 @@ class FusedExperts(FusedGate):
             self.count_fallback(self.operation, "its experts implementation applies the activation itself")
         return output
 
-    def apply_gate(self, gate_up: Tensor) -> Tensor:
+    def apply_gate(self, module: Any, gate_up: Tensor) -> Tensor:
+        if self.change(module):
+            return getattr(type(module), _APPLY_GATE)(module, gate_up)
         if not torch.compiler.is_compiling():
             self.calls += 1
         return self.compute_gate(gate_up)
 
     def compute_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        if self.required_activation is not None:
-            return self.required_activation(gate) * up
         return self.activate(gate, up, None)
 
 
 class FusedClampedExperts(FusedExperts):
     """Experts that clamp gate and up first, as gpt-oss's do."""
 
-    def __init__(self, module: nn.Module, child: str | None, options: ClampOptions) -> None:
-        super().__init__(module, Gate(None, child))
+    def __init__(self, child: str | None, options: ClampOptions) -> None:
+        super().__init__(Gate(None, child))
         self.options = options
 
     def compute_gate(self, gate_up: Tensor) -> Tensor:
-        if self.required_activation is None and not self.lacks_kernels(self.operation, gate_up):
+        if not self.lacks_kernels(self.operation, gate_up):
             return clamped_swiglu(gate_up, self.options)
-        return _stock.clamped_swiglu(self.options, gate_up, self.required_activation)[0]
+        return _stock.clamped_swiglu(self.options, gate_up)[0]
 
 
 class FusedGelu(Fusion):
@@ -163,6 +160,9 @@ class FusedGelu(Fusion):
     def __init__(self, approximate: str) -> None:
         super().__init__()
         self.approximate = approximate
+
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_formula(module)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1:
@@ -174,7 +174,11 @@ class FusedGelu(Fusion):
 
 def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
     """The activation child as a member of the module's stand-in."""
-    return {} if child is None else {child: stand_in(module.get_submodule(child))}
+    if child is None:
+        return {}
+    if reason := probing_obstacle(module.get_submodule(child)):
+        raise NotImplementedError(reason)
+    return {child: stand_in(module.get_submodule(child))}
 
 
 @probe
@@ -241,9 +245,9 @@ def _identify_clamped(module: Any, child: str | None) -> ClampOptions | None:
 def _experts_fusion(module: nn.Module, child: str | None) -> FusedExperts | None:
     for activation in dict.fromkeys((None, child)):  # a gate that works without the child never calls it
         if gate := _identify_experts(module, activation):
-            return FusedExperts(module, gate)
+            return FusedExperts(gate)
         if options := _identify_clamped(module, activation):
-            return FusedClampedExperts(module, activation, options)
+            return FusedClampedExperts(activation, options)
     return None
 
 
@@ -273,7 +277,7 @@ def _fusion(module: nn.Module) -> FusedGate | None:
     takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
     if 2 <= len(children) - len(weightless) <= 4 and (child or takes_one_tensor):
         found = _identify_gated(module, child, 2) or _identify_gated(module, child, 1)
-        return FusedGatedMlp(module, *found) if found else None
+        return FusedGatedMlp(*found) if found else None
     return None
 
 
@@ -290,7 +294,8 @@ def plan_mlp(module: nn.Module, switches: Switches) -> Plan | None:
 
     # The name decides only whether the report mentions it. A GELU or experts inside get lines of their own.
     if _is_named_mlp(module) and not any(_is_gelu(child) or _is_named_mlp(child) for child in module.children()):
-        return Plan.decline("swiglu", "it does not compute down(act(gate(x)) * up(x)) with SiLU or GELU")
+        unlike = "it does not compute down(act(gate(x)) * up(x)) with SiLU or GELU"
+        return Plan.decline("swiglu", probing_obstacle(module) or unlike)
     return None
 
 

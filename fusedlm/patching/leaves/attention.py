@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
+from fusedlm.patching.evidence import Evidence, is_plain
+from fusedlm.patching.hooks import output_is_watched
 from fusedlm.patching.leaves import rope
+from fusedlm.patching.leaves.attention_weights import lazy_weights
 from fusedlm.patching.masks.creators import IMPLEMENTATIONS
 from fusedlm.patching.masks.patterns import CompactMask, pattern_of, require_shard, shard_of
 from fusedlm.patching.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
@@ -102,14 +105,22 @@ class Dispatcher:
             or self._option_obstacle(args, kwargs)
             or _mask_obstacle(mask, query, key, stock is self.eager)
         )
+        if not reason and stock is self.eager and output_is_watched(module):
+            reason = "a hook may read the attention weights"
         if reason:
             self.owner.count_fallback("attention", reason)
         elif not self.owner.lacks_kernels("attention", query, key, value, sinks):
             try:
-                return self._launch(call, sinks), None
+                return self._launch(call, sinks), self._weights(call)
             except REFUSALS as error:
                 self.owner.count_refusal("attention", error)
         return self._fall_back(call)
+
+    def _weights(self, call: _Call) -> Tensor | None:
+        """What the eager function returns beside its result. Stock layers drop them unread."""
+        if call.stock is not self.eager or torch.compiler.is_compiling():
+            return None
+        return lazy_weights(lambda q, k: self._fall_back(call._replace(query=q, key=k))[1], call.query, call.key)
 
     def _launch(self, call: _Call, sinks: Tensor | None) -> Tensor:
         stock, module, query, key, value, mask, _, kwargs = call
@@ -227,6 +238,15 @@ class FusedAttention(Rebinding):
             overrides |= routes.redirections(module_class, self.dispatcher.attend)
         self.forward = rebind(module_class.forward, overrides)
 
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_functions(module, self.skipped_functions())
+
+    def skipped_functions(self) -> list[Attend]:
+        """The stock ones, in whose place the kernels run."""
+        used, dispatcher = globals_used(self.recipe["module_class"].forward), self.dispatcher
+        attentions = (dispatcher.eager, dispatcher.sdpa) if dispatcher else ()
+        return [*filter(None, attentions), *(used[name] for name in self.recipe["rotations"])]
+
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         dispatcher = self.dispatcher
         if dispatcher is None or torch.compiler.is_compiling():
@@ -247,7 +267,7 @@ def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
     """Whether the model's eager function, which defines what the model means, computes what the kernels do."""
     groups = getattr(module, "num_key_value_groups", 1)
     query, key, value = random(2, 2 * groups, 5, 8), random(2, 2, 7, 8), random(2, 2, 7, 8)
-    query *= torch.tensor([0.1, 1, 3, 10, 30]).view(5, 1)  # large scores reveal a cap that is not passed as an argument
+    query = query * torch.tensor([0.1, 1, 3, 10, 30]).view(5, 1)  # large scores reveal a cap that is no argument
     mask = torch.full((5, 7), torch.finfo(torch.float32).min, dtype=torch.float32).triu(3).expand(2, 1, 5, 7)
     scores = 0.3 * query @ key.repeat_interleave(groups, 1).mT
     members = {"sinks": random(2 * groups)} if _has_sinks(module) else {}
@@ -270,6 +290,8 @@ def _attention_obstacle(module: nn.Module) -> str | None:
     stock = routes.stock_functions(type(module).forward)
     if stock is None:
         return routes.why_unreachable(type(module))
+    if not is_plain(stock.sdpa):
+        return "other code has changed transformers' sdpa function"
     if stock.eager and not _is_softmax_attention(module, stock.eager):
         return "it computes more than a softmax over scaled, masked scores"
     return None

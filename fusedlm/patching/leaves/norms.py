@@ -16,6 +16,7 @@ from fusedlm import functional
 from fusedlm.functional import _stock
 from fusedlm.functional._norm import NormOptions
 from fusedlm.nn._norm import _Norm
+from fusedlm.patching.evidence import Evidence, probing_obstacle
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm.patching.switches import Switches
@@ -59,8 +60,17 @@ class Members(NamedTuple):
         )
 
 
-class FusedNorm(Fusion):
-    """A module of a known Form. Its weights and epsilon are read at each call."""
+class _FusedAnyNorm(Fusion):
+    """Its weights and epsilon are read at each call."""
+
+    members: Members
+
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_formula(module, live=self.members)
+
+
+class FusedNorm(_FusedAnyNorm):
+    """A module of a known Form."""
 
     def __init__(self, form: Form, members: Members) -> None:
         super().__init__()
@@ -92,7 +102,7 @@ class FusedNorm(Fusion):
         return type(module).forward(module, x)
 
 
-class FusedGatedNorm(Fusion):
+class FusedGatedNorm(_FusedAnyNorm):
     """An RMSNorm whose input (Mamba 2) or output (Qwen3-Next) is multiplied by silu(gate)."""
 
     operation = "rms_norm"
@@ -209,5 +219,5 @@ def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
     looks_like_a_norm = "norm" in class_name or (epsilons and (len(weights) == 1 or "weight" in weights))
     if looks_like_a_norm:  # this decides only whether the report mentions it
         operation = "rms_norm" if "rms" in class_name else "layer_norm"
-        return Plan.decline(operation, "it matches no known form of RMSNorm or LayerNorm")
+        return Plan.decline(operation, probing_obstacle(module) or "it matches no known form of RMSNorm or LayerNorm")
     return None

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import KERNEL_DTYPES, TORCH
+from fusedlm.patching.code import is_stock
+from fusedlm.patching.evidence import Evidence
 from fusedlm.patching.patch import REFUSALS, Fusion, Plan
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import positional_names
@@ -29,15 +31,14 @@ def rope_tables(frequencies: Tensor, positions: Tensor, scale: float, dtype: tor
 
 def _has_stock_forward(module: nn.Module) -> bool:
     """Code that extends a context may act only in eval mode or past some length, where no probe would find it."""
-    return str(getattr(type(module).forward, "__module__", "")).startswith("transformers.models.")
+    return is_stock(type(module).forward)
 
 
 class FusedRopeTables(Fusion):
     """Its frequencies and its scale are read at each call."""
 
-    def __init__(self, rope_type: str | None) -> None:
-        super().__init__()
-        self.rope_type = rope_type
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_formula(module, live=("attention_scaling",))
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # which makes one kernel of the stock code
@@ -56,9 +57,8 @@ class FusedRopeTables(Fusion):
         return type(module).forward(module, *args, **kwargs)
 
     def _obstacle(self, module: Any, x: Tensor, positions: Tensor, frequencies: Tensor) -> str | None:
-        same_formula = _has_stock_forward(module) and getattr(module, "rope_type", None) == self.rope_type
-        if not same_formula or isinstance(module.attention_scaling, Tensor):
-            return "its class or its settings have changed since it was patched"
+        if isinstance(module.attention_scaling, Tensor):
+            return "its scale has become a tensor"
         if positions.dim() != 2 or positions.is_floating_point() or positions.device != x.device:
             return "its positions are not integers of [batch, seq] on its input's device"
         if x.dtype not in KERNEL_DTYPES:
@@ -70,7 +70,7 @@ class FusedRopeTables(Fusion):
 
 def _try(module: Any, positions: Tensor, dtype: torch.dtype) -> tuple[Any, list[Tensor]]:
     """A stand-in's tables, and the kernel's."""
-    frequencies, scale = (random(*module.inv_freq.shape) * 0.1).to(dtype), 1.25
+    frequencies, scale = (torch.randn(module.inv_freq.shape) * 0.1).to(dtype), 1.25
     twin = stand_in(module, inv_freq=frequencies, attention_scaling=scale)
     angles = (positions[..., None].float() * frequencies.float()).tile(2)
     expected = [(table * scale).to(dtype) for table in (angles.cos(), angles.sin())]
@@ -105,4 +105,4 @@ def plan_rope_tables(module: nn.Module, switches: Switches) -> Plan | None:
     # Past the trained length, some kinds of RoPE change their frequencies.
     if not all(_matches(module, end, dtype) for end in (8, 2**31) for dtype in (torch.float32, torch.bfloat16)):
         return None
-    return Plan.fuse(ROPE_TABLES, switches.rope, FusedRopeTables(getattr(module, "rope_type", None)))
+    return Plan.fuse(ROPE_TABLES, switches.rope, FusedRopeTables())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -77,7 +78,8 @@ def twin_of(
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
     plan, state, own = plan_of(module), vars(twin), unpatched_state(module)
-    state.update(plan.fusion.attributes() if plan.fusion else {})
+    methods = plan.fusion.other_methods() if plan.fusion else {}
+    state.update({name: functools.partial(method, twin) for name, method in methods.items()})
     state.update({name: value for name, value in settings(module).items() if name in own})
     state.update(training=False, _compiled_call_impl=None)
     state.update({name: _random_like(value) for name, value in vars(module).items() if isinstance(value, Tensor)})

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 
+from fusedlm.patching.evidence import is_plain
 from fusedlm.patching.probe import agree, probe, random, stand_in
 from fusedlm.patching.rebind import Argument, Forward, names_used
 
@@ -30,6 +31,15 @@ _ROUTER_LOSS = "output_router_logits"
 def loss_function_of(model: Any) -> Any:
     """The one that `forward_of(model)` calls."""
     return model.loss_function if _REPLACEABLE else model._loss_function
+
+
+def changed_loss(model: Any) -> Any:
+    """The loss that the stock model would call now, unless that is transformers' own causal one."""
+    if not _REPLACEABLE:
+        return None
+    losses = modeling_utils.LOSS_MAPPING
+    loss = losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
+    return None if getattr(loss, "__name__", None) == "ForCausalLMLoss" and is_plain(loss) else loss
 
 
 def stock_loss(rows: Tensor, target: Tensor, num_items_in_batch: Tensor | int | None, ignore_index: int) -> Tensor:

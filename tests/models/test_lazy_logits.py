@@ -1,0 +1,251 @@
+"""Lazy logits and the returned KV cache give what stock tensors give, whatever is done with them."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from parity import assert_same, launches, to
+from zoo import SOFTCAPPED, build, plain
+
+import fusedlm
+
+
+def right_padded():
+    batch = plain(4, 24)
+    mask = (torch.arange(24) < torch.tensor([[24], [7], [13], [2]])).long()
+    return batch | {"attention_mask": mask, "labels": batch["labels"].where(mask > 0, -100)}
+
+
+def gradients(model):
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def compare(program, batch, name="llama", device="cpu", **settings):
+    """Returns the patched model."""
+    stock = build(name, **settings).to(device)
+    fused = fusedlm.patch_model(copy.deepcopy(stock))
+    actual, expected = (program(model, to(device, batch)) for model in (fused, stock))
+    assert_same(actual, expected)
+    assert not fusedlm.report(fused).fallbacks.get("fused_linear_cross_entropy")
+    return fused
+
+
+def hooked(model, batch):
+    output = model(**batch)
+    output.logits.register_hook(lambda gradient: gradient * (torch.arange(gradient.size(-1)) % 3).to(gradient))
+    loss = output.loss
+    del output
+    loss.backward()
+    return gradients(model)
+
+
+def retained(model, batch):
+    output = model(**batch)
+    output.logits.retain_grad()
+    (3 * output.loss + output.logits.square().mean()).backward()
+    return gradients(model) | {"logits": output.logits.grad}
+
+
+def asked_for_their_gradient(model, batch):
+    output = model(**batch)
+    return torch.autograd.grad(output.loss, output.logits, allow_unused=True)[0]
+
+
+def edited_and_then_hooked(model, batch):
+    output = model(**batch)
+    output.logits.register_hook(lambda gradient: 2 * gradient)
+    output.logits.data.mul_(3)
+    output.loss.backward()
+    return gradients(model)
+
+
+def given_other_data(model, batch):
+    logits = model(**batch).logits
+    logits.data = logits.data.clamp(-0.5, 0.5)
+    logits.square().mean().backward()
+    return gradients(model) | {"logits": logits.detach()}
+
+
+def reshaped_in_place(model, batch):
+    logits = model(**batch).logits
+    logits.transpose_(0, 1).unsqueeze_(0)
+    logits[0, 3].square().mean().backward()
+    return gradients(model) | {"logits": logits.detach()}
+
+
+def detached_in_place(model, batch):
+    logits = model(**batch).logits.detach_()
+    assert not logits.requires_grad
+    return logits + 0
+
+
+def saved(model, batch):
+    torch.save(model(**batch).logits, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue())).detach()
+
+
+def copied_before_an_edit(model, batch):
+    logits = model(**batch).logits
+    copies = {"clone": logits.clone(), "scaled": logits / 2}
+    model.lm_head.weight.data.zero_()
+    return {name: value.detach() + 0 for name, value in copies.items()}
+
+
+def after_the_heads_input_is_edited(model, batch):
+    with torch.inference_mode():
+        output = model(**batch, output_hidden_states=True)
+        output.hidden_states[-1].zero_()
+        return output.logits + 0
+
+
+def after_every_step(model, batch):
+    optimizer, found = torch.optim.SGD(model.parameters(), 0.05, fused=True), {}
+    for step in range(11):
+        output = model(**batch)
+        output.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found[str(step)] = output.logits.detach() + 0
+    return found
+
+
+def detached_and_read_after_a_step(model, batch):
+    for _ in range(9):
+        output = model(**batch)
+    kept = output.logits.detach()
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    return kept + 0
+
+
+def distilled(model, batch):
+    output = model(**batch)
+    (output.loss + output.logits.log_softmax(-1)[..., ::2].mean()).backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize("data", [plain, right_padded])
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(hooked, retained, asked_for_their_gradient, edited_and_then_hooked, given_other_data, reshaped_in_place),
+        *(detached_in_place, saved, copied_before_an_edit, after_the_heads_input_is_edited, after_every_step),
+        *(detached_and_read_after_a_step, distilled),
+    ],
+)
+def test_logits(program, data, device):
+    compare(program, data(), device=device)
+
+
+@pytest.mark.parametrize("program", [hooked, retained, distilled])
+def test_logits_under_a_softcap(program):
+    compare(program, right_padded(), "gemma2", **SOFTCAPPED | {"sliding_window": 24}, attn_implementation="eager")
+
+
+@pytest.mark.parametrize("rows", [1, 8], ids=["fewer_rows_than_columns", "more"])
+def test_logits_outlive_a_step_whichever_is_kept(rows):
+    compare(detached_and_read_after_a_step, plain(rows, 24))
+
+
+def test_a_first_reading_long_after_the_start_and_after_a_step_names_the_switch():
+    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    for _ in range(9):
+        output = model(**batch)
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        output.logits.argmax(-1)
+
+
+def test_another_tensor_cannot_take_their_memory():
+    logits = fusedlm.patch_model(build("llama"))(**plain()).logits
+    other = torch.zeros(3)
+    other.data = logits
+    for read in (other.sum, lambda: torch.utils.dlpack.to_dlpack(logits)):
+        with pytest.raises(RuntimeError, match="skip_logits=False"):
+            read()
+
+
+def test_a_caller_that_reads_nothing_pays_for_nothing():
+    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(10):
+        with launches() as ran:
+            output = model(**batch)
+            output.loss.backward()
+            optimizer.step()
+    assert ran["mlp_half_forward"] == 2 and not ran["cross_entropy_forward"]
+    assert not fusedlm.report(model).fallbacks
+
+
+def test_a_caller_that_reads_the_padding_has_it_computed_once():
+    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    model(**batch).logits.sum()
+    with launches() as ran:
+        model(**batch).logits.sum()
+    assert ran["mlp_half_forward"] == 2
+    assert fusedlm.report(model).fallbacks == {"skip_padding": {"its logits have been read lately": 1}}
+
+
+def test_a_nan_stays_in_its_own_row():
+    def program(model, batch):
+        embeddings = model.model.embed_tokens(batch.pop("input_ids")).detach()
+        embeddings[1, 0] = torch.nan
+        return model(**batch, inputs_embeds=embeddings).logits[[0, 2, 3]].detach()
+
+    compare(program, right_padded())
+
+
+def test_padding_is_computed_as_the_model_was_in_the_call():
+    peft = pytest.importorskip("peft")
+    stock = peft.get_peft_model(build("llama"), peft.LoraConfig(init_lora_weights=False))
+    found, batch = [], right_padded()
+    for model in (fusedlm.patch_model(copy.deepcopy(stock)), stock):
+        with model.disable_adapter(), torch.no_grad():
+            logits = model(**batch).logits
+        found.append(logits + 0)
+    assert_same(*found)
+
+
+def test_reading_the_padding_leaves_no_cycle_round_the_weights(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    model = fusedlm.patch_model(build("llama"))
+    distilled(model, right_padded())
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    del model
+    assert all(weight() is None for weight in weights)
+
+
+def cache_of(output):
+    (cache,) = (value for value in output.values() if hasattr(value, "layers"))
+    return cache
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda entry: entry.values.detach_(),
+        lambda entry: entry.keys.detach().mul_(2),
+        lambda entry: entry.values.detach().view(-1),
+        lambda entry: torch.tensor(entry.keys.untyped_storage().nbytes()),
+    ],
+    ids=["detach_", "edit", "view", "storage"],
+)
+def test_the_returned_cache(use):
+    def program(model, batch):
+        output = model(**batch)
+        output.loss.backward()
+        return use(cache_of(output).layers[1]).clone()
+
+    compare(program, plain())
+
+
+def test_a_hook_on_the_returned_cache_is_refused():
+    output = fusedlm.patch_model(build("llama"))(**plain())
+    cache_of(output).layers[0].keys.retain_grad()
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        output.loss.backward()
