@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm.functional._torch import TORCH
+from fusedlm.functional._torch import TORCH, Torch
 
 from . import halves
 from .harness import evaluate, randn, random_gradient
@@ -33,9 +33,12 @@ def test_the_switches_reach_a_kernel(formats, bits):
     assert given.get("no_split_k") == bits
 
 
-def test_a_head_is_right_without_split_k(device):
+def test_a_head_is_right_without_split_k(device, monkeypatch):
     with without_split_k("bf16"):
-        check_head(**head_arguments(device, torch.bfloat16))
+        switches = TORCH.gemm_switches()
+    # Only fusedlm sees the switch: torch's default BLAS backend would refuse to run the reference under it.
+    monkeypatch.setattr(Torch, "gemm_switches", lambda _: switches)
+    check_head(**head_arguments(device, torch.bfloat16))
 
 
 def test_a_deep_gemm_is_split_only_if_torch_allows_it(gpu, profiled_kernels):

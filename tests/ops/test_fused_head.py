@@ -63,7 +63,7 @@ def test_more_rows_than_the_scratch_holds(gpu_kernels):
     check_head(**arguments_of(gpu_kernels, rows=8300, width=16, vocab=66000))
 
 
-def test_a_bad_label_spoils_its_row_alone(gpu_kernels, plan):
+def test_a_bad_label_gives_no_gradient_after_its_error_was_raised(gpu_kernels, plan):
     arguments = arguments_of(gpu_kernels)
     arguments["target"][5] = 777
     hidden = arguments["hidden"].requires_grad_()
@@ -72,7 +72,7 @@ def test_a_bad_label_spoils_its_row_alone(gpu_kernels, plan):
     with pytest.raises(IndexError, match="777"):
         F.linear_cross_entropy(**arguments)
     (dhidden,) = torch.autograd.grad(loss, hidden)
-    assert dhidden.isnan().any(-1).nonzero().tolist() == [[5]]
+    assert not dhidden.any()
 
 
 def test_an_ignored_row_may_hold_anything(gpu_kernels, plan):
