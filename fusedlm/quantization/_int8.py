@@ -15,6 +15,7 @@ from fusedlm.functional._operation import Array, Needs, Operation
 from fusedlm.functional._torch import TORCH, obstacle, register
 from fusedlm.patching.layers.operands import Int8Operands, QuantizedProjection
 from fusedlm.quantization._checkpoint import hold_saving
+from fusedlm.quantization._host_copy import host_copy
 from fusedlm.quantization._kernels import step_of
 
 BUFFERS = ("weight", "weight_step", "input_step")
@@ -30,14 +31,7 @@ class _Options(NamedTuple):
 
 
 def _on_host(step: Tensor) -> float:
-    """Waits for a GPU only if the tensor is new, or torch has counted a write to it."""
-    if step.is_cpu:
-        return step.item()
-    key = step.data_ptr(), 0 if step.is_inference() else step._version
-    known = step.__dict__.get("_fusedlm_value")
-    if known is None or known[0] != key:
-        known = step.__dict__["_fusedlm_value"] = key, step.item()
-    return known[1]
+    return step.item() if step.is_cpu else host_copy(step)
 
 
 def _forward(
@@ -128,7 +122,6 @@ class Int8Linear(QuantizedProjection):
     def _read_step(self) -> None:
         """Now, because a forward pass that is being captured in a CUDA graph could not."""
         if not self.input_step.is_meta:
-            vars(self.input_step).pop("_fusedlm_value", None)
             _on_host(self.input_step)
 
     def operands(self) -> Int8Operands:

@@ -18,6 +18,7 @@ from fusedlm import _C
 from fusedlm.patching.layers import encoder
 from fusedlm.quantization import (
     CalibrationError,
+    _int8,
     add_qdq,
     convert_to_int8,
     export_onnx,
@@ -25,6 +26,7 @@ from fusedlm.quantization import (
     quantizers,
     remove_qdq,
 )
+from fusedlm.quantization._host_copy import host_copy
 from fusedlm.quantization._int8 import int8_linears
 
 from .encoders import CLASSIFIER, MASKED, VOCAB, batch, build, calibrate, logits, slow_except
@@ -346,14 +348,53 @@ def test_a_state_dict_carries_the_steps():
     assert torch.equal(logits(twin), logits(model))
 
 
-@pytest.mark.parametrize("part", [QUERY, "classifier"])
-@pytest.mark.parametrize("in_place", [True, False])
-def test_a_write_to_a_step_takes_effect(device, part, in_place):
-    model, twin = (convert_to_int8(calibrate(build())).to(device, torch.float16) for _ in range(2))
-    before, linear = logits(model), model.get_submodule(part)
-    linear.input_step = linear.input_step.mul_(40) if in_place else linear.input_step * 40
-    twin.load_state_dict(model.state_dict())
-    assert torch.equal(logits(model), logits(twin)) and not torch.equal(logits(model), before)
+WRITES = {
+    "assigned": lambda linear: setattr(linear, "input_step", linear.input_step * 40),
+    "in_place": lambda linear: linear.input_step.mul_(40),
+    "through_data": lambda linear: linear.input_step.data.mul_(40),
+    "data_assigned": lambda linear: setattr(linear.input_step, "data", linear.input_step * 40),
+}
+
+
+@pytest.fixture
+def steps_are_copied(monkeypatch):
+    """On the CPU too."""
+    monkeypatch.setattr(_int8, "_on_host", host_copy)
+
+
+@pytest.mark.usefixtures("steps_are_copied")
+@pytest.mark.parametrize(("part", "inference"), [(QUERY, False), ("classifier", False), (QUERY, True)])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_step_takes_effect(device, part, inference, write):
+    model = convert_to_int8(calibrate(build())).to(device, torch.float16)
+    linear = model.get_submodule(part)
+    with torch.inference_mode(inference):
+        linear.input_step = linear.input_step.clone()
+        before = logits(model)
+        WRITES[write](linear)
+        after = logits(model)
+    assert torch.equal(after, logits(copy.deepcopy(model))) and not torch.equal(after, before)
+
+
+@pytest.mark.usefixtures("steps_are_copied")
+def test_only_a_step_that_was_written_is_read_again(device):
+    model = convert_to_int8(calibrate(build())).to(device, torch.float16)
+    steps = {id(linear.input_step): name for name, linear in int8_linears(model).items()}
+    logits(model)
+    model.get_submodule(QUERY).input_step.data.mul_(2)
+    read, item = [], torch.Tensor.item
+    with mock.patch.object(torch.Tensor, "item", lambda x: read.append(steps.get(id(x))) or item(x)):
+        logits(model), logits(model)
+    assert list(filter(None, read)) == [QUERY]
+
+
+def test_steps_that_share_memory_or_do_not_own_it_follow_a_write(device):
+    owned, lender = torch.tensor([[1.0, 2.0]], device=device)[0], torch.tensor([1.0, 2.0], device=device)
+    for whole, written in ((owned, owned.data), (torch.from_dlpack(lender), lender)):
+        steps = [*whole, whole.data[0]]
+        assert list(map(host_copy, steps)) == [1, 2, 1]
+        written.mul_(3)
+        assert list(map(host_copy, steps)) == [3, 6, 3]
 
 
 @pytest.mark.parametrize("layout", [{}, {"max_shard_size": 4000}], ids=["whole", "shards"])
