@@ -1,5 +1,6 @@
 // The products of a decode step: up to eight rows of x against weights that are read once, with the norm
-// before them and the bias, activation and residual after them.
+// before them and the bias, activation and residual after them. skinny_gemm.cu takes more rows, or wider
+// ones.
 //
 // A block keeps all of x in shared memory, and streams tiles of 16 weight rows through a ring, COLS columns
 // at a time. Its warps split those columns, and the tensor cores take the weights as their left side. A tile
@@ -9,7 +10,8 @@
 // previous kernel, and lets the next one start shortly before its own end: if it has little to do, before it
 // has even begun. Half of the warps fetch weights and the others x, because a thread's copies complete in
 // order.
-#include "cuda/activation.cuh"
+#include "cuda/matvec.cuh"
+
 #include "cuda/tile.cuh"
 
 namespace fl {
@@ -133,11 +135,6 @@ FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x, Shared &shared) 
     }
 }
 
-FL_DEVICE float activated(int function, float x) {
-    if (function == FL_SILU) return activate<FL_SILU>(x).value;
-    return function == FL_GELU_TANH ? activate<FL_GELU_TANH>(x).value : activate<FL_GELU_ERF>(x).value;
-}
-
 // One element of a tile's result, for each thread that fetches no weights. Its operands are asked for before
 // the tile's products, and so have arrived by their end.
 template <typename T>
@@ -216,19 +213,22 @@ __global__ void __launch_bounds__(THREADS, 3)
     }
 }
 
+bool can_keep_x(const fl_call *call, const fl_matvec_problem &p) {
+    bool can = p.rows <= MAX_ROWS && shared_bytes_for(p) + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
+    for (int i = 0; i + 1 < p.part_count; i++) can &= p.gated || p.parts[i].outputs % STRIP == 0;
+    return can;
+}
+
 } // namespace
 
 bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
-    bool suits = p->x.dtype != FL_FLOAT32 && p->rows <= MAX_ROWS && p->width % WIDE == 0 &&
-                 all_aligned(p->x, p->gain) &&
-                 shared_bytes_for(*p) + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
-    for (int i = 0; i < p->part_count; i++)
-        suits &= is_aligned(p->parts[i].weight) &&
-                 (p->gated || i + 1 == p->part_count || p->parts[i].outputs % STRIP == 0);
-    return suits;
+    bool has_packs = p->x.dtype != FL_FLOAT32 && p->width % WIDE == 0 && all_aligned(p->x, p->gain);
+    for (int i = 0; i < p->part_count; i++) has_packs &= is_aligned(p->parts[i].weight);
+    return has_packs && (can_keep_x(call, *p) || suits_skinny_gemm(call, *p));
 }
 
 fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
+    if (!can_keep_x(call, *p)) return skinny_gemm(call, *p);
     const int64_t tiles = fl_ceil_div(fl_matvec_outputs(p), p->gated ? STRIP : 2 * STRIP);
     const Gpu gpu = gpu_of(call);
     const int64_t fit = gpu.shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES);

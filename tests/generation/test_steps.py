@@ -69,6 +69,13 @@ def test_16_bits_meet_the_error_rule(device, name):
         assert_accurate_steps(copy.deepcopy(model).to(device, dtype), prompts(batch, device=device))
 
 
+@pytest.mark.parametrize("batch", [9, 16, 17, 32, 33, 64, 65])
+def test_a_large_batch_with_q_k_and_v_ending_within_a_tile(gpu, batch):
+    sizes = {"hidden_size": 328, "head_dim": 24, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = build("llama", attention_bias=True, mlp_bias=True, intermediate_size=1096, **sizes)
+    assert_accurate_steps(model.to(gpu, torch.bfloat16), prompts(batch, device=gpu))
+
+
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("length", [61, 1021])
 def test_the_new_key_crosses_tiles_and_splits(gpu, monkeypatch, head_dim, length):
@@ -93,8 +100,8 @@ def test_a_step_past_the_last_stop_leaves_the_generator_as_stock_does(gpu):
     assert torch.equal(*states)
 
 
-@pytest.mark.parametrize(("batch", "graphs"), [(1, TOKENS - 3), (17, 0)])  # cuBLASLt cuts a large batch's step up
-def test_later_steps_are_replayed_without_a_capture(gpu, profiled_kernels, monkeypatch, batch, graphs):
+@pytest.mark.parametrize("batch", [1, 9, 64, 65])
+def test_later_steps_are_replayed_without_a_capture(gpu, profiled_kernels, monkeypatch, batch):
     monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 512)
     fused, inputs = models("llama", {}, gpu)[1], prompts(batch, device=gpu)
 
@@ -104,10 +111,10 @@ def test_later_steps_are_replayed_without_a_capture(gpu, profiled_kernels, monke
         assert not any("BeginCapture" in name for name in names)
         return sum("GraphLaunch" in name for name in names)
 
-    assert calls(TOKENS) - calls(1) == graphs
+    assert calls(TOKENS) - calls(1) == (TOKENS - 3 if batch <= 64 else 0)  # cuBLASLt cuts a larger step up
 
 
-@pytest.mark.parametrize("batch", [1, 17])
+@pytest.mark.parametrize("batch", [1, 17, 65])
 def test_another_thread_may_wait_for_the_device(gpu, monkeypatch, batch):
     monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 4)
     fused, inputs = models("llama", {}, gpu)[1], prompts(batch, device=gpu) | {"max_new_tokens": 40}

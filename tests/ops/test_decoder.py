@@ -1,13 +1,17 @@
-"""The raw decoder: what it keeps, and what it refuses. tests/generation compares its steps with models'."""
+"""The raw decoder: what it keeps, what it refuses, and its GEMMs. tests/generation compares it with models."""
 
 import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fusedlm import _C
-from fusedlm.functional._layer import Linear, Norm, flatten_half
+from fusedlm.functional._layer import DTYPE_CODES, Linear, Norm, flatten_half
 from fusedlm.functional._torch import TORCH
+from fusedlm.patching.leaves.activations import KERNEL_CODES
+
+from .harness import assert_accurate, randn
 
 BATCH, WIDTH, VOCAB, STEPS = 2, 16, 24, 3
 NORM = Norm(None, None, 1e-6)
@@ -90,3 +94,63 @@ def test_it_must_be_a_decoder_and_serves_one_call_at_a_time():
         _C.decoder_step(raw.handle, matmul=TORCH.matmul, allocate=lambda *_: raw.step())
     raw.step()
     assert raw.state[2].tolist() == [1, 1]
+
+
+def check_gemms(device, dtype, rows, width, inner, vocab, gated=True):
+    """One MLP and the head meet the accuracy rule, and give the same bits when launched and when replayed."""
+    like, steps = {"on": device, "dtype": dtype}, 4
+
+    def linear(outputs, inputs):
+        return Linear(randn(outputs, inputs, **like, std=inputs**-0.5), randn(outputs, **like))
+
+    table, gain = randn(rows, width, **like), 1 + randn(width, **like, std=0.2)
+    inputs, down, head = [linear(inner, width) for _ in range(1 + gated)], linear(width, inner), linear(vocab, width)
+
+    def reference(dtype):
+        def project(x, by):
+            return F.linear(x, by.weight.to(dtype), by.bias.to(dtype))
+
+        def normed(x):
+            return F.rms_norm(x, (width,), gain.to(dtype), 1e-6)
+
+        x = table.to(dtype)
+        gate, *up = (project(normed(x), each) for each in inputs)
+        x = x + project(F.silu(gate) * up[0] if gated else F.gelu(gate), down)
+        return x, project(normed(x), head)
+
+    handle, norm, x = _C.new_decoder(), Norm(gain, None, 1e-6), torch.empty_like(table)
+    state, logits = torch.zeros(3, rows, dtype=torch.int64, device=device), torch.empty(rows, vocab, device=device)
+    marks = torch.zeros_like(logits, dtype=torch.uint8)
+    sampler = 1.0, 0.0, 1.0, 0, 1.0, 0, 1.0, 0.0, 0, None, marks, state, logits, None
+    TORCH.launch(_C.decoder_begin, x, steps, table, 1.0, None, *norm, *head[:2], *sampler, handle)
+    tensors, _, options = flatten_half(TORCH, x, norm, inputs, down, None, False, 0.0)
+    core = KERNEL_CODES[None if gated else "none"], gated
+    TORCH.launch(_C.decoder_add_mlp, *tensors, DTYPE_CODES[dtype], False, *options, *core, handle)
+
+    context = {"matmul": TORCH.matmul, "stream": torch.cuda.current_stream().cuda_stream if x.is_cuda else None}
+    workspace, results = marks.new_empty(_C.decoder_step(handle, **context)), []
+    for _ in range(steps):
+        state[0] = torch.arange(rows)
+        x.fill_(torch.nan), logits.fill_(torch.nan), workspace.fill_(255)
+        assert _C.decoder_step(handle, workspace=workspace, **context) == 0
+        results.append((x.clone(), logits.to(dtype)))
+    for name, *each in zip(("x", "logits"), results[0], reference(dtype), reference(torch.float64), strict=True):
+        assert_accurate(name, *each)
+    assert all(torch.equal(*pair) for later in results[1:] for pair in zip(later, results[0], strict=True))
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize(("rows", "inner"), [(9, 40), (33, 43)])
+def test_gemms_of_either_mlp(device, rows, inner, gated):
+    check_gemms(device, torch.float16, rows, 72, inner, 211, gated)
+
+
+# On 132 SMs the first four take tiles of 16, 32, 64 and 128 outputs, each ragged in N and K and deeper than its ring.
+# The last two add the residual in wide tiles, and the very last has rows too wide for shared memory even at 8.
+@pytest.mark.parametrize(
+    ("width", "inner", "vocab"),
+    [(2056, 40, 211), (2312, 1496, 3001), (1160, 3000, 7001), (584, 8200, 40001), (4232, 8, 65), (16392, 72, 99)],
+)
+@pytest.mark.parametrize("rows", [8, 9, 16, 17, 32, 33, 64, 65])
+def test_gemms_in_every_tile(gpu_kernels, rows, width, inner, vocab):
+    check_gemms(gpu_kernels, torch.float16 if rows in (16, 33) else torch.bfloat16, rows, width, inner, vocab)
