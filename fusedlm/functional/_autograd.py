@@ -61,6 +61,13 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def released(ctx: Any, name: str) -> Any:
+    """An attribute that is freed with the saved tensors, unless the graph is retained. A kept loss holds its `ctx`."""
+    if not hasattr(ctx, name):
+        raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True the first time.")
+    return getattr(ctx, name) if torch._C._autograd._get_current_graph_task_keep_graph() else vars(ctx).pop(name)
+
+
 def _as_tuple(outputs: Arrays | torch.Tensor) -> Arrays:
     """An operator with one output returns it bare."""
     return (outputs,) if isinstance(outputs, torch.Tensor) else outputs

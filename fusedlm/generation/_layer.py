@@ -49,6 +49,7 @@ def _arguments(layer: nn.Module, layout: Any, like: Tensor) -> tuple[list[Any], 
     operands: Any = operands_of(layer, layout)
     require(not isinstance(operands, str), operands)
     core = layout.core
+    require(core.causal, "its attention is not causal")
     rates = [o.lora.dropout if isinstance(o, Linear) and o.lora else o for o in operands.values()]
     rates.append(core.dropout if operands[core.path].training else 0.0)
     require(not any(isinstance(rate, (int, float)) and rate for rate in rates), "dropout is on")

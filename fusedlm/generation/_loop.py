@@ -20,6 +20,7 @@ from fusedlm.generation._stack import DeclinedError, Parts, Stack, grounds_of, r
 from fusedlm.patching.code import is_stock
 from fusedlm.patching.documents.caches import require_continuable
 from fusedlm.patching.evidence import is_plain
+from fusedlm.patching.layers.snapshots import Description, describe
 from fusedlm.patching.patch import Fusion, Plan, unpatched_state
 from fusedlm.patching.rebind import can_rebind, rebind
 from fusedlm.patching.releases.names import since
@@ -33,6 +34,10 @@ _CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
 _UNDERSTOOD |= {"tokenizer"}  # for `stop_strings` and `token_healing`, which are dealt with before the loop
 _KNOWN_CRITERIA = ((MaxLengthCriteria,), (MaxLengthCriteria, EosTokenCriteria))
+_CHANGED = (
+    "the model's modules, hooks or settings changed while it was generating, which fusedlm's token loop cannot follow. "
+    "Patch it with fuse_layers=False."
+)
 _FLAGS = ("output_attentions", "output_hidden_states", "is_assistant")
 _REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -52,6 +57,10 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
     require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")
     kinds = {DynamicCache, *map(type, cache.layers)}
     require(all(is_plain(kind, "update") for kind in kinds), "other code has changed its cache's `update`")
+
+
+def _runs_other_code(criteria: Any, streamer: Any) -> bool:
+    return not all(each is None or is_stock(type(each)) for each in (*criteria, streamer))
 
 
 class _Loop:
@@ -111,6 +120,8 @@ class _Loop:
         sampler = self.sampler
         stream = torch.cuda.current_stream(sampler.state.device) if sampler.state.is_cuda else None
         runs_ahead = stream is not None and not self.asks
+        parts = [part for part in self.weights.backbone.children() if not isinstance(part, nn.Embedding)]
+        original = Description(parts) if _runs_other_code(self.criteria, streamer) else None
         while True:
             state = sampler.state.to("cpu", non_blocking=True, copy=True)
             copied = stream and stream.record_event()
@@ -137,6 +148,8 @@ class _Loop:
                 return
             if not runs_ahead:
                 decoder.step()
+            if original and (seen := describe(parts)) and not original.is_of(seen):
+                raise RuntimeError(_CHANGED)
 
     def _ask_criteria(self) -> bool:
         self.sequences = torch.cat((self.sequences, self.sampler.tokens[:, None]), 1)
@@ -189,8 +202,7 @@ class FusedGenerate(Fusion):
         try:
             _check_call(model, generation_config, given)
             # The tokens reach the cache when the loop ends.
-            watchers = (*stopping_criteria, *[streamer] * (streamer is not None))
-            is_unseen = owns_cache or all(is_stock(type(each)) for each in watchers)
+            is_unseen = owns_cache or not _runs_other_code(stopping_criteria, streamer)
             require(is_unseen, "a streamer or a stopping criterion of the caller's may read the caller's cache")
             loop = _Loop(self._weights(model), given.get("position_ids"), *settings)
         except DeclinedError as reason:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm.patching.code import SCALARS
-from fusedlm.patching.evidence import code_of, probing_obstacle
+from fusedlm.patching.evidence import code_of, is_plain
 from fusedlm.patching.head.logits import lazy_linear, loss_options
 from fusedlm.patching.layers.layouts import layout_of
 from fusedlm.patching.layers.transcript import MASK, TABLES
@@ -87,6 +87,12 @@ def _scalar_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: b for name, b in module._buffers.items() if b is not None and b.numel() == 1 and not b.is_meta}
 
 
+def _outer_kinds(model: Any, parts: Parts) -> list[type]:
+    """The classes of the modules round the layers, but for the norm, which has been probed."""
+    others = [child for child in parts.backbone.children() if child is not parts.layers and child is not parts.norm]
+    return [type(module) for module in (model, parts.backbone, *others)]
+
+
 def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
     """What `recognise` depends on. Every call compares it."""
     config, outer = model.config, (model, parts.backbone, *parts.backbone._modules.values())
@@ -94,7 +100,7 @@ def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
         fingerprint(config),
         tuple(vars(config).get("layer_types") or ()),
         parts.layouts,
-        code_of(type(model), type(parts.backbone), type(parts.embedding)),
+        code_of(*_outer_kinds(model, parts)),
         parts.embedding.weight.dtype,
         [buffer.item() for buffer in _scalar_buffers(parts.embedding).values()],
         [(type(m), [value for value in vars(m).values() if type(value) in SCALARS]) for m in outer if m is not None],
@@ -182,7 +188,8 @@ def _rehearse(model: Any, parts: Parts) -> Stack:
 
     backbone = twins[parts.backbone] = with_twins(parts.backbone)
     vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]
-    inputs = {"input_ids": rehearsal.ids, "position_ids": rehearsal.positions, MASK: torch.ones_like(rehearsal.ids)}
+    padding = torch.ones_like(rehearsal.ids).triu()  # without any, the layers might be given no mask
+    inputs = {"input_ids": rehearsal.ids, "position_ids": rehearsal.positions, MASK: padding}
     logits = type(model).forward(with_twins(model), **inputs, use_cache=False, return_dict=True).logits
     transform: Any = loss_options(logits.recipe.steps)
     require(transform and logits.recipe.value is None and logits.shape == (2, 12, 24))
@@ -191,8 +198,9 @@ def _rehearse(model: Any, parts: Parts) -> Stack:
 
 
 def recognise(model: Any, parts: Parts) -> Stack | str:
-    if reason := next(filter(None, map(probing_obstacle, (model, parts.backbone, parts.embedding))), None):
-        return reason
+    for kind in _outer_kinds(model, parts):  # one rehearsal cannot try every id, position and length
+        if not is_plain(kind):
+            return f"{kind.__name__} runs code from outside transformers"
     with isolated():
         try:
             stack = _rehearse(model, parts)

@@ -12,9 +12,11 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -35,7 +37,24 @@ _MODULES_OF_TORCH = "torch.nn.modules."
 _UNWATCHED = {"empty", "zeros", "ones", "full", "arange", "eye", "tensor", "scaled_dot_product_attention"}
 _IMPURE = {"print", "open", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli"}
 _IMPURE |= {"bernoulli_", "uniform_", "normal_", "register_hook", "retain_grad"}
+# What a probe's few inputs do show the whole effect of. A clamp, say, may act only on others.
+_ARITHMETIC = {
+    *("add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "mean", "sum", "var", "std"),
+    *("add_", "sub_", "mul_", "div_", "norm", "normalize", "rms_norm", "layer_norm", "var_mean", "addcmul", "pi"),
+    *("exp", "erf", "tanh", "sigmoid", "silu", "gelu", "softmax", "cos", "sin", "matmul", "bmm", "einsum", "linear"),
+}
+_MOVES = {
+    *("to", "type", "type_as", "float", "double", "dtype", "device", "clone", "detach", "contiguous", "dropout"),
+    *("view", "view_as", "reshape", "flatten", "unflatten", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
+    *("chunk", "split", "unbind", "cat", "stack", "repeat", "repeat_interleave", "flip", "roll"),
+    *("Tensor", "scaled_dot_product_attention"),
+}
+_SIZES = {"shape", "size", "numel", "dim", "ndim", "len"}
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward", "__call__"}
+
+
+verified: ContextVar[dict[Any, Any] | None] = ContextVar("fusedlm_verified", default=None)
+"""While no other code can run: what has been checked, and so need not be again, with what was learnt."""
 
 
 class _Reading(NamedTuple):
@@ -45,12 +64,13 @@ class _Reading(NamedTuple):
     names: frozenset[str]
     strings: frozenset[str]  # those that it may give to getattr or hasattr
     writes: frozenset[str]  # the instructions with which it assigns outside its own frame
+    comparisons: frozenset[str]
 
 
 @functools.cache
 def read(code: CodeType) -> _Reading:
     chains: list[list[str]] = []
-    writes, is_open = set(), False
+    writes, comparisons, is_open = set(), set(), False
     for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval
         if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and value in code.co_freevars):
@@ -62,9 +82,11 @@ def read(code: CodeType) -> _Reading:
             is_open = False
         if name in ("STORE_ATTR", "STORE_GLOBAL") or (name == "STORE_DEREF" and value in code.co_freevars):
             writes.add(name)
+        if name == "COMPARE_OP":
+            comparisons.add(value)
     looks_up = not {"getattr", "hasattr"}.isdisjoint(code.co_names)
     strings = [text for text in code.co_consts if looks_up and type(text) is str and text.isidentifier()]
-    own = map(frozenset, (map(tuple, chains), code.co_names, strings, writes))
+    own = map(frozenset, (map(tuple, chains), code.co_names, strings, writes, comparisons))
     inner = [read(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return _Reading(*(first.union(*others) for first, *others in zip(own, *inner, strict=True)))
 
@@ -117,6 +139,7 @@ class Code:
     def __init__(self, *roots: Any) -> None:
         self.roots, self.names, self.strings = roots, set[str](), set[str]()
         self.stateful: str | None = None  # a function from elsewhere whose results no probe can foretell
+        self.uneven: str | None = None  # how a function from elsewhere may treat some inputs unlike a probe's
         self.replaced: str | None = None  # a name in torch, or in transformers' shared code, that other code has taken
         self.foreign = False  # some of it is from elsewhere
         self._bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
@@ -144,8 +167,7 @@ class Code:
         for owner, name, _ in bindings:
             if isinstance(owner, type):
                 self._methods.setdefault(owner, []).append(name)
-        compare = functools.partial(_compare, self.owners, self.keys, self.values)
-        self._compare = run_while_tracing(lambda: compare())
+        self._compare = run_while_tracing(_comparison(self.owners, self.keys, self.values))
 
     def keys_of(self, kind: type) -> list[str]:
         """The attributes of this class that are reached."""
@@ -156,6 +178,10 @@ class Code:
             for owner, name, value in self.guarded:
                 if getattr(owner, name, None) is not value:
                     return False
+        elif (known := verified.get()) is not None:
+            if self not in known and self._compare():
+                known[self] = True
+            return self in known
         return self._compare()
 
     def _bind(self, owner: Any, name: str) -> Any:
@@ -215,6 +241,11 @@ class Code:
                 is_stateful |= not isinstance(value := getattr(kind, name), property) and not is_stateless(value)
         if is_foreign and is_stateful:
             self.stateful = self.stateful or function.__qualname__
+        if is_foreign and (reason := _unevenness(reading)):
+            self.uneven = self.uneven or f"`{function.__qualname__}` {reason}, whose effect a few inputs may not show"
+        for name in sorted(reading.names & _ARITHMETIC):
+            if hasattr(Tensor, name):
+                self._bind(Tensor, name)
 
     def _reached(self, function: FunctionType, reading: _Reading) -> Iterator[Any]:
         """The value at the end of each chain."""
@@ -248,14 +279,24 @@ class Code:
         return _found_again, (self.roots, self._digest())
 
 
+def _unevenness(reading: _Reading) -> str | None:
+    if reading.comparisons and reading.names & _SIZES:
+        return "compares sizes"
+    others = sorted(reading.names - _ARITHMETIC - _MOVES - _SIZES - _OF_EVERY_MODULE)
+    homes = vars(torch), vars(nn.functional), vars(torch._C.TensorBase), vars(math) if "math" in reading.names else {}
+    is_operation = (name for name in others if any(callable(home.get(name)) for home in homes))
+    return next((f"uses `{name}`" for name in is_operation), None)
+
+
 def _is_from_python(value: Any) -> bool:
     """Such as a function of the standard library that a file has imported, or one under `functools.cache`."""
     package = _module_of(value).partition(".")[0]
     return package != "unittest" and not isinstance(value, functools.partial) and package in sys.stdlib_module_names
 
 
-def _compare(owners: list[Any], keys: list[str], values: list[Any]) -> bool:
-    return all(map(operator.is_, map(getattr, owners, keys, itertools.repeat(None)), values))
+def _comparison(owners: list[Any], keys: list[str], values: list[Any]) -> Callable[[], bool]:
+    absent = itertools.repeat(None)
+    return lambda: all(map(operator.is_, map(getattr, owners, keys, absent), values))
 
 
 def _identity(value: Any) -> Any:

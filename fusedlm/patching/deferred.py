@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 Self = TypeVar("Self", bound="Deferred")
 aten = torch.ops.aten
 
+UNTRACEABLE = "lazy logits have no memory for a graph to read: clone them, or call the model with skip_logits=False"
 _NO_MEMORY = (
     "this tensor is computed when it is read, so it has no memory to hand to native code or to another tensor's "
     "`.data`. Clone it, or call the model with skip_logits=False."

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fusedlm._warnings import run_while_tracing
 from fusedlm.patching.code import SCALARS, Code, is_stateless, is_stock
@@ -35,6 +37,7 @@ _UNWATCHED = {
     *("dtype", "torch_dtype", "use_cache", "return_dict", "output_attentions", "output_hidden_states"),
 }
 
+_attributes = object.__getattribute__
 _codes: dict[tuple[Any, ...], Code] = {}
 _MOST_CODES = 512
 
@@ -45,7 +48,9 @@ def code_of(*roots: Any) -> Code:
     if code is None or not code.holds():
         if len(_codes) >= _MOST_CODES:
             _codes.clear()
-        code = _codes[roots] = Code(*roots)
+        code = Code(*roots)
+        if not any(type(root) is FunctionType and not is_stock(root) for root in roots):  # it may hold its model
+            _codes[roots] = code
     return code
 
 
@@ -123,6 +128,8 @@ def probing_obstacle(subject: Any) -> str | None:
         return f"other code has replaced {code.replaced}"
     if code.stateful:
         return f"`{code.stateful}` keeps or reads state of its own, or draws random numbers"
+    if code.uneven:
+        return code.uneven
     for name, value in settings_of(subject, code) if is_module and code.foreign else ():
         if not is_stateless(value):
             return f"its forward may change `{name}`"
@@ -142,6 +149,8 @@ class Evidence:
     def __init__(self, module: nn.Module, code: Code, parts: Iterable[_Witnessed] = ()) -> None:
         self.kind, self.code = type(module), code
         self.parts = tuple(part for part in parts if part.kind or part.options)
+        self.outline = hash((id(code), repr(self.parts)))  # the same for modules that are judged alike
+        self._configs: dict[Path, dict[str, Any]] = {}  # the entries of each when its options last matched
 
     @classmethod
     def of_code(cls, module: nn.Module) -> Evidence:
@@ -200,11 +209,25 @@ class Evidence:
                     return "a module in it has been replaced"
             if path and kind is not None and type(part) is not kind:
                 return "a module in it has been replaced"
-            if reason := changed_setting(part, settings):
+            if settings and (reason := changed_setting(part, settings)):
                 return reason
-            for name, noted in options:
-                if _differs(getattr(getattr(part, "config", None), name, None), noted):
-                    return f"the config's `{name}` has changed since the model was patched"
+            if options and (reason := self._changed_option(path, part.__dict__.get("config"), options)):
+                return reason
+        return None
+
+    def _changed_option(self, path: Path, config: Any, options: Settings) -> str | None:
+        """Reading one attribute of a config takes longer than comparing all of its entries."""
+        entries = None if torch.compiler.is_compiling() or config is None else _attributes(config, "__dict__")
+        try:
+            if entries is not None and entries == self._configs.get(path):
+                return None
+        except (RuntimeError, ValueError):  # an array among them has been replaced
+            pass
+        for name, noted in options:
+            if _differs(getattr(config, name, None), noted):
+                return f"the config's `{name}` has changed since the model was patched"
+        if entries is not None:
+            self._configs[path] = {name: _noted(value) for name, value in entries.copy().items()}
         return None
 
 
@@ -222,9 +245,9 @@ def inherits(kind: type, base: type, *names: str) -> bool:
 
 
 def mode_obstacle() -> str | None:
-    """A TorchFunctionMode may change what any of torch's functions computes. Torch's own do not."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_function_stack():
+    """A function mode or a dispatch mode may change what any of torch's operations computes. Torch's own do not."""
+    if torch.compiler.is_compiling() or not (_len_torch_function_stack() or _len_torch_dispatch_stack()):
         return None
-    kinds = (type(mode) for mode in torch.overrides._get_current_function_mode_stack())
+    kinds = map(type, (*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()))
     foreign = next((kind for kind in kinds if not kind.__module__.startswith(("torch.", "fusedlm."))), None)
     return f"a {foreign.__name__} is active" if foreign else None

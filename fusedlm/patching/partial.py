@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fusedlm.functional._autograd import released
 from fusedlm.patching.deferred import Deferred, keeps_whole
 
 aten = torch.ops.aten
@@ -21,7 +22,10 @@ class Completion(Protocol):
     def complete(self) -> Tensor:
         """All of them. It is the same tensor on every call, and must not be written to."""
 
-    def settle(self, is_wanted: bool) -> bool:
+    def values(self) -> Tensor:
+        """The same, for fusedlm's own use: it does not count as the caller's reading."""
+
+    def settle(self) -> bool:
         """The weights are about to change. Whether `complete` will still work."""
 
     def expect(self, gradient: Tensor) -> None:
@@ -65,7 +69,7 @@ class _Known(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        ctx.completion.expect(gradient)
+        released(ctx, "completion").expect(gradient)
         return gradient
 
 

@@ -22,6 +22,7 @@ from torch.nn.modules import module as everywhere
 
 from fusedlm._warnings import warn_of_fallback
 from fusedlm.functional._torch import KERNEL_DTYPES, float_obstacle, obstacle
+from fusedlm.patching.code import verified
 from fusedlm.patching.deferred import Deferred
 from fusedlm.patching.evidence import Evidence, mode_obstacle
 
@@ -173,10 +174,12 @@ class Patch:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
+            if (known := verified.get()) and self in known:
+                return self.plan.run(known[self], *args, **kwargs)
             # A copy made of `__dict__` alone, as accelerate makes, shows only in who is being called.
             caller = sys._getframe().f_back
             if caller and caller.f_code.co_name in _CALLERS and caller.f_globals is vars(everywhere):
-                module = caller.f_locals["self"]
+                module: Any = caller.f_locals["self"]
                 if vars(module).get(RECORD) is self:
                     return (patch_of(module) or self).plan.run(module, *args, **kwargs)
         return self.plan.run(self.__self__, *args, **kwargs)

@@ -150,7 +150,9 @@ def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | No
         verdicts = _verdicts.get()
         key = identify, *(fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
         if key not in verdicts:
-            can_probe = not any(probing_obstacle(subject) for subject in subjects if callable(subject))
+            # A module that comes before a function is only what that function is given.
+            probed = [subject for subject in subjects if callable(subject)][-1:]
+            can_probe = not any(map(probing_obstacle, probed))
             first = _verdict(identify, subjects, _MODES[0]) if can_probe else None
             holds = not first or all(_verdict(identify, subjects, mode) == first for mode in _MODES[1:])
             verdicts[key] = first if holds else None

@@ -31,7 +31,7 @@ class Selection:
 
     def __init__(self, wanted: NDArray[np.bool_], length: int) -> None:
         index = np.flatnonzero(wanted)
-        self.count = len(index)
+        self.count, self.total = len(index), wanted.size
         self._index = torch.from_numpy(np.concatenate((index, np.flatnonzero(~wanted)[: length - self.count])))
 
     @classmethod
@@ -44,6 +44,9 @@ class Selection:
     @classmethod
     def of_all(cls, count: int) -> Selection:
         return cls(np.ones(count, dtype=np.bool_), count)
+
+    def digest(self) -> int:
+        return hash((self.count, self._index.numpy().tobytes()))
 
     def on(self, device: torch.device) -> Tensor:
         return self._index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else self._index

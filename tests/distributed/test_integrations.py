@@ -166,11 +166,39 @@ def _data_parallel_with_padding(wrap):
     stock = eager_twin(model)
     (sum(stock(**batch).loss for batch in batches) / 2).backward()
     wrapped = wrap(fusedlm.patch_model(model))
+    for _ in range(8):  # in which a sharded model sees that its logits go unread
+        wrapped(**batches[dist.get_rank()]).loss.backward()
+    model.zero_grad()
+    before = fusedlm.report(model).fallbacks
     with mock.patch.object(padding, "Packing", wraps=padding.Packing) as packing, launches() as ran:
         wrapped(**batches[dist.get_rank()]).loss.backward()
     assert_same(gradients(model), gradients(stock))
     assert ran["embedding_backward"] == 1
-    assert packing.call_count == (dist.get_rank() == 0) and "skip_padding" not in fusedlm.report(model).fallbacks
+    assert packing.call_count == (dist.get_rank() == 0) and fusedlm.report(model).fallbacks == before
+    with torch.no_grad():
+        for _ in range(9):
+            logits = wrapped(**batches[0]).logits
+        assert_same(logits + 0, stock(**batches[0]).logits)
+
+
+def _distilled_behind_reentrant_checkpoints():
+    model, batch = build("llama"), plain(4, 16) | {"attention_mask": torch.ones(4, 16).long().tril(4)}
+    batch["labels"][batch["attention_mask"] == 0] = -100
+    stock = eager_twin(model)
+    fusedlm.patch_model(model).gradient_checkpointing_enable({"use_reentrant": True})
+    for reads in (False, True):
+        for each in (torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)), stock):
+            for _ in range(10):
+                each.zero_grad()
+                output = each(**batch)
+                (output.loss + output.logits.square().mean() if reads else output.loss).backward()
+            if each is not stock:
+                actual = gradients(each.module)
+        assert_same(actual, gradients(stock))
+
+
+def test_ddp_with_reentrant_checkpoints_and_padding(two):
+    two.run(_distilled_behind_reentrant_checkpoints)
 
 
 @WRAPPERS

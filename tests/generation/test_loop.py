@@ -181,7 +181,8 @@ class Interrupter(Recorder):
 
 
 @pytest.mark.parametrize("role", ["streamer", "stopping_criteria"])
-def test_an_interrupted_call_leaves_its_tokens_in_the_cache(role):
+def test_an_interrupted_call_leaves_its_tokens_in_the_cache(role, monkeypatch):
+    monkeypatch.setattr(Interrupter, "__module__", "transformers")  # as if Ctrl-C had landed in one of its own
     pair, inputs = models(), prompts(1)
     name = list(generate(pair[0], inputs)[0])[-1]
     for count in (1, 4, 5, 6):  # on both sides of a segment's end
@@ -195,6 +196,53 @@ def test_an_interrupted_call_leaves_its_tokens_in_the_cache(role):
             assert_same(ours.keys, theirs.keys)
             assert_same(ours.values, theirs.values)
     assert "generate" not in fusedlm.report(pair[1]).fallbacks
+
+
+def test_a_criterion_that_reads_the_callers_cache_sees_every_token():
+    lengths = []
+    for model in models():
+        name, cache = list(generate(model, prompts(1))[0])[-1], transformers.DynamicCache(config=model.config)
+
+        def criterion(input_ids, scores, cache=cache):
+            lengths.append(cache.get_seq_length())
+            return torch.tensor([False])
+
+        generate(model, prompts(1), **{name: cache}, stopping_criteria=[criterion])
+    assert lengths == 2 * list(range(9, 9 + TOKENS))
+
+
+def test_a_criterion_that_changes_the_model_is_refused():
+    model = models()[1]
+
+    def criterion(input_ids, scores):
+        model.model.layers[0].register_forward_hook(lambda _, __, output: 2 * output)
+        return torch.tensor([False])
+
+    with pytest.raises(RuntimeError, match="changed while it was generating"):
+        generate(model, prompts(1), stopping_criteria=[criterion])
+
+
+def test_an_embedding_that_treats_some_ids_in_its_own_way_is_called():
+    class Added(torch.nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids) * (1 + (ids > 100))[..., None]
+
+    pair = models()
+    for model in pair:
+        model.model.embed_tokens.__class__ = Added
+    assert_like_stock(*pair, prompts(), declined="Added runs code from outside transformers")
+
+
+def test_hooks_that_transformers_leaves_behind_do_not_count():
+    stock, fused = models()
+    fused(**prompts(), output_hidden_states=True)
+    assert_like_stock(stock, fused, prompts())
+
+
+def test_a_packed_prompt_is_refused():
+    inputs = prompts(1) | {"position_ids": (torch.arange(9) % 5)[None]}
+    with pytest.raises(ValueError, match="packed batch"):
+        generate(models()[1], inputs)
 
 
 def swap_layers(model):
@@ -279,17 +327,6 @@ def test_rope_that_follows_the_length_is_declined():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 9.0}
     pair = models("llama", {"max_position_embeddings": 10, "rope_parameters": rope})
     assert_like_stock(*pair, prompts(), "RoPE's frequencies change with the length")
-
-
-class Shifted(torch.nn.Embedding):
-    def forward(self, tokens):
-        return super().forward(tokens) + 0.1
-
-
-def test_a_model_that_does_more_is_declined():
-    stock, fused = models()
-    stock.model.embed_tokens.__class__ = fused.model.embed_tokens.__class__ = Shifted
-    assert_like_stock(stock, fused, prompts(), DOES_MORE)
 
 
 def test_learned_positions_are_not_read_past_their_end():

@@ -11,6 +11,7 @@ from torch import nn
 from zoo import build, plain
 
 import fusedlm
+from fusedlm.patching import code
 
 
 def mixtral(**settings):
@@ -58,7 +59,8 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_another_clamp_is_declined(name):
+def test_another_clamp_is_declined(name, monkeypatch):
+    monkeypatch.setattr(code, "_ARITHMETIC", {*code._ARITHMETIC, "clamp"})  # so that the probe itself must tell
     experts, formula = experts_of(tiny("gpt_oss")), NEAR_MISSES[name]
 
     class OtherExperts(type(experts)):

@@ -14,6 +14,7 @@ import transformers
 import zoo
 from parity import assert_same, fused_layers, launches, step
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
 from zoo import build
@@ -61,6 +62,7 @@ def scaled(function, factor=0.5):
         *((F, name) for name in ("silu", "linear", "softmax", "embedding", "cross_entropy")),
         (llama.LlamaMLP, "__call__"),
         (torch, "rsqrt"),
+        (torch.Tensor, "pow"),
         (loss_utils, "fixed_cross_entropy"),
     ],
     ids=lambda value: getattr(value, "__name__", value).rpartition(".")[2],
@@ -90,6 +92,15 @@ def test_a_stack_whose_forward_is_replaced(monkeypatch):
     monkeypatch.setattr(llama.LlamaModel, "forward", shifted)
     assert_same(results(fused), results(stock))
     assert fused(**batch(), skip_logits=True).logits is None
+
+
+def test_code_that_a_hook_replaces_between_two_layers(monkeypatch):
+    losses = []
+    for model in twins():
+        with monkeypatch.context() as patch:
+            model.model.layers[0].mlp.register_forward_hook(lambda *_, p=patch: p.setattr(F, "silu", torch.tanh))
+            losses.append(model(**plain()).loss)
+    assert_same(*losses)
 
 
 def test_a_forward_that_mixes_tokens_after_the_stack():
@@ -149,6 +160,11 @@ class CountingNorm(llama.LlamaRMSNorm):
         return super().forward(x) * (1 if self.calls < 3 else 0.5)
 
 
+class NormForLongRows(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x) * (0.5 if x.size(1) > 16 else 1)
+
+
 class DetachedGate(llama.LlamaMLP):
     def forward(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x)).detach() * self.up_proj(x))
@@ -162,7 +178,9 @@ class DetachedResidual(llama.LlamaDecoderLayer):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-@pytest.mark.parametrize("kind", [DetachedNorm, NormForTraining, CountingNorm, DetachedGate, DetachedResidual])
+@pytest.mark.parametrize(
+    "kind", [DetachedNorm, NormForTraining, CountingNorm, NormForLongRows, DetachedGate, DetachedResidual]
+)
 def test_a_module_with_the_usual_first_value(kind):
     stock = build("llama")
     for module in stock.modules():
@@ -171,6 +189,52 @@ def test_a_module_with_the_usual_first_value(kind):
     fused = fusedlm.patch_model(copy.deepcopy(stock))
     for training in (True, False, True):
         assert_same(step(fused.train(training), plain()), step(stock.train(training), plain()))
+
+
+def test_a_clamp_beyond_the_probes_inputs_is_not_taken_for_a_norm():
+    class Clamping(llama.LlamaRMSNorm):
+        def forward(self, x):
+            return super().forward(x).clamp(max=1e6)
+
+    with pytest.raises(NotImplementedError, match="uses `clamp`"):
+        fusedlm.patch_model(Clamping(8))
+
+
+def make_bidirectional(model):
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+
+
+def mask_only_if_there_is_none(model):
+    def hook(module, args, kwargs):
+        if kwargs["attention_mask"] is None:
+            kwargs["attention_mask"] = torch.eye(19, dtype=torch.bool)[None, None]
+
+    model.model.layers[0].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@pytest.mark.parametrize("change", [make_bidirectional, mask_only_if_there_is_none])
+@pytest.mark.parametrize("mask", [None, torch.ones(2, 19)], ids=["no_mask", "ones"])
+def test_code_that_expects_no_mask_when_nothing_is_hidden(change, mask):
+    (stock, fused), data = twins(attn_implementation="sdpa"), plain(2, 19) | {"attention_mask": mask}
+    original = step(stock, data)["output"]
+    change(stock), change(fused)
+    expected = step(stock, data)
+    assert not torch.allclose(expected["output"], original)
+    for model in (fused, fusedlm.patch_model(stock)):
+        assert_same(step(model, data), expected)
+
+
+def test_a_dispatch_mode_that_changes_a_result():
+    class Halving(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            return result / 2 if operation is torch.ops.aten.rsqrt.default else result
+
+    pair = twins()
+    with Halving():
+        found = [model(**plain()).loss for model in pair]
+    assert_same(*found)
 
 
 def by_dict(module):

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from parity import assert_same, launches, to
+from torch.utils.checkpoint import checkpoint
 from zoo import SOFTCAPPED, build, plain
 
 import fusedlm
@@ -40,6 +41,45 @@ def hooked(model, batch):
     del output
     loss.backward()
     return gradients(model)
+
+
+def hooked_at_their_node(model, batch):
+    output = model(**batch)
+    output.logits.grad_fn.register_prehook(lambda given: (2 * given[0],))
+    output.loss.backward()
+    return gradients(model)
+
+
+def read_in_a_checkpoint(model, batch):
+    checkpoint(lambda logits: logits.square().mean(), model(**batch).logits, use_reentrant=False).backward()
+    return gradients(model)
+
+
+def read_before_the_model_is_run_again(model, batch):
+    loss = checkpoint(lambda: model(**batch).loss, use_reentrant=False)
+    model(**batch).logits.sum()
+    loss.backward()
+    return gradients(model)
+
+
+def after_the_embeddings_are_edited(model, batch):
+    embeddings = model.model.embed_tokens(batch.pop("input_ids")).detach()
+    logits = model(**batch, inputs_embeds=embeddings).logits
+    embeddings.zero_()
+    return logits.detach()
+
+
+def of_evaluations_and_read_after_a_step(model, batch):
+    with torch.no_grad():
+        kept = [model(**batch).logits for _ in range(2)]
+    model(**batch).loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    return torch.cat(kept)
+
+
+def distilled_behind_reentrant_checkpoints(model, batch):
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return distilled(model, batch)
 
 
 def retained(model, batch):
@@ -108,7 +148,7 @@ def after_every_step(model, batch):
         output.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        found[str(step)] = output.logits.detach() + 0
+        found[str(step)] = (output.logits + 0).detach()
     return found
 
 
@@ -119,6 +159,17 @@ def detached_and_read_after_a_step(model, batch):
     output.loss.backward()
     torch.optim.SGD(model.parameters(), 1.0).step()
     return kept + 0
+
+
+def collected_over_several_steps(model, batch):
+    optimizer, kept = torch.optim.SGD(model.parameters(), 0.01), []
+    for call in range(6):
+        output = model(**batch)
+        output.loss.backward()
+        kept.append(output.logits)
+        if call % 2:
+            optimizer.step()
+    return torch.cat(kept).detach()
 
 
 def distilled(model, batch):
@@ -133,7 +184,9 @@ def distilled(model, batch):
     [
         *(hooked, retained, asked_for_their_gradient, edited_and_then_hooked, given_other_data, reshaped_in_place),
         *(detached_in_place, saved, copied_before_an_edit, after_the_heads_input_is_edited, after_every_step),
-        *(detached_and_read_after_a_step, distilled),
+        *(detached_and_read_after_a_step, distilled, hooked_at_their_node, read_in_a_checkpoint),
+        *(read_before_the_model_is_run_again, after_the_embeddings_are_edited, of_evaluations_and_read_after_a_step),
+        *(distilled_behind_reentrant_checkpoints, collected_over_several_steps),
     ],
 )
 def test_logits(program, data, device):
@@ -145,17 +198,16 @@ def test_logits_under_a_softcap(program):
     compare(program, right_padded(), "gemma2", **SOFTCAPPED | {"sliding_window": 24}, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("rows", [1, 8], ids=["fewer_rows_than_columns", "more"])
-def test_logits_outlive_a_step_whichever_is_kept(rows):
-    compare(detached_and_read_after_a_step, plain(rows, 24))
+def test_a_few_rows_outlive_a_step_too():
+    compare(after_every_step, plain(1, 8))
 
 
-def test_a_first_reading_long_after_the_start_and_after_a_step_names_the_switch():
+def test_a_first_reading_after_the_second_step_names_the_switch():
     model, batch = fusedlm.patch_model(build("llama")), right_padded()
-    for _ in range(9):
+    for _ in range(2):
         output = model(**batch)
-    output.loss.backward()
-    torch.optim.SGD(model.parameters(), 1.0).step()
+        output.loss.backward()
+        torch.optim.SGD(model.parameters(), 1.0).step()
     with pytest.raises(RuntimeError, match="skip_logits=False"):
         output.logits.argmax(-1)
 
@@ -197,6 +249,43 @@ def test_a_nan_stays_in_its_own_row():
         return model(**batch, inputs_embeds=embeddings).logits[[0, 2, 3]].detach()
 
     compare(program, right_padded())
+
+
+def test_a_nan_stays_in_its_own_rows_log_probs():
+    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    embeddings = model.model.embed_tokens(batch.pop("input_ids")).detach()
+    embeddings[1, 0] = torch.nan
+    log_probs = model(**batch, inputs_embeds=embeddings, return_log_probs=True).log_probs
+    assert log_probs.isnan().any(1).tolist() == [False, True, False, False]
+
+
+def test_a_weights_hook_runs_once_behind_a_reentrant_checkpoint():
+    model, calls = fusedlm.patch_model(build("llama")), []
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.model.layers[0].mlp.up_proj.weight.register_post_accumulate_grad_hook(calls.append)
+    model(**right_padded()).loss.backward()
+    assert len(calls) == 1 and not fusedlm.report(model).fallbacks
+
+
+def test_a_kept_loss_does_not_keep_the_hidden_states():
+    output = fusedlm.patch_model(build("llama"))(**right_padded())
+    loss, hidden = output.loss, weakref.ref(output.logits.recipe.projection.hidden)
+    del output
+    loss.backward(retain_graph=True)
+    assert hidden() is not None
+    loss.backward()
+    assert hidden() is None
+
+
+def test_a_seed_gives_the_same_dropout_whatever_has_been_read():
+    model, batch, losses = fusedlm.patch_model(build("gpt2", resid_pdrop=0.3)), right_padded(), set()
+    for grad in (False, True, False, True):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(grad):
+            output = model(**batch)
+        output.logits.sum()
+        losses.add(round(output.loss.item(), 5))
+    assert len(losses) == 1
 
 
 def test_padding_is_computed_as_the_model_was_in_the_call():
@@ -242,6 +331,13 @@ def test_the_returned_cache(use):
         return use(cache_of(output).layers[1]).clone()
 
     compare(program, plain())
+
+
+def test_a_part_of_the_caches_gradient_is_refused():
+    output = fusedlm.patch_model(build("llama"))(**plain())
+    values = cache_of(output).layers[0].values
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        torch.autograd.grad(output.loss + values.sum(), values)
 
 
 def test_a_hook_on_the_returned_cache_is_refused():

@@ -30,7 +30,7 @@ def models(device):
 def test_logits_are_built_only_when_read(model_type, settings, training, device):
     model = fusedlm.patch_model(build(model_type, **settings).to(device, torch.bfloat16).train(training))
     with torch.set_grad_enabled(training):
-        logits = model(**to(device, plain())).logits.float().detach()  # as accelerate and Trainer do
+        logits = model(**to(device, plain())).logits.float()  # as accelerate does
     assert (logits.shape, logits.dtype, logits.device.type) == ((2, 19, VOCAB), torch.float32, device.type)
     assert logits.recipe.value is None
     assert logits.isfinite().all()
@@ -110,7 +110,7 @@ def test_logits_leave_as_ordinary_data(export, mode):
         lambda model: model.lm_head.weight.detach().mul_(2),
         lambda model: model.lm_head.weight.data[7, 5:6].add_(1e-7),
         lambda model: model.lm_head.weight.data.copy_(model.lm_head.weight.roll(2, 1)),
-        lambda model: model.lm_head.weight.data.mul_(2),
+        lambda model: model.lm_head.weight.data[5].neg_(),
         lambda model: model.lm_head.weight.untyped_storage().resize_(0),  # as FSDP does
     ],
     ids=["alias", "one_value", "permuted", "data", "freed"],

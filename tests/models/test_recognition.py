@@ -32,14 +32,19 @@ class Norm(nn.Module):
 class Gated(nn.Module):
     """Nothing here is called what transformers calls it, and `up` runs before `gate`."""
 
-    def __init__(self, activation="silu", limit=None, factor=1.0):
+    def __init__(self, activation="silu", factor=1.0):
         super().__init__()
         self.c, self.a, self.b = nn.Linear(24, 16), nn.Linear(16, 24), nn.Linear(16, 24)
-        self.f, self.limit, self.factor = ACT2FN[activation], limit, factor
+        self.f, self.factor = ACT2FN[activation], factor
 
     def forward(self, x):
-        up = self.a(x) if self.limit is None else self.a(x).clamp(max=self.limit)
+        up = self.a(x)
         return self.c(up * self.f(self.b(x))) * self.factor
+
+
+class Clamped(Gated):
+    def forward(self, x):
+        return self.c(self.a(x).clamp(max=100.0) * self.f(self.b(x)))
 
 
 class Optional(Gated):
@@ -116,7 +121,7 @@ MODULES = {
     "swiglu": (Gated, {"swiglu"}),
     "geglu": (lambda: Gated("gelu"), {"geglu"}),
     "geglu_tanh": (lambda: Gated("gelu_new"), {"geglu"}),
-    "clamped": (lambda: Gated(limit=100.0), set()),
+    "clamped": (Clamped, set()),
     "scaled": (lambda: Gated("gelu", factor=1.001), {"gelu"}),
     "gelu": (nn.GELU, {"gelu"}),
     "gelu_fast": (lambda: ACT2FN["gelu_fast"], {"gelu"}),

@@ -7,6 +7,7 @@ After the forward pass only casts are put off.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fusedlm.functional._autograd import bare_apply
-from fusedlm.patching.deferred import Deferred
+from fusedlm.functional._autograd import bare_apply, released
+from fusedlm.patching.deferred import UNTRACEABLE, Deferred
 from fusedlm.patching.head.projection import Projection
 from fusedlm.patching.hooks import looks
 from fusedlm.patching.partial import PartialHidden, is_unread
@@ -25,12 +26,13 @@ aten = torch.ops.aten
 
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
 
+_WRAPPERS = ("torch.nn.", "torch.distributed.", "torch.utils.", "torch._", "deepspeed.", "fusedlm.")
 _DETACHING = {Tensor.detach, Tensor.detach_, torch.detach, torch.detach_}
 _ASKING_FOR_GRADIENTS = {torch.autograd.grad, torch.autograd.backward}
 # These change what the tensor itself is, which takes one that has memory.
 _REMAKING = {
     *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_),
-    *(Tensor.resize_, Tensor.resize_as_, Tensor.as_strided_, Tensor.share_memory_, Tensor.data.__set__),  # type: ignore[attr-defined]
+    *(Tensor.apply_, Tensor.resize_, Tensor.resize_as_, Tensor.as_strided_, Tensor.share_memory_, Tensor.data.__set__),  # type: ignore[attr-defined]
 }
 
 
@@ -122,7 +124,7 @@ class LazyLogits(Deferred):
         return LazyLogits.of(Recipe(projection, (*recipe.steps, (operation, operands, options))), dtype, is_attached)
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(reason=UNTRACEABLE)  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -137,13 +139,20 @@ class LazyLogits(Deferred):
                 pass
             elif function is Tensor.retain_grad or (function is Tensor.register_hook and looks(args[1])):
                 first.recipe.projection.watch()
-            elif function in _DETACHING:
-                first.recipe.projection.is_kept = True
+            elif function in _DETACHING:  # as one does to keep them, perhaps past a change of the weights
+                first.compute()
             elif function == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return first.compute().data
             elif function in _REMAKING:
                 first._become_plain()
             return function(*args, **kwargs or {})
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        """Whoever holds the node can hook it. Wrappers such as DDP only ask whether there is one."""
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_WRAPPERS):
+            self.recipe.projection.watch()
+        return super().grad_fn
 
     def _become_plain(self) -> None:
         with torch.inference_mode(False), torch.enable_grad():
@@ -204,20 +213,22 @@ class _LazyLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.completion = hidden.completion if isinstance(hidden, PartialHidden) and is_unread(hidden) else None
-        copy: Any = None if ctx.completion else hidden.clone()
+        completion = hidden.completion if isinstance(hidden, PartialHidden) and is_unread(hidden) else None
+        copy: Any = None if completion else hidden.clone()
+        ctx.completion = completion
         ctx.save_for_backward(copy, weight)
-        projection = Projection(ctx.completion or copy, (hidden, weight, bias), dtype)
+        projection = Projection(completion or copy, (hidden, weight, bias), dtype)
         return LazyLogits.of(Recipe(projection), dtype, is_attached=True)
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
+        completion = released(ctx, "completion")
         if dlogits is None:
             return None, None, None, None
         hidden, weight = ctx.saved_tensors
         rows, needs = dlogits.reshape(-1, weight.size(0)), ctx.needs_input_grad
         if needs[1] and hidden is None:
-            hidden = ctx.completion.complete()
+            hidden = completion.complete()
         return (
             dlogits @ weight.to(dlogits.dtype) if needs[0] else None,
             rows.T @ hidden.to(dlogits.dtype).reshape(-1, weight.size(1)) if needs[1] else None,
@@ -249,11 +260,12 @@ class _Bypass(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [place for place, gradient in enumerate(gradients) if gradient is not None]
-        if ctx.projection is None or not given:
+        score, projection = released(ctx, "score"), released(ctx, "projection")
+        if projection is None or not given:
             return None, None, *gradients
-        logits = Recipe(ctx.projection, ctx.steps).follow().requires_grad_()  # as they were before any edit
+        logits = Recipe(projection, ctx.steps).follow().requires_grad_()  # as they were before any edit
         with torch.enable_grad():
-            results = ctx.score(logits)
+            results = score(logits)
         (dlogits,) = torch.autograd.grad([results[i] for i in given], logits, [gradients[i] for i in given])
         return None, dlogits, *(None,) * len(gradients)
 

@@ -28,7 +28,7 @@ from fusedlm.patching.head.logprobs import TargetArguments, Targets, shifted, wi
 from fusedlm.patching.head.passes import HeadSlot, LazyPass, find_head, unbuilt_operands
 from fusedlm.patching.head.traced import is_exporting
 from fusedlm.patching.head.tying import TIED, embedding_obstacle, embedding_paths, find_tied
-from fusedlm.patching.partial import known_part, readable
+from fusedlm.patching.partial import is_unread, known_part, readable
 from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Method, Plan, unpatched_state
 from fusedlm.patching.rebind import Argument, Forward
 from fusedlm.patching.releases import loss as releases
@@ -164,10 +164,11 @@ class FusedLoss(FusedHead):
             return of_built(logits.view(logits.shape))  # this computes lazy logits
         (hidden, weight, bias), transform = unbuilt
         # A position that has no label gets zeros, whatever its hidden state.
-        hidden = readable(hidden) if current_survey() is None else known_part(hidden)
-        results = functional.linear_logprobs(
-            hidden, weight, target, bias, temperature=temperature, ignore_index=ignore_index, **transform
-        )
+        given = readable(hidden) if current_survey() is None else known_part(hidden)
+        keywords: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, **transform}
+        results = functional.linear_logprobs(given, weight, target, bias, **keywords)
+        if is_unread(hidden) and not results[0].isfinite().all():  # a packed row's NaN can reach its neighbours
+            results = functional.linear_logprobs(readable(hidden), weight, target, bias, **keywords)
         return bypassing(logits, of_built, *results)
 
     def _has_our_loss(self, model: Any) -> bool:

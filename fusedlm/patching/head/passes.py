@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from fusedlm import functional
 from fusedlm.patching.evidence import is_plain, mode_obstacle
@@ -47,7 +48,7 @@ class LazyPass:
         self.owner, self.head, self.embeddings = owner, head, embeddings
         self.serves_torch_loss = serves_torch_loss  # torch's cross_entropy, given the logits, runs the kernels
         self.tie = Tie(head.weight) if embeddings else None
-        self.head_called = False
+        self.head_called, self.saving = False, _top_saved_tensors_default_hooks(False)
         self.projections: list[Projection] = []
         self.on_reading: Callable[[bool], None] | None = None  # for the projections
 
@@ -58,7 +59,8 @@ class LazyPass:
         bias: Tensor | None = self.head.bias
         like = torch.empty(0, dtype=hidden.dtype, device=hidden.device) if is_unread(hidden) else hidden
         dtype = _logits_dtype(self.owner, like, weight, bias)
-        if dtype is None:
+        # A checkpoint inside the forward would run the head again after this pass, and must save the same tensors.
+        if dtype is None or _top_saved_tensors_default_hooks(False) != self.saving:
             return F.linear(hidden, weight, bias)
         if self.tie is not None and weight is self.tie.weight:
             weight = self.tie.alias

@@ -14,6 +14,7 @@ caches         stores a fused layer's keys and values
 
 Padding:
 padding        whether a decoder's layers may skip it
+habits         whether that pays, given what the caller has read
 packing        runs them on the batch without it
 tokenwise      the projections that may be given such a batch
 replay         computes the skipped positions for a caller that reads them

@@ -16,14 +16,13 @@ from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
 from fusedlm.patching.evidence import is_plain
-from fusedlm.patching.hooks import any_looks
 
 KeysAndValues = Callable[[], tuple[Tensor, Tensor]]  # each [batch, heads, seq, dim]
 
 _ENTRIES = tuple(filter(None, (getattr(cache_utils, f"Dynamic{kind}Layer", None) for kind in ("", "SlidingWindow"))))
 _BYPASSED = (
-    "the returned KV cache is a copy, which the gradient of the layer's output does not pass through, so a hook or "
-    "retain_grad on it would miss that. Patch the model with fuse_layers=False, and call it with skip_logits=False."
+    "the returned KV cache is a copy, which the gradient of the layer's output does not pass through, so its own "
+    "gradient would lack that part. Patch the model with fuse_layers=False, and call it with skip_logits=False."
 )
 
 
@@ -93,10 +92,15 @@ def _refuse_hooks(tensor: Tensor, node: Any) -> None:
     hooks, alive = tensor._backward_hooks, weakref.ref(tensor)
 
     def check(gradients: tuple[Tensor | None, ...]) -> None:
-        if gradients[0] is not None and (any_looks(hooks or {}) or getattr(alive(), "retains_grad", False)):
+        if gradients[0] is not None and (len(hooks or ()) > 1 or getattr(alive(), "retains_grad", False)):
+            raise RuntimeError(_BYPASSED)
+
+    def check_onward(gradient: Tensor) -> None:
+        if not torch._C._will_engine_execute_node(node):  # the gradient itself is being asked for
             raise RuntimeError(_BYPASSED)
 
     node.register_prehook(check)
+    tensor.register_hook(check_onward)
 
 
 def store(cache: Any, slot: int, make: KeysAndValues, length: int, node: Any) -> None:

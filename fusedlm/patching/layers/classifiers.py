@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
+from fusedlm.functional._torch import is_capturing
 from fusedlm.patching.code import SCALARS
 from fusedlm.patching.hooks import is_watched
 from fusedlm.patching.layers.operands import Operands
@@ -123,11 +124,17 @@ class ClassifierForward(Fusion):
             name not in _HARMLESS_ARGUMENTS and value is not None and value is not False for name, value in given
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
-        token = _current.set(None if asks_for_more else _Pass(model, self))
+        current = None if asks_for_more else _Pass(model, self)
+        token = _current.set(current)
         try:
-            return type(model).forward(model, *args, **kwargs)
+            output = type(model).forward(model, *args, **kwargs)
         finally:
             _current.reset(token)
+        # Only float16 overflows inside a layer. In a packed row that can reach the next sequence, as 0 x inf.
+        may_have_skipped = current is not None and vars(current).get("operands") and model.dtype == torch.float16
+        if may_have_skipped and not is_capturing() and not all(x.isfinite().all() for x in tree_leaves(output)):
+            return type(model).forward(model, *args, **kwargs)
+        return output
 
     def still_classifies(self, model: PreTrainedModel, parts: list[nn.Module], layers: Collection[nn.Module]) -> bool:
         """Probes again whenever the model's code or settings have changed."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from fusedlm.functional._layer import Call, attention_call, keys_and_values, lay
 from fusedlm.functional._operation import Arrays
 from fusedlm.functional._script import Script, can_script, run_apart, seeds_of
 from fusedlm.functional._torch import TORCH
+from fusedlm.patching.code import verified
 from fusedlm.patching.layers import caches
 from fusedlm.patching.layers.layouts import Core, Layout, recognise
 from fusedlm.patching.layers.operands import Operands, half_operands, operands_of
@@ -61,6 +62,24 @@ class FusedLayer(Rebinding):
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.layout.evidence
 
+    def change(self, module: Any) -> str | None:
+        """Layers that follow each other with no other code in between need one check of what they share."""
+        known, evidence = None if torch.compiler.is_compiling() else verified.get(), self.evidence
+        if known is None or evidence is None or type(module) is not evidence.kind:
+            return Rebinding.change(self, module)
+        shared = evidence.outline, id(module._modules[self.layout.core.path[0]].__dict__.get("config"))
+        if shared in known:
+            return None
+        if not (reason := Rebinding.change(self, module)):
+            known[shared] = True
+        return reason
+
+    def count_fallback(self, operation: str, reason: str) -> None:
+        """The layer's modules are about to be called, with their hooks."""
+        if not torch.compiler.is_compiling():
+            verified.set(None)
+        Rebinding.count_fallback(self, operation, reason)
+
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             return self._run(layer, args, kwargs)
@@ -71,11 +90,15 @@ class FusedLayer(Rebinding):
 
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside the checkpoint, if there is one."""
-        layout = self.layout
-        given = dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
-        x, cache = given.get(layout.arguments.positional[0]), given.get(self.cache)
+        layout, cache, call = self.layout, kwargs.get(self.cache), self._call_in_pass(args, kwargs)
+        given = kwargs if call else dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
         try:
-            results = self._call_obstacle(layer, given, cache) or self._launch(layer, x, given, cache is not None)
+            results: Any = call and self._repeat(layer, call, args[0], cache)
+            if not results:
+                x, cache = args[0] if args else given.get(layout.arguments.positional[0]), given.get(self.cache)
+                results = self._call_obstacle(layer, given, cache) or self._launch(
+                    layer, x, given, cache is not None, call
+                )
         except REFUSALS as error:
             self.count_refusal(LAYER, error)
             return self.stock(layer, *args, **kwargs)
@@ -89,6 +112,25 @@ class FusedLayer(Rebinding):
             node = None if torch.compiler.is_compiling() else y.grad_fn
             caches.store(cache, layout.cache_slot, make, y.size(1), node)
         return (y,) if layout.in_tuple else y
+
+    def _call_in_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """Equal for the layers of one undisturbed pass that are alike and are given the same. Otherwise None."""
+        if torch.compiler.is_compiling() or not verified.get() or len(args) != 1 or type(x := args[0]) is not Tensor:
+            return None
+        shared = tuple(map(id, kwargs.values()))
+        return self.layout.evidence and (self.layout.evidence.outline, x.shape, x.dtype, x.requires_grad, shared)
+
+    def _repeat(self, layer: Any, call: Hashable, x: Tensor, cache: Any) -> Arrays | None:
+        """Replays a Script without judging the arguments again, if an earlier layer has."""
+        earlier = verified.get().get(call)  # type: ignore[union-attr]
+        if earlier is None or (cache is not None and caches.obstacle(cache, self.layout.cache_slot)):
+            return None
+        (key, tables_and_masks, _), (scripts, weights) = earlier, self.watch.look(layer)
+        script = None if scripts is None else scripts.get(key)
+        if script is None:
+            return None
+        self.replays = True
+        return script((x, *tables_and_masks, *weights))
 
     def _call_obstacle(self, layer: Any, given: dict[str, Any], cache: Any) -> str | None:
         """What does not follow from the layer's modules and the forms of the tensors."""
@@ -120,7 +162,7 @@ class FusedLayer(Rebinding):
             self.replays = can_call_directly(())
         return self.replays
 
-    def _launch(self, layer: Any, x: Any, given: dict[str, Any], return_kv: bool) -> Arrays | str:
+    def _launch(self, layer: Any, x: Any, given: dict[str, Any], return_kv: bool, call: Hashable) -> Arrays | str:
         """What a Script returns, or why the kernels cannot run."""
         mask, rope = given.get(MASK), self.layout.core.rope
         tables: Any = given.get(TABLES) if rope else None
@@ -149,6 +191,8 @@ class FusedLayer(Rebinding):
             if scripts is None or not form or not can_script(*calls, sources) or not can_call_directly(tables or ()):
                 return run_apart(*calls)
             return scripts.add(key, Script(*calls, sources))(sources, seeds_of(*calls))
+        if call and (known := verified.get()):
+            known[call] = key, sources[1:5], given  # which keeps the ids in `call` taken
         return script(sources)
 
     def _tensor_obstacle(self, x: Any, mask: Any, tables: Any) -> str | None:

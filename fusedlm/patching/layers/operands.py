@@ -96,7 +96,7 @@ def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Line
         or name in getattr(module, "lora_variant", ())
         or module.use_dora.get(name)
     )
-    if is_variant or type(a) is not nn.Linear or type(b) is not nn.Linear or b.bias is not None:
+    if is_variant or type(a) is not nn.Linear or type(b) is not nn.Linear or a.bias is not None or b.bias is not None:
         return "an adapter is not plain LoRA"
     if is_watched(a) or is_watched(b) or is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):
         return _HOOKED

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedlm.functional._autograd import bare_apply
 from fusedlm.functional._torch import float_obstacle
@@ -42,17 +43,25 @@ class Conditions:
 
     @contextlib.contextmanager
     def restored(self, differentiable: bool) -> Iterator[None]:
-        on_host, on_device = self.random
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(differentiable),
             torch.autocast(self.device.type, *self.autocast, cache_enabled=False),
-            torch.random.fork_rng([] if on_device is None else [self.device]),
+            torch.random.fork_rng([] if self.random[1] is None else [self.device]),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # in place of a reader's checkpoint
+            _disable_current_modes(),
         ):
-            torch.set_rng_state(on_host)
-            if on_device is not None:
-                torch.cuda.set_rng_state(on_device, self.device)
+            self.rewind()
             yield
+
+    def digest(self) -> int:
+        return hash(tuple(state.numpy().tobytes() for state in self.random if state is not None))
+
+    def rewind(self) -> None:
+        on_host, on_device = self.random
+        torch.set_rng_state(on_host)
+        if on_device is not None:
+            torch.cuda.set_rng_state(on_device, self.device)
 
 
 class Step(NamedTuple):

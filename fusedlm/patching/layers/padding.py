@@ -7,11 +7,11 @@ shown stand-ins for its layers, which pack their arguments. Its result computes 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedlm.patching.code import Code, is_stock
@@ -19,9 +19,11 @@ from fusedlm.patching.evidence import Path, changed_setting, code_of, inherits
 from fusedlm.patching.head.loss import FusedLoss
 from fusedlm.patching.head.passes import current_pass
 from fusedlm.patching.hooks import any_looks
+from fusedlm.patching.layers.habits import Chooser, Habits, has_dropout
 from fusedlm.patching.layers.layouts import child, layout_of
 from fusedlm.patching.layers.packing import (
     READS_PADDING,
+    Conditions,
     PackedLayer,
     PackedNorm,
     Packing,
@@ -30,7 +32,7 @@ from fusedlm.patching.layers.packing import (
     unpacked,
     without_wrappers,
 )
-from fusedlm.patching.layers.replay import Replay, partial_hidden
+from fusedlm.patching.layers.replay import Replay, partial_hidden, reached_weights
 from fusedlm.patching.layers.snapshots import Blueprint, Description, describe
 from fusedlm.patching.layers.tokenwise import mixing_obstacle
 from fusedlm.patching.layers.transcript import MASK
@@ -48,7 +50,6 @@ PADDING = "skip_padding"
 _HOOKED = "a layer or a module in it has hooks"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 _OF_TEXT = {"input_ids", "inputs_embeds", MASK, "position_ids", "token_type_ids", "cache_position"}
-_PAUSE = 8  # calls. Computing the padding afterwards costs about as much as skipping it saves in so many.
 _MOST_STATES = 4  # such as training and evaluation, with an adapter and without
 
 
@@ -99,22 +100,8 @@ class _Verdict:
         is_sharded = any(getattr(part, "_is_fsdp_managed_module", False) for part in parts)
         self.is_sharded = is_sharded or any(hasattr(weight, "ds_id") for weight in weights)
         self.blueprint = None if self.obstacle or self.is_sharded else Blueprint(modules, weights)
-
-
-class _Readers:
-    """Whether the callers in one mode, with gradients or without, have lately read what would have been skipped."""
-
-    def __init__(self) -> None:
-        self.calls, self.calls_unread, self.has_read, self.has_read_late = 0, _PAUSE, False, False
-
-    def note_reading(self, is_late: bool = False) -> None:
-        self.calls_unread, self.has_read, self.has_read_late = 0, True, self.has_read_late or is_late
-
-    def obstacle(self, is_sharded: bool) -> str | None:
-        """Counts a call. One reading is enough if the padding could not be computed for the next."""
-        self.calls, self.calls_unread = self.calls + 1, self.calls_unread + 1
-        lately = math.inf if self.has_read_late or (is_sharded and self.has_read) else _PAUSE
-        return "its logits have been read lately" if self.calls_unread <= lately else None
+        self.has_dropout = any(map(has_dropout, parts))
+        self.reached: list[int] | None = None  # as in Replay
 
 
 class PackingStack(CompactMasking):
@@ -127,7 +114,7 @@ class PackingStack(CompactMasking):
         self.mask, self.output_hidden_states = Argument(forward, MASK), Argument(forward, "output_hidden_states")
         self.others = [Argument(forward, name) for name in positional_names(forward) if name not in _OF_TEXT]
         self.verdicts: list[_Verdict] = []
-        self.readers = {False: _Readers(), True: _Readers()}
+        self.chooser = Chooser()
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
         survey, mask = current_survey(), self.mask.find(args, kwargs)
@@ -138,38 +125,46 @@ class PackingStack(CompactMasking):
         # The last batch decides the order: if it had padding, the modules are checked while the survey arrives.
         found = self._judge(stack, args, kwargs) if self.expects_padding or survey.for_layers else ""
         self.expects_padding = survey.for_layers is not None
-        lazy_pass, readers = current_pass(), self.readers[torch.is_grad_enabled()]
+        lazy_pass, habits = current_pass(), self.chooser.habits
         if lazy_pass is not None:
-            lazy_pass.on_reading = readers.note_reading
-        if survey.for_layers:
-            reason = found if isinstance(found, str) else readers.obstacle(found[0].is_sharded)
-            if not reason and not isinstance(found, str):
+            lazy_pass.on_reading = habits.note_reading
+        if survey.for_layers and isinstance(found, str):
+            self.count_fallback(PADDING, found)
+        elif survey.for_layers and not isinstance(found, str):
+            verdict, weights = found
+            start = Conditions(weights[0].device) if verdict.has_dropout else None
+            # Under DDP a weight behind a reentrant checkpoint cannot be given a second gradient.
+            is_final = verdict.is_sharded or (dist.is_initialized() and getattr(stack, "gradient_checkpointing", False))
+            selection, reason = self.chooser.choose(survey.for_layers, start, is_final)
+            if verdict.is_sharded and not torch.is_grad_enabled():  # an evaluation may be followed by a prediction
+                selection, reason = None, "it is sharded, and takes no gradient"
+            if reason:
+                self.count_fallback(PADDING, reason)
+            if selection:
                 try:
-                    return self._run_packed(stack, survey, readers, *found, args, kwargs)
+                    return self._run_packed(stack, survey, selection, habits, verdict, weights, args, kwargs)
                 except PaddingNeededError as need:
-                    self.reads_padding, reason = True, str(need)
-                    if found[0].is_sharded:  # whose other ranks would not start again
+                    if verdict.is_sharded:  # whose other ranks would not start again
                         raise RuntimeError(f"{need}: patch a sharded model with skip_padding=False") from None
-            self.count_fallback(PADDING, reason or "")
+                    self.reads_padding = True
+                    self.count_fallback(PADDING, str(need))
+                    if start:
+                        start.rewind()
         return CompactMasking.__call__(self, stack, *args, **kwargs)
 
     def _run_packed(
         self,
         stack: Any,
         survey: Survey,
-        readers: _Readers,
+        selection: Selection,
+        habits: Habits,
         verdict: _Verdict,
         weights: tuple[Tensor, ...],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
         shape, layers = self.mask.find(args, kwargs).shape, stack._modules[self.layers]
-        if verdict.is_sharded and readers.calls <= _PAUSE:
-            self.count_fallback(PADDING, "it is sharded, and has yet to see that its logits go unread")
-            packing = Packing(Selection.of_all(shape.numel()), shape, holds_masked=True)
-        else:
-            assert survey.for_layers is not None
-            packing = Packing(survey.for_layers, shape, survey.holds_masked)
+        packing = Packing(selection, shape, selection is not survey.for_layers or survey.holds_masked)
         view = Disguised(stack, {})
         vars(view)[self.layers] = [PackedLayer(layer, place, packing) for place, layer in enumerate(layers)]
         for place, (name, norm) in enumerate(_norms_of(stack).items(), len(layers)):
@@ -179,7 +174,12 @@ class PackingStack(CompactMasking):
             if not packing.continues(field):
                 return unpacked(field)
             replay = Replay(packing, verdict.blueprint, weights, field.packed)
-            replay.on_read, replay.is_early = functools.partial(self._note_reading, readers), readers.calls <= _PAUSE
+            replay.on_read = functools.partial(self._note_reading, habits, verdict.has_dropout)
+            replay.may_be_read_late = habits.may_read_late
+            if verdict.blueprint and field.packed.requires_grad:
+                if verdict.reached is None:
+                    verdict.reached = reached_weights(field.packed, packing.first, weights)
+                replay.reached = verdict.reached
             return partial_hidden(replay, field.packed)
 
         output = _map_fields(finished, CompactMasking.__call__(self, view, *args, **kwargs))
@@ -191,9 +191,10 @@ class PackingStack(CompactMasking):
             self.count_fallback(PADDING, packing.reason)
         return output
 
-    def _note_reading(self, readers: _Readers) -> None:
-        readers.note_reading()
-        self.reads_padding |= current_survey() is not None and current_pass() is not None  # as the forward always will
+    def _note_reading(self, habits: Habits, has_dropout: bool) -> None:
+        habits.note_reading()
+        is_by_the_forward = current_survey() is not None and current_pass() is not None  # which then always will
+        self.reads_padding |= is_by_the_forward and not has_dropout
 
     def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Verdict, Any] | str:
         """The verdict and the modules' weights, or why the layers must compute the padding."""

@@ -14,19 +14,20 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fusedlm.functional._autograd import bare_apply
+from fusedlm.functional._autograd import bare_apply, released
 from fusedlm.functional._operation import Arrays
 from fusedlm.patching.layers.packing import Packing, without_wrappers
 from fusedlm.patching.layers.snapshots import Blueprint
 from fusedlm.patching.partial import PartialHidden
 
 _CHANGED = (
-    "the padding was skipped in the forward pass, and cannot be computed now: the model's weights or inputs have since "
-    "changed. Read the logits before the optimizer steps, or call the model with skip_logits=False."
+    "the padding was skipped in the forward pass, and cannot be computed now: the model's weights have since changed, "
+    "or all modules have been hooked. Read the logits before that, or call the model with skip_logits=False."
 )
 _SHARDED = (
     "the padding was skipped in the forward pass, since no earlier call had read its logits, and one rank of a sharded "
-    "model cannot compute it alone. Call the model with skip_logits=False."
+    "model cannot compute it alone. Call the model with skip_logits=False, or "
+    "patch it with skip_padding=False."
 )
 
 
@@ -36,9 +37,10 @@ class Replay:
     def __init__(self, packing: Packing, blueprint: Blueprint | None, weights: Arrays, y: Tensor) -> None:
         assert packing.first is not None and packing.conditions is not None
         self.packing, self.conditions, self.blueprint, self.weights = packing, packing.conditions, blueprint, weights
-        self.x, self.x_is_trained, self.y = packing.first.detach(), packing.first.requires_grad, y.detach()
+        self.x, self.x_is_trained, self.y = packing.first.detach().clone(), packing.first.requires_grad, y.detach()
         self.on_read: Callable[[], None] = lambda: None
-        self.is_early = False  # so few calls have gone before that the caller's habits are unknown
+        self.may_be_read_late: Callable[[], bool] = lambda: False  # asked before an optimizer's step
+        self.reached: list[int] = []  # the places of the weights that are inputs of its autograd node
         self.value: Tensor | None = None
         self.expected: tuple[Tensor, int] | None = None
 
@@ -47,14 +49,18 @@ class Replay:
 
     def complete(self) -> Tensor:
         self.on_read()
-        return self._compute()
+        return self.values()
 
-    def settle(self, is_wanted: bool) -> bool:
-        if is_wanted or self.is_early or not self.packing.skips:
-            self._compute()
+    def settle(self) -> bool:
+        if not any(weight.requires_grad for weight in self.weights):
+            return True
+        if not self.conditions.differentiable and self.packing.skips:  # an evaluation's result that has been kept
+            self.on_read()
+        if not self.conditions.differentiable or self.may_be_read_late() or not self.packing.skips:
+            self.values()
         return self.value is not None
 
-    def _compute(self) -> Tensor:
+    def values(self) -> Tensor:
         if self.value is None and not self.packing.skips:
             self.value = self.known()
         if self.value is None:
@@ -94,20 +100,21 @@ class Replay:
         return x
 
     def gradients_of_skipped(self, gradient: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None] | None:
-        """For x and the weights, from the gradient at the skipped positions. None if that is zero, as a loss's is."""
+        """For x and the reached weights, from the gradient at the skipped positions. None if that is zero."""
         expected, self.expected = self.expected, None
         if expected and (gradient.data_ptr(), gradient._version) == (expected[0].data_ptr(), expected[1]):
             return None
         skipped = gradient.flatten(0, 1).index_fill(0, self.packing.kept(gradient.device), 0).view(gradient.shape)
-        if not any(needs) or not skipped.any():
+        if not self.packing.skips or not skipped.any():
             return None
         self.complete()
+        x, weights = self.x.detach().requires_grad_(needs[0]), list(self.weights)
+        for place, need in zip(self.reached, needs[1:], strict=True):
+            weights[place] = weights[place].detach().requires_grad_(need)
         with self.conditions.restored(differentiable=True):
-            inputs = [t.detach().requires_grad_(need) for t, need in zip((self.x, *self.weights), needs, strict=True)]
-            y = self._run_padded(inputs[0], tuple(inputs[1:]))
-        wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        found = iter(torch.autograd.grad(y, wanted, skipped, allow_unused=True))
-        return [next(found) if need else None for need in needs]
+            y = self._run_padded(x, tuple(weights))
+        y.backward(skipped)  # a weight behind a reentrant checkpoint gets its gradient here, as it does from that
+        return [x.grad, *(weights[place].grad for place in self.reached)]
 
 
 class _Completed(torch.autograd.Function):
@@ -121,10 +128,10 @@ class _Completed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Arrays:
-        replay, needs = ctx.replay, ctx.needs_input_grad[2:]
+        replay, needs = released(ctx, "replay"), ctx.needs_input_grad[2:]
         if gradient is None:
             return (None,) * (2 + len(needs))
-        others = replay.gradients_of_skipped(gradient, needs) if replay.packing.skips else None
+        others = replay.gradients_of_skipped(gradient, needs)
         packed = replay.packing.pack(gradient)
         if others:  # the tokens that round the length up are skipped ones too
             packed[:, replay.packing.selection.count :] = 0
@@ -134,6 +141,18 @@ class _Completed(torch.autograd.Function):
 _apply = bare_apply(_Completed)
 
 
+def reached_weights(y: Tensor, x: Any, weights: Arrays) -> list[int]:
+    """The places of those in the graph from x to y. An edge to any other would run its hooks once too often."""
+    nodes: set[Any] = {x.grad_fn, None}
+    pending: list[Any] = [y.grad_fn]
+    while pending:
+        if (node := pending.pop()) not in nodes:
+            nodes.add(node)
+            pending += (following for following, _ in node.next_functions)
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return [place for place, weight in enumerate(weights) if id(weight) in leaves or weight.grad_fn is not None]
+
+
 def partial_hidden(replay: Replay, y: Tensor) -> Tensor:
     """The pass's result `y`, as the padded batch."""
-    return _apply(replay, y, *(() if replay.blueprint is None else (replay.packing.first, *replay.weights)))
+    return _apply(replay, y, replay.packing.first, *(replay.weights[place] for place in replay.reached))

@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from fusedlm.functional._torch import is_capturing
+from fusedlm.patching.company import current_company
 from fusedlm.patching.documents import boundaries
 from fusedlm.patching.masks.blocks import OVERLAYS, Blocks, blocks_of
 from fusedlm.patching.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
@@ -95,9 +98,27 @@ def create_causal_mask(
     starts = _document_starts(request, given, shard) if packed else None
     if blocks is None:
         window = config.sliding_window if sliding else None
-        return mask_of(Pattern(config._attn_implementation, request, window, starts, shard), weights_wanted)
+        causal = Pattern(config._attn_implementation, request, window, starts, shard)
+        is_omitted = not torch.compiler.is_compiling() and _must_be_omitted(causal)
+        return None if is_omitted else mask_of(causal, weights_wanted)
     pattern = _with_blocks(config._attn_implementation, request, blocks, starts)
     return _dense_mask(stock, given, packed) if pattern is None else mask_of(pattern, weights_wanted)
+
+
+def _must_be_omitted(pattern: Pattern) -> bool:
+    """Stock gives None if nothing is hidden. Learning that may wait for the device, so first ask if it matters."""
+    company = current_company.get()
+    if company is None or pattern.implementation != "sdpa" or pattern.shard is not None or not company.reads_masks():
+        return False
+    # These spare building a mask only to learn that there is one.
+    if pattern.window is not None and pattern.k_len > pattern.window:
+        return False
+    if pattern.starts is not None and may_be_packed(pattern.starts):
+        return False
+    is_traced = is_capturing() or get_proxy_mode() is not None  # and must serve other masks too
+    if pattern.key_mask is not None and (is_traced or not pattern.key_mask[:, : pattern.q_len].all()):
+        return False
+    return pattern.build("sdpa", may_omit=True) is None
 
 
 def _request(stock: Forward, given: dict[str, Any]) -> Any:

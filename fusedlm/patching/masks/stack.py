@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from fusedlm.patching.company import Company
 from fusedlm.patching.masks.creators import compact_version, create_causal_mask
 from fusedlm.patching.masks.patterns import CompactMask
 from fusedlm.patching.patch import unpatched_state
@@ -63,6 +64,12 @@ class CompactMasking(Rebinding):
         }
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._run(module, args, kwargs)
+        is_stock = self.evidence is not None and not self.evidence.code.foreign
+        return Company(module, is_stock).run(self._run, module, args, kwargs)
+
+    def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         positions = self.position_ids.find(args, kwargs)
         packed = positions is not None  # positions that the model makes never restart
         weights_wanted = self.output_attentions.find(args, kwargs)
