@@ -27,12 +27,6 @@ def _mask_takers(module: nn.Module) -> Iterator[Any]:
             yield from _mask_takers(child)
 
 
-def _is_bare(state: dict[str, Any]) -> bool:
-    """Whether a call of the module with this `__dict__` goes straight to its patch."""
-    is_patched = state.get("forward", state) is state.get(RECORD)
-    return is_patched and not state["_forward_pre_hooks"] and not state["_forward_hooks"]
-
-
 def _runs_other_code(module: nn.Module) -> bool:
     fusion = RECORD in module.__dict__ and module.__dict__[RECORD].plan.fusion
     code = fusion and fusion.evidence and fusion.evidence.code
@@ -50,17 +44,25 @@ class Company:
         self.is_alone = is_stock and self._is_alone()
 
     def _is_alone(self) -> bool:
-        """Whether each layer has a layout, and it and its causal attention are called without hooks or wrappers."""
+        """Whether every layer is whole, is called without hooks or wrappers, and has causal attention of one config."""
+        config = None
         for layer in self.layers:
-            state = layer.__dict__
-            if not _is_bare(state) or (patch := state[RECORD])._module() is not layer:
+            state: Any = layer.__dict__
+            patch: Any = state.get(RECORD)
+            if patch is None or state.get("forward") is not patch or patch._module() is not layer:
                 return False
-            if (layout := patch.plan.layout) is None or patch.plan.fusion is None:
+            plan = patch.plan
+            if state["_forward_pre_hooks"] or state["_forward_hooks"] or not (plan.layout and plan.fusion):
+                return False
+            state = getattr(state["_modules"].get(plan.layout.core.path[0]), "__dict__", None)
+            if state is None or state["_forward_pre_hooks"] or state["_forward_hooks"]:
+                return False
+            config = state.get("config") if config is None else config
+            if not state.get("is_causal", True):
+                return False
+            if state.get("forward") is not state.get(RECORD) or state.get("config") is not config:
                 return False
             self.patches[patch] = layer
-            attention = getattr(state["_modules"].get(layout.core.path[0]), "__dict__", None)
-            if attention is None or not _is_bare(attention) or not attention.get("is_causal", True):
-                return False
         return bool(self.layers)
 
     def run(self, forward: Callable[..., Any], *args: Any) -> Any:

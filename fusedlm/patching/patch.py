@@ -68,6 +68,9 @@ class Fusion:
         """Why the class's forward must run after all."""
         return None if self.evidence is None else self.evidence.change(module) or mode_obstacle()
 
+    def repeat(self, module: Any, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result, if what has been `verified` in this pass gives a shorter way to it. Otherwise None."""
+
     def other_methods(self) -> dict[str, Callable[..., Any]]:
         """Any other methods that the module gets. Each is handed the module first."""
         return {}
@@ -175,7 +178,8 @@ class Patch:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             if (known := verified.get()) and self in known:
-                return self.plan.run(known[self], *args, **kwargs)
+                output = self.plan.fusion.repeat(known[self], known, args, kwargs)  # type: ignore[union-attr]
+                return self.plan.run(known[self], *args, **kwargs) if output is None else output
             # A copy made of `__dict__` alone, as accelerate makes, shows only in who is being called.
             caller = sys._getframe().f_back
             if caller and caller.f_code.co_name in _CALLERS and caller.f_globals is vars(everywhere):

@@ -333,6 +333,16 @@ def test_the_returned_cache(use):
     compare(program, plain())
 
 
+@pytest.mark.parametrize(("name", "autocast"), [("olmo", False), ("llama", False), ("llama", True)])
+def test_the_cache_has_stocks_dtypes(name, autocast):
+    stock, dtypes = build(name).to(torch.float32 if autocast else torch.bfloat16), []
+    for model in (stock, fusedlm.patch_model(copy.deepcopy(stock))):
+        with torch.autocast("cpu", enabled=autocast):
+            entry = cache_of(model(**plain())).layers[0]
+        dtypes.append((entry.keys.dtype, entry.values.dtype))
+    assert dtypes[0] == dtypes[1]
+
+
 def test_a_part_of_the_caches_gradient_is_refused():
     output = fusedlm.patch_model(build("llama"))(**plain())
     values = cache_of(output).layers[0].values

@@ -16,9 +16,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
 from fusedlm.functional._torch import is_capturing
-from fusedlm.patching.code import SCALARS
+from fusedlm.patching.code import SCALARS, verified
 from fusedlm.patching.hooks import is_watched
-from fusedlm.patching.layers.operands import Operands
 from fusedlm.patching.patch import Fusion, patch_of
 from fusedlm.patching.probe import isolated, random, stand_in
 
@@ -34,7 +33,8 @@ _SETTING_TYPES = {*SCALARS, FunctionType}
 class LayerFusion(Fusion):
     """The forward of a layer in which padding reaches no real token, for as long as its operands can be read."""
 
-    def operands(self, layer: nn.Module) -> Operands | str:
+    def obstacle(self, layer: nn.Module) -> str | None:
+        """Why they cannot."""
         raise NotImplementedError
 
 
@@ -74,30 +74,30 @@ class _Pass:
         self.model, self.forward = model, forward
 
     @functools.cached_property
-    def operands(self) -> dict[nn.Module, Operands]:
-        """Of every layer, or of none if padding could show.
+    def layers(self) -> set[nn.Module]:
+        """All of them, or none if padding could show.
 
         Asked as the first layer runs, because transformers adds its hooks for hidden states on the way there.
         """
-        parts, operands = list(_parts(self.model, _fusion_of)), {}
-        for part in parts[1:]:
-            if is_watched(part):
-                return {}
-            if fusion := _fusion_of(part):
-                # A layer that must call its modules may mix in the padding that the layers before it left out.
-                if isinstance(found := fusion.operands(part), str):
-                    return {}
-                operands[part] = found
-        return operands if self.forward.still_classifies(self.model, parts, operands) else {}
+        parts = list(_parts(self.model, _fusion_of))
+        fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
+        if any(map(is_watched, parts[1:])) or not self.forward.still_classifies(self.model, parts, fusions):
+            return set()
+        verified.set({})
+        # A layer that must call its modules may mix in the padding that the layers before it left out.
+        if any(fusion.change(layer) or fusion.obstacle(layer) for layer, fusion in fusions.items()):
+            verified.set(None)
+            return set()
+        return set(fusions)
 
 
 _current: ContextVar[_Pass | None] = ContextVar("fusedlm_classifier", default=None)
 
 
-def operands_if_padding_is_hidden(layer: nn.Module) -> Operands | None:
-    """The layer's operands, if it is in a running classifier and no one else can see its hidden states."""
+def is_padding_hidden(layer: nn.Module) -> bool:
+    """Whether the layer has no obstacle, is in a running classifier, and no one else can see its hidden states."""
     current = _current.get()
-    return current.operands.get(layer) if current else None
+    return current is not None and layer in current.layers
 
 
 class ClassifierForward(Fusion):
@@ -125,13 +125,14 @@ class ClassifierForward(Fusion):
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
         current = None if asks_for_more else _Pass(model, self)
-        token = _current.set(current)
+        token, outer = _current.set(current), verified.set(None)
         try:
             output = type(model).forward(model, *args, **kwargs)
         finally:
             _current.reset(token)
+            verified.reset(outer)
         # Only float16 overflows inside a layer. In a packed row that can reach the next sequence, as 0 x inf.
-        may_have_skipped = current is not None and vars(current).get("operands") and model.dtype == torch.float16
+        may_have_skipped = current is not None and vars(current).get("layers") and model.dtype == torch.float16
         if may_have_skipped and not is_capturing() and not all(x.isfinite().all() for x in tree_leaves(output)):
             return type(model).forward(model, *args, **kwargs)
         return output

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ from fusedlm.patching.switches import Switches
 
 LAYER = "layer"
 
+_LATEST = "latest"  # in `verified`: the last result of an unbroken run of whole layers, which all have one shape
 _FULL_MASK, _WEIGHTS_WANTED = "it was given a full 4-D mask", "it was given `output_attentions`"
 
 
@@ -49,6 +50,7 @@ class FusedLayer(Rebinding):
     def bind(self, layout: Layout) -> None:
         self.layout, self.watch, self.replays = layout, Watch(layout), True
         kinds = {part.path: part.kind for part in layout.parts}
+        self.kind, self.outline = kinds[()], layout.evidence and layout.evidence.outline
         self.stock = inspect.unwrap(kinds[()].forward, stop=lambda forward: not _checkpoints(forward))
         self.checkpoints = self.stock is not kinds[()].forward
         functions = routes.stock_functions(kinds[layout.core.path].forward)
@@ -61,18 +63,6 @@ class FusedLayer(Rebinding):
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.layout.evidence
-
-    def change(self, module: Any) -> str | None:
-        """Layers that follow each other with no other code in between need one check of what they share."""
-        known, evidence = None if torch.compiler.is_compiling() else verified.get(), self.evidence
-        if known is None or evidence is None or type(module) is not evidence.kind:
-            return Rebinding.change(self, module)
-        shared = evidence.outline, id(module._modules[self.layout.core.path[0]].__dict__.get("config"))
-        if shared in known:
-            return None
-        if not (reason := Rebinding.change(self, module)):
-            known[shared] = True
-        return reason
 
     def count_fallback(self, operation: str, reason: str) -> None:
         """The layer's modules are about to be called, with their hooks."""
@@ -90,47 +80,43 @@ class FusedLayer(Rebinding):
 
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside the checkpoint, if there is one."""
-        layout, cache, call = self.layout, kwargs.get(self.cache), self._call_in_pass(args, kwargs)
-        given = kwargs if call else dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
+        given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
+        x, cache = given.get(self.layout.arguments.positional[0]), given.get(self.cache)
         try:
-            results: Any = call and self._repeat(layer, call, args[0], cache)
-            if not results:
-                x, cache = args[0] if args else given.get(layout.arguments.positional[0]), given.get(self.cache)
-                results = self._call_obstacle(layer, given, cache) or self._launch(
-                    layer, x, given, cache is not None, call
-                )
+            results = self._call_obstacle(layer, given, cache) or self._launch(layer, x, given, cache is not None)
         except REFUSALS as error:
             self.count_refusal(LAYER, error)
             return self.stock(layer, *args, **kwargs)
         if isinstance(results, str):
             self.count_fallback(LAYER, results)
             return self.stock(layer, *args, **kwargs)
-        y, keys, projected = results
+        return self._finish(results, given, cache)
+
+    def repeat(self, layer: Any, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Launches as an earlier layer did that is alike and was given the same arguments, without judging those."""
+        x: Any = known.get(_LATEST)
+        if len(args) != 1 or args[0] is not x or type(layer) is not self.kind:
+            return None
+        earlier = known.get((self.outline, x.requires_grad, *map(id, kwargs.values())))
+        if earlier is None or (self.checkpoints and layer.gradient_checkpointing):
+            return None
+        cache, (scripts, weights) = kwargs.get(self.cache), self.watch.look(layer)
+        script = None if scripts is None else scripts.get(earlier[0])
+        if script is None or (cache is not None and caches.obstacle(cache, self.layout.cache_slot)):
+            return None
+        self.replays, results = True, script((x, *earlier[1], *weights))
+        known[_LATEST] = results[0]
+        return self._finish(results, kwargs, cache)
+
+    def _finish(self, results: Any, given: dict[str, Any], cache: Any) -> Any:
+        layout, (y, keys, projected) = self.layout, results
         if cache is not None:
-            angles = given[TABLES][0].dtype if layout.core.rope else projected.dtype
+            is_widened = layout.core.rope and given[TABLES][0].dtype == y.dtype
+            angles = y.dtype if is_widened else projected.dtype
             make = functools.partial(_keys_and_values, layout.core, y, keys, projected, angles)
             node = None if torch.compiler.is_compiling() else y.grad_fn
             caches.store(cache, layout.cache_slot, make, y.size(1), node)
         return (y,) if layout.in_tuple else y
-
-    def _call_in_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """Equal for the layers of one undisturbed pass that are alike and are given the same. Otherwise None."""
-        if torch.compiler.is_compiling() or not verified.get() or len(args) != 1 or type(x := args[0]) is not Tensor:
-            return None
-        shared = tuple(map(id, kwargs.values()))
-        return self.layout.evidence and (self.layout.evidence.outline, x.shape, x.dtype, x.requires_grad, shared)
-
-    def _repeat(self, layer: Any, call: Hashable, x: Tensor, cache: Any) -> Arrays | None:
-        """Replays a Script without judging the arguments again, if an earlier layer has."""
-        earlier = verified.get().get(call)  # type: ignore[union-attr]
-        if earlier is None or (cache is not None and caches.obstacle(cache, self.layout.cache_slot)):
-            return None
-        (key, tables_and_masks, _), (scripts, weights) = earlier, self.watch.look(layer)
-        script = None if scripts is None else scripts.get(key)
-        if script is None:
-            return None
-        self.replays = True
-        return script((x, *tables_and_masks, *weights))
 
     def _call_obstacle(self, layer: Any, given: dict[str, Any], cache: Any) -> str | None:
         """What does not follow from the layer's modules and the forms of the tensors."""
@@ -162,7 +148,7 @@ class FusedLayer(Rebinding):
             self.replays = can_call_directly(())
         return self.replays
 
-    def _launch(self, layer: Any, x: Any, given: dict[str, Any], return_kv: bool, call: Hashable) -> Arrays | str:
+    def _launch(self, layer: Any, x: Any, given: dict[str, Any], return_kv: bool) -> Arrays | str:
         """What a Script returns, or why the kernels cannot run."""
         mask, rope = given.get(MASK), self.layout.core.rope
         tables: Any = given.get(TABLES) if rope else None
@@ -191,9 +177,12 @@ class FusedLayer(Rebinding):
             if scripts is None or not form or not can_script(*calls, sources) or not can_call_directly(tables or ()):
                 return run_apart(*calls)
             return scripts.add(key, Script(*calls, sources))(sources, seeds_of(*calls))
-        if call and (known := verified.get()):
-            known[call] = key, sources[1:5], given  # which keeps the ids in `call` taken
-        return script(sources)
+        results = script(sources)
+        if known := verified.get():  # `given` is kept so that its ids stay taken
+            others = list(given.values())[1:]
+            known[(self.outline, x.requires_grad, *map(id, others))] = key, sources[1:5], others
+            known[_LATEST] = results[0] if x is known.get(_LATEST, x) else None
+        return results
 
     def _tensor_obstacle(self, x: Any, mask: Any, tables: Any) -> str | None:
         if not isinstance(x, Tensor) or x.dim() != 3:

@@ -19,16 +19,18 @@ from transformers import PreTrainedModel
 from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import TORCH, obstacle
-from fusedlm.patching.evidence import Evidence
+from fusedlm.patching.code import Code
+from fusedlm.patching.evidence import Evidence, code_of
 from fusedlm.patching.layers import layouts
 from fusedlm.patching.layers.classifiers import (
     ClassifierForward,
     LayerFusion,
     is_classifier,
-    operands_if_padding_is_hidden,
+    is_padding_hidden,
 )
 from fusedlm.patching.layers.decoder import mask_obstacle
-from fusedlm.patching.layers.operands import Int8Operands, Operands, operands_of
+from fusedlm.patching.layers.operands import Int8Operands, Operands, operands_of, unchecked_operands
+from fusedlm.patching.layers.snapshots import Description, describe
 from fusedlm.patching.layers.transcript import MASK, Arguments, Call, MismatchError, Part, Path, Subject, Transcript
 from fusedlm.patching.leaves.activations import KERNEL_CODES, switch_of
 from fusedlm.patching.leaves.attention import FusedAttention, holds_one_block
@@ -178,6 +180,7 @@ class FusedEncoderLayer(LayerFusion):
     def __init__(self, layout: EncoderLayout, skips_padding: bool) -> None:
         super().__init__()
         self.layout, self.skips_padding = layout, skips_padding
+        self.accepted: tuple[Description, Code] | None = None  # the layer when its modules were last read
         self.dropouts = [part.path for part in layout.parts if part.kind is nn.Dropout]
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -185,13 +188,13 @@ class FusedEncoderLayer(LayerFusion):
             given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
             x, mask = given.get(self.layout.arguments.positional[0]), given.get(MASK)
             reason = self._call_obstacle(given, x, mask)
-            unseen = None if reason or mask is None else operands_if_padding_is_hidden(layer)
-            operands = reason or unseen or self.operands(layer)
+            is_hidden = not reason and mask is not None and is_padding_hidden(layer)
+            operands = reason or (None if is_hidden else self.obstacle(layer)) or unchecked_operands(layer, self.layout)
             if reason := operands if isinstance(operands, str) else self._operand_obstacle(operands, mask):
                 self.count_fallback(OPERATION, reason)
             else:
                 try:
-                    return self._launch(operands, x, mask, self.skips_padding and unseen is not None)  # type: ignore[arg-type]
+                    return self._launch(operands, x, mask, self.skips_padding and is_hidden)  # type: ignore[arg-type]
                 except REFUSALS as error:
                     self.count_refusal(OPERATION, error)
         return type(layer).forward(layer, *args, **kwargs)
@@ -199,8 +202,19 @@ class FusedEncoderLayer(LayerFusion):
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.layout.evidence
 
-    def operands(self, layer: nn.Module) -> Operands | str:
-        return self.change(layer) or operands_of(layer, self.layout)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "accepted": None}
+
+    def obstacle(self, layer: nn.Module) -> str | None:
+        seen, accepted = describe(layer), self.accepted
+        if seen and accepted and accepted[0].is_of(seen) and accepted[1].holds():
+            return None
+        if isinstance(found := operands_of(layer, self.layout), str):
+            return found
+        parts = (layouts.child(layer, path) for path in (*self.layout.projections, *self.dropouts))
+        unprobed = [module for part in parts for module in part.modules()]
+        self.accepted = Description(layer), code_of(*dict.fromkeys(map(type, unprobed)))
+        return None
 
     @staticmethod
     def _wants_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -149,6 +149,22 @@ def operands_of(layer: nn.Module, layout: Layout | EncoderLayout, unread: str = 
     return operands
 
 
+def unchecked_operands(layer: nn.Module, layout: EncoderLayout) -> Operands:
+    """As `operands_of`, for a layer that is just as it was when that accepted it."""
+    operands: Operands = {(): layer}
+    for part in layout.parts[1:]:
+        module = operands[part.path] = operands[part.path[:-1]]._modules[part.path[-1]]
+        if isinstance(module, QuantizedProjection):
+            operands[part.path] = module.operands()
+        elif part.features and type(module) is nn.Linear:
+            operands[part.path] = Linear(module.weight, module.bias)
+        elif part.norm:
+            operands[part.path] = norm_operand(part.norm.form, part.norm.members, module)
+        elif part.features or part.kind is nn.Dropout:
+            operands[part.path] = _read(module, part, layout.transposed, "")
+    return operands
+
+
 def half_operands(half: Half, operands: Operands) -> tuple[Any, ...]:
     """The half's norm, inputs, output, post-norm and rate of dropout."""
     norm, inputs, output, post_norm, dropout = half
