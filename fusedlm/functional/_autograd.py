@@ -65,7 +65,10 @@ def released(ctx: Any, name: str) -> Any:
     """An attribute that is freed with the saved tensors, unless the graph is retained. A kept loss holds its `ctx`."""
     if not hasattr(ctx, name):
         raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True the first time.")
-    return getattr(ctx, name) if torch._C._autograd._get_current_graph_task_keep_graph() else vars(ctx).pop(name)
+    value = getattr(ctx, name)
+    if not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph():
+        vars(ctx).pop(name, None)  # compiled autograd's `ctx` only forwards to the real one
+    return value
 
 
 def _as_tuple(outputs: Arrays | torch.Tensor) -> Arrays:

@@ -162,6 +162,7 @@ class Code:
             for owner, name, value in bindings
             if isinstance(owner, (type, ModuleType)) and not _module_of(owner).startswith("torch")
             if isinstance(value, FunctionType) and not name.startswith("__")
+            if not _is_from_python(value) and not _module_of(value).startswith("torch.")
         ]
         self._methods: dict[type, list[str]] = {}
         for owner, name, _ in bindings:
@@ -186,7 +187,7 @@ class Code:
 
     def _bind(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name, None)
-        if not isinstance(value, MethodType) or getattr(owner, name) is value:  # a method is made anew each time
+        if getattr(owner, name, None) is value:  # a bound method is made anew each time
             self._bindings[id(owner), name] = owner, name, value
         is_shared = isinstance(owner, (type, ModuleType)) and is_stock(owner) and ".models." not in _module_of(owner)
         is_code = callable(value) and not isinstance(value, (type, BuiltinFunctionType))

@@ -1,5 +1,7 @@
 """TRL's trainers give a patched model the losses, metrics and updates that they give the stock one."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -153,6 +155,20 @@ def test_trls_head_runs_the_kernels_in_a_patched_model_alone(model_type, setting
     assert_same(actual, expected)
     assert not stock_ran and ran["head_backward"] == 1
     assert fusedlm.report(fused).fallbacks.get(HEAD) == (fallback and {fallback: 1})
+
+
+def test_the_rows_that_pad_a_head_are_not_scored(trl):
+    if "unpadded_vocab_size" not in inspect.getsource(trl.trainer.utils.add_fused_lm_head):
+        pytest.skip("this TRL scores every row")
+    batch, results = plain(), []
+    batch["labels"] %= 200
+    for model in stock_and_fused(build("phi", unpadded_vocab_size=200)):
+        trl.trainer.utils.add_fused_lm_head(model)
+        with launches() as ran:
+            (loss := model(**batch, fused_lm_head=True).loss).backward()
+        results.append({"loss": loss} | {name: weight.grad for name, weight in model.named_parameters()})
+    assert_same(*results[::-1])
+    assert ran["head_backward"] == 1
 
 
 def test_a_subset_of_the_vocabulary_is_left_to_trl(trl):

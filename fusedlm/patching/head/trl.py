@@ -37,6 +37,7 @@ class _Call(NamedTuple):
     outputs: tuple[str, ...]
     support_ids: Tensor | None
     score_ids: Tensor | None
+    vocab_size: int | None = None  # from TRL 1.21: the rows of a padded head that are scored
 
 
 def _obstacle(call: _Call) -> str | None:
@@ -70,12 +71,15 @@ class _Dispatcher:
                 owner.count_fallback(FUSED_LOSS, reason)
             elif not owner.lacks_kernels(FUSED_LOSS, call.hidden, call.weight, call.bias):
                 try:
-                    return self._launch(owner, call)
+                    return self._launch(owner, call, len(args))
                 except REFUSALS as error:
                     owner.count_refusal(FUSED_LOSS, error)
         return self.stock.apply(*args)
 
-    def _launch(self, owner: Fusion, call: _Call) -> tuple[Tensor | None, ...]:
+    def _launch(self, owner: Fusion, call: _Call, given: int) -> tuple[Tensor | None, ...]:
+        """`given` is the number of parameters that this release has."""
+        if (rows := call.vocab_size) not in (None, len(call.weight)):
+            call = call._replace(weight=call.weight[:rows], bias=None if call.bias is None else call.bias[:rows])
         hidden, weight, bias, targets, temperature, _, softcap, scale, *_ = call
         options: dict[str, Any] = {"temperature": temperature, "softcap": softcap, "logit_scale": scale}
         log_probs, entropy, argmax = functional.linear_logprobs(
@@ -88,7 +92,7 @@ class _Dispatcher:
         if missing := tuple(name for name in call.outputs if name not in results):
             owner.count_fallback(FUSED_LOSS, f"TRL's head runs too, for `{missing[0]}`")
             with torch.no_grad():
-                theirs = self.stock.apply(*call._replace(outputs=missing))
+                theirs = self.stock.apply(*call._replace(outputs=missing)[:given])
             results = dict(zip(_RESULTS, theirs, strict=True)) | results
         return tuple(results[name] if name in ("log_probs", *call.outputs) else None for name in _RESULTS)
 
@@ -100,7 +104,7 @@ def install_dispatcher() -> None:
     with contextlib.suppress(ImportError, AttributeError):  # it has no such function, or ours is there already
         scope = importlib.import_module("trl.trainer.utils")
         stock = getattr(scope, _FUNCTION)
-        if tuple(inspect.signature(stock.forward).parameters)[1:] == _Call._fields:
+        if tuple(inspect.signature(stock.forward).parameters)[1:] in (_Call._fields, _Call._fields[:-1]):
             setattr(scope, _FUNCTION, _Dispatcher(stock))
 
 
