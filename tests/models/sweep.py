@@ -164,7 +164,8 @@ def _compare(model, head, batch, device, dtype):
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     with _stock_code():
         # Stock code joins packed documents in some layers, so it is given one at a time.
-        size = DOCUMENT if head == CAUSAL and not _looks_ahead(reference) else LENGTH
+        is_decoder = head == CAUSAL and (getattr(model.config, "is_decoder", False) or not _looks_ahead(reference))
+        size = DOCUMENT if is_decoder else LENGTH
         exact = _results(reference, head, batch, dtype, size)
         stock = None if dtype == torch.float32 else _results(eager_twin(model).to(device), head, batch, dtype, size)
 
