@@ -164,8 +164,7 @@ def _compare(model, head, batch, device, dtype):
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     with _stock_code():
         # Stock code joins packed documents in some layers, so it is given one at a time.
-        is_decoder = head == CAUSAL and (getattr(model.config, "is_decoder", False) or not _looks_ahead(reference))
-        size = DOCUMENT if is_decoder else LENGTH
+        size = DOCUMENT if head == CAUSAL and not _looks_ahead(reference) else LENGTH
         exact = _results(reference, head, batch, dtype, size)
         stock = None if dtype == torch.float32 else _results(eager_twin(model).to(device), head, batch, dtype, size)
 
@@ -173,6 +172,9 @@ def _compare(model, head, batch, device, dtype):
         fusedlm.patch_model(model.to(device))
     with launches() as ran:
         actual = _results(model, head, batch, dtype, LENGTH)
+    if size == LENGTH and getattr(model.config, "is_decoder", False):  # a decoder whose stock mask is not causal
+        for results in filter(None, (actual, exact, stock)):
+            results.pop("packed", None)
     ran["activation_forward"] += ran["clamped_swiglu_forward"]
     if stock is None:
         assert_same(actual, exact, floor=1e-6)  # a gradient may be a sum of terms near 1 that cancel

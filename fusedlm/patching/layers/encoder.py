@@ -206,14 +206,14 @@ class FusedEncoderLayer(LayerFusion):
         return {**vars(self), "accepted": None}
 
     def obstacle(self, layer: nn.Module) -> str | None:
-        seen, accepted = describe(layer), self.accepted
+        seen, accepted = describe(layer, by_form=False), self.accepted
         if seen and accepted and accepted[0].is_of(seen) and accepted[1].holds():
             return None
         if isinstance(found := operands_of(layer, self.layout), str):
             return found
         parts = (layouts.child(layer, path) for path in (*self.layout.projections, *self.dropouts))
         unprobed = [module for part in parts for module in part.modules()]
-        self.accepted = Description(layer), code_of(*dict.fromkeys(map(type, unprobed)))
+        self.accepted = Description(layer, by_form=False), code_of(*dict.fromkeys(map(type, unprobed)))
         return None
 
     @staticmethod

@@ -24,20 +24,24 @@ _IDLE = (
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
-def describe(modules: Any, kept: list[Any] | None = None) -> tuple[bytes, Arrays] | None:
-    """Everything in them but their tensors' values, as bytes, and those tensors. None if they hold a cycle."""
-    return _C.describe((modules, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES, _IDLE, kept)
+def describe(modules: Any, kept: list[Any] | None = None, by_form: bool = True) -> tuple[bytes, Arrays] | None:
+    """Everything in them but their tensors' values, as bytes, and those tensors. None if they hold a cycle.
+
+    Unless `by_form`, a tensor counts by its identity, and is not exported, which torch would take for a write.
+    """
+    return _C.describe((modules, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES if by_form else (), _IDLE, kept)
 
 
 class Description:
     """A result of `describe`, which is made of addresses, and the objects there, so that no other can take one."""
 
-    def __init__(self, modules: Any = ()) -> None:
+    def __init__(self, modules: Any = (), by_form: bool = True) -> None:
         kept: list[Any] = []
-        seen = describe(modules, kept)
+        seen = describe(modules, kept, by_form)
         self._bytes, self._gone = seen and seen[0], list[object]()
-        # A patch would keep its module's weights alive.
-        self._kept = [weakref.ref(x, self._gone.append) if isinstance(x, (Patch, Method)) else x for x in kept]
+        # Weights must not be kept alive, as a patch would keep its module's.
+        weakly = Patch, Method, Tensor
+        self._kept = [weakref.ref(x, self._gone.append) if isinstance(x, weakly) else x for x in kept]
 
     def is_of(self, seen: tuple[bytes, Arrays]) -> bool:
         return seen[0] == self._bytes and not self._gone
