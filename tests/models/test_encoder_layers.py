@@ -32,9 +32,10 @@ def pair(model_type="bert", auto=BASE, switches=None, **settings):
 @torch.no_grad()
 def run(model, batch):
     """The first output, how many layers ran as one call, and whether they skipped padding."""
-    with launches() as ran, mock.patch.object(encoder, "packing_of", wraps=encoder.packing_of) as packing:
+    fusion = encoder.FusedEncoderLayer
+    with launches() as ran, mock.patch.object(fusion, "_launch", autospec=True, side_effect=fusion._launch) as launch:
         output = model(**to(model.device, batch))[0]
-    skipped = any(encoder.packing_of(*call.args) for call in packing.call_args_list)
+    skipped = any(isinstance(call.args[-1], encoder.Packing) for call in launch.call_args_list)
     return output, ran["encoder_layer"], skipped
 
 

@@ -94,6 +94,10 @@ class _Pass:
 _current: ContextVar[_Pass | None] = ContextVar("fusedlm_classifier", default=None)
 
 
+def is_classifying() -> bool:
+    return _current.get() is not None
+
+
 def is_padding_hidden(layer: nn.Module) -> bool:
     """Whether the layer has no obstacle, is in a running classifier, and no one else can see its hidden states."""
     current = _current.get()

@@ -26,6 +26,7 @@ from fusedlm.patching.layers.classifiers import (
     ClassifierForward,
     LayerFusion,
     is_classifier,
+    is_classifying,
     is_padding_hidden,
 )
 from fusedlm.patching.layers.decoder import mask_obstacle
@@ -188,13 +189,15 @@ class FusedEncoderLayer(LayerFusion):
             given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
             x, mask = given.get(self.layout.arguments.positional[0]), given.get(MASK)
             reason = self._call_obstacle(given, x, mask)
-            is_hidden = not reason and mask is not None and is_padding_hidden(layer)
+            may_skip = not reason and mask is not None and self.skips_padding and is_classifying()
+            packing = packing_of(mask.pattern) if may_skip else None  # type: ignore[union-attr]
+            is_hidden = packing is not None and is_padding_hidden(layer)
             operands = reason or (None if is_hidden else self.obstacle(layer)) or unchecked_operands(layer, self.layout)
             if reason := operands if isinstance(operands, str) else self._operand_obstacle(operands, mask):
                 self.count_fallback(OPERATION, reason)
             else:
                 try:
-                    return self._launch(operands, x, mask, self.skips_padding and is_hidden)  # type: ignore[arg-type]
+                    return self._launch(operands, x, mask, packing if is_hidden else None)  # type: ignore[arg-type]
                 except REFUSALS as error:
                     self.count_refusal(OPERATION, error)
         return type(layer).forward(layer, *args, **kwargs)
@@ -256,7 +259,7 @@ class FusedEncoderLayer(LayerFusion):
             return "it has no mask, and its attention is not sdpa"
         return fusion.dispatcher.implementation_obstacle(name)
 
-    def _launch(self, operands: Operands, x: Tensor, mask: Any, skips: bool) -> Tensor:
+    def _launch(self, operands: Operands, x: Tensor, mask: Any, packing: Packing | None) -> Tensor:
         layout = self.layout
         weights: list[Any] = []
         for path in layout.projections:
@@ -267,7 +270,6 @@ class FusedEncoderLayer(LayerFusion):
 
         masks: tuple[Any, ...] = None, None, None, None, 0
         if mask is not None:
-            packing = packing_of(mask.pattern) if skips else None
             masks = (
                 (None, None, *packing) if packing else (mask.pattern.key_mask, mask.pattern.key_range, None, None, 0)
             )
