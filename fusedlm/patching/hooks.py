@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fusedlm.patching.patch import RECORD, has_hooks
 
@@ -27,6 +29,13 @@ def looks(hook: Any) -> bool:
 
 def any_looks(hooks: Mapping[int, Any]) -> bool:
     return bool(hooks) and any(looks(hook) for hook in hooks.values())
+
+
+def watched_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[Any]:
+    """The tensors whose gradients a call would show to its caller. The arguments are `__torch_function__`'s."""
+    if function is torch.autograd.grad or function is torch.autograd.backward:
+        return tree_leaves((args[1:2], (kwargs or {}).get("inputs")))
+    return [args[0]] if function is Tensor.retain_grad or (function is Tensor.register_hook and looks(args[1])) else []
 
 
 def records_attentions(hook: Any) -> bool:

@@ -343,15 +343,29 @@ def test_the_cache_has_stocks_dtypes(name, autocast):
     assert dtypes[0] == dtypes[1]
 
 
-def test_a_part_of_the_caches_gradient_is_refused():
-    output = fusedlm.patch_model(build("llama"))(**plain())
+@pytest.mark.parametrize("data", [plain, right_padded])
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda loss, values: torch.autograd.grad(loss, values, materialize_grads=True),
+        lambda loss, values: torch.autograd.grad(loss + values.sum(), [values]),
+        lambda loss, values: loss.backward(inputs=[values]),
+        lambda loss, values: values.retain_grad(),
+        lambda loss, values: values.register_hook(print),
+    ],
+    ids=["unused", "in_part", "inputs", "retained", "hooked"],
+)
+def test_the_caches_gradient_is_refused_until_it_is_detached(ask, data):
+    output = fusedlm.patch_model(build("llama"))(**data())
     values = cache_of(output).layers[0].values
     with pytest.raises(RuntimeError, match="skip_logits=False"):
-        torch.autograd.grad(output.loss + values.sum(), values)
+        ask(output.loss, values)
+    values.detach_().requires_grad_()
+    assert torch.autograd.grad((2 * values).sum(), values)[0].eq(2).all()
 
 
-def test_a_hook_on_the_returned_cache_is_refused():
-    output = fusedlm.patch_model(build("llama"))(**plain())
-    cache_of(output).layers[0].keys.retain_grad()
-    with pytest.raises(RuntimeError, match="skip_logits=False"):
-        output.loss.backward()
+def test_a_saved_cache_holds_plain_tensors():
+    values = cache_of(fusedlm.patch_model(build("llama"))(**plain())).layers[0].values
+    torch.save(values, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert type(loaded) is type(values + 0) is torch.Tensor and torch.equal(loaded, values)

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from fusedlm.functional._autograd import bare_apply, released
 from fusedlm.patching.deferred import UNTRACEABLE, Deferred
 from fusedlm.patching.head.projection import Projection
-from fusedlm.patching.hooks import looks
+from fusedlm.patching.hooks import watched_by
 from fusedlm.patching.partial import PartialHidden, is_unread
 
 aten = torch.ops.aten
@@ -28,7 +27,6 @@ Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other op
 
 _WRAPPERS = ("torch.nn.", "torch.distributed.", "torch.utils.", "torch._", "deepspeed.", "fusedlm.")
 _DETACHING = {Tensor.detach, Tensor.detach_, torch.detach, torch.detach_}
-_ASKING_FOR_GRADIENTS = {torch.autograd.grad, torch.autograd.backward}
 # These change what the tensor itself is, which takes one that has memory.
 _REMAKING = {
     *(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.transpose_, Tensor.t_, Tensor.swapaxes_, Tensor.swapdims_),
@@ -131,14 +129,11 @@ class LazyLogits(Deferred):
         """Notices what the dispatcher never sees."""
         first = args[0] if args else None
         with torch._C.DisableTorchFunctionSubclass():
-            if function in _ASKING_FOR_GRADIENTS:
-                for logits in tree_leaves((args[1:], kwargs)):
-                    if isinstance(logits, LazyLogits):
-                        logits.recipe.projection.watch()
-            elif not isinstance(first, LazyLogits):
+            for logits in watched_by(function, args, kwargs):
+                if isinstance(logits, LazyLogits):
+                    logits.recipe.projection.watch()
+            if not isinstance(first, LazyLogits):
                 pass
-            elif function is Tensor.retain_grad or (function is Tensor.register_hook and looks(args[1])):
-                first.recipe.projection.watch()
             elif function in _DETACHING:  # as one does to keep them, perhaps past a change of the weights
                 first.compute()
             elif function == Tensor.data.__get__:  # type: ignore[attr-defined]

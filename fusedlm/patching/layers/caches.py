@@ -7,7 +7,6 @@ are, among what the backward pass keeps anyway, and copies them with its own `up
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
 from fusedlm.patching.evidence import is_plain
+from fusedlm.patching.hooks import watched_by
 
 KeysAndValues = Callable[[], tuple[Tensor, Tensor]]  # each [batch, heads, seq, dim]
 
@@ -77,37 +77,46 @@ def _pending_class(kind: type) -> type:
 
 def _fill(entry: Any) -> Any:
     object.__setattr__(entry, "__class__", type(entry).__base__)
-    _, make, node = vars(entry).pop("_pending")
+    _, make = vars(entry).pop("_pending")
     with torch.inference_mode(False), torch.enable_grad():
         entry.update(*make())
-    for tensor in (entry.keys, entry.values):
-        if tensor.requires_grad:
-            _refuse_hooks(tensor, node)
+    _mark(entry)
     return entry
 
 
-def _refuse_hooks(tensor: Tensor, node: Any) -> None:
-    """In the stock model attention reads the cache, so its tensors have the loss's gradient."""
-    tensor.register_hook(print).remove()  # which leaves the tensor's table of hooks in place
-    hooks, alive = tensor._backward_hooks, weakref.ref(tensor)
+class _Bypassed(Tensor):
+    """A plain tensor that refuses to show its gradient, which would lack the part that attention gives it in stock."""
 
-    def check(gradients: tuple[Tensor | None, ...]) -> None:
-        if gradients[0] is not None and (len(hooks or ()) > 1 or getattr(alive(), "retains_grad", False)):
-            raise RuntimeError(_BYPASSED)
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            watched = watched_by(function, args, kwargs)
+            if any(isinstance(tensor, _Bypassed) and tensor.grad_fn is not None for tensor in watched):
+                raise RuntimeError(_BYPASSED)
+            if function in (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__):
+                args[0].__class__ = Tensor  # for as long as it takes to name its class
+                try:
+                    return function(*args, **kwargs or {})
+                finally:
+                    args[0].__class__ = _Bypassed
+            return function(*args, **kwargs or {})
 
-    def check_onward(gradient: Tensor) -> None:
-        if not torch._C._will_engine_execute_node(node):  # the gradient itself is being asked for
-            raise RuntimeError(_BYPASSED)
 
-    node.register_prehook(check)
-    tensor.register_hook(check_onward)
+def _mark(entry: Any) -> None:
+    for tensor in (getattr(entry, "keys", None), getattr(entry, "values", None)):
+        if type(tensor) is Tensor and tensor.requires_grad:
+            tensor.__class__ = _Bypassed
 
 
-def store(cache: Any, slot: int, make: KeysAndValues, length: int, node: Any) -> None:
-    """`node` is the layer's in the autograd graph. Without one nothing keeps the buffers, and a copy is smaller."""
-    entry = None if node is None or getattr(cache, "offloading", False) else _entry(cache, slot)
-    if entry is None:
-        cache.update(*make(), slot)
-    else:
-        vars(entry)["_pending"] = length, make, node
+def store(cache: Any, slot: int, make: KeysAndValues, length: int, is_saved: bool) -> None:
+    """`is_saved`: the backward pass keeps the buffers. Otherwise nothing does, and a copy is smaller."""
+    entry = _entry(cache, slot) if is_saved and not getattr(cache, "offloading", False) else None
+    if entry is not None:
+        vars(entry)["_pending"] = length, make
         entry.__class__ = _pending_class(entry.__class__)
+        return
+    cache.update(*make(), slot)
+    if is_saved:
+        _mark(_entry(cache, slot))

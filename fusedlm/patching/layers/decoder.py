@@ -114,8 +114,8 @@ class FusedLayer(Rebinding):
             is_widened = layout.core.rope and given[TABLES][0].dtype == y.dtype
             angles = y.dtype if is_widened else projected.dtype
             make = functools.partial(_keys_and_values, layout.core, y, keys, projected, angles)
-            node = None if torch.compiler.is_compiling() else y.grad_fn
-            caches.store(cache, layout.cache_slot, make, y.size(1), node)
+            is_saved = y.requires_grad and not torch.compiler.is_compiling()
+            caches.store(cache, layout.cache_slot, make, y.size(1), is_saved)
         return (y,) if layout.in_tuple else y
 
     def _call_obstacle(self, layer: Any, given: dict[str, Any], cache: Any) -> str | None:

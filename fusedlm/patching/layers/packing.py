@@ -249,7 +249,7 @@ class PackedLayer(_StandIn):
 
         if scratch is not None and scratch.get_seq_length(slot):
             make = functools.partial(_unpack_cache, packing, scratch, slot)
-            store = functools.partial(caches.store, cache, slot, make, packing.shape[1], y.grad_fn)
+            store = functools.partial(caches.store, cache, slot, make, packing.shape[1], y.requires_grad)
             if packing.skips:
                 packing.stores.append(store)
             else:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedlm.patching.deferred import Deferred
+from fusedlm.patching.hooks import watched_by
 
 Weigh = Callable[[Tensor, Tensor], Any]  # the stock function, of the queries and the keys
 
@@ -25,13 +26,17 @@ class _LazyWeights(Deferred):
                 self.value = self.make().to(self.dtype).contiguous()
         return self.value
 
-    def retain_grad(self, *_: Any) -> NoReturn:
-        raise RuntimeError(
-            "the gradient of fused attention does not pass through its weights: pass output_attentions=True, or patch "
-            "the model with attention=False"
-        )
-
-    register_hook = retain_grad
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(isinstance(tensor, _LazyWeights) for tensor in watched_by(function, args, kwargs)):
+            raise RuntimeError(
+                "the gradient of fused attention does not pass through its weights: pass output_attentions=True, or "
+                "patch the model with attention=False"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
 
 
 class _Weights(torch.autograd.Function):
