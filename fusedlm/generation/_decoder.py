@@ -17,20 +17,19 @@ from fusedlm.generation._layer import MIXED, read_layer
 from fusedlm.generation._sampler import Sampler
 from fusedlm.generation._stack import Parts, Rotary, Stack, require, require_kind
 from fusedlm.patching.evidence import is_plain
-from fusedlm.patching.hooks import is_watched
+from fusedlm.patching.hooks import RECORDERS, is_watched
 from fusedlm.patching.layers.operands import norm_operand
 from fusedlm.patching.patch import patch_of
 from fusedlm.ulysses._group import parallel_group
 
 SEGMENT_STEPS = 512  # the cache grows by this many tokens at a time
-_RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
 _REQUIRES_GRAD = "transformers.modeling_utils", "make_inputs_require_grads"
 
 
 def _is_idle(hook: Any) -> bool:
     """Gradient checkpointing leaves a hook that makes the embeddings require a gradient. `generate` takes none."""
     name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
-    return name == _REQUIRES_GRAD or name[0] == _RECORDERS
+    return name == _REQUIRES_GRAD or name[0] == RECORDERS
 
 
 class Weights:

@@ -12,13 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from fusedlm.patching.patch import RECORD, has_hooks
 
-# The modules whose hooks do not look at tokens. Those that capture outputs are idle unless the call asks for some.
-_INDIFFERENT = (
-    "torch.distributed.fsdp",
-    "deepspeed.runtime",
-    "deepspeed.utils.nvtx",
-    "transformers.utils.output_capturing",
-)
+RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
+# The modules whose hooks do not look at tokens.
+_INDIFFERENT = ("torch.distributed.fsdp", "deepspeed.runtime", "deepspeed.utils.nvtx", RECORDERS)
 
 
 def looks(hook: Any) -> bool:
@@ -40,7 +36,7 @@ def watched_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | No
 
 def records_attentions(hook: Any) -> bool:
     """transformers leaves these behind for ever. They act only in a call with output_attentions."""
-    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+    if getattr(hook, "__module__", None) != RECORDERS:
         return False
     return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
 

@@ -20,7 +20,7 @@ from fusedlm import _C
 from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._torch import TORCH, obstacle
 from fusedlm.patching.code import Code
-from fusedlm.patching.evidence import Evidence, code_of
+from fusedlm.patching.evidence import Evidence
 from fusedlm.patching.layers import layouts
 from fusedlm.patching.layers.classifiers import (
     ClassifierForward,
@@ -214,9 +214,7 @@ class FusedEncoderLayer(LayerFusion):
             return None
         if isinstance(found := operands_of(layer, self.layout), str):
             return found
-        parts = (layouts.child(layer, path) for path in (*self.layout.projections, *self.dropouts))
-        unprobed = [module for part in parts for module in part.modules()]
-        self.accepted = Description(layer, by_form=False), code_of(*dict.fromkeys(map(type, unprobed)))
+        self.accepted = Description(layer, by_form=False), layouts.unprobed_code(layer, self.layout.parts)
         return None
 
     @staticmethod

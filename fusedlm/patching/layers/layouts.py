@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm.patching.code import Code
 from fusedlm.patching.evidence import Evidence, code_of, probing_obstacle, roots_of, settings_of
 from fusedlm.patching.layers.transcript import (
     NUMBER,
@@ -229,9 +230,19 @@ def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()
         yield from parts_of(inner, plans, (*path, name))
 
 
+def _is_probed(part: Part) -> bool:
+    return not part.features and part.kind is not nn.Dropout
+
+
+def unprobed_code(layer: nn.Module, parts: Iterable[Part]) -> Code:
+    """That of its projections and dropouts as they are now, with any adapters in them."""
+    unprobed = (child(layer, part.path) for part in parts if not _is_probed(part))
+    return code_of(*dict.fromkeys(type(module) for part in unprobed for module in part.modules()))
+
+
 def evidence_of(layer: nn.Module, parts: Iterable[Part], attention: FusedAttention) -> Evidence:
     """Projections and dropouts come and go, so `operands_of` looks at those, and at each module's own settings."""
-    probed = {part.path: child(layer, part.path) for part in parts if not part.features and part.kind is not nn.Dropout}
+    probed = {part.path: child(layer, part.path) for part in parts if _is_probed(part)}
     return Evidence.of_tree(probed, attention.skipped_functions())
 
 

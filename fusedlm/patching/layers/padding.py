@@ -104,6 +104,9 @@ class _Verdict:
         self.reached: list[int] | None = None  # as in Replay
 
 
+Judgement = tuple[_Verdict, Any] | str  # the verdict and the modules' weights, or why the padding must be computed
+
+
 class PackingStack(CompactMasking):
     """The forward of a stack whose layers, in its child `layers`, all have a layout."""
 
@@ -125,45 +128,53 @@ class PackingStack(CompactMasking):
         # The last batch decides the order: if it had padding, the modules are checked while the survey arrives.
         found = self._judge(stack, args, kwargs) if self.expects_padding or survey.for_layers else ""
         self.expects_padding = survey.for_layers is not None
-        lazy_pass, habits = current_pass(), self.chooser.habits
-        if lazy_pass is not None:
-            lazy_pass.on_reading = habits.note_reading
-        if survey.for_layers and isinstance(found, str):
+        if (lazy_pass := current_pass()) is not None:
+            lazy_pass.on_reading = self.chooser.habits.note_reading
+        output = self._run_if_it_pays(stack, survey, found, args, kwargs) if survey.for_layers else None
+        return CompactMasking.__call__(self, stack, *args, **kwargs) if output is None else output
+
+    def _run_if_it_pays(
+        self, stack: Any, survey: Survey, found: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The output of a packed pass, or None once the reason for a padded one has been counted."""
+        if isinstance(found, str):
             self.count_fallback(PADDING, found)
-        elif survey.for_layers and not isinstance(found, str):
-            verdict, weights = found
-            start = Conditions(weights[0].device) if verdict.has_dropout else None
-            # Under DDP a weight behind a reentrant checkpoint cannot be given a second gradient.
-            is_final = verdict.is_sharded or (dist.is_initialized() and getattr(stack, "gradient_checkpointing", False))
-            selection, reason = self.chooser.choose(survey.for_layers, start, is_final)
-            if verdict.is_sharded and not torch.is_grad_enabled():  # an evaluation may be followed by a prediction
-                selection, reason = None, "it is sharded, and takes no gradient"
-            if reason:
-                self.count_fallback(PADDING, reason)
-            if selection:
-                try:
-                    return self._run_packed(stack, survey, selection, habits, verdict, weights, args, kwargs)
-                except PaddingNeededError as need:
-                    if verdict.is_sharded:  # whose other ranks would not start again
-                        raise RuntimeError(f"{need}: patch a sharded model with skip_padding=False") from None
-                    self.reads_padding = True
-                    self.count_fallback(PADDING, str(need))
-                    if start:
-                        start.rewind()
-        return CompactMasking.__call__(self, stack, *args, **kwargs)
+            return None
+        assert survey.for_layers is not None
+        verdict, weights = found
+        start = Conditions(weights[0].device) if verdict.has_dropout else None
+        # Under DDP a weight behind a reentrant checkpoint cannot be given a second gradient.
+        is_final = verdict.is_sharded or (dist.is_initialized() and getattr(stack, "gradient_checkpointing", False))
+        selection, reason = self.chooser.choose(survey.for_layers, start, is_final)
+        if verdict.is_sharded and not torch.is_grad_enabled():  # an evaluation may be followed by a prediction
+            selection, reason = None, "it is sharded, and takes no gradient"
+        if reason:
+            self.count_fallback(PADDING, reason)
+        if selection is None:
+            return None
+        try:
+            return self._run_packed(stack, survey, selection, verdict, weights, args, kwargs)
+        except PaddingNeededError as need:
+            if verdict.is_sharded:  # whose other ranks would not start again
+                raise RuntimeError(f"{need}: patch a sharded model with skip_padding=False") from None
+            self.reads_padding = True
+            self.count_fallback(PADDING, str(need))
+            if start:
+                start.rewind()
+            return None
 
     def _run_packed(
         self,
         stack: Any,
         survey: Survey,
         selection: Selection,
-        habits: Habits,
         verdict: _Verdict,
         weights: tuple[Tensor, ...],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
         shape, layers = self.mask.find(args, kwargs).shape, stack._modules[self.layers]
+        habits = self.chooser.habits
         packing = Packing(selection, shape, selection is not survey.for_layers or survey.holds_masked)
         view = Disguised(stack, {})
         vars(view)[self.layers] = [PackedLayer(layer, place, packing) for place, layer in enumerate(layers)]
@@ -196,8 +207,7 @@ class PackingStack(CompactMasking):
         is_by_the_forward = current_survey() is not None and current_pass() is not None  # which then always will
         self.reads_padding |= is_by_the_forward and not has_dropout
 
-    def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Verdict, Any] | str:
-        """The verdict and the modules' weights, or why the layers must compute the padding."""
+    def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Judgement:
         layers = stack._modules[self.layers]
         if reason := self._call_obstacle(stack, args, kwargs):
             return reason

@@ -14,7 +14,7 @@ from fusedlm.functional._operation import Arrays
 from fusedlm.functional._script import Script
 from fusedlm.patching.code import Code
 from fusedlm.patching.evidence import code_of
-from fusedlm.patching.layers.layouts import Layout, child
+from fusedlm.patching.layers.layouts import Layout, unprobed_code
 from fusedlm.patching.layers.operands import operands_of
 from fusedlm.patching.layers.snapshots import Description, describe
 
@@ -60,9 +60,7 @@ class Watch:
             return None, ()
         formula = layout.attention, layout.core, layout.mlp, layout.gated, layout.approximate, layout.transposed
         scripts = _of_kind.setdefault((formula, _form(tuple(operands.items()), places)), Scripts())
-        unprobed = [child(layer, part.path) for part in layout.parts if part.features or part.kind is nn.Dropout]
-        code = code_of(*dict.fromkeys(type(module) for part in unprobed for module in part.modules()))
-        self.last = _Snapshot(Description(layer), code, scripts)
+        self.last = _Snapshot(Description(layer), unprobed_code(layer, layout.parts), scripts)
         return scripts, seen[1]
 
 
