@@ -202,15 +202,40 @@ def test_a_static_cache_is_read_up_to_each_query():
 
 
 @pytest.mark.parametrize("switches", [{}, {"fused_linear_cross_entropy": False}], ids=["head", "plain"])
-def test_the_loss_takes_a_token_count_and_shifted_labels(switches):
+def test_the_loss_takes_a_token_count(switches):
     (stock, fused), batch = stock_and_fused(family("llama"), **switches), padded()
     labels = batch["labels"]
     expected = step(stock, batch, lambda output: token_losses(output.logits, labels).sum() / 7)
-    shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
-    for given in ({}, {"labels": torch.zeros_like(labels), "shift_labels": shifted}):
-        with launches() as ran:
-            assert_same(step(fused, batch | given | {"num_items_in_batch": 7}), expected)
-        assert ran["cross_entropy_backward" if switches else "head_backward"] == 1
+    with launches() as ran:
+        assert_same(step(fused, batch | {"num_items_in_batch": 7}), expected)
+    assert ran["cross_entropy_backward" if switches else "head_backward"] == 1
+
+
+@pytest.mark.skipif(not in_range("4.46"), reason="there is no table of losses")
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_loss_follows_a_change_to_the_table_of_losses(name):
+    stock, fused = stock_and_fused(family(name))
+    batch, changed = plain(), {"ForCausalLM": lambda logits, *_, **__: logits.square().mean()}
+    with mock.patch.dict(transformers.modeling_utils.LOSS_MAPPING, changed):
+        assert_same(step(fused, batch), step(stock, batch))
+
+
+class Deaf(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None, **ignored):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "deaf"])
+def test_the_loss_ignores_the_options_that_stock_ignores(name):
+    stock, fused = stock_and_fused(Deaf(family("llama").config) if name == "deaf" else family(name))
+    batch = padded()
+    other = torch.where(batch["labels"] < 0, -100, (batch["labels"] + 1) % VOCAB)
+    options = {"shift_labels": torch.nn.functional.pad(other[:, 1:], (0, 1), value=-100), "num_items_in_batch": 7}
+    try:
+        expected = step(stock, batch | options)
+    except TypeError:  # what stock refuses is honoured
+        expected = step(stock, batch, lambda output: token_losses(output.logits, other).sum() / 7)
+    assert_same(step(fused, batch | options), expected)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2"])

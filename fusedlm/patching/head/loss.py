@@ -28,6 +28,7 @@ from fusedlm.patching.head.logprobs import TargetArguments, Targets, shifted, wi
 from fusedlm.patching.head.passes import HeadSlot, LazyPass, find_head, unbuilt_operands
 from fusedlm.patching.head.traced import is_exporting
 from fusedlm.patching.head.tying import TIED, embedding_obstacle, embedding_paths, find_tied
+from fusedlm.patching.parallel.shard import current_shard
 from fusedlm.patching.partial import is_unread, known_part, readable
 from fusedlm.patching.patch import SWITCHED_OFF, Fusion, Method, Plan, unpatched_state
 from fusedlm.patching.rebind import Argument, Forward
@@ -192,12 +193,14 @@ class FusedLoss(FusedHead):
     def loss(self, model: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the place of transformers' causal language-model loss."""
         if (changed := releases.changed_loss(model)) is None:
-            return self._causal_loss(*args, **kwargs)
+            return self._causal_loss(model, *args, **kwargs)
         self.count_fallback(PLAIN_LOSS, _CUSTOM)
         return changed(*args, **kwargs)
 
     def _causal_loss(
         self,
+        model: Any,
+        /,
         logits: Tensor,
         labels: Tensor,
         vocab_size: int,
@@ -206,6 +209,8 @@ class FusedLoss(FusedHead):
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
+        if shift_labels is not None and current_shard() is None and releases.ignores_shift_labels(model):
+            shift_labels = None
         target = shifted(labels, ignore_index) if shift_labels is None else shift_labels
         target = target.reshape(-1).to(logits.device)
         options: dict[str, Any] = {"ignore_index": ignore_index, "num_items_in_batch": num_items_in_batch}

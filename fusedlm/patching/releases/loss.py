@@ -35,11 +35,21 @@ def loss_function_of(model: Any) -> Any:
 
 def changed_loss(model: Any) -> Any:
     """The loss that the stock model would call now, unless that is transformers' own causal one."""
-    if not _REPLACEABLE:
+    if (losses := getattr(modeling_utils, "LOSS_MAPPING", None)) is None:
         return None
-    losses = modeling_utils.LOSS_MAPPING
     loss = losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
     return None if getattr(loss, "__name__", None) == "ForCausalLMLoss" and is_plain(loss) else loss
+
+
+def ignores_shift_labels(model: Any) -> bool:
+    """Whether the stock model would accept them, and score `labels` all the same."""
+    if _REPLACEABLE:
+        return "shift_labels" not in inspect.signature(modeling_utils.LOSS_MAPPING["ForCausalLM"]).parameters
+    return _takes_any_keyword(model)
+
+
+def _takes_any_keyword(model: Any) -> bool:
+    return any(given.kind is given.VAR_KEYWORD for given in inspect.signature(type(model).forward).parameters.values())
 
 
 def stock_loss(rows: Tensor, target: Tensor, num_items_in_batch: Tensor | int | None, ignore_index: int) -> Tensor:
@@ -86,7 +96,7 @@ class _LossAfterwards:
         labels, balanced = self.labels.find(args, kwargs), self.router_loss.find(args, kwargs)
         if balanced is None:
             balanced = getattr(model.config, _ROUTER_LOSS, False)
-        if balanced and labels is not None:  # the forward adds to the loss, as only it knows how
+        if labels is not None and (balanced or changed_loss(model)):  # only the forward knows its loss then
             return type(model).forward(model, *args, **kwargs)
         options = {name: kwargs.pop(name) for name in _LOSS_OPTIONS if name in kwargs}
         if labels is None:
@@ -130,8 +140,7 @@ def _precision(model: Any) -> _Precision | None:
     logits, labels = 5 * random(2, 4, vocab), torch.randint(vocab, (2, 4))
     labels[0, 2] = -100
     batch = {"input_ids": labels.clamp(min=0), "attention_mask": torch.ones(2, 4).tril(2), "return_dict": True}
-    parameters = inspect.signature(type(model).forward).parameters
-    if _ROUTER_LOSS in parameters:
+    if _ROUTER_LOSS in inspect.signature(type(model).forward).parameters:
         batch[_ROUTER_LOSS] = False
     backbone = _Backbone(random(2, 4, 8))
 
@@ -146,7 +155,7 @@ def _precision(model: Any) -> _Precision | None:
     if len(set(backbone.calls)) != 1 or not bare.logits.equal(scored.logits):
         return None
     losses: dict[int | None, Tensor] = {None: scored.loss}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    if _takes_any_keyword(model):
         losses[7] = run(torch.float32, labels=labels, num_items_in_batch=7).loss
     rows, target = bare.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     if not all(agree(loss[None], stock_loss(rows, target, count, -100)[None]) for count, loss in losses.items()):
