@@ -57,8 +57,5 @@ def lean_norm(
     x: Array, weight: Array | None, bias: Array | None, eps: float, centered: bool, out_dtype: DType
 ) -> Array:
     """LayerNorm if `centered`, else RMSNorm with one rounding."""
-    library = library_of("x", x)
-    if bias is not None:
-        # Where a small weight leaves the output equal to the bias, their difference must be zero, not a rounding error.
-        bias = library.cast(bias, out_dtype)
-    return library.run(_LEAN_NORM, LeanNormOptions(eps, centered, x.dtype, out_dtype), x, weight, bias)[0]
+    options = LeanNormOptions(eps, centered, x.dtype, out_dtype)
+    return library_of("x", x).run(_LEAN_NORM, options, x, weight, bias)[0]

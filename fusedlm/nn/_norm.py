@@ -61,8 +61,8 @@ class FusedLayerNorm(_Norm):
     """LayerNorm over the trailing dimensions `normalized_shape`. The output has the input's dtype.
 
     Args:
-        memory_efficient: the backward pass works from the output, so the input need not be kept. Gradients are
-            then only as accurate as `(output - bias) / weight`, and wrong where a weight is zero.
+        memory_efficient: the backward pass works from the output, so the input is kept only if a weight is too
+            small to recover it. On a GPU the host waits to learn that.
         sequence_parallel_enabled: marks the module and its parameters for `sum_sequence_parallel_gradients`.
     """
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from fusedlm import functional
 from fusedlm._warnings import warn_of_fallback
 from fusedlm.functional import _stock
+from fusedlm.functional._autograd import can_call_directly
 from fusedlm.functional._lean_norm import lean_norm
 from fusedlm.functional._norm import NormOptions
-from fusedlm.functional._torch import TORCH
+from fusedlm.functional._torch import TORCH, is_capturing
 
 Shape: TypeAlias = int | Sequence[int]
 
@@ -39,6 +40,14 @@ def _obstacle(*tensors: Tensor | None) -> str | None:
     if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
         return "ONNX cannot record the kernels"
     return None
+
+
+def _is_invertible(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether `(y - bias) / weight` is good to a few roundings. Read anew: `.data` writes leave no version behind."""
+    if not can_call_directly((weight, bias)) or weight.is_meta or is_capturing() or not dtype.is_floating_point:
+        return False
+    least = torch.finfo(dtype).tiny ** 0.5
+    return bool((weight.abs() > (least if bias is None else least + bias.to(weight.device).abs() / 4)).all())
 
 
 def normalise(
@@ -73,7 +82,7 @@ def normalise(
         _stock.check_ranges(options)
         warn_of_fallback(reason)
         y = _stock.norm(options, x, None, weight, bias)[0]
-    elif memory_efficient:
+    elif memory_efficient and torch.is_grad_enabled() and (weight is None or _is_invertible(weight, bias, dtype)):
         y = lean_norm(x, weight, bias, eps, centered, dtype)
     elif centered:
         y = functional.layer_norm(x, weight, bias, eps, out_dtype=dtype)

@@ -40,7 +40,7 @@ def is_centered(cls):
 def parameters(cls, shape, device, dtype):
     """Weights of both signs, none near zero."""
     weight = (torch.rand(shape) + 0.5) * (2 * torch.randint(2, shape) - 1)
-    bias = {"bias": randn(*shape, on=device, dtype=dtype, std=0.5)} if is_centered(cls) else {}
+    bias = {"bias": randn(*shape, on=device, dtype=dtype, std=0.5).clamp(-1.5, 1.5)} if is_centered(cls) else {}
     return {"weight": weight.to(device, dtype), **bias}
 
 
@@ -111,7 +111,7 @@ def gradients_from_output(cls, x, weight, bias, y, dy):
     """In float64, with the normalised value rebuilt from the output as it was stored."""
     x, weight, bias, y, dy = map(as_double, (x, weight, bias, y, dy))
     centered = x - x.mean(-1, keepdim=True) if is_centered(cls) else x
-    n, g = torch.where(weight == 0, 0, (y - (0 if bias is None else bias)) / weight), dy * weight
+    n, g = (y - (0 if bias is None else bias)) / weight, dy * weight
     dx = g - n * (g * n).mean(-1, keepdim=True) - (g.mean(-1, keepdim=True) if is_centered(cls) else 0)
     deviation = (centered.square().mean(-1, keepdim=True) + 1e-5).sqrt()
     return {"dx": dx / deviation, "dweight": (dy * n).sum(0), "dbias": dy.sum(0)}
@@ -145,19 +145,40 @@ def test_misaligned_bias(backend):
 
 
 @plain_classes
-@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_weights_near_zero_harm_only_their_own_columns(backend, cls, weight_dtype):
-    arguments = {
-        "x": randn(64, 256, on=backend, dtype=torch.bfloat16),
-        **parameters(cls, (256,), backend, weight_dtype),
-    }
-    arguments["weight"][:4] = torch.tensor([0, 1e-40, -1e-15, 1e-6])
-    upstream = [randn(64, 256, on=backend, dtype=torch.bfloat16)]
-    lean, ordinary = (evaluate(partial(call, cls(256, memory_efficient=m)), arguments, upstream) for m in (True, False))
+@pytest.mark.parametrize("small", [0, 1e-40, -1e-15, 1e-6, 1e-2])
+def test_a_weight_near_zero_gets_the_right_gradients(device, dtype, cls, small):
+    module = cls(64, memory_efficient=True, device=device, dtype=dtype)
+    x, dy = (randn(32, 64, on=device, dtype=dtype) for _ in range(2))
+    if is_centered(cls):
+        module.bias.data.fill_(1)
+    module(x)
+    module.weight.data[3] = small  # which no version counter shows
+    actual = torch.autograd.grad(module(x.requires_grad_()), [x, module.weight], dy)
+    exact = [tensor.detach().double().requires_grad_() for tensor in (x, module.weight)]
+    expected = torch.autograd.grad(plain_norm(cls, *exact), exact, dy.double())
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours - theirs).abs().max() < 4 * torch.finfo(dtype).eps * theirs.abs().max()
+
+
+@plain_classes
+def test_a_compiled_norm_allows_for_a_weight_that_becomes_zero(device, cls):
+    module, x = cls(8, memory_efficient=True, device=device), torch.randn(5, 8, device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    compiled(x)
+    module.weight.data.zero_()
+    compiled(x).sum().backward()
+    torch.testing.assert_close(module.weight.grad, plain_norm(cls, x, torch.ones_like(x[0])).sum(0))
+
+
+def test_a_bias_wider_than_the_output(backend):
+    x, dy = (randn(32, 64, on=backend, dtype=torch.bfloat16) for _ in range(2))
+    arguments = {"x": x, **parameters(nn.FusedLayerNorm, (64,), backend, torch.float32)}
+    modules = [nn.FusedLayerNorm(64, memory_efficient=flag) for flag in (True, False)]
+    lean, ordinary = (evaluate(partial(call, module), arguments, [dy]) for module in modules)
+    assert torch.equal(lean["out0"], ordinary["out0"])
     for key, expected in ordinary.items():
-        largest = expected.abs().max().item()
-        assert lean[key].abs().max() < 2 * largest, key
-        torch.testing.assert_close(lean[key][..., 4:], expected[..., 4:], rtol=0, atol=0.02 * largest)
+        torch.testing.assert_close(lean[key], expected, rtol=0, atol=0.02 * expected.abs().max().item())
 
 
 @plain_classes
