@@ -18,11 +18,11 @@ if "t" in getattr(sys, "abiflags", ""):
 
 if TYPE_CHECKING:
     from fusedlm import functional, nn, quantization, ulysses
-    from fusedlm.patching.auto import AutoFusedForCausalLM, AutoFusedForSequenceClassification, AutoFusedModel
-    from fusedlm.patching.model import patch_model, unpatch_model
-    from fusedlm.patching.monkey import apply_monkey_patch, remove_monkey_patch
-    from fusedlm.patching.report import report
-    from fusedlm.patching.versions import is_transformers_version_in_range
+    from fusedlm._hf.auto import AutoFusedForCausalLM, AutoFusedForSequenceClassification, AutoFusedModel
+    from fusedlm._hf.model import patch_model, unpatch_model
+    from fusedlm._hf.monkey import apply_monkey_patch, remove_monkey_patch
+    from fusedlm._hf.report import report
+    from fusedlm._hf.versions import is_transformers_version_in_range
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,15 +44,15 @@ __all__ = [
 
 _SUBPACKAGES = {"functional", "nn", "quantization", "ulysses"}
 _HOMES = {
-    "AutoFusedForCausalLM": "patching.auto",
-    "AutoFusedForSequenceClassification": "patching.auto",
-    "AutoFusedModel": "patching.auto",
-    "apply_monkey_patch": "patching.monkey",
-    "is_transformers_version_in_range": "patching.versions",
-    "patch_model": "patching.model",
-    "remove_monkey_patch": "patching.monkey",
-    "report": "patching.report",
-    "unpatch_model": "patching.model",
+    "AutoFusedForCausalLM": "_hf.auto",
+    "AutoFusedForSequenceClassification": "_hf.auto",
+    "AutoFusedModel": "_hf.auto",
+    "apply_monkey_patch": "_hf.monkey",
+    "is_transformers_version_in_range": "_hf.versions",
+    "patch_model": "_hf.model",
+    "remove_monkey_patch": "_hf.monkey",
+    "report": "_hf.report",
+    "unpatch_model": "_hf.model",
 }
 
 

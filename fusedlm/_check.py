@@ -21,8 +21,8 @@ import transformers
 from torch import Tensor
 
 import fusedlm
-from fusedlm.patching.releases.names import DTYPE, use_eager_attention
-from fusedlm.patching.versions import UnsupportedVersionError, check_transformers_version
+from fusedlm._hf.releases.names import DTYPE, use_eager_attention
+from fusedlm._hf.versions import UnsupportedVersionError, check_transformers_version
 
 _TIMED_STEPS = 3
 _ERROR_FLOOR = 1e-3  # in float32 the stock model may match the reference exactly

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import fusedlm
-from fusedlm.patching.report import Entry, Report
-from fusedlm.patching.switches import Switches
+from fusedlm._hf.report import Entry, Report
+from fusedlm._hf.switches import Switches
 
 MODULES = ["fusedlm", *(f"fusedlm.{name}" for name in ("functional", "nn", "quantization", "ulysses"))]
 # Users are handed these, and never make one.

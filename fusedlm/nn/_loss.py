@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fusedlm.functional._cross_entropy import (
+from fusedlm._ops.cross_entropy import (
     LARGEST,
     LOG_PROB,
     LOG_SUM,
@@ -18,8 +18,8 @@ from fusedlm.functional._cross_entropy import (
     loss_options,
     losses_of_logits,
 )
-from fusedlm.functional._head import losses_of_head
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.lm_head import losses_of_head
+from fusedlm._ops.torch_library import TORCH
 
 
 @dataclass

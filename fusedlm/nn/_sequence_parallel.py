@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fusedlm.functional._torch import require_module
+from fusedlm._ops.torch_library import require_module
 
 _MARKERS = ("sequence_parallel_enabled", "sequence_parallel")  # apex's name, and Megatron-Core's
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
-from fusedlm.functional._torch import require_module
-from fusedlm.patching.model import Model
-from fusedlm.patching.rebind import Argument
+from fusedlm._hf.model import Model
+from fusedlm._hf.rebind import Argument
+from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._entry import add_missing_quantizers, add_qdq, remove_qdq
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._observers import Recipe

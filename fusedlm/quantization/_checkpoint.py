@@ -17,8 +17,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusedlm._checkpoint_guard import RANGE_KEY, STEP_KEY, after_import
-from fusedlm.patching.layers.operands import QuantizedProjection
-from fusedlm.patching.wrapper import Wrapper
+from fusedlm._hf.layers.operands import QuantizedProjection
+from fusedlm._hf.wrapper import Wrapper
 from fusedlm.quantization._quantizer import BUFFERS, FORMAT_VERSION, listing, quantizers, require_known_version
 
 MARK = "fusedlm_quantization"

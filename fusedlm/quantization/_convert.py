@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fusedlm.functional._torch import require_module
-from fusedlm.patching.model import Model, patch_model
+from fusedlm._hf.model import Model, patch_model
+from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._int8 import BUFFERS, Int8Linear, int8_linears
 from fusedlm.quantization._model import QdqPatch, qdq_patches

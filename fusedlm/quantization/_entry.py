@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from fusedlm._checkpoint_guard import LOADER, allow_training, left_ranges_behind
-from fusedlm.patching.model import Model
-from fusedlm.patching.monkey import alive
-from fusedlm.patching.wrapper import Wrapper
+from fusedlm._hf.model import Model
+from fusedlm._hf.monkey import alive
+from fusedlm._hf.wrapper import Wrapper
 from fusedlm.quantization import _checkpoint, _convert
 from fusedlm.quantization._families import FAMILIES, PatchModule, model_type_of
 from fusedlm.quantization._int8 import int8_linears

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm.functional._library import Library
-from fusedlm.functional._operation import Array, Needs, Operation
-from fusedlm.functional._torch import TORCH, obstacle, register
-from fusedlm.patching.layers.operands import Int8Operands, QuantizedProjection
+from fusedlm._hf.layers.operands import Int8Operands, QuantizedProjection
+from fusedlm._ops.library import Library
+from fusedlm._ops.operation import Array, Needs, Operation
+from fusedlm._ops.torch_library import TORCH, obstacle, register
 from fusedlm.quantization._checkpoint import hold_saving
 from fusedlm.quantization._host_copy import host_copy
 from fusedlm.quantization._kernels import step_of

@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedlm.patching.patch import Patch, Plan, has_foreign_forward, patch_of
-from fusedlm.patching.rebind import can_rebind
-from fusedlm.patching.releases.names import since
-from fusedlm.patching.versions import check_transformers_version
+from fusedlm._hf.patch import Patch, Plan, has_foreign_forward, patch_of
+from fusedlm._hf.rebind import can_rebind
+from fusedlm._hf.releases.names import since
+from fusedlm._hf.versions import check_transformers_version
 from fusedlm.quantization import _checkpoint
 from fusedlm.quantization._families import FAMILIES, attention_products, sites_in, unsupported
 from fusedlm.quantization._int8 import int8_linears

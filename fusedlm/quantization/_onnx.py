@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedlm.functional._torch import require_module
-from fusedlm.patching.model import unpatch_model
+from fusedlm._hf.model import unpatch_model
+from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._kernels import exported_zero_point
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._quantizer import calibrated_sites, listing

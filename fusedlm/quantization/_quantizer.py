@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedlm.functional._torch import require_module
-from fusedlm.patching.layers.operands import QuantizedProjection
+from fusedlm._hf.layers.operands import QuantizedProjection
+from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._kernels import fake_quantize, readable
 from fusedlm.quantization._observers import Maximum, Recipe
 

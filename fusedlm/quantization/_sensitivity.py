@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
-from fusedlm.functional._torch import require_module
+from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._calibration import Batch, evaluating, run
 from fusedlm.quantization._quantizer import CalibrationError, Quantizer, calibrated_sites
 

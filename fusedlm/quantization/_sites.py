@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedlm.patching.leaves.attention import additive_mask
-from fusedlm.patching.masks.creators import IMPLEMENTATIONS
-from fusedlm.patching.patch import Fusion
-from fusedlm.patching.rebind import Rebinding, globals_used, rebind
-from fusedlm.patching.releases.attention import TABLE
+from fusedlm._hf.leaves.attention import additive_mask
+from fusedlm._hf.masks.creators import IMPLEMENTATIONS
+from fusedlm._hf.patch import Fusion
+from fusedlm._hf.rebind import Rebinding, globals_used, rebind
+from fusedlm._hf.releases.attention import TABLE
 from fusedlm.quantization._families import OPERANDS, Sites
 from fusedlm.quantization._quantizer import Layout
 

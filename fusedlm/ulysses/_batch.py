@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fusedlm.ulysses._collectives import all_gather_numbers
-from fusedlm.ulysses._group import UlyssesError, device_of, get_ulysses_sequence_parallel_world_size, parallel_group
-from fusedlm.ulysses._slicing import pad_to_multiple, slice_input_tensor
+from fusedlm._ops.collectives import all_gather_numbers
+from fusedlm._ops.group import UlyssesError, device_of, get_ulysses_sequence_parallel_world_size, parallel_group
+from fusedlm._ops.slicing import pad_to_multiple, slice_input_tensor
 
 Batch = Mapping[str, Any]
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from fusedlm.ulysses._collectives import all_gather_numbers, all_gather_tensor
-from fusedlm.ulysses._group import (
+from fusedlm._ops.collectives import all_gather_numbers, all_gather_tensor
+from fusedlm._ops.group import (
     UlyssesError,
     device_of,
     get_ulysses_sequence_parallel_group,

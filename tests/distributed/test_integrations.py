@@ -25,7 +25,7 @@ from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm import ulysses
-from fusedlm.patching.layers import padding
+from fusedlm._hf.padding import stack as padding
 
 WRAPPERS = pytest.mark.parametrize("wrap", [ddp, fsdp2])
 

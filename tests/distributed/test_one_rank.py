@@ -10,7 +10,7 @@ from zoo import WINDOWED, build, packed, padded
 
 import fusedlm
 from fusedlm import ulysses
-from fusedlm.ulysses import _group
+from fusedlm._ops import group as _group
 
 
 @pytest.fixture

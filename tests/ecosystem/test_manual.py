@@ -14,7 +14,7 @@ from zoo import DISTILGPT2, SMOLLM, build, plain, save_on_bytes
 
 import fusedlm
 from fusedlm import quantization, ulysses
-from fusedlm.patching.leaves import norms
+from fusedlm._hf.leaves import norms
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MASKED = {"google-bert/bert-base-uncased": "bert", "FacebookAI/roberta-base": "roberta"}

@@ -18,7 +18,7 @@ from trainers import uneven_samples, update
 from zoo import VOCAB, build, padded, plain
 
 import fusedlm
-from fusedlm.patching.head.logits import Projection
+from fusedlm._hf.head.logits import Projection
 
 
 @pytest.fixture

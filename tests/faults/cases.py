@@ -13,9 +13,10 @@ from ops.harness import THREADS, assert_accurate, check, guarded_memory, labels,
 from quantization import test_int8_kernels, test_kernels
 
 from fusedlm import _C
-from fusedlm.functional import _head, _layer
-from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops import layer as _layer
+from fusedlm._ops import lm_head as _head
+from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
+from fusedlm._ops.torch_library import TORCH
 
 from .layouts import placed
 

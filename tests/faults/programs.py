@@ -9,7 +9,7 @@ import torch
 from ops.harness import GUARD_BYTES, POISON, THREADS
 
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 from .cases import CASES, Dice
 from .layouts import READ_ONLY, HandMade, bytes_around, placed, stray_writes

@@ -15,7 +15,7 @@ from ops.harness import kernel_calls
 import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm.functional import _script
+from fusedlm._ops import script as _script
 
 from .cases import CASES, layer_dtype
 from .programs import FILLS, Bench, programs_of

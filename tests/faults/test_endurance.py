@@ -22,8 +22,8 @@ from ops.harness import as_tuple, evaluate, kernel_calls
 import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
-from fusedlm.patching.layers import scripts
+from fusedlm._hf.layers import scripts
+from fusedlm._ops.torch_library import TORCH
 
 from .cases import CASES, layer_dtype
 from .layouts import HandMade

@@ -7,7 +7,7 @@ import torch
 from quantization.test_int8_kernels import Layer
 
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 from .programs import forget_bad_indices, raise_bad_indices
 

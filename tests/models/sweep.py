@@ -13,7 +13,7 @@ from torch.nn.functional import mish
 from zoo import LOSSES, VOCAB
 
 import fusedlm
-from fusedlm.patching.layers.layouts import layout_of
+from fusedlm._hf.layers.layouts import layout_of
 
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels

@@ -8,7 +8,7 @@ from tiny import IMAGE_TOKEN, tiny
 from zoo import plain
 
 import fusedlm
-from fusedlm.patching.masks.blocks import Blocks
+from fusedlm._hf.masks.blocks import Blocks
 
 
 @pytest.mark.parametrize(("window", "outreach"), [(None, True), (3, True), (3, False)])

@@ -14,7 +14,7 @@ from torch import nn
 from zoo import VOCAB, build
 
 import fusedlm
-from fusedlm.patching.documents.boundaries import restarts
+from fusedlm._hf.documents.boundaries import restarts
 
 LENGTHS = (7, 1, 5)
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]

@@ -15,7 +15,7 @@ from zoo import packed
 
 import fusedlm
 from fusedlm import quantization
-from fusedlm.patching.layers import encoder
+from fusedlm._hf.layers import encoder
 
 BASE, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
 

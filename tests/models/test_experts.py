@@ -11,7 +11,7 @@ from torch import nn
 from zoo import build, plain
 
 import fusedlm
-from fusedlm.patching import code
+from fusedlm._hf.recognise import code
 
 
 def mixtral(**settings):

@@ -11,9 +11,9 @@ from zoo import build, left_padded, packed, padded, plain
 
 import fusedlm
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
-from fusedlm.generation._decoder import Decoder
-from fusedlm.patching.layers import scripts
+from fusedlm._hf.generate.decoder import Decoder
+from fusedlm._hf.layers import scripts
+from fusedlm._ops.torch_library import TORCH
 
 
 @pytest.fixture(autouse=True)

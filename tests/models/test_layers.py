@@ -13,9 +13,9 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from zoo import build, packed, padded, plain
 
 import fusedlm
-from fusedlm.functional._layer import keys_and_values
-from fusedlm.patching.layers import decoder
-from fusedlm.patching.layers.layouts import layout_of
+from fusedlm._hf.layers import decoder
+from fusedlm._hf.layers.layouts import layout_of
+from fusedlm._ops.layer import keys_and_values
 
 
 def reasons(model):

@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from zoo import build, packed, padded, plain
 
 import fusedlm
-from fusedlm.functional import _script
-from fusedlm.patching.layers import decoder, scripts
+from fusedlm._hf.layers import decoder, scripts
+from fusedlm._ops import script as _script
 
 
 def after_a_step(model):

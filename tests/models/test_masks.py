@@ -15,7 +15,7 @@ from torch.profiler import profile
 from zoo import SOFTCAPPED, WINDOWED, build, left_padded, packed, padded, plain
 
 import fusedlm
-from fusedlm.patching.masks.patterns import pattern_of
+from fusedlm._hf.masks.patterns import pattern_of
 
 MODELS = {"llama": {}, "gpt2": {}, "qwen2": WINDOWED, "mistral": {"sliding_window": 4}, "gemma2": SOFTCAPPED}
 

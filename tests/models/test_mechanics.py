@@ -17,8 +17,8 @@ from torch import nn
 from zoo import SMALL, build, padded, plain
 
 import fusedlm
-from fusedlm.patching import model as patching_model
-from fusedlm.patching import versions
+from fusedlm._hf import model as patching_model
+from fusedlm._hf import versions
 
 
 def kernels_run(model):

@@ -18,7 +18,7 @@ from zoo import build, padded
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
-from fusedlm.functional import _torch
+from fusedlm._ops import torch_library as _torch
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

@@ -17,8 +17,8 @@ from transformers.masking_utils import create_causal_mask
 from zoo import SOFTCAPPED, WINDOWED, build, plain
 
 import fusedlm
-from fusedlm.patching import survey
-from fusedlm.patching.layers import padding
+from fusedlm._hf import survey
+from fusedlm._hf.padding import stack as padding
 
 ROWS, LENGTH, REAL = 4, 24, 53
 PACKED = (1, 56)  # the real tokens, rounded up

@@ -13,9 +13,9 @@ from zoo import DISTILGPT2, SMOLLM, build, checkpoint, save_on_bytes
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
-from fusedlm.patching import versions
-from fusedlm.patching.layers import scripts
-from fusedlm.patching.leaves import activations
+from fusedlm._hf import versions
+from fusedlm._hf.layers import scripts
+from fusedlm._hf.leaves import activations
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
 

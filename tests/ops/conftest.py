@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm.functional import _head
-from fusedlm.functional._head import Plan
+from fusedlm._ops import lm_head as _head
+from fusedlm._ops.lm_head import Plan
 
 pytest.register_assert_rewrite(f"{__package__}.harness")
 

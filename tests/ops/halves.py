@@ -5,10 +5,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from fusedlm.functional import _layer
-from fusedlm.functional._activation import GELU_ERF, GELU_TANH, SILU
-from fusedlm.functional._layer import Linear, Lora, Norm
-from fusedlm.functional._library import library_of
+from fusedlm._ops import layer as _layer
+from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
+from fusedlm._ops.layer import Linear, Lora, Norm
+from fusedlm._ops.library import library_of
 
 from . import reference
 from .harness import randn

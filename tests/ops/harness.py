@@ -10,8 +10,9 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C, FallbackWarning
-from fusedlm.functional import _script, _torch
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops import script as _script
+from fusedlm._ops import torch_library as _torch
+from fusedlm._ops.torch_library import TORCH
 
 from . import reference
 

@@ -5,7 +5,7 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 from .harness import check, guarded_memory, misaligned, randn
 

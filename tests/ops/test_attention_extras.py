@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusedlm.functional as F
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 from .harness import check, evaluate, guarded_memory, randn
 from .test_attention import check_mask, every_mask, every_tile_size, heads_of, masks, results_of

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm.functional._torch import Torch
+from fusedlm._ops.torch_library import Torch
 
 from . import reference
 from .examples import check_example, example

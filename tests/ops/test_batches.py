@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from fusedlm.functional._torch import Torch
+from fusedlm._ops.torch_library import Torch
 
 from . import halves
 from .harness import evaluate, random_gradient

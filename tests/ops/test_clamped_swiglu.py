@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedlm import FallbackWarning
-from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
+from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
 
 from .harness import check, misaligned, randn, transposed
 

@@ -10,10 +10,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusedlm.functional as F
 from fusedlm import FallbackWarning
-from fusedlm.functional import _autograd
-from fusedlm.functional._clamped_swiglu import ClampOptions, clamped_swiglu
-from fusedlm.functional._lean_norm import lean_norm
-from fusedlm.functional._operation import OPERATIONS
+from fusedlm._ops import autograd as _autograd
+from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
+from fusedlm._ops.lean_norm import lean_norm
+from fusedlm._ops.operation import OPERATIONS
 from fusedlm.quantization._kernels import fake_quantize
 
 from . import halves

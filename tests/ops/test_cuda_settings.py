@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm.functional._torch import TORCH, Torch
+from fusedlm._ops.torch_library import TORCH, Torch
 
 from . import halves
 from .harness import evaluate, randn, random_gradient

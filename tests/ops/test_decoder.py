@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from fusedlm import _C
-from fusedlm.functional._layer import DTYPE_CODES, Linear, Norm, flatten_half
-from fusedlm.functional._torch import TORCH
-from fusedlm.patching.leaves.activations import KERNEL_CODES
+from fusedlm._hf.leaves.activations import KERNEL_CODES
+from fusedlm._ops.layer import DTYPE_CODES, Linear, Norm, flatten_half
+from fusedlm._ops.torch_library import TORCH
 
 from .harness import assert_accurate, randn
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 from .harness import guarded_memory, randn
 

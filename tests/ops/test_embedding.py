@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fusedlm import _C
-from fusedlm.functional._embedding import add_rows, tied_embedding
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.embedding import add_rows, tied_embedding
+from fusedlm._ops.torch_library import TORCH
 
 from .harness import THREADS, assert_accurate, guarded_memory, kernel_calls, misaligned, randn, transposed
 

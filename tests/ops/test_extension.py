@@ -9,7 +9,7 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH, Torch
+from fusedlm._ops.torch_library import TORCH, Torch
 
 from .examples import example
 from .harness import as_tuple, evaluate, transposed

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 import fusedlm.functional as F
 from fusedlm import _C, FallbackWarning
-from fusedlm.functional import _torch
+from fusedlm._ops import torch_library as _torch
 
 from . import reference
 from .examples import check_example, example

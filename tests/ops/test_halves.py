@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fusedlm.functional._activation import GELU_ERF, GELU_TANH
-from fusedlm.functional._layer import layer_obstacle
-from fusedlm.functional._torch import TORCH, Torch
+from fusedlm._ops.activation import GELU_ERF, GELU_TANH
+from fusedlm._ops.layer import layer_obstacle
+from fusedlm._ops.torch_library import TORCH, Torch
 
 from . import halves
 from .halves import GEMMA, GPT2, LINEARS, attention, mlp

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm.functional._head import HeadOptions, Plan, choose_plan
-from fusedlm.functional._torch import Torch
+from fusedlm._ops.lm_head import HeadOptions, Plan, choose_plan
+from fusedlm._ops.torch_library import Torch
 
 from .examples import head_noise
 from .harness import check, evaluate, labels, misaligned, randn

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
-from fusedlm.patching.leaves.rope_tables import rope_tables
+from fusedlm._hf.leaves.rope_tables import rope_tables
+from fusedlm._ops.torch_library import TORCH
 
 from .harness import THREADS, guarded_memory, kernel_calls, misaligned, transposed
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import fusedlm
 from fusedlm import _C
-from fusedlm.patching.layers import encoder
+from fusedlm._hf.layers import encoder
 from fusedlm.quantization import (
     CalibrationError,
     _int8,

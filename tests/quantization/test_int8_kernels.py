@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedlm import _C
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 HALVES = [torch.bfloat16, torch.float16]
 FUNCTIONS = {"silu": (0, F.silu), "tanh": (1, lambda x: F.gelu(x, approximate="tanh")), "erf": (2, F.gelu)}

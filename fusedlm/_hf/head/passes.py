@@ -1,0 +1,246 @@
+"""Makes the head return logits that are not built yet, for the length of one forward pass, and scores those.
+
+Eager code gets lazy logits from a detour on the head's `forward`. Under torch.compile the head is swapped for one that
+returns traced logits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._C._autograd import _top_saved_tensors_default_hooks
+
+from fusedlm import functional
+from fusedlm._hf.head.logits import LazyLogits, bypassing, lazy_linear, loss_options
+from fusedlm._hf.head.projection import Inputs, Projection
+from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
+from fusedlm._hf.head.tying import Tie
+from fusedlm._hf.partial import is_unread, readable
+from fusedlm._hf.patch import ALL_HOOKED, GLOBAL_HOOKS, REFUSALS, Detour, Fusion, has_hooks
+from fusedlm._hf.rebind import Forward
+from fusedlm._hf.recognise.evidence import is_plain, mode_obstacle
+from fusedlm._hf.survey import live_rows
+from fusedlm._hf.switches import FUSED_LOSS
+
+
+def _logits_dtype(owner: Fusion, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """None if the head has to run at once: the kernels cannot serve it, or torch has an error to raise."""
+    device = hidden.device.type
+    if owner.lacks_kernels(FUSED_LOSS, hidden, weight, bias):
+        return None
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return hidden.dtype if hidden.dtype == weight.dtype else None
+
+
+class LazyPass:
+    """One forward pass of a model, in one thread, during which its head returns lazy logits."""
+
+    def __init__(self, owner: Fusion, head: nn.Linear, embeddings: list[nn.Embedding], serves_torch_loss: bool) -> None:
+        self.owner, self.head, self.embeddings = owner, head, embeddings
+        self.serves_torch_loss = serves_torch_loss  # torch's cross_entropy, given the logits, runs the kernels
+        self.tie = Tie(head.weight) if embeddings else None
+        self.head_called, self.saving = False, _top_saved_tensors_default_hooks(False)
+        self.projections: list[Projection] = []
+        self.on_reading: Callable[[bool], None] | None = None  # for the projections
+
+    def project(self, input: Tensor) -> Tensor:
+        """In place of the head's forward, whose argument has this name."""
+        self.head_called, hidden = True, input if is_unread(input) else readable(input)
+        weight: Tensor = self.head.weight  # read once: a parametrisation runs at each reading, and may keep state
+        bias: Tensor | None = self.head.bias
+        like = torch.empty(0, dtype=hidden.dtype, device=hidden.device) if is_unread(hidden) else hidden
+        dtype = _logits_dtype(self.owner, like, weight, bias)
+        # A checkpoint inside the forward would run the head again after this pass, and must save the same tensors.
+        if dtype is None or _top_saved_tensors_default_hooks(False) != self.saving:
+            return F.linear(hidden, weight, bias)
+        if self.tie is not None and weight is self.tie.weight:
+            weight = self.tie.alias
+        if getattr(self.head, "_is_fsdp_managed_module", False) and not torch.is_grad_enabled():
+            # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+        logits = lazy_linear(hidden, weight, bias, dtype)
+        projection = logits.recipe.projection
+        projection.cross_entropy = _cross_entropy if self.serves_torch_loss else None
+        projection.on_reading = self.on_reading or projection.on_reading
+        self.projections.append(projection)
+        return logits
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Afterwards, notes for the report if the logits had to be built after all."""
+        detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
+        token = _current_pass.set(self)
+        try:
+            yield
+        finally:
+            _current_pass.reset(token)
+            for detour in detours:
+                detour.leave()
+            for projection in self.projections:
+                projection.inputs = None
+        if not self.head_called:
+            self.owner.count_fallback(FUSED_LOSS, "the forward pass does not call the head")
+        elif any(projection.computed for projection in self.projections):
+            self.owner.count_fallback(FUSED_LOSS, "the forward pass itself reads the logits")
+
+
+_current_pass: ContextVar[LazyPass | None] = ContextVar("fusedlm_pass", default=None)
+
+
+def current_pass() -> LazyPass | None:
+    return _current_pass.get()
+
+
+class _PassDetour(Detour):
+    """A head's or a tied embedding's `forward` for as long as any thread has a lazy pass. Others get the class's."""
+
+    lock = threading.Lock()
+    # A module keeps its detour, or a compiled caller would be compiled again for every pass.
+    known: ClassVar[weakref.WeakKeyDictionary[nn.Module, _PassDetour]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Any = weakref.ref(module)
+        self.displaced, self.passes = None, 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        # Reading the pass breaks a compiled graph, which is worth it only to keep the logits unbuilt.
+        stays_in_graph = torch.compiler.is_compiling() and not isinstance(module, nn.Linear)
+        current = None if stays_in_graph else _current_pass.get()
+        if current is not None and current.head is module:
+            return current.project(*args, **kwargs)
+        if current is not None and current.tie is not None and module in current.embeddings:
+            return current.tie.run(module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another thread may copy the module during a pass."""
+        return _PassDetour, (self.module(),)
+
+    @classmethod
+    def join(cls, module: nn.Module) -> _PassDetour:
+        with cls.lock:
+            detour = cls.known.get(module) or cls.known.setdefault(module, cls(module))
+            if not detour.passes:
+                found, vars(module)["forward"] = vars(module).get("forward"), detour
+                detour.displaced = None if isinstance(found, _PassDetour) else found
+            detour.passes += 1
+            return detour
+
+    def leave(self) -> None:
+        with self.lock:
+            self.passes -= 1
+            if not self.passes:
+                vars(self.module()).pop("forward", None)
+                if self.displaced is not None:  # a hub kernel
+                    vars(self.module())["forward"], self.displaced = self.displaced, None
+
+
+class _TracedHead:
+    """Sits in the head's place while torch.compile reads a forward pass. The compiler would not see a detour."""
+
+    def __init__(self, owner: Fusion, head: nn.Linear) -> None:
+        self._owner, self._head = owner, head
+
+    def __call__(self, input: Tensor) -> Tensor | TracedLogits:
+        inputs = input, self._head.weight, self._head.bias
+        dtype = _logits_dtype(self._owner, *inputs)
+        return F.linear(*inputs) if dtype is None else TracedLogits(inputs, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+class HeadSlot(NamedTuple):
+    """Where a head is registered: its parent's `_modules`, and its name there."""
+
+    modules: dict[str, Any]
+    name: str
+
+    @property
+    def head(self) -> Any:
+        return self.modules[self.name]
+
+    def run_traced(self, owner: Fusion, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `forward` with a _TracedHead in the slot."""
+        head = self.head
+        self.modules[self.name] = _TracedHead(owner, head)
+        try:
+            return without_traced_logits(forward(*args, **kwargs))
+        finally:
+            self.modules[self.name] = head
+
+
+def _copy_in_use(module: Any) -> list[str]:
+    """PEFT's `modules_to_save` wraps a module with a copy for each adapter. The path to the one that it calls."""
+    copies = module._modules.get("modules_to_save")
+    if copies is None:
+        return []
+    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in copies]
+    return ["modules_to_save", active[0]] if active else ["original_module"]
+
+
+def find_head(model: nn.Module, path: list[str]) -> HeadSlot | str:
+    """The head, if reading its weights after it has run is the same as calling it, or else the reason."""
+    if torch.compiler.is_compiling() and any(GLOBAL_HOOKS):  # a detour is still called as the module; a swap is not
+        return ALL_HOOKED
+    module, names = model, list(path)
+    while names:
+        slot = HeadSlot(module._modules, names.pop(0))
+        if slot.modules.get(slot.name) is None or slot.name == "_fsdp_wrapped_module":
+            return "the head has been moved, or is inside a wrapper"
+        module = slot.head
+        if has_hooks(module):  # which may free or offload the weights inside it
+            return "the head has hooks"
+        names = names or _copy_in_use(module)
+    if type(module).forward is not nn.Linear.forward:
+        return f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear"
+    if not is_plain(type(module)):
+        return "other code has changed the head's class, or a function that it calls"
+    return mode_obstacle() or slot
+
+
+def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:
+    """The head's operands and the options that lead from them to these logits, if the kernels can start there."""
+    if isinstance(logits, TracedLogits):
+        transform = loss_options(logits.steps)
+        return None if logits.value is not None or transform is None else (logits.inputs, transform)
+    if not isinstance(logits, LazyLogits) or not logits.is_attached or logits.recipe.value is not None:
+        return None
+    # Logits of an earlier pass have no inputs: the weights may have changed since, which only computing them checks.
+    projection, transform = logits.recipe.projection, loss_options(logits.recipe.steps)
+    if projection.inputs is None or projection.is_watched or transform is None:
+        return None
+    return projection.inputs, transform
+
+
+def _cross_entropy(
+    logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
+) -> Tensor | None:
+    """Torch's, of the logits' rows. None for class weights, soft targets and whatever torch has an error for."""
+    unbuilt = unbuilt_operands(logits)
+    if not is_plain(F.cross_entropy):
+        return None
+    if unbuilt is None or target.dtype != torch.int64 or any(option is not None for option in others.values()):
+        return None
+    (hidden, weight, bias), transform = unbuilt
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    if reduction != "none" and target.dim() == 1 and target.device == hidden.device:
+        rows, live = live_rows(hidden, target, None, target, ignore_index)
+    else:
+        rows, live = readable(hidden).reshape(-1, hidden.size(-1)), target
+    try:
+        loss = functional.linear_cross_entropy(rows, weight, live, bias, **options, **transform)
+    except REFUSALS:
+        return None
+    (loss,) = bypassing(logits, lambda built: (F.cross_entropy(built.flatten(0, -2).float(), target, **options),), loss)
+    return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

@@ -1,0 +1,155 @@
+"""The functions with which a modeling file applies rotary position embeddings."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlm import functional
+from fusedlm._hf.patch import REFUSALS, Fusion
+from fusedlm._hf.recognise.probe import agree, probe, random
+from fusedlm._ops import stock as _stock
+from fusedlm._ops.rope import RopeOptions
+
+Rotate = Callable[..., Any]
+# How a function is called: the number of tensors before (cos, sin), the tables' number of dimensions, and
+# `unsqueeze_dim` if that is given.
+Call = tuple[int, int, int | None]
+
+_NAME = re.compile(r"apply(_\w+)?_(rotary|rope)")
+_CALLS: tuple[Call, ...] = ((2, 3, None), (2, 3, 2), (2, 2, None), (1, 3, None), (1, 3, 2), (1, 2, None))
+_DIM = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a function keeps its pairs of channels and their angles, as against `functional.rope`."""
+
+    interleaved: bool = False
+    angle_per_pair: bool = False  # the tables have one entry for both channels of a pair
+    repeated: bool = False  # and a second half that is not read
+    regroups: bool = False  # pairs are neighbours in the input, and in the two halves of the output
+    heads_axis: int = 1
+    partial: bool = False  # given narrow tables, it rotates the first channels and keeps the rest
+
+    @property
+    def channels_per_entry(self) -> int:
+        return 2 if self.angle_per_pair and not self.repeated else 1
+
+    def operand(self, x: Tensor) -> Tensor:
+        """As the kernel takes it: [batch, seq, heads, dim]."""
+        x = x.transpose(self.heads_axis, 2)
+        return x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.regroups else x
+
+    def table(self, table: Tensor) -> Tensor:
+        """As the kernel takes it: an entry for each channel."""
+        if not self.angle_per_pair:
+            return table
+        if self.repeated:
+            table = table[..., : table.size(-1) // 2]
+        return torch.stack((table, table), -1 if self.interleaved else -2).flatten(-2)
+
+    def evaluate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = self.operand(x)
+        rotated, _ = _stock.rope(RopeOptions(self.interleaved), x, x, self.table(cos), self.table(sin))
+        return rotated.transpose(self.heads_axis, 2)
+
+
+LAYOUTS = (
+    Layout(),  # Llama
+    Layout(interleaved=True),  # Cohere
+    Layout(interleaved=True, angle_per_pair=True, repeated=True),  # GLM
+    Layout(angle_per_pair=True, repeated=True, regroups=True),  # DeepSeek V3
+    Layout(angle_per_pair=True),  # gpt-oss
+    Layout(interleaved=True, angle_per_pair=True),
+)
+Recipes = dict[str, dict[Call, Layout]]  # by the name of the function
+
+
+class FusedRope:
+    """Takes the place of a function such as `apply_rotary_pos_emb`."""
+
+    def __init__(self, owner: Fusion, name: str, stock: Rotate, layouts: Mapping[Call, Layout]) -> None:
+        self.owner, self.name, self.stock, self.layouts = owner, name, stock, layouts
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        table_dims = args[-1].dim() if args and isinstance(args[-1], Tensor) else 0
+        layout = self.layouts.get((len(args) - 2, table_dims, kwargs.get("unsqueeze_dim")))
+        if not self.layouts:
+            self.owner.count_fallback("rope", f"it called `{self.name}`, which has no kernel")
+        elif layout is None or len(kwargs) > ("unsqueeze_dim" in kwargs):
+            self.owner.count_fallback("rope", "it was called with other arguments than (q, k, cos, sin)")
+        elif reason := _obstacle(layout, *args):
+            self.owner.count_fallback("rope", reason)
+        elif not self.owner.lacks_kernels("rope", *args):
+            try:
+                return _launch(layout, *args)
+            except REFUSALS as error:
+                self.owner.count_refusal("rope", error)
+        return self.stock(*args, **kwargs)
+
+
+def _obstacle(layout: Layout, *tensors: Tensor) -> str | None:
+    q, k, cos, sin = tensors[0], tensors[-3], tensors[-2], tensors[-1]
+    seq = 3 - layout.heads_axis
+    usual = q.dim() == k.dim() == 4 and cos.shape == sin.shape and q.size(seq) == k.size(seq) == cos.size(-2)
+    if not usual or not (layout.partial or cos.size(-1) * layout.channels_per_entry == q.size(3)):
+        return "q, k and the tables do not have the usual shapes"
+    return "its tables are being trained" if cos.requires_grad or sin.requires_grad else None
+
+
+def _launch(layout: Layout, *tensors: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    """For (q, k, cos, sin), or (x, cos, sin), which the kernel takes with a k of no heads."""
+    q, lone = layout.operand(tensors[0]), len(tensors) == 3
+    k = q.new_empty(q.size(0), q.size(1), 0, q.size(3)) if lone else layout.operand(tensors[1])
+    q, k = functional.rope(q, k, layout.table(tensors[-2]), layout.table(tensors[-1]), interleaved=layout.interleaved)
+    q = q.transpose(layout.heads_axis, 2)
+    return q if lone else (q, k.transpose(layout.heads_axis, 2))
+
+
+@probe
+def _identify(function: Rotate, call: Call, heads_axis: int) -> Layout | None:
+    count, table_dims, unsqueeze_dim = call
+    options = {} if unsqueeze_dim is None else {"unsqueeze_dim": unsqueeze_dim}
+    scales = torch.logspace(-3, 3, 5).view(5, 1, 1)  # a clamp shows at some position
+    operands = [(scales * random(2, 5, heads, _DIM)).transpose(heads_axis, 2) for heads in (4, 3)[:count]]
+
+    def matches(layout: Layout, rotary: int) -> bool | None:
+        """None if the function refuses tables of this width."""
+        cos, sin = random(2, *(2, 5, rotary // layout.channels_per_entry)[-table_dims:])
+        with contextlib.suppress(RuntimeError):
+            actual = function(*(x.clone() for x in operands), cos.clone(), sin.clone(), **options)
+            pairs = zip(operands, [actual] if count == 1 else actual, strict=True)
+            return all(agree(y, layout.evaluate(x, cos, sin)) for x, y in pairs)
+        return None
+
+    for layout in (replace(layout, heads_axis=heads_axis) for layout in LAYOUTS):
+        if matches(layout, _DIM):
+            partial = matches(layout, _DIM // 2)
+            return None if partial is False else replace(layout, partial=bool(partial))
+    return None
+
+
+def functions(used: Mapping[str, Any]) -> dict[str, Rotate]:
+    """The rotary functions among the globals that a forward uses."""
+    return {name: value for name, value in used.items() if _NAME.search(name) and callable(value)}
+
+
+def identify(used: Mapping[str, Any]) -> Recipes:
+    """For each rotary function, the calls that the kernel can answer."""
+    recipes: Recipes = {name: {} for name in functions(used)}
+    for name, call in itertools.product(recipes, _CALLS):
+        if layout := _identify(used[name], call, 2) or _identify(used[name], call, 1):
+            recipes[name][call] = layout
+    return recipes
+
+
+def replacements(owner: Fusion, used: Mapping[str, Any], recipes: Recipes) -> dict[str, Rotate]:
+    return {name: FusedRope(owner, name, used[name], layouts) for name, layouts in recipes.items()}

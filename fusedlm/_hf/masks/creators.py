@@ -1,0 +1,245 @@
+"""What takes the place of transformers' mask creators, such as `create_causal_mask`.
+
+The stock creator still runs, and works out the cache's lengths and offsets. Only its last step, filling in the matrix,
+is replaced. A call with an argument that is not understood gets the stock mask.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from fusedlm._hf.company import current_company
+from fusedlm._hf.documents import boundaries
+from fusedlm._hf.masks.blocks import OVERLAYS, Blocks, blocks_of
+from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
+from fusedlm._hf.parallel.shard import Shard, current_shard
+from fusedlm._hf.rebind import Forward, can_rebind, globals_used, rebind
+from fusedlm._hf.releases import masks as requests
+from fusedlm._hf.views import Amended
+from fusedlm._ops.torch_library import is_capturing
+
+IMPLEMENTATIONS = ("eager", "sdpa")
+
+_CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
+_BIDIRECTIONAL = "create_bidirectional_mask"
+# Any other argument changes the pattern.
+_UNDERSTOOD = {
+    "config",
+    "inputs_embeds",
+    "attention_mask",
+    "cache",
+    "past_key_values",
+    "position_ids",
+    "layer_idx",
+    "allow_is_causal_skip",
+}
+_UNDERSTOOD_CAUSAL = _UNDERSTOOD | set(OVERLAYS)
+_UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"encoder_hidden_states", "allow_is_bidirectional_skip"}
+
+
+def _collecting(config: Any) -> Amended:
+    """A config that names our mask builder, which returns the creator's request and builds nothing."""
+    return Amended(config, _attn_implementation=requests.COLLECTOR)
+
+
+def _is_understood(given: dict[str, Any], understood: set[str]) -> bool:
+    """Whether a Pattern can describe the mask that a creator makes of these arguments."""
+    config = given.get("config")
+    return (
+        config is not None
+        and config._attn_implementation in IMPLEMENTATIONS
+        and requests.has_stock_builder(config._attn_implementation)
+        and all(value is None or name in understood for name, value in given.items())
+    )
+
+
+def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
+    """A mask creator's arguments as one process would have given them. It reads only the embeddings' shape."""
+    embeds = given["inputs_embeds"]
+    whole = {"inputs_embeds": embeds[:, :1].expand(-1, shard.length, -1)}
+    if given.get("attention_mask") is not None:  # some models make one of ones
+        ones = torch.ones(1, 1, dtype=torch.bool, device=embeds.device).expand(len(embeds), shard.length)
+        whole["attention_mask"] = ones if shard.padding is None else shard.padding
+    if given.get("position_ids") is not None:
+        whole["position_ids"] = shard.positions
+    return given | whole
+
+
+def create_causal_mask(
+    sliding: bool, packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any
+) -> Any:
+    """Takes the place of the creator `stock`.
+
+    `sliding`: it applies the config's window. `packed`: the caller gave positions, which may restart.
+    `weights_wanted`: the caller asked for `output_attentions`.
+    """
+    if args or not getattr(given.get("config"), "is_causal", True):
+        return stock(*args, **given)
+    if not _is_understood(given, _UNDERSTOOD_CAUSAL):
+        return _dense_mask(stock, given, packed)
+    config, shard, blocks = given["config"], current_shard(), blocks_of(given, sliding)
+    if (blocks is None or shard is not None) and any(given.get(name) is not None for name in OVERLAYS):
+        return _dense_mask(stock, given, packed)
+    if shard is not None:
+        given = _whole_sequence(given, shard)
+
+    request = _request(stock, given | {"position_ids": None})  # transformers would wait for the device to look at them
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    padding = request["attention_mask"]
+    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+        return _dense_mask(stock, given, packed)
+
+    starts = _document_starts(request, given, shard) if packed else None
+    if blocks is None:
+        window = config.sliding_window if sliding else None
+        causal = Pattern(config._attn_implementation, request, window, starts, shard)
+        is_omitted = not torch.compiler.is_compiling() and _must_be_omitted(causal)
+        return None if is_omitted else mask_of(causal, weights_wanted)
+    pattern = _with_blocks(config._attn_implementation, request, blocks, starts)
+    return _dense_mask(stock, given, packed) if pattern is None else mask_of(pattern, weights_wanted)
+
+
+def _must_be_omitted(pattern: Pattern) -> bool:
+    """Stock gives None if nothing is hidden. Learning that may wait for the device, so first ask if it matters."""
+    company = current_company.get()
+    if company is None or pattern.implementation != "sdpa" or pattern.shard is not None or not company.reads_masks():
+        return False
+    # These spare building a mask only to learn that there is one.
+    if pattern.window is not None and pattern.k_len > pattern.window:
+        return False
+    if pattern.starts is not None and may_be_packed(pattern.starts):
+        return False
+    is_traced = is_capturing() or get_proxy_mode() is not None  # and must serve other masks too
+    if pattern.key_mask is not None and (is_traced or not pattern.key_mask[:, : pattern.q_len].all()):
+        return False
+    return pattern.build("sdpa", may_omit=True) is None
+
+
+def _request(stock: Forward, given: dict[str, Any]) -> Any:
+    """What the creator would ask a builder for, sharing no tensor that may change before the mask is last read."""
+    request = stock(**{**given, "config": _collecting(given["config"])})
+    if isinstance(request, dict):
+        request["config"] = given["config"]
+        padding = given.get("attention_mask")
+        if padding is not None and padding is request["attention_mask"]:
+            request["attention_mask"] = padding.clone()  # the caller's own, if it is boolean
+        if isinstance(request["q_offset"], Tensor):
+            request["q_offset"] = request["q_offset"].clone()  # the cache advances it in place
+    return request
+
+
+def _document_starts(request: dict[str, Any], given: dict[str, Any], shard: Shard | None) -> Tensor | None:
+    """The index of the first token of each token's document. Tokens that follow cached ones all go on from those."""
+    positions, padding, cached_tokens = given.get("position_ids"), request["attention_mask"], request["q_offset"]
+    rows, length, device = request["batch_size"], request["q_length"], request["device"]
+    if positions is None or length == 1 or positions.shape not in ((rows, length), (1, length)):
+        return None
+    if not isinstance(cached_tokens, Tensor) and cached_tokens != 0:
+        return None
+    positions = positions.to(device)
+    cached = _has_cache(given) if shard is None else shard.cached
+    if padding is None and not cached and requests.knows_documents(request):
+        return boundaries.starts_of(boundaries.jumps(positions))
+    real = boundaries.real_tokens(padding, rows, length, device) if shard is None else shard.real()
+    starts = boundaries.starts_of(boundaries.restarts(positions, real))
+    return starts * (cached_tokens == 0) if isinstance(cached_tokens, Tensor) else starts
+
+
+def _dense_mask(stock: Forward, given: dict[str, Any], packed: bool) -> Any:
+    """The stock creator's mask, in which a query sees its own document only."""
+    mask, config = stock(**given), given.get("config")
+    if not packed or given.get("position_ids") is None or current_shard() is not None:
+        return mask
+    if config is None or config._attn_implementation not in IMPLEMENTATIONS:
+        return mask
+    request = _request(stock, given | {"position_ids": None})
+    if not isinstance(request, dict) or (request["attention_mask"] is None and not _has_cache(given)):
+        return mask  # it is the caller's, or transformers has applied its own rule
+    starts = _document_starts(request, given, None)
+    if starts is None or not may_be_packed(starts):
+        return mask
+    keys = torch.arange(request["kv_length"], device=starts.device)
+    if mask is None:  # sdpa's `is_causal` would have said it all
+        mask = keys <= keys[: request["q_length"], None]
+    together = (starts[:, :, None] == starts[:, None, keys.clamp(max=starts.size(1) - 1)])[:, None]
+    return mask & together if mask.dtype == torch.bool else mask.where(together, torch.finfo(mask.dtype).min)
+
+
+def _has_cache(given: dict[str, Any]) -> bool:
+    return given.get("cache", given.get("past_key_values")) is not None
+
+
+def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, starts: Tensor | None) -> Pattern | None:
+    """None if ranges cannot describe the blocks, or a row has several documents as well."""
+    pattern = Pattern(implementation, request | {"use_vmap": False}, None, None, None)  # vmap fails in a compact mask
+    if starts is not None:
+        elsewhere = starts != starts[:, -1:]
+        if (elsewhere if pattern.key_mask is None else elsewhere & pattern.key_mask[:, : pattern.q_len]).any():
+            return None
+    pattern.causal, pattern.key_range = False, blocks.key_range(request, pattern.key_mask)
+    pattern.knows_documents = starts is not None
+    return None if pattern.key_range is None else pattern
+
+
+def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
+    traced = not torch.compiler.is_compiling() and torch._C._get_tracing_state()
+    if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
+        return stock(*args, **given)
+    config, shard = given["config"], current_shard()
+    if shard is None and given.get("attention_mask") is None and given.get("position_ids") is None:
+        return stock(**given)
+    if shard is not None:
+        if given.get("encoder_hidden_states") is not None:
+            return stock(**given)
+        given = _whole_sequence(given, shard)
+
+    request = _request(stock, given)
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    padding = request["attention_mask"]
+    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+        return stock(**given)
+    if shard is not None and shard.pads:  # a causal mask hides them by itself
+        real = torch.arange(shard.length, device=request["device"]) < shard.length - shard.pads
+        request["attention_mask"] = real.repeat(request["batch_size"], 1) if padding is None else padding & real
+
+    pattern = TwoWayPattern(config._attn_implementation, request, given.get("position_ids"), shard)
+    if shard is None and pattern.key_mask is None and pattern.key_range is None:
+        return pattern.dense(pattern.implementation, may_omit=True)  # models take None to mean that nothing is hidden
+    return mask_of(pattern, weights_wanted)
+
+
+def compact_version(value: Any, packed: bool, weights_wanted: bool, callers: tuple[Any, ...] = ()) -> Any:
+    """A version of a mask creator, or of a function or table that leads to one, whose masks are compact.
+
+    None for anything else.
+    """
+    for name, sliding in _CREATORS.items():
+        if value is requests.stock(name):
+            return requests.with_newest_names(
+                functools.partial(create_causal_mask, sliding, packed, weights_wanted), value
+            )
+    if value is requests.stock(_BIDIRECTIONAL):
+        return requests.with_newest_names(functools.partial(_create_bidirectional_mask, weights_wanted), value)
+
+    if any(value is caller for caller in callers):
+        return None
+    if type(value) is dict:
+        members = value
+    elif can_rebind(value):
+        members = {name: member for name, member in globals_used(value).items() if "mask" in name.lower()}
+    else:
+        return None
+    versions = {
+        name: compact_version(member, packed, weights_wanted, (*callers, value)) for name, member in members.items()
+    }
+    overrides = {name: version for name, version in versions.items() if version is not None}
+    if not overrides:
+        return None
+    return value | overrides if members is value else rebind(value, overrides)

@@ -1,0 +1,234 @@
+"""Attention masks as the kernels take them: a few numbers a token, never queries x keys.
+
+A Pattern says which keys each query sees. It travels through the model's code as a CompactMask, which passes for the
+stock mask.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from fusedlm._hf.deferred import Deferred
+from fusedlm._hf.documents.boundaries import jumps, starts_of
+from fusedlm._hf.documents.caches import has_values
+from fusedlm._hf.parallel.shard import Shard
+from fusedlm._hf.releases import masks as requests
+from fusedlm._ops.group import UlyssesError
+from fusedlm._ops.torch_library import is_capturing
+
+aten = torch.ops.aten
+
+# `Tensor.to` and `contiguous` reach a subclass as the first two of these only under inference_mode.
+_CONVERSIONS = (aten.to, aten.contiguous, aten._to_copy, aten.clone)
+
+
+class Pattern:
+    """Which keys each query sees, both as arguments for `functional.attention` and as the stock mask."""
+
+    def __init__(
+        self,
+        implementation: str,
+        request: dict[str, Any],
+        window: int | None,
+        starts: Tensor | None,
+        shard: Shard | None,
+    ) -> None:
+        """`request` is what transformers gives a mask builder; `starts` is the start of each token's document."""
+        self.implementation, self.request, self.starts = implementation, request, starts
+        self.knows_documents = starts is not None  # it was made of positions, and keeps any documents apart
+        self.shard = shard  # under sequence parallelism, where the pattern spans every rank's tokens
+        self.built: dict[tuple[str, bool], Tensor | None] = {}
+        self.filled: Tensor | None = None  # what stock code has been given to read, and perhaps to write
+        self.source: Pattern | None = None  # the pattern that this one is a copy of
+        self.copies: dict[torch.device, dict[str, Any]] = {}  # its tensors on other devices
+        self.dtype = requests.dtype_of(implementation, request)
+        self.q_len, self.k_len = request["q_length"], request["kv_length"]
+        self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
+
+        # The first query's own key. In a static cache unwritten slots follow the last query's, and this is a tensor.
+        own_key = request["q_offset"] - request["kv_offset"]
+        self.causal = not isinstance(own_key, Tensor) and own_key + self.q_len == self.k_len
+        self.window = window if self.causal else None
+        self.key_range: Tensor | None = None
+        if starts is not None or not self.causal:
+            end = torch.arange(1, self.q_len + 1, device=request["device"])[None] + own_key
+            first = torch.zeros_like(end) if starts is None else starts
+            if window is not None:
+                first = torch.maximum(first, end - window)
+            self.key_range = torch.stack((first, end.expand_as(first)), -1).int()
+
+    def dense(self, implementation: str, may_omit: bool) -> Tensor | None:
+        """The mask as stock attention takes it. With `may_omit`, None where sdpa's `is_causal` says it all."""
+        if self.source is not None:
+            return self._converted(self.source.dense(implementation, may_omit))
+        if (implementation, may_omit) not in self.built:
+            self.built[implementation, may_omit] = self.build(implementation, may_omit)
+        return self.built[implementation, may_omit]
+
+    def build(self, implementation: str, may_omit: bool) -> Tensor | None:
+        """The same, in memory that nothing else reads."""
+        if self.source is not None:  # whose mask function may hold tensors on its own device
+            return self._converted(self.source.build(implementation, may_omit))
+        request, starts = dict(self.request), self.starts
+        if starts is not None and may_be_packed(starts):
+            visible, first = request["mask_function"], starts.expand(request["batch_size"], -1)
+            request["mask_function"] = lambda row, head, q, k: visible(row, head, q, k) & (k >= first[row, q])
+            request["allow_is_causal_skip"] = False
+        if not may_omit:
+            request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
+        return requests.build(implementation, request)
+
+    def _converted(self, mask: Tensor | None) -> Tensor | None:
+        if mask is None:
+            return None
+        keeps_dtype = not (mask.is_floating_point() and self.dtype.is_floating_point)
+        return mask.to(self.request["device"], mask.dtype if keeps_dtype else self.dtype)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Pattern:
+        """The pattern of a copy of the mask. Its tensors move once for each device, however many layers ask."""
+        twin = copy.copy(self)
+        twin.source, twin.dtype, twin.filled, twin.copies = self, dtype, None, {}
+        if device != self.request["device"]:
+            if device not in self.copies:
+                members = {name: vars(self)[name] for name in ("key_mask", "key_range", "starts")}
+                members["request"] = {**self.request, "device": device}
+                self.copies[device] = tree_map_only(Tensor, lambda tensor: tensor.to(device), members)
+            vars(twin).update(self.copies[device])
+        if dtype.is_floating_point:
+            twin.request = {**twin.request, "dtype": dtype}
+        return twin
+
+
+class TwoWayPattern(Pattern):
+    """An encoder's. Some releases of transformers start a document wherever positions step by other than +1."""
+
+    def __init__(
+        self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard | None
+    ) -> None:
+        super().__init__(implementation, request, None, None, shard)
+        self.causal, self.key_range = False, None
+        if positions is not None and request["mask_function"] is not requests.stock("bidirectional_mask_function"):
+            starts = starts_of(jumps(positions.to(request["device"])))
+            self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
+
+
+class CompactMask(Deferred):
+    """The [batch, 1, queries, keys] mask that stock code expects, filled in only if stock code reads it."""
+
+    pattern: Pattern
+    weights_wanted: bool  # the caller asked for output_attentions
+
+    @classmethod
+    def of(cls, pattern: Pattern, weights_wanted: bool) -> CompactMask:
+        request = pattern.request
+        mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), pattern.dtype, request["device"])
+        mask.pattern, mask.weights_wanted = pattern, weights_wanted
+        return mask
+
+    def compute(self) -> Tensor:
+        if self.pattern.filled is None:
+            dense = self.pattern.build(self.pattern.implementation, may_omit=False)
+            assert dense is not None
+            self.pattern.filled = dense.contiguous()
+        return self.pattern.filled
+
+    def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        pattern = self.pattern
+        if pattern.filled is not None:
+            return None
+        if self._is_kept_whole(operation, *operands):
+            return CompactMask.of(pattern, self.weights_wanted)
+        if operation.overloadpacket not in _CONVERSIONS:
+            return None
+        # The same conversion of a tensor with no elements tells the device, the dtype and whether it copies.
+        empty = torch.empty(0, 0, 0, 0, dtype=self.dtype, device=self.device)
+        result = operation(empty, *operands, **options)
+        if result is empty:
+            return self
+        if result.dtype != self.dtype and not (result.is_floating_point() and self.is_floating_point()):
+            return None  # attention would add the booleans to its scores
+        return CompactMask.of(pattern.to(result.device, result.dtype), self.weights_wanted)
+
+    def _is_kept_whole(self, operation: Any, *operands: Any) -> bool:
+        """Reentrant checkpointing detaches a mask, and attention may cut it to the number of keys."""
+        if operation is not aten.slice.Tensor:
+            return operation in (aten.detach.default, aten.alias.default)
+        dim, start, stop, step = operands + (0, None, None, 1)[len(operands) :]
+        if dim == 3 and self.pattern.shard:  # it has counted one rank's keys
+            stop = None
+        return slice(start, stop, step).indices(self.size(dim)) == (0, self.size(dim), 1)
+
+    def may_have_changed(self) -> bool:
+        """Whether stock code may have written to it. An inference tensor has no version counter to tell."""
+        return self.pattern.filled is not None and (self.is_inference() or self._version > 0)
+
+
+# torch.compile cannot trace the making of a tensor without storage. Its graph gets the stock mask, labelled with the
+# pattern, and the compiler drops that mask again if only the label is read.
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _note_version(mask: Tensor) -> Tensor:
+    """Notes the version counter on the compiler's stand-in for the mask, which no later graph will see."""
+    mask = mask.view(mask.shape)
+    vars(mask)["noted_version"] = None if mask.is_inference() else mask._version
+    return mask
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _written_since(mask: Tensor) -> Tensor:
+    """Empty if this graph noted the version and has not written to the mask: traced code can branch on a size."""
+    return mask.new_empty(int(mask.is_inference() or vars(mask).get("noted_version") != mask._version))
+
+
+def mask_of(pattern: Pattern, weights_wanted: bool) -> Tensor | None:
+    """What the model gets in place of the stock mask."""
+    if not torch.compiler.is_compiling():
+        return CompactMask.of(pattern, weights_wanted)
+    mask = pattern.dense(pattern.implementation, may_omit=True)
+    if mask is not None:
+        mask = _note_version(mask)
+        mask.pattern, mask.weights_wanted = pattern, weights_wanted
+    return mask
+
+
+def pattern_of(mask: Any) -> Pattern | None:
+    """What the kernels can take in place of this mask, if it is still as it was made."""
+    if isinstance(mask, CompactMask):
+        return None if mask.may_have_changed() else mask.pattern
+    if torch.compiler.is_compiling() and hasattr(mask, "pattern") and not _written_since(mask).numel():
+        return mask.pattern
+    return None
+
+
+def shard_of(mask: Tensor | None) -> Shard | None:
+    return mask.pattern.shard if isinstance(mask, CompactMask) else None
+
+
+def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
+    """Any other mask would keep attention within this rank's block."""
+    shard = shard_of(mask)
+    if shard is None or not isinstance(mask, CompactMask) or mask.may_have_changed():
+        raise UlyssesError(
+            f"{type(module).__name__} would see one rank's tokens only. It needs a causal, sliding-window or "
+            "bidirectional mask that the model has made for self-attention, and cannot be called on its own."
+        )
+    return shard
+
+
+def may_be_packed(starts: Tensor) -> bool:
+    """Waits for the device, where it can."""
+    return torch.compiler.is_compiling() or is_capturing() or not has_values(starts) or bool(starts.any())
+
+
+def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
+    """The 2-D mask's entries for these keys. Those past its end are hidden."""
+    if padding is None or (offset == 0 and padding.size(-1) == length):
+        return padding
+    return F.pad(padding, (-offset, offset + length - padding.size(-1)))

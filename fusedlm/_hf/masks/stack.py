@@ -1,0 +1,116 @@
+"""Has a stack of layers, and `generate`, call our mask creators in place of transformers'."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from fusedlm._hf.company import Company
+from fusedlm._hf.masks.creators import compact_version, create_causal_mask
+from fusedlm._hf.masks.patterns import CompactMask
+from fusedlm._hf.patch import unpatched_state
+from fusedlm._hf.rebind import Argument, Forward, Rebinding, can_rebind, names_used, rebind
+from fusedlm._hf.releases import masks as requests
+from fusedlm._hf.views import Disguised, WithMethods
+
+_FOR_GENERATE = "create_masks_for_generate"
+
+
+def _compact_methods(module_class: type[nn.Module], packed: bool, weights_wanted: bool) -> dict[str, Forward]:
+    """The forward if it makes masks, and the methods that it leaves them to, as BERT's does."""
+    names = {"forward", *(name for name in names_used(module_class.forward) if "mask" in name)}
+    methods = {name: inspect.getattr_static(module_class, name, None) for name in names}
+    versions = {
+        name: compact_version(method, packed, weights_wanted) for name, method in methods.items() if callable(method)
+    }
+    return {name: version for name, version in versions.items() if version is not None}
+
+
+class _Undecorated:
+    """A forward's body, given `WithMethods`. Its decorators, which go by the module's class, are given the module."""
+
+    def __init__(self, methods: dict[str, Forward], body: Forward) -> None:
+        self.methods, self.body = methods, body
+        self.__code__, self.__name__ = body.__code__, body.__name__
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.body(WithMethods(module, self.methods), *args, **kwargs)
+
+
+class CompactMasking(Rebinding):
+    """The forward of a stack of layers, making compact masks."""
+
+    def bind(self, module_class: type[nn.Module], own_method: requests.MaskMethod | None) -> None:
+        requests.register_collector()
+        forward, self.own_method = module_class.forward, own_method
+        self.position_ids = Argument(forward, "position_ids")
+        self.output_attentions = Argument(forward, "output_attentions")
+        # Each table has an entry for every (packed, weights_wanted), which the creators must be told.
+        self.methods = {
+            options: _compact_methods(module_class, *options) for options in itertools.product((False, True), repeat=2)
+        }
+        self.forwards = {options: methods.pop("forward", forward) for options, methods in self.methods.items()}
+        self.traceable = {  # torch.compile cannot trace a Disguised module
+            options: rebind(forward, {}, functools.partial(_Undecorated, methods))
+            for options, methods in self.methods.items()
+            if methods and self.forwards[options] is forward and can_rebind(forward)
+            if "super" not in names_used(forward)
+        }
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._run(module, args, kwargs)
+        is_stock = self.evidence is not None and not self.evidence.code.foreign
+        return Company(module, is_stock).run(self._run, module, args, kwargs)
+
+    def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        positions = self.position_ids.find(args, kwargs)
+        packed = positions is not None  # positions that the model makes never restart
+        weights_wanted = self.output_attentions.find(args, kwargs)
+        if weights_wanted is None:
+            weights_wanted = getattr(getattr(module, "config", None), "output_attentions", False)
+        options = packed, bool(weights_wanted)
+        if weights_wanted and "attention_mask" in kwargs:  # generate made these without knowing
+            kwargs["attention_mask"] = tree_map_only(CompactMask, CompactMask.compute, kwargs["attention_mask"])
+        if self.own_method:
+            create = functools.partial(create_causal_mask, self.own_method.slides, *options)
+            view = WithMethods if torch.compiler.is_compiling() else Disguised
+            module = view(module, self.own_method.replacement(create, positions))
+        elif torch.compiler.is_compiling():
+            return self.traceable.get(options, self.forwards[options])(module, *args, **kwargs)
+        elif self.methods[options]:
+            module = Disguised(module, self.methods[options])
+        return self.forwards[options](module, *args, **kwargs)
+
+
+def masking_of(module: nn.Module) -> CompactMasking | None:
+    """None unless the module's forward makes a mask in a way that is known."""
+    own_method = requests.mask_method(module)
+    if own_method or _compact_methods(type(module), packed=False, weights_wanted=False):
+        return CompactMasking(module_class=type(module), own_method=own_method)
+    return None
+
+
+class _GenerationMasks(Rebinding):
+    """A model's `create_masks_for_generate`, making compact masks."""
+
+    def bind(self, model_class: type[nn.Module]) -> None:
+        creator = inspect.getattr_static(model_class, _FOR_GENERATE, staticmethod(requests.stock(_FOR_GENERATE)))
+        self.creator: Any = isinstance(creator, staticmethod) and compact_version(creator.__func__, False, False)
+
+    def create(self, /, *args: Any, **given: Any) -> Any:
+        return self.creator(*args, **given)
+
+
+def generation_attributes(model: nn.Module) -> dict[str, Any]:
+    """With a static cache `generate` makes the masks, outside any compiled step. These have it make compact ones."""
+    if not hasattr(model, "generate") or _FOR_GENERATE in unpatched_state(model):
+        return {}
+    masks = _GenerationMasks(model_class=type(model))
+    return {_FOR_GENERATE: masks.create} if masks.creator else {}

@@ -1,0 +1,139 @@
+"""Patching one model. Every module is planned before any is touched, so a failure leaves the model as it was."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from fusedlm._hf.documents.guards import plan_documents
+from fusedlm._hf.generate.loop import plan_generation
+from fusedlm._hf.head import trl
+from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
+from fusedlm._hf.layers.decoder import plan_layer
+from fusedlm._hf.layers.encoder import plan_classifiers, plan_encoder_layer
+from fusedlm._hf.leaves.activations import FusedGate, plan_gelu, plan_mlp
+from fusedlm._hf.leaves.attention import plan_attention
+from fusedlm._hf.leaves.norms import plan_norm
+from fusedlm._hf.leaves.rope_tables import plan_rope_tables
+from fusedlm._hf.masks.stack import generation_attributes, masking_of
+from fusedlm._hf.padding.stack import plan_padding
+from fusedlm._hf.parallel.guards import plan_guards, require_parallel
+from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Patch, Plan, has_foreign_forward, patch_of
+from fusedlm._hf.recognise.probe import probing
+from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS, Switches
+from fusedlm._hf.versions import check_transformers_version
+from fusedlm._ops.group import request_size
+from fusedlm._ops.torch_library import require_module
+
+Model = TypeVar("Model", bound=nn.Module)
+Plans = dict[nn.Module, Plan]
+
+# Of single modules. The first answer counts.
+_PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu, plan_rope_tables)
+
+
+@probing()
+def plan_model(model: nn.Module, switches: Switches) -> Plans:
+    """A plan for every module, empty for most. Changes nothing."""
+    plans: Plans = {}
+    for module in model.modules():
+        if module in plans:
+            continue
+        plan = next(filter(None, (planner(module, switches) for planner in _PLANNERS)), Plan())
+        if plan.fusion and (reason := _obstacle(module, plan.fusion)):
+            plan = Plan(None, {operation: earlier or reason for operation, earlier in plan.findings.items()})
+        if isinstance(plan.fusion, FusedGate) and plan.fusion.child:  # whose activation is never called
+            plans[module.get_submodule(plan.fusion.child)] = Plan()
+        plans[module] = plan
+
+    # The steps below build on those before them: layers on their leaves, and padding and generation on layers.
+    if any(plan.fuses("attention") for plan in plans.values()):
+        _add_masking(plans)
+    for module, plan in plans.items():
+        plan.encloses_patches = isinstance(module, PreTrainedModel)
+        if not (plan.fusion or plan.findings or plan.encloses_patches):
+            plans[module] = plan_encoder_layer(module, plans, switches) or plan_layer(module, plans, switches) or plan
+    plan_classifiers(plans)
+    plan_padding(plans, switches)
+    plan_tying(plans)
+    plan_generation(plans, switches)
+    plan_guards(plans, switches.ulysses_sp_size)
+    plan_documents(plans)
+    for module, plan in plans.items():
+        if plan.fusion:
+            plan.fusion.witness(module)
+    return plans
+
+
+def _obstacle(module: nn.Module, fusion: Fusion) -> str | None:
+    """What keeps a recognised module from being fused."""
+    if has_foreign_forward(module):
+        return "other code has replaced its forward"
+    fusion.witness(module)
+    replaced = fusion.evidence and fusion.evidence.code.replaced
+    return f"other code has replaced {replaced}" if replaced else None
+
+
+def _add_masking(plans: Plans) -> None:
+    """Has the modules that make masks make compact ones, and `generate` too if no attention would fill them in."""
+    makers = {
+        module: masking
+        for module, plan in plans.items()
+        if set(plan.findings) <= {FUSED_LOSS, PLAIN_LOSS}
+        and not has_foreign_forward(module)
+        and (masking := masking_of(module))
+    }
+    for module, masking in makers.items():
+        if isinstance(loss := plans[module].fusion, FusedHead):
+            loss.adapter = loss.adapter or masking
+        else:
+            plans[module].fusion = masking
+    if makers and not any(plan.findings.get("attention") for plan in plans.values()):
+        for module, plan in plans.items():
+            plan.attributes |= generation_attributes(module)
+
+
+def require_something_to_fuse(plans: Plans, subject: str) -> None:
+    findings = {(type(module).__name__, reason) for module, plan in plans.items() for reason in plan.findings.values()}
+    if not any(reason in (None, SWITCHED_OFF) for _, reason in findings):
+        details = "".join(f"\n  {name}: {reason}" for name, reason in sorted(findings))
+        raise NotImplementedError(f"fusedlm found nothing to fuse in {subject}{details}")
+
+
+def prepare_parallel(model: nn.Module, plans: Plans, switches: Switches) -> None:
+    """Sets the group that `ulysses_sp_size` asks for. The model is checked first, so no rank waits for another."""
+    if switches.ulysses_sp_size > 1:
+        require_parallel(model, plans, switches.ulysses_sp_size)
+        request_size(switches.ulysses_sp_size)
+
+
+def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
+    """`monkey_type` marks the patches for `remove_monkey_patch`. An empty plan undoes a patch."""
+    for module, plan in plans.items():
+        (patch_of(module) or Patch(module)).apply(plan, monkey_type)
+    if any(FUSED_LOSS in plan.findings for plan in plans.values()):
+        trl.install_dispatcher()
+
+
+def patch_model(model: Model, **switches: Any) -> Model:
+    """Fuses this model in place, and no other. Patching again replaces the earlier switches.
+
+    Raises NotImplementedError if no part of it can be fused, and ValueError if `ulysses_sp_size` cannot be met.
+    """
+    check_transformers_version()
+    require_module(model)
+    chosen = Switches.parse(switches)
+    plans = plan_model(model, chosen)
+    prepare_parallel(model, plans, chosen)
+    require_something_to_fuse(plans, type(model).__name__)
+    apply_plans(plans)
+    return model
+
+
+def unpatch_model(model: Model) -> Model:
+    """Returns the model to the stock code, however it was patched."""
+    require_module(model)
+    apply_plans({module: Plan() for module in model.modules()})
+    return model

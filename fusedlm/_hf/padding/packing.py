@@ -1,0 +1,292 @@
+"""A padded batch's wanted tokens as one row, and the stand-ins that run a stack's layers and last norm on that row.
+
+Each returns hidden states that pass for the padded batch, for the stack to hand on. They have no values at the skipped
+positions, so a stack that reads them has to start again without packing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fusedlm._hf.deferred import Deferred, keeps_whole
+from fusedlm._hf.layers import caches
+from fusedlm._hf.layers.layouts import Layout, layout_of
+from fusedlm._hf.layers.transcript import MASK, TABLES
+from fusedlm._hf.leaves.attention import tensor_obstacle
+from fusedlm._hf.masks.patterns import CompactMask, Pattern, pattern_of
+from fusedlm._hf.survey import Selection, put_rows, take_rows
+from fusedlm._ops.autograd import bare_apply
+from fusedlm._ops.torch_library import float_obstacle
+
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # the children of wrappers that pass a call on
+READS_PADDING = "its stack reads the hidden states between its layers"
+
+
+class PaddingNeededError(Exception):
+    """Why the stack must start again, with the padding."""
+
+
+class Conditions:
+    """The modes and the random state under which a pass starts."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.differentiable = device, torch.is_grad_enabled()
+        self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.random = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    @contextlib.contextmanager
+    def restored(self, differentiable: bool) -> Iterator[None]:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(differentiable),
+            torch.autocast(self.device.type, *self.autocast, cache_enabled=False),
+            torch.random.fork_rng([] if self.random[1] is None else [self.device]),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # in place of a reader's checkpoint
+            _disable_current_modes(),
+        ):
+            self.rewind()
+            yield
+
+    def digest(self) -> int:
+        return hash(tuple(state.numpy().tobytes() for state in self.random if state is not None))
+
+    def rewind(self) -> None:
+        on_host, on_device = self.random
+        torch.set_rng_state(on_host)
+        if on_device is not None:
+            torch.cuda.set_rng_state(on_device, self.device)
+
+
+class Step(NamedTuple):
+    """A call of the stack's module at `place`, as functions of the module and the hidden states."""
+
+    place: int
+    packed: Callable[[Any, Tensor], Tensor]
+    padded: Callable[[Any, Tensor], Tensor]
+
+
+class Packing:
+    """One call's correspondence between [batch, seq, ...] and [1, tokens, ...], and what has run on the second."""
+
+    def __init__(self, selection: Selection, shape: torch.Size, holds_masked: bool) -> None:
+        self.selection, self.shape, self.holds_masked = selection, shape, holds_masked
+        self.skips = selection.count < shape.numel()  # otherwise it only shows whether skipping would be noticed
+        self.index = functools.cache(selection.on)  # by device
+        self.shared: dict[int, tuple[Any, Any]] = {}  # by the id of what the layers share: itself, and its packed form
+        self.first: Tensor | None = None  # the first layer's input
+        self.conditions: Conditions | None = None  # as it started
+        self.steps: list[Step] = []
+        self.stores: list[Callable[[], None]] = []  # these fill the caller's cache, if the stack gets to its end
+        self.reason: str | None = None  # why the layers run on the padded batch after all
+
+    def kept(self, device: torch.device) -> Tensor:
+        """The flat indices of the tokens that are not skipped."""
+        return self.index(device)[: self.selection.count]
+
+    def pack(self, x: Tensor) -> Tensor:
+        return take_rows(x.expand(*self.shape, *x.shape[2:]).flatten(0, 1), self.index(x.device))[None]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
+
+    def once(self, pack: Callable[[Any], Any], value: Any) -> Any:
+        """`pack(value)`, computed for the first layer and reused by the rest."""
+        if id(value) not in self.shared:
+            self.shared[id(value)] = value, pack(value)
+        return self.shared[id(value)][1]
+
+    def pack_mask(self, pattern: Pattern) -> CompactMask:
+        """Each query's first key is found in the padded batch, where holes count towards a window."""
+        index, count = self.index(pattern.request["device"]), self.selection.count
+        first = index - index % pattern.q_len
+        if pattern.starts is not None:
+            first = first + self.pack(pattern.starts)[0]
+        if pattern.window is not None:
+            first = torch.maximum(first, index + 1 - pattern.window)
+        starts = torch.searchsorted(index[:count], first)
+        starts[count:].fill_(count)  # the tokens that round the length up see only each other
+
+        key_mask = self.pack(pattern.key_mask) if self.holds_masked and pattern.key_mask is not None else None
+        sizes = {"batch_size": 1, "q_length": len(index), "kv_length": len(index), "attention_mask": key_mask}
+        if "cache_position" in pattern.request:
+            sizes["cache_position"] = torch.arange(len(index), device=index.device)
+        packed = Pattern(pattern.implementation, pattern.request | sizes, pattern.window, starts[None], None)
+        return CompactMask.of(packed, weights_wanted=False)
+
+    def give_up(self, reason: str) -> None:
+        """The rest runs on the padded batch, which takes a new start if any of it is missing."""
+        self.reason = self.reason or reason
+        if self.skips and self.steps:
+            raise PaddingNeededError(reason)
+
+    def continues(self, x: Any) -> bool:
+        """Whether x is what the last step gave, unread."""
+        return isinstance(x, Padded) and x.packing is self and x.step == len(self.steps) and not self.reason
+
+
+class Padded(Deferred):
+    """Hidden states between two layers: packed, but passing for the padded batch."""
+
+    packing: Packing
+    packed: Tensor
+    step: int  # how many have led to it
+    value: Tensor | None = None
+
+    @classmethod
+    def of(cls, packed: Tensor, packing: Packing, step: int) -> Padded:
+        padded = cls.shell((*packing.shape, packed.size(2)), packed.dtype, packed.device)
+        padded.packed, padded.packing, padded.step = packed, packing, step
+        return padded
+
+    def compute(self) -> Tensor:
+        if self.value is None:
+            self.packing.give_up(READS_PADDING)
+            self.value = self.packing.unpack(self.packed.detach())
+        return self.value
+
+    def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+        """GPT-2 views its result in the shape that it has. Autograd must not have been told to take another route."""
+        is_view = operation is not torch.ops.aten.detach.default and keeps_whole(self, operation, operands)
+        if not is_view or self.value is not None or (self.requires_grad and not torch.is_grad_enabled()):
+            return None
+        return Padded.of(self.packed, self.packing, self.step)
+
+
+class _Unpack(torch.autograd.Function):
+    """Gives a Padded its place in the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, packing: Packing) -> Tensor:
+        ctx.packing = packing
+        return Padded.of(packed, packing, len(packing.steps))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.packing.pack(gradient), None
+
+
+_unpack = bare_apply(_Unpack)
+
+
+def unpacked(x: Any) -> Any:
+    return x.clone() if isinstance(x, Padded) else x
+
+
+class _StandIn:
+    def __init__(self, module: nn.Module, place: int, packing: Packing) -> None:
+        self._module, self._place, self._packing = module, place, packing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _call(module: nn.Module, x: Tensor) -> Tensor:
+    return module(x)
+
+
+class PackedNorm(_StandIn):
+    """A norm of the stack's own, which is given the packed row if it comes after the layers."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        packing = self._packing
+        if kwargs or len(args) != 1 or not packing.continues(args[0]):
+            return self._module(*map(unpacked, args), **kwargs)
+        y = self._module(args[0].packed)
+        packing.steps.append(Step(self._place, _call, _call))
+        return _unpack(y, packing)
+
+
+class _LayerCall(NamedTuple):
+    """A layer's arguments, less the hidden states and the cache."""
+
+    layout: Layout
+    given: dict[str, Any]
+    positional: int  # how many are
+    slots: int  # of a cache to give it, or none
+
+    def run(self, layer: nn.Module, x: Tensor, cache: Any) -> Tensor:
+        arguments = self.layout.arguments
+        given = self.given | {arguments.positional[0]: x} | ({} if cache is None else {arguments.cache or "": cache})
+        output = layer(*[given.pop(name) for name in arguments.positional[: self.positional]], **given)
+        return output[0] if self.layout.in_tuple else output
+
+    def again(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return self.run(layer, x, caches.scratch(self.slots) if self.slots else None)
+
+
+class PackedLayer(_StandIn):
+    """Takes and returns a padded batch. The layer, with its checkpointing and sharding, is given a packed one."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        layout, packing = layout_of(without_wrappers(self._module)), self._packing
+        assert layout is not None
+        given = dict(zip(layout.arguments.positional[: len(args)], args, strict=True), **kwargs)
+        hidden, cached = layout.arguments.positional[0], layout.arguments.cache or ""
+        x, cache = given[hidden], given.get(cached)
+
+        if reason := packing.reason or _call_obstacle(layout, given, packing):
+            packing.give_up(reason)
+            return self._module(*map(unpacked, args), **{name: unpacked(value) for name, value in kwargs.items()})
+
+        if not packing.steps:
+            packing.first, packing.conditions = x, Conditions(x.device)
+        given |= dict.fromkeys({hidden, cached} & given.keys())
+        packed = given | {MASK: packing.once(packing.pack_mask, given[MASK].pattern)}
+        if layout.core.rope:
+            packed[TABLES] = tuple(packing.once(packing.pack, table) for table in given[TABLES])
+        slot: Any = None if cache is None else layout.cache_slot
+        call = _LayerCall(layout, packed, len(args), 0 if slot is None else slot + 1)
+        scratch = None if slot is None else caches.scratch(slot + 1)  # for packed keys and values
+        y = call.run(self._module, x.packed if packing.steps else packing.pack(x), scratch)
+        packing.steps.append(Step(self._place, call.again, _LayerCall(layout, given, len(args), 0).again))
+
+        if scratch is not None and scratch.get_seq_length(slot):
+            make = functools.partial(_unpack_cache, packing, scratch, slot)
+            store = functools.partial(caches.store, cache, slot, make, packing.shape[1], y.requires_grad)
+            if packing.skips:
+                packing.stores.append(store)
+            else:
+                store()
+        y = _unpack(y, packing)
+        return (y,) if layout.in_tuple else y
+
+
+def _unpack_cache(packing: Packing, scratch: Any, slot: int) -> tuple[Tensor, Tensor]:
+    k, v = (packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in list(scratch)[slot][:2])
+    return k, v
+
+
+def _call_obstacle(layout: Layout, given: dict[str, Any], packing: Packing) -> str | None:
+    arguments, mask, shape = layout.arguments, given.get(MASK), packing.shape
+    x, cache, pattern = given[arguments.positional[0]], given.get(arguments.cache or ""), pattern_of(mask)
+    if cache is not None and layout.cache_slot is not None and (reason := caches.obstacle(cache, layout.cache_slot)):
+        return reason
+    if pattern is None or not pattern.causal or pattern.key_mask is None:
+        return "its mask is not a causal one that fusedlm has made"
+    if x.shape[:2] != shape or given[MASK].shape != (shape[0], 1, shape[1], shape[1]):
+        return "the layers are given other tokens than the labels are for"
+    if given[MASK].weights_wanted:
+        return "it was given `output_attentions`"
+    if reason := arguments.obstacle(given):
+        return reason
+    if layout.core.rope and not all(t.shape[:-1] in (shape, (1, shape[1])) for t in given[TABLES]):
+        return "RoPE's tables do not have the usual shape"
+    if layout.core.rope and any(table.requires_grad for table in given[TABLES]):
+        return "RoPE's tables are being trained"
+    if packing.steps:
+        return None if packing.continues(x) else READS_PADDING
+    # Stock attention would compare every token of the batch with every other.
+    heads = torch.empty(0, 0, 0, layout.core.head_dim, dtype=x.dtype, device=x.device)
+    return float_obstacle(x) or tensor_obstacle(heads, heads, heads)
+
+
+def without_wrappers(layer: Any) -> Any:
+    inner = next((layer._modules[name] for name in _WRAPPED if name in layer._modules), None)
+    return layer if inner is None else without_wrappers(inner)

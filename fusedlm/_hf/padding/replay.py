@@ -1,0 +1,158 @@
+"""Computes the positions that a packed pass skipped, by running the layers again on the padded batch.
+
+It runs copies of the modules as they were, so leaving `disable_adapter()` or calling `train()` in between does no harm.
+The weights' values are not kept. That they are still the same is shown by repeating the packed pass bit for bit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fusedlm._hf.layers.snapshots import Blueprint
+from fusedlm._hf.padding.packing import Packing, without_wrappers
+from fusedlm._hf.partial import PartialHidden
+from fusedlm._ops.autograd import bare_apply, released
+from fusedlm._ops.operation import Arrays
+
+_CHANGED = (
+    "the padding was skipped in the forward pass, and cannot be computed now: the model's weights have since changed, "
+    "or all modules have been hooked. Read the logits before that, or call the model with skip_logits=False."
+)
+_SHARDED = (
+    "the padding was skipped in the forward pass, since no earlier call had read its logits, and one rank of a sharded "
+    "model cannot compute it alone. Call the model with skip_logits=False, or "
+    "patch it with skip_padding=False."
+)
+
+
+class Replay:
+    """The Completion of one pass. `blueprint` is None for a sharded model, whose ranks would all have to run it."""
+
+    def __init__(self, packing: Packing, blueprint: Blueprint | None, weights: Arrays, y: Tensor) -> None:
+        assert packing.first is not None and packing.conditions is not None
+        self.packing, self.conditions, self.blueprint, self.weights = packing, packing.conditions, blueprint, weights
+        self.x, self.x_is_trained, self.y = packing.first.detach().clone(), packing.first.requires_grad, y.detach()
+        self.on_read: Callable[[], None] = lambda: None
+        self.may_be_read_late: Callable[[], bool] = lambda: False  # asked before an optimizer's step
+        self.reached: list[int] = []  # the places of the weights that are inputs of its autograd node
+        self.value: Tensor | None = None
+        self.expected: tuple[Tensor, int] | None = None
+
+    def known(self) -> Tensor:
+        return self.packing.unpack(self.y)
+
+    def complete(self) -> Tensor:
+        self.on_read()
+        return self.values()
+
+    def settle(self) -> bool:
+        if not any(weight.requires_grad for weight in self.weights):
+            return True
+        if not self.conditions.differentiable and self.packing.skips:  # an evaluation's result that has been kept
+            self.on_read()
+        if not self.conditions.differentiable or self.may_be_read_late() or not self.packing.skips:
+            self.values()
+        return self.value is not None
+
+    def values(self) -> Tensor:
+        if self.value is None and not self.packing.skips:
+            self.value = self.known()
+        if self.value is None:
+            self._verify()
+            with self.conditions.restored(differentiable=False):
+                padded = self._run_padded(self.x, self.weights)
+                # With dropout the two passes differ, and the loss came from the first. But there a NaN can reach the
+                # next sequence in its tile, as 0 x NaN.
+                index, rows = self.packing.kept(padded.device), padded.flatten(0, 1)
+                packed = self.y[0, : len(index)]
+                self.value = rows.index_copy(0, index, packed.where(packed.isfinite(), rows[index])).view(padded.shape)
+        return self.value
+
+    def expect(self, gradient: Tensor) -> None:
+        self.expected = gradient, gradient._version
+
+    def _verify(self) -> None:
+        if self.blueprint is None:
+            raise RuntimeError(_SHARDED)
+        with self.conditions.restored(self.conditions.differentiable):
+            modules, x = self.blueprint.build(self.weights), self.x.detach().requires_grad_(self.x_is_trained)
+            x = self.packing.pack(x)
+            for place, packed, _ in self.packing.steps:
+                x = packed(modules[place], x)
+                x = x.detach().requires_grad_(x.requires_grad)
+        if not torch.allclose(x, self.y, rtol=0, atol=0, equal_nan=True):
+            raise RuntimeError(_CHANGED)
+
+    def _run_padded(self, x: Tensor, weights: Arrays) -> Tensor:
+        assert self.blueprint is not None
+        modules = self.blueprint.build(weights)
+        for place, _, padded in self.packing.steps:
+            module = without_wrappers(modules[place])
+            module.gradient_checkpointing = False
+            step = functools.partial(padded, module)
+            x = checkpoint(step, x, use_reentrant=False) if torch.is_grad_enabled() else step(x)
+        return x
+
+    def gradients_of_skipped(self, gradient: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None] | None:
+        """For x and the reached weights, from the gradient at the skipped positions. None if that is zero."""
+        expected, self.expected = self.expected, None
+        if expected and (gradient.data_ptr(), gradient._version) == (expected[0].data_ptr(), expected[1]):
+            return None
+        skipped = gradient.flatten(0, 1).index_fill(0, self.packing.kept(gradient.device), 0).view(gradient.shape)
+        if not self.packing.skips or not skipped.any():
+            return None
+        self.complete()
+        x, weights = self.x.detach().requires_grad_(needs[0]), list(self.weights)
+        for place, need in zip(self.reached, needs[1:], strict=True):
+            weights[place] = weights[place].detach().requires_grad_(need)
+        with self.conditions.restored(differentiable=True):
+            y = self._run_padded(x, tuple(weights))
+        y.backward(skipped)  # a weight behind a reentrant checkpoint gets its gradient here, as it does from that
+        return [x.grad, *(weights[place].grad for place in self.reached)]
+
+
+class _Completed(torch.autograd.Function):
+    """The packed pass has a graph of its own. The skipped positions' gradients go straight to its input and weights."""
+
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, y: Tensor, *x_and_weights: Tensor) -> Tensor:
+        ctx.replay = replay
+        ctx.set_materialize_grads(False)
+        return PartialHidden.of(replay, (*replay.packing.shape, y.size(2)), y, [])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Arrays:
+        replay, needs = released(ctx, "replay"), ctx.needs_input_grad[2:]
+        if gradient is None:
+            return (None,) * (2 + len(needs))
+        others = replay.gradients_of_skipped(gradient, needs)
+        packed = replay.packing.pack(gradient)
+        if others:  # the tokens that round the length up are skipped ones too
+            packed[:, replay.packing.selection.count :] = 0
+        return None, packed, *(others or (None,) * len(needs))
+
+
+_apply = bare_apply(_Completed)
+
+
+def reached_weights(y: Tensor, x: Any, weights: Arrays) -> list[int]:
+    """The places of those in the graph from x to y. An edge to any other would run its hooks once too often."""
+    nodes: set[Any] = {x.grad_fn, None}
+    pending: list[Any] = [y.grad_fn]
+    while pending:
+        if (node := pending.pop()) not in nodes:
+            nodes.add(node)
+            pending += (following for following, _ in node.next_functions)
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return [place for place, weight in enumerate(weights) if id(weight) in leaves or weight.grad_fn is not None]
+
+
+def partial_hidden(replay: Replay, y: Tensor) -> Tensor:
+    """The pass's result `y`, as the padded batch."""
+    return _apply(replay, y, replay.packing.first, *(replay.weights[place] for place in replay.reached))

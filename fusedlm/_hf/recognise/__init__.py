@@ -1,0 +1,1 @@
+"""Learns what a module computes, and keeps the evidence that it still does."""
