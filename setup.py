@@ -249,7 +249,7 @@ def c_units(with_cuda: bool, with_hopper: bool) -> list[Unit]:
     ]
     x86 = "__x86_64__" in output_of(*CC, "-dM", "-E", "-x", "c", os.devnull)  # CC may be a cross compiler
     instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if x86 else {})}
-    plain = [*CSRC.glob("ops/*.c"), *CSRC.glob("cpu/*.c")]
+    plain = [*CSRC.glob("ops/**/*.c"), *CSRC.glob("cpu/*.c")]
     return [
         *(Unit(source, command) for source in sorted(plain) if not (with_cuda and source.name == "no_cuda.c")),
         *(Unit(source, [*command, *python]) for source in sorted(CSRC.glob("python/*.c"))),

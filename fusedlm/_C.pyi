@@ -7,9 +7,6 @@ CUDA_ARCHITECTURES: str
 LOGITS_ALIGNMENT: int
 RANK_ALIGNMENT: int
 
-class LayoutError(ValueError):
-    position: int
-
 class _Operation(Protocol):
     def __call__(
         self,
@@ -19,8 +16,9 @@ class _Operation(Protocol):
         threads: int = 1,
         stream: int | None = None,
         matmul: Callable[..., object] | None = None,
-        memory: Any = None,
+        copy: Callable[[Any], Any] | None = None,
         no_split_k: int = 0,
+        **named: Any,
     ) -> int:
         """Returns 0 once the operation has run, or the bytes of workspace to call it again with."""
 

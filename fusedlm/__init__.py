@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from fusedlm import _checkpoint_guard  # noqa: F401 (a script may resume QAT before it asks for quantisers)
-from fusedlm._warnings import FallbackWarning
+from fusedlm._fallback import FallbackWarning
 
 # Such a Python lays its objects out differently, yet would load the stable-ABI extension and crash in it.
 if "t" in getattr(sys, "abiflags", ""):

@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from fusedlm import _C, _warnings
+from fusedlm import _C
+from fusedlm import _fallback as _fallback
 
 # Tests run on a GPU even if the build has no kernels for it: the fallback's warning then fails them, as it should.
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
@@ -76,7 +77,7 @@ def gpu_kernels(request):
 def _independent_tests():
     """Gives each test the same random numbers and the same warnings, whatever ran before it."""
     torch.manual_seed(0)
-    _warnings._announced.clear()
+    _fallback._announced.clear()
 
 
 def pytest_addoption(parser):

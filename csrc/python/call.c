@@ -1,37 +1,44 @@
 /* One Python entry point for every operation:
  *
- *     name(*parameters, workspace=None, allocate=None, threads=1, stream=None, matmul=None, memory=None,
+ *     name(**parameters, workspace=None, allocate=None, copy=None, threads=1, stream=None, matmul=None,
  *          no_split_k=0)
  *
  * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
- * and no workspace or too little, it gets one itself, from allocate(memory or the first parameter, bytes).
+ * and no workspace or too little, it gets one itself, from allocate(the first tensor, bytes). Given `copy`,
+ * it reads copy(tensor) in place of an input whose layout the kernel cannot take.
  *
- * Between its lowest and highest addresses, an output or the workspace may have no other argument's.
- *
- * Given `memory`, a uint8 vector, a tensor parameter may be a contiguous piece of it: a tuple of the offset
- * in bytes, a floating fl_dtype, and the sizes. That is far quicker than making a tensor. */
+ * Between its lowest and highest addresses, an output or the workspace may have no other argument's. */
+#include "python/call.h"
+
+#include <string.h>
+
+#include "python/arguments.h"
 #include "python/handle.h"
 #include "python/intake.h"
-#include "python/operations.h"
 
-#define MAX_OPERATIONS 48
+#define MAX_OPERATIONS 64
+#define MAX_TENSORS 128
 #define BUFFER_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from Python 3.11 */
 
-static PyObject *layout_error;
+static const fl_operation *operations[MAX_OPERATIONS];
 static long long call_counts[MAX_OPERATIONS];
 
 typedef struct {
-    const operation *op;
+    intake_tensor intake;
+    PyObject *object, *copy; /* the second is owned, and stands in for the first */
+    const char *name;
+    bool is_written;
+} argument;
+
+typedef struct {
+    taker taker;
+    const fl_operation *op;
     fl_context context;
-    _Alignas(max_align_t) char args[MAX_ARGS_BYTES];
-    intake_tensor tensors[MAX_PARAMETERS + 2];
-    int positions[MAX_PARAMETERS + 2]; /* of each tensor among the parameters; -1 for the workspace */
+    _Alignas(max_align_t) char args[FL_MAX_ARGS_BYTES];
+    argument tensors[MAX_TENSORS];
     int tensor_count;
-    intake_tensor memory;
-    PyObject *memory_object;
-    PyObject *matmul, *allocate;
+    PyObject *matmul, *allocate, *copy;
     handle *decoder;       /* if the operation has one */
-    Py_ssize_t kept_count; /* of the decoder's tensors, before this call */
     PyThreadState *thread; /* while the GIL is released */
 } invocation;
 
@@ -59,163 +66,85 @@ static bool call_matmul(void *user, const fl_tensor *a, const fl_tensor *b, cons
 
 /* ---- Arguments ---- */
 
-static bool take_piece(const fl_tensor *memory, PyObject *piece, const char *name, intake_tensor *out) {
-    *out = (intake_tensor){.view = {.device = memory->device, .read_only = memory->read_only}};
-    fl_tensor *view = &out->view;
-    const Py_ssize_t count = PyTuple_Size(piece);
-    int64_t numbers[2 + FL_MAX_DIMS];
-    bool ok = count >= 2 && count <= 2 + FL_MAX_DIMS;
-    for (Py_ssize_t i = 0; ok && i < count; i++)
-        ok = (numbers[i] = PyLong_AsLongLong(PyTuple_GetItem(piece, i))) >= 0;
-    if (ok && numbers[0] <= memory->shape[0] && numbers[1] <= FL_FLOAT16) {
-        view->dtype = (fl_dtype)numbers[1], view->ndim = (int)count - 2;
-        view->data = (char *)memory->data + numbers[0];
-        int64_t elements = 1;
-        for (int i = view->ndim - 1; ok && i >= 0; i--) {
-            view->shape[i] = numbers[2 + i], view->stride[i] = elements;
-            ok = !__builtin_mul_overflow(elements, view->shape[i], &elements);
-        }
-        if (ok && elements <= (memory->shape[0] - numbers[0]) / (int64_t)fl_dtype_bytes(view->dtype))
-            return true;
-    }
-    PyErr_Clear();
-    PyErr_Format(PyExc_ValueError,
-                 "%s is %R, but must be the offset, dtype and sizes of a piece of memory's %lld bytes", name,
-                 piece, (long long)memory->shape[0]);
-    return false;
-}
-
-/* Before the parameters, which may refer to it. */
-static bool take_memory(invocation *call, PyObject *const *values, PyObject *keywords) {
-    for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++) {
-        if (values[i] == Py_None || PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, i), "memory"))
-            continue;
-        const fl_tensor *view = &call->memory.view;
-        call->memory_object = values[i];
-        if (!intake_take(values[i], "memory", &call->memory)) return false;
-        if (view->dtype == FL_UINT8 && view->ndim == 1 && view->stride[0] == 1 && view->data) return true;
-        PyErr_SetString(PyExc_ValueError, "memory must be a contiguous uint8 vector that has data");
-        return false;
-    }
-    return true;
-}
-
-static bool take_tensor(invocation *call, PyObject *object, const char *name, int position,
+static bool take_tensor(invocation *call, PyObject *object, const char *name, unsigned access,
                         const fl_tensor **view) {
     *view = NULL;
     if (object == Py_None) return true;
-    intake_tensor *tensor = &call->tensors[call->tensor_count];
-    call->positions[call->tensor_count++] = position;
-    *view = &tensor->view;
-    if (call->memory_object && PyTuple_CheckExact(object))
-        return take_piece(&call->memory.view, object, name, tensor);
-    return intake_take(object, name, tensor);
+    if (call->tensor_count == MAX_TENSORS) return PyErr_Format(PyExc_TypeError, "there are too many tensors");
+    argument *tensor = &call->tensors[call->tensor_count++];
+    tensor->object = object, tensor->copy = NULL, tensor->name = name,
+    tensor->is_written = access & FL_WRITTEN;
+    *view = &tensor->intake.view;
+    return intake_take(object, name, &tensor->intake);
 }
 
-static bool take_parameter(invocation *call, int position, PyObject *object) {
-    const parameter *p = &call->op->parameters[position];
-    void *field = call->args + p->offset;
-    const char *needed = "";
-    switch (p->kind) {
-    case PARAMETER_TENSOR: return take_tensor(call, object, p->name, position, field);
-    case PARAMETER_DECODER:
-        if (!(call->decoder = handle_claim(object, p->name))) return false;
-        *(fl_decoder **)field = call->decoder->decoder, call->kept_count = PyList_Size(call->decoder->kept);
-        return true;
-    case PARAMETER_FLOAT: *(float *)field = (float)PyFloat_AsDouble(object), needed = "a number"; break;
-    case PARAMETER_INT: *(int64_t *)field = PyLong_AsLongLong(object), needed = "a 64-bit integer"; break;
-    case PARAMETER_BOOL: *(bool *)field = PyObject_IsTrue(object) > 0, needed = "a bool"; break;
-    }
-    if (!PyErr_Occurred()) return true;
-    PyErr_Clear();
-    PyErr_Format(PyExc_TypeError, "%s is %R, but must be %s", p->name, object, needed);
-    return false;
+static bool take_object(taker *t, const fl_parameter *p, PyObject *object, void *member) {
+    invocation *call = (invocation *)t;
+    if (p->kind == FL_TENSOR_PARAMETER) return take_tensor(call, object, p->name, p->access, member);
+    if (!(call->decoder = handle_claim(object, p->name))) return false;
+    *(fl_decoder **)member = call->decoder->decoder;
+    return true;
 }
 
-static bool take_keyword(invocation *call, PyObject *name, PyObject *value) {
+static bool take_context(invocation *call, const char *name, PyObject *value, PyObject **workspace) {
     fl_context *context = &call->context;
-    if (PyUnicode_CompareWithASCIIString(name, "workspace") == 0)
-        return take_tensor(call, value, "workspace", -1, &context->workspace);
-    if (PyUnicode_CompareWithASCIIString(name, "threads") == 0) {
+    if (strcmp(name, "workspace") == 0) {
+        *workspace = value;
+    } else if (strcmp(name, "threads") == 0) {
         const long threads = PyLong_AsLong(value);
         context->threads = threads < 1 ? 1 : threads > 1024 ? 1024 : (int)threads;
-    } else if (PyUnicode_CompareWithASCIIString(name, "stream") == 0) {
+    } else if (strcmp(name, "stream") == 0) {
         if (value != Py_None) context->stream = PyLong_AsVoidPtr(value);
-    } else if (PyUnicode_CompareWithASCIIString(name, "matmul") == 0) {
+    } else if (strcmp(name, "matmul") == 0) {
         call->matmul = value;
         context->matmul = value == Py_None ? NULL : call_matmul;
-    } else if (PyUnicode_CompareWithASCIIString(name, "allocate") == 0) {
+    } else if (strcmp(name, "allocate") == 0) {
         call->allocate = value;
-    } else if (PyUnicode_CompareWithASCIIString(name, "no_split_k") == 0) {
+    } else if (strcmp(name, "copy") == 0) {
+        call->copy = value;
+    } else if (strcmp(name, "no_split_k") == 0) {
         context->no_split_k = (unsigned)PyLong_AsUnsignedLong(value);
-    } else if (PyUnicode_CompareWithASCIIString(name, "memory") != 0) {
-        PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", call->op->name, name);
+    } else {
+        PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument '%s'", call->op->name, name);
     }
     return !PyErr_Occurred();
 }
 
-/* A decoder goes on using the tensors among its parameters. */
-static bool keep_tensors(const invocation *call, PyObject *const *args) {
-    if (call->memory_object) {
-        PyErr_Format(PyExc_TypeError, "%s() keeps its tensors, so it takes no memory", call->op->name);
-        return false;
+static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    const fl_parameter *const table = call->op->parameters, *latest = NULL;
+    memset(call->args, 0, call->op->args_bytes);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!table[i].name) return PyErr_Format(PyExc_TypeError, "%s() has fewer parameters", call->op->name);
+        if (!take_value(&call->taker, &table[i], args[i], call->args)) return false;
     }
-    for (int i = 0; i < call->tensor_count; i++) {
-        PyObject *capsule = call->tensors[i].capsule;
-        if (PyList_Append(call->decoder->kept, capsule ? capsule : args[call->positions[i]]) < 0)
+    PyObject *workspace = Py_None;
+    for (Py_ssize_t i = 0; keywords && i < Py_SIZE(keywords); i++) {
+        const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(keywords, i), NULL);
+        if (!name) return false;
+        const fl_parameter *p = find_parameter(table, latest, name);
+        if (p ? !take_value(&call->taker, latest = p, args[count + i], call->args)
+              : !take_context(call, name, args[count + i], &workspace))
+            return false;
+    }
+    for (int i = 0; !call->context.stream && i < call->tensor_count; i++) {
+        if (!call->tensors[i].intake.api) continue;
+        if (!intake_current_stream(&call->tensors[i].intake, &call->context.stream)) return false;
+        break;
+    }
+    return take_tensor(call, workspace, "workspace", FL_WRITTEN, &call->context.workspace);
+}
+
+/* A decoder goes on using the tensors among its parameters. */
+static bool keep_tensors(const invocation *call) {
+    for (const argument *t = call->tensors; t < call->tensors + call->tensor_count; t++) {
+        PyObject *owner = t->intake.capsule ? t->intake.capsule : t->copy ? t->copy : t->object;
+        if (&t->intake.view != call->context.workspace && PyList_Append(call->decoder->kept, owner) < 0)
             return false;
     }
     return true;
 }
 
-static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-    int expected = 0;
-    while (call->op->parameters[expected].name) expected++;
-    if (count != expected) {
-        PyErr_Format(PyExc_TypeError, "%s() takes %d positional arguments, but %zd were given",
-                     call->op->name, expected, count);
-        return false;
-    }
-    if (!take_memory(call, args + count, keywords)) return false;
-    for (int i = 0; i < expected; i++)
-        if (!take_parameter(call, i, args[i])) return false;
-    if (call->decoder && !keep_tensors(call, args)) return false;
-    for (int i = 0; i < call->tensor_count; i++) {
-        if (!call->tensors[i].api) continue;
-        if (!intake_current_stream(&call->tensors[i], &call->context.stream)) return false;
-        break;
-    }
-    for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++)
-        if (!take_keyword(call, PyTuple_GetItem(keywords, i), args[count + i])) return false;
-    return true;
-}
-
-/* ---- Results ---- */
-
-static void raise_layout_error(const invocation *call) {
-    int position = -1;
-    for (int i = 0; i < call->tensor_count; i++)
-        if (&call->tensors[i].view == call->context.culprit) position = call->positions[i];
-    PyObject *error = PyObject_CallFunction(layout_error, "s", call->context.error);
-    PyObject *value = error ? PyLong_FromLong(position) : NULL;
-    if (value && PyObject_SetAttrString(error, "position", value) == 0) PyErr_SetObject(layout_error, error);
-    Py_XDECREF(value);
-    Py_XDECREF(error);
-}
-
-static PyObject *result_of(const invocation *call, fl_status status) {
-    if (PyErr_Occurred()) return NULL; /* from a callback */
-    switch (status) {
-    case FL_OK: call_counts[call->op - operations]++; return PyLong_FromLong(0);
-    case FL_NEEDS_WORKSPACE: return PyLong_FromSize_t(call->context.workspace_bytes);
-    case FL_ERROR_LAYOUT: raise_layout_error(call); break;
-    case FL_ERROR_VALUE: PyErr_SetString(PyExc_ValueError, call->context.error); break;
-    case FL_ERROR_TYPE: PyErr_SetString(PyExc_TypeError, call->context.error); break;
-    case FL_ERROR_INDEX: PyErr_SetString(PyExc_IndexError, call->context.error); break;
-    case FL_ERROR_BACKEND: PyErr_SetString(PyExc_RuntimeError, call->context.error); break;
-    }
-    return NULL;
-}
+/* ---- Running ---- */
 
 /* Addresses [first, end); none if the tensor is empty. Absurd sizes wrap here, and the operation rejects
  * them. */
@@ -236,12 +165,12 @@ static span span_of(const fl_tensor *t) {
 /* An output must lie apart from all else: it could overwrite what is yet to be read, such as checked labels.
  */
 static void protect_overlaps(invocation *call) {
-    span spans[MAX_PARAMETERS + 2];
+    span spans[MAX_TENSORS];
     for (int i = 0; i < call->tensor_count; i++) {
-        const span s = spans[i] = span_of(&call->tensors[i].view);
+        const span s = spans[i] = span_of(&call->tensors[i].intake.view);
         for (int j = 0; j < i; j++)
             if (s.first < spans[j].end && spans[j].first < s.end)
-                call->tensors[i].view.read_only = call->tensors[j].view.read_only = true;
+                call->tensors[i].intake.view.read_only = call->tensors[j].intake.view.read_only = true;
     }
 }
 
@@ -269,29 +198,55 @@ static void attach_to_error(PyObject *workspace) {
     PyErr_Restore(type, value, traceback);
 }
 
-static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+/* Replaces the input that the kernel has turned down. What is written to a copy would be lost. */
+static bool copy_culprit(invocation *call) {
+    argument *t = call->tensors, *const end = t + call->tensor_count;
+    while (t < end && &t->intake.view != call->context.culprit) t++;
+    if (t == end || t->is_written || t->copy || call->copy == Py_None) return false;
+    if (!(t->copy = PyObject_CallFunctionObjArgs(call->copy, t->object, NULL))) return false;
+    intake_release(&t->intake);
+    return intake_take(t->copy, t->name, &t->intake);
+}
+
+/* Runs the operation, with the copies and the workspace that it asks for. The caller owns `workspace`. */
+static fl_status supply_and_run(invocation *call, PyObject **workspace) {
+    fl_status status = run(call);
+    while (status == FL_ERROR_LAYOUT && copy_culprit(call)) status = run(call);
+    if (call->allocate == Py_None || !call->tensor_count || !lacks_workspace(&call->context, status))
+        return status;
+    *workspace = PyObject_CallFunction(call->allocate, "On", call->tensors[0].object,
+                                       (Py_ssize_t)call->context.workspace_bytes);
+    if (!*workspace || !take_tensor(call, *workspace, "workspace", FL_WRITTEN, &call->context.workspace))
+        return status;
+    status = run(call);
+    if (status == FL_ERROR_BACKEND && PyErr_Occurred()) attach_to_error(*workspace);
+    return status;
+}
+
+static PyObject *result_of(const invocation *call, fl_status status) {
+    if (PyErr_Occurred()) return NULL; /* from a callback */
+    if (status == FL_NEEDS_WORKSPACE) return PyLong_FromSize_t(call->context.workspace_bytes);
+    if (status != FL_OK) return raise_status(status, call->context.error);
+    return !call->decoder || keep_tensors(call) ? PyLong_FromLong(0) : NULL;
+}
+
+static PyObject *invoke(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    const long index = PyLong_AsLong(self);
     invocation call;
-    call.op = &operations[PyLong_AsLong(index)];
+    call.taker.take = take_object, call.op = operations[index];
     call.context = (fl_context){.threads = 1, .matmul_user = &call};
-    call.tensor_count = 0, call.allocate = Py_None, call.decoder = NULL, call.memory_object = NULL;
+    call.tensor_count = 0, call.allocate = call.copy = Py_None, call.decoder = NULL;
 
     PyObject *result = NULL, *workspace = NULL;
     if (take_arguments(&call, args, count, keywords)) {
-        fl_status status = run(&call);
-        if (call.allocate != Py_None && lacks_workspace(&call.context, status)) {
-            workspace =
-                PyObject_CallFunction(call.allocate, "On", call.memory_object ? call.memory_object : args[0],
-                                      (Py_ssize_t)call.context.workspace_bytes);
-            if (workspace && take_tensor(&call, workspace, "workspace", -1, &call.context.workspace))
-                status = run(&call);
-        }
-        if (workspace && status == FL_ERROR_BACKEND && PyErr_Occurred()) attach_to_error(workspace);
+        const fl_status status = supply_and_run(&call, &workspace);
+        call_counts[index] += status == FL_OK;
         result = result_of(&call, status);
     }
-    /* The caller and the intake still hold these, so no destructor runs. */
-    if (call.decoder && !result) PyList_SetSlice(call.decoder->kept, call.kept_count, PY_SSIZE_T_MAX, NULL);
-    for (int i = 0; i < call.tensor_count; i++) intake_release(&call.tensors[i]);
-    if (call.memory_object) intake_release(&call.memory);
+    for (int i = 0; i < call.tensor_count; i++) {
+        intake_release(&call.tensors[i].intake);
+        Py_XDECREF(call.tensors[i].copy);
+    }
     if (call.decoder) call.decoder->busy = false;
     Py_XDECREF(workspace);
     return result;
@@ -299,9 +254,9 @@ static PyObject *invoke(PyObject *index, PyObject *const *args, Py_ssize_t count
 
 static PyObject *get_call_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *counts = PyDict_New();
-    for (int i = 0; counts && i < operation_count; i++) {
+    for (int i = 0; counts && operations[i]; i++) {
         PyObject *count = PyLong_FromLongLong(call_counts[i]);
-        if (!count || PyDict_SetItemString(counts, operations[i].name, count) < 0) Py_CLEAR(counts);
+        if (!count || PyDict_SetItemString(counts, operations[i]->name, count) < 0) Py_CLEAR(counts);
         Py_XDECREF(count);
     }
     return counts;
@@ -311,20 +266,16 @@ bool add_operations(PyObject *module) {
     static PyMethodDef definitions[MAX_OPERATIONS];
     static PyMethodDef helpers[] = {
         {"call_counts", get_call_counts, METH_NOARGS, "How many times each operation has run."}, {0}};
-
-    layout_error = PyErr_NewExceptionWithDoc(
-        "fusedlm._C.LayoutError",
-        "The argument at `position` has strides or an alignment that the kernel cannot take.",
-        PyExc_ValueError, NULL);
-    bool ok = operation_count <= MAX_OPERATIONS &&
-              PyModule_AddObjectRef(module, "LayoutError", layout_error) == 0 &&
-              PyModule_AddFunctions(module, helpers) == 0;
-    for (int i = 0; ok && i < operation_count; i++) {
-        definitions[i] = (PyMethodDef){operations[i].name, (PyCFunction)(void (*)(void))invoke,
+    bool ok = arguments_init() && PyModule_AddFunctions(module, helpers) == 0;
+    int i = 0;
+    for (const fl_operation *op = fl_operations; ok && op; op = op->next, i++) {
+        if (i == MAX_OPERATIONS - 1) return PyErr_Format(PyExc_ImportError, "raise MAX_OPERATIONS");
+        operations[i] = op;
+        definitions[i] = (PyMethodDef){op->name, (PyCFunction)(void (*)(void))invoke,
                                        METH_FASTCALL | METH_KEYWORDS, "See fusedlm.h for the parameters."};
         PyObject *index = PyLong_FromLong(i);
         PyObject *function = index ? PyCFunction_NewEx(&definitions[i], index, NULL) : NULL;
-        ok = PyModule_AddObjectRef(module, operations[i].name, function) == 0;
+        ok = PyModule_AddObjectRef(module, op->name, function) == 0;
         Py_XDECREF(function);
         Py_XDECREF(index);
     }

@@ -1,8 +1,8 @@
 /* fusedlm._C: the operations, and what this build and machine offer. */
+#include "python/call.h"
 #include "python/describe.h"
 #include "python/handle.h"
 #include "python/intake.h"
-#include "python/operations.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,14 +1,7 @@
 /* The Python signature of each operation: the fields of its argument struct, inputs first. */
-#include "python/operations.h"
+#include "ops/parameters.h"
 
-#define KIND_OF(value)                                                                                       \
-    _Generic((value),                                                                                        \
-        const fl_tensor *: PARAMETER_TENSOR,                                                                 \
-        fl_decoder *: PARAMETER_DECODER,                                                                     \
-        float: PARAMETER_FLOAT,                                                                              \
-        int64_t: PARAMETER_INT,                                                                              \
-        bool: PARAMETER_BOOL)
-#define NAMED(name, field) {#name, KIND_OF(((ARGS *)0)->field), offsetof(ARGS, field)}
+#define NAMED(name, field) FL_NAMED(name, field, FL_READ)
 #define FIELD(name) NAMED(name, name)
 #define NESTED(group, name) NAMED(name, group.name)
 
@@ -77,156 +70,114 @@
 #define INFERENCE_LINEAR(of) OF(of, weight), OF(of, bias), OF(of, weight_step), OF(of, input_step)
 #define LAYER_NORM(of) OF(of, weight), OF(of, bias), OF(of, eps)
 
-#define ADAPTER(name)                                                                                        \
-    _Static_assert(sizeof(fl_##name##_args) <= MAX_ARGS_BYTES, "raise MAX_ARGS_BYTES");                      \
-    static fl_status name(fl_context *context, const void *args) { return fl_##name(context, args); }
+fl_operation *fl_operations;
 
-ADAPTER(norm_forward)
-ADAPTER(norm_backward)
-ADAPTER(rope)
-ADAPTER(rope_tables)
-ADAPTER(activation_forward)
-ADAPTER(activation_backward)
-ADAPTER(clamped_swiglu_forward)
-ADAPTER(clamped_swiglu_backward)
-ADAPTER(embedding_backward)
-ADAPTER(attention_forward)
-ADAPTER(attention_backward)
-ADAPTER(mlp_half_forward)
-ADAPTER(mlp_half_backward)
-ADAPTER(attention_half_forward)
-ADAPTER(attention_half_backward)
-ADAPTER(cross_entropy_forward)
-ADAPTER(cross_entropy_backward)
-ADAPTER(head_forward)
-ADAPTER(head_backward)
-ADAPTER(draw)
-ADAPTER(decoder_begin)
-ADAPTER(decoder_add_attention)
-ADAPTER(decoder_add_mlp)
-ADAPTER(decoder_step)
-ADAPTER(fake_quantize_forward)
-ADAPTER(fake_quantize_backward)
-ADAPTER(absolute_max)
-ADAPTER(histogram)
-ADAPTER(int8_linear)
-ADAPTER(encoder_layer)
-
-#define OPERATION(name, ...)                                                                                 \
-    {                                                                                                        \
-        #name, name, { __VA_ARGS__ }                                                                         \
-    }
-
-const operation operations[] = {
-#define ARGS fl_norm_forward_args
-    OPERATION(norm_forward, FIELD(x), FIELD(residual), FIELD(weight), FIELD(bias), FIELD(eps),
-              FIELD(weight_offset), FIELD(centered), FIELD(cast_before_weight), FIELD(y), FIELD(sum),
-              FIELD(stats)),
-#undef ARGS
-#define ARGS fl_norm_backward_args
-    OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(y), FIELD(weight), FIELD(bias),
-              FIELD(stats), FIELD(weight_offset), FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias)),
-#undef ARGS
-#define ARGS fl_rope_args
-    OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint),
-              FIELD(q_out), FIELD(k_out)),
-#undef ARGS
-#define ARGS fl_rope_tables_args
-    OPERATION(rope_tables, FIELD(frequencies), FIELD(positions), FIELD(scale), FIELD(cos), FIELD(sin)),
-#undef ARGS
-#define ARGS fl_activation_forward_args
-    OPERATION(activation_forward, FIELD(gate), FIELD(up), FIELD(function), FIELD(y)),
-#undef ARGS
-#define ARGS fl_activation_backward_args
-    OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate),
-              FIELD(dup)),
-#undef ARGS
-#define ARGS fl_clamped_swiglu_forward_args
-    OPERATION(clamped_swiglu_forward, CLAMPED_SWIGLU_INPUTS, FIELD(y)),
-#undef ARGS
-#define ARGS fl_clamped_swiglu_backward_args
-    OPERATION(clamped_swiglu_backward, FIELD(dy), CLAMPED_SWIGLU_INPUTS, FIELD(dx)),
-#undef ARGS
-#define ARGS fl_embedding_backward_args
-    OPERATION(embedding_backward, FIELD(dy), FIELD(ids), FIELD(order), FIELD(padding_id), FIELD(dweight)),
-#undef ARGS
-#define ARGS fl_attention_forward_args
-    OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse)),
-#undef ARGS
-#define ARGS fl_attention_backward_args
-    OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(deterministic),
-              FIELD(dq), FIELD(dk), FIELD(dv), FIELD(dsinks)),
-#undef ARGS
-#define ARGS fl_mlp_half_forward_args
-    OPERATION(mlp_half_forward, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(y), HALF_SAVED),
-#undef ARGS
-#define ARGS fl_mlp_half_backward_args
-    OPERATION(mlp_half_backward, FIELD(dy), HALF_TENSORS, HALF_SAVED, HALF_OPTIONS, MLP_OPTIONS,
-              HALF_GRADIENTS),
-#undef ARGS
-#define ARGS fl_attention_half_forward_args
-    OPERATION(attention_half_forward, HALF_TENSORS, ATTENTION_TENSORS, HALF_OPTIONS, ATTENTION_OPTIONS,
-              FIELD(y), FIELD(keys), HALF_SAVED, FIELD(attended), FIELD(lse)),
-#undef ARGS
-#define ARGS fl_attention_half_backward_args
-    OPERATION(attention_half_backward, FIELD(dy), FIELD(dkeys), FIELD(dprojected), HALF_TENSORS,
-              ATTENTION_TENSORS, HALF_SAVED, FIELD(attended), FIELD(lse), HALF_OPTIONS, ATTENTION_OPTIONS,
-              FIELD(deterministic), HALF_GRADIENTS, FIELD(dq_weight), FIELD(dk_weight), FIELD(dsinks)),
-#undef ARGS
-#define ARGS fl_cross_entropy_forward_args
-    OPERATION(cross_entropy_forward, FIELD(logits), LOSS_INPUTS(in), LOSS_OUTPUTS),
-#undef ARGS
-#define ARGS fl_cross_entropy_backward_args
-    OPERATION(cross_entropy_backward, LOSS_UPSTREAM, FIELD(logits), LOSS_INPUTS(in), FIELD(dlogits)),
-#undef ARGS
-#define ARGS fl_head_forward_args
-    OPERATION(head_forward, HEAD_INPUTS, LOSS_OUTPUTS, HEAD_SAVED),
-#undef ARGS
-#define ARGS fl_head_backward_args
-    OPERATION(head_backward, LOSS_UPSTREAM, HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
-              FIELD(dbias)),
-#undef ARGS
-#define ARGS fl_draw_args
-    OPERATION(draw, FIELD(products), SAMPLER),
-#undef ARGS
-#define ARGS fl_decoder_begin_args
-    OPERATION(decoder_begin, FIELD(x), FIELD(steps), FIELD(embedding), FIELD(embedding_scale),
-              FIELD(positions), FIELD(norm.weight), FIELD(norm.bias), FIELD(norm.eps),
-              FIELD(norm.weight_offset), FIELD(norm.centered), FIELD(norm.cast_before_weight), FIELD(weight),
-              FIELD(bias), SAMPLER, FIELD(decoder)),
-#undef ARGS
-#define ARGS fl_decoder_add_attention_args
-    OPERATION(decoder_add_attention, HALF_TENSORS, HALF_OPTIONS, FIELD(q_weight), FIELD(k_weight), FIELD(eps),
-              FIELD(weight_offset), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(k), FIELD(v),
-              FIELD(key_mask), FIELD(window), FIELD(scale), FIELD(softcap), FIELD(decoder)),
-#undef ARGS
-#define ARGS fl_decoder_add_mlp_args
-    OPERATION(decoder_add_mlp, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(decoder)),
-#undef ARGS
-#define ARGS fl_decoder_step_args
-    OPERATION(decoder_step, FIELD(decoder)),
-#undef ARGS
-#define ARGS fl_fake_quantize_forward_args
-    OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y)),
-#undef ARGS
-#define ARGS fl_fake_quantize_backward_args
-    OPERATION(fake_quantize_backward, FIELD(dy), FIELD(x), FIELD(amax), FIELD(dx)),
-#undef ARGS
-#define ARGS fl_absolute_max_args
-    OPERATION(absolute_max, FIELD(x), FIELD(mask), FIELD(amax)),
-#undef ARGS
-#define ARGS fl_histogram_args
-    OPERATION(histogram, FIELD(x), FIELD(mask), FIELD(bin_width), FIELD(counts)),
-#undef ARGS
-#define ARGS fl_int8_linear_args
-    OPERATION(int8_linear, FIELD(x), INFERENCE_LINEAR(linear), FIELD(y)),
-#undef ARGS
-#define ARGS fl_encoder_layer_args
-    OPERATION(encoder_layer, FIELD(x), INFERENCE_LINEAR(query), INFERENCE_LINEAR(key),
-              INFERENCE_LINEAR(value), INFERENCE_LINEAR(output), INFERENCE_LINEAR(up), INFERENCE_LINEAR(down),
-              LAYER_NORM(attention_norm), LAYER_NORM(mlp_norm), FIELD(heads), FIELD(scale), FIELD(function),
-              FIELD(key_mask), FIELD(key_range), FIELD(slots), FIELD(cu_seqlens), FIELD(tokens), FIELD(y)),
-#undef ARGS
-};
-
-const int operation_count = sizeof operations / sizeof *operations;
+#define FL_ARGS fl_norm_forward_args
+FL_OPERATION(norm_forward, FIELD(x), FIELD(residual), FIELD(weight), FIELD(bias), FIELD(eps),
+             FIELD(weight_offset), FIELD(centered), FIELD(cast_before_weight), FIELD(y), FIELD(sum),
+             FIELD(stats))
+#undef FL_ARGS
+#define FL_ARGS fl_norm_backward_args
+FL_OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(y), FIELD(weight), FIELD(bias),
+             FIELD(stats), FIELD(weight_offset), FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias))
+#undef FL_ARGS
+#define FL_ARGS fl_rope_args
+FL_OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint),
+             FIELD(q_out), FIELD(k_out))
+#undef FL_ARGS
+#define FL_ARGS fl_rope_tables_args
+FL_OPERATION(rope_tables, FIELD(frequencies), FIELD(positions), FIELD(scale), FIELD(cos), FIELD(sin))
+#undef FL_ARGS
+#define FL_ARGS fl_activation_forward_args
+FL_OPERATION(activation_forward, FIELD(gate), FIELD(up), FIELD(function), FIELD(y))
+#undef FL_ARGS
+#define FL_ARGS fl_activation_backward_args
+FL_OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate),
+             FIELD(dup))
+#undef FL_ARGS
+#define FL_ARGS fl_clamped_swiglu_forward_args
+FL_OPERATION(clamped_swiglu_forward, CLAMPED_SWIGLU_INPUTS, FIELD(y))
+#undef FL_ARGS
+#define FL_ARGS fl_clamped_swiglu_backward_args
+FL_OPERATION(clamped_swiglu_backward, FIELD(dy), CLAMPED_SWIGLU_INPUTS, FIELD(dx))
+#undef FL_ARGS
+#define FL_ARGS fl_embedding_backward_args
+FL_OPERATION(embedding_backward, FIELD(dy), FIELD(ids), FIELD(order), FIELD(padding_id), FIELD(dweight))
+#undef FL_ARGS
+#define FL_ARGS fl_attention_forward_args
+FL_OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse))
+#undef FL_ARGS
+#define FL_ARGS fl_attention_backward_args
+FL_OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(deterministic),
+             FIELD(dq), FIELD(dk), FIELD(dv), FIELD(dsinks))
+#undef FL_ARGS
+#define FL_ARGS fl_mlp_half_forward_args
+FL_OPERATION(mlp_half_forward, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(y), HALF_SAVED)
+#undef FL_ARGS
+#define FL_ARGS fl_mlp_half_backward_args
+FL_OPERATION(mlp_half_backward, FIELD(dy), HALF_TENSORS, HALF_SAVED, HALF_OPTIONS, MLP_OPTIONS,
+             HALF_GRADIENTS)
+#undef FL_ARGS
+#define FL_ARGS fl_attention_half_forward_args
+FL_OPERATION(attention_half_forward, HALF_TENSORS, ATTENTION_TENSORS, HALF_OPTIONS, ATTENTION_OPTIONS,
+             FIELD(y), FIELD(keys), HALF_SAVED, FIELD(attended), FIELD(lse))
+#undef FL_ARGS
+#define FL_ARGS fl_attention_half_backward_args
+FL_OPERATION(attention_half_backward, FIELD(dy), FIELD(dkeys), FIELD(dprojected), HALF_TENSORS,
+             ATTENTION_TENSORS, HALF_SAVED, FIELD(attended), FIELD(lse), HALF_OPTIONS, ATTENTION_OPTIONS,
+             FIELD(deterministic), HALF_GRADIENTS, FIELD(dq_weight), FIELD(dk_weight), FIELD(dsinks))
+#undef FL_ARGS
+#define FL_ARGS fl_cross_entropy_forward_args
+FL_OPERATION(cross_entropy_forward, FIELD(logits), LOSS_INPUTS(in), LOSS_OUTPUTS)
+#undef FL_ARGS
+#define FL_ARGS fl_cross_entropy_backward_args
+FL_OPERATION(cross_entropy_backward, LOSS_UPSTREAM, FIELD(logits), LOSS_INPUTS(in), FIELD(dlogits))
+#undef FL_ARGS
+#define FL_ARGS fl_head_forward_args
+FL_OPERATION(head_forward, HEAD_INPUTS, LOSS_OUTPUTS, HEAD_SAVED)
+#undef FL_ARGS
+#define FL_ARGS fl_head_backward_args
+FL_OPERATION(head_backward, LOSS_UPSTREAM, HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
+             FIELD(dbias))
+#undef FL_ARGS
+#define FL_ARGS fl_draw_args
+FL_OPERATION(draw, FIELD(products), SAMPLER)
+#undef FL_ARGS
+#define FL_ARGS fl_decoder_begin_args
+FL_OPERATION(decoder_begin, FIELD(x), FIELD(steps), FIELD(embedding), FIELD(embedding_scale),
+             FIELD(positions), FIELD(norm.weight), FIELD(norm.bias), FIELD(norm.eps),
+             FIELD(norm.weight_offset), FIELD(norm.centered), FIELD(norm.cast_before_weight), FIELD(weight),
+             FIELD(bias), SAMPLER, FIELD(decoder))
+#undef FL_ARGS
+#define FL_ARGS fl_decoder_add_attention_args
+FL_OPERATION(decoder_add_attention, HALF_TENSORS, HALF_OPTIONS, FIELD(q_weight), FIELD(k_weight), FIELD(eps),
+             FIELD(weight_offset), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(k), FIELD(v),
+             FIELD(key_mask), FIELD(window), FIELD(scale), FIELD(softcap), FIELD(decoder))
+#undef FL_ARGS
+#define FL_ARGS fl_decoder_add_mlp_args
+FL_OPERATION(decoder_add_mlp, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(decoder))
+#undef FL_ARGS
+#define FL_ARGS fl_decoder_step_args
+FL_OPERATION(decoder_step, FIELD(decoder))
+#undef FL_ARGS
+#define FL_ARGS fl_fake_quantize_forward_args
+FL_OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y))
+#undef FL_ARGS
+#define FL_ARGS fl_fake_quantize_backward_args
+FL_OPERATION(fake_quantize_backward, FIELD(dy), FIELD(x), FIELD(amax), FIELD(dx))
+#undef FL_ARGS
+#define FL_ARGS fl_absolute_max_args
+FL_OPERATION(absolute_max, FIELD(x), FIELD(mask), FIELD(amax))
+#undef FL_ARGS
+#define FL_ARGS fl_histogram_args
+FL_OPERATION(histogram, FIELD(x), FIELD(mask), FIELD(bin_width), FIELD(counts))
+#undef FL_ARGS
+#define FL_ARGS fl_int8_linear_args
+FL_OPERATION(int8_linear, FIELD(x), INFERENCE_LINEAR(linear), FIELD(y))
+#undef FL_ARGS
+#define FL_ARGS fl_encoder_layer_args
+FL_OPERATION(encoder_layer, FIELD(x), INFERENCE_LINEAR(query), INFERENCE_LINEAR(key), INFERENCE_LINEAR(value),
+             INFERENCE_LINEAR(output), INFERENCE_LINEAR(up), INFERENCE_LINEAR(down),
+             LAYER_NORM(attention_norm), LAYER_NORM(mlp_norm), FIELD(heads), FIELD(scale), FIELD(function),
+             FIELD(key_mask), FIELD(key_range), FIELD(slots), FIELD(cu_seqlens), FIELD(tokens), FIELD(y))
+#undef FL_ARGS

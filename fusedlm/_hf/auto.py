@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from fusedlm._fallback import FallbackWarning
 from fusedlm._hf.model import patch_model
 from fusedlm._hf.switches import NAMES, Switches, nearest_switch
 from fusedlm._hf.versions import check_transformers_version
-from fusedlm._warnings import FallbackWarning
 
 
 class _Patching:

@@ -20,11 +20,11 @@ import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
 
+from fusedlm._fallback import Unsupported, warn_of_fallback
 from fusedlm._hf.deferred import Deferred
 from fusedlm._hf.recognise.code import verified
 from fusedlm._hf.recognise.evidence import Evidence, mode_obstacle
 from fusedlm._ops.torch_library import KERNEL_DTYPES, float_obstacle, obstacle
-from fusedlm._warnings import warn_of_fallback
 
 if TYPE_CHECKING:
     from fusedlm._hf.layers.layouts import Layout
@@ -52,6 +52,7 @@ _FUNCTION_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__global
 class Fusion:
     """What runs in place of a forward. It is handed the module on every call, so replicas can share it."""
 
+    operation: str | None = None  # if it has one, an Unsupported from a call makes the class's forward run instead
     evidence: Evidence | None = None  # while this holds, the fusion computes what the class's forward would
 
     def __init__(self) -> None:
@@ -59,6 +60,13 @@ class Fusion:
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def or_stock(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self(module, *args, **kwargs)
+        except Unsupported as refusal:
+            self.count_fallback(self.operation or "", refusal.args[0])
+        return type(module).forward(module, *args, **kwargs)
 
     def witness(self, module: nn.Module) -> None:
         """Takes the evidence, as the module is planned."""
@@ -128,6 +136,8 @@ class Plan:
                 if not declined:
                     forward.count_fallback(operation, reason)
             forward = type(module).forward
+        elif forward.operation is not None:
+            forward = forward.or_stock
         if self.guard is None:
             return forward(module, *args, **kwargs)
         return self.guard(forward, module, *args, **kwargs)

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import numpy
 
-from fusedlm import _C
 from fusedlm._ops.operation import Array, Arrays, DType, Operation, tensor_names
 
 Matrix: TypeAlias = tuple[memoryview, str, tuple[int, int], tuple[int, int]]  # memory, dtype, shape, strides
@@ -91,22 +90,15 @@ class Library(ABC):
     def workspace(self, beside: Array, size: int) -> Array:
         return self.empty(beside, (size,), self.uint8)
 
-    def launch(self, kernel: Callable[..., int], *arguments: Any) -> None:
-        """Calls the kernel until it has run, adding the workspace and the contiguous copies that it asks for."""
-        copied: tuple[int, ...] = ()
-        switches = self.gemm_switches()
-        while True:
-            try:
-                kernel(*arguments, allocate=self.workspace, threads=self.threads(), matmul=self.matmul, **switches)
-                return
-            except _C.LayoutError as error:
-                position = error.position
-                if position in copied:
-                    raise
-                copied += (position,)
-                copy = self.empty_like(arguments[position])
-                copy[...] = arguments[position]
-                arguments = (*arguments[:position], copy, *arguments[position + 1 :])
+    def launch(self, kernel: Callable[..., int], /, *arguments: Any, **named: Any) -> None:
+        """Runs the kernel, with the workspace and the contiguous copies that it asks for."""
+        supplies = {"allocate": self.workspace, "copy": self.copy, "matmul": self.matmul}
+        kernel(*arguments, **named, **supplies, threads=self.threads(), **self.gemm_switches())
+
+    def copy(self, array: Array) -> Array:
+        copy = self.empty_like(array)
+        copy[...] = array
+        return copy
 
     def matmul(self, a: Matrix, b: Matrix, c: Matrix, alpha: float, accumulate: bool) -> None:
         """The CPU kernels' callback: c = alpha a b, or c += alpha a b, summed in float32 a tile at a time."""

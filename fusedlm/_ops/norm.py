@@ -121,13 +121,9 @@ def rms_norm(
     usual = residual is None and out_dtype is None
     if usual and weight is not None and library.can_launch_at_once(x, weight) and weight.dtype is x.dtype:
         y = library.empty_like(x)
-        try:
-            if not _C.norm_forward(
-                x, None, weight, None, eps, offset, False, cast_before_weight, y, None, None, threads=library.threads()
-            ):
-                return y
-        except _C.LayoutError:
-            pass  # the general route supplies copies and workspace
+        scalars = eps, offset, False, cast_before_weight
+        if not _C.norm_forward(x, None, weight, None, *scalars, y, copy=library.copy, threads=library.threads()):
+            return y
     options = NormOptions(eps, offset, False, cast_before_weight, out_dtype)
     return _normalise(library, options, x, residual, weight, None)
 

@@ -8,7 +8,6 @@ only the kernels read is a piece of one allocation.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,9 +18,8 @@ import torch
 from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for
 
-from fusedlm import _C
 from fusedlm._ops.autograd import PLAIN_TYPES, backward_through_operator, bare_apply, can_call_directly
-from fusedlm._ops.layer import DTYPE_CODES, SEED, Call
+from fusedlm._ops.layer import SEED, Call
 from fusedlm._ops.operation import Array, Arrays, DType, Needs, Pass
 from fusedlm._ops.torch_library import TORCH, Torch
 
@@ -116,19 +114,8 @@ class _Launches:
         values, threads, switches = given + self.constants, torch.get_num_threads(), TORCH.gemm_switches()
         workspace = empty((self.workspace_bytes,), (1,), torch.uint8) if self.workspace_bytes else None
         for kernel, pick in self.kernels:
-            arguments = pick(values)
-            try:
-                kernel(
-                    *arguments,
-                    memory=memory,
-                    workspace=workspace,
-                    allocate=self._more,
-                    threads=threads,
-                    matmul=_MATMUL,
-                    **switches,
-                )
-            except _C.LayoutError:
-                TORCH.launch(functools.partial(kernel, memory=memory), *arguments)
+            supplies = {"workspace": workspace, "allocate": self._more, "copy": TORCH.copy, "matmul": _MATMUL}
+            kernel(*pick(values), **supplies, threads=threads, **switches)
         return given
 
     def _more(self, memory: Tensor, size: int) -> Tensor:
@@ -194,10 +181,6 @@ class Script:
         self.results = x, *(recordings[0].outputs[1:3] if attention.options.return_kv else (None, None))
 
         self.memory_bytes = 0
-        for room in recordings[0].outputs + recordings[1].outputs:
-            if room and room not in self.results:
-                room.piece = self.memory_bytes, DTYPE_CODES[room.dtype], *room.shape
-                self.memory_bytes += -(-room.numel() * room.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         self.forward = _Launches(recordings, self.inputs)
         kept = {*halves[0].kept, *halves[1].kept}
         self.saved = [room for room in self.forward.rooms if room in kept]

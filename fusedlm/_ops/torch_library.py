@@ -17,12 +17,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from fusedlm import _C
+from fusedlm._fallback import run_while_tracing, warn_of_fallback
 from fusedlm._ops import autograd as _autograd
 from fusedlm._ops import layer as _layer
 from fusedlm._ops import stock as _stock
 from fusedlm._ops.library import SEEDS, Library, Matrix
 from fusedlm._ops.operation import OPERATIONS, Array, Arrays, DType, Operation
-from fusedlm._warnings import run_while_tracing, warn_of_fallback
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
     raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
@@ -205,7 +205,7 @@ class _ShapesOnly(Torch):
     def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
         return model.new_empty(model.shape, dtype=dtype)  # asking about strides would add guards
 
-    def launch(self, kernel: Callable[..., int], *arguments: Any) -> None:
+    def launch(self, kernel: Callable[..., int], /, *arguments: Any, **named: Any) -> None:
         pass
 
 

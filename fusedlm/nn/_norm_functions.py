@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from fusedlm import functional
+from fusedlm._fallback import warn_of_fallback
 from fusedlm._ops import stock as _stock
+from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.lean_norm import lean_norm
 from fusedlm._ops.norm import NormOptions
-from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.torch_library import TORCH, is_capturing
-from fusedlm._warnings import warn_of_fallback
 
 Shape: TypeAlias = int | Sequence[int]
 

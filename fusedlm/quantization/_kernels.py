@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fusedlm import _C
+from fusedlm._fallback import warn_of_fallback
 from fusedlm._ops.library import Library
 from fusedlm._ops.operation import Array, Needs, Operation, keep_inputs
 from fusedlm._ops.torch_library import TORCH, float_obstacle, register
-from fusedlm._warnings import warn_of_fallback
 
 LOWEST, HIGHEST = -128, 127
 # What stands for level 0 in an ONNX graph: 0 in int8, or 128 in uint8.

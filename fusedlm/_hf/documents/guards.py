@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from fusedlm._fallback import run_while_tracing
 from fusedlm._hf.documents import boundaries, caches
 from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, Unsplittable, run_mixer, run_stack
 from fusedlm._hf.documents.trial import DOCUMENTS, Verdict, is_mixer, judge
@@ -32,7 +33,6 @@ from fusedlm._hf.rebind import Argument, Forward, positional_names
 from fusedlm._hf.releases import masks as requests
 from fusedlm._ops.group import UlyssesError
 from fusedlm._ops.torch_library import is_capturing
-from fusedlm._warnings import run_while_tracing
 
 _TOKENS = ("input_ids", "inputs_embeds")
 

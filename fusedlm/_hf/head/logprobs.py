@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedlm._fallback import run_while_tracing
 from fusedlm._hf.rebind import Argument, Forward
 from fusedlm._hf.releases.names import logits_to_keep
-from fusedlm._warnings import run_while_tracing
 
 _output_classes: dict[type[Any], type[Any]] = {}
 

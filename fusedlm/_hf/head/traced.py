@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from fusedlm._fallback import run_while_tracing
 from fusedlm._hf.head.logits import Step, aten, is_scale
 from fusedlm._hf.head.projection import Inputs
-from fusedlm._warnings import run_while_tracing
 
 
 @run_while_tracing

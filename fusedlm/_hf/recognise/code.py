@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedlm._warnings import run_while_tracing
+from fusedlm._fallback import run_while_tracing
 
 SCALARS = (bool, int, float, str, type(None))
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from fusedlm._fallback import run_while_tracing
 from fusedlm._hf.recognise.code import SCALARS, Code, is_stateless, is_stock
-from fusedlm._warnings import run_while_tracing
 
 Path = tuple[str, ...]  # from a module to one inside it
 Settings = tuple[tuple[str, Any], ...]

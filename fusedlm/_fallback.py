@@ -1,4 +1,4 @@
-"""The warning that announces stock code in place of a kernel, and the marker that lets compiled code issue it."""
+"""How a kernel is refused, and the warning that announces stock code in its place."""
 
 from __future__ import annotations
 
@@ -8,6 +8,26 @@ from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _announced: set[str] = set()
+
+
+class Unsupported(Exception):
+    """Why the kernels cannot serve, as `report` prints it. It is raised before anything is changed.
+
+    This alone may lead to the stock code. Any other exception is a bug, or the caller's own.
+    """
+
+
+class UnsupportedValueError(Unsupported, ValueError):
+    """From C: a shape, a device or an option. Stock code may broadcast."""
+
+
+class UnsupportedTypeError(Unsupported, TypeError):
+    """From C: a dtype. Stock code may promote."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
 
 
 class FallbackWarning(UserWarning):

@@ -1,0 +1,11 @@
+/* The C operations as Python functions. */
+#ifndef FUSEDLM_CALL_H
+#define FUSEDLM_CALL_H
+
+#include <Python.h>
+#include <stdbool.h>
+
+/* Adds a function for each operation, and call_counts(), to the module. */
+bool add_operations(PyObject *module);
+
+#endif
