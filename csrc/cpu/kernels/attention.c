@@ -63,27 +63,37 @@ static fl_interval cover(fl_interval a, fl_interval b) {
     return (fl_interval){(int)fl_min(a.first, b.first), (int)fl_max(a.end, b.end)};
 }
 
-void PER_ISA(describe_panel)(const attention_plan *plan, int group, int index, panel *out) {
-    out->batch = group / plan->p->kv_heads, out->kv_head = group % plan->p->kv_heads;
-    out->tile_count = 0, out->any = (fl_interval){0, 0};
-    const fl_interval *visible = plan->visible + (int64_t)out->batch * plan->p->mask.q_len;
-    const int end = (int)fl_min(plan->rows, (index + 1) * plan->panel_rows);
+/* Neighbouring queries are of one document if their intervals meet. Those that see nothing go together too.
+ */
+static bool go_together(fl_interval a, fl_interval b) {
+    return (a.first < b.end && b.first < a.end) || (a.end == 0 && b.end == 0);
+}
+
+bool PER_ISA(next_part)(const attention_plan *plan, panel *at) {
+    if (at->rest.first >= at->rest.end) return false;
+    const fl_interval *visible = plan->visible + (int64_t)at->batch * plan->p->mask.q_len;
+    int query = at->rest.first / plan->group_heads + 1;
+    while (query * plan->group_heads < at->rest.end && go_together(visible[query - 1], visible[query]))
+        query++;
+    const int first = at->rest.first, end = (int)fl_min(at->rest.end, query * plan->group_heads);
+    at->rest.first = end, at->tile_count = 0, at->any = (fl_interval){0, 0};
     const uint64_t *seed = plan->p->dropout.seed;
 
-    for (int row = index * plan->panel_rows; row < end; row += TILE_ROWS) {
-        tile *t = &out->tiles[out->tile_count++];
+    for (int row = first; row < end; row += TILE_ROWS) {
+        tile *t = &at->tiles[at->tile_count++];
         *t = (tile){.all = {0, plan->p->mask.k_len}, .row = row, .rows = (int)fl_min(TILE_ROWS, end - row)};
         t->vectors = (int)fl_ceil_div(t->rows, LANES);
         for (int i = 0; i < t->rows; i++) {
             const fl_interval keys = visible[(row + i) / plan->group_heads];
             t->first[i / LANES][i % LANES] = keys.first;
             t->end[i / LANES][i % LANES] = keys.end;
-            if (seed) t->words[i / LANES][i % LANES] = fl_dropout_word(*seed, lse_index(plan, out, row + i));
+            if (seed) t->words[i / LANES][i % LANES] = fl_dropout_word(*seed, lse_index(plan, at, row + i));
             t->any = cover(t->any, keys);
             t->all = overlap(t->all, keys);
         }
-        out->any = cover(out->any, t->any);
+        at->any = cover(at->any, t->any);
     }
+    return true;
 }
 
 /* ---- Packing ---- */

@@ -9,7 +9,8 @@
  *   block   up to BLOCK_KEYS keys and values, packed as float32
  *
  * A tile skips the keys before its rows' first visible key and after their last. Keys that no query sees are
- * packed as zeros, so they may hold anything. All arithmetic is float32. */
+ * packed as zeros, so they may hold anything. A weight of zero does not cancel a NaN, so documents never
+ * share a panel: one that would hold several is taken in parts. All arithmetic is float32. */
 #ifndef FUSEDLM_CPU_ATTENTION_H
 #define FUSEDLM_CPU_ATTENTION_H
 
@@ -45,6 +46,7 @@ typedef struct {
 
 typedef struct {
     int batch, kv_head, tile_count;
+    fl_interval rest; /* the rows that are left for later parts */
     fl_interval any;
     tile tiles[PANEL_TILES];
 } panel;
@@ -75,7 +77,15 @@ attention_plan PER_ISA(plan_attention)(const fl_call *call, const fl_attention_p
 fl_status PER_ISA(prepare_attention)(const fl_call *call, attention_plan *plan, int64_t vectors,
                                      vec **scratch);
 
-void PER_ISA(describe_panel)(const attention_plan *plan, int group, int index, panel *out);
+/* A panel before its first part. */
+FL_INLINE void begin_panel(const attention_plan *plan, int group, int index, panel *at) {
+    at->batch = group / plan->p->kv_heads, at->kv_head = group % plan->p->kv_heads;
+    at->rest = overlap((fl_interval){0, plan->rows},
+                       (fl_interval){index * plan->panel_rows, (index + 1) * plan->panel_rows});
+}
+
+/* Describes the tiles of the panel's next part. False if there is none. */
+bool PER_ISA(next_part)(const attention_plan *plan, panel *at);
 
 /* Copies a tile's rows of x, times `factor`, to a zero-padded [TILE_ROWS, dim] buffer; and back. */
 void PER_ISA(gather_rows)(const attention_plan *plan, const panel *at, const tile *t, fl_heads x,

@@ -10,6 +10,10 @@
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/elementary.h"
 
+/* Beyond this, the rounding of lse would show in P. Such a row sums its weights, and D, in a sweep of its
+ * own. */
+#define COARSE_LSE 64
+
 typedef struct {
     attention_plan plan;
     int shares;
@@ -20,8 +24,11 @@ typedef struct {
 
 typedef struct {
     vec lse[TILE_VECTORS], delta[TILE_VECTORS];
-    vec *q_rows, *dout_rows;              /* [TILE_ROWS, dim] */
-    vec *q_lanes, *dout_lanes, *dq_lanes; /* [dim, TILE_ROWS] */
+    vec share[TILE_VECTORS]; /* P = share exp(S - lse), where it is 1 unless lse is coarse */
+    vec sum[TILE_VECTORS], weighted_sum[TILE_VECTORS]; /* of exp(S - lse), and of that times dP */
+    bool coarse;                                       /* whether any row's lse is */
+    vec *q_rows, *dout_rows;                           /* [TILE_ROWS, dim] */
+    vec *q_lanes, *dout_lanes, *dq_lanes;              /* [dim, TILE_ROWS] */
 } tile_state;
 
 /* A worker's weights and their gradients, keys and values, and then five buffers for each tile. */
@@ -54,9 +61,11 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
         const float lse = p->lse[lse_index(plan, at, t->row + i)];
         const bool blind = lse == -INFINITY; /* the row saw no key, so nothing in it may reach dK or dV */
         state->lse[i / LANES][i % LANES] = blind ? 0 : lse;
+        state->coarse |= !blind && fabsf(lse) > COARSE_LSE;
         for (int j = 0; blind && j < width; j++)
             state->q_rows[i * width + j] = state->dout_rows[i * width + j] = splat(0);
     }
+    for (int j = 0; j < t->vectors; j++) state->share[j] = splat(1);
     rows_to_lanes(plan, t, state->q_rows, state->q_lanes);
     rows_to_lanes(plan, t, state->dout_rows, state->dout_lanes);
 
@@ -66,18 +75,54 @@ static void start_tile(const attention_plan *plan, const panel *at, const tile *
     memset(state->dq_lanes, 0, size * sizeof(vec));
 }
 
+/* dP as dropout leaves it. The choice keeps the product out of an FMA, so that both sweeps round it alike. */
+FL_INLINE vec after_dropout(vec gradient, vec factor) {
+    return choose(factor == 0, splat(0), gradient * factor);
+}
+
+static void measure_softmax(const fl_attention_problem *p, const tile *t, tile_state *state, fl_interval keys,
+                            const vec *scores, const vec *gradients) {
+    for (int j = 0; j < t->vectors; j++) {
+        vec sum = {0}, weighted_sum = {0};
+        for (uint32_t key = keys.first, i = j; key < (uint32_t)keys.end; key++, i += TILE_VECTORS) {
+            const vec factor =
+                p->dropout.seed ? dropout_factors(&p->dropout, t->words[j], key + (uvec){0}) : splat(1);
+            const vec weight = exponential(scores[i] - state->lse[j]);
+            sum += weight, weighted_sum += weight * after_dropout(gradients[i], factor);
+        }
+        state->sum[j] += sum, state->weighted_sum[j] += weighted_sum;
+    }
+}
+
+/* The weight of a row's sink, before its share. */
+static float sink_weight(const attention_plan *plan, const panel *at, int row, float lse) {
+    const fl_rows sinks = plan->p->sinks;
+    const int head = at->kv_head * plan->group_heads + row % plan->group_heads;
+    return sinks.data ? expf(load(sinks, head, 1)[0] - lse) : 0;
+}
+
+static void renormalise(const attention_plan *plan, const panel *at, const tile *t, tile_state *state) {
+    for (int i = 0; i < t->rows; i++) {
+        const int j = i / LANES, lane = i % LANES;
+        if (!(fabsf(state->lse[j][lane]) > COARSE_LSE)) continue;
+        const float sum = state->sum[j][lane] + sink_weight(plan, at, t->row + i, state->lse[j][lane]);
+        state->share[j][lane] = 1 / sum, state->delta[j][lane] = state->weighted_sum[j][lane] / sum;
+    }
+}
+
 /* Turns S into P, as dropout leaves it, and dP into dS. */
 static void differentiate_softmax(const fl_attention_problem *p, const tile *t, const tile_state *state,
                                   fl_interval keys, vec *scores, vec *gradients) {
     const float cap = p->softcap;
     const fl_dropout dropout = p->dropout;
     for (int j = 0; j < t->vectors; j++) {
-        const vec lse = state->lse[j], delta = state->delta[j];
+        const vec lse = state->lse[j], share = state->share[j], delta = state->delta[j];
         for (uint32_t key = keys.first, i = j; key < (uint32_t)keys.end; key++, i += TILE_VECTORS) {
             const vec factor =
                 dropout.seed ? dropout_factors(&dropout, t->words[j], key + (uvec){0}) : splat(1);
-            const vec score = scores[i], weight = exponential(score - lse);
-            const vec ds = weight * (gradients[i] * factor - delta);
+            const vec score = scores[i], weight = share * exponential(score - lse);
+            const vec ds =
+                weight * ((dropout.seed ? after_dropout(gradients[i], factor) : gradients[i]) - delta);
             scores[i] = weight * factor;
             gradients[i] = cap > 0 ? ds * softcap_slope(score, cap) : ds;
         }
@@ -87,11 +132,11 @@ static void differentiate_softmax(const fl_attention_problem *p, const tile *t, 
 /* A sink is a key whose value is zero, so its dS is -P D. */
 static void differentiate_sinks(const attention_plan *plan, const panel *at, const tile *t,
                                 const tile_state *state, float *terms) {
-    const fl_attention_problem *p = plan->p;
     for (int i = 0; i < t->rows; i++) {
         const int64_t index = lse_index(plan, at, t->row + i);
-        const float sink = load(p->sinks, index / p->mask.q_len % p->heads, 1)[0], lse = p->lse[index];
-        terms[index] = lse == -INFINITY ? 0 : -expf(sink - lse) * state->delta[i / LANES][i % LANES];
+        const float lse = plan->p->lse[index];
+        const float weight = state->share[i / LANES][i % LANES] * sink_weight(plan, at, t->row + i, lse);
+        terms[index] = lse == -INFINITY ? 0 : -weight * state->delta[i / LANES][i % LANES];
     }
 }
 
@@ -108,43 +153,60 @@ static void accumulate_over_rows(const attention_plan *plan, const tile *t, int 
                                  .accumulate = true});
 }
 
-static void backward_panel(const backward_job *job, int group, int index, vec *scratch, vec *dk, vec *dv) {
-    const attention_plan *plan = &job->plan;
+/* Walks the keys, to add to the gradients; or with `measures`, only to the sums that renormalise() needs. */
+FL_INLINE void sweep(const attention_plan *plan, const panel *at, tile_state *states, vec *scratch,
+                     bool measures, vec *dk, vec *dv) {
     const fl_attention_problem *p = plan->p;
     vec *scores = scratch, *gradients = scores + SCORES_SIZE;
-    vec *k = gradients + SCORES_SIZE, *v = k + block_size(plan), *tile_buffers = v + block_size(plan);
+    vec *k = gradients + SCORES_SIZE, *v = k + block_size(plan);
 
-    panel at;
-    tile_state states[PANEL_TILES];
-    PER_ISA(describe_panel)(plan, group, index, &at);
-    for (int i = 0; i < at.tile_count; i++)
-        start_tile(plan, &at, &at.tiles[i], tile_buffers + 5 * i * tile_size(plan), &states[i]);
-
-    for (int first = at.any.first; first < at.any.end; first += BLOCK_KEYS) {
-        const fl_interval block = overlap(at.any, (fl_interval){first, first + BLOCK_KEYS});
-        PER_ISA(pack_block)(plan, &at, p->k, block, k);
-        PER_ISA(pack_block)(plan, &at, p->v, block, v);
-        for (int i = 0; i < at.tile_count; i++) {
-            const tile *t = &at.tiles[i];
-            const tile_state *state = &states[i];
+    for (int first = at->any.first; first < at->any.end; first += BLOCK_KEYS) {
+        const fl_interval block = overlap(at->any, (fl_interval){first, first + BLOCK_KEYS});
+        PER_ISA(pack_block)(plan, at, p->k, block, k);
+        PER_ISA(pack_block)(plan, at, p->v, block, v);
+        for (int i = 0; i < at->tile_count; i++) {
+            const tile *t = &at->tiles[i];
+            tile_state *state = &states[i];
             const fl_interval keys = overlap(block, t->any);
             const int count = keys.end - keys.first;
             if (count <= 0) continue;
             const int skipped = (keys.first - first) * plan->head_vectors;
             const int64_t offset = (int64_t)keys.first * plan->head_vectors;
 
-            PER_ISA(score_block)(plan, &at, t, keys, k + skipped, state->q_lanes, scores);
+            PER_ISA(score_block)(plan, at, t, keys, k + skipped, state->q_lanes, scores);
             multiply_over_channels(plan, t, count, v + skipped, state->dout_lanes, gradients);
+            if (measures) {
+                measure_softmax(p, t, state, keys, scores, gradients);
+                continue;
+            }
             differentiate_softmax(p, t, state, keys, scores, gradients);
             accumulate_over_keys(plan, t, count, k + skipped, gradients, NULL, state->dq_lanes);
             accumulate_over_rows(plan, t, count, gradients, state->q_rows, dk + offset);
             accumulate_over_rows(plan, t, count, scores, state->dout_rows, dv + offset);
         }
     }
-    for (int i = 0; i < at.tile_count; i++) {
-        lanes_to_rows(plan, &at.tiles[i], states[i].dq_lanes, states[i].q_rows);
-        PER_ISA(scatter_rows)(plan, &at, &at.tiles[i], states[i].q_rows, p->scale, p->dq);
-        if (p->dsinks.data) differentiate_sinks(plan, &at, &at.tiles[i], &states[i], job->sink_terms);
+}
+
+static void backward_part(const backward_job *job, const panel *at, vec *scratch, vec *dk, vec *dv) {
+    const attention_plan *plan = &job->plan;
+    const fl_attention_problem *p = plan->p;
+    vec *tile_buffers = scratch + 2 * SCORES_SIZE + 2 * block_size(plan);
+
+    tile_state states[PANEL_TILES];
+    bool coarse = false;
+    for (int i = 0; i < at->tile_count; i++) {
+        start_tile(plan, at, &at->tiles[i], tile_buffers + 5 * i * tile_size(plan), &states[i]);
+        coarse |= states[i].coarse;
+    }
+    if (coarse) {
+        sweep(plan, at, states, scratch, true, dk, dv);
+        for (int i = 0; i < at->tile_count; i++) renormalise(plan, at, &at->tiles[i], &states[i]);
+    }
+    sweep(plan, at, states, scratch, false, dk, dv);
+    for (int i = 0; i < at->tile_count; i++) {
+        lanes_to_rows(plan, &at->tiles[i], states[i].dq_lanes, states[i].q_rows);
+        PER_ISA(scatter_rows)(plan, at, &at->tiles[i], states[i].q_rows, p->scale, p->dq);
+        if (p->dsinks.data) differentiate_sinks(plan, at, &at->tiles[i], &states[i], job->sink_terms);
     }
 }
 
@@ -188,8 +250,11 @@ static void backward_share(const void *data, int64_t task, int worker) {
     /* Panels are dealt back and forth, which evens out their growth under a causal mask. */
     for (int round = 0; round * shares < plan->panels; round++) {
         const int index = round * shares + (round % 2 ? shares - 1 - share : share);
-        if (index < plan->panels)
-            backward_panel(job, group, index, job->scratch + worker * worker_size(plan), dk, dv);
+        if (index >= plan->panels) continue;
+        panel at;
+        begin_panel(plan, group, index, &at);
+        while (PER_ISA(next_part)(plan, &at))
+            backward_part(job, &at, job->scratch + worker * worker_size(plan), dk, dv);
     }
     for (int key = 0; shares == 1 && key < plan->p->mask.k_len; key++) write_key(job, group, key, dk);
 }

@@ -40,30 +40,26 @@ static vec update_softmax(row_state *state, fl_interval visible, fl_interval blo
     return keep;
 }
 
-static void decode_group(const void *data, int64_t group, int worker) {
-    const decode_job *job = data;
-    const attention_plan *plan = job->plan;
+static void decode_part(const attention_plan *plan, const panel *at, vec *scratch) {
     const fl_attention_problem *p = plan->p;
-    const int width = plan->head_vectors, rows = plan->rows;
-    vec *q = job->scratch + worker * worker_size(plan), *out = q + LANES * width;
+    const tile *t = &at->tiles[0];
+    const int width = plan->head_vectors, rows = t->rows;
+    vec *q = scratch, *out = q + LANES * width;
     vec *packed = out + LANES * width, *k_lanes = packed + KEYS * width;
 
-    panel at;
-    PER_ISA(describe_panel)(plan, (int)group, 0, &at);
-    const tile *t = &at.tiles[0];
-    PER_ISA(gather_rows)(plan, &at, t, p->q, p->scale, q);
+    PER_ISA(gather_rows)(plan, at, t, p->q, p->scale, q);
     memset(out, 0, rows * width * sizeof(vec));
     row_state states[FEW_ROWS];
     for (int row = 0; row < rows; row++) states[row] = (row_state){.largest = -INFINITY};
 
-    for (int first = at.any.first; first < at.any.end; first += KEYS) {
-        const fl_interval block = overlap(at.any, (fl_interval){first, first + KEYS});
+    for (int first = at->any.first; first < at->any.end; first += KEYS) {
+        const fl_interval block = overlap(at->any, (fl_interval){first, first + KEYS});
         const int count = block.end - first, vectors = (int)fl_ceil_div(count, LANES);
         ivec seen[KEY_VECTORS] = {0};
-        memcpy(seen, plan->seen + (int64_t)at.batch * p->mask.k_len + first, count * sizeof(int32_t));
+        memcpy(seen, plan->seen + (int64_t)at->batch * p->mask.k_len + first, count * sizeof(int32_t));
 
         vec scores[FEW_ROWS * KEY_VECTORS];
-        PER_ISA(pack_block)(plan, &at, p->k, block, packed);
+        PER_ISA(pack_block)(plan, at, p->k, block, packed);
         memset(packed + count * width, 0, (vectors * LANES - count) * width * sizeof(vec));
         PER_ISA(transpose)(vectors, width, packed, width, k_lanes, KEY_VECTORS);
         PER_ISA(multiply)(&(product){.rows = rows,
@@ -82,7 +78,7 @@ static void decode_group(const void *data, int64_t group, int worker) {
                 scores[row * KEY_VECTORS + j] *= dropout_factors(&p->dropout, t->words[0][row] + (uvec){0},
                                                                  (uvec)lane_numbers() + (first + j * LANES));
         }
-        PER_ISA(pack_block)(plan, &at, p->v, block, packed);
+        PER_ISA(pack_block)(plan, at, p->v, block, packed);
         PER_ISA(multiply)(&(product){.rows = rows,
                                      .depth = count,
                                      .vectors = width,
@@ -94,12 +90,20 @@ static void decode_group(const void *data, int64_t group, int worker) {
     }
 
     for (int row = 0; row < rows; row++) {
-        const float factor =
-            PER_ISA(finish_softmax)(plan, &at, row, states[row].largest, sum_of_lanes(states[row].sum));
+        const float factor = PER_ISA(finish_softmax)(plan, at, t->row + row, states[row].largest,
+                                                     sum_of_lanes(states[row].sum));
         for (int j = 0; j < width; j++)
             out[row * width + j] = factor == 0 ? splat(0) : out[row * width + j] * factor;
     }
-    PER_ISA(scatter_rows)(plan, &at, t, out, 1, p->out);
+    PER_ISA(scatter_rows)(plan, at, t, out, 1, p->out);
+}
+
+static void decode_group(const void *data, int64_t group, int worker) {
+    const decode_job *job = data;
+    const attention_plan *plan = job->plan;
+    panel at;
+    begin_panel(plan, (int)group, 0, &at);
+    while (PER_ISA(next_part)(plan, &at)) decode_part(plan, &at, job->scratch + worker * worker_size(plan));
 }
 
 fl_status PER_ISA(attention_decode)(const fl_call *call, attention_plan *plan) {

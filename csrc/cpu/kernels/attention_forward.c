@@ -58,41 +58,34 @@ static void drop_weights(const fl_dropout *dropout, const tile *t, fl_interval k
             weights[j] *= dropout_factors(dropout, t->words[j], key + (uvec){0});
 }
 
-static void forward_panel(const void *data, int64_t task, int worker) {
-    const forward_job *job = data;
-    const attention_plan *plan = &job->plan;
+static void forward_part(const attention_plan *plan, const panel *at, vec *scratch) {
     const fl_attention_problem *p = plan->p;
-    vec *scores = job->scratch + worker * worker_size(plan), *rows = scores + SCORES_SIZE;
+    vec *scores = scratch, *rows = scores + SCORES_SIZE;
     vec *k = rows + tile_size(plan), *v = k + block_size(plan), *tile_buffers = v + block_size(plan);
 
-    /* Under a causal mask the last panels are the longest, so they start first. */
-    panel at;
-    PER_ISA(describe_panel)(plan, (int)(task / plan->panels), plan->panels - 1 - (int)(task % plan->panels),
-                            &at);
-
     tile_state states[PANEL_TILES];
-    for (int i = 0; i < at.tile_count; i++) {
+    for (int i = 0; i < at->tile_count; i++) {
         tile_state *state = &states[i];
         state->q_lanes = tile_buffers + 2 * i * tile_size(plan);
         state->out_lanes = memset(state->q_lanes + tile_size(plan), 0, tile_size(plan) * sizeof(vec));
         for (int j = 0; j < TILE_VECTORS; j++) state->largest[j] = splat(-INFINITY), state->sum[j] = splat(0);
-        PER_ISA(gather_rows)(plan, &at, &at.tiles[i], p->q, p->scale, rows);
-        rows_to_lanes(plan, &at.tiles[i], rows, state->q_lanes);
+        PER_ISA(gather_rows)(plan, at, &at->tiles[i], p->q, p->scale, rows);
+        rows_to_lanes(plan, &at->tiles[i], rows, state->q_lanes);
     }
 
-    for (int first = at.any.first; first < at.any.end; first += BLOCK_KEYS) {
-        const fl_interval block = overlap(at.any, (fl_interval){first, first + BLOCK_KEYS});
-        PER_ISA(pack_block)(plan, &at, p->k, block, k);
-        PER_ISA(pack_block)(plan, &at, p->v, block, v);
-        for (int i = 0; i < at.tile_count; i++) {
-            const tile *t = &at.tiles[i];
+    for (int first = at->any.first; first < at->any.end; first += BLOCK_KEYS) {
+        const fl_interval block = overlap(at->any, (fl_interval){first, first + BLOCK_KEYS});
+        PER_ISA(pack_block)(plan, at, p->k, block, k);
+        PER_ISA(pack_block)(plan, at, p->v, block, v);
+        for (int i = 0; i < at->tile_count; i++) {
+            const tile *t = &at->tiles[i];
             const fl_interval keys = overlap(block, t->any);
             const int count = keys.end - keys.first;
             if (count <= 0) continue;
             const int skipped = (keys.first - first) * plan->head_vectors;
 
             vec keep[TILE_VECTORS];
-            PER_ISA(score_block)(plan, &at, t, keys, k + skipped, states[i].q_lanes, scores);
+            PER_ISA(score_block)(plan, at, t, keys, k + skipped, states[i].q_lanes, scores);
             /* A constant width keeps a full tile's running values in registers. */
             if (t->vectors == TILE_VECTORS)
                 update_softmax(&states[i], count, TILE_VECTORS, scores, keep);
@@ -102,7 +95,16 @@ static void forward_panel(const void *data, int64_t task, int worker) {
             accumulate_over_keys(plan, t, count, v + skipped, scores, keep, states[i].out_lanes);
         }
     }
-    for (int i = 0; i < at.tile_count; i++) finish_tile(plan, &at, &at.tiles[i], &states[i], rows);
+    for (int i = 0; i < at->tile_count; i++) finish_tile(plan, at, &at->tiles[i], &states[i], rows);
+}
+
+static void forward_panel(const void *data, int64_t task, int worker) {
+    const forward_job *job = data;
+    const attention_plan *plan = &job->plan;
+    /* Under a causal mask the last panels are the longest, so they start first. */
+    panel at;
+    begin_panel(plan, (int)(task / plan->panels), plan->panels - 1 - (int)(task % plan->panels), &at);
+    while (PER_ISA(next_part)(plan, &at)) forward_part(plan, &at, job->scratch + worker * worker_size(plan));
 }
 
 fl_status PER_ISA(attention_forward)(const fl_call *call, const fl_attention_problem *p) {
