@@ -21,10 +21,11 @@ probe       runs a stand-in for a module, to learn what it computes
 code        the functions that a forward reaches, and whether they are still the same
 evidence    the code and settings that a verdict rests on, checked at each call
 hooks       which hooks would notice what is left out
+context     what the patches of one forward pass tell each other
 company     whether other code runs between a stack's layers
 deferred    a tensor that is computed only if someone reads it
 partial     such hidden states, whose padding was skipped
-survey      which tokens of a labelled batch need work, for the layers and the head
+live_tokens which tokens of a labelled batch need work, for the layers and the head
 
 A function named `*_obstacle` returns the reason, as `report` prints it, why the kernels cannot serve; None if they can.
 """

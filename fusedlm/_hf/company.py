@@ -6,14 +6,13 @@ Where there is none, no one can see the mask, and no one can change a class or a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
+from fusedlm._hf import context
 from fusedlm._hf.hooks import any_looks
 from fusedlm._hf.patch import RECORD, has_foreign_forward
-from fusedlm._hf.recognise.code import verified
 from fusedlm._hf.recognise.evidence import is_plain
 
 
@@ -66,12 +65,8 @@ class Company:
         return bool(self.layers)
 
     def run(self, forward: Callable[..., Any], *args: Any) -> Any:
-        tokens = current_company.set(self), verified.set(self.patches if self.is_alone else None)
-        try:
+        with context.scope(company=self, verified=self.patches if self.is_alone else None):
             return forward(*args)
-        finally:
-            current_company.reset(tokens[0])
-            verified.reset(tokens[1])
 
     def reads_masks(self) -> bool:
         """Whether anyone could tell a mask that hides nothing from the None that transformers gives `sdpa`."""
@@ -82,6 +77,3 @@ class Company:
             if module._forward_hooks_with_kwargs or any_looks(module._forward_pre_hooks):
                 return True
         return any(map(_runs_other_code, dict(zip(map(type, takers), takers, strict=True)).values()))
-
-
-current_company: ContextVar[Company | None] = ContextVar("fusedlm_company", default=None)

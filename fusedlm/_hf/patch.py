@@ -21,8 +21,8 @@ from torch import nn
 from torch.nn.modules import module as everywhere
 
 from fusedlm._fallback import Unsupported, warn_of_fallback
+from fusedlm._hf import context
 from fusedlm._hf.deferred import Deferred
-from fusedlm._hf.recognise.code import verified
 from fusedlm._hf.recognise.evidence import Evidence, mode_obstacle
 from fusedlm._ops.torch_library import KERNEL_DTYPES, float_obstacle, obstacle
 
@@ -187,7 +187,7 @@ class Patch:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            if (known := verified.get()) and self in known:
+            if (known := context.current().verified) and self in known:
                 output = self.plan.fusion.repeat(known[self], known, args, kwargs)  # type: ignore[union-attr]
                 return self.plan.run(known[self], *args, **kwargs) if output is None else output
             # A copy made of `__dict__` alone, as accelerate makes, shows only in who is being called.

@@ -17,7 +17,7 @@ from transformers.masking_utils import create_causal_mask
 from zoo import SOFTCAPPED, WINDOWED, build, plain
 
 import fusedlm
-from fusedlm._hf import survey
+from fusedlm._hf import live_tokens
 from fusedlm._hf.padding import stack as padding
 
 ROWS, LENGTH, REAL = 4, 24, 53
@@ -315,7 +315,7 @@ def test_a_traced_graph_serves_other_padding():
 
 def test_compiled_code_reads_nothing(monkeypatch):
     (stock, fused), batch = stock_and_fused(build("llama", num_hidden_layers=1)), padded()
-    monkeypatch.setattr(survey, "Survey", None)
+    monkeypatch.setattr(live_tokens, "LiveTokens", None)
     assert_same(torch.compile(fused, backend="eager", fullgraph=True)(**batch).loss, stock(**batch).loss)
 
 
@@ -413,7 +413,7 @@ def test_another_librarys_attention_is_given_the_padded_batch(monkeypatch):
 
 
 def test_switched_off_nothing_is_read(monkeypatch):
-    monkeypatch.setattr(survey, "Survey", None)
+    monkeypatch.setattr(live_tokens, "LiveTokens", None)
     fused = fusedlm.patch_model(build("llama"), skip_padding=False)
     with work() as seen:
         fused(**padded())
@@ -444,14 +444,14 @@ def test_the_host_waits_once_at_most(gpu, on_host):
 def test_without_a_mask_the_host_waits_only_for_a_large_head_once_every_layer_is_queued(gpu, is_large, monkeypatch):
     fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, plain(ROWS, LENGTH))
     if is_large:
-        monkeypatch.setattr(survey, "_LEAST_GPU_HEAD", ROWS * LENGTH * fused.lm_head.weight.numel())
+        monkeypatch.setattr(live_tokens, "_LEAST_GPU_HEAD", ROWS * LENGTH * fused.lm_head.weight.numel())
     with work() as seen, mock.patch.object(torch.cuda.Event, "synchronize", autospec=True) as wait:
         wait.side_effect = lambda event: (seen["layers"].append("wait"), torch.cuda.synchronize())
         fused(**batch)
     assert seen["layers"] == [(ROWS, LENGTH)] * 2 + ["wait"] * is_large
 
 
-def test_the_survey_waits_for_a_batch_that_is_still_being_written(gpu):
+def test_the_live_token_index_waits_for_a_batch_that_is_still_being_written(gpu):
     fused, batch = fusedlm.patch_model(build("llama").to(gpu, torch.bfloat16)), to(gpu, padded())
     expected, late = fused(**batch).loss, {name: torch.zeros_like(tensor) for name, tensor in batch.items()}
     torch.cuda.synchronize()

@@ -23,13 +23,13 @@ from fusedlm._hf.head.logprobs import TargetArguments, Targets, shifted, with_lo
 from fusedlm._hf.head.passes import HeadSlot, LazyPass, find_head, unbuilt_operands
 from fusedlm._hf.head.traced import is_exporting
 from fusedlm._hf.head.tying import TIED, embedding_obstacle, embedding_paths, find_tied
+from fusedlm._hf.live_tokens import current_live_tokens, indexing, live_rows
 from fusedlm._hf.parallel.shard import current_shard
 from fusedlm._hf.partial import is_unread, known_part, readable
 from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Method, Plan, unpatched_state
 from fusedlm._hf.rebind import Argument, Forward
 from fusedlm._hf.recognise.evidence import Evidence
 from fusedlm._hf.releases import loss as releases
-from fusedlm._hf.survey import current_survey, live_rows, surveying
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 from fusedlm._ops import stock as _stock
 from fusedlm._ops.cross_entropy import Losses, losses_of_logits
@@ -108,7 +108,7 @@ class FusedHead(Fusion):
 
     def _surveyed(self, forward: Forward, for_log_probs: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward` while it is known which positions feed a label. Here that is each label's own."""
-        with surveying(None, self.arguments.labels.find(args, kwargs), -100, None, self.head_size):
+        with indexing(None, self.arguments.labels.find(args, kwargs), -100, None, self.head_size):
             return forward(model, *args, **kwargs)
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +165,7 @@ class FusedLoss(FusedHead):
             return of_built(logits.view(logits.shape))  # this computes lazy logits
         (hidden, weight, bias), transform = unbuilt
         # A position that has no label gets zeros, whatever its hidden state.
-        given = readable(hidden) if current_survey() is None else known_part(hidden)
+        given = readable(hidden) if current_live_tokens() is None else known_part(hidden)
         keywords: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, **transform}
         results = functional.linear_logprobs(given, weight, target, bias, **keywords)
         if is_unread(hidden) and not results[0].isfinite().all():  # a packed row's NaN can reach its neighbours
@@ -181,7 +181,7 @@ class FusedLoss(FusedHead):
             return forward(model, *args, **kwargs)
         labels, kept = self.arguments.labels.find(args, kwargs), self.arguments.logits_to_keep.find(args, kwargs)
         mask = None if isinstance(kept, Tensor) or kept else self.mask.find(args, kwargs)
-        with surveying(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask, self.head_size):
+        with indexing(labels, kwargs.get("shift_labels"), kwargs.get("ignore_index", -100), mask, self.head_size):
             return forward(model, *args, **kwargs)
 
     def _plain_head(self, model: Any, for_loss: bool) -> HeadSlot | None:

@@ -10,7 +10,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,15 +18,16 @@ from torch import Tensor, nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from fusedlm import functional
+from fusedlm._hf import context
 from fusedlm._hf.head.logits import LazyLogits, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.projection import Inputs, Projection
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
 from fusedlm._hf.head.tying import Tie
+from fusedlm._hf.live_tokens import live_rows
 from fusedlm._hf.partial import is_unread, readable
 from fusedlm._hf.patch import ALL_HOOKED, GLOBAL_HOOKS, REFUSALS, Detour, Fusion, has_hooks
 from fusedlm._hf.rebind import Forward
 from fusedlm._hf.recognise.evidence import is_plain, mode_obstacle
-from fusedlm._hf.survey import live_rows
 from fusedlm._hf.switches import FUSED_LOSS
 
 
@@ -78,11 +78,10 @@ class LazyPass:
     def running(self) -> Iterator[None]:
         """Afterwards, notes for the report if the logits had to be built after all."""
         detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
-        token = _current_pass.set(self)
         try:
-            yield
+            with context.scope(head_pass=self):
+                yield
         finally:
-            _current_pass.reset(token)
             for detour in detours:
                 detour.leave()
             for projection in self.projections:
@@ -93,11 +92,8 @@ class LazyPass:
             self.owner.count_fallback(FUSED_LOSS, "the forward pass itself reads the logits")
 
 
-_current_pass: ContextVar[LazyPass | None] = ContextVar("fusedlm_pass", default=None)
-
-
 def current_pass() -> LazyPass | None:
-    return _current_pass.get()
+    return context.current().head_pass
 
 
 class _PassDetour(Detour):
@@ -115,7 +111,7 @@ class _PassDetour(Detour):
         module: Any = self.module()
         # Reading the pass breaks a compiled graph, which is worth it only to keep the logits unbuilt.
         stays_in_graph = torch.compiler.is_compiling() and not isinstance(module, nn.Linear)
-        current = None if stays_in_graph else _current_pass.get()
+        current = None if stays_in_graph else context.current().head_pass
         if current is not None and current.head is module:
             return current.project(*args, **kwargs)
         if current is not None and current.tie is not None and module in current.embeddings:

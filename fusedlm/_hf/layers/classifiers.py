@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -15,9 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
+from fusedlm._hf import context
 from fusedlm._hf.hooks import is_watched
 from fusedlm._hf.patch import Fusion, patch_of
-from fusedlm._hf.recognise.code import SCALARS, verified
+from fusedlm._hf.recognise.code import SCALARS
 from fusedlm._hf.recognise.probe import isolated, random, stand_in
 from fusedlm._ops.torch_library import is_capturing
 
@@ -83,24 +83,21 @@ class _Pass:
         fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
         if any(map(is_watched, parts[1:])) or not self.forward.still_classifies(self.model, parts, fusions):
             return set()
-        verified.set({})
+        context.amend(verified={})
         # A layer that must call its modules may mix in the padding that the layers before it left out.
         if any(fusion.change(layer) or fusion.obstacle(layer) for layer, fusion in fusions.items()):
-            verified.set(None)
+            context.amend(verified=None)
             return set()
         return set(fusions)
 
 
-_current: ContextVar[_Pass | None] = ContextVar("fusedlm_classifier", default=None)
-
-
 def is_classifying() -> bool:
-    return _current.get() is not None
+    return context.current().classifier is not None
 
 
 def is_padding_hidden(layer: nn.Module) -> bool:
     """Whether the layer has no obstacle, is in a running classifier, and no one else can see its hidden states."""
-    current = _current.get()
+    current = context.current().classifier
     return current is not None and layer in current.layers
 
 
@@ -129,12 +126,8 @@ class ClassifierForward(Fusion):
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
         current = None if asks_for_more else _Pass(model, self)
-        token, outer = _current.set(current), verified.set(None)
-        try:
+        with context.scope(classifier=current, verified=None):
             output = type(model).forward(model, *args, **kwargs)
-        finally:
-            _current.reset(token)
-            verified.reset(outer)
         # Only float16 overflows inside a layer. In a packed row that can reach the next sequence, as 0 x inf.
         may_have_skipped = current is not None and vars(current).get("layers") and model.dtype == torch.float16
         if may_have_skipped and not is_capturing() and not all(x.isfinite().all() for x in tree_leaves(output)):

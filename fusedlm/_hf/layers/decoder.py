@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlm._hf import context
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.layouts import Core, Layout, recognise
 from fusedlm._hf.layers.operands import Operands, half_operands, operands_of
@@ -24,7 +25,6 @@ from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.patch import REFUSALS, Plan
 from fusedlm._hf.rebind import Forward, Rebinding
-from fusedlm._hf.recognise.code import verified
 from fusedlm._hf.releases import attention as routes
 from fusedlm._hf.switches import Switches
 from fusedlm._ops.autograd import can_call_directly
@@ -67,7 +67,7 @@ class FusedLayer(Rebinding):
     def count_fallback(self, operation: str, reason: str) -> None:
         """The layer's modules are about to be called, with their hooks."""
         if not torch.compiler.is_compiling():
-            verified.set(None)
+            context.amend(verified=None)
         Rebinding.count_fallback(self, operation, reason)
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +178,7 @@ class FusedLayer(Rebinding):
                 return run_apart(*calls)
             return scripts.add(key, Script(*calls, sources))(sources, seeds_of(*calls))
         results = script(sources)
-        if known := verified.get():  # `given` is kept so that its ids stay taken
+        if known := context.current().verified:  # `given` is kept so that its ids stay taken
             others = list(given.values())[1:]
             known[(self.outline, x.requires_grad, *map(id, others))] = key, sources[1:5], others
             known[_LATEST] = results[0] if x is known.get(_LATEST, x) else None

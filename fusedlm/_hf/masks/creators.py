@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from fusedlm._hf.company import current_company
+from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
 from fusedlm._hf.masks.blocks import OVERLAYS, Blocks, blocks_of
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
@@ -107,7 +107,7 @@ def create_causal_mask(
 
 def _must_be_omitted(pattern: Pattern) -> bool:
     """Stock gives None if nothing is hidden. Learning that may wait for the device, so first ask if it matters."""
-    company = current_company.get()
+    company = context.current().company
     if company is None or pattern.implementation != "sdpa" or pattern.shard is not None or not company.reads_masks():
         return False
     # These spare building a mask only to learn that there is one.

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from fusedlm._hf.live_tokens import Selection
 from fusedlm._hf.padding.packing import Conditions
-from fusedlm._hf.survey import Selection
 
 _PAUSE = 8  # calls. Computing the padding afterwards costs about as much as skipping it saves in so many.
 _MOST_CALLS = 1024  # that are remembered

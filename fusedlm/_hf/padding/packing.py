@@ -20,8 +20,8 @@ from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.layouts import Layout, layout_of
 from fusedlm._hf.layers.transcript import MASK, TABLES
 from fusedlm._hf.leaves.attention import tensor_obstacle
+from fusedlm._hf.live_tokens import Selection, put_rows, take_rows
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, pattern_of
-from fusedlm._hf.survey import Selection, put_rows, take_rows
 from fusedlm._ops.autograd import bare_apply
 from fusedlm._ops.torch_library import float_obstacle
 

@@ -21,6 +21,7 @@ from fusedlm._hf.layers.layouts import child, layout_of
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.transcript import MASK
 from fusedlm._hf.leaves.norms import FusedNorm
+from fusedlm._hf.live_tokens import LiveTokens, Selection, current_live_tokens
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.padding.habits import Chooser, Habits, has_dropout
 from fusedlm._hf.padding.packing import (
@@ -41,7 +42,6 @@ from fusedlm._hf.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD, SWITCHED_OFF, Pl
 from fusedlm._hf.rebind import Argument, positional_names
 from fusedlm._hf.recognise.code import Code, is_stock
 from fusedlm._hf.recognise.evidence import Path, changed_setting, code_of, inherits
-from fusedlm._hf.survey import Selection, Survey, current_survey
 from fusedlm._hf.switches import Switches
 from fusedlm._hf.views import Disguised
 
@@ -120,7 +120,7 @@ class PackingStack(CompactMasking):
         self.chooser = Chooser()
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
-        survey, mask = current_survey(), self.mask.find(args, kwargs)
+        survey, mask = current_live_tokens(), self.mask.find(args, kwargs)
         if survey is None or not survey.is_of_mask(mask):
             return CompactMasking.__call__(self, stack, *args, **kwargs)
 
@@ -134,7 +134,7 @@ class PackingStack(CompactMasking):
         return CompactMasking.__call__(self, stack, *args, **kwargs) if output is None else output
 
     def _run_if_it_pays(
-        self, stack: Any, survey: Survey, found: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, stack: Any, survey: LiveTokens, found: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """The output of a packed pass, or None once the reason for a padded one has been counted."""
         if isinstance(found, str):
@@ -166,7 +166,7 @@ class PackingStack(CompactMasking):
     def _run_packed(
         self,
         stack: Any,
-        survey: Survey,
+        survey: LiveTokens,
         selection: Selection,
         verdict: _Verdict,
         weights: tuple[Tensor, ...],
@@ -204,7 +204,7 @@ class PackingStack(CompactMasking):
 
     def _note_reading(self, habits: Habits, has_dropout: bool) -> None:
         habits.note_reading()
-        is_by_the_forward = current_survey() is not None and current_pass() is not None  # which then always will
+        is_by_the_forward = current_live_tokens() is not None and current_pass() is not None  # which then always will
         self.reads_padding |= is_by_the_forward and not has_dropout
 
     def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Judgement:

@@ -6,14 +6,13 @@ layers, so a layer that gradient checkpointing runs again sees the same one, wha
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from fusedlm._hf import context
 
 
 @dataclass
@@ -36,18 +35,10 @@ class Shard:
         real = torch.arange(self.length, device=self.positions.device) < self.length - self.pads
         return real.expand_as(self.positions)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-
-_current: ContextVar[Shard | None] = ContextVar("fusedlm_shard", default=None)
+    def running(self) -> context.scope:
+        return context.scope(shard=self)
 
 
 def current_shard() -> Shard | None:
     """None while torch.compile traces, since a sequence-parallel forward pass is never traced as a whole."""
-    return None if torch.compiler.is_compiling() else _current.get()
+    return None if torch.compiler.is_compiling() else context.current().shard

@@ -16,7 +16,6 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._fallback import run_while_tracing
+from fusedlm._hf import context
 
 SCALARS = (bool, int, float, str, type(None))
 
@@ -51,10 +51,6 @@ _MOVES = {
 }
 _SIZES = {"shape", "size", "numel", "dim", "ndim", "len"}
 _OF_EVERY_MODULE = frozenset(dir(nn.Module)) - {"forward", "__call__"}
-
-
-verified: ContextVar[dict[Any, Any] | None] = ContextVar("fusedlm_verified", default=None)
-"""While no other code can run: what has been checked, and so need not be again, with what was learnt."""
 
 
 class _Reading(NamedTuple):
@@ -179,7 +175,7 @@ class Code:
             for owner, name, value in self.guarded:
                 if getattr(owner, name, None) is not value:
                     return False
-        elif (known := verified.get()) is not None:
+        elif (known := context.current().verified) is not None:
             if self not in known and self._compare():
                 known[self] = True
             return self in known

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fusedlm._hf import context
 from fusedlm._hf.partial import known_part, readable
 from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.torch_library import is_capturing, obstacle
@@ -75,7 +75,7 @@ def put_rows(x: Tensor, index: Tensor, count: int) -> Tensor:
     return _Rows.apply(x, index, count)
 
 
-class Survey:
+class LiveTokens:
     """One call's targets, and its mask if the layers may skip what that hides."""
 
     def __init__(self, labels: Tensor, are_shifted: bool, ignore_index: int, mask: Tensor | None) -> None:
@@ -130,18 +130,15 @@ def _is_flattened(view: Any, base: Tensor) -> bool:
     return (view.data_ptr(), view.dtype, view.numel()) == (base.data_ptr(), base.dtype, base.numel())
 
 
-_current: ContextVar[Survey | None] = ContextVar("fusedlm_survey", default=None)
-
-
-def current_survey() -> Survey | None:
-    return None if torch.compiler.is_compiling() else _current.get()
+def current_live_tokens() -> LiveTokens | None:
+    return None if torch.compiler.is_compiling() else context.current().live_tokens
 
 
 def _is_readable(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.dim() > 0 and can_call_directly((tensor,)) and obstacle(tensor) is None
 
 
-def _survey(targets: Any, are_shifted: bool, ignore_index: int, mask: Any, head_size: int) -> Survey | None:
+def _survey(targets: Any, are_shifted: bool, ignore_index: int, mask: Any, head_size: int) -> LiveTokens | None:
     if type(targets) is not Tensor or targets.is_floating_point():
         return None
     fits = _is_readable(mask) and mask.dim() == 2 and mask.shape == targets.shape
@@ -149,26 +146,23 @@ def _survey(targets: Any, are_shifted: bool, ignore_index: int, mask: Any, head_
         return None
     if not _is_readable(targets) or is_capturing():
         return None
-    return Survey(targets, are_shifted, ignore_index, mask if fits else None)
+    return LiveTokens(targets, are_shifted, ignore_index, mask if fits else None)
 
 
 @contextlib.contextmanager
-def surveying(labels: Any, shift_labels: Any, ignore_index: int, mask: Any, head_size: int) -> Iterator[None]:
+def indexing(labels: Any, shift_labels: Any, ignore_index: int, mask: Any, head_size: int) -> Iterator[None]:
     """Surveys nothing in a CUDA graph or a trace, which must serve other batches too."""
     are_shifted = shift_labels is not None
     survey = _survey(shift_labels if are_shifted else labels, are_shifted, ignore_index, mask, head_size)
-    token = _current.set(survey)
-    try:
+    with context.scope(live_tokens=survey):
         yield
-    finally:
-        _current.reset(token)
 
 
 def live_rows(
     hidden: Tensor, target: Tensor, labels: Any, shift_labels: Any, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
     """`hidden` as rows, and `target`, without the ignored ones if the arguments that gave `target` were surveyed."""
-    survey, count = current_survey(), hidden.shape[:-1].numel()
+    survey, count = current_live_tokens(), hidden.shape[:-1].numel()
     is_surveyed = survey is not None and survey.is_of(labels, shift_labels, ignore_index) and count == len(target)
     hidden = (known_part if is_surveyed else readable)(hidden).reshape(-1, hidden.size(-1))
     selection = survey.for_head() if survey and is_surveyed else None

@@ -1,0 +1,37 @@
+"""What the patches of one forward pass tell each other. Every thread has its own."""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class Context(NamedTuple):
+    """The fields' classes are above this module, so their names are in the comments."""
+
+    live_tokens: Any = None  # LiveTokens: which positions feed a label
+    head_pass: Any = None  # LazyPass: the head returns lazy logits
+    company: Any = None  # Company: what else runs beside the layers
+    shard: Any = None  # Shard: the whole sequence, under sequence parallelism
+    classifier: Any = None  # only each row's first token is read
+    verified: dict[Any, Any] | None = None  # while no other code can run: what has been checked, and what was learnt
+
+
+_current = ContextVar("fusedlm_context", default=Context())  # noqa: B039  # it is immutable
+current = _current.get  # torch.compile cannot trace this
+
+
+def amend(**fields: Any) -> None:
+    """Sets fields until the innermost `scope` ends."""
+    _current.set(current()._replace(**fields))
+
+
+class scope:
+    """Sets fields for the length of a `with` block."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __enter__(self) -> None:
+        self._token = _current.set(current()._replace(**self._fields))
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
