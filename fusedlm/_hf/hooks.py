@@ -1,44 +1,66 @@
 """Which hooks would notice what fusedlm leaves out. One that is not listed here is taken to notice everything."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as everywhere
 from torch.utils._pytree import tree_leaves
 
-from fusedlm._hf.patch import RECORD, has_hooks
+from fusedlm._hf.patch import RECORD, has_foreign_forward, has_own_forward
 
-RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
-# The modules whose hooks do not look at tokens.
-_INDIFFERENT = ("torch.distributed.fsdp", "deepspeed.runtime", "deepspeed.utils.nvtx", RECORDERS)
+GLOBAL_HOOKS = (
+    everywhere._global_forward_hooks,
+    everywhere._global_forward_pre_hooks,
+    everywhere._global_backward_hooks,
+    everywhere._global_backward_pre_hooks,
+)
+ALL_HOOKED = "there are hooks on all modules"
+
+_RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
+_ZERO3 = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
+_INDIFFERENT = ("torch.distributed.fsdp", "deepspeed.runtime", *_ZERO3, _RECORDERS)  # whose hooks ignore tokens
+_REQUIRES_GRAD = "transformers.modeling_utils", "make_inputs_require_grads"
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(hook.func if isinstance(hook, functools.partial) else hook, "__module__", ""))
 
 
 def looks(hook: Any) -> bool:
     """Whether the hook may depend on the values or the shapes of what it is given."""
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return not str(getattr(function, "__module__", "")).startswith(_INDIFFERENT)
+    return not _home(hook).startswith(_INDIFFERENT)
 
 
-def any_looks(hooks: Mapping[int, Any]) -> bool:
-    return bool(hooks) and any(looks(hook) for hook in hooks.values())
-
-
-def watched_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[Any]:
-    """The tensors whose gradients a call would show to its caller. The arguments are `__torch_function__`'s."""
-    if function is torch.autograd.grad or function is torch.autograd.backward:
-        return tree_leaves((args[1:2], (kwargs or {}).get("inputs")))
-    return [args[0]] if function is Tensor.retain_grad or (function is Tensor.register_hook and looks(args[1])) else []
+def any_looks(*tables: Mapping[int, Any]) -> bool:
+    return any(tables) and any(looks(hook) for hooks in tables for hook in hooks.values())
 
 
 def records_attentions(hook: Any) -> bool:
     """transformers leaves these behind for ever. They act only in a call with output_attentions."""
-    if getattr(hook, "__module__", None) != RECORDERS:
+    if getattr(hook, "__module__", None) != _RECORDERS:
         return False
     return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
+
+
+def is_idle_in_generation(hook: Any) -> bool:
+    """Gradient checkpointing leaves a hook that makes the embeddings require a gradient. `generate` takes none."""
+    return _home(hook) == _RECORDERS or (_home(hook), getattr(hook, "__name__", None)) == _REQUIRES_GRAD
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it does more than run its class's forward. ZeRO-3 hooks even modules with nothing to gather."""
+    state = module.__dict__
+    if state["_forward_pre_hooks"] or state["_forward_hooks"]:
+        hooks = (*state["_forward_pre_hooks"].values(), *state["_forward_hooks"].values())
+        is_zero3 = all(isinstance(hook, FunctionType) and _home(hook).startswith(_ZERO3) for hook in hooks)
+        if not is_zero3 or module._parameters or module._modules:
+            return True
+    is_wrapped = "forward" in state and ("_old_forward" in state or has_own_forward(module))
+    return bool(is_wrapped or state["_backward_hooks"] or state["_backward_pre_hooks"])
 
 
 def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = records_attentions) -> bool:
@@ -51,10 +73,26 @@ def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = records_atten
     return bool(state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])
 
 
+def tokens_are_watched(module: nn.Module) -> bool:
+    """Whether other code would notice that the module was called with fewer tokens."""
+    state = module.__dict__
+    if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
+        return True
+    has_backward_hooks = bool(state["_backward_hooks"] or state["_backward_pre_hooks"])
+    return has_backward_hooks or any_looks(state["_forward_pre_hooks"], state["_forward_hooks"])
+
+
 def output_is_watched(module: Any) -> bool:
     """Whether other code is handed what this patched module returns."""
     state = getattr(module, "__dict__", {})
     if RECORD not in state:
         return False
     is_wrapped = state.get("_old_forward", state.get("forward")) is not state[RECORD]
-    return is_wrapped or any_looks(state["_forward_hooks"]) or any_looks(nn.modules.module._global_forward_hooks)
+    return is_wrapped or any_looks(state["_forward_hooks"], GLOBAL_HOOKS[0])
+
+
+def watched_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[Any]:
+    """The tensors whose gradients a call would show to its caller. The arguments are `__torch_function__`'s."""
+    if function is torch.autograd.grad or function is torch.autograd.backward:
+        return tree_leaves((args[1:2], (kwargs or {}).get("inputs")))
+    return [args[0]] if function is Tensor.retain_grad or (function is Tensor.register_hook and looks(args[1])) else []

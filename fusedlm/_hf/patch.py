@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,18 +33,10 @@ RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever
 SWITCHED_OFF = "switched off"
 # How a kernel turns down shapes and dtypes, before it does anything. Stock code may broadcast or promote them.
 REFUSALS = (TypeError, ValueError)
-GLOBAL_HOOKS = (
-    everywhere._global_forward_hooks,
-    everywhere._global_forward_pre_hooks,
-    everywhere._global_backward_hooks,
-    everywhere._global_backward_pre_hooks,
-)
-ALL_HOOKED = "there are hooks on all modules"
 
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.
 _HUB_KERNEL_METHODS = ("set_use_kernels", "reset_kernels")
-_ZERO3_MODULES = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
 _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward, without hooks and with them
 _FUNCTION_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__globals__", "__kwdefaults__", "__qualname__"}
 
@@ -253,7 +245,7 @@ class Patch:
     @property
     def in_call_path(self) -> bool:
         """Whether calls reach this patch, directly or through whatever has wrapped it since."""
-        return self.entered and _has_own_forward(self.__self__)
+        return self.entered and has_own_forward(self.__self__)
 
     def apply(self, plan: Plan, monkey_type: str | None = None) -> None:
         """Replaces the plan in force. It only writes attributes, so it cannot fail half-way."""
@@ -361,7 +353,7 @@ def _slot(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-def _has_own_forward(module: nn.Module) -> bool:
+def has_own_forward(module: nn.Module) -> bool:
     """Whether the instance may compute something else than its class does. A hub kernel promises not to."""
     forward = vars(module).get(_slot(module))
     if isinstance(forward, MethodType):
@@ -387,22 +379,4 @@ def unpatched_state(module: nn.Module) -> dict[str, Any]:
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether other code has replaced this instance's forward, so that its class no longer tells what it does."""
     patch = patch_of(module)
-    return _has_own_forward(module) and not (patch and patch.in_call_path)
-
-
-def _has_only_idle_hooks(module: nn.Module) -> bool:
-    """ZeRO-3 hooks every module to gather its parameters, even one that has none."""
-    if module._parameters or module._modules:
-        return False
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return all(isinstance(hook, FunctionType) and str(hook.__module__).startswith(_ZERO3_MODULES) for hook in hooks)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's forward."""
-    return bool(
-        ((module._forward_hooks or module._forward_pre_hooks) and not _has_only_idle_hooks(module))
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or ("forward" in vars(module) and ("_old_forward" in vars(module) or _has_own_forward(module)))
-    )
+    return has_own_forward(module) and not (patch and patch.in_call_path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from fusedlm import _C
 from fusedlm._hf.generate.layer import MIXED, read_layer
 from fusedlm._hf.generate.sampler import Sampler
 from fusedlm._hf.generate.stack import Parts, Rotary, Stack, require, require_kind
-from fusedlm._hf.hooks import RECORDERS, is_watched
+from fusedlm._hf.hooks import is_idle_in_generation, is_watched
 from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.recognise.evidence import is_plain
@@ -23,13 +22,6 @@ from fusedlm._ops.layer import DTYPE_CODES, Linear
 from fusedlm._ops.torch_library import TORCH, obstacle
 
 SEGMENT_STEPS = 512  # the cache grows by this many tokens at a time
-_REQUIRES_GRAD = "transformers.modeling_utils", "make_inputs_require_grads"
-
-
-def _is_idle(hook: Any) -> bool:
-    """Gradient checkpointing leaves a hook that makes the embeddings require a gradient. `generate` takes none."""
-    name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
-    return name == _REQUIRES_GRAD or name[0] == RECORDERS
 
 
 class Weights:
@@ -41,7 +33,8 @@ class Weights:
         # accelerate's wrapper only turns autocast on.
         is_autocast = dtype == torch.bfloat16 and vars(model).get("_original_forward", model) is patch_of(model)
         outer = [parts.backbone, *parts.backbone.children(), *parts.layers, parts.head, *[model] * (not is_autocast)]
-        require(not any(map(is_watched, outer, itertools.repeat(_is_idle))), "a module has hooks, or another forward")
+        is_hooked = any(is_watched(module, is_idle_in_generation) for module in outer)
+        require(not is_hooked, "a module has hooks, or another forward")
         require(parallel_group() is None, "the sequence is shared among ranks")
         require_kind(type(parts.head) is nn.Linear, "head", parts.head)
         require(is_plain(nn.Linear), "other code has changed nn.Linear, or a function that it calls")

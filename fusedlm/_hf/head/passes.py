@@ -23,9 +23,10 @@ from fusedlm._hf.head.logits import LazyLogits, bypassing, lazy_linear, loss_opt
 from fusedlm._hf.head.projection import Inputs, Projection
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
 from fusedlm._hf.head.tying import Tie
+from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_hooks
 from fusedlm._hf.live_tokens import live_rows
 from fusedlm._hf.partial import is_unread, readable
-from fusedlm._hf.patch import ALL_HOOKED, GLOBAL_HOOKS, REFUSALS, Detour, Fusion, has_hooks
+from fusedlm._hf.patch import REFUSALS, Detour, Fusion
 from fusedlm._hf.rebind import Forward
 from fusedlm._hf.recognise.evidence import is_plain, mode_obstacle
 from fusedlm._hf.switches import FUSED_LOSS

@@ -39,7 +39,7 @@ from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.patch import Plan, has_foreign_forward, patch_of
 from fusedlm._hf.rebind import names_used
 from fusedlm._hf.recognise.code import Code
-from fusedlm._hf.recognise.evidence import Evidence, code_of, probing_obstacle, roots_of, settings_of
+from fusedlm._hf.recognise.evidence import Evidence, code_of, roots_of, settings_of, why_unmatched
 from fusedlm._hf.recognise.probe import fingerprint, linear_features, probe, settings
 from fusedlm._hf.switches import Switches
 
@@ -218,7 +218,7 @@ def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()
     if has_foreign_forward(module):
         raise MismatchError("other code has replaced a forward in it")
 
-    if reason := probing_obstacle(module):
+    if reason := why_unmatched(module, ""):
         raise MismatchError(reason)
     if path and type(module).__call__ is not nn.Module.__call__:
         raise MismatchError("a module in it has a `__call__` of its own")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from fusedlm._hf.hooks import is_watched
+from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, is_watched
 from fusedlm._hf.layers.layouts import Half, Layout
 from fusedlm._hf.layers.transcript import Part
 from fusedlm._hf.leaves.norms import Form, Members
-from fusedlm._hf.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD
+from fusedlm._hf.patch import RECORD
 from fusedlm._hf.recognise.evidence import Path, changed_setting, is_plain
 from fusedlm._ops.autograd import PLAIN_TYPES
 from fusedlm._ops.layer import Linear, Lora, Norm

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm._hf.patch import GLOBAL_HOOKS, Method, Patch, patch_of
+from fusedlm._hf.hooks import GLOBAL_HOOKS
+from fusedlm._hf.patch import Method, Patch, patch_of
 from fusedlm._ops.autograd import PLAIN_TYPES
 from fusedlm._ops.operation import Arrays
 

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm import functional
-from fusedlm._hf.patch import GLOBAL_HOOKS, REFUSALS, Fusion, Plan, has_hooks, unpatched_state
-from fusedlm._hf.recognise.evidence import Evidence, probing_obstacle
+from fusedlm._hf.hooks import GLOBAL_HOOKS, has_hooks
+from fusedlm._hf.patch import REFUSALS, Fusion, Plan, unpatched_state
+from fusedlm._hf.recognise.evidence import Evidence, require_probeable, why_unmatched
 from fusedlm._hf.recognise.probe import agree, has_weights, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches
 from fusedlm._ops import stock as _stock
@@ -176,8 +177,7 @@ def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
     """The activation child as a member of the module's stand-in."""
     if child is None:
         return {}
-    if reason := probing_obstacle(module.get_submodule(child)):
-        raise NotImplementedError(reason)
+    require_probeable(module.get_submodule(child))
     return {child: stand_in(module.get_submodule(child))}
 
 
@@ -295,7 +295,7 @@ def plan_mlp(module: nn.Module, switches: Switches) -> Plan | None:
     # The name decides only whether the report mentions it. A GELU or experts inside get lines of their own.
     if _is_named_mlp(module) and not any(_is_gelu(child) or _is_named_mlp(child) for child in module.children()):
         unlike = "it does not compute down(act(gate(x)) * up(x)) with SiLU or GELU"
-        return Plan.decline("swiglu", probing_obstacle(module) or unlike)
+        return Plan.decline("swiglu", why_unmatched(module, unlike))
     return None
 
 

@@ -18,12 +18,11 @@ from fusedlm._hf.masks.patterns import CompactMask, pattern_of, require_shard, s
 from fusedlm._hf.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
 from fusedlm._hf.rebind import Rebinding, can_rebind, globals_used, rebind
 from fusedlm._hf.recognise.evidence import Evidence, is_plain
-from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
+from fusedlm._hf.recognise.probe import Amended, agree, probe, random, stand_in
 from fusedlm._hf.releases import attention as routes
 from fusedlm._hf.releases.attention import Attend, StockFunctions
 from fusedlm._hf.releases.masks import additive
 from fusedlm._hf.switches import Switches
-from fusedlm._hf.views import Amended
 from fusedlm._ops.exchange import gather_heads, scatter_heads
 from fusedlm._ops.group import UlyssesError, parallel_group
 

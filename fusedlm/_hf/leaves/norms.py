@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fusedlm import functional
 from fusedlm._hf.patch import REFUSALS, Fusion, Plan
-from fusedlm._hf.recognise.evidence import Evidence, probing_obstacle
+from fusedlm._hf.recognise.evidence import Evidence, why_unmatched
 from fusedlm._hf.recognise.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches
 from fusedlm._ops import stock as _stock
@@ -219,5 +219,5 @@ def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
     looks_like_a_norm = "norm" in class_name or (epsilons and (len(weights) == 1 or "weight" in weights))
     if looks_like_a_norm:  # this decides only whether the report mentions it
         operation = "rms_norm" if "rms" in class_name else "layer_norm"
-        return Plan.decline(operation, probing_obstacle(module) or "it matches no known form of RMSNorm or LayerNorm")
+        return Plan.decline(operation, why_unmatched(module, "it matches no known form of RMSNorm or LayerNorm"))
     return None

@@ -19,8 +19,8 @@ from fusedlm._hf.masks.blocks import OVERLAYS, Blocks, blocks_of
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
 from fusedlm._hf.parallel.shard import Shard, current_shard
 from fusedlm._hf.rebind import Forward, can_rebind, globals_used, rebind
+from fusedlm._hf.recognise.probe import Amended
 from fusedlm._hf.releases import masks as requests
-from fusedlm._hf.views import Amended
 from fusedlm._ops.torch_library import is_capturing
 
 IMPLEMENTATIONS = ("eager", "sdpa")

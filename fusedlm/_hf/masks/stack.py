@@ -16,8 +16,8 @@ from fusedlm._hf.masks.creators import compact_version, create_causal_mask
 from fusedlm._hf.masks.patterns import CompactMask
 from fusedlm._hf.patch import unpatched_state
 from fusedlm._hf.rebind import Argument, Forward, Rebinding, can_rebind, names_used, rebind
+from fusedlm._hf.recognise.probe import Disguised, WithMethods
 from fusedlm._hf.releases import masks as requests
-from fusedlm._hf.views import Disguised, WithMethods
 
 _FOR_GENERATE = "create_masks_for_generate"
 

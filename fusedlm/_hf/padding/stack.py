@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fusedlm._hf.head.loss import FusedLoss
 from fusedlm._hf.head.passes import current_pass
-from fusedlm._hf.hooks import any_looks
+from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, any_looks, tokens_are_watched
 from fusedlm._hf.layers.layouts import child, layout_of
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.transcript import MASK
@@ -38,12 +38,12 @@ from fusedlm._hf.padding.packing import (
 from fusedlm._hf.padding.replay import Replay, partial_hidden, reached_weights
 from fusedlm._hf.padding.tokenwise import mixing_obstacle
 from fusedlm._hf.parallel.shard import current_shard
-from fusedlm._hf.patch import ALL_HOOKED, GLOBAL_HOOKS, RECORD, SWITCHED_OFF, Plan, has_foreign_forward, patch_of
+from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of
 from fusedlm._hf.rebind import Argument, positional_names
 from fusedlm._hf.recognise.code import Code, is_stock
 from fusedlm._hf.recognise.evidence import Path, changed_setting, code_of, inherits
+from fusedlm._hf.recognise.probe import Disguised
 from fusedlm._hf.switches import Switches
-from fusedlm._hf.views import Disguised
 
 PADDING = "skip_padding"
 
@@ -65,14 +65,9 @@ def _output_is_watched(stack: nn.Module, layers: nn.Module) -> bool:
 
 def _hook_obstacle(module: nn.Module) -> str | None:
     """Whether other code would see the packed shapes."""
-    state = module.__dict__
-    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
+    if tokens_are_watched(module):
         return _HOOKED
-    if any_looks(state["_forward_pre_hooks"]) or any_looks(state["_forward_hooks"]):
-        return _HOOKED
-    if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
-        return _HOOKED
-    return None if state.get("_compiled_call_impl") is None else "a layer or a module in it is compiled"
+    return None if vars(module).get("_compiled_call_impl") is None else "a layer or a module in it is compiled"
 
 
 def _layer_obstacle(layer: nn.Module) -> str | None:

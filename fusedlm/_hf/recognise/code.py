@@ -239,7 +239,7 @@ class Code:
         if is_foreign and is_stateful:
             self.stateful = self.stateful or function.__qualname__
         if is_foreign and (reason := _unevenness(reading)):
-            self.uneven = self.uneven or f"`{function.__qualname__}` {reason}, whose effect a few inputs may not show"
+            self.uneven = self.uneven or f"`{function.__qualname__}` {reason}"
         for name in sorted(reading.names & _ARITHMETIC):
             if hasattr(Tensor, name):
                 self._bind(Tensor, name)

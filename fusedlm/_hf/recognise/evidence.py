@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from fusedlm._fallback import run_while_tracing
+from fusedlm._fallback import Unsupported, require, run_while_tracing
 from fusedlm._hf.recognise.code import SCALARS, Code, is_stateless, is_stock
 
 Path = tuple[str, ...]  # from a module to one inside it
@@ -28,7 +28,7 @@ CODE_CHANGED = "its class, or a function that it calls, has changed since the mo
 PLUMBING = {
     *vars(nn.Module()),
     *("_fusedlm_patch", "forward", "_old_forward", "_hf_hook", "_is_hf_initialized", "_kernel_repo", "_kernel_funcs"),
-    *("_replicate_for_data_parallel", "__reduce_ex__", "_apply_gate"),
+    *("_replicate_for_data_parallel", "__reduce_ex__", "_apply_gate", "_compiled_call_impl"),
 }
 # These choose a route, which every call looks at, or are defaults for a model's arguments.
 _UNWATCHED = {
@@ -120,20 +120,24 @@ def roots_of(module: nn.Module) -> tuple[Any, ...]:
     return type(module), *(value for value in functions if isinstance(value, FunctionType))
 
 
-def probing_obstacle(subject: Any) -> str | None:
-    """Why a few calls of this module or function cannot show what it computes."""
+def require_probeable(subject: Any) -> None:
+    """Refuses a module or a function of which a few calls cannot show what it computes."""
     is_module = isinstance(subject, nn.Module)
     code = code_of(*roots_of(subject)) if is_module else code_of(subject)
-    if code.replaced:
-        return f"other code has replaced {code.replaced}"
-    if code.stateful:
-        return f"`{code.stateful}` keeps or reads state of its own, or draws random numbers"
-    if code.uneven:
-        return code.uneven
+    require(not code.replaced, f"other code has replaced {code.replaced}")
+    require(not code.stateful, f"`{code.stateful}` keeps or reads state of its own, or draws random numbers")
+    require(not code.uneven, f"{code.uneven}, whose effect a few inputs may not show")
     for name, value in settings_of(subject, code) if is_module and code.foreign else ():
-        if not is_stateless(value):
-            return f"its forward may change `{name}`"
-    return None
+        require(is_stateless(value), f"its forward may change `{name}`")
+
+
+def why_unmatched(module: nn.Module, otherwise: str) -> str:
+    """For the report: why no probe could be run, or else `otherwise`."""
+    try:
+        require_probeable(module)
+    except Unsupported as refusal:
+        return refusal.args[0]
+    return otherwise
 
 
 class _Witnessed(NamedTuple):

@@ -6,10 +6,11 @@ terms. So a stand-in has the module's class and settings, but weights and childr
 A verdict must hold in training, in evaluation and without gradients. Where there are gradients, they are compared too.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -20,14 +21,17 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm._fallback import Unsupported
+from fusedlm._hf.patch import unpatched_state
 from fusedlm._hf.recognise.code import SCALARS
-from fusedlm._hf.recognise.evidence import PLUMBING, probing_obstacle
+from fusedlm._hf.recognise.evidence import PLUMBING, require_probeable
 
 Verdict = TypeVar("Verdict")
 
 _verdicts: ContextVar[dict[Hashable, Any]] = ContextVar("fusedlm_verdicts")
 _WITHHELD = object()
 _MODES = (True, True), (False, True), (False, False)  # training, and gradients
+_NO_GRADIENT = torch.zeros((), device="cpu")
 _GRADIENT_TOLERANCE = 20  # times that of the values
 
 
@@ -43,9 +47,8 @@ _run: ContextVar[_Run | None] = ContextVar("fusedlm_run", default=None)
 
 def settings(module: nn.Module) -> dict[str, Any]:
     """The module's plain attributes."""
-    return {
-        name: value for name, value in vars(module).items() if name not in PLUMBING and not isinstance(value, Tensor)
-    }
+    own = unpatched_state(module)
+    return {name: value for name, value in own.items() if name not in PLUMBING and not isinstance(value, Tensor)}
 
 
 def has_weights(module: nn.Module) -> bool:
@@ -60,17 +63,10 @@ def linear_features(module: Any) -> tuple[int, int] | None:
     return (module.out_features, module.in_features) if is_linear else None
 
 
-def _members(module: nn.Module) -> dict[str, object]:
-    """The names of the module's own tensors and children: None for an empty slot, else a value that nothing accepts."""
+def _slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own tensors and children. None is an empty slot."""
     tensors = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
-    slots = {**module._parameters, **module._buffers, **module._modules, **tensors}
-    return {name: None if value is None else _WITHHELD for name, value in slots.items()}
-
-
-def is_training() -> bool:
-    """The mode in which the probe that is running tries its stand-ins."""
-    run = _run.get()
-    return run is None or run.training
+    return {**module._parameters, **module._buffers, **module._modules, **tensors}
 
 
 def stand_in(module: nn.Module, **members: Any) -> nn.Module:
@@ -78,10 +74,74 @@ def stand_in(module: nn.Module, **members: Any) -> nn.Module:
 
     Using any other raises, even behind a `hasattr`. Outside a probe it is in training mode, so that dropout shows.
     """
-    twin = object.__new__(type(module))
+    twin, run = object.__new__(type(module)), _run.get()
     nn.Module.__init__(twin)
-    vars(twin).update(settings(module) | _members(module) | {"training": is_training()} | members)
+    withheld = {name: None if value is None else _WITHHELD for name, value in _slots(module).items()}
+    vars(twin).update(settings(module) | withheld | {"training": run is None or run.training} | members)
     return twin
+
+
+def stand_in_tree(
+    module: nn.Module,
+    replace: Callable[[nn.Module], Any],
+    tensor: Callable[[Tensor], Tensor] = lambda _: _WITHHELD,  # type: ignore[assignment,return-value]
+    equip: Callable[[nn.Module, nn.Module], object] = lambda module, twin: None,
+    **members: Any,
+) -> Any:
+    """`replace(module)`, or if that is None a stand-in with `members`, whose children are made in the same way.
+
+    Each weight and buffer becomes `tensor(it)`. `equip(module, twin)` finishes each stand-in, children first.
+    """
+    if (replacement := replace(module)) is not None:
+        return replacement
+    twin = stand_in(module, **members)
+    state = vars(twin)
+    for name, value in _slots(module).items():
+        if value is not None:
+            is_tensor = isinstance(value, Tensor)
+            state[name] = tensor(value) if is_tensor else stand_in_tree(value, replace, tensor, equip, **members)
+    for table in ("_parameters", "_buffers", "_modules"):
+        state[table].update({name: state.pop(name) for name in vars(module)[table] if state[name] is not _WITHHELD})
+    if "_kernel_funcs" in vars(module):  # new ones, which have no GPU kernel from the hub
+        state["_kernel_funcs"] = {name: type(function)() for name, function in vars(module)["_kernel_funcs"].items()}
+    equip(module, twin)
+    return twin
+
+
+class Amended:
+    """What stock code is handed for `original`, which has these members in place of its own."""
+
+    def __init__(self, original: Any, **members: Any) -> None:
+        self._original = original
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class WithMethods:
+    """A module with some of its methods replaced, in a form that torch.compile can trace."""
+
+    def __init__(self, module: nn.Module, methods: dict[str, Callable[..., Any]]) -> None:
+        object.__setattr__(self, "_module", module)
+        object.__setattr__(self, "_methods", methods)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._methods and name not in vars(self._module):
+            return functools.partial(self._methods[name], self._module)
+        return getattr(self._module, name)
+
+
+class Disguised(WithMethods):
+    """The same for eager code, where it also passes for the module with `super()` and can be written to."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._module)
 
 
 def fingerprint(value: Any) -> Hashable:
@@ -91,8 +151,9 @@ def fingerprint(value: Any) -> Hashable:
     if isinstance(value, PretrainedConfig):
         return tuple(item for item in vars(value).items() if isinstance(item[1], SCALARS))
     if isinstance(value, nn.Module):
-        weights = [(name, weight.shape) for name, weight in value.named_parameters(recurse=False)]
-        members = [*settings(value).items(), *_members(value).items(), *value.named_children()]
+        weights: list[Any] = [(name, weight.shape) for name, weight in value.named_parameters(recurse=False)]
+        members = [*settings(value).items(), *value.named_children()]
+        weights += [(name, slot is None) for name, slot in _slots(value).items()]
         return type(value).forward, type(value), *weights, *((name, fingerprint(member)) for name, member in members)
     return repr(value)
 
@@ -123,10 +184,50 @@ def probing() -> Iterator[None]:
         _verdicts.reset(token)
 
 
+def _is_probed_code(scope: dict[str, Any]) -> bool:
+    """Whether a frame with these globals runs a model's code, rather than ours or a library that we may be calling."""
+    home = scope.get("__name__", "")
+    if home.startswith("torch.nn.modules."):
+        return home != nn.Module.__module__
+    return home.partition(".")[0] not in ("fusedlm", "torch", *sys.stdlib_module_names)
+
+
+def _is_their_error(error: Exception, subjects: tuple[Any, ...]) -> bool:
+    """Whether probed code raised it, or called what did, or is a subject's and takes other arguments than ours."""
+    scopes = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, NameError):  # no argument that one of our stubs is given can cause it
+        return _is_probed_code(scopes[-1])
+    if any(map(_is_probed_code, scopes)):
+        return True
+    # A call whose arguments do not fit raises in the caller's frame. Only its message names the callee.
+    callee = re.match(r"(\S+)\(\) (takes|missing|got) ", str(error)) if isinstance(error, TypeError) else None
+    methods = [method for subject in subjects for base in type(subject).__mro__ for method in vars(base).values()]
+    functions = (getattr(function, "func", function) for function in (*subjects, *methods))
+    return callee is not None and callee[1] in (getattr(function, "__qualname__", None) for function in functions)
+
+
+@contextlib.contextmanager
+def their_errors_refused(reason: str, *subjects: Any) -> Iterator[None]:
+    """Turns an exception from code that runs on stand-ins into `Unsupported(reason)`. One of ours is a bug, and stays.
+
+    `subjects` are the modules and functions that are called directly, with arguments that they may not take.
+    """
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        if _is_their_error(error, subjects):
+            raise Unsupported(reason) from error
+        raise
+
+
 def _verdict(identify: Callable[..., Verdict | None], subjects: tuple[Any, ...], mode: tuple[bool, bool]) -> Any:
     token = _run.set(_Run(mode[0], []))
     try:
         with isolated(), torch.set_grad_enabled(mode[1]), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            for subject in [subject for subject in subjects if callable(subject)][-1:]:  # a function is given the rest
+                require_probeable(subject)
             return identify(*subjects)
     except Exception:
         return None
@@ -150,10 +251,7 @@ def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | No
         verdicts = _verdicts.get()
         key = identify, *(fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
         if key not in verdicts:
-            # A module that comes before a function is only what that function is given.
-            probed = [subject for subject in subjects if callable(subject)][-1:]
-            can_probe = not any(map(probing_obstacle, probed))
-            first = _verdict(identify, subjects, _MODES[0]) if can_probe else None
+            first = _verdict(identify, subjects, _MODES[0])
             holds = not first or all(_verdict(identify, subjects, mode) == first for mode in _MODES[1:])
             verdicts[key] = first if holds else None
         return verdicts[key]
@@ -194,9 +292,6 @@ def agree(actual: object, expected: Tensor, tolerance: float = 2e-5) -> bool:
     pairs = zip(*(_gradients((y * upstream).sum(), run.inputs) for y in (actual, expected)), strict=True)
     bound = min(_GRADIENT_TOLERANCE * tolerance, max(tolerance, 1e-3))
     return all(ours is theirs or (ours - theirs).abs().max() <= bound * theirs.abs().max() for ours, theirs in pairs)
-
-
-_NO_GRADIENT = torch.zeros((), device="cpu")
 
 
 def _gradients(total: Tensor, inputs: list[Tensor]) -> list[Tensor]:

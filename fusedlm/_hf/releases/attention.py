@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fusedlm._hf.rebind import Forward, globals_used, names_used
-from fusedlm._hf.recognise.probe import agree, isolated, random
+from fusedlm._hf.recognise.probe import Amended, agree, isolated, random
 from fusedlm._hf.releases.names import since
-from fusedlm._hf.views import Amended
 
 # (module, query, key, value, attention_mask, **options): [batch, heads, seq, dim] in, [batch, seq, heads, dim] out.
 Attend = Callable[..., tuple[Tensor, Tensor | None]]
