@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from fusedlm._compat.torch import bare_apply as bare_apply
+from fusedlm._compat.torch import dispatch_mode_count, is_transformed, jit_tracing_state, keeps_graph, mark_constant
 from fusedlm._ops.library import Library
 from fusedlm._ops.operation import Arrays, Needs, Operation, Pass, tensor_names
 
@@ -28,13 +29,7 @@ def can_call_directly(tensors: Arrays) -> bool:
 
     Every call passes through here, so it is one flat function.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    ):
+    if torch.compiler.is_compiling() or dispatch_mode_count() or is_transformed() or jit_tracing_state():
         return False
     for tensor in tensors:  # noqa: SIM110 (all() over a generator takes twice as long)
         # DLPack has no place for the negation that torch puts off with a flag.
@@ -56,17 +51,12 @@ def backward_through_operator(operation: Operation, options: Any, needs: Needs, 
     return *leading, *(None,) * (len(needs) - len(leading))
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """For a caller that `can_call_directly`. The Python half of `apply` serves torch.func, and takes the longer."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def released(ctx: Any, name: str) -> Any:
     """An attribute that is freed with the saved tensors, unless the graph is retained. A kept loss holds its `ctx`."""
     if not hasattr(ctx, name):
         raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True the first time.")
     value = getattr(ctx, name)
-    if not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not torch.compiler.is_compiling() and not keeps_graph():
         vars(ctx).pop(name, None)  # compiled autograd's `ctx` only forwards to the real one
     return value
 
@@ -90,8 +80,7 @@ def register(operation: Operation, library: Library, shapes_only: Library) -> Ca
         ctx.save_for_backward(*operation.keep(tensors, outputs))
 
     def detach(ctx: Any, outputs: Arrays) -> None:
-        ctx.mark_non_differentiable(*(tensor for tensor in outputs if tensor is not None))
-        ctx._materialize_non_diff_grads = False  # or the backward pass would begin by filling zeros for each
+        mark_constant(ctx, *(tensor for tensor in outputs if tensor is not None))
 
     def forward(ctx: Any, *arguments: Any) -> Arrays:
         tensors, (options, needs) = arguments[:-2], arguments[-2:]

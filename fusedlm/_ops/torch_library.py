@@ -12,11 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor as Tensor  # `library_of` takes it from here
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
 from fusedlm import _C
+from fusedlm._compat import torch as compat
 from fusedlm._fallback import run_while_tracing, warn_of_fallback
 from fusedlm._ops import autograd as _autograd
 from fusedlm._ops import layer as _layer
@@ -24,16 +22,10 @@ from fusedlm._ops import stock as _stock
 from fusedlm._ops.library import SEEDS, Library, Matrix
 from fusedlm._ops.operation import OPERATIONS, Array, Arrays, DType, Operation
 
-if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
-    raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
-
 KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
-_KNOWN_TYPES = (*_autograd.PLAIN_TYPES, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
+_KNOWN_TYPES = (*_autograd.PLAIN_TYPES, *compat.STAND_IN_TYPES)
 _TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
 _cuda_obstacles: dict[int, str] = {}
-# Whether reduced precision and split-K are allowed. Every launch asks, and `torch.backends` is several times slower.
-_bfloat16_reduction = torch._C._get_cublas_allow_bf16_reduced_precision_reduction
-_float16_reduction = torch._C._get_cublas_allow_fp16_reduced_precision_reduction
 
 
 @run_while_tracing
@@ -58,9 +50,9 @@ def obstacle(*tensors: Tensor | None) -> str | None:
             return f"{type(tensor).__name__} is a tensor subclass, whose meaning the kernels cannot know"
         if reason := _device_obstacle(tensor):
             return reason
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if compat.is_transformed():
         return "the kernels have no rules for torch.func transforms or forward-mode derivatives"
-    if torch._C._get_tracing_state():
+    if compat.jit_tracing_state():
         return "torch.jit.trace cannot record the kernels"
     return None
 
@@ -155,7 +147,7 @@ class Torch(Library):
 
     def gemm_switches(self) -> dict[str, Any]:
         # cuBLASLt always reduces in float32 here, so of each pair of switches only the second matters.
-        bfloat16, float16 = _bfloat16_reduction()[1], _float16_reduction()[1]
+        bfloat16, float16 = compat.bfloat16_reduction()[1], compat.float16_reduction()[1]
         if bfloat16 and float16:
             return {}
         codes = _layer.DTYPE_CODES
@@ -165,7 +157,7 @@ class Torch(Library):
         return torch.are_deterministic_algorithms_enabled()
 
     def autocast_dtype(self, array: Array) -> DType | None:
-        if not torch._C._is_any_autocast_enabled():
+        if not compat.is_any_autocast_enabled():
             return None
         device = array.device.type
         enabled = device != "meta" and torch.is_autocast_enabled(device)

@@ -1,0 +1,80 @@
+"""Torch's private symbols, under names of ours. Aliases cost nothing, and Dynamo knows them as it does the originals.
+
+Each is here because torch has no public way to ask, or only one that is several times slower. If a release drops
+one, importing this fails with the version in the message. tests/ops/test_compat.py notices a change of meaning.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
+    raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
+
+try:
+    from torch._subclasses import fake_tensor, functional_tensor
+    from torch.utils import _python_dispatch, _pytree
+
+    STAND_IN_TYPES = fake_tensor.FakeTensor, functional_tensor.FunctionalTensor  # for tensors, while tracing
+    is_fake = fake_tensor.is_fake
+    tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+    TensorBase = torch._C.TensorBase
+    stock_sdpa = torch._C._nn.scaled_dot_product_attention
+
+    # What intercepts calls
+    dispatch_mode_count, function_mode_count = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+    dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+    function_modes = torch.overrides._get_current_function_mode_stack
+    without_dispatch_modes = _python_dispatch._disable_current_modes
+    without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+    no_torch_function = torch._C._disabled_torch_function_impl
+    jit_tracing_state = torch._C._get_tracing_state
+    is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+    _is_functorch_active = torch._C._are_functorch_transforms_active
+
+    # Autograd
+    backward_pass_id = torch._C._current_graph_task_id  # -1 outside one
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+    saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+    # Storage
+    is_copy_on_write, lazy_clone = torch._C._is_cow_tensor, torch._lazy_clone
+    make_wrapper_subclass = Tensor._make_wrapper_subclass
+    _set_data_ptr_error = torch._C._set_storage_data_ptr_access_error_msg
+    assert_async = torch._assert_async
+
+    # Whether cuBLAS may reduce in 16 bits, and whether it may split K
+    bfloat16_reduction = torch._C._get_cublas_allow_bf16_reduced_precision_reduction
+    float16_reduction = torch._C._get_cublas_allow_fp16_reduced_precision_reduction
+except (ImportError, AttributeError) as error:
+    raise ImportError(f"this fusedlm does not support torch {torch.__version__}: {error}. Upgrade fusedlm.") from error
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return _is_functorch_active() or forward_ad._current_level >= 0
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A count of in-place writes, which an inference tensor does not keep."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def forbid_data_ptr(tensor: Tensor, message: str) -> None:
+    """Makes native code that asks for the tensor's memory raise this."""
+    with without_subclass_overrides():
+        _set_data_ptr_error(Tensor.untyped_storage(tensor)._cdata, message)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """For a caller that `can_call_directly`. The Python half of `apply` serves torch.func, and takes the longer."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def mark_constant(ctx: Any, *outputs: Tensor) -> None:
+    """`mark_non_differentiable`, after which the backward pass would otherwise begin by filling zeros for each."""
+    ctx.mark_non_differentiable(*outputs)
+    ctx._materialize_non_diff_grads = False
