@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm.functional._torch import TORCH
+from fusedlm._ops.torch_library import TORCH
 
 from . import halves, reference
 from .harness import as_double, assert_accurate, evaluate, guarded_memory, known_seed, randn
