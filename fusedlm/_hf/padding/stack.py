@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fusedlm._fallback import Unsupported
 from fusedlm._hf.head.loss import FusedLoss
 from fusedlm._hf.head.passes import current_pass
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, any_looks, tokens_are_watched
@@ -36,12 +37,12 @@ from fusedlm._hf.padding.packing import (
     without_wrappers,
 )
 from fusedlm._hf.padding.replay import Replay, partial_hidden, reached_weights
-from fusedlm._hf.padding.tokenwise import mixing_obstacle
 from fusedlm._hf.parallel.shard import current_shard
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of
 from fusedlm._hf.rebind import Argument, positional_names
 from fusedlm._hf.recognise.code import Code, is_stock
 from fusedlm._hf.recognise.evidence import Path, changed_setting, code_of, inherits
+from fusedlm._hf.recognise.mixing import require_tokenwise
 from fusedlm._hf.recognise.probe import Disguised
 from fusedlm._hf.switches import Switches
 
@@ -79,7 +80,12 @@ def _layer_obstacle(layer: nn.Module) -> str | None:
         module = found[part.path] = found[part.path[:-1]]._modules.get(part.path[-1]) if part.path else layer
         if module is None or not (part.features or inherits(type(module), part.kind, "forward")):
             return _REPLACED
-        if reason := mixing_obstacle(module) if part.features else changed_setting(module, part.settings):
+        if part.features:
+            try:
+                require_tokenwise(module)
+            except Unsupported as refusal:
+                return str(refusal)
+        elif reason := changed_setting(module, part.settings):
             return reason
     return None
 
