@@ -1,6 +1,8 @@
 """Fixtures for every suite. A test's id contains "cuda" exactly when it uses the GPU, so `-k cuda` selects those."""
 
 import contextlib
+import gc
+import os
 
 import pytest
 import torch
@@ -78,6 +80,32 @@ def _independent_tests():
     """Gives each test the same random numbers and the same warnings, whatever ran before it."""
     torch.manual_seed(0)
     _fallback._announced.clear()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Hides what imports and earlier files left, a million objects, from the collector and from searches for models."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extensions would report their objects as leaked
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """A run of everything is shared among the cores, unless `-n` says otherwise. A GPU's tests need all its memory."""
+    option = config.option
+    everything = config.args_source is config.ArgsSource.TESTPATHS and not (option.keyword or option.usepdb)
+    unset = getattr(option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if everything and unset and not torch.cuda.is_available():
+        option.numprocesses = min(os.cpu_count() or 1, 4)
+    if getattr(option, "numprocesses", 0):
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # each worker keeps torch's threads, which must not spin
+        if option.dist == "no":
+            option.dist = "worksteal"  # which keeps a file's tests together, and so shares its fixtures and probes
+    return (yield)
 
 
 def pytest_addoption(parser):

@@ -23,7 +23,7 @@ from test_manual import checkpoints  # noqa: F401
 
 SHRINK = {
     "fusedlm": "",
-    "pytest": "",
+    "pytest": "-n 0",
     "benchmarks/attention.py": "--tiny",
     "benchmarks/cpu.py": "--tiny --threads 1",
     "benchmarks/encoder.py": "--tiny",
@@ -73,7 +73,7 @@ def test_something_runs_every_command():
     sources = "".join(path.read_text() for path in [ROOT / "setup.py", *ROOT.glob("csrc/*/*.c")])
     for settings, _, _ in itertools.chain(*map(commands, HERE)):
         assert all(f'"{name}"' in sources for name in settings if name.startswith("FUSEDLM_"))
-    assert re.search(r"^nice .* \.ci/install &>.*^check installs$", (ROOT / ".ci/run").read_text(), re.M | re.S)
+    assert re.search(r"^start \.ci/install$.*^check finish \.ci/install$", (ROOT / ".ci/run").read_text(), re.M | re.S)
     assert re.search(r"\|\| set -- .*\bmanual\b", (ROOT / ".ci/install").read_text())
 
 
