@@ -3,8 +3,6 @@
 Importing this package imports neither torch nor transformers: each name is loaded when it is first used.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
@@ -42,7 +40,6 @@ __all__ = [
     "unpatch_model",
 ]
 
-_SUBPACKAGES = {"functional", "nn", "quantization", "ulysses"}
 _HOMES = {
     "AutoFusedForCausalLM": "_hf.auto",
     "AutoFusedForSequenceClassification": "_hf.auto",
@@ -57,10 +54,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

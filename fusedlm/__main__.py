@@ -1,7 +1,5 @@
 """`python -m fusedlm`: what was built, and whether it gives a model's stock results."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import os
@@ -10,6 +8,8 @@ import sys
 from collections.abc import Sequence
 
 import fusedlm
+from fusedlm import _C
+from fusedlm._hf.versions import UnsupportedVersionError
 
 
 def _version(package: str) -> str:
@@ -23,8 +23,6 @@ def _note_missing_kernels() -> None:
     """The build says so too, but pip hides what a successful build prints."""
     import torch
 
-    from fusedlm import _C
-
     built = _C.CUDA_ARCHITECTURES.split()
     has_hopper = any(torch.cuda.get_device_capability(i) == (9, 0) for i in range(torch.cuda.device_count()))
     if built and "sm_90a" not in built and (has_hopper or "sm_90" in built):
@@ -36,8 +34,6 @@ def _note_missing_kernels() -> None:
 
 def info() -> int:
     import torch
-
-    from fusedlm import _C
 
     rows = [
         ("fusedlm", fusedlm.__version__),
@@ -62,7 +58,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m fusedlm", description="Fused kernels for HuggingFace models.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print what was built, the devices and the versions")
@@ -72,11 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
     check.add_argument("--batch", type=_positive, help="sequences in the batch (default: 4 on a GPU, else 1)")
     check.add_argument("--length", type=_positive, help="tokens in a sequence (default: 2048 on a GPU, else 512)")
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = parser.parse_args(argv)
     if options.command == "info":
         return info()
 
@@ -88,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _note_missing_kernels()
     try:
         return 0 if check(options.model, options.device, options.dtype, options.batch, options.length) else 1
-    except CheckError as error:
+    except (CheckError, UnsupportedVersionError) as error:
         problem = str(error).partition("\n")[0]  # other libraries go on to list advice
     except torch.OutOfMemoryError:
         problem = "the GPU is out of memory; try a smaller --batch or --length"

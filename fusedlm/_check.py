@@ -4,17 +4,14 @@ Both are measured against the same weights in float32 with eager attention, so t
 error sets the bar.
 """
 
-from __future__ import annotations
-
 import copy
+import itertools
 import logging
 import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -22,29 +19,20 @@ from torch import Tensor
 
 import fusedlm
 from fusedlm._hf.releases.names import DTYPE, use_eager_attention
-from fusedlm._hf.versions import UnsupportedVersionError, check_transformers_version
+from fusedlm._hf.versions import check_transformers_version
 
 _TIMED_STEPS = 3
 _ERROR_FLOOR = 1e-3  # in float32 the stock model may match the reference exactly
+_HEADINGS = f"{'loss':>9}{'loss error':>16}{'logit error':>16}{'gradient error':>16}{'time, ms':>11}{'peak MiB':>10}"
 
 
 class CheckError(Exception):
     """The comparison could not be made."""
 
 
-@dataclass
-class Results:
-    """On the CPU, so that they take none of the memory being measured."""
-
+class Measurement(NamedTuple):
     loss: float
-    logits: list[Tensor]
-    gradients: list[Tensor]
-
-
-@dataclass
-class Measurement:
-    loss: float
-    errors: tuple[float, float, float]  # relative, of the loss, the logits and the gradients
+    errors: list[float]  # relative, of the loss, the logits and the gradients
     seconds: float
     peak_bytes: int
 
@@ -53,19 +41,10 @@ class Measurement:
         return f"{self.loss:9.5f}{errors}{self.seconds * 1e3:11.1f}{self.peak_bytes / 2**20:10.0f}"
 
 
-_HEADINGS = f"{'loss':>9}{'loss error':>16}{'logit error':>16}{'gradient error':>16}{'time, ms':>11}{'peak MiB':>10}"
-
-
 def _load(name: str | None, dtype: torch.dtype) -> Any:
     if name is None:
-        config = transformers.LlamaConfig(
-            vocab_size=32000,
-            hidden_size=256,
-            intermediate_size=1024,
-            num_hidden_layers=4,
-            num_attention_heads=4,
-            num_key_value_heads=2,
-        )
+        sizes = {"vocab_size": 32000, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
+        config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
         return transformers.AutoModelForCausalLM.from_config(config, **{DTYPE: dtype})
     if name.startswith(("/", ".", "~")) and not os.path.isdir(name):  # it would be called a malformed hub name
         raise CheckError(f"cannot load {name!r}: there is no such folder")
@@ -87,56 +66,47 @@ def _step(model: Any, tokens: Tensor) -> Any:
     return output
 
 
-def _results(model: Any, tokens: Tensor) -> Results:
+def _results(model: Any, tokens: Tensor) -> list[list[Tensor]]:
+    """The loss, the logits and the gradients: on the CPU, so that they take none of the memory being measured."""
     output = _step(model, tokens)
-    gradients = [parameter.grad.cpu() for parameter in model.parameters() if parameter.grad is not None]
-    return Results(output.loss.item(), [output.logits.detach()[0].cpu()], gradients)
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    return [[x.detach().cpu() for x in group] for group in ([output.loss], [output.logits.detach()[0]], gradients)]
 
 
-def _relative_error(actual: Iterable[Tensor], expected: list[Tensor]) -> float:
+def _relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
     difference = math.hypot(*(torch.dist(a.float(), b).item() for a, b in zip(actual, expected, strict=True)))
     return difference / math.hypot(*(tensor.norm().item() for tensor in expected))
 
 
-def _seconds(step: Callable[[], object], device: torch.device) -> float:
+def _seconds(model: Any, tokens: Tensor) -> float:
     start = time.perf_counter()
-    step()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    _step(model, tokens)
+    if tokens.is_cuda:
+        torch.cuda.synchronize(tokens.device)
     return time.perf_counter() - start
 
 
-def _peak_bytes(step: Callable[[], object], device: torch.device) -> int:
-    """The most that torch had allocated at once, above what it held before."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        step()
-        return torch.cuda.max_memory_allocated(device) - before
+def _peak_bytes(model: Any, tokens: Tensor) -> int:
+    """The most that torch has allocated at once in a step, above what it held before."""
+    model.zero_grad()
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats(tokens.device)
+        before = torch.cuda.memory_allocated(tokens.device)
+        _step(model, tokens)
+        return torch.cuda.max_memory_allocated(tokens.device) - before
 
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
+        _step(model, tokens)
     assert profile.kineto_results is not None
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(changes, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
-def _measure(model: Any, tokens: Tensor, reference: Results) -> Measurement:
+def _measure(model: Any, tokens: Tensor, reference: list[list[Tensor]]) -> Measurement:
     results = _results(model, tokens)  # this also warms up
-    errors = (
-        abs(results.loss / reference.loss - 1),
-        _relative_error(results.logits, reference.logits),
-        _relative_error(results.gradients, reference.gradients),
-    )
-    seconds = statistics.median(_seconds(lambda: _step(model, tokens), tokens.device) for _ in range(_TIMED_STEPS))
-    model.zero_grad()
-    peak_bytes = _peak_bytes(lambda: _step(model, tokens), tokens.device)
-    model.zero_grad()
-    return Measurement(results.loss, errors, seconds, peak_bytes)
+    errors = list(map(_relative_error, results, reference))
+    seconds = statistics.median(_seconds(model, tokens) for _ in range(_TIMED_STEPS))
+    return Measurement(results[0][0].item(), errors, seconds, _peak_bytes(model, tokens))
 
 
 def _device(name: str | None) -> torch.device:
@@ -149,16 +119,9 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _require_transformers() -> None:
-    try:
-        check_transformers_version()
-    except UnsupportedVersionError as error:
-        raise CheckError(str(error)) from error
-
-
 def check(name: str | None, device_name: str | None, dtype: str | None, batch: int | None, length: int | None) -> bool:
     """Prints the report and the comparison. Returns whether the fused model is as accurate as the stock one."""
-    _require_transformers()
+    check_transformers_version()
     device = _device(device_name)
     on_gpu = device.type == "cuda"
     dtype = dtype or ("bfloat16" if on_gpu else "float32")

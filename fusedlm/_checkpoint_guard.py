@@ -5,59 +5,20 @@ module adds three checks to PreTrainedModel, now or when transformers first defi
 that has fusedlm's tensors. It imports neither torch nor transformers.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-# The step of from_pretrained that has both the model and the files: a class method or a static one, by release.
-LOADER = "_load_pretrained_model"
+from fusedlm._compat.loading import LOADER, after_import, around_loader
+
 _LEFT_BEHIND = "_fusedlm_ranges_left_behind"  # on a float model that was loaded from a checkpoint with ranges
 # The module that owns a stored tensor of ours, and the member of it that the tensor needs.
 RANGE_KEY = re.compile(r"(?:(.*)\.)?((?:_input|_weight|matmul|layernorm)_quantizer(?:_\d)?)\._settings")
 STEP_KEY = re.compile(r"(?:(.*)\.)?(weight_step|input_step)")
-
-
-# ---- Waiting for an import ----
-
-
-class _AfterImport:
-    """A finder that leaves the finding to those after it, and calls back once one module has run."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self.name, self.callback = name, callback
-
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self.name:
-            return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in others if hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, specs), None)
-        if spec and spec.loader:
-            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
-        return spec
-
-    def _execute(self, stock: Callable[[ModuleType], None], module: ModuleType) -> None:
-        stock(module)
-        if module.__name__ == self.name:  # a loader may serve many
-            self.callback(module)
-
-
-def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Calls back with the module now if it has been imported, and otherwise when it is."""
-    if module := sys.modules.get(name):
-        callback(module)
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, callback))
-
-
-# ---- The checks ----
 
 
 def _homeless(model: Any, keys: Iterable[str], pattern: re.Pattern[str]) -> str | None:
@@ -93,18 +54,10 @@ def _refuse_training(model: Any) -> None:
         )
 
 
-def _forbid_training(model: Any, base: type) -> None:
-    for module in model.modules():
-        if isinstance(module, base):
-            vars(module)[_LEFT_BEHIND] = True
-    reference = weakref.ref(model)
-    for parameter in model.parameters():  # for a loop that never calls train()
-        if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(lambda _: _refuse_training(reference()))
-
-
-def _check_leftovers(model: Any, keys: Collection[str], base: type) -> None:
-    """`keys` name the tensors that from_pretrained has just dropped."""
+def _check_leftovers(arguments: dict[str, Any], load: Callable[[], Any]) -> Any:
+    """Looks at the tensors that from_pretrained drops."""
+    model, result = arguments["model"], load()
+    keys = getattr(result[0] if isinstance(result, tuple) else result, "unexpected_keys", ())
     key = _homeless(model, keys, STEP_KEY)
     if key and all(f"{key.rpartition('.')[0]}.{step}" in keys for step in ("weight_step", "input_step")):
         raise RuntimeError(
@@ -112,21 +65,21 @@ def _check_leftovers(model: Any, keys: Collection[str], base: type) -> None:
             "fusedlm.quantization.from_pretrained."
         )
     if _homeless(model, keys, RANGE_KEY):
-        _forbid_training(model, base)
+        reference = weakref.ref(model)
+        for module in model.modules():
+            if hasattr(module, "base_model_prefix"):  # a transformers model
+                vars(module)[_LEFT_BEHIND] = True
+        for parameter in model.parameters():  # for a loop that never calls train()
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(lambda _: _refuse_training(reference()))
+    return result
 
 
 def _install(modeling_utils: ModuleType) -> None:
     if int(sys.modules["transformers"].__version__.partition(".")[0]) < 5:  # which has no quantisers to resume with
         return
     base = modeling_utils.PreTrainedModel
-    stock_loader, stock_train = vars(base).get(LOADER), base.train
-
-    def load_weights(*args: Any, **kwargs: Any) -> Any:
-        result = stock_loader.__func__(*args, **kwargs)
-        model = next(x for x in (*args, *kwargs.values()) if isinstance(x, base))
-        report = result[0] if isinstance(result, tuple) else result
-        _check_leftovers(model, getattr(report, "unexpected_keys", ()), base)
-        return result
+    stock_train = base.train
 
     @functools.wraps(stock_train)
     def train(self: Any, mode: bool = True) -> Any:
@@ -146,8 +99,8 @@ def _install(modeling_utils: ModuleType) -> None:
         super(base, self)._load_from_state_dict(state_dict, prefix, *others)
 
     base.train, base._load_from_state_dict = train, _load_from_state_dict
-    if stock_loader:
-        setattr(base, LOADER, type(stock_loader)(functools.wraps(stock_loader.__func__)(load_weights)))
+    if LOADER in vars(base):
+        setattr(base, LOADER, around_loader(vars(base)[LOADER], _check_leftovers))
 
 
 after_import("transformers.modeling_utils", _install)

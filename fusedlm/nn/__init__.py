@@ -7,8 +7,12 @@ from fusedlm.nn._loss import (
     LigerCrossEntropyLoss,
     LigerFusedLinearCrossEntropyLoss,
 )
-from fusedlm.nn._norm import FastLayerNorm, FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
-from fusedlm.nn._norm_functions import (
+from fusedlm.nn._norm import (
+    FastLayerNorm,
+    FusedLayerNorm,
+    FusedRMSNorm,
+    MixedFusedLayerNorm,
+    MixedFusedRMSNorm,
     fused_layer_norm,
     fused_layer_norm_affine,
     fused_rms_norm,

@@ -1,7 +1,5 @@
 """Cross-entropy modules with the arguments of Liger's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,15 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fusedlm._ops.cross_entropy import (
-    LARGEST,
-    LOG_PROB,
-    LOG_SUM,
-    Losses,
-    LossOptions,
-    loss_options,
-    losses_of_logits,
-)
+from fusedlm._ops.cross_entropy import LARGEST, LOG_PROB, LOG_SUM, Losses, LossOptions, loss_options, losses_of_logits
 from fusedlm._ops.lm_head import losses_of_head
 from fusedlm._ops.torch_library import TORCH
 
@@ -36,13 +26,7 @@ class _CrossEntropy(nn.Module):
     """The settings that both modules have. Callers may change them between calls."""
 
     def __init__(
-        self,
-        ignore_index: int,
-        lse_square_scale: float,
-        label_smoothing: float,
-        reduction: str,
-        softcap: float | None,
-        returns: tuple[bool, bool, bool],
+        self, ignore_index: int, lse_square_scale: float, label_smoothing: float, reduction: str, softcap: float | None
     ) -> None:
         super().__init__()
         if not 0 <= label_smoothing <= 1:
@@ -51,47 +35,34 @@ class _CrossEntropy(nn.Module):
             raise ValueError(f"lse_square_scale is {lse_square_scale}, but must be finite and not negative")
         if softcap is not None and not 0 < softcap < math.inf:
             raise ValueError(f"softcap is {softcap}, but must be positive and finite, or None")
+        loss_options(ignore_index, reduction, label_smoothing, lse_square_scale, softcap, 1.0, None)  # for its checks
         self.ignore_index, self.lse_square_scale, self.label_smoothing = ignore_index, lse_square_scale, label_smoothing
         self.reduction, self.softcap = reduction, softcap
-        self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens = returns
-        self._options(token_scaling=False)  # for its check of the reduction
-
-    def _options(self, token_scaling: bool) -> LossOptions:
-        """These ask for the sum in place of the mean: with no live target, Liger's mean is zero rather than NaN."""
-        reduction = "sum" if self.reduction == "mean" else self.reduction
-        options = loss_options(
-            self.ignore_index, reduction, self.label_smoothing, self.lse_square_scale, self.softcap, 1.0, None
-        )
-        details = self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens
-        return options._replace(token_scaling=token_scaling, details=details)
 
     def _evaluate(
-        self,
-        run: Callable[[LossOptions, Tensor | None], Losses],
-        target: Tensor,
-        class_weight: Tensor | None,
-        token_scaling: bool = False,
+        self, run: Callable[..., Losses], x: Tensor, target: Tensor, weights: Tensor | None, token_scaling: bool = False
     ) -> Tensor | CrossEntropyOutput:
         """`run` takes the options and the class weights to the kernels."""
+        TORCH.require("_input", x)
         TORCH.require("target", target)
         live = target != self.ignore_index
-        count = live.sum().clamp(min=1)
-        if class_weight is not None:
-            class_weight = self._class_weights(class_weight, target, live, count)
-        options = self._options(token_scaling)
-        total, _, argmax, stats = run(options, class_weight)
-        loss = total / count if self.reduction == "mean" else total
-        if not options.details:
+        count, by_row, mean = live.sum().clamp(min=1), self.reduction == "none", self.reduction == "mean"
+        details = self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens
+        weights = None if weights is None else self._class_weights(weights, target, live, count)
+        # The kernels give the sum in place of the mean: with no live target, Liger's mean is zero rather than NaN.
+        settings = "sum" if mean else self.reduction, self.label_smoothing, self.lse_square_scale, self.softcap
+        options = loss_options(self.ignore_index, *settings, 1.0, None)
+        total, _, argmax, stats = run(options._replace(token_scaling=token_scaling, details=details), weights)
+        loss = total / count if mean else total
+        if not details:
             return loss
 
-        output, by_row = CrossEntropyOutput(loss), self.reduction == "none"
+        output = CrossEntropyOutput(loss)
         if self.return_z_loss:
             terms = self.lse_square_scale * (stats[:, LARGEST] + stats[:, LOG_SUM]).square()
             if token_scaling:
                 terms = terms * stats[:, LOG_PROB].exp()
-            output.z_loss = (
-                terms.view(target.shape) if by_row else terms.sum() / (count if self.reduction == "mean" else 1)
-            )
+            output.z_loss = terms.view(target.shape) if by_row else terms.sum() / (count if mean else 1)
         if self.return_token_accuracy:
             hits = ((argmax == target) & live).float()
             output.token_accuracy = hits if by_row else hits.sum() / count
@@ -141,18 +112,18 @@ class FusedCrossEntropyLoss(_CrossEntropy):
         loss_dtype: torch.dtype | None = None,
         in_place: bool = False,
     ) -> None:
-        returns = return_z_loss, return_token_accuracy, return_predicted_tokens
-        super().__init__(ignore_index, lse_square_scale, label_smoothing, reduction, softcap, returns)
+        super().__init__(ignore_index, lse_square_scale, label_smoothing, reduction, softcap)
         if loss_dtype not in (None, torch.float32):
             raise ValueError(f"loss_dtype is {loss_dtype!r}, but the loss is always float32")
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens = return_predicted_tokens
         self.weight, self.loss_dtype, self.in_place = weight, loss_dtype, in_place
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         def run(options: LossOptions, class_weight: Tensor | None) -> Losses:
             return losses_of_logits(TORCH, options, _input, target, class_weight)
 
-        TORCH.require("_input", _input)
-        return self._evaluate(run, target, self.weight)
+        return self._evaluate(run, _input, target, self.weight)
 
 
 class FusedLinearCrossEntropyLoss(_CrossEntropy):
@@ -183,12 +154,12 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
         *,
         memory_budget: int | None = None,
     ) -> None:
-        returns = return_z_loss, return_token_accuracy, return_predicted_tokens
-        super().__init__(ignore_index, lse_square_scale, label_smoothing, reduction, softcap, returns)
+        super().__init__(ignore_index, lse_square_scale, label_smoothing, reduction, softcap)
         if accum_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"accum_dtype is {accum_dtype!r}, but gradients are summed in float32 and nothing wider")
-        self.ce_weight, self.use_token_scaling = ce_weight, use_token_scaling
-        self.accum_dtype, self.memory_budget = accum_dtype, memory_budget
+        self.return_z_loss, self.return_token_accuracy = return_z_loss, return_token_accuracy
+        self.return_predicted_tokens, self.use_token_scaling = return_predicted_tokens, use_token_scaling
+        self.ce_weight, self.accum_dtype, self.memory_budget = ce_weight, accum_dtype, memory_budget
 
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
@@ -196,8 +167,7 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
         def run(options: LossOptions, class_weight: Tensor | None) -> Losses:
             return losses_of_head(TORCH, options, _input, lin_weight, bias, target, class_weight, self.memory_budget)
 
-        TORCH.require("_input", _input)
-        return self._evaluate(run, target, self.ce_weight, token_scaling=self.use_token_scaling)
+        return self._evaluate(run, _input, target, self.ce_weight, token_scaling=self.use_token_scaling)
 
 
 LigerCrossEntropyLoss = FusedCrossEntropyLoss

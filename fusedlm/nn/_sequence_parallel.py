@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from fusedlm._compat.torch import version_of
 from fusedlm._ops.torch_library import require_module
 
 _MARKERS = ("sequence_parallel_enabled", "sequence_parallel")  # apex's name, and Megatron-Core's
+_summed = WeakTensorKeyDictionary()  # by gradient: the group, the version and the values that its last sum left
 
 
 class MarkedModule(nn.Module):
@@ -22,8 +26,7 @@ class MarkedModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _MARKERS:
-            super().__setattr__(name, value)
-            return
+            return super().__setattr__(name, value)
         for holder in (self, *self.parameters(recurse=False)):
             vars(holder).update(dict.fromkeys(_MARKERS, value))
 
@@ -56,23 +59,16 @@ class MarkedModule(nn.Module):
         self._restore_markers()
 
 
-def _is_marked(holder: object) -> bool:
-    return any(getattr(holder, name, False) for name in _MARKERS)
-
-
-def _marked_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Each once. A module's marker counts too, since a parameter may have lost its own in a compiled model.
+def _marked_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """A module's marker counts too, since a parameter may have lost its own in a compiled model.
 
     Only on our own modules: Megatron's parallel Linear layers have the attribute, but whole gradients.
     """
-    found = {
-        id(parameter): parameter
-        for module in model.modules()
-        for parameter in module.parameters(recurse=False)
-        if parameter.requires_grad
-        and (_is_marked(parameter) or (isinstance(module, MarkedModule) and _is_marked(module)))
-    }
-    return list(found.values())
+    for module in model.modules():
+        whole = isinstance(module, MarkedModule) and module.sequence_parallel_enabled
+        for parameter in module.parameters(recurse=False):
+            if parameter.requires_grad and (whole or any(getattr(parameter, name, False) for name in _MARKERS)):
+                yield parameter
 
 
 def _gradient_of(parameter: nn.Parameter) -> Tensor | None:
@@ -84,6 +80,12 @@ def _local(gradient: Any) -> Tensor:
     return gradient.to_local() if hasattr(gradient, "to_local") else gradient  # FSDP2's are DTensors
 
 
+def _is_summed(gradient: Tensor, group: object) -> bool:
+    """The values must match too, since a CUDA graph's replay leaves the version alone. Only they cost a wait."""
+    *mark, total = _summed.get(gradient, [None])
+    return mark == [id(group), version_of(gradient)] and torch.equal(_local(gradient), total)
+
+
 @torch.no_grad()
 def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     """Sums the gradients of the model's marked parameters over the group, in place and in one exchange.
@@ -93,13 +95,12 @@ def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup |
     With no `group`, the sum is over all ranks.
     """
     require_module(model)
-    parameters = _marked_parameters(model)
-    if not parameters:
+    if not (parameters := list(dict.fromkeys(_marked_parameters(model)))):
         return
     own = [_gradient_of(parameter) for parameter in parameters]
-    gradients = [
-        torch.zeros_like(p) if gradient is None else gradient for p, gradient in zip(parameters, own, strict=True)
-    ]
+    if {_is_summed(gradient, group) for gradient in own if gradient is not None} == {True}:
+        raise RuntimeError("these gradients have been summed over this group already: call this once for each step")
+    gradients = [torch.zeros_like(p) if g is None else g for p, g in zip(parameters, own, strict=True)]
     pieces = [_local(gradient) for gradient in gradients]
 
     device = pieces[0].device
@@ -114,6 +115,8 @@ def sum_sequence_parallel_gradients(model: nn.Module, group: dist.ProcessGroup |
     *sums, present = flat.split([*(piece.numel() for piece in pieces), len(own)])
     for piece, total in zip(pieces, sums, strict=True):
         piece.copy_(total.view(piece.shape))
+    for gradient, piece, total in zip(gradients, pieces, sums, strict=True):  # they may share one version
+        _summed[gradient] = id(group), version_of(gradient), total.view(piece.shape).to(piece)
     for index in absent:  # only this waits for the device
         if present[index]:
             parameters[index].grad = gradients[index]

@@ -1,9 +1,10 @@
-"""Fixing a model's ranges from the batches that it is shown."""
-
-from __future__ import annotations
+"""Fixing a model's ranges from the batches that it is shown, and finding the sites that are best left in float."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import heapq
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -12,21 +13,26 @@ from transformers.utils.logging import tqdm
 
 from fusedlm._hf.model import Model
 from fusedlm._hf.rebind import Argument
-from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._entry import add_missing_quantizers, add_qdq, remove_qdq
+from fusedlm.quantization._kernels import METHODS, Observer
 from fusedlm.quantization._model import encoders_in
-from fusedlm.quantization._observers import Recipe
-from fusedlm.quantization._quantizer import CalibrationError, Layout, Quantizer, listing, quantizers, sites_in_use
+from fusedlm.quantization._quantizer import (
+    CalibrationError,
+    Layout,
+    Quantizer,
+    calibrated_sites,
+    quantizers,
+    require_statistics,
+    sites_in_use,
+)
 
 Batch = Mapping[str, Any]
 
 
-def run(model: nn.Module, batch: Batch) -> Any:
+def _run(model: nn.Module, batch: Batch) -> Any:
     """The model's output for a batch of keyword arguments, which may be on another device."""
     if not isinstance(batch, Mapping):
-        raise TypeError(
-            f"a batch must map the model's arguments to tensors, as a tokenizer's does, not be {batch!r:.60}"
-        )
+        raise TypeError(f"a batch must map the model's arguments to tensors, as a tokenizer's do, not be {batch!r:.60}")
     if isinstance(batch.get("input_ids"), list):
         raise TypeError('a batch must hold tensors, but its input_ids is a list: tokenize with return_tensors="pt"')
     device = next(model.parameters()).device
@@ -34,7 +40,7 @@ def run(model: nn.Module, batch: Batch) -> Any:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def _evaluating(model: nn.Module) -> Iterator[None]:
     """Without dropout, and afterwards each module is in the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -46,22 +52,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _share_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-
-
 class _Padding:
     """Which values of the current batch belong to real tokens."""
 
-    def __init__(self) -> None:
-        self.real: Tensor | None = None  # [batch, tokens]
-        self.positions: Tensor | None = None  # DeBERTa's table, whose shape may happen to be that of the tokens
+    real: Tensor | None = None  # [batch, tokens]
+    positions: Tensor | None = None  # DeBERTa's table, whose shape may happen to be that of the tokens
 
     def note_batch(self, encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        mask, ids, embeddings = (
-            Argument(type(encoder).forward, name).find(args, kwargs)
-            for name in ("attention_mask", "input_ids", "inputs_embeds")
-        )
+        names = "attention_mask", "input_ids", "inputs_embeds"
+        mask, ids, embeddings = (Argument(type(encoder).forward, name).find(args, kwargs) for name in names)
         if mask is not None and mask.ndim != 2:
             raise ValueError(f"calibration needs a [batch, tokens] attention_mask, not one of shape {list(mask.shape)}")
         self.real = None if mask is None else mask != 0
@@ -79,7 +78,7 @@ class _Padding:
         if real is None or layout in (Layout.WEIGHT, Layout.POSITIONS):
             return None
         if layout is Layout.FEATURES:
-            if self.positions is not None and _share_memory(x, self.positions):
+            if self.positions is not None and x.untyped_storage() is self.positions.untyped_storage():
                 return None
             if x.shape[:-1] == (*real.shape, real.size(1)):  # DeBERTa's talking heads
                 return (real[:, :, None] & real[:, None, :])[..., None]
@@ -103,11 +102,18 @@ class QATCalibrate:
     def __init__(
         self, method: str = "histogram", percentile: float = 99.999, per_channel: bool = True, *, progress: bool = True
     ) -> None:
-        self._recipe, self._progress = Recipe(method, percentile, per_channel), progress
+        if method not in METHODS:
+            raise ValueError(f"method is {method!r}, but must be {' or '.join(map(repr, METHODS))}")
+        if not isinstance(percentile, int | float) or not 0 < percentile <= 100:
+            raise ValueError(f"percentile is {percentile!r}, but must be a number above 0 and at most 100")
+        if not isinstance(per_channel, bool):
+            raise TypeError(f"per_channel must be True or False, not {per_channel!r}")
+        self._for_activations, self._for_weights = (method, percentile, False), ("max", percentile, per_channel)
+        self._progress = progress
         self._sites: list[Quantizer] = []
         self._undo = contextlib.ExitStack()
 
-    def __enter__(self) -> QATCalibrate:
+    def __enter__(self) -> "QATCalibrate":
         add_qdq()
         return self
 
@@ -127,7 +133,7 @@ class QATCalibrate:
             self._start(model, len(batches) if isinstance(batches, Sized) else None)
             with torch.no_grad():
                 for batch in batches:
-                    run(model, batch)
+                    _run(model, batch)
             self.finalize_calibration()
         return model
 
@@ -140,27 +146,21 @@ class QATCalibrate:
         if not self._sites:
             raise CalibrationError("there is no calibration to finalise: call setup_model_qat(model) first")
         sites = [site for site in self._sites if site._state.enabled]
-        obstacles = {site._name: obstacle for site in sites if (obstacle := site._calibration_obstacle())}
-        if obstacles:
-            first = next(iter(obstacles.values()))
-            raise CalibrationError(
-                f"{listing(name for name, obstacle in obstacles.items() if obstacle == first)} {first} during "
-                "calibration. Run batches that reach every site, or leave such a site in float with its disable()."
-            )
+        require_statistics(sites)
         for site in sites:
             site.load_calib_amax()
             site.enable_quant()
         self._undo.close()
 
     def _start(self, model: nn.Module, batches: int | None) -> None:
-        require_module(model)
         if any(site._mask_of for site in quantizers(model).values()):
             raise CalibrationError("the model is already calibrating: call finalize_calibration() first")
         add_missing_quantizers(model)
         undo, padding = self._undo, _Padding()
         undo.callback(self._stop)
         for site in sites_in_use(model).values():
-            site._observer, site._mask_of = self._recipe.observer(site._layout is Layout.WEIGHT), padding.mask_of
+            site._observer = Observer(*self._for_weights if site._layout is Layout.WEIGHT else self._for_activations)
+            site._mask_of = padding.mask_of
             site.enable_calib()
             self._sites.append(site)
 
@@ -178,10 +178,103 @@ class QATCalibrate:
             if chunk_size := getattr(module, "chunk_size_feed_forward", 0):  # a chunk does not say which tokens it has
                 undo.callback(setattr, module, "chunk_size_feed_forward", chunk_size)
                 vars(module)["chunk_size_feed_forward"] = 0
-        undo.enter_context(evaluating(model))
+        undo.enter_context(_evaluating(model))
 
     def _stop(self) -> None:
         for site in self._sites:
             site.disable_calib()
             site._observer = site._mask_of = None
         self._sites = []
+
+
+def _prediction(output: Any, batch: Batch) -> Tensor:
+    """The first output that is not a loss, at the real tokens. Logits are centred, since a shift means nothing."""
+    if not isinstance(output, Mapping):
+        output = dict(enumerate(output if isinstance(output, tuple) else [output]))
+    name, x = next((name, x.float()) for name, x in output.items() if x.ndim and name != "loss")
+    mask = batch.get("attention_mask")
+    if mask is not None and x.shape[:-1] == mask.shape:
+        x = x[mask.to(x.device) != 0]
+    elif mask is not None and name == "start_logits":
+        return x[mask.to(x.device) != 0]
+    return x - x.mean(-1, keepdim=True) if name == "logits" and x.size(-1) > 1 else x
+
+
+def _relative_error(expected: Any, actual: Any, batch: Batch) -> Tensor:
+    """Not a divergence of probabilities, to which the confident majority of a few examples would add nothing."""
+    target = _prediction(expected, batch)
+    return (_prediction(actual, batch) - target).norm() / target.norm()
+
+
+@contextlib.contextmanager
+def _only(sites: Mapping[str, Quantizer], names: Iterable[str]) -> Iterator[None]:
+    """Leaves the other sites in float for a while, and the buffers alone."""
+    states = {sites[name]: sites[name]._state for name in sites.keys() - set(names)}
+    for site, state in states.items():
+        site._state = state._replace(enabled=False)
+    try:
+        yield
+    finally:
+        for site, state in states.items():
+            site._state = state
+
+
+def _worst_first(names: Iterable[str], measure: Callable[[Iterable[str]], float]) -> Iterator[str]:
+    """Sites in falling order of the error that each causes alone.
+
+    A group does at least about as much harm as its worst member, so halving the most harmful group until it is one site
+    finds the worst without trying the rest. Like sites of different layers tend to be alike, and so are kept together.
+    """
+    groups = [(0.0, sorted(names, key=lambda name: re.sub(r"\.\d+\.", ".", name)))]
+    while groups:
+        _, group = heapq.heappop(groups)
+        if len(group) == 1:
+            yield group[0]
+            continue
+        for half in group[: len(group) // 2], group[len(group) // 2 :]:
+            heapq.heappush(groups, (-measure(half), half))
+
+
+def disable_sensitive_sites(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    max_sites: int | None = None,
+    *,
+    tolerance: float = 0.02,
+    error: Callable[[Any, Any, Batch], Tensor | float] | None = None,
+    progress: bool = True,
+) -> dict[str, float]:
+    """Leaves in float the sites that do most harm, until the error is within `tolerance` or `max_sites` are disabled.
+
+    `max_sites` defaults to a fifth of the active sites. `error(float_output, quantised_output, batch)` is averaged over
+    the batches, and defaults to the relative error of the first output. Returns the sites in the order in which they
+    were chosen, each with the error that then remained.
+    """
+    sites, batches, judge = calibrated_sites(model), list(batches), error or _relative_error
+    max_sites = len(sites) // 5 if max_sites is None else max_sites
+    if not isinstance(max_sites, int) or max_sites < 0:
+        raise ValueError(f"max_sites is {max_sites!r}, but must be an integer of 0 or more")
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance is {tolerance!r}, but must be 0 or more")
+    if not batches:
+        raise ValueError("batches is empty")
+
+    def measure(names: Iterable[str]) -> float:
+        with _only(sites, names):
+            total = sum(float(judge(y, _run(model, batch), batch)) for y, batch in zip(targets, batches, strict=True))
+        bar.update()
+        if not math.isfinite(total):
+            raise CalibrationError(f"the error is {total} on some batch: check the batches and the weights")
+        return total / len(batches)
+
+    disabled: dict[str, float] = {}
+    with _evaluating(model), torch.no_grad(), tqdm(desc="Searching", unit="trial", disable=not progress) as bar:
+        with _only(sites, ()):
+            targets = [_run(model, batch) for batch in batches]
+        remaining, candidates = measure(sites), _worst_first(sites, measure)
+        while len(disabled) < min(max_sites, len(sites)) and remaining > tolerance:
+            name = next(candidates)
+            disabled[name] = remaining = measure(sites.keys() - {*disabled, name})
+    for name in disabled:
+        sites[name].disable()
+    return disabled

@@ -1,28 +1,25 @@
 """Quantising one model, or every model of some types as it is built or loaded."""
 
-from __future__ import annotations
-
 import functools
-import inspect
 import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, overload
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.modeling_utils import load_state_dict
 
-from fusedlm._checkpoint_guard import LOADER, allow_training, left_ranges_behind
+from fusedlm._checkpoint_guard import allow_training, left_ranges_behind
+from fusedlm._compat.loading import LOADER, around_loader, stored_keys
 from fusedlm._hf.model import Model
 from fusedlm._hf.monkey import alive
 from fusedlm._hf.wrapper import Wrapper
-from fusedlm.quantization import _checkpoint, _convert
-from fusedlm.quantization._families import FAMILIES, PatchModule, model_type_of
+from fusedlm.quantization._checkpoint import after_loading, before_loading
 from fusedlm.quantization._int8 import int8_linears
-from fusedlm.quantization._model import check_version, qdq_patches, quantize_model
+from fusedlm.quantization._model import check_version, qdq_patches, quantize_model, remove_quantizers
 from fusedlm.quantization._quantizer import Quantizer, quantizers
+from fusedlm.quantization._sites import FAMILIES, TYPES_BY_FILE, PatchModule, unsupported
 
 ModelTypes = Iterable[PatchModule | str] | PatchModule | str | None
 
@@ -43,48 +40,25 @@ def _wrap_post_init(stock: Any) -> Any:
     return post_init
 
 
-def _stored_keys(arguments: dict[str, Any]) -> set[str]:
-    if arguments["state_dict"] is not None:
-        return set(arguments["state_dict"])
-    weights_only = arguments["load_config"].weights_only
-    files = arguments["checkpoint_files"]
-    return {key for file in files for key in load_state_dict(file, map_location="meta", weights_only=weights_only)}
-
-
-def _wrap_load_weights(stock: Any) -> Any:
-    signature = inspect.signature(stock.__func__)
-
-    @functools.wraps(stock.__func__)
-    def load_weights(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs).arguments
-        if quantizers(model := arguments["model"]):
-            _checkpoint.check_marks(model)
-            keys = _stored_keys(arguments)
-            if names := _checkpoint.converted_names(model, keys):
-                _convert.expect_levels(model, names)
-            elif _checkpoint.has_ranges(keys):
-                _checkpoint.expect_ranges(model)
-        return stock.__func__(*args, **kwargs)
-
-    return type(stock)(load_weights)
+def _load_weights(arguments: dict[str, Any], load: Callable[[], Any]) -> Any:
+    if quantizers(arguments["model"]):
+        before_loading(arguments["model"], stored_keys(arguments))
+    return load()
 
 
 def _wrap_from_pretrained(stock: Any) -> Any:
+    @functools.wraps(stock.__func__)
     def from_pretrained(cls: Any, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         model, report = stock.__func__(cls, *args, output_loading_info=True, **kwargs)
-        if quantizers(model):
-            _checkpoint.adopt_ranges(model, report)
-        elif int8_linears(model):
-            _convert.adopt_levels(model, report)
+        after_loading(model, report)
         return (model, report) if output_loading_info else model
 
-    functools.update_wrapper(from_pretrained, stock.__func__)
     return classmethod(from_pretrained)
 
 
 _WRAPPERS = [
     Wrapper("post_init", _wrap_post_init, lambda: _watched or _loaders),
-    Wrapper(LOADER, _wrap_load_weights, lambda: _watched or _loaders),
+    Wrapper(LOADER, lambda stock: around_loader(stock, _load_weights), lambda: _watched or _loaders),
     Wrapper("from_pretrained", _wrap_from_pretrained, lambda: _watched or _loaders),
 ]
 
@@ -94,11 +68,22 @@ def _update_wrappers() -> None:
         wrapper.update()
 
 
+def _model_type(entry: object) -> str:
+    if isinstance(entry, PatchModule):
+        if entry.monkey_patch:
+            raise ValueError(f"monkey_patch of {entry.module} must be empty: fusedlm replaces nothing in that file")
+        entry = entry.module
+    if not isinstance(entry, str):
+        raise TypeError(f"modules_to_patch must hold PatchModules or model types, not {type(entry).__name__}")
+    if entry not in FAMILIES and entry not in TYPES_BY_FILE:
+        raise unsupported(repr(entry))
+    return TYPES_BY_FILE.get(entry, entry)
+
+
 def _model_types(chosen: ModelTypes) -> list[str]:
-    if chosen is None:
-        return list(FAMILIES)
-    entries = chosen if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
-    return [model_type_of(entry) for entry in entries]
+    if isinstance(chosen, Iterable) and not isinstance(chosen, str):
+        return [_model_type(entry) for entry in chosen]
+    return list(FAMILIES) if chosen is None else [_model_type(chosen)]
 
 
 def add_missing_quantizers(model: nn.Module) -> None:
@@ -146,8 +131,7 @@ def remove_qdq(modules_to_patch: nn.Module | ModelTypes = None) -> nn.Module | N
     Given a model, returns it to float however it was quantised, and returns it.
     """
     if isinstance(modules_to_patch, nn.Module):
-        for patch in qdq_patches(modules_to_patch.modules()):
-            patch.remove()
+        remove_quantizers(modules_to_patch)
         allow_training(modules_to_patch)
         return modules_to_patch
     model_types = _model_types(modules_to_patch)
@@ -163,7 +147,6 @@ def remove_qdq(modules_to_patch: nn.Module | ModelTypes = None) -> nn.Module | N
         )
     for patch in patches:
         patch.remove()
-    _checkpoint.update_saving()
     for model_type in model_types:
         _logger.info("%s models are stock again", model_type)
     return None

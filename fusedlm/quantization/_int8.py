@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
+from fusedlm._compat.torch import is_copy_on_write, lazy_clone, version_of
 from fusedlm._hf.layers.operands import Int8Operands, QuantizedProjection
 from fusedlm._ops.library import Library
 from fusedlm._ops.operation import Array, Needs, Operation
 from fusedlm._ops.torch_library import TORCH, obstacle, register
-from fusedlm.quantization._checkpoint import hold_saving
-from fusedlm.quantization._host_copy import host_copy
-from fusedlm.quantization._kernels import step_of
+from fusedlm.quantization._kernels import NoOptions, step_of
 
 BUFFERS = ("weight", "weight_step", "input_step")
 _CHUNK = 16  # FL_LEVELS_ALIGNMENT
@@ -24,10 +25,28 @@ _NO_TRAINING = (
     "a model converted to int8 cannot be trained or differentiated. Call model.eval() for inference; to train, "
     "do so before convert_to_int8."
 )
+_marking = threading.Lock()  # marking a storage is not atomic
 
 
-class _Options(NamedTuple):
-    pass
+def host_copy(scalar: Tensor) -> float:
+    """The value of a scalar on a GPU, which waits for the device only after a write to it.
+
+    A tensor's version misses writes through `.data`, and an inference tensor has none. So the storage is marked
+    copy-on-write, with no other owner: torch drops that mark, without copying, when any alias asks to write.
+    """
+    known = vars(scalar.untyped_storage()).setdefault("_fusedlm_values", {})
+    key = scalar.storage_offset(), version_of(scalar)
+    # Taking the address drops the mark too, as torch.compile does just before a capture, which cannot wait.
+    is_current = is_copy_on_write(scalar) or (scalar.is_cuda and torch.cuda.is_current_stream_capturing())
+    if is_current and (value := known.get(key)) is not None:
+        return value
+    with _marking:
+        if not is_copy_on_write(scalar):
+            known.clear()
+        value = known[key] = scalar.item()
+        with contextlib.suppress(RuntimeError):  # memory that torch does not own takes no mark, and is always read
+            lazy_clone(scalar)
+    return value
 
 
 def _on_host(step: Tensor) -> float:
@@ -36,7 +55,7 @@ def _on_host(step: Tensor) -> float:
 
 def _forward(
     library: Library,
-    options: _Options,
+    options: NoOptions,
     needs: Needs,
     x: Array,
     bias: Array | None,
@@ -51,7 +70,7 @@ def _forward(
 
 
 def _backward(
-    library: Library, options: _Options, needs: Needs, dy: Array, x: Array, bias: Array | None
+    library: Library, options: NoOptions, needs: Needs, dy: Array, x: Array, bias: Array | None
 ) -> tuple[Array, Array | None]:
     """Lets a forward pass run and be compiled outside no_grad, and keeps a backward pass from skipping the Linear."""
     if library is TORCH:
@@ -60,18 +79,24 @@ def _backward(
 
 
 _OPERATION = Operation(
-    "int8_linear",
-    _Options,
-    _forward,
-    results=1,
-    keep=lambda tensors, _: tensors[:2],
-    backward=_backward,
-    gradients=(0, 1),
+    "int8_linear", NoOptions, _forward, results=1, keep=lambda xs, _: xs[:2], backward=_backward, gradients=(0, 1)
 )
 register(_OPERATION)
 
 
-class Int8Linear(QuantizedProjection):
+class FixedDtypeBuffers(nn.Module):
+    """A module whose buffers follow the model to another device, but not to another dtype."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, buffer in before.items():
+            if (moved := getattr(self, name)).dtype != buffer.dtype:
+                self._buffers[name] = buffer.to(moved.device)
+        return self
+
+
+class Int8Linear(FixedDtypeBuffers, QuantizedProjection):
     """The weight has three dimensions, so that no loader and no other code can take its levels for floats."""
 
     in_features: int
@@ -82,33 +107,24 @@ class Int8Linear(QuantizedProjection):
     bias: Tensor | None
 
     @staticmethod
-    def buffers_for(linear: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    def buffers_for(linear: Any) -> tuple[Tensor, Tensor, Tensor]:
         """From a Linear with two calibrated sites."""
         site, weight = linear._weight_quantizer, linear.weight.detach().float()
-        if weight.isnan().any():
-            raise ValueError(f"the weight of {name} has NaN, which int8 cannot hold")
-        rounded = site(weight)
         steps = step_of(site._amax).to(weight.device)
-        levels = F.pad((rounded / steps[:, None]).round().to(torch.int8), (0, -linear.in_features % _CHUNK))
+        levels = F.pad((site(weight) / steps[:, None]).round().to(torch.int8), (0, -linear.in_features % _CHUNK))
         return levels.unflatten(1, (-1, _CHUNK)), steps, step_of(linear._input_quantizer.amax).to(weight.device)
 
-    @staticmethod
-    def blank_buffers_for(linear: nn.Linear) -> tuple[Tensor, Tensor, Tensor]:
-        rows, chunks, like = linear.out_features, -(-linear.in_features // _CHUNK), linear.weight.new_zeros
-        return (
-            like(rows, chunks, _CHUNK, dtype=torch.int8),
-            like(rows, dtype=torch.float32),
-            like((), dtype=torch.float32),
-        )
-
     @classmethod
-    def become(cls, linear: Any, buffers: tuple[Tensor, Tensor, Tensor]) -> None:
-        """In place, so that hooks and every reference to the module follow."""
+    def become(cls, linear: Any, buffers: tuple[Tensor, Tensor, Tensor] | None = None) -> None:
+        """In place, so that hooks and every reference to the module follow. By default, blank for a loader to fill."""
+        if buffers is None:
+            steps = linear.weight.new_zeros(linear.out_features, dtype=torch.float32)
+            shape = linear.out_features, -(-linear.in_features // _CHUNK), _CHUNK
+            buffers = steps.new_zeros(shape, dtype=torch.int8), steps, steps.new_zeros(())
         del linear.weight
         linear.__class__ = cls
         for name, buffer in zip(BUFFERS, buffers, strict=True):
             linear.register_buffer(name, buffer)
-        hold_saving(linear)
 
     def adopt(self, name: str) -> None:
         """After the buffers have been written."""
@@ -117,12 +133,7 @@ class Int8Linear(QuantizedProjection):
             raise ValueError(f"the steps of {name} must be finite and positive")
         if self.weight.flatten(1)[:, self.in_features :].any():
             raise ValueError(f"the levels of {name} must be zero past its {self.in_features} inputs")
-        self._read_step()
-
-    def _read_step(self) -> None:
-        """Now, because a forward pass that is being captured in a CUDA graph could not."""
-        if not self.input_step.is_meta:
-            _on_host(self.input_step)
+        _on_host(self.input_step)  # now, because a forward pass that is being captured in a CUDA graph could not
 
     def operands(self) -> Int8Operands:
         buffers: Any = self._buffers
@@ -136,7 +147,7 @@ class Int8Linear(QuantizedProjection):
             raise NotImplementedError(f"a model converted to int8 runs only on fusedlm's kernels, but {reason}")
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(input.shape)}, but this Linear has {self.in_features} inputs")
-        return TORCH.run(_OPERATION, _Options(), input, self.bias, self.weight, self.weight_step, self.input_step)[0]
+        return TORCH.run(_OPERATION, NoOptions(), input, self.bias, self.weight, self.weight_step, self.input_step)[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -151,23 +162,14 @@ class Int8Linear(QuantizedProjection):
                 )
         super().__setattr__(name, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        hold_saving(self)
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *others)
         if not any(buffer.is_meta for buffer in self.buffers()):
             self.adopt(prefix.removesuffix("."))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Int8Linear:
-        """The buffers follow the model to another device, but not to another dtype."""
-        before = dict(self.named_buffers())
-        super()._apply(fn, recurse)
-        for name, moved in list(self.named_buffers()):
-            if moved.dtype != before[name].dtype:
-                self._buffers[name] = before[name].to(moved.device)
-        self._read_step()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if not super()._apply(fn, recurse).input_step.is_meta:
+            _on_host(self.input_step)  # as in `adopt`
         return self
 
 

@@ -1,7 +1,6 @@
-"""Gives one model its quantisers, and takes them away. Everything is planned before anything is touched."""
+"""Gives one model its quantisers, takes them away, or turns them into int8. Each is planned before it is done."""
 
-from __future__ import annotations
-
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,15 +8,16 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm._hf.model import Model, patch_model
+from fusedlm._hf.monkey import alive
 from fusedlm._hf.patch import Patch, Plan, has_foreign_forward, patch_of
 from fusedlm._hf.rebind import can_rebind
 from fusedlm._hf.releases.names import since
 from fusedlm._hf.versions import check_transformers_version
-from fusedlm.quantization import _checkpoint
-from fusedlm.quantization._families import FAMILIES, attention_products, sites_in, unsupported
-from fusedlm.quantization._int8 import int8_linears
-from fusedlm.quantization._quantizer import Layout, Quantizer
-from fusedlm.quantization._sites import QuantizedBlock, QuantizedLinear
+from fusedlm._ops.torch_library import require_module
+from fusedlm.quantization._int8 import Int8Linear, int8_linears
+from fusedlm.quantization._quantizer import CalibrationError, Layout, Quantizer, calibrated_sites, listing, quantizers
+from fusedlm.quantization._sites import FAMILIES, QuantizedBlock, QuantizedLinear, quantized_forward, unsupported
 
 Quantized = QuantizedLinear | QuantizedBlock
 
@@ -37,11 +37,6 @@ class QdqPatch(Patch):
             patch.__class__, patch.wanted, patch.global_type = cls, patch.plan, global_type
         patch.quantized = quantized
         patch.apply(patch.wanted, patch.monkey_type)
-        _checkpoint.hold_saving(patch)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _checkpoint.hold_saving(self)
 
     def apply(self, plan: Plan, monkey_type: str | None = None) -> None:
         self.wanted = plan
@@ -52,16 +47,20 @@ class QdqPatch(Patch):
 
     def remove(self) -> None:
         module, wanted = self.__self__, self.wanted
-        for name in self.quantized.slots() if self.quantized else ():
+        for name in self.quantized.slots if self.quantized else ():
             delattr(module, name)
         del self.quantized, self.global_type, self.wanted
         self.__class__ = Patch  # type: ignore[assignment]
         self.apply(wanted, self.monkey_type)
-        _checkpoint.release_saving(self)
 
 
 def qdq_patches(modules: Iterable[nn.Module]) -> list[QdqPatch]:
     return [patch for patch in map(patch_of, modules) if isinstance(patch, QdqPatch)]
+
+
+def remove_quantizers(model: nn.Module) -> None:
+    for patch in qdq_patches(model.modules()):
+        patch.remove()
 
 
 def check_version() -> None:
@@ -72,27 +71,7 @@ def check_version() -> None:
 
 def encoders_in(model: nn.Module) -> list[PreTrainedModel]:
     """The transformers models of a supported type in or at `model`, outermost first."""
-    return [
-        part for part in model.modules() if isinstance(part, PreTrainedModel) and part.config.model_type in FAMILIES
-    ]
-
-
-def _plan_module(module: nn.Module) -> Quantized | None:
-    if isinstance(module, nn.Linear):
-        return QuantizedLinear()
-    sites = sites_in(module)
-    if sites is None:
-        return None
-    products = attention_products(module) if sites.attends else (0,) * sites.projects_on_embeddings
-    return QuantizedBlock(module_class=type(module), sites=sites, products=products)
-
-
-def _obstacle(module: nn.Module) -> str | None:
-    if isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward:
-        return f"it is a {type(module).__name__}, not a plain Linear"
-    if not can_rebind(type(module).forward):
-        return "its forward has an unknown decorator"
-    return "other code has replaced its forward" if has_foreign_forward(module) else None
+    return [m for m in model.modules() if isinstance(m, PreTrainedModel) and m.config.model_type in FAMILIES]
 
 
 def _adapters_in(model: nn.Module) -> set[nn.Module]:
@@ -114,9 +93,14 @@ def _plan_encoder(encoder: PreTrainedModel) -> dict[nn.Module, Quantized]:
         raise NotImplementedError(f"this {subject} was converted to int8, and has no float weights left to quantise")
     plans, adapters = {}, _adapters_in(encoder)
     for name, module in encoder.named_modules():
-        if module not in adapters and (forward := _plan_module(module)):
-            if reason := _obstacle(module):
-                raise NotImplementedError(f"fusedlm cannot quantise {name} of this {subject}: {reason}")
+        if module not in adapters and (forward := quantized_forward(module)):
+            refusal, stock = f"fusedlm cannot quantise {name} of this {subject}", type(module).forward
+            if isinstance(module, nn.Linear) and stock is not nn.Linear.forward:
+                raise NotImplementedError(f"{refusal}: it is a {type(module).__name__}, not a plain Linear")
+            if not can_rebind(stock):
+                raise NotImplementedError(f"{refusal}: its forward has an unknown decorator")
+            if has_foreign_forward(module):
+                raise NotImplementedError(f"{refusal}: other code has replaced its forward")
             plans[module] = forward
 
     blocks = [forward.sites for forward in plans.values() if isinstance(forward, QuantizedBlock)]
@@ -132,8 +116,7 @@ def _plan_encoder(encoder: PreTrainedModel) -> dict[nn.Module, Quantized]:
 def quantize_model(model: nn.Module, global_type: str | None = None) -> None:
     """Adds the quantisers that are missing, uncalibrated."""
     check_version()
-    encoders = encoders_in(model)
-    if not encoders:
+    if not (encoders := encoders_in(model)):
         raise unsupported(f"this {type(model).__name__}")
     plans = {module: forward for encoder in encoders for module, forward in _plan_encoder(encoder).items()}
 
@@ -146,7 +129,7 @@ def quantize_model(model: nn.Module, global_type: str | None = None) -> None:
 
 def _add_quantizers(name: str, module: Any, forward: Quantized) -> None:
     device = next(module.parameters()).device
-    for slot, layout in forward.slots().items():
+    for slot, layout in forward.slots.items():
         rows = None
         if layout is Layout.WEIGHT:
             rows = module.out_features if isinstance(module, nn.Linear) else len(module.bias)
@@ -155,3 +138,51 @@ def _add_quantizers(name: str, module: Any, forward: Quantized) -> None:
             site = Quantizer(slot, layout, device, rows).train(module.training)
             module.add_module(slot, site)
         site._name = f"{name}.{slot}"
+
+
+def convert_to_int8(model: Model) -> Model:
+    """Makes a calibrated model run in int8, in place and for good, and returns it fused and in eval mode.
+
+    A Linear is converted if both of its sites are active and no other module shares its weight. Every other site is
+    dropped. Raises CalibrationError, and changes nothing, if an active site has no range.
+    """
+    require_module(model)
+    if int8_linears(model):
+        if quantizers(model):
+            raise NotImplementedError(f"part of this {type(model).__name__} is in int8 already. Convert it all at once")
+        return model
+    active = set(calibrated_sites(model).values())
+    _require_whole(model)
+    owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    buffers = {}
+    for name, part in model.named_modules():
+        if isinstance(part, nn.Linear) and len(active.intersection(part.children())) == 2 and owners[part.weight] == 1:
+            if part.weight.isnan().any():
+                raise ValueError(f"the weight of {name} has NaN, which int8 cannot hold")
+            buffers[part] = Int8Linear.buffers_for(part)
+    if not buffers:
+        raise CalibrationError(f"no Linear of this {type(model).__name__} has both its input and its weight quantised")
+
+    remove_quantizers(model)
+    for linear, own in buffers.items():
+        Int8Linear.become(linear, own)
+    return finish_conversion(model)
+
+
+def _require_whole(part: nn.Module) -> None:
+    """A checkpoint holds ranges or int8 weights, so no transformers model may be left with both."""
+    inside = set(quantizers(part).values())
+    for whole in (patch.__self__ for patch in qdq_patches(alive(PreTrainedModel))):
+        sites = quantizers(whole)
+        if 0 < len(outside := [name for name, site in sites.items() if site not in inside]) < len(sites):
+            raise NotImplementedError(
+                f"this {type(part).__name__} is part of a {type(whole).__name__} that also has {listing(outside)}. "
+                "Convert the whole model, or first call remove_qdq on the parts that are to stay in float."
+            )
+
+
+def finish_conversion(model: Model) -> Model:
+    """Checks the int8 buffers, and fuses the model."""
+    for name, linear in int8_linears(model).items():
+        linear.adopt(name)
+    return patch_model(model.eval())

@@ -1,7 +1,5 @@
 """Writing a calibrated model as an ONNX graph of QuantizeLinear and DequantizeLinear pairs."""
 
-from __future__ import annotations
-
 import copy
 import importlib.util
 import os
@@ -13,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._hf.model import unpatch_model
-from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._kernels import exported_zero_point
 from fusedlm.quantization._model import encoders_in
 from fusedlm.quantization._quantizer import calibrated_sites, listing
@@ -89,7 +86,6 @@ def export_onnx(
     and attention_mask. The outputs have the model's names for them, unless `output_names` gives others.
     `quantized_dtype` holds the same levels either way: uint8 for onnxruntime, or symmetric int8 for TensorRT.
     """
-    require_module(model)
     calibrated_sites(model)
     if input_dtype not in (torch.int32, torch.int64):
         raise ValueError(f"input_dtype is {input_dtype}, but must be torch.int32 or torch.int64")
@@ -97,16 +93,18 @@ def export_onnx(
         raise ValueError(f"quantized_dtype is {quantized_dtype}, but must be torch.uint8 or torch.int8")
     if opset < _OLDEST_OPSET:
         raise ValueError(f"opset is {opset}, but must be {_OLDEST_OPSET} or more")
-    shapes = {"input_ids": (2, 1), "attention_mask": (2, 1)} if inputs is None else _shapes_of(inputs)
+    inputs = {"input_ids": [[0]], "attention_mask": [[1]]} if inputs is None else inputs
+    if not isinstance(inputs, Mapping) or "input_ids" not in inputs or not set(inputs) <= set(_PER_TOKEN):
+        given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+        raise ValueError(f"inputs must have input_ids and may have {', '.join(_PER_TOKEN[1:])}, but is {given}")
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError("export_onnx needs the onnx package: pip install 'fusedlm[onnx]'", name="onnx")
-
     if lost := [name for name, weight in model.named_parameters() if weight.isnan().any()]:
         raise ValueError(f"there is NaN in {listing(lost)}, which ONNX's QuantizeLinear would turn into a number")
 
-    twin = _Positional(_float32_copy(model), list(shapes)).eval()
-    leading, length = {name: (2, *shape[1:-1]) for name, shape in shapes.items()}, _trace_length(model)
-    samples = _samples(leading, length, input_dtype)
+    twin = _Positional(_float32_copy(model), list(inputs)).eval()
+    leading = {name: (2, *torch.as_tensor(value).shape[1:-1]) for name, value in inputs.items()}
+    samples = _samples(leading, _trace_length(model), input_dtype)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracer's, about transformers' code, on which the caller cannot act
         short, longer = (twin.outputs(*_samples(leading, tokens, input_dtype)) for tokens in (2, 3))
@@ -119,16 +117,8 @@ def export_onnx(
             axes[name] = {0: "batch"} | {axis: "sequence" for axis in range(a.ndim) if a.size(axis) != b.size(axis)}
         token = exported_zero_point.set(_ZERO_POINTS[quantized_dtype])
         try:
-            torch.onnx.export(
-                twin,
-                samples,
-                os.fspath(path),
-                input_names=list(shapes),
-                output_names=names,
-                dynamic_axes=axes,
-                opset_version=opset,
-                dynamo=False,
-            )
+            graph: Any = {"input_names": list(inputs), "output_names": names, "dynamic_axes": axes}
+            torch.onnx.export(twin, samples, os.fspath(path), opset_version=opset, dynamo=False, **graph)
         finally:
             exported_zero_point.reset(token)
     _keep_inputs(path, {name: ["batch", *shape[1:], "sequence"] for name, shape in leading.items()}, input_dtype)
@@ -143,10 +133,3 @@ def _keep_inputs(path: str | os.PathLike[str], shapes: Mapping[str, list[Any]], 
         del written.graph.input[:]
         written.graph.input.extend(onnx.helper.make_tensor_value_info(name, element, shapes[name]) for name in shapes)
         onnx.save(written, path)
-
-
-def _shapes_of(inputs: Mapping[str, Any]) -> dict[str, Sequence[int]]:
-    if not isinstance(inputs, Mapping) or "input_ids" not in inputs or not set(inputs) <= set(_PER_TOKEN):
-        given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
-        raise ValueError(f"inputs must have input_ids and may have {', '.join(_PER_TOKEN[1:])}, but is {given}")
-    return {name: torch.as_tensor(value).shape for name, value in inputs.items()}

@@ -1,23 +1,18 @@
 """One quantised site: its range, its switches, and their stored form."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedlm._hf.layers.operands import QuantizedProjection
 from fusedlm._ops.torch_library import require_module
-from fusedlm.quantization._kernels import fake_quantize, readable
-from fusedlm.quantization._observers import Maximum, Recipe
+from fusedlm.quantization._int8 import FixedDtypeBuffers, int8_linears
+from fusedlm.quantization._kernels import Observer, fake_quantize
 
-# docs/quantization.md defines each version. A release reads every version up to its own.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # docs/quantization.md defines each version. A release reads every version up to its own.
 BUFFERS = ("_amax", "_settings")
 
 
@@ -36,8 +31,7 @@ class Layout(Enum):
     WEIGHT = auto()  # [outputs, inputs]
 
 
-@dataclass(frozen=True)
-class _State:
+class _State(NamedTuple):
     """What the buffers say, kept on the host so that a forward pass never waits to read it."""
 
     enabled: bool = True
@@ -46,7 +40,7 @@ class _State:
     calibrated: bool = False
 
 
-class Quantizer(nn.Module):
+class Quantizer(FixedDtypeBuffers):
     """Rounds a tensor to the int8 levels of a fixed range, and passes the gradient inside that range.
 
     While it calibrates, it gathers statistics instead and changes nothing.
@@ -58,7 +52,7 @@ class Quantizer(nn.Module):
     def __init__(self, name: str, layout: Layout, device: torch.device, rows: int | None = None) -> None:
         super().__init__()
         self._name, self._layout, self._state = name, layout, _State()
-        self._observer: Maximum | None = None
+        self._observer: Observer | None = None
         self._calibrating = False
         self._mask_of: Callable[[Tensor, Layout], Tensor | None] | None = None
         self._pending: dict[str, Tensor] = {}  # one stored tensor, while the other is in a shard yet to be loaded
@@ -70,7 +64,10 @@ class Quantizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         state = self._state
         if self._calibrating and state.enabled:
-            self._observe(x)
+            assert self._observer is not None
+            peak = self._observer.observe(x, self._mask_of(x, self._layout) if self._mask_of else None)
+            if not math.isfinite(peak):
+                raise CalibrationError(f"{self._name} saw {peak} during calibration: check the batch and the weights")
         elif state.enabled and state.quantizes:
             if not state.calibrated:
                 raise uncalibrated([self._name])
@@ -86,8 +83,6 @@ class Quantizer(nn.Module):
         amax = self.amax
         extent = "uncalibrated" if amax is None else f"amax={float(amax.max()):.4g}"
         return extent + ", per channel" * self._state.per_channel + ", off" * (not self.is_active)
-
-    # ---- Switches ----
 
     @property
     def is_active(self) -> bool:
@@ -110,13 +105,12 @@ class Quantizer(nn.Module):
 
     def enable_calib(self) -> None:
         """Gathers statistics for `load_calib_amax`, in place of rounding."""
-        self._observer = self._observer or Recipe().observer(self._layout is Layout.WEIGHT)
+        if self._observer is None:
+            self._observer = Observer("max", per_row=True) if self._layout is Layout.WEIGHT else Observer()
         self._calibrating = True
 
     def disable_calib(self) -> None:
         self._calibrating = False
-
-    # ---- The range ----
 
     @property
     def amax(self) -> Tensor | None:
@@ -131,12 +125,11 @@ class Quantizer(nn.Module):
             raise ValueError(f"amax has shape {list(amax.shape)}, but {self._name} takes 1{rows} values")
         if not _is_range(amax):
             raise ValueError(f"amax of {self._name} must be finite and positive, but is {value}")
-        self._write(replace(self._state, calibrated=True, per_channel=amax.ndim > 0), amax)
+        self._write(self._state._replace(calibrated=True, per_channel=amax.ndim > 0), amax)
 
     def load_calib_amax(self) -> None:
         """Sets the range from the statistics gathered so far, and starts them afresh."""
-        if obstacle := self._calibration_obstacle():
-            raise CalibrationError(f"{self._name} {obstacle}")
+        require_statistics([self])
         assert self._observer is not None
         self.amax, self._observer = self._observer.range(), None
         if self._calibrating:
@@ -145,23 +138,8 @@ class Quantizer(nn.Module):
     def _range(self) -> Tensor:
         return self._amax if self._state.per_channel or not self._amax.ndim else self._amax[0]
 
-    def _calibration_obstacle(self) -> str | None:
-        if self._observer is None or self._observer.largest is None:
-            return "saw no data"
-        return None if self._observer.largest.any() else "saw only zeros"
-
-    def _observe(self, x: Tensor) -> None:
-        assert self._observer is not None
-        mask = self._mask_of(x, self._layout) if self._mask_of else None
-        x = readable(x)
-        peak = self._observer.observe(x, None if mask is None else mask.to(x.device).contiguous())
-        if not math.isfinite(peak):
-            raise CalibrationError(f"{self._name} saw {peak} during calibration: check the batch and the weights")
-
-    # ---- The stored form ----
-
     def _switch(self, **switches: bool) -> None:
-        self._write(replace(self._state, **switches), self._amax if self._state.calibrated else None)
+        self._write(self._state._replace(**switches), self._amax if self._state.calibrated else None)
 
     @torch.inference_mode(False)  # a range that is set under inference mode must still serve training
     def _write(self, state: _State, amax: Tensor | None) -> None:
@@ -173,31 +151,36 @@ class Quantizer(nn.Module):
         self.register_buffer("_settings", settings, persistent=state != _State())
         self._state = state
 
-    def _reset(self) -> None:
-        self._write(_State(), None)
-
     def _expect_buffers(self) -> None:
         """Puts the buffers in the state dict, for a loader that fills only what it finds there."""
         self._non_persistent_buffers_set.clear()
 
     def _read(self, amax: Tensor | None, settings: Tensor | None) -> None:
-        """Adopts a checkpoint's two tensors, if they make sense."""
+        """Adopts a checkpoint's two tensors, if they make sense. With neither, the site is as new."""
+        subject, shape = f"the checkpoint's range for {self._name}", self._amax.shape
+        if amax is None and settings is None:
+            return self._write(_State(), None)
         if settings is not None and settings.ndim == 1 and len(settings):
             require_known_version(settings[0].item())
-        problem = _problem_with(amax, settings, self._amax.shape)
-        if problem:
-            raise ValueError(f"the checkpoint's range for {self._name} {problem}")
-        assert amax is not None and settings is not None
-        enabled, quantizes, per_channel = map(bool, settings[1:].tolist())
-        self._write(_State(enabled, quantizes, per_channel, calibrated=bool(amax.any())), amax)
+        if amax is None or settings is None:
+            raise ValueError(f"{subject} has no {'_amax' if amax is None else '_settings'} tensor")
+        if settings.shape != (4,) or not set(flags := settings[1:].tolist()) <= {0, 1}:
+            raise ValueError(f"{subject} has the settings {settings.tolist()}, but needs a version and three flags")
+        if amax.dtype != torch.float32 or amax.shape != shape:
+            raise ValueError(f"{subject} is {amax.dtype} {list(amax.shape)}, but must be {torch.float32} {list(shape)}")
+        state = _State(*map(bool, [*flags, amax.any()]))
+        if state.calibrated and not _is_range(amax):
+            raise ValueError(f"{subject} is not finite and positive")
+        if not state.per_channel and amax.min() != amax.max():
+            raise ValueError(f"{subject} is marked as per tensor, but varies by channel")
+        self._write(state, amax)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *lists: Any
     ) -> None:
         given = {name: state_dict[prefix + name] for name in BUFFERS if prefix + name in state_dict}
         if not given:
-            super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *lists)
-            return
+            return super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *lists)
         missing.extend(prefix + name for name in BUFFERS if name not in given)
         stored, self._pending = self._pending | given, {}
         if len(stored) < len(BUFFERS):
@@ -205,30 +188,20 @@ class Quantizer(nn.Module):
         else:
             self._read(*(stored[name] for name in BUFFERS))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantizer:
-        """Follows the model to another device, but not to another dtype."""
-
-        def move(buffer: Tensor) -> Tensor:
-            moved = fn(buffer)
-            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-
-        return super()._apply(move, recurse)
-
 
 def _is_range(amax: Tensor) -> bool:
     return bool(((amax > 0) & amax.isfinite()).all())
 
 
-def _problem_with(amax: Tensor | None, settings: Tensor | None, shape: torch.Size) -> str | None:
-    if amax is None or settings is None:
-        return f"has no {'_amax' if amax is None else '_settings'} tensor"
-    if settings.shape != (4,) or not set(settings[1:].tolist()) <= {0, 1}:
-        return f"has the settings {settings.tolist()}, but needs a version and three flags"
-    if amax.dtype != torch.float32 or amax.shape != shape:
-        return f"is {amax.dtype} {list(amax.shape)}, but must be {torch.float32} {list(shape)}"
-    if amax.any() and not _is_range(amax):
-        return "is not finite and positive"
-    return None if settings[3] or amax.min() == amax.max() else "is marked as per tensor, but varies by channel"
+def require_statistics(sites: Iterable[Quantizer]) -> None:
+    """Each must have seen something other than zero."""
+    seen = {site._name: site._observer.largest if site._observer else None for site in sites}
+    unseen = [name for name, largest in seen.items() if largest is None]
+    if idle := unseen or [name for name, largest in seen.items() if largest is not None and not largest.any()]:
+        raise CalibrationError(
+            f"{listing(idle)} saw {'no data' if unseen else 'only zeros'} during calibration. Run batches that reach "
+            "every site, or leave such a site in float with its disable()."
+        )
 
 
 def require_known_version(version: object, newest: int = FORMAT_VERSION) -> None:
@@ -265,9 +238,9 @@ def sites_in_use(model: nn.Module) -> dict[str, Quantizer]:
 
 def calibrated_sites(model: nn.Module) -> dict[str, Quantizer]:
     """The sites that round. There must be some, and each must have a range."""
-    if any(isinstance(module, QuantizedProjection) for module in model.modules()):
-        raise NotImplementedError(f"this {type(model).__name__} was converted to int8, and has no quantisers left")
     sites = sites_in_use(model)
+    if int8_linears(model):
+        raise NotImplementedError(f"this {type(model).__name__} was converted to int8, and has no quantisers left")
     if any(site._calibrating for site in sites.values()):
         raise CalibrationError("the model is still calibrating: call finalize_calibration() first")
     active = {name: site for name, site in sites.items() if site.is_active}

@@ -1,9 +1,8 @@
-"""Forwards that pass a module's operands through its quantisers. Each runs the class's own code."""
-
-from __future__ import annotations
+"""Where each model type has sites, and forwards that reach them while running the class's own code."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +14,65 @@ from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.patch import Fusion
 from fusedlm._hf.rebind import Rebinding, globals_used, rebind
 from fusedlm._hf.releases.attention import TABLE
-from fusedlm.quantization._families import OPERANDS, Sites
 from fusedlm.quantization._quantizer import Layout
 
-Slots = dict[str, Layout]  # the quantisers that a forward needs on its module
+# A GEMM's operands are matmul_quantizer_N and N + 1. Checkpoints depend on these numbers.
+_SCORES, _CONTEXT, _RELATIVE = 0, 2, {"c2p": 4, "p2c": 6}
+
+
+class Sites(NamedTuple):
+    """What one class's forward does that is quantised. Every nn.Linear is quantised too."""
+
+    attends: bool = False
+    projects_on_embeddings: bool = False  # DeBERTa's masked-word head, which has no Linear for its last GEMM
+    # The members whose results are added to a residual, in order. Each sum has layernorm_quantizer_N for that result
+    # and N + 1 for the residual.
+    branches: tuple[str, ...] = ()
+
+
+_ATTENDS, _OUTPUT, _HEAD = Sites(attends=True), Sites(branches=("dropout",)), Sites(projects_on_embeddings=True)
+
+
+def _like_bert(prefix: str, **others: Sites) -> dict[str, Sites]:
+    return {f"{prefix}SelfOutput": _OUTPUT, f"{prefix}Output": _OUTPUT, **others}
+
+
+FAMILIES = {
+    "bert": _like_bert("Bert", BertSelfAttention=_ATTENDS),
+    "roberta": _like_bert("Roberta", RobertaSelfAttention=_ATTENDS),
+    "electra": _like_bert("Electra", ElectraSelfAttention=_ATTENDS),
+    "distilbert": {"DistilBertSelfAttention": _ATTENDS, "TransformerBlock": Sites(branches=("attention", "ffn"))},
+    "albert": {
+        "AlbertAttention": Sites(attends=True, branches=("output_dropout",)),
+        "AlbertLayer": Sites(branches=("ff_chunk",)),
+    },
+    "deberta": _like_bert("Deberta", DisentangledSelfAttention=_ATTENDS, DebertaLMPredictionHead=_HEAD),
+    "deberta-v2": _like_bert("DebertaV2", DisentangledSelfAttention=_ATTENDS, DebertaV2LMPredictionHead=_HEAD),
+}
+TYPES_BY_FILE = {f"transformers.models.{name}.modeling_{name}".replace("-", "_"): name for name in FAMILIES}
+
+
+@dataclass
+class PatchModule:
+    """A model type, named by its modeling file as in transformer-deploy. `monkey_patch` must stay empty."""
+
+    module: str
+    monkey_patch: dict[str, Any] = field(default_factory=dict)
+
+
+tested_models = [PatchModule(name) for name in TYPES_BY_FILE]
+
+
+def unsupported(subject: str) -> NotImplementedError:
+    return NotImplementedError(f"fusedlm cannot quantise {subject}; it supports the model types {', '.join(FAMILIES)}")
 
 
 class QuantizedLinear(Fusion):
     """A Linear's forward, with its input and its weight rounded."""
 
-    def slots(self) -> Slots:
-        return {"_input_quantizer": Layout.FEATURES, "_weight_quantizer": Layout.WEIGHT}
+    def __init__(self) -> None:
+        super().__init__()
+        self.slots = {"_input_quantizer": Layout.FEATURES, "_weight_quantizer": Layout.WEIGHT}
 
     def __call__(self, module: Any, /, input: Tensor) -> Tensor:
         return F.linear(module._input_quantizer(input), module._weight_quantizer(module.weight), module.bias)
@@ -35,10 +82,7 @@ def _pair(module: nn.Module, operation: str, first: int) -> tuple[Any, Any]:
     return getattr(module, f"{operation}_quantizer_{first}"), getattr(module, f"{operation}_quantizer_{first + 1}")
 
 
-# ---- Matrix products ----
-
-
-class _Products(TorchFunctionMode):
+class _Gemms(TorchFunctionMode):
     """Quantises the operands of each torch.matmul and torch.bmm in turn. Linears and adapters call neither."""
 
     def __init__(self, module: nn.Module, numbers: tuple[int, ...]) -> None:
@@ -56,7 +100,7 @@ class _Products(TorchFunctionMode):
 
 
 class _EagerTable:
-    """Takes the place of transformers' table of attention functions: only the eager one shows its products."""
+    """Takes the place of transformers' table of attention functions: only the eager one shows its GEMMs."""
 
     def __init__(self, eager: Callable[..., Any]) -> None:
         self.eager = eager
@@ -70,9 +114,6 @@ class _EagerTable:
 
     def _attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, /, **options: Any) -> Any:
         return self.eager(module, query, key, value, additive_mask(mask, module, query, key), **options)
-
-
-# ---- Residual sums ----
 
 
 class _Addend:
@@ -115,29 +156,41 @@ def _with_addends(module: nn.Module, branches: tuple[str, ...]) -> nn.Module:
 
 
 class QuantizedBlock(Rebinding):
-    """The forward of a module with matrix products, residual sums or both."""
+    """The forward of a module with GEMMs, residual sums or both. `slots` has the quantisers that it needs."""
 
-    def bind(self, module_class: type[nn.Module], sites: Sites, products: tuple[int, ...]) -> None:
-        self.sites, self.products, self.forward = sites, products, module_class.forward
-        used = globals_used(self.forward)
-        if TABLE in used:
+    def bind(self, module_class: type[nn.Module], sites: Sites, gemms: dict[int, tuple[Layout, Layout]]) -> None:
+        self.sites, self.gemms, self.forward = sites, tuple(gemms), module_class.forward
+        self.slots = {f"matmul_quantizer_{n + i}": gemms[n][i] for n in sorted(gemms) for i in (0, 1)}
+        self.slots |= {f"layernorm_quantizer_{n}": Layout.FEATURES for n in range(2 * len(sites.branches))}
+        if TABLE in (used := globals_used(self.forward)):
             self.forward = rebind(self.forward, {TABLE: _EagerTable(used["eager_attention_forward"])})
-
-    def slots(self) -> Slots:
-        operands = {0: (Layout.FEATURES, Layout.WEIGHT)} if self.sites.projects_on_embeddings else OPERANDS
-        products = {f"matmul_quantizer_{n + i}": operands[n][i] for n in sorted(self.products) for i in (0, 1)}
-        return products | {f"layernorm_quantizer_{n}": Layout.FEATURES for n in range(2 * len(self.sites.branches))}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         view = _with_addends(module, self.sites.branches) if self.sites.branches else module
-        if not self.products:
+        if not self.gemms:
             return self.forward(view, *args, **kwargs)
-        products = _Products(module, self.products)
-        with products:
+        gemms = _Gemms(module, self.gemms)
+        with gemms:
             output = self.forward(view, *args, **kwargs)
-        if products.seen != len(self.products):
+        if gemms.seen != len(self.gemms):
             raise NotImplementedError(
-                f"{type(module).__name__} computed {products.seen} matrix products where fusedlm knows of "
-                f"{len(self.products)}, so it cannot be quantised in this release of transformers"
+                f"{type(module).__name__} computed {gemms.seen} matrix products where fusedlm knows of "
+                f"{len(self.gemms)}, so it cannot be quantised in this release of transformers"
             )
         return output
+
+
+def quantized_forward(module: Any) -> QuantizedLinear | QuantizedBlock | None:
+    """Goes by the class that defines the forward, so a subclass counts only if it keeps that."""
+    if isinstance(module, nn.Linear):
+        return QuantizedLinear()
+    definer = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    model_type = TYPES_BY_FILE.get(definer.__module__)
+    if not model_type or (sites := FAMILIES[model_type].get(definer.__name__)) is None:
+        return None
+    gemms = {0: (Layout.FEATURES, Layout.WEIGHT)} if sites.projects_on_embeddings else {}
+    if sites.attends:  # in the order in which the forward computes them
+        kinds = module.pos_att_type if getattr(module, "relative_attention", False) else ()
+        relative = {number: (Layout.ROWS, Layout.POSITIONS) for kind, number in _RELATIVE.items() if kind in kinds}
+        gemms = {_SCORES: (Layout.ROWS, Layout.COLUMNS), **relative, _CONTEXT: (Layout.PAIRS, Layout.ROWS)}
+    return QuantizedBlock(module_class=type(module), sites=sites, gemms=gemms)

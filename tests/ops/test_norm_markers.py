@@ -102,12 +102,37 @@ def run_rank(rank, store):
     weight = model.norm.weight
     weight.main_grad, weight.grad = weight.grad, None
     model.norm.bias.main_grad = None
-    nn.sum_sequence_parallel_gradients(model, dist.new_group([0, 1]))
+    group = dist.new_group([0, 1])
+    nn.sum_sequence_parallel_gradients(model, group)
+    with pytest.raises(RuntimeError, match="summed over this group already"):
+        nn.sum_sequence_parallel_gradients(model, group)
     nn.sum_sequence_parallel_gradients(model.unmarked)
     dist.destroy_process_group()
     assert weight.grad is None
     weight.grad = weight.main_grad
     return pickle.dumps({name: parameter.grad for name, parameter in model.named_parameters()})
+
+
+NEXT_STEPS = {
+    "new_gradient": lambda weight: setattr(weight, "grad", torch.full((4,), 2.0)),
+    "same_values_in_place": lambda weight: weight.grad.fill_(2.0),
+    "no_new_version_as_in_a_graph_replay": lambda weight: weight.grad.data.fill_(3.0),
+}
+
+
+@pytest.mark.parametrize("step", NEXT_STEPS)
+def test_only_a_second_sum_of_the_same_gradients_over_the_same_group_is_refused(step, monkeypatch):
+    monkeypatch.setattr(dist, "all_reduce", lambda flat, group: flat.mul_(2))  # two ranks that are alike
+    norm = nn.FusedRMSNorm(4, sequence_parallel_enabled=True)
+    norm.weight.grad = torch.ones(4)
+    nn.sum_sequence_parallel_gradients(norm)
+    with pytest.raises(RuntimeError, match="summed over this group already"):
+        nn.sum_sequence_parallel_gradients(norm)
+    NEXT_STEPS[step](norm.weight)
+    partial = norm.weight.grad.clone()
+    nn.sum_sequence_parallel_gradients(norm)
+    nn.sum_sequence_parallel_gradients(norm, group=object())
+    assert torch.equal(norm.weight.grad, 4 * partial)
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="torch was built without torch.distributed")

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from fusedlm.quantization import CalibrationError, QATCalibrate, add_qdq, disable_sensitive_sites, quantizers
-from fusedlm.quantization._kernels import fake_quantize
-from fusedlm.quantization._observers import FIRST_BINS, MOST_BINS, Recipe
+from fusedlm.quantization._kernels import FIRST_BINS, MOST_BINS, Observer, fake_quantize
 
 from .encoders import MASKED, VOCAB, batch, build, calibrate, logits
 
@@ -18,7 +17,7 @@ def ranges(model):
 
 
 def observed(batches, **recipe):
-    observer = Recipe(**recipe).observer(is_weight=False)
+    observer = Observer(**recipe)
     for x in batches:
         observer.observe(x, None)
     return observer

@@ -26,8 +26,7 @@ from fusedlm.quantization import (
     quantizers,
     remove_qdq,
 )
-from fusedlm.quantization._host_copy import host_copy
-from fusedlm.quantization._int8 import int8_linears
+from fusedlm.quantization._int8 import host_copy, int8_linears
 
 from .encoders import CLASSIFIER, MASKED, VOCAB, batch, build, calibrate, logits, slow_except
 

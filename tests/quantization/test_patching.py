@@ -13,7 +13,7 @@ import transformers
 
 import fusedlm
 from fusedlm import quantization
-from fusedlm.quantization import PatchModule, _checkpoint, add_qdq, quantizers, remove_qdq
+from fusedlm.quantization import PatchModule, add_qdq, quantizers, remove_qdq
 
 from .encoders import CLASSIFIER, ENCODERS, MASKED, VOCAB, batch, build, calibrate, logits, slow_except
 
@@ -38,8 +38,6 @@ def test_removal_restores_stock_bit_for_bit(name):
 
 
 def test_the_process_wide_patch_reaches_later_models_and_is_undone(process_wide, caplog):
-    gc.collect()
-    remove_qdq()  # of what earlier tests' models needed
     methods, earlier = dict(vars(transformers.PreTrainedModel)), {name: build(name) for name in ENCODERS}
     with caplog.at_level(logging.INFO, "fusedlm"):
         add_qdq()
@@ -154,12 +152,9 @@ def test_a_copy_is_quantised_and_independent(name, clone):
     assert torch.equal(logits(remove_qdq(twin)), logits(model))
 
 
-def test_a_pickle_saves_its_ranges_where_nothing_else_is_quantised(tmp_path):
-    stored = pickle.dumps(calibrate(build()))
-    gc.collect()
-    remove_qdq()
-    assert not any(wrapper.installed for wrapper in _checkpoint._WRAPPERS)
-    pickle.loads(stored).save_pretrained(tmp_path)
+def test_a_pickle_saves_its_ranges(tmp_path):
+    pickle.loads(pickle.dumps(calibrate(build()))).save_pretrained(tmp_path)
+    assert "fusedlm_quantization" in (tmp_path / "config.json").read_text()
     assert torch.equal(logits(quantization.from_pretrained(CLASSIFIER, tmp_path)), logits(calibrate(build())))
 
 
