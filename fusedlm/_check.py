@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 
 import fusedlm
-from fusedlm._hf.releases.names import DTYPE, use_eager_attention
+from fusedlm._compat.transformers import DTYPE, use_eager_attention
 from fusedlm._hf.versions import check_transformers_version
 
 _TIMED_STEPS = 3

@@ -11,7 +11,6 @@ head/        the output head and the loss, without the logits
 masks/       attention masks as the kernels take them
 documents/   the documents of a packed row, kept apart where masks are not enough
 parallel/    sequence parallelism
-releases/    what older releases of transformers do differently
 
 patch       the one mechanism: an instance's `forward`, and its undo log
 wrapper     catches models as they are built, loaded or saved, for as long as a process-wide patch needs that

@@ -4,13 +4,12 @@ Stock code passes masks and logits around as tensors. Handing it one of these sa
 look inside, and is still right when anything else does.
 """
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from fusedlm._compat.torch import forbid_data_ptr, make_wrapper_subclass, no_torch_function, tree_map_only
 
 Self = TypeVar("Self", bound="Deferred")
 aten = torch.ops.aten
@@ -28,24 +27,34 @@ def keeps_whole(tensor: Tensor, operation: Any, operands: tuple[Any, ...]) -> bo
         dim, start, stop, step = operands + (0, None, None, 1)[len(operands) :]
         return slice(start, stop, step).indices(tensor.size(dim)) == (0, tensor.size(dim), 1)
     if operation in (aten.view.default, aten.reshape.default):
-        sizes = operands[0]
-        return len(sizes) == tensor.dim() and all(
-            new in (-1, old) for new, old in zip(sizes, tensor.shape, strict=True)
-        )
+        pairs = zip(operands[0], tensor.shape, strict=False)
+        return len(operands[0]) == tensor.dim() and all(new in (-1, old) for new, old in pairs)
     return operation in (aten.detach.default, aten.alias.default)
+
+
+def _of_values(name: str) -> Any:
+    """For a method that reaches for the storage without passing through the dispatcher."""
+
+    def method(tensor: "Deferred", /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(tensor.compute().detach().requires_grad_(tensor.requires_grad), name)(*args, **kwargs)
+
+    return method
 
 
 class Deferred(Tensor):
     """Has a shape, a dtype and a place in the autograd graph, but no storage. Operations on it see `compute()`."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
+    data_ptr, untyped_storage, tolist, numpy = map(_of_values, ("data_ptr", "untyped_storage", "tolist", "numpy"))
+    __dlpack__, __reduce_ex__ = map(_of_values, ("__dlpack__", "__reduce_ex__"))
+    __deepcopy__, __repr__ = map(_of_values, ("__deepcopy__", "__repr__"))
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled caller would warn that it cannot trace this
-    def shell(cls: type[Self], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
-        shell = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        with torch._C.DisableTorchFunctionSubclass():  # or native code such as to_dlpack would be handed NULL
-            torch._C._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(shell)._cdata, _NO_MEMORY)
+    def shell(cls: type[Self], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, **state: Any) -> Self:
+        shell = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        forbid_data_ptr(shell, _NO_MEMORY)  # or native code such as to_dlpack would be handed NULL
+        vars(shell).update(state)
         return shell
 
     def compute(self) -> Tensor:
@@ -58,42 +67,9 @@ class Deferred(Tensor):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled caller must not trace the bookkeeping
-    def __torch_dispatch__(
-        cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if args and isinstance(args[0], Deferred):
-            result = args[0].postpone(operation, args[1:], kwargs)
-            if result is not None:
-                return result
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, Deferred) and (result := first.postpone(operation, args[1:], kwargs)) is not None:
+            return result
         args, kwargs = tree_map_only(Deferred, lambda tensor: tensor.compute(), (args, kwargs))
         return operation(*args, **kwargs)
-
-    # These reach for the storage without passing through the dispatcher.
-
-    def _plain(self) -> Tensor:
-        return self.compute().detach().requires_grad_(self.requires_grad)
-
-    def data_ptr(self) -> int:
-        return self.compute().data_ptr()
-
-    def untyped_storage(self) -> Any:
-        return self.compute().untyped_storage()
-
-    def tolist(self) -> Any:
-        return self.compute().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._plain().numpy(force=force)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._plain().__dlpack__(**options)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self._plain().__deepcopy__(memo)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._plain())

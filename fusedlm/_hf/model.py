@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm._compat.trl import install_dispatcher
 from fusedlm._hf.documents.guards import plan_documents
 from fusedlm._hf.generate.loop import plan_generation
-from fusedlm._hf.head import trl
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
+from fusedlm._hf.head.trl import serve_trl
 from fusedlm._hf.layers.decoder import plan_layer
 from fusedlm._hf.layers.encoder import plan_classifiers, plan_encoder_layer
 from fusedlm._hf.leaves.activations import FusedGate, plan_gelu, plan_mlp
@@ -114,7 +115,7 @@ def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
     for module, plan in plans.items():
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
     if any(FUSED_LOSS in plan.findings for plan in plans.values()):
-        trl.install_dispatcher()
+        install_dispatcher(serve_trl)
 
 
 def patch_model(model: Model, **switches: Any) -> Model:

@@ -1,7 +1,5 @@
 """Hidden states of a padded batch, whose padding was skipped and is computed only if someone reads it."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 import torch
@@ -9,8 +7,6 @@ from torch import Tensor
 
 from fusedlm._hf.deferred import Deferred, keeps_whole
 from fusedlm._ops.autograd import released
-
-aten = torch.ops.aten
 
 
 class Completion(Protocol):
@@ -39,10 +35,8 @@ class PartialHidden(Deferred):
     shared: list[Tensor]  # the values that it and its aliases may write to, once they are read
 
     @classmethod
-    def of(cls, completion: Completion, shape: tuple[int, ...], like: Tensor, shared: list[Tensor]) -> PartialHidden:
-        hidden = cls.shell(shape, like.dtype, like.device)
-        hidden.completion, hidden.shared = completion, shared
-        return hidden
+    def of(cls, completion: Completion, shape: tuple[int, ...], like: Tensor, shared: list[Tensor]) -> "PartialHidden":
+        return cls.shell(shape, like.dtype, like.device, completion=completion, shared=shared)
 
     def compute(self) -> Tensor:
         if not self.shared:

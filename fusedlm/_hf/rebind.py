@@ -12,22 +12,11 @@ from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
+from fusedlm._compat.reflection import Forward as Forward
+from fusedlm._compat.reflection import globals_used as globals_used
+from fusedlm._compat.reflection import names_used as names_used
 from fusedlm._hf.patch import Fusion
 from fusedlm._hf.recognise.code import LOST, read
-
-Forward = Callable[..., Any]
-
-
-def names_used(function: Forward) -> set[str]:
-    """The globals and attributes that the function under the decorators mentions."""
-    inner = inspect.unwrap(function)
-    return set(read(inner.__code__).names) if isinstance(inner, FunctionType) else set()
-
-
-def globals_used(function: Forward) -> dict[str, Any]:
-    """The globals that the function under the decorators mentions, with their values."""
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    return {name: scope[name] for name in names_used(function) if name in scope}
 
 
 def can_rebind(function: Any) -> bool:

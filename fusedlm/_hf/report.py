@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fusedlm._compat.trl import why_bypassed
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
-from fusedlm._hf.head.trl import why_bypassed
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS
 from fusedlm._ops.torch_library import require_module

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusedlm._compat.transformers import since
 from fusedlm._hf.model import Model, patch_model
 from fusedlm._hf.monkey import alive
 from fusedlm._hf.patch import Patch, Plan, has_foreign_forward, patch_of
 from fusedlm._hf.rebind import can_rebind
-from fusedlm._hf.releases.names import since
 from fusedlm._hf.versions import check_transformers_version
 from fusedlm._ops.torch_library import require_module
 from fusedlm.quantization._int8 import Int8Linear, int8_linears

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import fusedlm
 from fusedlm import _C
-from fusedlm._hf.releases.names import use_eager_attention
+from fusedlm._compat.transformers import use_eager_attention
 
 KERNELS = {
     "rms_norm": "norm",

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from fusedlm._compat import transformers as requests
 from fusedlm._fallback import run_while_tracing
 from fusedlm._hf.documents import boundaries, caches
 from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, Unsplittable, run_mixer, run_stack
@@ -30,7 +31,6 @@ from fusedlm._hf.parallel.guards import ModelGuard
 from fusedlm._hf.parallel.shard import Shard, current_shard
 from fusedlm._hf.patch import Fusion, Guard, Plan, has_foreign_forward
 from fusedlm._hf.rebind import Argument, Forward, positional_names
-from fusedlm._hf.releases import masks as requests
 from fusedlm._ops.group import UlyssesError
 from fusedlm._ops.torch_library import is_capturing
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
+from fusedlm._compat import transformers as routes
 from fusedlm._hf.documents.roster import Roster
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import pattern_of
@@ -26,7 +27,6 @@ from fusedlm._hf.parallel.twins import mixes_in_training, tokenwise_attention, t
 from fusedlm._hf.patch import Plan
 from fusedlm._hf.rebind import names_used, positional_names, rebind
 from fusedlm._hf.recognise.probe import agree, isolated, linear_features
-from fusedlm._hf.releases import attention as routes
 
 DOCUMENTS = "fusedlm_documents"  # the keyword that carries them from a stack to its mixers
 

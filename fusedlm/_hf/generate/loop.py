@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EosTokenCriteria, GenerationMixin, MaxLengthCriteria
 from transformers.generation import utils
 
+from fusedlm._compat.transformers import since
 from fusedlm._hf.documents.caches import require_continuable
 from fusedlm._hf.generate.decoder import Decoder, Weights
 from fusedlm._hf.generate.sampler import FINISHED, INVALID, RUNNING, Sampler, stop_tokens
@@ -23,7 +24,6 @@ from fusedlm._hf.patch import Fusion, Plan, unpatched_state
 from fusedlm._hf.rebind import can_rebind, rebind
 from fusedlm._hf.recognise.code import is_stock
 from fusedlm._hf.recognise.evidence import is_plain
-from fusedlm._hf.releases.names import since
 from fusedlm._hf.switches import Switches
 
 GENERATE = "generate"

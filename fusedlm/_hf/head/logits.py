@@ -5,9 +5,8 @@ scale or a softcap reaches the fused loss with no knowledge of the model. Anythi
 After the forward pass only casts are put off.
 """
 
-from __future__ import annotations
-
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedlm._compat.torch import bare_apply, without_subclass_overrides
 from fusedlm._hf.deferred import UNTRACEABLE, Deferred
 from fusedlm._hf.head.projection import Projection
 from fusedlm._hf.hooks import watched_by
-from fusedlm._hf.partial import PartialHidden, is_unread
-from fusedlm._ops.autograd import bare_apply, released
+from fusedlm._hf.partial import is_unread
+from fusedlm._ops.autograd import can_call_directly, released
 
 aten = torch.ops.aten
 
+Score = Callable[[Tensor], tuple[Tensor, ...]]  # a loss, or log-probs and entropy, of built logits
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
 
 _WRAPPERS = ("torch.nn.", "torch.distributed.", "torch.utils.", "torch._", "deepspeed.", "fusedlm.")
@@ -56,22 +57,25 @@ def loss_options(steps: tuple[Step, ...]) -> dict[str, Any] | None:
     return None
 
 
+def follow(value: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    for operation, operands, options in steps:
+        value = operation(value, *operands, **options)
+    return value
+
+
 class Recipe:
     """A projection and the steps after it. Logits that alias each other share one."""
 
     def __init__(self, projection: Projection, steps: tuple[Step, ...] = ()) -> None:
         self.projection, self.steps = projection, steps
         self.value: Tensor | None = None
-        projection.recipes.add(self)
+        projection.recipes.append(weakref.ref(self))
 
-    def follow(self) -> Tensor:
+    def compute(self) -> Tensor:
         if self.value is None:
             # The first reader's modes must not shape what later readers get.
             with torch.inference_mode(False), torch.autocast(self.projection.device.type, enabled=False):
-                value = self.projection.compute()
-                for operation, operands, options in self.steps:
-                    value = operation(value, *operands, **options)
-            self.value = value
+                self.value = follow(self.projection.compute(), self.steps)
         return self.value
 
 
@@ -82,13 +86,12 @@ class LazyLogits(Deferred):
     is_attached: bool  # its autograd history is the recipe's steps, and nothing else
 
     @classmethod
-    def of(cls, recipe: Recipe, dtype: torch.dtype, is_attached: bool) -> LazyLogits:
-        logits = cls.shell(recipe.projection.shape, dtype, recipe.projection.device)
-        logits.recipe, logits.is_attached = recipe, is_attached
-        return logits
+    def of(cls, recipe: Recipe, dtype: torch.dtype, is_attached: bool) -> "LazyLogits":
+        projection = recipe.projection
+        return cls.shell(projection.shape, dtype, projection.device, recipe=recipe, is_attached=is_attached)
 
     def compute(self) -> Tensor:
-        return self.recipe.follow()
+        return self.recipe.compute()
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
         recipe, projection, dtype = self.recipe, self.recipe.projection, self.dtype
@@ -112,7 +115,9 @@ class LazyLogits(Deferred):
         elif projection.inputs is None:
             return None
         elif operation in (aten.view.default, aten.reshape.default) and projection.cross_entropy:
-            return LazyRows.of(self, list(operands[0]))
+            count, vocab = projection.shape[:-1].numel(), projection.shape[-1]
+            is_rows = list(operands[0]) in ([-1, vocab], [count, -1], [count, vocab])
+            return LazyRows.shell((count, vocab), dtype, projection.device, logits=self) if is_rows else None
         elif operation in (aten.mul.Tensor, aten.div.Tensor):
             if not is_scale(operands[0]):
                 return None
@@ -123,23 +128,20 @@ class LazyLogits(Deferred):
 
     @classmethod
     @torch.compiler.disable(reason=UNTRACEABLE)  # type: ignore[untyped-decorator]
-    def __torch_function__(
-        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Notices what the dispatcher never sees."""
         first = args[0] if args else None
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             for logits in watched_by(function, args, kwargs):
                 if isinstance(logits, LazyLogits):
                     logits.recipe.projection.watch()
-            if not isinstance(first, LazyLogits):
-                pass
-            elif function in _DETACHING:  # as one does to keep them, perhaps past a change of the weights
-                first.compute()
-            elif function == Tensor.data.__get__:  # type: ignore[attr-defined]
-                return first.compute().data
-            elif function in _REMAKING:
-                first._become_plain()
+            if isinstance(first, LazyLogits):
+                if function in _DETACHING:  # as one does to keep them, perhaps past a change of the weights
+                    first.compute()
+                elif function == Tensor.data.__get__:  # type: ignore[attr-defined]
+                    return first.compute().data
+                elif function in _REMAKING:
+                    first._become_plain()
             return function(*args, **kwargs or {})
 
     @property
@@ -178,23 +180,12 @@ class LazyRows(Deferred):
 
     logits: LazyLogits
 
-    @classmethod
-    def of(cls, logits: LazyLogits, shape: list[int]) -> LazyRows | None:
-        count, vocab = logits.shape[:-1].numel(), logits.size(-1)
-        if shape not in ([-1, vocab], [count, -1], [count, vocab]):
-            return None
-        rows = cls.shell((count, vocab), logits.dtype, logits.device)
-        rows.logits = logits
-        return rows
-
     def compute(self) -> Tensor:
         return self.logits.compute().view(self.shape)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with without_subclass_overrides():
             if function is F.cross_entropy and isinstance(rows := args[0], LazyRows):
                 fused = rows.logits.recipe.projection.cross_entropy
                 if fused and (loss := fused(rows.logits, *args[1:], **kwargs or {})) is not None:
@@ -206,13 +197,11 @@ class _LazyLinear(torch.autograd.Function):
     """Gives lazy logits the head's place in the graph, so that whatever is computed from them trains the model."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, hidden: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.set_materialize_grads(False)
-        completion = hidden.completion if isinstance(hidden, PartialHidden) and is_unread(hidden) else None
-        copy: Any = None if completion else hidden.clone()
-        ctx.completion = completion
+        ctx.completion, copy = (hidden.completion, None) if is_unread(hidden) else (None, hidden.clone())
         ctx.save_for_backward(copy, weight)
-        projection = Projection(completion or copy, (hidden, weight, bias), dtype)
+        projection = Projection(ctx.completion or copy, (hidden, weight, bias), dtype)
         return LazyLogits.of(Recipe(projection), dtype, is_attached=True)
 
     @staticmethod
@@ -234,12 +223,10 @@ class _LazyLinear(torch.autograd.Function):
 
 def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> LazyLogits:
     """`F.linear` in `dtype`, computed if and when the result is read."""
-    logits = _LazyLinear.apply(hidden, weight, bias, dtype)
+    apply = _lazy_linear if can_call_directly(()) else _LazyLinear.apply
+    logits = apply(hidden, weight, bias, dtype)
     logits.recipe.projection.differentiable = torch.is_grad_enabled()
     return logits
-
-
-Score = Callable[[Tensor], tuple[Tensor, ...]]
 
 
 class _Bypass(torch.autograd.Function):
@@ -249,7 +236,7 @@ class _Bypass(torch.autograd.Function):
     def forward(ctx: Any, score: Score, logits: LazyLogits, *results: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.score, ctx.steps, ctx.projection = score, logits.recipe.steps, None  # until `Projection.watch`
-        logits.recipe.projection.losses.add(ctx)
+        logits.recipe.projection.losses.append(weakref.ref(ctx))
         return tuple(result.detach() for result in results)
 
     @staticmethod
@@ -258,14 +245,14 @@ class _Bypass(torch.autograd.Function):
         score, projection = released(ctx, "score"), released(ctx, "projection")
         if projection is None or not given:
             return None, None, *gradients
-        logits = Recipe(projection, ctx.steps).follow().requires_grad_()  # as they were before any edit
+        logits = Recipe(projection, ctx.steps).compute().requires_grad_()  # as they were before any edit
         with torch.enable_grad():
             results = score(logits)
         (dlogits,) = torch.autograd.grad([results[i] for i in given], logits, [gradients[i] for i in given])
         return None, dlogits, *(None,) * len(gradients)
 
 
-_bypass = bare_apply(_Bypass)
+_lazy_linear, _bypass = bare_apply(_LazyLinear), bare_apply(_Bypass)
 
 
 def bypassing(logits: Any, score: Score, *results: Tensor) -> tuple[Tensor, ...]:

@@ -4,32 +4,31 @@ Eager code gets lazy logits from a detour on the head's `forward`. Under torch.c
 returns traced logits.
 """
 
-from __future__ import annotations
-
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._C._autograd import _top_saved_tensors_default_hooks
 
-from fusedlm import functional
+from fusedlm._compat.peft import copy_in_use
+from fusedlm._compat.reflection import Forward
+from fusedlm._compat.torch import saved_tensors_hooks
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf import context
 from fusedlm._hf.head.logits import LazyLogits, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.projection import Inputs, Projection
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
-from fusedlm._hf.head.tying import Tie
+from fusedlm._hf.head.tying import TIED, Tie, require_plain
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_hooks
 from fusedlm._hf.live_tokens import live_rows
 from fusedlm._hf.partial import is_unread, readable
-from fusedlm._hf.patch import REFUSALS, Detour, Fusion
-from fusedlm._hf.rebind import Forward
+from fusedlm._hf.patch import Detour, Fusion
 from fusedlm._hf.recognise.evidence import is_plain, mode_obstacle
 from fusedlm._hf.switches import FUSED_LOSS
+from fusedlm._ops.lm_head import linear_cross_entropy
 
 
 def _logits_dtype(owner: Fusion, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
@@ -46,10 +45,17 @@ class LazyPass:
     """One forward pass of a model, in one thread, during which its head returns lazy logits."""
 
     def __init__(self, owner: Fusion, head: nn.Linear, embeddings: list[nn.Embedding], serves_torch_loss: bool) -> None:
-        self.owner, self.head, self.embeddings = owner, head, embeddings
-        self.serves_torch_loss = serves_torch_loss  # torch's cross_entropy, given the logits, runs the kernels
-        self.tie = Tie(head.weight) if embeddings else None
-        self.head_called, self.saving = False, _top_saved_tensors_default_hooks(False)
+        """`embeddings` are tied to the head. `serves_torch_loss`: torch's cross_entropy, given the logits, is ours."""
+        self.owner, self.head, self.serves_torch_loss = owner, head, serves_torch_loss
+        self.embeddings = embeddings if embeddings and torch.is_grad_enabled() and head.weight.requires_grad else []
+        try:
+            for embedding in self.embeddings:
+                require_plain(embedding)
+        except Unsupported as refusal:
+            owner.count_fallback(TIED, refusal.args[0])
+            self.embeddings = []
+        self.tie = Tie(head.weight) if self.embeddings else None
+        self.head_called, self.saving = False, saved_tensors_hooks(False)
         self.projections: list[Projection] = []
         self.on_reading: Callable[[bool], None] | None = None  # for the projections
 
@@ -61,7 +67,7 @@ class LazyPass:
         like = torch.empty(0, dtype=hidden.dtype, device=hidden.device) if is_unread(hidden) else hidden
         dtype = _logits_dtype(self.owner, like, weight, bias)
         # A checkpoint inside the forward would run the head again after this pass, and must save the same tensors.
-        if dtype is None or _top_saved_tensors_default_hooks(False) != self.saving:
+        if dtype is None or saved_tensors_hooks(False) != self.saving:
             return F.linear(hidden, weight, bias)
         if self.tie is not None and weight is self.tie.weight:
             weight = self.tie.alias
@@ -71,17 +77,16 @@ class LazyPass:
         logits = lazy_linear(hidden, weight, bias, dtype)
         projection = logits.recipe.projection
         projection.cross_entropy = _cross_entropy if self.serves_torch_loss else None
-        projection.on_reading = self.on_reading or projection.on_reading
+        projection.on_reading = self.on_reading
         self.projections.append(projection)
         return logits
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def run(self, model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Afterwards, notes for the report if the logits had to be built after all."""
         detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
         try:
             with context.scope(head_pass=self):
-                yield
+                output = forward(model, *args, **kwargs)
         finally:
             for detour in detours:
                 detour.leave()
@@ -91,6 +96,7 @@ class LazyPass:
             self.owner.count_fallback(FUSED_LOSS, "the forward pass does not call the head")
         elif any(projection.computed for projection in self.projections):
             self.owner.count_fallback(FUSED_LOSS, "the forward pass itself reads the logits")
+        return output
 
 
 def current_pass() -> LazyPass | None:
@@ -102,7 +108,7 @@ class _PassDetour(Detour):
 
     lock = threading.Lock()
     # A module keeps its detour, or a compiled caller would be compiled again for every pass.
-    known: ClassVar[weakref.WeakKeyDictionary[nn.Module, _PassDetour]] = weakref.WeakKeyDictionary()
+    known: ClassVar[weakref.WeakKeyDictionary[nn.Module, "_PassDetour"]] = weakref.WeakKeyDictionary()
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = weakref.ref(module)
@@ -124,7 +130,7 @@ class _PassDetour(Detour):
         return _PassDetour, (self.module(),)
 
     @classmethod
-    def join(cls, module: nn.Module) -> _PassDetour:
+    def join(cls, module: nn.Module) -> "_PassDetour":
         with cls.lock:
             detour = cls.known.get(module) or cls.known.setdefault(module, cls(module))
             if not detour.passes:
@@ -177,33 +183,23 @@ class HeadSlot(NamedTuple):
             self.modules[self.name] = head
 
 
-def _copy_in_use(module: Any) -> list[str]:
-    """PEFT's `modules_to_save` wraps a module with a copy for each adapter. The path to the one that it calls."""
-    copies = module._modules.get("modules_to_save")
-    if copies is None:
-        return []
-    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in copies]
-    return ["modules_to_save", active[0]] if active else ["original_module"]
-
-
-def find_head(model: nn.Module, path: list[str]) -> HeadSlot | str:
-    """The head, if reading its weights after it has run is the same as calling it, or else the reason."""
-    if torch.compiler.is_compiling() and any(GLOBAL_HOOKS):  # a detour is still called as the module; a swap is not
-        return ALL_HOOKED
+def find_head(model: nn.Module, path: list[str]) -> HeadSlot:
+    """Refuses unless reading the head's weights after it has run is the same as calling it."""
+    require(not (torch.compiler.is_compiling() and any(GLOBAL_HOOKS)), ALL_HOOKED)  # which a swapped head would not run
     module, names = model, list(path)
     while names:
         slot = HeadSlot(module._modules, names.pop(0))
-        if slot.modules.get(slot.name) is None or slot.name == "_fsdp_wrapped_module":
-            return "the head has been moved, or is inside a wrapper"
+        is_there = slot.modules.get(slot.name) is not None and slot.name != "_fsdp_wrapped_module"
+        require(is_there, "the head has been moved, or is inside a wrapper")
         module = slot.head
-        if has_hooks(module):  # which may free or offload the weights inside it
-            return "the head has hooks"
-        names = names or _copy_in_use(module)
+        require(not has_hooks(module), "the head has hooks")  # which may free or offload the weights inside it
+        names = names or copy_in_use(module)
     if type(module).forward is not nn.Linear.forward:
-        return f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear"
-    if not is_plain(type(module)):
-        return "other code has changed the head's class, or a function that it calls"
-    return mode_obstacle() or slot
+        raise Unsupported(f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear")
+    require(is_plain(type(module)), "other code has changed the head's class, or a function that it calls")
+    if reason := mode_obstacle():
+        raise Unsupported(reason)
+    return slot
 
 
 def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:
@@ -224,20 +220,16 @@ def _cross_entropy(
     logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
 ) -> Tensor | None:
     """Torch's, of the logits' rows. None for class weights, soft targets and whatever torch has an error for."""
-    unbuilt = unbuilt_operands(logits)
-    if not is_plain(F.cross_entropy):
+    is_usual = target.dtype == torch.int64 and reduction in ("none", "sum", "mean") and is_plain(F.cross_entropy)
+    if not is_usual or any(option is not None for option in others.values()) or not (found := unbuilt_operands(logits)):
         return None
-    if unbuilt is None or target.dtype != torch.int64 or any(option is not None for option in others.values()):
-        return None
-    (hidden, weight, bias), transform = unbuilt
+    (hidden, weight, bias), transform = found
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-    if reduction != "none" and target.dim() == 1 and target.device == hidden.device:
-        rows, live = live_rows(hidden, target, None, target, ignore_index)
-    else:
-        rows, live = readable(hidden).reshape(-1, hidden.size(-1)), target
+    may_skip = reduction != "none" and target.dim() == 1 and target.device == hidden.device
+    rows, live = live_rows(hidden, target, target if may_skip else None, True, ignore_index)
     try:
-        loss = functional.linear_cross_entropy(rows, weight, live, bias, **options, **transform)
-    except REFUSALS:
+        loss = linear_cross_entropy(rows, weight, live, bias, **options, **transform)
+    except Unsupported:
         return None
     (loss,) = bypassing(logits, lambda built: (F.cross_entropy(built.flatten(0, -2).float(), target, **options),), loss)
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

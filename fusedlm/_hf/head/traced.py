@@ -4,18 +4,16 @@ These are plain objects. They exist only while the compiler reads a forward pass
 operations that were needed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fusedlm._compat.torch import tree_map_only
 from fusedlm._fallback import run_while_tracing
-from fusedlm._hf.head.logits import Step, aten, is_scale
+from fusedlm._hf.head.logits import Step, aten, follow, is_scale
 from fusedlm._hf.head.projection import Inputs
 
 
@@ -28,7 +26,7 @@ def is_exporting() -> bool:
 def _computing(name: str) -> Callable[..., Any]:
     """Python looks for operators on the class, and never asks `__getattr__`."""
 
-    def operator(logits: TracedLogits, *operands: Any) -> Any:
+    def operator(logits: "TracedLogits", *operands: Any) -> Any:
         return getattr(logits.compute(), name)(*computed(operands))
 
     return operator
@@ -38,18 +36,14 @@ class TracedLogits:
     """Notes scaling, tanh and casts. Any other use computes the logits, once, and goes to them."""
 
     def __init__(self, inputs: Inputs, dtype: torch.dtype, steps: tuple[Step, ...] = ()) -> None:
-        hidden, weight, _ = inputs
-        self.inputs, self.steps = inputs, steps
+        hidden, weight, _ = self.inputs = inputs
+        self.steps, self.dtype, self.device = steps, dtype, hidden.device
         self.shape = torch.Size((*hidden.shape[:-1], weight.size(0)))
-        self.dtype, self.device = dtype, hidden.device
         self.value: Tensor | None = None
 
     def compute(self) -> Tensor:
         if self.value is None:
-            value = F.linear(*self.inputs)
-            for operation, operands, options in self.steps:
-                value = operation(value, *operands, **options)
-            self.value = value
+            self.value = follow(F.linear(*self.inputs), self.steps)
         return self.value
 
     def _then(self, operation: Any, *operands: Any, dtype: torch.dtype | None = None) -> Any:
@@ -82,9 +76,7 @@ class TracedLogits:
         return getattr(self.compute(), name)
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
         return function(*computed(args), **computed(kwargs or {}))

@@ -3,8 +3,6 @@
 The embedding's own forward runs, whatever its class does besides. Only its call of `F.embedding` is replaced.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fusedlm._fallback import require
 from fusedlm._hf.patch import has_foreign_forward
 from fusedlm._hf.recognise.evidence import is_plain
 from fusedlm._ops.autograd import can_call_directly
@@ -43,12 +42,12 @@ def find_tied(model: nn.Module, paths: list[list[str]], head: nn.Module) -> list
     return found
 
 
-def embedding_obstacle(embedding: nn.Embedding) -> str | None:
-    if embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse:
-        return "it has `max_norm`, `scale_grad_by_freq` or `sparse`"
-    if "_old_forward" in vars(embedding) or has_foreign_forward(embedding):
-        return "other code has replaced its forward"
-    return None if is_plain(nn.Embedding) else "other code has changed nn.Embedding, or a function that it calls"
+def require_plain(embedding: nn.Embedding) -> None:
+    has_options = embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse
+    require(not has_options, "it has `max_norm`, `scale_grad_by_freq` or `sparse`")
+    is_replaced = "_old_forward" in vars(embedding) or has_foreign_forward(embedding)
+    require(not is_replaced, "other code has replaced its forward")
+    require(is_plain(nn.Embedding), "other code has changed nn.Embedding, or a function that it calls")
 
 
 class Tie(TorchFunctionMode):
@@ -69,9 +68,7 @@ class Tie(TorchFunctionMode):
         embeddings, self.alias = tied_embedding(ids, self.alias, padding_idx)
         return embeddings
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.embedding and self._serves(*args, **kwargs):
             return self._look_up(args[0], kwargs.get("padding_idx"))

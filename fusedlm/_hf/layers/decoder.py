@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlm._compat import transformers as routes
 from fusedlm._hf import context
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.layouts import Core, Layout, recognise
@@ -25,7 +26,6 @@ from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.patch import REFUSALS, Plan
 from fusedlm._hf.rebind import Forward, Rebinding
-from fusedlm._hf.releases import attention as routes
 from fusedlm._hf.switches import Switches
 from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.layer import Call, attention_call, keys_and_values, layer_obstacle, mlp_call

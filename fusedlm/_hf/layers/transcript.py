@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from fusedlm._compat import transformers as routes
 from fusedlm._hf.leaves import norms, rope
 from fusedlm._hf.leaves.attention import FusedAttention, tensor_obstacle
 from fusedlm._hf.rebind import positional_names, rebind
 from fusedlm._hf.recognise.evidence import Path as Path
 from fusedlm._hf.recognise.evidence import Settings
 from fusedlm._hf.recognise.probe import agree, rows, stand_in
-from fusedlm._hf.releases import attention as routes
 
 # What transformers calls a layer's arguments, and its place in the stack.
 MASK, TABLES, NUMBER = "attention_mask", "position_embeddings", "layer_idx"

@@ -10,6 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
+from fusedlm._compat import transformers as routes
+from fusedlm._compat.reflection import Amended
+from fusedlm._compat.transformers import Attend, StockFunctions
+from fusedlm._compat.transformers4.masks import additive
 from fusedlm._hf.hooks import output_is_watched
 from fusedlm._hf.leaves import rope
 from fusedlm._hf.leaves.attention_weights import lazy_weights
@@ -18,10 +22,7 @@ from fusedlm._hf.masks.patterns import CompactMask, pattern_of, require_shard, s
 from fusedlm._hf.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
 from fusedlm._hf.rebind import Rebinding, can_rebind, globals_used, rebind
 from fusedlm._hf.recognise.evidence import Evidence, is_plain
-from fusedlm._hf.recognise.probe import Amended, agree, probe, random, stand_in
-from fusedlm._hf.releases import attention as routes
-from fusedlm._hf.releases.attention import Attend, StockFunctions
-from fusedlm._hf.releases.masks import additive
+from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
 from fusedlm._hf.switches import Switches
 from fusedlm._ops.exchange import gather_heads, scatter_heads
 from fusedlm._ops.group import UlyssesError, parallel_group
@@ -167,7 +168,7 @@ class Dispatcher:
     def _fall_back(self, call: _Call) -> tuple[Tensor, Tensor | None]:
         """Runs the stock function, with the mask that it would have had."""
         stock, module, query, key, value, mask, args, kwargs = call
-        if isinstance(mask, CompactMask) and not mask.may_have_changed():
+        if isinstance(mask, CompactMask) and pattern_of(mask) is not None:
             # Omitting the mask lets sdpa pick its fastest kernel, as it does in the stock model.
             mask = mask.pattern.dense(mask.pattern.implementation, may_omit=True)
         if stock is self.sdpa and (self.has_sinks or (self.softcaps and kwargs.get("softcap") is not None)):

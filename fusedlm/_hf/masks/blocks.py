@@ -1,7 +1,5 @@
 """Causal masks in which the tokens of a block also see each other, as an image's do in Gemma 3 and PaliGemma."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any, NamedTuple
 
@@ -9,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlm._hf.releases import masks as requests
+from fusedlm._compat import transformers as compat
 from fusedlm._ops.torch_library import is_capturing
 
 OVERLAYS = ("block_sequence_ids", "or_mask_function", "and_mask_function")  # among a mask creator's arguments
@@ -20,7 +18,7 @@ class Blocks(NamedTuple):
     window: int | None
     outreach_window: bool  # a query sees the part of its block that lies before its window
 
-    def key_range(self, request: requests.Request, key_mask: Tensor | None) -> Tensor | None:
+    def key_range(self, request: dict[str, Any], key_mask: Tensor | None) -> Tensor | None:
         """Each query's [first, end), or None if the keys that some query sees have others between them.
 
         Telling that waits for the device.
@@ -58,7 +56,7 @@ class Blocks(NamedTuple):
 
 def _argument_of(overlay: Any, maker: str) -> Any:
     """What transformers' function `maker` was given, if it made this overlay. Otherwise None."""
-    make = requests.stock(maker)
+    make = compat.masking_member(maker)
     if not callable(make) or getattr(overlay, "__code__", None) is not make(None).__code__:
         return None
     return next(iter(inspect.getclosurevars(overlay).nonlocals.values()))

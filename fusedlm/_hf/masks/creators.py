@@ -4,8 +4,6 @@ The stock creator still runs, and works out the cache's lengths and offsets. Onl
 is replaced. A call with an argument that is not understood gets the stock mask.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -13,49 +11,31 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from fusedlm._compat import transformers as compat
+from fusedlm._compat.reflection import Forward, globals_used
+from fusedlm._compat.torch import jit_tracing_state
+from fusedlm._compat.transformers4.masks import FROM_METHOD
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
 from fusedlm._hf.masks.blocks import OVERLAYS, Blocks, blocks_of
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
 from fusedlm._hf.parallel.shard import Shard, current_shard
-from fusedlm._hf.rebind import Forward, can_rebind, globals_used, rebind
-from fusedlm._hf.recognise.probe import Amended
-from fusedlm._hf.releases import masks as requests
+from fusedlm._hf.rebind import can_rebind, rebind
 from fusedlm._ops.torch_library import is_capturing
 
 IMPLEMENTATIONS = ("eager", "sdpa")
 
-_CREATORS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}  # whether each has a window
-_BIDIRECTIONAL = "create_bidirectional_mask"
 # Any other argument changes the pattern.
-_UNDERSTOOD = {
-    "config",
-    "inputs_embeds",
-    "attention_mask",
-    "cache",
-    "past_key_values",
-    "position_ids",
-    "layer_idx",
-    "allow_is_causal_skip",
-}
-_UNDERSTOOD_CAUSAL = _UNDERSTOOD | set(OVERLAYS)
-_UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"encoder_hidden_states", "allow_is_bidirectional_skip"}
-
-
-def _collecting(config: Any) -> Amended:
-    """A config that names our mask builder, which returns the creator's request and builds nothing."""
-    return Amended(config, _attn_implementation=requests.COLLECTOR)
+_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "cache", "past_key_values", "position_ids", "layer_idx"}
+_UNDERSTOOD_CAUSAL = _UNDERSTOOD | {"allow_is_causal_skip", *OVERLAYS}
+_UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"allow_is_causal_skip", "encoder_hidden_states", "allow_is_bidirectional_skip"}
 
 
 def _is_understood(given: dict[str, Any], understood: set[str]) -> bool:
     """Whether a Pattern can describe the mask that a creator makes of these arguments."""
-    config = given.get("config")
-    return (
-        config is not None
-        and config._attn_implementation in IMPLEMENTATIONS
-        and requests.has_stock_builder(config._attn_implementation)
-        and all(value is None or name in understood for name, value in given.items())
-    )
+    name = getattr(given.get("config"), "_attn_implementation", None)
+    is_stock = name in IMPLEMENTATIONS and compat.has_stock_builder(name)
+    return is_stock and all(value is None or argument in understood for argument, value in given.items())
 
 
 def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
@@ -123,7 +103,7 @@ def _must_be_omitted(pattern: Pattern) -> bool:
 
 def _request(stock: Forward, given: dict[str, Any]) -> Any:
     """What the creator would ask a builder for, sharing no tensor that may change before the mask is last read."""
-    request = stock(**{**given, "config": _collecting(given["config"])})
+    request = stock(**{**given, "config": compat.collecting(given["config"])})
     if isinstance(request, dict):
         request["config"] = given["config"]
         padding = given.get("attention_mask")
@@ -144,7 +124,7 @@ def _document_starts(request: dict[str, Any], given: dict[str, Any], shard: Shar
         return None
     positions = positions.to(device)
     cached = _has_cache(given) if shard is None else shard.cached
-    if padding is None and not cached and requests.knows_documents(request):
+    if padding is None and not cached and FROM_METHOD not in request:
         return boundaries.starts_of(boundaries.jumps(positions))
     real = boundaries.real_tokens(padding, rows, length, device) if shard is None else shard.real()
     starts = boundaries.starts_of(boundaries.restarts(positions, real))
@@ -187,8 +167,8 @@ def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, s
     return None if pattern.key_range is None else pattern
 
 
-def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
-    traced = not torch.compiler.is_compiling() and torch._C._get_tracing_state()
+def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
+    traced = not torch.compiler.is_compiling() and jit_tracing_state()
     if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
         return stock(*args, **given)
     config, shard = given["config"], current_shard()
@@ -215,19 +195,18 @@ def _create_bidirectional_mask(weights_wanted: bool, stock: Forward, /, *args: A
     return mask_of(pattern, weights_wanted)
 
 
+_CREATORS: dict[str, Forward] = {
+    "create_causal_mask": functools.partial(create_causal_mask, False),
+    "create_sliding_window_causal_mask": functools.partial(create_causal_mask, True),
+    "create_bidirectional_mask": _create_bidirectional_mask,
+}
+
+
 def compact_version(value: Any, packed: bool, weights_wanted: bool, callers: tuple[Any, ...] = ()) -> Any:
-    """A version of a mask creator, or of a function or table that leads to one, whose masks are compact.
-
-    None for anything else.
-    """
-    for name, sliding in _CREATORS.items():
-        if value is requests.stock(name):
-            return requests.with_newest_names(
-                functools.partial(create_causal_mask, sliding, packed, weights_wanted), value
-            )
-    if value is requests.stock(_BIDIRECTIONAL):
-        return requests.with_newest_names(functools.partial(_create_bidirectional_mask, weights_wanted), value)
-
+    """A version of a mask creator, or of a function or table that leads to one, whose masks are compact; or None."""
+    for name, create in _CREATORS.items():
+        if value is compat.masking_member(name):
+            return compat.replace_creator(value, functools.partial(create, packed, weights_wanted))
     if any(value is caller for caller in callers):
         return None
     if type(value) is dict:
@@ -236,10 +215,10 @@ def compact_version(value: Any, packed: bool, weights_wanted: bool, callers: tup
         members = {name: member for name, member in globals_used(value).items() if "mask" in name.lower()}
     else:
         return None
-    versions = {
-        name: compact_version(member, packed, weights_wanted, (*callers, value)) for name, member in members.items()
-    }
-    overrides = {name: version for name, version in versions.items() if version is not None}
-    if not overrides:
+    if not (overrides := compact_versions(members, packed, weights_wanted, (*callers, value))):
         return None
     return value | overrides if members is value else rebind(value, overrides)
+
+
+def compact_versions(members: dict[str, Any], *options: Any) -> dict[str, Any]:
+    return {name: version for name, member in members.items() if (version := compact_version(member, *options))}

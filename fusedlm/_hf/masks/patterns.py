@@ -4,21 +4,20 @@ A Pattern says which keys each query sees. It travels through the model's code a
 stock mask.
 """
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from fusedlm._hf.deferred import Deferred
+from fusedlm._compat import transformers as compat
+from fusedlm._compat.torch import tree_map_only, version_of
+from fusedlm._compat.transformers4.masks import FROM_METHOD, Request
+from fusedlm._hf.deferred import Deferred, keeps_whole
 from fusedlm._hf.documents.boundaries import jumps, starts_of
 from fusedlm._hf.documents.caches import has_values
 from fusedlm._hf.parallel.shard import Shard
-from fusedlm._hf.releases import masks as requests
 from fusedlm._ops.group import UlyssesError
 from fusedlm._ops.torch_library import is_capturing
 
@@ -32,12 +31,7 @@ class Pattern:
     """Which keys each query sees, both as arguments for `functional.attention` and as the stock mask."""
 
     def __init__(
-        self,
-        implementation: str,
-        request: dict[str, Any],
-        window: int | None,
-        starts: Tensor | None,
-        shard: Shard | None,
+        self, implementation: str, request: Request, window: int | None, starts: Tensor | None, shard: Shard | None
     ) -> None:
         """`request` is what transformers gives a mask builder; `starts` is the start of each token's document."""
         self.implementation, self.request, self.starts = implementation, request, starts
@@ -47,12 +41,15 @@ class Pattern:
         self.filled: Tensor | None = None  # what stock code has been given to read, and perhaps to write
         self.source: Pattern | None = None  # the pattern that this one is a copy of
         self.copies: dict[torch.device, dict[str, Any]] = {}  # its tensors on other devices
-        self.dtype = requests.dtype_of(implementation, request)
+        self.dtype = torch.bool if implementation == "sdpa" and FROM_METHOD not in request else request["dtype"]
         self.q_len, self.k_len = request["q_length"], request["kv_length"]
-        self.key_mask = _key_mask(request["attention_mask"], request["kv_offset"], self.k_len)
+        # The 2-D mask's entries for these keys. Those past its end are hidden.
+        self.key_mask, offset = request["attention_mask"], request["kv_offset"]
+        if self.key_mask is not None and (offset != 0 or self.key_mask.size(-1) != self.k_len):
+            self.key_mask = F.pad(self.key_mask, (-offset, offset + self.k_len - self.key_mask.size(-1)))
 
         # The first query's own key. In a static cache unwritten slots follow the last query's, and this is a tensor.
-        own_key = request["q_offset"] - request["kv_offset"]
+        own_key = request["q_offset"] - offset
         self.causal = not isinstance(own_key, Tensor) and own_key + self.q_len == self.k_len
         self.window = window if self.causal else None
         self.key_range: Tensor | None = None
@@ -82,7 +79,7 @@ class Pattern:
             request["allow_is_causal_skip"] = False
         if not may_omit:
             request["allow_is_causal_skip"] = request["allow_is_bidirectional_skip"] = False
-        return requests.build(implementation, request)
+        return compat.build_mask(implementation, request)
 
     def _converted(self, mask: Tensor | None) -> Tensor | None:
         if mask is None:
@@ -90,7 +87,7 @@ class Pattern:
         keeps_dtype = not (mask.is_floating_point() and self.dtype.is_floating_point)
         return mask.to(self.request["device"], mask.dtype if keeps_dtype else self.dtype)
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> Pattern:
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Pattern":
         """The pattern of a copy of the mask. Its tensors move once for each device, however many layers ask."""
         twin = copy.copy(self)
         twin.source, twin.dtype, twin.filled, twin.copies = self, dtype, None, {}
@@ -108,12 +105,12 @@ class Pattern:
 class TwoWayPattern(Pattern):
     """An encoder's. Some releases of transformers start a document wherever positions step by other than +1."""
 
-    def __init__(
-        self, implementation: str, request: dict[str, Any], positions: Tensor | None, shard: Shard | None
-    ) -> None:
+    def __init__(self, implementation: str, request: Request, positions: Tensor | None, shard: Shard | None) -> None:
         super().__init__(implementation, request, None, None, shard)
         self.causal, self.key_range = False, None
-        if positions is not None and request["mask_function"] is not requests.stock("bidirectional_mask_function"):
+        if positions is not None and request["mask_function"] is not compat.masking_member(
+            "bidirectional_mask_function"
+        ):
             starts = starts_of(jumps(positions.to(request["device"])))
             self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
 
@@ -125,11 +122,9 @@ class CompactMask(Deferred):
     weights_wanted: bool  # the caller asked for output_attentions
 
     @classmethod
-    def of(cls, pattern: Pattern, weights_wanted: bool) -> CompactMask:
-        request = pattern.request
-        mask = cls.shell((request["batch_size"], 1, pattern.q_len, pattern.k_len), pattern.dtype, request["device"])
-        mask.pattern, mask.weights_wanted = pattern, weights_wanted
-        return mask
+    def of(cls, pattern: Pattern, weights_wanted: bool) -> "CompactMask":
+        shape, device = (pattern.request["batch_size"], 1, pattern.q_len, pattern.k_len), pattern.request["device"]
+        return cls.shell(shape, pattern.dtype, device, pattern=pattern, weights_wanted=weights_wanted)
 
     def compute(self) -> Tensor:
         if self.pattern.filled is None:
@@ -142,7 +137,9 @@ class CompactMask(Deferred):
         pattern = self.pattern
         if pattern.filled is not None:
             return None
-        if self._is_kept_whole(operation, *operands):
+        # Reentrant checkpointing detaches a mask. Attention may cut it to the number of keys, or to one rank's.
+        is_cut_by_a_rank = pattern.shard and operation is aten.slice.Tensor and operands[:1] == (3,)
+        if keeps_whole(self, operation, (*operands[:2], None, *operands[3:]) if is_cut_by_a_rank else operands):
             return CompactMask.of(pattern, self.weights_wanted)
         if operation.overloadpacket not in _CONVERSIONS:
             return None
@@ -155,19 +152,6 @@ class CompactMask(Deferred):
             return None  # attention would add the booleans to its scores
         return CompactMask.of(pattern.to(result.device, result.dtype), self.weights_wanted)
 
-    def _is_kept_whole(self, operation: Any, *operands: Any) -> bool:
-        """Reentrant checkpointing detaches a mask, and attention may cut it to the number of keys."""
-        if operation is not aten.slice.Tensor:
-            return operation in (aten.detach.default, aten.alias.default)
-        dim, start, stop, step = operands + (0, None, None, 1)[len(operands) :]
-        if dim == 3 and self.pattern.shard:  # it has counted one rank's keys
-            stop = None
-        return slice(start, stop, step).indices(self.size(dim)) == (0, self.size(dim), 1)
-
-    def may_have_changed(self) -> bool:
-        """Whether stock code may have written to it. An inference tensor has no version counter to tell."""
-        return self.pattern.filled is not None and (self.is_inference() or self._version > 0)
-
 
 # torch.compile cannot trace the making of a tensor without storage. Its graph gets the stock mask, labelled with the
 # pattern, and the compiler drops that mask again if only the label is read.
@@ -177,14 +161,14 @@ class CompactMask(Deferred):
 def _note_version(mask: Tensor) -> Tensor:
     """Notes the version counter on the compiler's stand-in for the mask, which no later graph will see."""
     mask = mask.view(mask.shape)
-    vars(mask)["noted_version"] = None if mask.is_inference() else mask._version
+    vars(mask)["noted_version"] = version_of(mask)
     return mask
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _written_since(mask: Tensor) -> Tensor:
     """Empty if this graph noted the version and has not written to the mask: traced code can branch on a size."""
-    return mask.new_empty(int(mask.is_inference() or vars(mask).get("noted_version") != mask._version))
+    return mask.new_empty(int(mask.is_inference() or vars(mask).get("noted_version") != version_of(mask)))
 
 
 def mask_of(pattern: Pattern, weights_wanted: bool) -> Tensor | None:
@@ -201,7 +185,8 @@ def mask_of(pattern: Pattern, weights_wanted: bool) -> Tensor | None:
 def pattern_of(mask: Any) -> Pattern | None:
     """What the kernels can take in place of this mask, if it is still as it was made."""
     if isinstance(mask, CompactMask):
-        return None if mask.may_have_changed() else mask.pattern
+        # Stock code may have written to one that it has read. An inference tensor has no version counter to tell.
+        return mask.pattern if mask.pattern.filled is None or version_of(mask) == 0 else None
     if torch.compiler.is_compiling() and hasattr(mask, "pattern") and not _written_since(mask).numel():
         return mask.pattern
     return None
@@ -213,8 +198,7 @@ def shard_of(mask: Tensor | None) -> Shard | None:
 
 def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
     """Any other mask would keep attention within this rank's block."""
-    shard = shard_of(mask)
-    if shard is None or not isinstance(mask, CompactMask) or mask.may_have_changed():
+    if (shard := shard_of(mask)) is None or pattern_of(mask) is None:
         raise UlyssesError(
             f"{type(module).__name__} would see one rank's tokens only. It needs a causal, sliding-window or "
             "bidirectional mask that the model has made for self-attention, and cannot be called on its own."
@@ -225,10 +209,3 @@ def require_shard(mask: Tensor | None, module: nn.Module) -> Shard:
 def may_be_packed(starts: Tensor) -> bool:
     """Waits for the device, where it can."""
     return torch.compiler.is_compiling() or is_capturing() or not has_values(starts) or bool(starts.any())
-
-
-def _key_mask(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
-    """The 2-D mask's entries for these keys. Those past its end are hidden."""
-    if padding is None or (offset == 0 and padding.size(-1) == length):
-        return padding
-    return F.pad(padding, (-offset, offset + length - padding.size(-1)))

@@ -1,7 +1,5 @@
 """Has a stack of layers, and `generate`, call our mask creators in place of transformers'."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools
@@ -9,15 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from fusedlm._compat import transformers as compat
+from fusedlm._compat.reflection import Forward, names_used
+from fusedlm._compat.torch import tree_map_only
+from fusedlm._compat.transformers4.masks import MaskMethod, has_mask_method, probe_mask_method
 from fusedlm._hf.company import Company
-from fusedlm._hf.masks.creators import compact_version, create_causal_mask
+from fusedlm._hf.masks.creators import compact_version, compact_versions, create_causal_mask
 from fusedlm._hf.masks.patterns import CompactMask
 from fusedlm._hf.patch import unpatched_state
-from fusedlm._hf.rebind import Argument, Forward, Rebinding, can_rebind, names_used, rebind
-from fusedlm._hf.recognise.probe import Disguised, WithMethods
-from fusedlm._hf.releases import masks as requests
+from fusedlm._hf.rebind import Argument, Rebinding, can_rebind, rebind
+from fusedlm._hf.recognise.probe import Disguised, WithMethods, probe, stand_in
 
 _FOR_GENERATE = "create_masks_for_generate"
 
@@ -26,10 +26,7 @@ def _compact_methods(module_class: type[nn.Module], packed: bool, weights_wanted
     """The forward if it makes masks, and the methods that it leaves them to, as BERT's does."""
     names = {"forward", *(name for name in names_used(module_class.forward) if "mask" in name)}
     methods = {name: inspect.getattr_static(module_class, name, None) for name in names}
-    versions = {
-        name: compact_version(method, packed, weights_wanted) for name, method in methods.items() if callable(method)
-    }
-    return {name: version for name, version in versions.items() if version is not None}
+    return compact_versions({name: x for name, x in methods.items() if callable(x)}, packed, weights_wanted)
 
 
 class _Undecorated:
@@ -46,8 +43,8 @@ class _Undecorated:
 class CompactMasking(Rebinding):
     """The forward of a stack of layers, making compact masks."""
 
-    def bind(self, module_class: type[nn.Module], own_method: requests.MaskMethod | None) -> None:
-        requests.register_collector()
+    def bind(self, module_class: type[nn.Module], own_method: MaskMethod | None) -> None:
+        compat.register_collector()
         forward, self.own_method = module_class.forward, own_method
         self.position_ids = Argument(forward, "position_ids")
         self.output_attentions = Argument(forward, "output_attentions")
@@ -89,9 +86,15 @@ class CompactMasking(Rebinding):
         return self.forwards[options](module, *args, **kwargs)
 
 
+@probe
+def _probe_mask_method(module: nn.Module) -> Any:
+    return probe_mask_method(module, stand_in)
+
+
 def masking_of(module: nn.Module) -> CompactMasking | None:
     """None unless the module's forward makes a mask in a way that is known."""
-    own_method = requests.mask_method(module)
+    found = _probe_mask_method(module) if compat.IS_4X and has_mask_method(module) else None
+    own_method = found and MaskMethod(*found)
     if own_method or _compact_methods(type(module), packed=False, weights_wanted=False):
         return CompactMasking(module_class=type(module), own_method=own_method)
     return None
@@ -101,7 +104,7 @@ class _GenerationMasks(Rebinding):
     """A model's `create_masks_for_generate`, making compact masks."""
 
     def bind(self, model_class: type[nn.Module]) -> None:
-        creator = inspect.getattr_static(model_class, _FOR_GENERATE, staticmethod(requests.stock(_FOR_GENERATE)))
+        creator = inspect.getattr_static(model_class, _FOR_GENERATE, staticmethod(compat.masking_member(_FOR_GENERATE)))
         self.creator: Any = isinstance(creator, staticmethod) and compact_version(creator.__func__, False, False)
 
     def create(self, /, *args: Any, **given: Any) -> Any:

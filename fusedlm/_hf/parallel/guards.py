@@ -22,13 +22,13 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
+from fusedlm._compat.transformers import logits_to_keep
 from fusedlm._hf.documents.boundaries import restarts
 from fusedlm._hf.head.loss import custom_loss
 from fusedlm._hf.parallel.rehearsal import Verdict, rehearse
 from fusedlm._hf.parallel.shard import Shard, current_shard
 from fusedlm._hf.patch import Guard, Plan, has_foreign_forward, patch_of
 from fusedlm._hf.rebind import Argument, Forward, positional_names
-from fusedlm._hf.releases.names import logits_to_keep
 from fusedlm._ops.collectives import all_gather_numbers, gather_outputs_and_unpad
 from fusedlm._ops.group import UlyssesError, parallel_group, validate_ulysses_config
 from fusedlm._ops.slicing import slice_input_tensor

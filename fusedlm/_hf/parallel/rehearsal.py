@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlm._compat import transformers as routes
+from fusedlm._compat.transformers import has_rope
 from fusedlm._hf.documents.roster import Roster
 from fusedlm._hf.head.loss import FusedHead, custom_loss
 from fusedlm._hf.masks.patterns import require_shard
@@ -24,8 +26,6 @@ from fusedlm._hf.parallel.twins import mixes_in_training, tokenwise_attention, t
 from fusedlm._hf.patch import Plan
 from fusedlm._hf.rebind import names_used, rebind
 from fusedlm._hf.recognise.probe import agree, isolated
-from fusedlm._hf.releases import attention as routes
-from fusedlm._hf.releases.names import has_rope
 from fusedlm._ops.group import UlyssesError
 from fusedlm.ulysses._batch import IGNORE_INDEX
 

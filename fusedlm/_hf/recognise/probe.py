@@ -108,18 +108,6 @@ def stand_in_tree(
     return twin
 
 
-class Amended:
-    """What stock code is handed for `original`, which has these members in place of its own."""
-
-    def __init__(self, original: Any, **members: Any) -> None:
-        self._original = original
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-
 class WithMethods:
     """A module with some of its methods replaced, in a form that torch.compile can trace."""
 

@@ -1,0 +1,38 @@
+"""Reading which names another library's function mentions, and standing in for the objects behind them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+Forward = Callable[..., Any]
+
+
+@functools.cache
+def _names(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def names_used(function: Forward) -> set[str]:
+    """The globals and attributes that the function under the decorators mentions."""
+    inner = inspect.unwrap(function)
+    return set(_names(inner.__code__)) if isinstance(inner, FunctionType) else set()
+
+
+def globals_used(function: Forward) -> dict[str, Any]:
+    """The globals that the function under the decorators mentions, with their values."""
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return {name: scope[name] for name in names_used(function) if name in scope}
+
+
+class Amended:
+    """`original`, with these members in place of its own."""
+
+    def __init__(self, original: Any, **members: Any) -> None:
+        self._original = original
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
