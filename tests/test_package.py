@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -70,19 +71,17 @@ def test_the_extension_exports_its_c_api_and_nothing_else():
 
 def test_the_stub_declares_what_the_extension_holds():
     def kind(value):
-        if isinstance(value, type):
-            return "class"
-        if callable(value):
-            return "_Operation" if value.__name__ in _C.call_counts() else "function"
-        return type(value).__name__
+        return "function" if callable(value) else type(value).__name__
 
     declared = {}
     for node in ast.parse((ROOT / "fusedlm/_C.pyi").read_text()).body:
-        if isinstance(node, ast.AnnAssign):
+        if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):
             declared[node.target.id] = ast.unparse(node.annotation)
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
-            declared[node.name] = "class" if isinstance(node, ast.ClassDef) else "function"
+        elif isinstance(node, ast.FunctionDef):
+            declared[node.name] = "function"
     assert declared == {name: kind(value) for name, value in vars(_C).items() if not name.startswith("_")}
+    script = runpy.run_path(str(ROOT / "csrc/python/write_stub.py"))
+    assert script["STUB"].read_text() == script["current_stub"](), "run csrc/python/write_stub.py"
 
 
 # ---- Importing ----

@@ -251,64 +251,27 @@ fl_status launch_at_once(const fl_call *call, const Launch &launch) {
                       "launching a kernel");
 }
 
+static fl_backend make_backend() {
+    fl_backend table = {};
+    table.enter = enter, table.leave = leave;
+    table.run_in_batch = run_in_batch, table.record = record, table.replay = replay, table.discard = discard;
+    table.matmul_scratch_bytes = MATMUL_SCRATCH_BYTES;
+    table.activated_matmul = fl_matmul_then_activation;
+#define SET(result, name, ...) table.name = name;
+    FL_EACH_KERNEL(SET)
+    FL_EACH_COMPOSITE_KERNEL(SET)
+#ifdef FL_HOPPER
+    FL_EACH_HOPPER_KERNEL(SET)
+    table.activated_matmul = activated_matmul;
+#endif
+#undef SET
+    return table;
+}
+
 } // namespace fl
 
 const fl_backend *fl_cuda_backend(void) {
-    using namespace fl;
-    static const fl_backend backend = {
-        .enter = enter,
-        .leave = leave,
-        .norm_forward = norm_forward,
-        .norm_backward = norm_backward,
-        .rope = rope,
-        .rope_tables = rope_tables,
-        .head_norm = head_norm,
-        .dropout = dropout,
-        .copy = copy,
-        .gains = gains,
-        .embedding_backward = embedding_backward,
-        .activation = activation,
-        .clamped_swiglu = clamped_swiglu,
-        .attention_forward = attention_forward,
-        .attention_backward = attention_backward,
-        .loss = loss,
-        .loss_total = loss_total,
-        .rescale = rescale,
-        .column_sum = column_sum,
-        .fake_quantize = fake_quantize,
-        .absolute_max = absolute_max,
-        .histogram = histogram,
-        .quantize = quantize,
-        .int8_matmul = int8_matmul,
-        .add_norm = add_norm,
-        .pack_rows = pack_rows,
-        .matmul = matmul,
-#ifdef FL_HOPPER
-        .activated_matmul = activated_matmul,
-        .fuses_rope = fuses_rope,
-        .matmul_rope = matmul_rope,
-        .fuses_loss = fuses_loss,
-        .matmul_loss = matmul_loss,
-        .is_host_bound = is_host_bound,
-#else
-        .activated_matmul = fl_matmul_then_activation,
-        .fuses_rope = nullptr,
-        .matmul_rope = nullptr,
-        .fuses_loss = nullptr,
-        .matmul_loss = nullptr,
-        .is_host_bound = nullptr,
-#endif
-        .run_in_batch = run_in_batch,
-        .matmul_scratch_bytes = MATMUL_SCRATCH_BYTES,
-        .suits_matvec = suits_matvec,
-        .matvec = matvec,
-        .cached_attention = cached_attention,
-        .embed = embed,
-        .draw = draw,
-        .record = record,
-        .replay = replay,
-        .discard = discard,
-    };
+    static const fl_backend backend = fl::make_backend();
     return &backend;
 }
 

@@ -141,43 +141,13 @@ fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int
 
 // ---- The operations; backend.h has their contracts ----
 
-fl_status norm_forward(const fl_call *, const fl_norm_forward_problem *);
-fl_status norm_backward(const fl_call *, const fl_norm_backward_problem *);
-fl_status rope(const fl_call *, const fl_rope_problem *);
-fl_status rope_tables(const fl_call *, const fl_rope_tables_problem *);
-fl_status head_norm(const fl_call *, const fl_head_norm_problem *);
-fl_status dropout(const fl_call *, const fl_dropout_problem *);
-fl_status copy(const fl_call *, const fl_copy_problem *);
-fl_status gains(const fl_call *, const fl_gains_problem *);
-fl_status embedding_backward(const fl_call *, const fl_embedding_problem *);
-fl_status activation(const fl_call *, const fl_activation_problem *);
-fl_status clamped_swiglu(const fl_call *, const fl_clamped_swiglu_problem *);
-fl_status attention_forward(const fl_call *, const fl_attention_problem *);
-fl_status attention_backward(const fl_call *, const fl_attention_problem *);
-fl_status loss(const fl_call *, const fl_loss_problem *);
-fl_status loss_total(const fl_call *, const fl_loss_total_problem *);
-fl_status rescale(const fl_call *, const fl_scale_problem *);
-fl_status column_sum(const fl_call *, const fl_scale_problem *);
-fl_status fake_quantize(const fl_call *, const fl_fake_quantize_problem *);
-fl_status absolute_max(const fl_call *, const fl_absolute_max_problem *);
-fl_status histogram(const fl_call *, const fl_histogram_problem *);
-fl_status quantize(const fl_call *, const fl_quantize_problem *);
-fl_status int8_matmul(const fl_call *, const fl_int8_matmul_problem *, int count);
-fl_status add_norm(const fl_call *, const fl_add_norm_problem *);
-fl_status pack_rows(const fl_call *, const fl_pack_rows_problem *);
-fl_status matmul(const fl_call *, const fl_matmul_problem *);
+#define FL_DECLARE(result, name, ...) result name(const fl_call *, __VA_ARGS__);
+FL_EACH_KERNEL(FL_DECLARE)
+FL_EACH_COMPOSITE_KERNEL(FL_DECLARE)
+FL_EACH_HOPPER_KERNEL(FL_DECLARE)
+#undef FL_DECLARE
 fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem *);
-bool is_host_bound(const fl_call *, int64_t rows, int64_t width);
 fl_status run_in_batch(fl_call *, fl_work_fn *, const void *job);
-bool fuses_rope(const fl_call *, const fl_matmul_rope_problem *);
-fl_status matmul_rope(const fl_call *, const fl_matmul_rope_problem *);
-bool fuses_loss(const fl_call *, const fl_matmul_loss_problem *);
-fl_status matmul_loss(const fl_call *, const fl_matmul_loss_problem *);
-bool suits_matvec(const fl_call *, const fl_matvec_problem *);
-fl_status matvec(const fl_call *, const fl_matvec_problem *);
-fl_status cached_attention(const fl_call *, const fl_cached_attention_problem *);
-fl_status embed(const fl_call *, const fl_embed_problem *);
-fl_status draw(const fl_call *, const fl_draw_problem *);
 fl_status record(const fl_call *, fl_work_fn *, const void *job, void **recording);
 fl_status replay(const fl_call *, void *recording);
 fl_status discard(const fl_call *, void *recording);

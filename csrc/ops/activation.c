@@ -62,3 +62,12 @@ fl_status fl_activation_backward(fl_context *context, const fl_activation_backwa
     if (a->up) FL_TRY(fl_check_rows(&call, "dup", a->dup, like_gate | FL_OUTPUT, shape, &p.dup));
     return run(&call, &p);
 }
+
+#define FL_ARGS fl_activation_forward_args
+FL_OPERATION(activation_forward, FL_IN(gate), FL_IN(up), FL_IN(function), FL_OUT(y))
+#undef FL_ARGS
+
+#define FL_ARGS fl_activation_backward_args
+FL_OPERATION(activation_backward, FL_IN(dy), FL_IN(gate), FL_IN(up), FL_IN(function), FL_OUT(dgate),
+             FL_OUT(dup))
+#undef FL_ARGS

@@ -163,3 +163,18 @@ fl_status fl_attention_backward(fl_context *context, const fl_attention_backward
     if (p.batch == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->attention_backward(&call, &p));
 }
+
+#define INPUTS                                                                                               \
+    FL_IN_AT(in, q), FL_IN_AT(in, k), FL_IN_AT(in, v), FL_IN_AT(in, sinks), FL_IN_AT(in, key_mask),          \
+        FL_IN_AT(in, key_range), FL_IN_AT(in, cu_seqlens), FL_IN_AT(in, cu_seqlens_k), FL_IN_AT(in, seed),   \
+        FL_IN_AT(in, causal), FL_IN_AT(in, window), FL_IN_AT(in, scale), FL_IN_AT(in, softcap),              \
+        FL_IN_AT(in, dropout)
+
+#define FL_ARGS fl_attention_forward_args
+FL_OPERATION(attention_forward, INPUTS, FL_OUT(out), FL_OUT(lse))
+#undef FL_ARGS
+
+#define FL_ARGS fl_attention_backward_args
+FL_OPERATION(attention_backward, FL_IN(dout), FL_IN(out), FL_IN(lse), INPUTS, FL_IN(deterministic),
+             FL_OUT(dq), FL_OUT(dk), FL_OUT(dv), FL_OUT(dsinks))
+#undef FL_ARGS

@@ -3,6 +3,7 @@
 #define FUSEDLM_CHECK_H
 
 #include "ops/backend.h"
+#include "ops/parameters.h"
 
 /* What an argument must be: a set of dtypes, and flags. */
 typedef unsigned fl_rule;

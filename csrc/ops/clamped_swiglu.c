@@ -47,3 +47,15 @@ fl_status fl_clamped_swiglu_backward(fl_context *context, const fl_clamped_swigl
     FL_TRY(fl_check_rows(&call, "dx", a->dx, FL_DTYPE(p.x.dtype) | FL_OUTPUT, fl_shape_of(a->in.x), &p.dx));
     return run(&call, &p);
 }
+
+#define INPUTS                                                                                               \
+    FL_IN_AT(in, x), FL_IN_AT(in, limit), FL_IN_AT(in, sharpness), FL_IN_AT(in, up_offset),                  \
+        FL_IN_AT(in, interleaved), FL_IN_AT(in, inclusive)
+
+#define FL_ARGS fl_clamped_swiglu_forward_args
+FL_OPERATION(clamped_swiglu_forward, INPUTS, FL_OUT(y))
+#undef FL_ARGS
+
+#define FL_ARGS fl_clamped_swiglu_backward_args
+FL_OPERATION(clamped_swiglu_backward, FL_IN(dy), INPUTS, FL_OUT(dx))
+#undef FL_ARGS

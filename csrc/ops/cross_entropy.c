@@ -39,3 +39,11 @@ fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_entropy_
     if (p.rows == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, backward(&call, &p, a->upstream.dloss->data));
 }
+
+#define FL_ARGS fl_cross_entropy_forward_args
+FL_OPERATION(cross_entropy_forward, FL_IN(logits), FL_LOSS_INPUTS(in), FL_LOSS_OUTPUTS)
+#undef FL_ARGS
+
+#define FL_ARGS fl_cross_entropy_backward_args
+FL_OPERATION(cross_entropy_backward, FL_LOSS_UPSTREAM, FL_IN(logits), FL_LOSS_INPUTS(in), FL_OUT(dlogits))
+#undef FL_ARGS

@@ -28,3 +28,7 @@ fl_status fl_embedding_backward(fl_context *context, const fl_embedding_backward
     FL_TRY(check_sorted(&call, &p));
     FL_RETURN_ON_DEVICE(&call, call.backend->embedding_backward(&call, &p));
 }
+
+#define FL_ARGS fl_embedding_backward_args
+FL_OPERATION(embedding_backward, FL_IN(dy), FL_IN(ids), FL_IN(order), FL_IN(padding_id), FL_IN_OUT(dweight))
+#undef FL_ARGS

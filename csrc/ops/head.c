@@ -301,3 +301,17 @@ fl_status fl_head_backward(fl_context *context, const fl_head_backward_args *a) 
         FL_RETURN_ON_DEVICE(&h.call, backward_from_saved(&h, dloss, dlogits, sums, to));
     FL_RETURN_ON_DEVICE(&h.call, backward_by_slices(&h, dloss, to));
 }
+
+#define INPUTS                                                                                               \
+    FL_IN_AT(in, hidden), FL_IN_AT(in, weight), FL_IN_AT(in, bias), FL_LOSS_INPUTS(in.loss),                 \
+        FL_IN_AT(in, chunk_bytes), FL_IN_AT(in, allow_tf32)
+#define SAVED(AT) AT(saved, dlogits), AT(saved, dhidden_sum), AT(saved, dweight_sum), AT(saved, dbias_sum)
+
+#define FL_ARGS fl_head_forward_args
+FL_OPERATION(head_forward, INPUTS, FL_LOSS_OUTPUTS, SAVED(FL_OUT_AT))
+#undef FL_ARGS
+
+#define FL_ARGS fl_head_backward_args
+FL_OPERATION(head_backward, FL_LOSS_UPSTREAM, SAVED(FL_IN_AT), INPUTS, FL_OUT(dhidden), FL_OUT(dweight),
+             FL_OUT(dbias))
+#undef FL_ARGS

@@ -25,4 +25,14 @@ fl_status fl_spread_dloss(const fl_call *call, const fl_loss_problem *p, const f
 /* Points p->upstream at each row's gradient. `factor` is one float of workspace. */
 fl_status fl_set_upstream(const fl_call *call, fl_loss_problem *p, const float *dloss, float *factor);
 
+/* For tables of parameters. */
+#define FL_LOSS_INPUTS(group)                                                                                \
+    FL_IN_AT(group, target), FL_IN_AT(group, class_weight), FL_IN_AT(group.options, ignore_index),           \
+        FL_IN_AT(group.options, reduction), FL_IN_AT(group.options, label_smoothing),                        \
+        FL_IN_AT(group.options, z_loss), FL_IN_AT(group.options, softcap),                                   \
+        FL_IN_AT(group.options, logit_scale), FL_IN_AT(group.options, token_scaling)
+#define FL_LOSS_OUTPUTS                                                                                      \
+    FL_OUT_AT(out, loss), FL_OUT_AT(out, entropy), FL_OUT_AT(out, argmax), FL_OUT_AT(out, stats)
+#define FL_LOSS_UPSTREAM FL_IN_AT(upstream, dloss), FL_IN_AT(upstream, dentropy), FL_IN_AT(upstream, stats)
+
 #endif

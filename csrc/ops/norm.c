@@ -68,3 +68,14 @@ fl_status fl_norm_backward(fl_context *context, const fl_norm_backward_args *a) 
     if (p.width == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->norm_backward(&call, &p));
 }
+
+#define FL_ARGS fl_norm_forward_args
+FL_OPERATION(norm_forward, FL_IN(x), FL_IN(residual), FL_IN(weight), FL_IN(bias), FL_IN(eps),
+             FL_IN(weight_offset), FL_IN(centered), FL_IN(cast_before_weight), FL_OUT(y), FL_OUT(sum),
+             FL_OUT(stats))
+#undef FL_ARGS
+
+#define FL_ARGS fl_norm_backward_args
+FL_OPERATION(norm_backward, FL_IN(dy), FL_IN(dsum), FL_IN(x), FL_IN(y), FL_IN(weight), FL_IN(bias),
+             FL_IN(stats), FL_IN(weight_offset), FL_IN(centered), FL_OUT(dx), FL_OUT(dweight), FL_OUT(dbias))
+#undef FL_ARGS

@@ -42,6 +42,10 @@ typedef struct fl_parameter {
 #define FL_OUT(name) FL_NAMED(name, name, FL_WRITTEN)
 #define FL_IN_OUT(name) FL_NAMED(name, name, FL_READ | FL_WRITTEN)
 
+/* A member of a nested struct, under its own name. */
+#define FL_IN_AT(group, name) FL_NAMED(name, group.name, FL_READ)
+#define FL_OUT_AT(group, name) FL_NAMED(name, group.name, FL_WRITTEN)
+
 /* A struct whose members have a table of their own, and an array of such. */
 #define FL_STRUCT(name, table) {#name, FL_STRUCT_PARAMETER, offsetof(FL_ARGS, name), FL_READ, table, 0, 0}
 #define FL_STRUCTS(name, table)                                                                              \

@@ -99,3 +99,19 @@ fl_status fl_histogram(fl_context *context, const fl_histogram_args *a) {
     if (p.in.rows == 0 || p.in.cols == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->histogram(&call, &p));
 }
+
+#define FL_ARGS fl_fake_quantize_forward_args
+FL_OPERATION(fake_quantize_forward, FL_IN(x), FL_IN(amax), FL_OUT(y))
+#undef FL_ARGS
+
+#define FL_ARGS fl_fake_quantize_backward_args
+FL_OPERATION(fake_quantize_backward, FL_IN(dy), FL_IN(x), FL_IN(amax), FL_OUT(dx))
+#undef FL_ARGS
+
+#define FL_ARGS fl_absolute_max_args
+FL_OPERATION(absolute_max, FL_IN(x), FL_IN(mask), FL_OUT(amax))
+#undef FL_ARGS
+
+#define FL_ARGS fl_histogram_args
+FL_OPERATION(histogram, FL_IN(x), FL_IN(mask), FL_IN(bin_width), FL_IN_OUT(counts))
+#undef FL_ARGS

@@ -67,3 +67,12 @@ fl_status fl_rope_tables(fl_context *context, const fl_rope_tables_args *a) {
     if (p.tokens == 0 || p.pairs == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->rope_tables(&call, &p));
 }
+
+#define FL_ARGS fl_rope_args
+FL_OPERATION(rope, FL_IN(q), FL_IN(k), FL_IN(cos), FL_IN(sin), FL_IN(interleaved), FL_IN(adjoint),
+             FL_OUT(q_out), FL_OUT(k_out))
+#undef FL_ARGS
+
+#define FL_ARGS fl_rope_tables_args
+FL_OPERATION(rope_tables, FL_IN(frequencies), FL_IN(positions), FL_IN(scale), FL_OUT(cos), FL_OUT(sin))
+#undef FL_ARGS

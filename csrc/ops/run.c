@@ -3,6 +3,8 @@
 
 #include "ops/check.h"
 
+fl_operation *fl_operations;
+
 void *fl_push(fl_arena *arena, size_t bytes) {
     void *piece = bytes ? (void *)(arena->base + arena->used) : NULL;
     arena->used += fl_round_up(bytes, FL_WORKSPACE_ALIGNMENT);

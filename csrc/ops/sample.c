@@ -64,3 +64,7 @@ fl_status fl_draw(fl_context *context, const fl_draw_args *a) {
     if (p.rows == 0) return FL_OK;
     FL_RETURN_ON_DEVICE(&call, call.backend->draw(&call, &p));
 }
+
+#define FL_ARGS fl_draw_args
+FL_OPERATION(draw, FL_IN(products), FL_SAMPLER)
+#undef FL_ARGS

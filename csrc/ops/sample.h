@@ -70,4 +70,15 @@ FL_INLINE void fl_commit_token(const fl_draw_problem *p, int64_t row, fl_rank wi
 fl_status fl_check_sampler(const fl_call *call, const fl_sampler *from, int64_t rows, int64_t vocab,
                            fl_draw_problem *p);
 
+/* The member `sampler`, for tables of parameters. */
+#define FL_SAMPLER                                                                                           \
+    FL_IN_AT(sampler.options, logit_scale), FL_IN_AT(sampler.options, softcap),                              \
+        FL_IN_AT(sampler.options, repetition_penalty), FL_IN_AT(sampler.options, min_tokens),                \
+        FL_IN_AT(sampler.options, temperature), FL_IN_AT(sampler.options, top_k),                            \
+        FL_IN_AT(sampler.options, top_p), FL_IN_AT(sampler.options, min_p),                                  \
+        FL_IN_AT(sampler.options, pad_token), FL_IN_AT(sampler, noise),                                      \
+        FL_NAMED(marks, sampler.marks, FL_READ | FL_WRITTEN),                                                \
+        FL_NAMED(state, sampler.state, FL_READ | FL_WRITTEN), FL_OUT_AT(sampler, logits),                    \
+        FL_OUT_AT(sampler, scores)
+
 #endif

@@ -23,7 +23,12 @@ FL_INLINE int64_t fl_min(int64_t a, int64_t b) { return a < b ? a : b; }
 FL_INLINE int64_t fl_max(int64_t a, int64_t b) { return a > b ? a : b; }
 FL_INLINE int64_t fl_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FL_INLINE int64_t fl_round_up(int64_t a, int64_t b) { return fl_ceil_div(a, b) * b; }
-FL_INLINE int fl_float_bytes(fl_dtype dtype) { return dtype == FL_FLOAT32 ? 4 : 2; }
+
+/* fl_dtype_bytes for kernels, which mostly ask about floats. It is right for every dtype. */
+FL_INLINE int fl_float_bytes(fl_dtype dtype) {
+    if (dtype == FL_BFLOAT16 || dtype == FL_FLOAT16) return 2;
+    return dtype == FL_FLOAT32 || dtype == FL_INT32 ? 4 : dtype == FL_INT64 ? 8 : 1;
+}
 
 /* Cuts `total` into the fewest equal pieces of at most `most`, each a multiple of `multiple` if one fits. */
 FL_INLINE int64_t fl_piece_size(int64_t total, int64_t most, int64_t multiple) {

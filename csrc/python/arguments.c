@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-static PyObject *unsupported_value, *unsupported_type;
+PyObject *unsupported_value, *unsupported_type;
 
 bool arguments_init(void) {
     PyObject *home = PyImport_ImportModule("fusedlm._fallback");

@@ -22,6 +22,7 @@ const fl_parameter *find_parameter(const fl_parameter *table, const fl_parameter
 
 /* Raises the exception for a failed status, and returns NULL. What the arguments caused is an Unsupported. */
 PyObject *raise_status(fl_status status, const char *message);
+extern PyObject *unsupported_value, *unsupported_type; /* those exceptions, after arguments_init */
 bool arguments_init(void);
 
 #endif

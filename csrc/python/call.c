@@ -262,10 +262,43 @@ static PyObject *get_call_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
     return counts;
 }
 
+static PyObject *describe_table(const fl_parameter *table) {
+    static const char *const kinds[] = {[FL_TENSOR_PARAMETER] = "Tensor",
+                                        [FL_FLOAT_PARAMETER] = "float",
+                                        [FL_INT_PARAMETER] = "int",
+                                        [FL_BOOL_PARAMETER] = "bool",
+                                        [FL_STRUCT_PARAMETER] = "dict"};
+    static const char *const accesses[] = {
+        [FL_READ] = "in", [FL_WRITTEN] = "out", [FL_READ | FL_WRITTEN] = "in-out"};
+    PyObject *rows = PyList_New(0);
+    for (const fl_parameter *p = table; rows && p && p->name; p++) {
+        const char *kind = p->kind < sizeof kinds / sizeof *kinds ? kinds[p->kind] : NULL;
+        PyObject *row = Py_BuildValue("sssN", p->name,
+                                      p->count ? "list"
+                                      : kind   ? kind
+                                               : "object",
+                                      accesses[p->access], describe_table(p->members));
+        if (!row || PyList_Append(rows, row) < 0) Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    return rows;
+}
+
+static PyObject *get_parameters(PyObject *Py_UNUSED(module), PyObject *arg) {
+    const char *name;
+    if (!PyArg_Parse(arg, "s", &name)) return NULL;
+    for (const fl_operation *op = fl_operations; op; op = op->next)
+        if (strcmp(op->name, name) == 0) return describe_table(op->parameters);
+    return PyErr_Format(PyExc_ValueError, "there is no operation named %R", arg);
+}
+
 bool add_operations(PyObject *module) {
     static PyMethodDef definitions[MAX_OPERATIONS];
     static PyMethodDef helpers[] = {
-        {"call_counts", get_call_counts, METH_NOARGS, "How many times each operation has run."}, {0}};
+        {"call_counts", get_call_counts, METH_NOARGS, "How many times each operation has run."},
+        {"parameters", get_parameters, METH_O,
+         "An operation's table, as rows of (name, type, access, members)."},
+        {0}};
     bool ok = arguments_init() && PyModule_AddFunctions(module, helpers) == 0;
     int i = 0;
     for (const fl_operation *op = fl_operations; ok && op; op = op->next, i++) {

@@ -5,7 +5,7 @@
 #include <Python.h>
 #include <stdbool.h>
 
-/* Adds a function for each operation, and call_counts(), to the module. */
+/* Adds a function for each operation, call_counts() and parameters() to the module. */
 bool add_operations(PyObject *module);
 
 #endif

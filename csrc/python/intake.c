@@ -1,5 +1,7 @@
 #include "python/intake.h"
 
+#include "python/arguments.h"
+
 static PyObject *exchange_api_name, *storage_offset_name;
 
 bool intake_init(void) {
@@ -11,7 +13,7 @@ bool intake_init(void) {
 bool intake_set_ndim(const char *name, int ndim, fl_tensor *view) {
     view->ndim = ndim;
     if (ndim >= 0 && ndim <= FL_MAX_DIMS) return true;
-    PyErr_Format(PyExc_ValueError, "%s has %d dimensions, but may have at most %d", name, ndim, FL_MAX_DIMS);
+    PyErr_Format(unsupported_value, "%s has %d dimensions, but may have at most %d", name, ndim, FL_MAX_DIMS);
     return false;
 }
 
@@ -25,7 +27,7 @@ bool intake_set_dtype(const char *name, int dl_code, int bits, fl_tensor *view) 
 
     static const char *const families[] = {"int", "uint", "float", "opaque", "bfloat", "complex", "bool"};
     PyErr_Format(
-        PyExc_TypeError,
+        unsupported_type,
         "%s has dtype %s%d, but values must be float32, bfloat16 or float16, and indices int32 or int64",
         name, dl_code <= DL_BOOL ? families[dl_code] : "float", bits);
     return false;
@@ -39,7 +41,7 @@ static bool view_of(const dl_tensor *t, const char *name, fl_tensor *view) {
     case DL_CUDA:
     case DL_CUDA_MANAGED: view->device = (fl_device){FL_CUDA, t->device.device_id}; break;
     default:
-        PyErr_Format(PyExc_ValueError,
+        PyErr_Format(unsupported_value,
                      "%s is on DLPack device type %d, but must be on the CPU or a CUDA device", name,
                      t->device.device_type);
         return false;
@@ -148,7 +150,7 @@ bool intake_take(PyObject *object, const char *name, intake_tensor *out) {
         dl_tensor borrowed;
         if (out->api->dltensor_from_py_object_no_sync(object, &borrowed) == 0)
             return view_of(&borrowed, name, &out->view) && clear_if_freed(object, &out->view);
-        PyErr_Format(PyExc_ValueError,
+        PyErr_Format(unsupported_value,
                      "%s cannot be exported through DLPack: it must be dense and hold data "
                      "(not sparse, not on the meta device)",
                      name);

@@ -1,6 +1,8 @@
 /* NumPy arrays through NumPy's C API, which is loaded only once the program has imported NumPy itself. */
 #include "python/intake.h"
 
+#include "python/arguments.h"
+
 #define NPY_TARGET_VERSION NPY_1_24_API_VERSION /* the oldest that pyproject.toml allows */
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
@@ -22,7 +24,7 @@ int intake_take_numpy(PyObject *object, const char *name, fl_tensor *view) {
 
     const int code = dl_code_of(array), item_bytes = (int)PyArray_ITEMSIZE(array);
     if (code < 0 || PyArray_ISBYTESWAPPED(array)) {
-        PyErr_Format(PyExc_TypeError, "%s has %R, but must hold real numbers in this machine's byte order",
+        PyErr_Format(unsupported_type, "%s has %R, but must hold real numbers in this machine's byte order",
                      name, (PyObject *)PyArray_DESCR(array));
         return -1;
     }
@@ -37,8 +39,9 @@ int intake_take_numpy(PyObject *object, const char *name, fl_tensor *view) {
         view->shape[i] = PyArray_DIM(array, i);
         view->stride[i] = PyArray_STRIDE(array, i) / item_bytes;
         if (view->shape[i] > 1 && PyArray_STRIDE(array, i) % item_bytes) {
-            PyErr_Format(PyExc_ValueError, "%s has a stride of %zd bytes, but strides must be whole elements",
-                         name, (Py_ssize_t)PyArray_STRIDE(array, i));
+            PyErr_Format(unsupported_value,
+                         "%s has a stride of %zd bytes, but strides must be whole elements", name,
+                         (Py_ssize_t)PyArray_STRIDE(array, i));
             return -1;
         }
     }

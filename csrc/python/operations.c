@@ -1,36 +1,10 @@
 /* The Python signature of each operation: the fields of its argument struct, inputs first. */
 #include "ops/parameters.h"
+#include "ops/sample.h"
 
 #define NAMED(name, field) FL_NAMED(name, field, FL_READ)
 #define FIELD(name) NAMED(name, name)
 #define NESTED(group, name) NAMED(name, group.name)
-
-#define CLAMPED_SWIGLU_INPUTS                                                                                \
-    NESTED(in, x), NESTED(in, limit), NESTED(in, sharpness), NESTED(in, up_offset), NESTED(in, interleaved), \
-        NESTED(in, inclusive)
-#define ATTENTION_INPUTS                                                                                     \
-    NESTED(in, q), NESTED(in, k), NESTED(in, v), NESTED(in, sinks), NESTED(in, key_mask),                    \
-        NESTED(in, key_range), NESTED(in, cu_seqlens), NESTED(in, cu_seqlens_k), NESTED(in, seed),           \
-        NESTED(in, causal), NESTED(in, window), NESTED(in, scale), NESTED(in, softcap), NESTED(in, dropout)
-#define LOSS_INPUTS(group)                                                                                   \
-    NESTED(group, target), NESTED(group, class_weight), NESTED(group.options, ignore_index),                 \
-        NESTED(group.options, reduction), NESTED(group.options, label_smoothing),                            \
-        NESTED(group.options, z_loss), NESTED(group.options, softcap), NESTED(group.options, logit_scale),   \
-        NESTED(group.options, token_scaling)
-#define LOSS_OUTPUTS NESTED(out, loss), NESTED(out, entropy), NESTED(out, argmax), NESTED(out, stats)
-#define LOSS_UPSTREAM NESTED(upstream, dloss), NESTED(upstream, dentropy), NESTED(upstream, stats)
-#define HEAD_INPUTS                                                                                          \
-    NESTED(in, hidden), NESTED(in, weight), NESTED(in, bias), LOSS_INPUTS(in.loss), NESTED(in, chunk_bytes), \
-        NESTED(in, allow_tf32)
-#define HEAD_SAVED                                                                                           \
-    NESTED(saved, dlogits), NESTED(saved, dhidden_sum), NESTED(saved, dweight_sum), NESTED(saved, dbias_sum)
-#define SAMPLER                                                                                              \
-    NESTED(sampler.options, logit_scale), NESTED(sampler.options, softcap),                                  \
-        NESTED(sampler.options, repetition_penalty), NESTED(sampler.options, min_tokens),                    \
-        NESTED(sampler.options, temperature), NESTED(sampler.options, top_k),                                \
-        NESTED(sampler.options, top_p), NESTED(sampler.options, min_p), NESTED(sampler.options, pad_token),  \
-        NESTED(sampler, noise), NESTED(sampler, marks), NESTED(sampler, state), NESTED(sampler, logits),     \
-        NESTED(sampler, scores)
 
 #define NORM_TENSORS(of) NAMED(of.weight, in.of.weight), NAMED(of.bias, in.of.bias)
 #define NORM_OPTIONS(of)                                                                                     \
@@ -70,47 +44,6 @@
 #define INFERENCE_LINEAR(of) OF(of, weight), OF(of, bias), OF(of, weight_step), OF(of, input_step)
 #define LAYER_NORM(of) OF(of, weight), OF(of, bias), OF(of, eps)
 
-fl_operation *fl_operations;
-
-#define FL_ARGS fl_norm_forward_args
-FL_OPERATION(norm_forward, FIELD(x), FIELD(residual), FIELD(weight), FIELD(bias), FIELD(eps),
-             FIELD(weight_offset), FIELD(centered), FIELD(cast_before_weight), FIELD(y), FIELD(sum),
-             FIELD(stats))
-#undef FL_ARGS
-#define FL_ARGS fl_norm_backward_args
-FL_OPERATION(norm_backward, FIELD(dy), FIELD(dsum), FIELD(x), FIELD(y), FIELD(weight), FIELD(bias),
-             FIELD(stats), FIELD(weight_offset), FIELD(centered), FIELD(dx), FIELD(dweight), FIELD(dbias))
-#undef FL_ARGS
-#define FL_ARGS fl_rope_args
-FL_OPERATION(rope, FIELD(q), FIELD(k), FIELD(cos), FIELD(sin), FIELD(interleaved), FIELD(adjoint),
-             FIELD(q_out), FIELD(k_out))
-#undef FL_ARGS
-#define FL_ARGS fl_rope_tables_args
-FL_OPERATION(rope_tables, FIELD(frequencies), FIELD(positions), FIELD(scale), FIELD(cos), FIELD(sin))
-#undef FL_ARGS
-#define FL_ARGS fl_activation_forward_args
-FL_OPERATION(activation_forward, FIELD(gate), FIELD(up), FIELD(function), FIELD(y))
-#undef FL_ARGS
-#define FL_ARGS fl_activation_backward_args
-FL_OPERATION(activation_backward, FIELD(dy), FIELD(gate), FIELD(up), FIELD(function), FIELD(dgate),
-             FIELD(dup))
-#undef FL_ARGS
-#define FL_ARGS fl_clamped_swiglu_forward_args
-FL_OPERATION(clamped_swiglu_forward, CLAMPED_SWIGLU_INPUTS, FIELD(y))
-#undef FL_ARGS
-#define FL_ARGS fl_clamped_swiglu_backward_args
-FL_OPERATION(clamped_swiglu_backward, FIELD(dy), CLAMPED_SWIGLU_INPUTS, FIELD(dx))
-#undef FL_ARGS
-#define FL_ARGS fl_embedding_backward_args
-FL_OPERATION(embedding_backward, FIELD(dy), FIELD(ids), FIELD(order), FIELD(padding_id), FIELD(dweight))
-#undef FL_ARGS
-#define FL_ARGS fl_attention_forward_args
-FL_OPERATION(attention_forward, ATTENTION_INPUTS, FIELD(out), FIELD(lse))
-#undef FL_ARGS
-#define FL_ARGS fl_attention_backward_args
-FL_OPERATION(attention_backward, FIELD(dout), FIELD(out), FIELD(lse), ATTENTION_INPUTS, FIELD(deterministic),
-             FIELD(dq), FIELD(dk), FIELD(dv), FIELD(dsinks))
-#undef FL_ARGS
 #define FL_ARGS fl_mlp_half_forward_args
 FL_OPERATION(mlp_half_forward, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(y), HALF_SAVED)
 #undef FL_ARGS
@@ -127,27 +60,11 @@ FL_OPERATION(attention_half_backward, FIELD(dy), FIELD(dkeys), FIELD(dprojected)
              ATTENTION_TENSORS, HALF_SAVED, FIELD(attended), FIELD(lse), HALF_OPTIONS, ATTENTION_OPTIONS,
              FIELD(deterministic), HALF_GRADIENTS, FIELD(dq_weight), FIELD(dk_weight), FIELD(dsinks))
 #undef FL_ARGS
-#define FL_ARGS fl_cross_entropy_forward_args
-FL_OPERATION(cross_entropy_forward, FIELD(logits), LOSS_INPUTS(in), LOSS_OUTPUTS)
-#undef FL_ARGS
-#define FL_ARGS fl_cross_entropy_backward_args
-FL_OPERATION(cross_entropy_backward, LOSS_UPSTREAM, FIELD(logits), LOSS_INPUTS(in), FIELD(dlogits))
-#undef FL_ARGS
-#define FL_ARGS fl_head_forward_args
-FL_OPERATION(head_forward, HEAD_INPUTS, LOSS_OUTPUTS, HEAD_SAVED)
-#undef FL_ARGS
-#define FL_ARGS fl_head_backward_args
-FL_OPERATION(head_backward, LOSS_UPSTREAM, HEAD_SAVED, HEAD_INPUTS, FIELD(dhidden), FIELD(dweight),
-             FIELD(dbias))
-#undef FL_ARGS
-#define FL_ARGS fl_draw_args
-FL_OPERATION(draw, FIELD(products), SAMPLER)
-#undef FL_ARGS
 #define FL_ARGS fl_decoder_begin_args
 FL_OPERATION(decoder_begin, FIELD(x), FIELD(steps), FIELD(embedding), FIELD(embedding_scale),
              FIELD(positions), FIELD(norm.weight), FIELD(norm.bias), FIELD(norm.eps),
              FIELD(norm.weight_offset), FIELD(norm.centered), FIELD(norm.cast_before_weight), FIELD(weight),
-             FIELD(bias), SAMPLER, FIELD(decoder))
+             FIELD(bias), FL_SAMPLER, FIELD(decoder))
 #undef FL_ARGS
 #define FL_ARGS fl_decoder_add_attention_args
 FL_OPERATION(decoder_add_attention, HALF_TENSORS, HALF_OPTIONS, FIELD(q_weight), FIELD(k_weight), FIELD(eps),
@@ -159,18 +76,6 @@ FL_OPERATION(decoder_add_mlp, HALF_TENSORS, HALF_OPTIONS, MLP_OPTIONS, FIELD(dec
 #undef FL_ARGS
 #define FL_ARGS fl_decoder_step_args
 FL_OPERATION(decoder_step, FIELD(decoder))
-#undef FL_ARGS
-#define FL_ARGS fl_fake_quantize_forward_args
-FL_OPERATION(fake_quantize_forward, FIELD(x), FIELD(amax), FIELD(y))
-#undef FL_ARGS
-#define FL_ARGS fl_fake_quantize_backward_args
-FL_OPERATION(fake_quantize_backward, FIELD(dy), FIELD(x), FIELD(amax), FIELD(dx))
-#undef FL_ARGS
-#define FL_ARGS fl_absolute_max_args
-FL_OPERATION(absolute_max, FIELD(x), FIELD(mask), FIELD(amax))
-#undef FL_ARGS
-#define FL_ARGS fl_histogram_args
-FL_OPERATION(histogram, FIELD(x), FIELD(mask), FIELD(bin_width), FIELD(counts))
 #undef FL_ARGS
 #define FL_ARGS fl_int8_linear_args
 FL_OPERATION(int8_linear, FIELD(x), INFERENCE_LINEAR(linear), FIELD(y))

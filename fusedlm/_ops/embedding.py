@@ -24,7 +24,7 @@ def add_rows(dweight: Tensor, dy: Tensor, ids: Tensor, padding_id: int) -> None:
     if ids.numel() > _SORTED_IN_ONE_BLOCK and dweight.size(0) < 2**31:
         ids = ids.int()  # half as many passes
     ids, order = ids.sort(stable=True)
-    TORCH.launch(_C.embedding_backward, dy, ids, order, padding_id, dweight)
+    TORCH.launch(_C.embedding_backward, dy=dy, ids=ids, order=order, padding_id=padding_id, dweight=dweight)
 
 
 class _TiedEmbedding(torch.autograd.Function):

@@ -368,8 +368,8 @@ def fake_quantize(dice):
     amax = dice.laid_out((2 + torch.rand(shape[:-1] if dice.coin() else ())).to(dice.device))
     with guarded_memory():
         y, dx = TORCH.empty_like(x), TORCH.empty_like(x)
-        TORCH.launch(_C.fake_quantize_forward, x, amax, y)
-        TORCH.launch(_C.fake_quantize_backward, dy, x, amax, dx)
+        TORCH.launch(_C.fake_quantize_forward, x=x, amax=amax, y=y)
+        TORCH.launch(_C.fake_quantize_backward, dy=dy, x=x, amax=amax, dx=dx)
     assert test_kernels.same_bits(y, test_kernels.through_int8(x, amax))
     assert torch.equal(dx, torch.where(x.float().abs() <= amax[..., None], dy, 0))
 
@@ -382,8 +382,8 @@ def calibration(dice):
     with guarded_memory():
         amax = TORCH.empty(x, rows if per_row else (), torch.float32)
         counts = TORCH.empty(x, (bins,), torch.int64).fill_(1)
-        TORCH.launch(_C.absolute_max, x, mask, amax)
-        TORCH.launch(_C.histogram, x, mask, 1 / 64, counts)
+        TORCH.launch(_C.absolute_max, x=x, mask=mask, amax=amax)
+        TORCH.launch(_C.histogram, x=x, mask=mask, bin_width=1 / 64, counts=counts)
     kept = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.expand(x.shape)
     sizes = x.float().abs() * kept
     assert torch.equal(amax, sizes.amax(-1) if per_row else sizes.amax())

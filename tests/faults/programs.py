@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from ops.harness import GUARD_BYTES, POISON, THREADS
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fusedlm import _C
 from fusedlm._ops.torch_library import TORCH
@@ -32,12 +33,14 @@ class Program:
     """One call, or all those of a decoder, with its tensors as they were beforehand."""
 
     def __init__(self):
-        self.calls, self.tensors, self._originals = [], [], []
+        self.calls, self.tensors, self._originals, self._trees = [], [], [], []
 
     def __repr__(self):
         return self.calls[-1][0].__name__
 
-    def record(self, kernel, arguments):
+    def record(self, kernel, arguments, named):
+        """Keeps the arguments as a flat list, with None for each tensor that was left out."""
+
         def stand_in(argument):
             if not torch.is_tensor(argument):
                 return DECODER if type(argument).__name__ == "PyCapsule" else argument
@@ -46,7 +49,10 @@ class Program:
                 self.tensors.append(argument.detach().clone(memory_format=torch.contiguous_format))
             return Slot([id(known) for known in self._originals].index(id(argument)))
 
-        self.calls.append((kernel, list(map(stand_in, arguments))))
+        table = _C.parameters(kernel.__name__)[len(arguments) :]
+        leaves, tree = tree_flatten((arguments, {name: None for name, kind, *_ in table if kind == "Tensor"} | named))
+        self.calls.append((kernel, list(map(stand_in, leaves))))
+        self._trees.append(tree)
 
     @functools.cached_property
     def outputs(self):
@@ -70,7 +76,8 @@ class Program:
             arguments = [tensors[a.index] if type(a) is Slot else handle if a is DECODER else a for a in recorded]
             if change and change[0] == number:
                 arguments[change[1]] = change[2]
-            assert kernel(*arguments, **{"threads": THREADS, "matmul": TORCH.matmul} | keywords) == 0
+            arguments, named = tree_unflatten(arguments, self._trees[number])
+            assert kernel(*arguments, **named, **{"threads": THREADS, "matmul": TORCH.matmul} | keywords) == 0
 
 
 @functools.cache
@@ -78,11 +85,11 @@ def programs_of(name, device, seed):
     """The first call that the case makes of each of its kernels."""
     programs, launch = {}, TORCH.launch
 
-    def recording(kernel, *arguments):
+    def recording(kernel, *arguments, **named):
         function = getattr(kernel, "func", kernel)
         if name == "decoder" or function not in programs:
-            programs.setdefault(name if name == "decoder" else function, Program()).record(function, arguments)
-        launch(kernel, *arguments)
+            programs.setdefault(name if name == "decoder" else function, Program()).record(function, arguments, named)
+        launch(kernel, *arguments, **named)
 
     with mock.patch.object(TORCH, "launch", recording):
         CASES[name](Dice(seed, device, rich=True))
@@ -94,7 +101,7 @@ def raise_bad_indices(device):
     if device.type == "cuda":
         torch.cuda.current_stream().synchronize()
         x = torch.ones(8, device=device)
-        _C.activation_forward(x, None, 0, x.clone())
+        _C.activation_forward(gate=x, function=0, y=x.clone())
 
 
 def forget_bad_indices(device):

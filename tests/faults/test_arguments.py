@@ -6,6 +6,7 @@ workspace and the guards began as NaN or as zero, which shows any read of those 
 
 import itertools
 import math
+import re
 
 import numpy
 import pytest
@@ -46,6 +47,10 @@ def differing(first, second):
             and not agree(first[index], second[index])}  # fmt: skip
 
 
+def is_layout_error(error):
+    return isinstance(error, ValueError) and re.search("strides .* and address .*, but must", str(error))
+
+
 class Judge:
     def __init__(self, pair):
         self.pair, self.program, self.faults, self.accepted = pair, pair[0].program, [], 0
@@ -67,9 +72,7 @@ class Judge:
     def refuses_or_gives_the_same(self, what, **change):
         result = self.run(what, **change)
         self.accepted += isinstance(result, dict)
-        if not isinstance(result, _C.LayoutError) and (
-            isinstance(result, Exception) or differing(result, self.expected)
-        ):
+        if differing(result, self.expected) if isinstance(result, dict) else not is_layout_error(result):
             self.faults.append(f"{self.program} gave {result if isinstance(result, Exception) else 'more'} for {what}")
 
     def refuses_or_is_consistent(self, what, **change):
@@ -278,6 +281,5 @@ def test_short_workspaces_are_refused(benches):
 
 def test_rows_too_far_apart_for_a_product_are_asked_to_be_copied():
     x = torch.ones(2, 8)
-    with pytest.raises(_C.LayoutError, match=r"less than 2\^31 elements apart") as caught:
-        _C.activation_forward(x, HandMade(x, strides=[2**31, 1]), 0, x.clone())
-    assert caught.value.position == 1
+    with pytest.raises(ValueError, match=r"up has .* less than 2\^31 elements apart"):
+        _C.activation_forward(gate=x, up=HandMade(x, strides=[2**31, 1]), function=0, y=x.clone())

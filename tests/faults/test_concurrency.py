@@ -91,7 +91,7 @@ class Rows(torch.utils.data.Dataset):
     @torch.no_grad()
     def __getitem__(self, index):
         y = torch.empty_like(self.x[index])
-        _C.activation_forward(self.x[index], None, 0, y, threads=3)  # a worker's own count is 1
+        _C.activation_forward(gate=self.x[index], function=0, y=y, threads=3)  # a worker's own count is 1
         return y[::50, :9], F.rms_norm(self.x[index], None)[::50, :9], self.model(self.tokens[index, None]).logits
 
 

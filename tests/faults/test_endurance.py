@@ -22,6 +22,7 @@ from ops.harness import as_tuple, evaluate, kernel_calls
 import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
+from fusedlm._fallback import UnsupportedValueError
 from fusedlm._hf.layers import scripts
 from fusedlm._ops.torch_library import TORCH
 
@@ -95,20 +96,25 @@ def test_raw_calls_of_every_operation(device, count):
             with contextlib.suppress(ZeroDivisionError):
                 program.launch([first, *others], matmul=lambda *_: 1 / 0)
 
-    watched = [*(tensor for each in tensors for tensor in each), *wrong[1:], cheap_matmul["matmul"], _C.LayoutError]
+    watched = [
+        *(tensor for each in tensors for tensor in each),
+        *wrong[1:],
+        cheap_matmul["matmul"],
+        UnsupportedValueError,
+    ]
     assert_steady(work, count, watched, device)
 
 
 def test_a_hundred_thousand_calls(device):
-    x, memory = torch.ones(8, device=device), torch.zeros(64, dtype=torch.uint8, device=device)
-    piece, module, kinds = (0, 0, 8), torch.nn.Linear(2, 2), (torch.nn.Module, (torch.nn.Parameter,), ())
+    x, y = torch.ones(16, device=device)[::2], torch.zeros(8, device=device)
+    module, kinds, copy = torch.nn.Linear(2, 2), (torch.nn.Module, (torch.nn.Parameter,), ()), x.clone()
 
     def work():
-        _C.activation_forward(x, None, 0, piece, memory=memory)
+        _C.activation_forward(gate=x, y=y, copy=lambda _: copy)
         _C.describe(module, *kinds, [])
         _C.new_decoder()
 
-    assert_steady(work, 100_000, [x, memory, piece, module, module.weight, vars(module), *kinds], device)
+    assert_steady(work, 100_000, [x, y, copy, module, module.weight, vars(module), *kinds], device)
 
 
 def test_a_decoder_keeps_nothing_of_a_call_that_it_refused():

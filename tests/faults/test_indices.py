@@ -66,4 +66,4 @@ def test_ids_that_fall(backend, place):
     ids[place] = 1
     dy, dweight = torch.ones(40, 8, device=backend), torch.zeros(4, 8, device=backend)
     with raises_by_the_next_call(backend, "1 after 3, but .*must be sorted"):
-        TORCH.launch(_C.embedding_backward, dy, ids, order, -1, dweight)
+        TORCH.launch(_C.embedding_backward, dy=dy, ids=ids, order=order, padding_id=-1, dweight=dweight)

@@ -238,9 +238,10 @@ def test_rows_past_the_last_sequence_are_zero(kernels):
 def test_workspace_is_linear_in_length(kernels):
     heads = heads_of(kernels, torch.bfloat16, 1 << 15, batch=1, heads=1, kv_heads=1, dim=8)
     q, lse = heads["q"], torch.zeros(1, 1, 1 << 15, device=kernels)
-    inputs = (*heads.values(), *[None] * 6, True, 16, 1.0, 0.0, 0.0)
-    assert _C.attention_forward(*inputs, torch.empty_like(q), lse) < 1 << 25
-    assert _C.attention_backward(q, q, lse, *inputs, False, *map(torch.empty_like, heads.values()), None) < 1 << 25
+    inputs = heads | {"causal": True, "window": 16, "scale": 1.0, "lse": lse}
+    gradients = {f"d{name}": torch.empty_like(x) for name, x in heads.items()}
+    assert _C.attention_forward(**inputs, out=torch.empty_like(q)) < 1 << 25
+    assert _C.attention_backward(**inputs, dout=q, out=q, **gradients) < 1 << 25
 
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)

@@ -22,7 +22,8 @@ def draw(products, noise=None, marks=None, state=None, **options):
     state = products.new_zeros(3, len(products), dtype=torch.int64) if state is None else state
     with guarded_memory():
         logits, scores = (TORCH.empty_like(products, torch.float32) for _ in range(2))
-        TORCH.launch(_C.draw, products, *(NEUTRAL | options).values(), noise, marks, state, logits, scores)
+        written = {"marks": marks, "state": state, "logits": logits, "scores": scores}
+        TORCH.launch(_C.draw, products=products, noise=noise, **NEUTRAL | options, **written)
     return state, logits, scores
 
 

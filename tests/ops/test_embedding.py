@@ -59,12 +59,12 @@ def test_padding_and_ids_out_of_range_add_nothing(backend, layout):
 def test_the_raw_operation_checks_its_arguments(backend):
     dy, dweight = torch.ones(40, 8, device=backend), torch.zeros(2, 8, device=backend)
     ids, order = (torch.arange(40, device=backend) > 2).long(), torch.arange(40, device=backend) * 2**20 - 2**20
-    TORCH.launch(_C.embedding_backward, dy, ids, order, -1, dweight)
+    TORCH.launch(_C.embedding_backward, dy=dy, ids=ids, order=order, padding_id=-1, dweight=dweight)
     assert dweight[:, 0].tolist() == [1, 0]
     with pytest.raises(ValueError, match="order"):
-        TORCH.launch(_C.embedding_backward, dy, ids, order[1:], -1, dweight)
+        TORCH.launch(_C.embedding_backward, dy=dy, ids=ids, order=order[1:], padding_id=-1, dweight=dweight)
     with pytest.raises(ValueError, match="dweight"):
-        TORCH.launch(_C.embedding_backward, dy, ids, order, -1, dweight[:, :4])
+        TORCH.launch(_C.embedding_backward, dy=dy, ids=ids, order=order, padding_id=-1, dweight=dweight[:, :4])
 
 
 @pytest.mark.parametrize("create_graph", [False, True])

@@ -15,6 +15,10 @@ from .examples import example
 from .harness import as_tuple, evaluate, transposed
 
 
+def named(kernel, *values):
+    return dict(zip([name for name, *_ in _C.parameters(kernel.__name__)], values, strict=False))
+
+
 def raw_calls(name, device):
     """(kernel, arguments) for the two passes of an example."""
     arguments = example(name, device, torch.bfloat16)
@@ -22,7 +26,7 @@ def raw_calls(name, device):
     with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
         evaluate(getattr(F, name), arguments, upstream, frozen=("cos", "sin"))
     assert launch.call_count == 2
-    return [(call.args[0], list(call.args[1:])) for call in launch.call_args_list]
+    return [(call.args[0], named(*call.args) | call.kwargs) for call in launch.call_args_list]
 
 
 def freed(tensor):
@@ -50,19 +54,19 @@ DAMAGE = {
 def test_every_tensor_is_checked(device, name, damage):
     change, error, message = DAMAGE[damage]
     for kernel, arguments in raw_calls(name, device):
-        for position, tensor in enumerate(arguments):
+        for key, tensor in arguments.items():
             if torch.is_tensor(tensor):
                 with pytest.raises(error, match=re.escape(message)):
-                    kernel(*arguments[:position], change(tensor), *arguments[position + 1 :], matmul=TORCH.matmul)
+                    kernel(**arguments | {key: change(tensor)}, matmul=TORCH.matmul)
 
 
 def test_any_tensor_may_be_none(device, name):
     """An optional one is done without, and a required one is named."""
     for kernel, arguments in raw_calls(name, device):
         errors = []
-        for position in (i for i, value in enumerate(arguments) if torch.is_tensor(value)):
+        for key in (key for key, value in arguments.items() if torch.is_tensor(value)):
             try:
-                TORCH.launch(kernel, *arguments[:position], None, *arguments[position + 1 :])
+                TORCH.launch(kernel, **arguments | {key: None})
             except TypeError as error:
                 errors.append(str(error))
             except ValueError as error:
@@ -73,68 +77,86 @@ def test_any_tensor_may_be_none(device, name):
 
 def test_workspace_protocol(device):
     (kernel, arguments), _ = raw_calls("cross_entropy", device)
-    loss = arguments[-4].detach()
+    loss = arguments["loss"].detach()
     expected = loss.clone()
     loss.fill_(7)
-    needed = kernel(*arguments)
+    needed = kernel(**arguments)
     assert needed > 0
     assert loss == 7
 
     workspace = torch.empty(needed + 1, dtype=torch.uint8, device=device)
     with pytest.raises(ValueError, match=f"workspace has {needed - 1} bytes, but {needed} are needed"):
-        kernel(*arguments, workspace=workspace[2:])
+        kernel(**arguments, workspace=workspace[2:])
     with pytest.raises(TypeError, match="workspace has dtype float32, but must be uint8"):
-        kernel(*arguments, workspace=workspace.float())
-    assert kernel(*arguments, workspace=workspace[1:]) == 0
+        kernel(**arguments, workspace=workspace.float())
+    assert kernel(**arguments, workspace=workspace[1:]) == 0
     assert loss == expected
 
 
 def test_combinations_that_the_kernels_do_not_serve(device):
     _, (norm_backward, arguments) = raw_calls("rms_norm", device)
     with pytest.raises(ValueError, match="x and y were both given"):
-        norm_backward(*arguments[:3], arguments[2], *arguments[4:])
+        norm_backward(**arguments | {"y": arguments["x"]})
 
     (forward, arguments), _ = raw_calls("cross_entropy", device)
     with pytest.raises(ValueError, match=r"reduction is 2, but the entropy needs 0 \(none\)"):
-        forward(*arguments[:-3], torch.zeros((), device=device), *arguments[-2:])
+        forward(**arguments | {"entropy": torch.zeros((), device=device)})
 
     (forward, arguments), _ = raw_calls("linear_cross_entropy", device)
     with pytest.raises(ValueError, match="cannot be saved when class_weight is given"):
-        forward(*arguments[:4], torch.ones(50, device=device), *arguments[5:], matmul=TORCH.matmul)
+        forward(**arguments | {"class_weight": torch.ones(50, device=device)}, matmul=TORCH.matmul)
 
 
-def test_layout_error_gives_the_position(device):
-    x = torch.ones(4, 8, device=device)
-    with pytest.raises(_C.LayoutError, match=r"up has shape \[4, 8\], strides \[1, 4\]") as caught:
-        _C.activation_forward(x, transposed(x), 0, x.clone())
-    assert caught.value.position == 1
-    with pytest.raises(_C.LayoutError, match="not overlap itself") as caught:
-        _C.activation_forward(x, x, 0, x[0].clone().expand(4, 8))
-    assert caught.value.position == 3
+def test_an_input_in_another_layout_is_copied_if_the_caller_allows(device):
+    x, y = torch.randn(4, 8, device=device), torch.empty(4, 8, device=device)
+    with pytest.raises(ValueError, match=r"up has shape \[4, 8\], strides \[1, 4\]"):
+        _C.activation_forward(gate=x, up=transposed(x), y=y)
+    TORCH.launch(_C.activation_forward, gate=x, up=transposed(x), y=y)
+    assert torch.equal(y, F.swiglu(x, x))
+
+
+def test_an_output_is_never_replaced_by_a_copy(device, name):
+    """Each output gets every second element of a buffer. A kernel that takes that must fill the buffer itself."""
+    for kernel, arguments in raw_calls(name, device):
+        written = [key for key, _, access, _ in _C.parameters(kernel.__name__) if access != "in"]
+        outputs = [key for key in written if arguments.get(key) is not None and arguments[key].numel() > 1]
+        assert outputs
+        for key in outputs:
+            spread, copy = torch.stack([arguments[key].detach()] * 2, -1)[..., 0], mock.Mock(wraps=TORCH.copy)
+            with pytest.raises(ValueError, match=f"^{key} has shape .*, strides"):
+                kernel(**arguments | {key: spread}, copy=copy, allocate=TORCH.workspace, matmul=TORCH.matmul)
+            assert all(call.args[0] is not spread for call in copy.call_args_list)
+
+
+def test_the_tables_are_exported():
+    accesses = [("dy", "Tensor", "in"), ("padding_id", "int", "in"), ("dweight", "Tensor", "in-out")]
+    assert set(accesses) < {row[:3] for row in _C.parameters("embedding_backward")}
+    with pytest.raises(ValueError, match="there is no operation named 'norm'"):
+        _C.parameters("norm")
 
 
 def test_read_only_output():
     x, y = numpy.ones(8, numpy.float32), numpy.frombuffer(bytes(32), numpy.float32)
     with pytest.raises(ValueError, match="y is read-only"):
-        _C.activation_forward(x, None, 0, y)
+        _C.activation_forward(gate=x, function=0, y=y)
 
 
 def test_sizes_that_no_memory_could_hold():
     x = torch.ones(1).expand(1 << 24, 1 << 24)
     with pytest.raises(ValueError, match="x has sizes or strides that no memory could hold"):
-        _C.activation_forward(x, None, 0, x)
+        _C.activation_forward(gate=x, function=0, y=x)
 
 
 def test_bad_calls():
     x = torch.ones(8)
-    with pytest.raises(TypeError, match="takes 4 positional arguments, but 1 were given"):
-        _C.activation_forward(x)
+    with pytest.raises(TypeError, match="y must be a tensor, but none was given"):
+        _C.activation_forward(gate=x)
     with pytest.raises(TypeError, match="unexpected keyword argument 'thread'"):
-        _C.activation_forward(x, None, 0, x.clone(), thread=2)
+        _C.activation_forward(gate=x, function=0, y=x.clone(), thread=2)
     with pytest.raises(ValueError, match="function is 3, but must be 0"):
-        _C.activation_forward(x, None, 3, x.clone())
+        _C.activation_forward(gate=x, function=3, y=x.clone())
     with pytest.raises(TypeError, match=f"function is {1 << 70}, but must be a 64-bit integer"):
-        _C.activation_forward(x, None, 1 << 70, x.clone())
+        _C.activation_forward(gate=x, function=1 << 70, y=x.clone())
     with pytest.raises(ValueError, match="the instruction set is 'mmx', but this CPU runs"):
         _C.set_cpu_isa("mmx")
 
@@ -142,7 +164,7 @@ def test_bad_calls():
 @pytest.mark.parametrize("threads", [-1, 0, 7])
 def test_any_thread_count(threads):
     x, y = torch.randn(300, 1000), torch.empty(300, 1000)
-    _C.activation_forward(x, None, 2, y, threads=threads)
+    _C.activation_forward(gate=x, function=2, y=y, threads=threads)
     assert torch.equal(y, F.gelu(x))
 
 
@@ -150,26 +172,9 @@ def test_matmul_callback_that_is_missing_or_fails():
     (kernel, arguments), _ = raw_calls("linear_cross_entropy", "cpu")
     workspace = torch.empty(1 << 16, dtype=torch.uint8)
     with pytest.raises(ValueError, match="needs a matmul callback"):
-        kernel(*arguments, workspace=workspace)
+        kernel(**arguments, workspace=workspace)
     with pytest.raises(ZeroDivisionError):
-        kernel(*arguments, workspace=workspace, matmul=lambda *_: 1 / 0)
-
-
-def test_a_tensor_may_be_a_piece_of_memory(device):
-    x, memory = torch.randn(3, 8, device=device), torch.zeros(256, dtype=torch.uint8, device=device)
-    _C.activation_forward(x, x, 0, (128, 0, 3, 8), memory=memory)
-    assert torch.equal(memory[128:224].view(torch.float32).view(3, 8), F.swiglu(x, x))
-    assert not memory[:128].any() and not memory[224:].any()
-
-    beyond = (164, 0, 3, 8), (257, 0, 0), (0, 0, 2**62, 8), (0, 0, 2**32, 2**32)
-    for piece in (*beyond, (-4, 0, 3, 8), (0, 99, 3, 8), (0, 0, "3", 8), (0,), (0, 0, *[1] * 9)):
-        with pytest.raises(ValueError, match="a piece of memory's 256 bytes"):
-            _C.activation_forward(x, x, 0, piece, memory=memory)
-    for wrong in (memory[::2], memory.view(16, 16), memory.view(torch.float32), freed(memory)):
-        with pytest.raises(ValueError, match="memory must be a contiguous uint8 vector"):
-            _C.activation_forward(x, x, 0, (0, 0, 3, 8), memory=wrong)
-    with pytest.raises(TypeError, match="y is of type"):
-        _C.activation_forward(x, x, 0, (0, 0, 3, 8))
+        kernel(**arguments, workspace=workspace, matmul=lambda *_: 1 / 0)
 
 
 def test_describe_turns_down_what_it_cannot_follow():

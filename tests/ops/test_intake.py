@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import fusedlm.functional as F
 from fusedlm import _C
+from fusedlm._fallback import Unsupported
 
 GELU = 2
 
@@ -50,29 +51,29 @@ ROUTES = {
 def test_routes(device, dtype, route):
     x = torch.randn(5, 24, device=device).to(dtype)[1:, 8:]
     y = torch.zeros(4, 16, device=device, dtype=dtype)
-    assert _C.activation_forward(ROUTES[route](x), None, GELU, ROUTES[route](y)) == 0
+    assert _C.activation_forward(gate=ROUTES[route](x), function=GELU, y=ROUTES[route](y)) == 0
     assert torch.equal(y, F.gelu(x))
 
 
 def test_routes_mix_with_numpy():
     x, y = torch.randn(4, 8), numpy.zeros((4, 8), numpy.float32)
-    _C.activation_forward(x, Producer(numpy.ones_like(y)), GELU, y)
+    _C.activation_forward(gate=x, up=Producer(numpy.ones_like(y)), function=GELU, y=y)
     assert torch.equal(torch.from_numpy(y), F.gelu(x))
 
 
 def test_producer_is_not_asked_to_synchronise(device):
     x = Producer(torch.ones(8, device=device))
-    _C.activation_forward(x, None, GELU, torch.empty(8, device=device))
+    _C.activation_forward(gate=x, function=GELU, y=torch.empty(8, device=device))
     assert x.streams == [-1 if device.type == "cuda" else None]
 
 
 def test_capsule_is_borrowed_not_consumed():
     x = torch.ones(8)
     capsule = to_dlpack(x)
-    _C.activation_forward(capsule, None, GELU, torch.empty(8))
+    _C.activation_forward(gate=capsule, function=GELU, y=torch.empty(8))
     assert from_dlpack(capsule).data_ptr() == x.data_ptr()
     with pytest.raises(TypeError, match="must be a DLPack capsule that nothing has consumed"):
-        _C.activation_forward(capsule, None, GELU, torch.empty(8))
+        _C.activation_forward(gate=capsule, function=GELU, y=torch.empty(8))
 
 
 @pytest.mark.parametrize("width", [8, 9], ids=["success", "error"])
@@ -80,7 +81,7 @@ def test_exported_array_is_released(width):
     array = numpy.ones(8, numpy.float32)
     alive = weakref.ref(array)
     with contextlib.suppress(ValueError):
-        _C.activation_forward(Producer(array), None, GELU, torch.empty(width))
+        _C.activation_forward(gate=Producer(array), function=GELU, y=torch.empty(width))
     del array
     assert alive() is None
 
@@ -88,12 +89,12 @@ def test_exported_array_is_released(width):
 def test_read_only_flag_of_a_capsule():
     y = numpy.frombuffer(bytes(32), numpy.float32)
     with pytest.raises(ValueError, match="y is read-only"):
-        _C.activation_forward(torch.ones(8), None, GELU, Producer(y))
+        _C.activation_forward(gate=torch.ones(8), function=GELU, y=Producer(y))
 
 
 def test_producer_that_fails():
     with pytest.raises(BufferError):
-        _C.activation_forward(Producer(torch.ones(8, requires_grad=True)), None, GELU, torch.empty(8))
+        _C.activation_forward(gate=Producer(torch.ones(8, requires_grad=True)), function=GELU, y=torch.empty(8))
 
 
 @pytest.mark.parametrize(
@@ -103,15 +104,16 @@ def test_producer_that_fails():
         (numpy.ones(8, numpy.complex64), TypeError, "must hold real numbers"),
         (numpy.ones(8, object), TypeError, "must hold real numbers"),
         (numpy.ones(8, "f4,u1")["f0"], ValueError, "has a stride of 5 bytes"),
-        (numpy.frombuffer(bytes(33), numpy.float32, offset=1), _C.LayoutError, "be aligned to its element size"),
+        (numpy.frombuffer(bytes(33), numpy.float32, offset=1), ValueError, "be aligned to its element size"),
         (torch.ones(8, dtype=torch.complex64), TypeError, "has dtype complex64"),
         (torch.ones(8).to_sparse(), ValueError, "must be dense"),
     ],
     ids=["swapped", "complex-array", "object", "record", "unaligned", "complex-tensor", "sparse"],
 )
 def test_what_cannot_be_taken(x, error, message):
-    with pytest.raises(error, match=message):
-        _C.activation_forward(x, None, GELU, torch.empty(8))
+    with pytest.raises(error, match=message) as caught:
+        _C.activation_forward(gate=x, function=GELU, y=torch.empty(8))
+    assert isinstance(caught.value, Unsupported)
 
 
 def test_pinned_memory_is_cpu_memory(gpu):

@@ -50,8 +50,8 @@ def test_the_raw_operation_checks_its_arguments(backend):
     frequencies, positions = frequencies_of(4, backend), torch.zeros(2, 3, dtype=torch.long, device=backend)
     cos, sin = (torch.empty(2, 3, 8, device=backend) for _ in range(2))
     with pytest.raises(TypeError, match="positions"):
-        _C.rope_tables(frequencies, positions.float(), 1.0, cos, sin)
+        _C.rope_tables(frequencies=frequencies, positions=positions.float(), scale=1.0, cos=cos, sin=sin)
     with pytest.raises(ValueError, match="cos"):
-        _C.rope_tables(frequencies[:3], positions, 1.0, cos, sin)
+        _C.rope_tables(frequencies=frequencies[:3], positions=positions, scale=1.0, cos=cos, sin=sin)
     with pytest.raises(TypeError, match="sin"):
-        _C.rope_tables(frequencies, positions, 1.0, cos, sin.half())
+        _C.rope_tables(frequencies=frequencies, positions=positions, scale=1.0, cos=cos, sin=sin.half())

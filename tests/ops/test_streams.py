@@ -75,7 +75,7 @@ def test_explicit_stream(gpu):
     with torch.cuda.stream(stream):
         torch.cuda._sleep(100_000_000)
         x.fill_(1)
-    _C.activation_forward(x, None, 2, y, stream=stream.cuda_stream)
+    _C.activation_forward(gate=x, function=2, y=y, stream=stream.cuda_stream)
     torch.cuda.synchronize()
     assert torch.equal(y, expected)
 

@@ -45,13 +45,13 @@ def masks(x):
 
 def fake_quantize(x, amax):
     y = torch.full(x.shape, 7, dtype=x.dtype, device=x.device)
-    TORCH.launch(_C.fake_quantize_forward, x, amax, y)
+    TORCH.launch(_C.fake_quantize_forward, x=x, amax=amax, y=y)
     return y
 
 
 def absolute_max(x, mask=None, per_row=False):
     amax = torch.full(x.shape[:-1] if per_row else (), 1e9, device=x.device)
-    TORCH.launch(_C.absolute_max, x, mask, amax)
+    TORCH.launch(_C.absolute_max, x=x, mask=mask, amax=amax)
     return amax
 
 
@@ -70,7 +70,7 @@ def test_fake_quantization_and_its_gradient(backend, dtype, per_row):
         assert same_bits(fake_quantize(x, amax), through_int8(x, amax))
 
         dy, dx = torch.randn_like(x), torch.full(x.shape, NAN, dtype=dtype, device=backend)
-        TORCH.launch(_C.fake_quantize_backward, dy, x, amax, dx)
+        TORCH.launch(_C.fake_quantize_backward, dy=dy, x=x, amax=amax, dx=dx)
         assert same_bits(dx, torch.where(x.float().abs() <= amax[..., None], dy, 0))
 
 
@@ -87,7 +87,7 @@ def test_special_values(backend, dtype):
     x = torch.tensor([NAN, INF, -INF, -0.0, -0.25, 127, -128], dtype=dtype, device=backend)
     amax, dx = torch.tensor(127.0, device=backend), torch.empty_like(x)
     assert same_bits(fake_quantize(x, amax), torch.tensor([NAN, 127, -128, 0, 0, 127, -128]))
-    TORCH.launch(_C.fake_quantize_backward, torch.full_like(x, INF), x, amax, dx)
+    TORCH.launch(_C.fake_quantize_backward, dy=torch.full_like(x, INF), x=x, amax=amax, dx=dx)
     assert dx.tolist() == [0, 0, 0, INF, INF, INF, 0]
     assert fake_quantize(x[1:], torch.zeros_like(amax)).float().abs().max() < 1e-35
 
@@ -120,7 +120,7 @@ def test_histogram_adds_to_its_counts(backend, dtype, bins):
         x[..., 3::11], x[..., 4::13] = NAN, -INF
         for mask in masks(x):
             counts = torch.full((bins,), 2**40, device=backend)
-            TORCH.launch(_C.histogram, x, mask, float(width), counts)
+            TORCH.launch(_C.histogram, x=x, mask=mask, bin_width=float(width), counts=counts)
             kept = floats(x[~x.isnan() if mask is None else mask & ~x.isnan()])
             expected = np.bincount(np.minimum(np.abs(kept) / width, bins - 1).astype(int), minlength=bins)
             assert np.array_equal(counts.cpu().numpy() - 2**40, expected)
@@ -132,7 +132,7 @@ def test_empty_tensors(backend, shape):
     assert fake_quantize(x, torch.ones((), device=backend)).shape == shape
     assert absolute_max(x) == 0
     assert absolute_max(x, per_row=True).tolist() == [0] * shape[0]
-    TORCH.launch(_C.histogram, x, None, 1.0, counts)
+    TORCH.launch(_C.histogram, x=x, mask=None, bin_width=1.0, counts=counts)
     assert not counts.any()
 
 
@@ -145,8 +145,12 @@ def test_offsets_and_counts_past_32_bits(gpu):
     amax, counts = absolute_max(x), torch.zeros(2, dtype=torch.int64, device=gpu)
     assert amax == absolute_max(x, per_row=True)[-1] == 5
     assert same_bits(fake_quantize(x, amax)[-1], through_int8(x[-1], amax))
-    TORCH.launch(_C.histogram, x, None, 4.0, counts)
+    TORCH.launch(_C.histogram, x=x, mask=None, bin_width=4.0, counts=counts)
     assert counts.tolist() == [x.numel() - 1, 1]
+
+
+def named(kernel, *values):
+    return {name: value for (name, *_), value in zip(_C.parameters(kernel.__name__), values, strict=True)}
 
 
 def test_bad_arguments_are_named():
@@ -164,4 +168,4 @@ def test_bad_arguments_are_named():
         (TypeError, "counts has dtype int32", _C.histogram, (x, None, 1.0, counts.int())),
     ]:
         with pytest.raises(error, match=message):
-            kernel(*arguments)
+            kernel(**named(kernel, *arguments))

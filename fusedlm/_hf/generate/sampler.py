@@ -112,4 +112,5 @@ class Sampler:
 
     def draw_first(self, logits: Tensor) -> None:
         self.renew_noise()
-        TORCH.launch(_C.draw, logits, *self.restart(0))
+        names = *Options._fields, "noise", "marks", "state", "logits", "scores"
+        TORCH.launch(_C.draw, products=logits, **dict(zip(names, self.restart(0), strict=True)))

@@ -25,7 +25,7 @@ _ARGUMENTS = ("x", "position_ids")
 def rope_tables(frequencies: Tensor, positions: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """cos and sin, each [batch, seq, 2 x frequencies]. No tracer sees the call, and it has no gradient."""
     cos, sin = (TORCH.empty(positions, (*positions.shape, 2 * frequencies.numel()), dtype) for _ in range(2))
-    TORCH.launch(_C.rope_tables, frequencies, positions, scale, cos, sin)
+    TORCH.launch(_C.rope_tables, frequencies=frequencies, positions=positions, scale=scale, cos=cos, sin=sin)
     return cos, sin
 
 
