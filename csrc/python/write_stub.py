@@ -12,14 +12,14 @@ _OTHERS = {"dict": "_Struct | None", "list": "Sequence[_Struct | None]", "object
 
 
 def _declaration(operation: str) -> str:
-    parameters = [
-        f"{name}: {_TENSORS[access] if kind == 'Tensor' else _OTHERS.get(kind, f'{kind} | None')} = ..."
+    parameters = {
+        name: f"{name}: {_TENSORS[access] if kind == 'Tensor' else _OTHERS.get(kind, f'{kind} | None')} = ..."
         for name, kind, access, _ in _C.parameters(operation)
         if name.isidentifier()
-    ]
+    }
     # Lines break only between parameters.
     unbroken = ", ".join(
-        text.replace(" ", "~") for text in (f"def {operation}(*", *parameters, "**context: Any) -> int: ...")
+        text.replace(" ", "~") for text in (f"def {operation}(*", *parameters.values(), "**context: Any) -> int: ...")
     )
     return textwrap.fill(unbroken, 120, subsequent_indent="    ", break_on_hyphens=False).replace("~", " ") + "\n"
 
