@@ -52,10 +52,16 @@ try:
 except (ImportError, AttributeError) as error:
     raise ImportError(f"this fusedlm does not support torch {torch.__version__}: {error}. Upgrade fusedlm.") from error
 
+FSDP_CHILD = "_fsdp_wrapped_module"  # the name under which FSDP's wrapper holds its module
+
 
 def is_transformed() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
     return _is_functorch_active() or forward_ad._current_level >= 0
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def version_of(tensor: Tensor) -> int | None:

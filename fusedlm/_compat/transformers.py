@@ -46,6 +46,11 @@ def use_eager_attention(model: Any) -> None:
         model.set_attn_implementation("eager")
 
 
+def implementation_of(config: Any) -> Any:
+    """Of attention, such as "sdpa"."""
+    return getattr(config, "_attn_implementation", None)
+
+
 # Attention. A forward finds its function with `TABLE.get_interface(name, eager_attention_forward)`. From 4.48 until the
 # first releases of 5, it is `TABLE[name]` or else that global.
 

@@ -58,7 +58,7 @@ class Deferred(Tensor):
         return shell
 
     def compute(self) -> Tensor:
-        """The values, outside autograd: the same contiguous tensor on every call."""
+        """The values, outside autograd: contiguous, and in the same memory on every call."""
         raise NotImplementedError
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:

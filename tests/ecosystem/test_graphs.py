@@ -98,7 +98,7 @@ def test_logits_left_out_of_the_graph_cannot_be_read(device):
         graph, output = capture(lambda: step.model(**step.batch))
         graph.replay()
     else:
-        with mock.patch("fusedlm._hf.head.projection._is_capturing", return_value=True):
+        with mock.patch("fusedlm._hf.head.logits._is_capturing", return_value=True):
             output = step.model(**step.batch)
     assert output.loss.isfinite()
     with pytest.raises(RuntimeError, match=r"CUDA graph.*skip_logits=False"):

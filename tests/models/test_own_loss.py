@@ -40,6 +40,17 @@ def test_the_loss_has_the_stock_dtype(autocast, device):
     assert ran["head_backward"] == 1
 
 
+def test_a_hook_on_the_logits_sees_the_gradient_of_the_loss():
+    def hooked(output):
+        output.logits.register_hook(lambda gradient: gradient * (torch.arange(gradient.size(-1)) % 3))
+        return output.loss
+
+    (stock, fused), batch = stock_and_fused(tiny("bert", MASKED)), plain()
+    with launches() as ran:
+        assert_same(step(fused, batch, hooked), step(stock, batch, hooked), floor=1e-6)
+    assert ran["head_forward"] == 1
+
+
 def test_a_forward_that_adds_to_its_logits_is_reported():
     (stock, fused), batch = stock_and_fused(tiny("bart", SEQ2SEQ)), plain()
     assert_same(step(fused, batch), step(stock, batch), floor=1e-6)
@@ -60,6 +71,8 @@ LOSSES = {
     "by_row": (lambda rows, labels: F.cross_entropy(rows, labels, reduction="none", ignore_index=5).square().mean(), 1),
     "class_weights": (lambda rows, labels: F.cross_entropy(rows, labels, torch.linspace(1, 2, VOCAB)), 0),
     "soft_targets": (lambda rows, labels: F.cross_entropy(rows, F.one_hot(labels, VOCAB).float()), 0),
+    "scaled_as_rows": (lambda rows, labels: F.cross_entropy(3 * rows.float(), labels), 1),
+    "classes_on_axis_1": (lambda rows, labels: F.cross_entropy(rows.T[None], labels[None]), 0),
     "written_to": (lambda rows, labels: F.cross_entropy(rows.mul_(2), labels), 0),
     "read_as_well": (lambda rows, labels: F.cross_entropy(rows, labels) + rows.logsumexp(-1).square().mean(), 1),
 }

@@ -220,6 +220,18 @@ def test_the_loss_follows_a_change_to_the_table_of_losses(name):
         assert_same(step(fused, batch), step(stock, batch))
 
 
+@pytest.mark.skipif(not in_range("4.46"), reason="there is no table of losses")
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_loss_follows_a_change_to_the_loss_type(name):
+    """Some releases read the config's at each call, and others the model's."""
+    stock, fused = stock_and_fused(family(name))
+    batch, added = plain(), {"Squares": lambda logits, *_, **__: logits.square().mean()}
+    for model in (stock, fused):
+        (model if in_range("4.48") else model.config).loss_type = "Squares"
+    with mock.patch.dict(transformers.modeling_utils.LOSS_MAPPING, added):
+        assert_same(step(fused, batch), step(stock, batch))
+
+
 class Deaf(transformers.LlamaForCausalLM):
     def forward(self, input_ids, attention_mask=None, labels=None, **ignored):
         return super().forward(input_ids, attention_mask, labels=labels)

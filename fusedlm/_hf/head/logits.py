@@ -5,6 +5,8 @@ scale or a softcap reaches the fused loss with no knowledge of the model. Anythi
 After the forward pass only casts are put off.
 """
 
+import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,19 +15,29 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fusedlm._compat.torch import bare_apply, without_subclass_overrides
+from fusedlm._compat.torch import bare_apply, version_of, without_subclass_overrides
 from fusedlm._hf.deferred import UNTRACEABLE, Deferred
-from fusedlm._hf.head.projection import Projection
 from fusedlm._hf.hooks import watched_by
-from fusedlm._hf.partial import is_unread
+from fusedlm._hf.partial import Completion, is_unread
 from fusedlm._ops.autograd import can_call_directly, released
 
 aten = torch.ops.aten
 
+Inputs = tuple[Tensor, Tensor, Tensor | None]  # the head's input, weight and bias
 Score = Callable[[Tensor], tuple[Tensor, ...]]  # a loss, or log-probs and entropy, of built logits
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
 
+_FEW_ROWS = 8  # times fewer than the head has columns: their GEMM then takes about as long as copying the weights
+_NOT_CAPTURED = (
+    "these logits are not part of the CUDA graph, so its replays would not update them. "
+    "Capture the model with skip_logits=False."
+)
+_CHANGED = (
+    "these logits were not built during the forward pass, and the head's weights have since been changed or freed. "
+    "Read them before that, or call the model with skip_logits=False."
+)
 _WRAPPERS = ("torch.nn.", "torch.distributed.", "torch.utils.", "torch._", "deepspeed.", "fusedlm.")
 _DETACHING = {Tensor.detach, Tensor.detach_, torch.detach, torch.detach_}
 # These change what the tensor itself is, which takes one that has memory.
@@ -52,15 +64,130 @@ def loss_options(steps: tuple[Step, ...]) -> dict[str, Any] | None:
             factors[-1] /= operands[0]
     if len(factors) == 1:
         return {"logit_scale": factors[0]}
-    if len(factors) == 2:
-        return {"logit_scale": factors[0] * factors[1], "softcap": factors[1]}
-    return None
+    return {"logit_scale": factors[0] * factors[1], "softcap": factors[1]} if len(factors) == 2 else None
 
 
 def follow(value: Tensor, steps: tuple[Step, ...]) -> Tensor:
     for operation, operands, options in steps:
         value = operation(value, *operands, **options)
     return value
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _checksums(weight: Tensor, *bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Fused optimizers and writes through `.data` leave version counters alone. Integer sums lose no bit."""
+    weight = weight.contiguous()
+    word = torch.int16 if (weight.size(1) | weight.storage_offset()) % 4 else torch.int64
+    # The sums miss a permutation of the columns, and may miss a row's change of sign.
+    return weight.view(word).sum(1), torch.cat((weight.select(0, 0), weight.select(1, 0), *bias))
+
+
+class Projection:
+    """One call of the head, put off. It gives what the call would have given, or raises.
+
+    Its input is a private copy. Its weights are too large for that, and are checked.
+    """
+
+    differentiable = True  # gradients were enabled
+    computed = is_watched = is_late = False
+    cross_entropy: Callable[..., Tensor | None] | None = None  # for torch's, which runs if this returns None
+    on_reading: Callable[[bool], None] | None = None  # told whether an optimizer has stepped since
+    _built: tuple[Tensor, tuple[Tensor, Tensor]] | None = None  # the logits, and the checksums of what gave them
+
+    def __init__(self, hidden: Tensor | Completion, inputs: Inputs, dtype: torch.dtype) -> None:
+        given, weight, bias = inputs
+        self.hidden, self.dtype, self.device = hidden, dtype, weight.device
+        self.shape = torch.Size((*given.shape[:-1], weight.size(0)))
+        self.inputs: Inputs | None = inputs  # with their autograd history, until the forward pass ends
+        self.recipes: list[weakref.ref[Any]] = []  # of the logits that come from it
+        self.losses: list[weakref.ref[Any]] = []  # autograd's contexts of those that bypass the logits
+        self._is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+        self._keep([weight.detach()] if bias is None else [weight.detach(), bias.detach()])
+        self._checksums = None if _is_capturing(self.device) else _checksums(*self._weights)
+        if self._checksums:
+            _alive().add(self)
+
+    def _keep(self, weights: list[Tensor]) -> None:
+        self._weights, self._versions = weights, [*map(version_of, weights)]
+
+    def watch(self) -> None:
+        """Says that someone wants to see the gradient of the logits."""
+        self.is_watched = True
+        for loss in _living(self.losses):
+            loss.projection = self
+
+    def compute(self) -> Tensor:
+        if self.on_reading:
+            self.on_reading(self.is_late)
+        if not isinstance(self.hidden, Tensor):
+            self.hidden.complete()
+        if self._built is None:
+            self._require_unwritten()
+        if not _is_capturing(self.device):  # comparing waits for the device, which a capture forbids
+            if self._checksums is None:
+                raise RuntimeError(_NOT_CAPTURED)
+            pairs = zip(self._built[1] if self._built else _checksums(*self._weights), self._checksums, strict=True)
+            if not all(now.allclose(then, rtol=0, atol=0, equal_nan=True) for now, then in pairs):
+                raise RuntimeError(_CHANGED)
+        logits = self._built[0].clone() if self._built else self._linear()
+        self.computed = True
+        return logits
+
+    def _require_unwritten(self) -> None:
+        is_freed = any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in self._weights)
+        if is_freed or [*map(version_of, self._weights)] != self._versions:
+            raise RuntimeError(_CHANGED)
+
+    def _linear(self) -> Tensor:
+        hidden = self.hidden if isinstance(self.hidden, Tensor) else self.hidden.values()
+        return F.linear(*(tensor.to(self.dtype) for tensor in (hidden, *self._weights)))
+
+    def outlive_step(self) -> None:
+        """Keeps the head's weights from an optimizer that is about to step, or the logits if those are far smaller."""
+        self.is_late = True
+        if not (isinstance(self.hidden, Tensor) or self.hidden.settle()) or not self._is_trained:
+            return
+        self._require_unwritten()
+        if _FEW_ROWS * self.shape[:-1].numel() <= self._weights[0].size(1):
+            self._built = self._linear(), _checksums(*self._weights)
+        else:
+            self._keep([tensor.clone() for tensor in self._weights])
+
+
+def _living(references: list[weakref.ref[Any]]) -> list[Any]:
+    return [found for reference in references if (found := reference()) is not None]
+
+
+@functools.cache
+def _alive() -> weakref.WeakSet[Projection]:
+    """Those whose logits someone still holds, and that have seen no optimizer's step."""
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    return weakref.WeakSet()
+
+
+_stepped: list[weakref.ref[Projection]] = []  # those that the last step found
+
+
+def _before_step(*_: Any) -> None:
+    projections = []
+    with contextlib.suppress(KeyError):  # another thread may add to them meanwhile, which iterating would not survive
+        while True:
+            projections.append(_alive().pop())
+    if not projections:
+        return
+    for earlier in _living(_stepped):  # the caller collects logits, and will read them late
+        if earlier.on_reading:
+            earlier.on_reading(True)
+    _stepped.clear()
+    for projection in projections:
+        if any(recipe.value is None for recipe in _living(projection.recipes)) and not _is_capturing(projection.device):
+            _stepped.append(weakref.ref(projection))
+            # One that cannot be kept raises again, if it is ever read.
+            with contextlib.suppress(RuntimeError), torch.autocast(projection.device.type, enabled=False):
+                projection.outlive_step()
 
 
 class Recipe:
@@ -86,21 +213,22 @@ class LazyLogits(Deferred):
     is_attached: bool  # its autograd history is the recipe's steps, and nothing else
 
     @classmethod
-    def of(cls, recipe: Recipe, dtype: torch.dtype, is_attached: bool) -> "LazyLogits":
-        projection = recipe.projection
-        return cls.shell(projection.shape, dtype, projection.device, recipe=recipe, is_attached=is_attached)
+    def of(cls, recipe: Recipe, shape: tuple[int, ...], dtype: torch.dtype, is_attached: bool) -> "LazyLogits":
+        """`shape` is the projection's, or has a row for each token."""
+        return cls.shell(shape, dtype, recipe.projection.device, recipe=recipe, is_attached=is_attached)
 
     def compute(self) -> Tensor:
-        return self.recipe.compute()
+        return self.recipe.compute().view(self.shape)
 
     def postpone(self, operation: Any, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-        recipe, projection, dtype = self.recipe, self.recipe.projection, self.dtype
+        recipe, projection, shape, dtype = self.recipe, self.recipe.projection, self.shape, self.dtype
+        is_attached = self.is_attached and torch.is_grad_enabled() == projection.differentiable
         if operation is aten.detach_.default:
             self.is_attached = False
             return self
         if operation is aten.detach.default:
             with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
-                return LazyLogits.of(recipe, dtype, is_attached=False)
+                return LazyLogits.of(recipe, shape, dtype, is_attached=False)
         if torch.Tag.inplace_view in operation.tags:
             raise RuntimeError(f"lazy logits cannot change shape in place ({operation}); pass skip_logits=False")
         if recipe.value is not None:
@@ -115,16 +243,16 @@ class LazyLogits(Deferred):
         elif projection.inputs is None:
             return None
         elif operation in (aten.view.default, aten.reshape.default) and projection.cross_entropy:
-            count, vocab = projection.shape[:-1].numel(), projection.shape[-1]
+            count, vocab = shape[:-1].numel(), shape[-1]
             is_rows = list(operands[0]) in ([-1, vocab], [count, -1], [count, vocab])
-            return LazyRows.shell((count, vocab), dtype, projection.device, logits=self) if is_rows else None
+            return LazyLogits.of(recipe, (count, vocab), dtype, is_attached) if is_rows else None
         elif operation in (aten.mul.Tensor, aten.div.Tensor):
             if not is_scale(operands[0]):
                 return None
         elif operation not in (aten.tanh.default, aten.clone.default):
             return None
-        is_attached = self.is_attached and torch.is_grad_enabled() == projection.differentiable
-        return LazyLogits.of(Recipe(projection, (*recipe.steps, (operation, operands, options))), dtype, is_attached)
+        recipe = Recipe(projection, (*recipe.steps, (operation, operands, options)))
+        return LazyLogits.of(recipe, shape, dtype, is_attached)
 
     @classmethod
     @torch.compiler.disable(reason=UNTRACEABLE)  # type: ignore[untyped-decorator]
@@ -142,6 +270,9 @@ class LazyLogits(Deferred):
                     return first.compute().data
                 elif function in _REMAKING:
                     first._become_plain()
+                elif function is F.cross_entropy and (fused := first.recipe.projection.cross_entropy):
+                    loss = fused(*args, **kwargs or {})
+                    return function(*args, **kwargs or {}) if loss is None else loss
             return function(*args, **kwargs or {})
 
     @property
@@ -172,27 +303,6 @@ class _Built(torch.autograd.Function):
         return gradient
 
 
-class LazyRows(Deferred):
-    """Lazy logits with a row for each token, as a forward views them on its way to torch's `cross_entropy`.
-
-    That call goes to the projection's `cross_entropy` first, which returns None to decline.
-    """
-
-    logits: LazyLogits
-
-    def compute(self) -> Tensor:
-        return self.logits.compute().view(self.shape)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with without_subclass_overrides():
-            if function is F.cross_entropy and isinstance(rows := args[0], LazyRows):
-                fused = rows.logits.recipe.projection.cross_entropy
-                if fused and (loss := fused(rows.logits, *args[1:], **kwargs or {})) is not None:
-                    return loss
-            return function(*args, **kwargs or {})
-
-
 class _LazyLinear(torch.autograd.Function):
     """Gives lazy logits the head's place in the graph, so that whatever is computed from them trains the model."""
 
@@ -202,7 +312,7 @@ class _LazyLinear(torch.autograd.Function):
         ctx.completion, copy = (hidden.completion, None) if is_unread(hidden) else (None, hidden.clone())
         ctx.save_for_backward(copy, weight)
         projection = Projection(ctx.completion or copy, (hidden, weight, bias), dtype)
-        return LazyLogits.of(Recipe(projection), dtype, is_attached=True)
+        return LazyLogits.of(Recipe(projection), projection.shape, dtype, is_attached=True)
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -236,6 +346,8 @@ class _Bypass(torch.autograd.Function):
     def forward(ctx: Any, score: Score, logits: LazyLogits, *results: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.score, ctx.steps, ctx.projection = score, logits.recipe.steps, None  # until `Projection.watch`
+        with without_subclass_overrides():
+            ctx.shape = logits.shape
         logits.recipe.projection.losses.append(weakref.ref(ctx))
         return tuple(result.detach() for result in results)
 
@@ -245,7 +357,7 @@ class _Bypass(torch.autograd.Function):
         score, projection = released(ctx, "score"), released(ctx, "projection")
         if projection is None or not given:
             return None, None, *gradients
-        logits = Recipe(projection, ctx.steps).compute().requires_grad_()  # as they were before any edit
+        logits = Recipe(projection, ctx.steps).compute().view(ctx.shape).requires_grad_()  # without later edits
         with torch.enable_grad():
             results = score(logits)
         (dlogits,) = torch.autograd.grad([results[i] for i in given], logits, [gradients[i] for i in given])

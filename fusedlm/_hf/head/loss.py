@@ -5,6 +5,7 @@ the loss from the hidden states a chunk at a time. Log-probs are computed from t
 """
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -17,11 +18,10 @@ from transformers import PreTrainedModel
 from fusedlm._compat import transformers as compat
 from fusedlm._compat.reflection import Forward, names_used
 from fusedlm._compat.transformers4.loss import LossAfterwards, probe_loss, stock_loss
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, require, run_while_tracing
 from fusedlm._hf import context
 from fusedlm._hf.head.logits import bypassing
-from fusedlm._hf.head.logprobs import kept_targets, with_log_probs
-from fusedlm._hf.head.passes import HeadSlot, LazyPass, find_head, unbuilt_operands
+from fusedlm._hf.head.passes import LazyPass, find_head, run_traced, unbuilt_operands
 from fusedlm._hf.head.traced import is_exporting
 from fusedlm._hf.head.tying import TIED, embedding_paths, find_tied
 from fusedlm._hf.live_tokens import LiveTokens, current_live_tokens, index_tokens, live_rows
@@ -39,6 +39,7 @@ from fusedlm._ops.logprobs import as_logprobs, check_temperature, linear_logprob
 from fusedlm._ops.torch_library import TORCH
 
 _CUSTOM = "the model has a custom loss function"
+_output_classes: dict[type[Any], type[Any]] = {}
 
 
 class FusedHead(Fusion):
@@ -87,17 +88,18 @@ class FusedHead(Fusion):
             is_training = model.training and not return_log_probs and not is_exporting()
             is_lazy = (is_training if skip_logits is None else skip_logits) and not self.calls_torch_loss
             slot = self._find_head(model, is_ours) if is_lazy else None
-            output = slot.run_traced(self, forward, model, *args, **kwargs) if slot else forward(model, *args, **kwargs)
+            output = run_traced(self, *slot, forward, model, args, kwargs) if slot else forward(model, *args, **kwargs)
         else:
             tokens = self._index(args, kwargs) if is_ours and self.switches.skip_padding else None
             if skip_logits is not False and (slot := self._find_head(model, is_ours)):
-                tied = find_tied(model, self.embedding_paths, slot.head)
-                args, forward = (forward, *args), LazyPass(self, slot.head, tied, self.calls_torch_loss).run
+                head = slot[0][slot[1]]
+                lazy_pass = LazyPass(self, head, find_tied(model, self.embedding_paths, head), self.calls_torch_loss)
+                forward = functools.partial(lazy_pass.run, forward)
             with context.scope(live_tokens=tokens):
                 output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
-    def _find_head(self, model: Any, has_our_loss: bool) -> HeadSlot | None:
+    def _find_head(self, model: Any, has_our_loss: bool) -> tuple[dict[str, Any], str] | None:
         """Checked on every call: adapters come and go."""
         if self.switches.fused_linear_cross_entropy:
             try:
@@ -149,9 +151,9 @@ class FusedLoss(FusedHead):
         args, kwargs = self.labels.replace(args, kwargs | {"return_dict": True}, None)  # so that it computes no loss
         output = self.run_stock(model, *args, **kwargs)
         logits = output.logits
-        target = kept_targets(tokens, logits.shape[:-1], self.kept.find(args, kwargs), are_inputs).to(logits.device)
+        target = _kept_targets(tokens, logits.shape[:-1], self.kept.find(args, kwargs), are_inputs).to(logits.device)
         log_probs, entropy = self._log_probs(logits, target, temperature, ignore_index)
-        return with_log_probs(type(output), {**output, "log_probs": log_probs, "entropy": entropy})
+        return _with_log_probs(type(output), {**output, "log_probs": log_probs, "entropy": entropy})
 
     def _log_probs(self, logits: Tensor, target: Tensor, temperature: float, ignore_index: int) -> tuple[Tensor, ...]:
         def of_built(logits: Tensor) -> tuple[Tensor, ...]:
@@ -210,6 +212,31 @@ def _shifted(labels: Tensor, ignore_index: int) -> Tensor:
     if not isinstance(labels, Tensor):
         raise TypeError(f"labels must be a tensor, not {type(labels).__name__}")
     return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+
+
+def _kept_targets(tokens: Tensor, shape: torch.Size, kept: int | Tensor | None, are_inputs: bool) -> Tensor:
+    """Those for logits of this shape. Labels may have been cut to `logits_to_keep` already, but inputs cannot have."""
+    target = tokens
+    if kept is not None and (are_inputs or tokens.numel() != shape.numel()):
+        target = tokens[..., slice(-kept, None) if isinstance(kept, int) else kept]
+    if target.numel() != shape.numel():
+        raise ValueError(f"the tokens to score have shape {list(tokens.shape)}, but the logits are for {list(shape)}")
+    return target.reshape(shape)
+
+
+@run_while_tracing
+def _define_output_class(base: type[Any]) -> None:
+    """A subclass with the two fields. DDP, FSDP and accelerate rebuild an output from its fields, and lose all else."""
+    if base not in _output_classes:
+        fields = [(name, "Tensor | None", None) for name in ("log_probs", "entropy")]
+        namespace = {"__module__": __name__, "__reduce__": lambda output: (_with_log_probs, (base, dict(output)))}
+        made = dataclasses.make_dataclass(f"{base.__name__}AndLogProbs", fields, bases=(base,), namespace=namespace)
+        _output_classes.setdefault(base, made)
+
+
+def _with_log_probs(base: type[Any], fields: dict[str, Any]) -> Any:
+    _define_output_class(base)
+    return _output_classes[base](**fields)  # looked up here, where torch.compile can guard on it
 
 
 def _changed_loss(model: Any) -> Any:

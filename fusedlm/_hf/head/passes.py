@@ -7,19 +7,18 @@ returns traced logits.
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm._compat.peft import copy_in_use
-from fusedlm._compat.reflection import Forward
-from fusedlm._compat.torch import saved_tensors_hooks
+from fusedlm._compat.reflection import Amended, Forward
+from fusedlm._compat.torch import FSDP_CHILD, is_fsdp_managed, saved_tensors_hooks
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf import context
-from fusedlm._hf.head.logits import LazyLogits, bypassing, lazy_linear, loss_options
-from fusedlm._hf.head.projection import Inputs, Projection
+from fusedlm._hf.head.logits import Inputs, LazyLogits, Projection, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
 from fusedlm._hf.head.tying import TIED, Tie, require_plain
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_hooks
@@ -44,7 +43,7 @@ def _logits_dtype(owner: Fusion, hidden: Tensor, weight: Tensor, bias: Tensor | 
 class LazyPass:
     """One forward pass of a model, in one thread, during which its head returns lazy logits."""
 
-    def __init__(self, owner: Fusion, head: nn.Linear, embeddings: list[nn.Embedding], serves_torch_loss: bool) -> None:
+    def __init__(self, owner: Fusion, head: Any, embeddings: list[nn.Embedding], serves_torch_loss: bool) -> None:
         """`embeddings` are tied to the head. `serves_torch_loss`: torch's cross_entropy, given the logits, is ours."""
         self.owner, self.head, self.serves_torch_loss = owner, head, serves_torch_loss
         self.embeddings = embeddings if embeddings and torch.is_grad_enabled() and head.weight.requires_grad else []
@@ -62,8 +61,7 @@ class LazyPass:
     def project(self, input: Tensor) -> Tensor:
         """In place of the head's forward, whose argument has this name."""
         self.head_called, hidden = True, input if is_unread(input) else readable(input)
-        weight: Tensor = self.head.weight  # read once: a parametrisation runs at each reading, and may keep state
-        bias: Tensor | None = self.head.bias
+        weight, bias = self.head.weight, self.head.bias  # once: a parametrisation runs each time, and may keep state
         like = torch.empty(0, dtype=hidden.dtype, device=hidden.device) if is_unread(hidden) else hidden
         dtype = _logits_dtype(self.owner, like, weight, bias)
         # A checkpoint inside the forward would run the head again after this pass, and must save the same tensors.
@@ -71,7 +69,7 @@ class LazyPass:
             return F.linear(hidden, weight, bias)
         if self.tie is not None and weight is self.tie.weight:
             weight = self.tie.alias
-        if getattr(self.head, "_is_fsdp_managed_module", False) and not torch.is_grad_enabled():
+        if is_fsdp_managed(self.head) and not torch.is_grad_enabled():
             # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         logits = lazy_linear(hidden, weight, bias, dtype)
@@ -81,12 +79,12 @@ class LazyPass:
         self.projections.append(projection)
         return logits
 
-    def run(self, model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Afterwards, notes for the report if the logits had to be built after all."""
         detours = [_PassDetour.join(module) for module in (self.head, *self.embeddings)]
         try:
             with context.scope(head_pass=self):
-                output = forward(model, *args, **kwargs)
+                output = forward(*args, **kwargs)
         finally:
             for detour in detours:
                 detour.leave()
@@ -148,58 +146,40 @@ class _PassDetour(Detour):
                     vars(self.module())["forward"], self.displaced = self.displaced, None
 
 
-class _TracedHead:
+class _TracedHead(Amended):
     """Sits in the head's place while torch.compile reads a forward pass. The compiler would not see a detour."""
 
-    def __init__(self, owner: Fusion, head: nn.Linear) -> None:
-        self._owner, self._head = owner, head
-
     def __call__(self, input: Tensor) -> Tensor | TracedLogits:
-        inputs = input, self._head.weight, self._head.bias
+        inputs = input, self.weight, self.bias
         dtype = _logits_dtype(self._owner, *inputs)
         return F.linear(*inputs) if dtype is None else TracedLogits(inputs, dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
+
+def run_traced(owner: Fusion, modules: Any, name: str, forward: Forward, model: Any, args: Any, kwargs: Any) -> Any:
+    """Calls `forward` with a _TracedHead in the head's slot."""
+    head = modules[name]
+    modules[name] = _TracedHead(head, _owner=owner)
+    try:
+        return without_traced_logits(forward(model, *args, **kwargs))
+    finally:
+        modules[name] = head
 
 
-class HeadSlot(NamedTuple):
-    """Where a head is registered: its parent's `_modules`, and its name there."""
-
-    modules: dict[str, Any]
-    name: str
-
-    @property
-    def head(self) -> Any:
-        return self.modules[self.name]
-
-    def run_traced(self, owner: Fusion, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `forward` with a _TracedHead in the slot."""
-        head = self.head
-        self.modules[self.name] = _TracedHead(owner, head)
-        try:
-            return without_traced_logits(forward(*args, **kwargs))
-        finally:
-            self.modules[self.name] = head
-
-
-def find_head(model: nn.Module, path: list[str]) -> HeadSlot:
-    """Refuses unless reading the head's weights after it has run is the same as calling it."""
+def find_head(module: Any, path: list[str]) -> tuple[dict[str, Any], str]:
+    """Its parent's `_modules`, and its name there, if reading its weights after it has run is as good as calling it."""
     require(not (torch.compiler.is_compiling() and any(GLOBAL_HOOKS)), ALL_HOOKED)  # which a swapped head would not run
-    module, names = model, list(path)
-    while names:
-        slot = HeadSlot(module._modules, names.pop(0))
-        is_there = slot.modules.get(slot.name) is not None and slot.name != "_fsdp_wrapped_module"
-        require(is_there, "the head has been moved, or is inside a wrapper")
-        module = slot.head
+    while path:
+        modules, name = module._modules, path[0]
+        module = modules.get(name)
+        require(module is not None and name != FSDP_CHILD, "the head has been moved, or is inside a wrapper")
         require(not has_hooks(module), "the head has hooks")  # which may free or offload the weights inside it
-        names = names or copy_in_use(module)
+        path = path[1:] or copy_in_use(module)
     if type(module).forward is not nn.Linear.forward:
         raise Unsupported(f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear")
     require(is_plain(type(module)), "other code has changed the head's class, or a function that it calls")
     if reason := mode_obstacle():
         raise Unsupported(reason)
-    return slot
+    return modules, name
 
 
 def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, Any]] | None:
@@ -219,9 +199,10 @@ def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, A
 def _cross_entropy(
     logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
 ) -> Tensor | None:
-    """Torch's, of the logits' rows. None for class weights, soft targets and whatever torch has an error for."""
-    is_usual = target.dtype == torch.int64 and reduction in ("none", "sum", "mean") and is_plain(F.cross_entropy)
-    if not is_usual or any(option is not None for option in others.values()) or not (found := unbuilt_operands(logits)):
+    """Torch's, of rows of logits. None for class weights, soft targets and whatever torch has an error for."""
+    is_usual = logits.dim() == 2 and target.dtype == torch.int64 and reduction in ("none", "sum", "mean")
+    is_usual = is_usual and all(option is None for option in others.values()) and is_plain(F.cross_entropy)
+    if not is_usual or not (found := unbuilt_operands(logits)):
         return None
     (hidden, weight, bias), transform = found
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
@@ -231,5 +212,5 @@ def _cross_entropy(
         loss = linear_cross_entropy(rows, weight, live, bias, **options, **transform)
     except Unsupported:
         return None
-    (loss,) = bypassing(logits, lambda built: (F.cross_entropy(built.flatten(0, -2).float(), target, **options),), loss)
+    (loss,) = bypassing(logits, lambda built: (F.cross_entropy(built.float(), target, **options),), loss)
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

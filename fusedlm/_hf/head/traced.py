@@ -13,8 +13,7 @@ from torch import Tensor
 
 from fusedlm._compat.torch import tree_map_only
 from fusedlm._fallback import run_while_tracing
-from fusedlm._hf.head.logits import Step, aten, follow, is_scale
-from fusedlm._hf.head.projection import Inputs
+from fusedlm._hf.head.logits import Inputs, Step, aten, follow, is_scale
 
 
 @run_while_tracing

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlm._compat import transformers as compat
+from fusedlm._hf.masks.patterns import Pattern
 from fusedlm._ops.torch_library import is_capturing
 
 OVERLAYS = ("block_sequence_ids", "or_mask_function", "and_mask_function")  # among a mask creator's arguments
@@ -17,6 +18,17 @@ class Blocks(NamedTuple):
     ids: Tensor  # [batch, tokens]: each token's block, or a negative number
     window: int | None
     outreach_window: bool  # a query sees the part of its block that lies before its window
+
+    def pattern(self, implementation: str, request: dict[str, Any], starts: Tensor | None) -> Pattern | None:
+        """None if ranges cannot describe the blocks, or a row has several documents as well."""
+        pattern = Pattern(implementation, request | {"use_vmap": False}, None, None, None)  # vmap fails in compute()
+        if starts is not None:
+            elsewhere = starts != starts[:, -1:]
+            if (elsewhere if pattern.key_mask is None else elsewhere & pattern.key_mask[:, : pattern.q_len]).any():
+                return None
+        pattern.causal, pattern.key_range = False, self.key_range(request, pattern.key_mask)
+        pattern.knows_documents = starts is not None
+        return None if pattern.key_range is None else pattern
 
     def key_range(self, request: dict[str, Any], key_mask: Tensor | None) -> Tensor | None:
         """Each query's [first, end), or None if the keys that some query sees have others between them.

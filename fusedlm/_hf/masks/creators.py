@@ -17,7 +17,7 @@ from fusedlm._compat.torch import jit_tracing_state
 from fusedlm._compat.transformers4.masks import FROM_METHOD
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
-from fusedlm._hf.masks.blocks import OVERLAYS, Blocks, blocks_of
+from fusedlm._hf.masks.blocks import OVERLAYS, blocks_of
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
 from fusedlm._hf.parallel.shard import Shard, current_shard
 from fusedlm._hf.rebind import can_rebind, rebind
@@ -33,13 +33,15 @@ _UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"allow_is_causal_skip", "encoder_hidden_s
 
 def _is_understood(given: dict[str, Any], understood: set[str]) -> bool:
     """Whether a Pattern can describe the mask that a creator makes of these arguments."""
-    name = getattr(given.get("config"), "_attn_implementation", None)
+    name = compat.implementation_of(given.get("config"))
     is_stock = name in IMPLEMENTATIONS and compat.has_stock_builder(name)
     return is_stock and all(value is None or argument in understood for argument, value in given.items())
 
 
-def _whole_sequence(given: dict[str, Any], shard: Shard) -> dict[str, Any]:
+def _whole_sequence(given: dict[str, Any], shard: Shard | None) -> dict[str, Any]:
     """A mask creator's arguments as one process would have given them. It reads only the embeddings' shape."""
+    if shard is None:
+        return given
     embeds = given["inputs_embeds"]
     whole = {"inputs_embeds": embeds[:, :1].expand(-1, shard.length, -1)}
     if given.get("attention_mask") is not None:  # some models make one of ones
@@ -60,28 +62,23 @@ def create_causal_mask(
     """
     if args or not getattr(given.get("config"), "is_causal", True):
         return stock(*args, **given)
-    if not _is_understood(given, _UNDERSTOOD_CAUSAL):
+    shard, is_understood = current_shard(), _is_understood(given, _UNDERSTOOD_CAUSAL)
+    blocks = blocks_of(given, sliding) if is_understood and shard is None else None
+    if not is_understood or (blocks is None and any(given.get(name) is not None for name in OVERLAYS)):
         return _dense_mask(stock, given, packed)
-    config, shard, blocks = given["config"], current_shard(), blocks_of(given, sliding)
-    if (blocks is None or shard is not None) and any(given.get(name) is not None for name in OVERLAYS):
-        return _dense_mask(stock, given, packed)
-    if shard is not None:
-        given = _whole_sequence(given, shard)
-
+    given, name = _whole_sequence(given, shard), compat.implementation_of(given["config"])
     request = _request(stock, given | {"position_ids": None})  # transformers would wait for the device to look at them
     if not isinstance(request, dict):  # the caller supplied a finished mask
         return request
-    padding = request["attention_mask"]
-    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+    if (padding := request["attention_mask"]) is not None and padding.shape[:-1] != (request["batch_size"],):
         return _dense_mask(stock, given, packed)
 
     starts = _document_starts(request, given, shard) if packed else None
     if blocks is None:
-        window = config.sliding_window if sliding else None
-        causal = Pattern(config._attn_implementation, request, window, starts, shard)
+        causal = Pattern(name, request, given["config"].sliding_window if sliding else None, starts, shard)
         is_omitted = not torch.compiler.is_compiling() and _must_be_omitted(causal)
         return None if is_omitted else mask_of(causal, weights_wanted)
-    pattern = _with_blocks(config._attn_implementation, request, blocks, starts)
+    pattern = blocks.pattern(name, request, starts)
     return _dense_mask(stock, given, packed) if pattern is None else mask_of(pattern, weights_wanted)
 
 
@@ -133,10 +130,8 @@ def _document_starts(request: dict[str, Any], given: dict[str, Any], shard: Shar
 
 def _dense_mask(stock: Forward, given: dict[str, Any], packed: bool) -> Any:
     """The stock creator's mask, in which a query sees its own document only."""
-    mask, config = stock(**given), given.get("config")
-    if not packed or given.get("position_ids") is None or current_shard() is not None:
-        return mask
-    if config is None or config._attn_implementation not in IMPLEMENTATIONS:
+    mask, is_known = stock(**given), compat.implementation_of(given.get("config")) in IMPLEMENTATIONS
+    if not (packed and is_known) or given.get("position_ids") is None or current_shard() is not None:
         return mask
     request = _request(stock, given | {"position_ids": None})
     if not isinstance(request, dict) or (request["attention_mask"] is None and not _has_cache(given)):
@@ -155,41 +150,24 @@ def _has_cache(given: dict[str, Any]) -> bool:
     return given.get("cache", given.get("past_key_values")) is not None
 
 
-def _with_blocks(implementation: str, request: dict[str, Any], blocks: Blocks, starts: Tensor | None) -> Pattern | None:
-    """None if ranges cannot describe the blocks, or a row has several documents as well."""
-    pattern = Pattern(implementation, request | {"use_vmap": False}, None, None, None)  # vmap fails in a compact mask
-    if starts is not None:
-        elsewhere = starts != starts[:, -1:]
-        if (elsewhere if pattern.key_mask is None else elsewhere & pattern.key_mask[:, : pattern.q_len]).any():
-            return None
-    pattern.causal, pattern.key_range = False, blocks.key_range(request, pattern.key_mask)
-    pattern.knows_documents = starts is not None
-    return None if pattern.key_range is None else pattern
-
-
 def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
     traced = not torch.compiler.is_compiling() and jit_tracing_state()
     if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
         return stock(*args, **given)
-    config, shard = given["config"], current_shard()
-    if shard is None and given.get("attention_mask") is None and given.get("position_ids") is None:
+    shard, has_nothing = current_shard(), given.get("attention_mask") is None and given.get("position_ids") is None
+    if has_nothing if shard is None else given.get("encoder_hidden_states") is not None:
         return stock(**given)
-    if shard is not None:
-        if given.get("encoder_hidden_states") is not None:
-            return stock(**given)
-        given = _whole_sequence(given, shard)
-
+    given = _whole_sequence(given, shard)
     request = _request(stock, given)
     if not isinstance(request, dict):  # the caller supplied a finished mask
         return request
-    padding = request["attention_mask"]
-    if padding is not None and padding.shape[:-1] != (request["batch_size"],):
+    if (padding := request["attention_mask"]) is not None and padding.shape[:-1] != (request["batch_size"],):
         return stock(**given)
     if shard is not None and shard.pads:  # a causal mask hides them by itself
         real = torch.arange(shard.length, device=request["device"]) < shard.length - shard.pads
         request["attention_mask"] = real.repeat(request["batch_size"], 1) if padding is None else padding & real
 
-    pattern = TwoWayPattern(config._attn_implementation, request, given.get("position_ids"), shard)
+    pattern = TwoWayPattern(compat.implementation_of(given["config"]), request, given.get("position_ids"), shard)
     if shard is None and pattern.key_mask is None and pattern.key_range is None:
         return pattern.dense(pattern.implementation, may_omit=True)  # models take None to mean that nothing is hidden
     return mask_of(pattern, weights_wanted)
