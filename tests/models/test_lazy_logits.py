@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from parity import assert_same, launches, to
+from templates import patched
 from torch.utils.checkpoint import checkpoint
 from zoo import SOFTCAPPED, build, plain
 
@@ -26,8 +27,7 @@ def gradients(model):
 
 def compare(program, batch, name="llama", device="cpu", **settings):
     """Returns the patched model."""
-    stock = build(name, **settings).to(device)
-    fused = fusedlm.patch_model(copy.deepcopy(stock))
+    stock, fused = fusedlm.unpatch_model(patched(name, **settings)).to(device), patched(name, **settings).to(device)
     actual, expected = (program(model, to(device, batch)) for model in (fused, stock))
     assert_same(actual, expected)
     assert not fusedlm.report(fused).fallbacks.get("fused_linear_cross_entropy")
@@ -203,7 +203,7 @@ def test_a_few_rows_outlive_a_step_too():
 
 
 def test_a_first_reading_after_the_second_step_names_the_switch():
-    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    model, batch = patched("llama"), right_padded()
     for _ in range(2):
         output = model(**batch)
         output.loss.backward()
@@ -213,7 +213,7 @@ def test_a_first_reading_after_the_second_step_names_the_switch():
 
 
 def test_another_tensor_cannot_take_their_memory():
-    logits = fusedlm.patch_model(build("llama"))(**plain()).logits
+    logits = patched("llama")(**plain()).logits
     other = torch.zeros(3)
     other.data = logits
     for read in (other.sum, lambda: torch.utils.dlpack.to_dlpack(logits)):
@@ -222,7 +222,7 @@ def test_another_tensor_cannot_take_their_memory():
 
 
 def test_a_caller_that_reads_nothing_pays_for_nothing():
-    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    model, batch = patched("llama"), right_padded()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in range(10):
         with launches() as ran:
@@ -234,7 +234,7 @@ def test_a_caller_that_reads_nothing_pays_for_nothing():
 
 
 def test_a_caller_that_reads_the_padding_has_it_computed_once():
-    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    model, batch = patched("llama"), right_padded()
     model(**batch).logits.sum()
     with launches() as ran:
         model(**batch).logits.sum()
@@ -252,7 +252,7 @@ def test_a_nan_stays_in_its_own_row():
 
 
 def test_a_nan_stays_in_its_own_rows_log_probs():
-    model, batch = fusedlm.patch_model(build("llama")), right_padded()
+    model, batch = patched("llama"), right_padded()
     embeddings = model.model.embed_tokens(batch.pop("input_ids")).detach()
     embeddings[1, 0] = torch.nan
     log_probs = model(**batch, inputs_embeds=embeddings, return_log_probs=True).log_probs
@@ -260,7 +260,7 @@ def test_a_nan_stays_in_its_own_rows_log_probs():
 
 
 def test_a_weights_hook_runs_once_behind_a_reentrant_checkpoint():
-    model, calls = fusedlm.patch_model(build("llama")), []
+    model, calls = patched("llama"), []
     model.gradient_checkpointing_enable({"use_reentrant": True})
     model.model.layers[0].mlp.up_proj.weight.register_post_accumulate_grad_hook(calls.append)
     model(**right_padded()).loss.backward()
@@ -268,7 +268,7 @@ def test_a_weights_hook_runs_once_behind_a_reentrant_checkpoint():
 
 
 def test_a_kept_loss_does_not_keep_the_hidden_states():
-    output = fusedlm.patch_model(build("llama"))(**right_padded())
+    output = patched("llama")(**right_padded())
     loss, hidden = output.loss, weakref.ref(output.logits.recipe.projection.hidden)
     del output
     loss.backward(retain_graph=True)
@@ -278,7 +278,7 @@ def test_a_kept_loss_does_not_keep_the_hidden_states():
 
 
 def test_a_seed_gives_the_same_dropout_whatever_has_been_read():
-    model, batch, losses = fusedlm.patch_model(build("gpt2", resid_pdrop=0.3)), right_padded(), set()
+    model, batch, losses = patched("gpt2", resid_pdrop=0.3), right_padded(), set()
     for grad in (False, True, False, True):
         torch.manual_seed(0)
         with torch.set_grad_enabled(grad):
@@ -356,7 +356,7 @@ def test_the_cache_has_stocks_dtypes(name, autocast):
     ids=["unused", "in_part", "inputs", "retained", "hooked"],
 )
 def test_the_caches_gradient_is_refused_until_it_is_detached(ask, data):
-    output = fusedlm.patch_model(build("llama"))(**data())
+    output = patched("llama")(**data())
     values = cache_of(output).layers[0].values
     with pytest.raises(RuntimeError, match="skip_logits=False"):
         ask(output.loss, values)
@@ -365,7 +365,7 @@ def test_the_caches_gradient_is_refused_until_it_is_detached(ask, data):
 
 
 def test_a_saved_cache_holds_plain_tensors():
-    values = cache_of(fusedlm.patch_model(build("llama"))(**plain())).layers[0].values
+    values = cache_of(patched("llama")(**plain())).layers[0].values
     torch.save(values, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert type(loaded) is type(values + 0) is torch.Tensor and torch.equal(loaded, values)

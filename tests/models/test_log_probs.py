@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity import assert_as_accurate, assert_same, eager_twin, launches, stock_and_fused, to
+from templates import patched, stock_and_patched
 from torch.utils._pytree import tree_map_only
 from zoo import ZOO, build, plain
 
@@ -44,7 +45,7 @@ def fused_step(model, batch, **options):
 
 @pytest.fixture
 def models(device):
-    return stock_and_fused(build("llama").to(device))
+    return stock_and_patched("llama", device)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_values_and_gradients(name, device):
 
 
 def test_autocast(device):
-    stock, fused = stock_and_fused(build("phi").to(device))
+    stock, fused = stock_and_patched("phi", device)
     batch = to(device, plain())
     with torch.autocast(device.type, torch.bfloat16):
         output, logits = fused(**batch, return_log_probs=True, temperature=0.7), stock(batch["input_ids"]).logits
@@ -159,7 +160,7 @@ def test_the_rest_of_the_output_is_the_models_own():
 
 @torch.no_grad()
 def test_the_output_survives_being_rebuilt():
-    output = fusedlm.patch_model(build("llama"))(**plain(), return_log_probs=True, use_cache=False)
+    output = patched("llama")(**plain(), return_log_probs=True, use_cache=False)
     as_accelerate_does = type(output)(dict(output))
     for twin in (
         pickle.loads(pickle.dumps(output)),
@@ -172,7 +173,7 @@ def test_the_output_survives_being_rebuilt():
 
 
 def test_compiled():
-    fused, batch = fusedlm.patch_model(build("llama", num_hidden_layers=1, use_cache=False)), plain()
+    fused, batch = patched("llama", num_hidden_layers=1, use_cache=False), plain()
     torch.compiler.reset()
     compiled = torch.compile(fused, fullgraph=True, backend="eager")
     output = compiled(**batch, return_log_probs=True, temperature=0.7)
@@ -193,4 +194,4 @@ def test_compiled():
 )
 def test_bad_requests(changes, error, message):
     with pytest.raises(error, match=message):
-        fusedlm.patch_model(build("llama"))(**{"input_ids": plain()["input_ids"], "return_log_probs": True} | changes)
+        patched("llama")(**{"input_ids": plain()["input_ids"], "return_log_probs": True} | changes)

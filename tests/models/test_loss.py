@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from parity import assert_same, launches, step, stock_and_fused, to
+from templates import patched, stock_and_patched
 from transformers.modeling_outputs import CausalLMOutput
 from zoo import SMALL, SOFTCAPPED, VOCAB, ZOO, build, padded, plain, randomise
 
@@ -22,13 +23,13 @@ HEAD = "fused_linear_cross_entropy"
 
 @pytest.fixture
 def models(device):
-    return stock_and_fused(build("llama").to(device))
+    return stock_and_patched("llama", device)
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize(("model_type", "settings"), [("llama", {}), ("gemma2", SOFTCAPPED)], ids=["llama", "gemma2"])
 def test_logits_are_built_only_when_read(model_type, settings, training, device):
-    model = fusedlm.patch_model(build(model_type, **settings).to(device, torch.bfloat16).train(training))
+    model = patched(model_type, **settings).to(device, torch.bfloat16).train(training)
     with torch.set_grad_enabled(training):
         logits = model(**to(device, plain())).logits.float()  # as accelerate does
     assert (logits.shape, logits.dtype, logits.device.type) == ((2, 19, VOCAB), torch.float32, device.type)
@@ -66,7 +67,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(("model_type", "settings"), [("phi", {}), ("gemma2", SOFTCAPPED)], ids=["bias", "softcap"])
 def test_logits_are_differentiable(model_type, settings, use, device):
-    stock, fused = stock_and_fused(build(model_type, **settings).to(device))
+    stock, fused = stock_and_patched(model_type, device, **settings)
     batch = plain()
     assert_same(step(fused, batch, USES[use]), step(stock, batch, USES[use]))
 
@@ -93,7 +94,7 @@ def saved_and_loaded(tensor):
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_logits_leave_as_ordinary_data(export, mode):
-    stock, fused = stock_and_fused(build("llama").eval())
+    stock, fused = (model.eval() for model in stock_and_patched("llama"))
     batch = plain()
     with mode():
         actual, expected = fused(**batch), stock(**batch)
@@ -116,7 +117,7 @@ def test_logits_leave_as_ordinary_data(export, mode):
     ids=["alias", "one_value", "permuted", "data", "freed"],
 )
 def test_reading_logits_after_the_head_has_changed_is_an_error(change, device):
-    model, batch = fusedlm.patch_model(build("llama").to(device)), to(device, plain())
+    model, batch = patched("llama").to(device), to(device, plain())
     late, forced = model(**batch), model(**batch, skip_logits=False)
     late.loss.backward()
     change(model)
@@ -141,13 +142,13 @@ def test_logits_first_read_in_inference_mode_still_train(read, models):
 
 
 def test_native_code_is_never_handed_logits_without_memory():
-    logits = fusedlm.patch_model(build("llama"))(**plain()).logits
+    logits = patched("llama")(**plain()).logits
     with pytest.raises(RuntimeError, match="skip_logits=False"):
         torch.utils.dlpack.to_dlpack(logits)
 
 
 def test_threads_that_share_a_model_do_not_disturb_each_other():
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     batches = [plain(), plain(), {"input_ids": plain()["input_ids"]}]
     barrier = threading.Barrier(len(batches), timeout=60)
 
@@ -179,16 +180,16 @@ def test_a_forward_that_bypasses_its_head_is_reported():
 def test_labels_must_be_a_tensor(return_log_probs):
     tokens = plain()["input_ids"]
     with pytest.raises(TypeError, match="labels must be a tensor, not list"):
-        fusedlm.patch_model(build("llama"))(tokens, labels=tokens.tolist(), return_log_probs=return_log_probs)
+        patched("llama")(tokens, labels=tokens.tolist(), return_log_probs=return_log_probs)
 
 
 def test_skip_logits_must_be_a_bool():
     with pytest.raises(TypeError, match="skip_logits must be True, False or None, not 'no'"):
-        fusedlm.patch_model(build("llama"))(**plain(), skip_logits="no")
+        patched("llama")(**plain(), skip_logits="no")
 
 
 def test_detached_logits_let_the_graph_go():
-    model, hidden = fusedlm.patch_model(build("llama")), []
+    model, hidden = patched("llama"), []
     model.model.layers[0].register_forward_hook(lambda layer, args, output: hidden.append(weakref.ref(output)))
     output = model(**plain())
     assert hidden[0]() is not None
@@ -286,12 +287,12 @@ def test_two_backward_passes_leave_logits_and_incoming_gradients_alone(device):
         assert torch.equal(gradient, incoming)
         return {"logits": output.logits} | {name: weight.grad for name, weight in model.named_parameters()}
 
-    stock, fused = stock_and_fused(build("gemma2", **SOFTCAPPED).to(device))
+    stock, fused = stock_and_patched("gemma2", device, **SOFTCAPPED)
     assert_same(twice(fused), twice(stock))
 
 
 def test_shift_labels_alone_give_no_loss_as_in_stock():
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     batch = plain()
     actual, expected = (model(batch["input_ids"], **shifted(batch)) for model in (fused, stock))
     assert actual.loss is expected.loss is None
@@ -299,7 +300,7 @@ def test_shift_labels_alone_give_no_loss_as_in_stock():
 
 
 def test_labels_by_position_and_a_tuple_back():
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     tokens = plain()["input_ids"]
     with launches() as ran:
         actual, expected = (
@@ -312,7 +313,7 @@ def test_labels_by_position_and_a_tuple_back():
 
 
 def test_a_label_outside_the_vocabulary_is_named():
-    model, batch = fusedlm.patch_model(build("llama")), plain()
+    model, batch = patched("llama"), plain()
     batch["labels"][1, 4] = 5000
     with pytest.raises(IndexError, match="5000"):
         model(**batch)
@@ -400,7 +401,7 @@ def test_a_parametrised_head_is_computed_once_a_step(compiled):
 
 
 def test_a_resized_head_is_still_fused():
-    fused = fusedlm.patch_model(build("llama"))
+    fused = patched("llama")
     fused.resize_token_embeddings(VOCAB + 5, mean_resizing=False)
     stock, batch = stock_and_fused(copy.deepcopy(fused))[0], plain()
     with launches() as ran:

@@ -10,6 +10,7 @@ from accelerate import cpu_offload
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import send_to_device
 from parity import assert_same, eager_twin, launches, step, stock_and_fused, to
+from templates import patched, stock_and_patched
 from tiny import tiny
 from torch.profiler import profile
 from zoo import SOFTCAPPED, WINDOWED, build, left_padded, packed, padded, plain
@@ -148,7 +149,7 @@ def test_restarting_positions_separate_documents(extra, rows, head_dim, device):
     ],
 )
 def test_positions_that_do_not_restart_mean_what_they_do_in_stock(positions, mask, use_cache):
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     batch = {**plain(1, 5), "position_ids": torch.tensor([positions]), "use_cache": use_cache}
     if mask:
         batch["attention_mask"] = torch.tensor([mask])
@@ -168,7 +169,7 @@ def test_positions_along_several_axes(axes):
 
 @pytest.mark.parametrize("data", [plain, padded, packed])
 def test_nothing_of_queries_by_keys_is_built_and_no_value_is_read_back(data):
-    model, batch = fusedlm.patch_model(build("qwen2", **WINDOWED)), data()
+    model, batch = patched("qwen2", **WINDOWED), data()
     with profile(record_shapes=True) as recorded:
         model(**batch).loss.backward()
     assert not [
@@ -186,14 +187,14 @@ def prefix_mask():
 
 @pytest.mark.parametrize(("model_type", "settings"), [("llama", {}), ("gemma2", SOFTCAPPED)], ids=["llama", "gemma2"])
 def test_a_4d_mask_runs_the_stock_code(model_type, settings):
-    stock, fused = stock_and_fused(build(model_type, **settings))
+    stock, fused = stock_and_patched(model_type, **settings)
     batch = {**plain(), "attention_mask": prefix_mask()}
     assert_same(step(fused, batch), step(stock, batch))
     assert "4-D mask" in attention_fallbacks(fused)
 
 
 def test_a_model_made_bidirectional_stays_so():
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     for batch in ({**plain(), "is_causal": False}, {**padded(), "is_causal": False}):
         assert_same(step(fused, batch), step(stock, batch))
 
@@ -285,7 +286,7 @@ def test_a_function_registered_over_sdpa_is_still_called(monkeypatch):
         masks.append(attention_mask)
         return sdpa(module, query, key, value, attention_mask, **options)
 
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     monkeypatch.setitem(registry, "sdpa", spy)
     batch = padded()
     assert_same(step(fused, batch), step(stock, batch))
@@ -314,7 +315,7 @@ def test_a_mask_builder_registered_over_sdpa_is_still_called(monkeypatch):
 
 
 def test_a_mask_shorter_than_the_positions_hides_the_rest():
-    stock, fused = stock_and_fused(build("llama"))
+    stock, fused = stock_and_patched("llama")
     batch = {**plain(), "attention_mask": torch.ones(2, 5), "position_ids": torch.arange(19)[None]}
     assert_same(fused(**batch).logits, stock(**batch).logits)
 
