@@ -29,6 +29,7 @@ def describe(
     kept: list[Any] | None = None,
     /,
 ) -> tuple[bytes, tuple[Any, ...]] | None: ...
+def unchanged(bindings: tuple[Any, ...], module: object = None, parts: tuple[Any, ...] = (), /) -> bool: ...
 
 # csrc/python/write_stub.py writes the rest.
 # fmt: off

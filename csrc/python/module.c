@@ -3,6 +3,7 @@
 #include "python/describe.h"
 #include "python/handle.h"
 #include "python/intake.h"
+#include "python/unchanged.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -76,6 +77,7 @@ static PyMethodDef functions[] = {
      "Prefer the 'fastest', 'portable', 'hopper' or 'decode' kernels. Returns the previous choice."},
     {"new_decoder", handle_new, METH_NOARGS, "A decoder for decoder_begin."},
     {"describe", (PyCFunction)(void (*)(void))describe, METH_FASTCALL, "See describe.h."},
+    {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "See unchanged.h."},
     {0},
 };
 
@@ -103,7 +105,8 @@ PyMODINIT_FUNC PyInit__C(void) {
     const char *family = getenv("FUSEDLM_KERNELS");
     if (family && *family && !set_family(family, "FUSEDLM_KERNELS")) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && intake_init() && describe_init() && add_operations(module) && add_architectures(module) &&
+    if (module && intake_init() && describe_init() && unchanged_init() && add_operations(module) &&
+        add_architectures(module) &&
         PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0 &&
         PyModule_AddIntConstant(module, "RANK_ALIGNMENT", FL_RANK_ALIGNMENT) == 0)
         return module;

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
     raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
@@ -34,6 +35,12 @@ try:
     jit_tracing_state = torch._C._get_tracing_state
     is_any_autocast_enabled = torch._C._is_any_autocast_enabled
     _is_functorch_active = torch._C._are_functorch_transforms_active
+    GLOBAL_HOOKS = (  # those on all modules
+        module._global_forward_hooks,
+        module._global_forward_pre_hooks,
+        module._global_backward_hooks,
+        module._global_backward_pre_hooks,
+    )
 
     # Autograd
     backward_pass_id = torch._C._current_graph_task_id  # -1 outside one

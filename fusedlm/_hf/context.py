@@ -9,10 +9,9 @@ class Context(NamedTuple):
 
     live_tokens: Any = None  # LiveTokens: which positions feed a label
     head_pass: Any = None  # LazyPass: the head returns lazy logits
-    company: Any = None  # Company: what else runs beside the layers
+    stack: Any = None  # the module that is making masks for its layers
     shard: Any = None  # Shard: the whole sequence, under sequence parallelism
     classifier: Any = None  # only each row's first token is read
-    verified: dict[Any, Any] | None = None  # while no other code can run: what has been checked, and what was learnt
 
 
 _current = ContextVar("fusedlm_context", default=Context())  # noqa: B039  # it is immutable

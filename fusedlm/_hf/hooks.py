@@ -1,25 +1,19 @@
 """Which hooks would notice what fusedlm leaves out. One that is not listed here is taken to notice everything."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as everywhere
-from torch.utils._pytree import tree_leaves
 
+from fusedlm._compat.torch import GLOBAL_HOOKS as GLOBAL_HOOKS
+from fusedlm._compat.torch import tree_leaves
 from fusedlm._hf.patch import RECORD, has_foreign_forward, has_own_forward
+from fusedlm._hf.recognise.evidence import is_plain
 
-GLOBAL_HOOKS = (
-    everywhere._global_forward_hooks,
-    everywhere._global_forward_pre_hooks,
-    everywhere._global_backward_hooks,
-    everywhere._global_backward_pre_hooks,
-)
 ALL_HOOKED = "there are hooks on all modules"
-
 _RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
 _ZERO3 = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
 _INDIFFERENT = ("torch.distributed.fsdp", "deepspeed.runtime", *_ZERO3, _RECORDERS)  # whose hooks ignore tokens
@@ -89,6 +83,37 @@ def output_is_watched(module: Any) -> bool:
         return False
     is_wrapped = state.get("_old_forward", state.get("forward")) is not state[RECORD]
     return is_wrapped or any_looks(state["_forward_hooks"], GLOBAL_HOOKS[0])
+
+
+def _mask_takers(module: nn.Module) -> Iterator[nn.Module]:
+    """A layer, any wrappers round it, and its attention."""
+    yield module
+    for child in module._modules.values():
+        if child is not None and "is_causal" in child.__dict__:
+            yield child
+        elif child is not None and len(module._modules) == 1:
+            yield from _mask_takers(child)
+
+
+def _runs_other_code(module: nn.Module) -> bool:
+    fusion = RECORD in module.__dict__ and module.__dict__[RECORD].plan.fusion
+    code = fusion and fusion.evidence and fusion.evidence.code
+    return (code.foreign or not code.holds()) if code else not is_plain(type(module))
+
+
+def masks_are_watched(stack: nn.Module) -> bool:
+    """Whether anyone could tell a mask that hides nothing from the None that transformers gives `sdpa`."""
+    lists = (child._modules.values() for child in stack._modules.values() if isinstance(child, nn.ModuleList))
+    examples = {}  # one of each class
+    for module in (m for layers in lists for layer in layers if layer is not None for m in _mask_takers(layer)):
+        examples[type(module)], state = module, module.__dict__
+        if not state.get("is_causal", True) or state["_forward_hooks_with_kwargs"]:
+            return True
+        if state.get("forward") is not state.get(RECORD) and has_foreign_forward(module):
+            return True
+        if state["_forward_pre_hooks"] and any_looks(state["_forward_pre_hooks"]):
+            return True
+    return any(not getattr(module, "is_causal", True) or _runs_other_code(module) for module in examples.values())
 
 
 def watched_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[Any]:

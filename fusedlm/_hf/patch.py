@@ -14,20 +14,16 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
 
 from fusedlm._fallback import Unsupported, warn_of_fallback
-from fusedlm._hf import context
 from fusedlm._hf.deferred import Deferred
 from fusedlm._hf.recognise.evidence import Evidence, mode_obstacle
 from fusedlm._ops.torch_library import KERNEL_DTYPES, float_obstacle, obstacle
-
-if TYPE_CHECKING:
-    from fusedlm._hf.layers.layouts import Layout
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"
@@ -68,9 +64,6 @@ class Fusion:
         """Why the class's forward must run after all."""
         return None if self.evidence is None else self.evidence.change(module) or mode_obstacle()
 
-    def repeat(self, module: Any, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result, if what has been `verified` in this pass gives a shorter way to it. Otherwise None."""
-
     def other_methods(self) -> dict[str, Callable[..., Any]]:
         """Any other methods that the module gets. Each is handed the module first."""
         return {}
@@ -108,7 +101,7 @@ class Plan:
     findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
     encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
     guard: Guard | None = None  # runs round the fusion, or round the class's forward
-    layout: Layout | None = None  # of a layer that has one, whether or not it is fused
+    layout: Any = None  # of a layer that has one, whether or not it is fused
     attributes: dict[str, Any] = field(default_factory=dict)  # to set on the module, whether or not it is fused
     methods: dict[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, to be handed the module first
 
@@ -179,14 +172,11 @@ class Patch:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            if (known := context.current().verified) and self in known:
-                output = self.plan.fusion.repeat(known[self], known, args, kwargs)  # type: ignore[union-attr]
-                return self.plan.run(known[self], *args, **kwargs) if output is None else output
             # A copy made of `__dict__` alone, as accelerate makes, shows only in who is being called.
             caller = sys._getframe().f_back
             if caller and caller.f_code.co_name in _CALLERS and caller.f_globals is vars(everywhere):
                 module: Any = caller.f_locals["self"]
-                if vars(module).get(RECORD) is self:
+                if module.__dict__ is not self._state and module.__dict__.get(RECORD) is self:
                     return (patch_of(module) or self).plan.run(module, *args, **kwargs)
         return self.plan.run(self.__self__, *args, **kwargs)
 

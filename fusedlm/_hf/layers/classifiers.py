@@ -83,10 +83,8 @@ class _Pass:
         fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
         if any(map(is_watched, parts[1:])) or not self.forward.still_classifies(self.model, parts, fusions):
             return set()
-        context.amend(verified={})
         # A layer that must call its modules may mix in the padding that the layers before it left out.
         if any(fusion.change(layer) or fusion.obstacle(layer) for layer, fusion in fusions.items()):
-            context.amend(verified=None)
             return set()
         return set(fusions)
 
@@ -126,7 +124,7 @@ class ClassifierForward(Fusion):
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
         current = None if asks_for_more else _Pass(model, self)
-        with context.scope(classifier=current, verified=None):
+        with context.scope(classifier=current):
             output = type(model).forward(model, *args, **kwargs)
         # Only float16 overflows inside a layer. In a packed row that can reach the next sequence, as 0 x inf.
         may_have_skipped = current is not None and vars(current).get("layers") and model.dtype == torch.float16

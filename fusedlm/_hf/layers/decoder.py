@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._compat import transformers as routes
-from fusedlm._hf import context
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.layouts import Core, Layout, recognise
 from fusedlm._hf.layers.operands import Operands, half_operands, operands_of
@@ -35,7 +34,6 @@ from fusedlm._ops.torch_library import TORCH
 
 LAYER = "layer"
 
-_LATEST = "latest"  # in `verified`: the last result of an unbroken run of whole layers, which all have one shape
 _FULL_MASK, _WEIGHTS_WANTED = "it was given a full 4-D mask", "it was given `output_attentions`"
 
 
@@ -50,7 +48,6 @@ class FusedLayer(Rebinding):
     def bind(self, layout: Layout) -> None:
         self.layout, self.watch, self.replays = layout, Watch(layout), True
         kinds = {part.path: part.kind for part in layout.parts}
-        self.kind, self.outline = kinds[()], layout.evidence and layout.evidence.outline
         self.stock = inspect.unwrap(kinds[()].forward, stop=lambda forward: not _checkpoints(forward))
         self.checkpoints = self.stock is not kinds[()].forward
         functions = routes.stock_functions(kinds[layout.core.path].forward)
@@ -63,12 +60,6 @@ class FusedLayer(Rebinding):
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.layout.evidence
-
-    def count_fallback(self, operation: str, reason: str) -> None:
-        """The layer's modules are about to be called, with their hooks."""
-        if not torch.compiler.is_compiling():
-            context.amend(verified=None)
-        Rebinding.count_fallback(self, operation, reason)
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
@@ -91,22 +82,6 @@ class FusedLayer(Rebinding):
             self.count_fallback(LAYER, results)
             return self.stock(layer, *args, **kwargs)
         return self._finish(results, given, cache)
-
-    def repeat(self, layer: Any, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Launches as an earlier layer did that is alike and was given the same arguments, without judging those."""
-        x: Any = known.get(_LATEST)
-        if len(args) != 1 or args[0] is not x or type(layer) is not self.kind:
-            return None
-        earlier = known.get((self.outline, x.requires_grad, *map(id, kwargs.values())))
-        if earlier is None or (self.checkpoints and layer.gradient_checkpointing):
-            return None
-        cache, (scripts, weights) = kwargs.get(self.cache), self.watch.look(layer)
-        script = None if scripts is None else scripts.get(earlier[0])
-        if script is None or (cache is not None and caches.obstacle(cache, self.layout.cache_slot)):
-            return None
-        self.replays, results = True, script((x, *earlier[1], *weights))
-        known[_LATEST] = results[0]
-        return self._finish(results, kwargs, cache)
 
     def _finish(self, results: Any, given: dict[str, Any], cache: Any) -> Any:
         layout, (y, keys, projected) = self.layout, results
@@ -177,12 +152,7 @@ class FusedLayer(Rebinding):
             if scripts is None or not form or not can_script(*calls, sources) or not can_call_directly(tables or ()):
                 return run_apart(*calls)
             return scripts.add(key, Script(*calls, sources))(sources, seeds_of(*calls))
-        results = script(sources)
-        if known := context.current().verified:  # `given` is kept so that its ids stay taken
-            others = list(given.values())[1:]
-            known[(self.outline, x.requires_grad, *map(id, others))] = key, sources[1:5], others
-            known[_LATEST] = results[0] if x is known.get(_LATEST, x) else None
-        return results
+        return script(sources)
 
     def _tensor_obstacle(self, x: Any, mask: Any, tables: Any) -> str | None:
         if not isinstance(x, Tensor) or x.dim() != 3:

@@ -116,7 +116,7 @@ class FusedExperts(FusedGate):
         self.calls = 0  # of `apply_gate`, to learn whether the back end uses it
 
     def witness(self, module: nn.Module) -> None:
-        self.evidence = Evidence.of_method(module, _APPLY_GATE, children=[self.child] if self.child else [])
+        self.evidence = Evidence.of_formula(module, [self.child] if self.child else [], method=_APPLY_GATE)
 
     def other_methods(self) -> dict[str, Callable[..., Any]]:
         return {_APPLY_GATE: self.apply_gate}

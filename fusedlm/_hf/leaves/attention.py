@@ -239,7 +239,7 @@ class FusedAttention(Rebinding):
         self.forward = rebind(module_class.forward, overrides)
 
     def witness(self, module: nn.Module) -> None:
-        self.evidence = Evidence.of_functions(module, self.skipped_functions())
+        self.evidence = Evidence.of_code(module, self.skipped_functions())
 
     def skipped_functions(self) -> list[Attend]:
         """The stock ones, in whose place the kernels run."""

@@ -17,6 +17,7 @@ from fusedlm._compat.torch import jit_tracing_state
 from fusedlm._compat.transformers4.masks import FROM_METHOD
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
+from fusedlm._hf.hooks import masks_are_watched
 from fusedlm._hf.masks.blocks import OVERLAYS, blocks_of
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
 from fusedlm._hf.parallel.shard import Shard, current_shard
@@ -84,8 +85,8 @@ def create_causal_mask(
 
 def _must_be_omitted(pattern: Pattern) -> bool:
     """Stock gives None if nothing is hidden. Learning that may wait for the device, so first ask if it matters."""
-    company = context.current().company
-    if company is None or pattern.implementation != "sdpa" or pattern.shard is not None or not company.reads_masks():
+    stack = context.current().stack
+    if stack is None or pattern.implementation != "sdpa" or pattern.shard is not None or not masks_are_watched(stack):
         return False
     # These spare building a mask only to learn that there is one.
     if pattern.window is not None and pattern.k_len > pattern.window:

@@ -12,7 +12,7 @@ from fusedlm._compat import transformers as compat
 from fusedlm._compat.reflection import Forward, names_used
 from fusedlm._compat.torch import tree_map_only
 from fusedlm._compat.transformers4.masks import MaskMethod, has_mask_method, probe_mask_method
-from fusedlm._hf.company import Company
+from fusedlm._hf import context
 from fusedlm._hf.masks.creators import compact_version, compact_versions, create_causal_mask
 from fusedlm._hf.masks.patterns import CompactMask
 from fusedlm._hf.patch import unpatched_state
@@ -63,8 +63,8 @@ class CompactMasking(Rebinding):
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._run(module, args, kwargs)
-        is_stock = self.evidence is not None and not self.evidence.code.foreign
-        return Company(module, is_stock).run(self._run, module, args, kwargs)
+        with context.scope(stack=module):
+            return self._run(module, args, kwargs)
 
     def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         positions = self.position_ids.find(args, kwargs)

@@ -4,26 +4,23 @@ Bytecode names the globals, attributes and closure cells that a function reads. 
 and the value there. Functions among the values are followed in turn.
 """
 
-from __future__ import annotations
-
 import builtins
 import dis
 import functools
 import hashlib
-import itertools
 import logging
 import math
-import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fusedlm import _C
+from fusedlm._compat.torch import TensorBase
 from fusedlm._fallback import run_while_tracing
-from fusedlm._hf import context
 
 SCALARS = (bool, int, float, str, type(None))
 
@@ -84,7 +81,8 @@ def read(code: CodeType) -> _Reading:
     strings = [text for text in code.co_consts if looks_up and type(text) is str and text.isidentifier()]
     own = map(frozenset, (map(tuple, chains), code.co_names, strings, writes, comparisons))
     inner = [read(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return _Reading(*(first.union(*others) for first, *others in zip(own, *inner, strict=True)))
+    whole = _Reading(*(first.union(*others) for first, *others in zip(own, *inner, strict=True)))
+    return whole._replace(chains=frozenset(chain for chain in whole.chains if chain[0] not in code.co_cellvars))
 
 
 def _module_of(value: Any) -> str:
@@ -138,7 +136,7 @@ class Code:
         self.uneven: str | None = None  # how a function from elsewhere may treat some inputs unlike a probe's
         self.replaced: str | None = None  # a name in torch, or in transformers' shared code, that other code has taken
         self.foreign = False  # some of it is from elsewhere
-        self._bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._followed: set[int] = set()
         for root in roots:
             if isinstance(root, type):
@@ -148,43 +146,31 @@ class Code:
                 self._follow_method(*root)
             else:
                 self._follow(root)
-        self._seal(list(self._bindings.values()))
-
-    def _seal(self, bindings: list[tuple[Any, str, Any]]) -> None:
-        self.owners, self.keys, self.values = ([binding[i] for binding in bindings] for i in range(3))
+        self.bindings = bindings = tuple(self._found.values())
         # torch.compile guards on those that it reads. Stock code would have it read these.
-        self.guarded = [
+        self._guarded = [
             (owner, name, value)
             for owner, name, value in bindings
             if isinstance(owner, (type, ModuleType)) and not _module_of(owner).startswith("torch")
             if isinstance(value, FunctionType) and not name.startswith("__")
             if not _is_from_python(value) and not _module_of(value).startswith("torch.")
         ]
-        self._methods: dict[type, list[str]] = {}
+        self.members: dict[type, list[str]] = {}  # the attributes of each class that are reached
         for owner, name, _ in bindings:
             if isinstance(owner, type):
-                self._methods.setdefault(owner, []).append(name)
-        self._compare = run_while_tracing(_comparison(self.owners, self.keys, self.values))
-
-    def keys_of(self, kind: type) -> list[str]:
-        """The attributes of this class that are reached."""
-        return self._methods.get(kind, [])
+                self.members.setdefault(owner, []).append(name)
+        self._compare = run_while_tracing(lambda: _C.unchanged(bindings))
 
     def holds(self) -> bool:
-        if torch.compiler.is_compiling():
-            for owner, name, value in self.guarded:
-                if getattr(owner, name, None) is not value:
-                    return False
-        elif (known := context.current().verified) is not None:
-            if self not in known and self._compare():
-                known[self] = True
-            return self in known
+        for owner, name, value in self._guarded if torch.compiler.is_compiling() else ():
+            if getattr(owner, name, None) is not value:
+                return False
         return self._compare()
 
     def _bind(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name, None)
         if getattr(owner, name, None) is value:  # a bound method is made anew each time
-            self._bindings[id(owner), name] = owner, name, value
+            self._found[id(owner), name] = owner, name, value
         is_shared = isinstance(owner, (type, ModuleType)) and is_stock(owner) and ".models." not in _module_of(owner)
         is_code = callable(value) and not isinstance(value, (type, BuiltinFunctionType))
         if is_shared and is_code and not is_stock(value) and not _is_from_python(value):
@@ -266,10 +252,10 @@ class Code:
         yield from function.__defaults__ or ()
 
     def _digest(self) -> str:
-        described = [(name, _identity(value)) for name, value in zip(self.keys, self.values, strict=True)]
+        described = [(name, _identity(value)) for _, name, value in self.bindings]
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
-    def __deepcopy__(self, memo: Any) -> Code:
+    def __deepcopy__(self, memo: Any) -> "Code":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -280,7 +266,7 @@ def _unevenness(reading: _Reading) -> str | None:
     if reading.comparisons and reading.names & _SIZES:
         return "compares sizes"
     others = sorted(reading.names - _ARITHMETIC - _MOVES - _SIZES - _OF_EVERY_MODULE)
-    homes = vars(torch), vars(nn.functional), vars(torch._C.TensorBase), vars(math) if "math" in reading.names else {}
+    homes = vars(torch), vars(nn.functional), vars(TensorBase), vars(math) if "math" in reading.names else {}
     is_operation = (name for name in others if any(callable(home.get(name)) for home in homes))
     return next((f"uses `{name}`" for name in is_operation), None)
 
@@ -289,11 +275,6 @@ def _is_from_python(value: Any) -> bool:
     """Such as a function of the standard library that a file has imported, or one under `functools.cache`."""
     package = _module_of(value).partition(".")[0]
     return package != "unittest" and not isinstance(value, functools.partial) and package in sys.stdlib_module_names
-
-
-def _comparison(owners: list[Any], keys: list[str], values: list[Any]) -> Callable[[], bool]:
-    absent = itertools.repeat(None)
-    return lambda: all(map(operator.is_, map(getattr, owners, keys, absent), values))
 
 
 def _identity(value: Any) -> Any:
@@ -309,6 +290,5 @@ def _found_again(roots: tuple[Any, ...], digest: str) -> Code:
     return code if code._digest() == digest else LOST
 
 
-LOST = Code()
-"""Code that can no longer be shown to be what it was."""
-LOST._seal([(None, "lost", True)])
+LOST = Code()  # code that can no longer be shown to be what it was
+LOST.bindings, LOST._compare = ((None, "lost", True),), run_while_tracing(lambda: False)

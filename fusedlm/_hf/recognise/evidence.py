@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from fusedlm import _C
+from fusedlm._compat.torch import dispatch_mode_count, dispatch_modes, function_mode_count, function_modes
 from fusedlm._fallback import Unsupported, require, run_while_tracing
 from fusedlm._hf.recognise.code import SCALARS, Code, is_stateless, is_stock
 
@@ -37,7 +37,6 @@ _UNWATCHED = {
     *("dtype", "torch_dtype", "use_cache", "return_dict", "output_attentions", "output_hidden_states"),
 }
 
-_attributes = object.__getattribute__
 _codes: dict[tuple[Any, ...], Code] = {}
 _MOST_CODES = 512
 
@@ -90,7 +89,7 @@ def settings_of(module: nn.Module, code: Code, live: Collection[object] = ()) ->
     Those in `live` are read at each call.
     """
     slots = {*vars(module), *module._parameters, *module._buffers, *module._modules}
-    names = code.strings | {name for name in code.names if name in slots or name in code.keys_of(type(module))}
+    names = code.strings | {name for name in code.names if name in slots or name in code.members.get(type(module), ())}
     members = [(name, _member(module, name)) for name in sorted(names - _UNWATCHED) if name not in live]
     return tuple((name, _noted(value)) for name, value in members if not isinstance(value, (Tensor, nn.Module)))
 
@@ -100,15 +99,6 @@ def changed_setting(module: nn.Module, settings: Settings, unread: str = "") -> 
         if name != unread and _differs(_member(module, name), noted):
             return f"`{name}` has changed since the model was patched"
     return None
-
-
-def _options_of(module: nn.Module, code: Code) -> Settings:
-    """The entries of its config that the code may read."""
-    config = vars(module).get("config")
-    if config is None or "config" not in code.names:
-        return ()
-    present = {name for name in code.names - _UNWATCHED if not callable(getattr(config, name, callable))}
-    return tuple((name, _noted(getattr(config, name, None))) for name in sorted(present | (code.strings - _UNWATCHED)))
 
 
 def roots_of(module: nn.Module) -> tuple[Any, ...]:
@@ -140,98 +130,81 @@ def why_unmatched(module: nn.Module, otherwise: str) -> str:
     return otherwise
 
 
-class _Witnessed(NamedTuple):
+class _Part(NamedTuple):
+    """A module whose forward a fusion does not run, or not all of. csrc/python/unchanged.c reads these by position."""
+
     path: Path
-    kind: type[nn.Module] | None  # None if its class and its own settings are not checked here
+    kind: type[nn.Module] | None  # None if its class is not checked here
     settings: Settings
-    options: Settings  # of its config
+    options: Settings  # the entries of its config that its code may read
+    entries: dict[str, Any]  # all of the config's when the options last matched, which are quicker to compare
+
+    @classmethod
+    def of(cls, path: Path, module: nn.Module, code: Code, live: Collection[object] = ()) -> _Part:
+        config, options = vars(module).get("config"), []
+        if config is not None and "config" in code.names:
+            present = {name for name in code.names - _UNWATCHED if not callable(getattr(config, name, callable))}
+            names = sorted(present | (code.strings - _UNWATCHED))
+            options = [(name, _noted(getattr(config, name, None))) for name in names]
+        return cls(path, type(module) if path else None, settings_of(module, code, live), tuple(options), {})
 
 
 class Evidence:
     """That the module has the same forward, that all its code is the same, and that these parts of it are."""
 
-    def __init__(self, module: nn.Module, code: Code, parts: Iterable[_Witnessed] = ()) -> None:
+    def __init__(self, module: nn.Module, code: Code, parts: Iterable[_Part] = ()) -> None:
         self.kind, self.code = type(module), code
-        self.parts = tuple(part for part in parts if part.kind or part.options)
-        self.outline = hash((id(code), repr(self.parts)))  # the same for modules that are judged alike
-        self._configs: dict[Path, dict[str, Any]] = {}  # the entries of each when its options last matched
+        self.parts = tuple(part for part in parts if part.kind or part.settings or part.options)
 
     @classmethod
-    def of_code(cls, module: nn.Module) -> Evidence:
-        """For a fusion that runs a copy of the module's own forward, which reads the settings itself."""
-        return cls(module, code_of((type(module), "forward")))
-
-    @classmethod
-    def of_formula(cls, module: nn.Module, children: Iterable[str] = (), live: Collection[object] = ()) -> Evidence:
-        """For a fusion that calls neither the forward nor these children."""
-        return cls._without(module, ((type(module), "forward"), *roots_of(module)[1:]), children, live)
-
-    @classmethod
-    def of_method(cls, module: nn.Module, name: str, children: Iterable[str]) -> Evidence:
-        """For a fusion that calls neither this method nor these children."""
-        return cls._without(module, ((type(module), name),), children, ())
-
-    @classmethod
-    def _without(
-        cls, module: nn.Module, roots: tuple[Any, ...], children: Iterable[str], live: Collection[object]
-    ) -> Evidence:
-        skipped: dict[Path, nn.Module] = {(name,): module.get_submodule(name) for name in children}
-        code = code_of(*roots, *(root for child in skipped.values() for root in roots_of(child)))
-        parts = [
-            _Witnessed(path, type(part), settings_of(part, code, live), _options_of(part, code))
-            for path, part in {(): module, **skipped}.items()
-        ]
-        return cls(module, code, parts)
-
-    @classmethod
-    def of_functions(cls, module: nn.Module, functions: Collection[Any]) -> Evidence:
+    def of_code(cls, module: nn.Module, functions: Collection[Any] = ()) -> Evidence:
         """For a fusion that runs a copy of the forward, but not these functions, which are given the module."""
-        skipped = code_of(*functions)
-        own = _Witnessed((), type(module), settings_of(module, skipped), _options_of(module, skipped))
-        return cls(module, code_of((type(module), "forward"), *functions), [own])
+        parts = [_Part.of((), module, code_of(*functions))] if functions else []
+        return cls(module, code_of((type(module), "forward"), *functions), parts)
 
     @classmethod
-    def of_tree(cls, modules: dict[Path, nn.Module], roots: Iterable[Any]) -> Evidence:
+    def of_formula(
+        cls, module: nn.Module, children: Iterable[str] = (), live: Collection[object] = (), method: str = "forward"
+    ) -> Evidence:
+        """For a fusion that calls neither this method nor these children, and reads the `live` settings itself."""
+        skipped: dict[Path, nn.Module] = {(name,): module.get_submodule(name) for name in children}
+        roots = [root for child in skipped.values() for root in roots_of(child)]
+        code = code_of((type(module), method), *roots_of(module)[1:], *roots)
+        return cls(module, code, (_Part.of(path, part, code, live) for path, part in {(): module, **skipped}.items()))
+
+    @classmethod
+    def of_tree(cls, modules: dict[Path, nn.Module], roots: Collection[Any]) -> Evidence:
         """For a fusion that calls none of these modules, and itself checks their classes and own settings."""
         found = [root for module in modules.values() for root in roots_of(module)]
-        parts = [
-            _Witnessed(path, None, (), _options_of(m, code_of(*roots_of(m), *roots))) for path, m in modules.items()
-        ]
-        return cls(modules[()], code_of(*dict.fromkeys((*found, *roots))), parts)
+        parts = [_Part.of(path, m, code_of(*roots_of(m), *roots)) for path, m in modules.items() if "config" in vars(m)]
+        code = code_of(*dict.fromkeys((*found, *roots)))
+        return cls(modules[()], code, (part._replace(kind=None, settings=()) for part in parts))
 
     def change(self, module: nn.Module) -> str | None:
-        """What is no longer as it was, if anything."""
-        if not self.code.holds():
+        """What is no longer as it was, if anything. The Python below finds what, and makes torch.compile's guards."""
+        kind, code = self.kind, self.code
+        if type(module) is not kind and not inherits(type(module), kind, *code.members.get(kind, ())):
             return CODE_CHANGED
-        if type(module) is not self.kind and not inherits(type(module), self.kind, *self.code.keys_of(self.kind)):
+        if not torch.compiler.is_compiling() and _C.unchanged(code.bindings, module, self.parts):
+            return None
+        if not code.holds():
             return CODE_CHANGED
-        for path, kind, settings, options in self.parts:
+        for path, its_kind, settings, options, entries in self.parts:
             part: Any = module
             for name in path:
-                part = part._modules.get(name)
-                if part is None:
-                    return "a module in it has been replaced"
-            if path and kind is not None and type(part) is not kind:
+                part = None if part is None else part._modules.get(name)
+            if part is None or (its_kind is not None and type(part) is not its_kind):
                 return "a module in it has been replaced"
-            if settings and (reason := changed_setting(part, settings)):
+            if reason := changed_setting(part, settings):
                 return reason
-            if options and (reason := self._changed_option(path, part.__dict__.get("config"), options)):
-                return reason
-        return None
-
-    def _changed_option(self, path: Path, config: Any, options: Settings) -> str | None:
-        """Reading one attribute of a config takes longer than comparing all of its entries."""
-        entries = None if torch.compiler.is_compiling() or config is None else _attributes(config, "__dict__")
-        try:
-            if entries is not None and entries == self._configs.get(path):
-                return None
-        except (RuntimeError, ValueError):  # an array among them has been replaced
-            pass
-        for name, noted in options:
-            if _differs(getattr(config, name, None), noted):
-                return f"the config's `{name}` has changed since the model was patched"
-        if entries is not None:
-            self._configs[path] = {name: _noted(value) for name, value in entries.copy().items()}
+            config = part.__dict__.get("config")
+            for name, noted in options:
+                if _differs(getattr(config, name, None), noted):
+                    return f"the config's `{name}` has changed since the model was patched"
+            if options and not torch.compiler.is_compiling():
+                present = {name: _noted(value) for name, value in getattr(config, "__dict__", {}).copy().items()}
+                entries.clear()
+                entries.update(present)
         return None
 
 
@@ -250,8 +223,8 @@ def inherits(kind: type, base: type, *names: str) -> bool:
 
 def mode_obstacle() -> str | None:
     """A function mode or a dispatch mode may change what any of torch's operations computes. Torch's own do not."""
-    if torch.compiler.is_compiling() or not (_len_torch_function_stack() or _len_torch_dispatch_stack()):
+    if torch.compiler.is_compiling() or not (function_mode_count() or dispatch_mode_count()):
         return None
-    kinds = map(type, (*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()))
+    kinds = map(type, (*function_modes(), *dispatch_modes()))
     foreign = next((kind for kind in kinds if not kind.__module__.startswith(("torch.", "fusedlm."))), None)
     return f"a {foreign.__name__} is active" if foreign else None
