@@ -1,7 +1,7 @@
 """Which hooks would notice what fusedlm leaves out. One that is not listed here is taken to notice everything."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -85,16 +85,6 @@ def output_is_watched(module: Any) -> bool:
     return is_wrapped or any_looks(state["_forward_hooks"], GLOBAL_HOOKS[0])
 
 
-def _mask_takers(module: nn.Module) -> Iterator[nn.Module]:
-    """A layer, any wrappers round it, and its attention."""
-    yield module
-    for child in module._modules.values():
-        if child is not None and "is_causal" in child.__dict__:
-            yield child
-        elif child is not None and len(module._modules) == 1:
-            yield from _mask_takers(child)
-
-
 def _runs_other_code(module: nn.Module) -> bool:
     fusion = RECORD in module.__dict__ and module.__dict__[RECORD].plan.fusion
     code = fusion and fusion.evidence and fusion.evidence.code
@@ -103,9 +93,17 @@ def _runs_other_code(module: nn.Module) -> bool:
 
 def masks_are_watched(stack: nn.Module) -> bool:
     """Whether anyone could tell a mask that hides nothing from the None that transformers gives `sdpa`."""
-    lists = (child._modules.values() for child in stack._modules.values() if isinstance(child, nn.ModuleList))
-    examples = {}  # one of each class
-    for module in (m for layers in lists for layer in layers if layer is not None for m in _mask_takers(layer)):
+    lists = [child._modules.values() for child in stack._modules.values() if isinstance(child, nn.ModuleList)]
+    layers = [layer for layers in lists for layer in layers if layer is not None]
+    attentions, examples = [], {}
+    for layer in layers:
+        children = layer._modules
+        for child in children.values():
+            if child is not None and "is_causal" in child.__dict__:
+                attentions.append(child)
+            elif child is not None and len(children) == 1:  # this is the layer, in a wrapper
+                layers.append(child)
+    for module in layers + attentions:
         examples[type(module)], state = module, module.__dict__
         if not state.get("is_causal", True) or state["_forward_hooks_with_kwargs"]:
             return True

@@ -47,7 +47,7 @@ def rebind(
     # torch.compile keeps its work on the code object, and what that work calls in the globals: they must go together.
     twin = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
-    twin.__module__ = function.__module__
+    twin.__module__, twin.__qualname__ = function.__module__, function.__qualname__
     return innermost(twin) if innermost and inner is None else twin
 
 

@@ -8,12 +8,14 @@ A verdict must hold in training, in evaluation and without gradients. Where ther
 
 import contextlib
 import functools
+import inspect
 import re
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,15 +23,17 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm._compat.torch import function_mode_count
 from fusedlm._fallback import Unsupported
 from fusedlm._hf.patch import unpatched_state
 from fusedlm._hf.recognise.code import SCALARS
-from fusedlm._hf.recognise.evidence import PLUMBING, require_probeable
+from fusedlm._hf.recognise.evidence import PLUMBING, code_of, require_probeable
 
 Verdict = TypeVar("Verdict")
 
 _verdicts: ContextVar[dict[Hashable, Any]] = ContextVar("fusedlm_verdicts")
-_WITHHELD = object()
+_callees: ContextVar[list[Any]] = ContextVar("fusedlm_callees")  # the classes and functions that are being tried
+_WITHHELD: Any = object()
 _MODES = (True, True), (False, True), (False, False)  # training, and gradients
 _NO_GRADIENT = torch.zeros((), device="cpu")
 _GRADIENT_TOLERANCE = 20  # times that of the values
@@ -76,6 +80,7 @@ def stand_in(module: nn.Module, **members: Any) -> nn.Module:
     """
     twin, run = object.__new__(type(module)), _run.get()
     nn.Module.__init__(twin)
+    _callees.get([]).append(type(module))
     withheld = {name: None if value is None else _WITHHELD for name, value in _slots(module).items()}
     vars(twin).update(settings(module) | withheld | {"training": run is None or run.training} | members)
     return twin
@@ -84,7 +89,7 @@ def stand_in(module: nn.Module, **members: Any) -> nn.Module:
 def stand_in_tree(
     module: nn.Module,
     replace: Callable[[nn.Module], Any],
-    tensor: Callable[[Tensor], Tensor] = lambda _: _WITHHELD,  # type: ignore[assignment,return-value]
+    tensor: Callable[[Tensor], Tensor] = lambda _: _WITHHELD,
     equip: Callable[[nn.Module, nn.Module], object] = lambda module, twin: None,
     **members: Any,
 ) -> Any:
@@ -132,26 +137,27 @@ class Disguised(WithMethods):
         return type(self._module)
 
 
-def fingerprint(value: Any) -> Hashable:
-    """A key that two modules share if they have the same class, settings and shapes."""
+def fingerprint(value: Any, unread: str = "") -> Hashable:
+    """A key that two modules share if they have the same class, shapes and settings, the `unread` one apart."""
     if isinstance(value, SCALARS):
         return value
     if isinstance(value, PretrainedConfig):
         return tuple(item for item in vars(value).items() if isinstance(item[1], SCALARS))
-    if isinstance(value, nn.Module):
-        weights: list[Any] = [(name, weight.shape) for name, weight in value.named_parameters(recurse=False)]
-        members = [*settings(value).items(), *value.named_children()]
-        weights += [(name, slot is None) for name, slot in _slots(value).items()]
-        return type(value).forward, type(value), *weights, *((name, fingerprint(member)) for name, member in members)
-    return repr(value)
+    if not isinstance(value, nn.Module):
+        return repr(value)
+    shapes = {name: getattr(weight, "shape", None) for name, weight in value._parameters.items()}
+    slots = [(name, slot is None, shapes.get(name)) for name, slot in _slots(value).items()]
+    members = [(name, fingerprint(x)) for name, x in (settings(value) | value._modules).items() if name != unread]
+    return type(value).forward, type(value), *slots, *members
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Shields a probe from the caller's default device and autocast, and the caller's random state from the probe."""
+    is_cpu = not function_mode_count() and torch.empty(0).is_cpu  # choosing a device slows every operation
     with (
         torch.random.fork_rng(devices=[]),
-        torch.device("cpu"),
+        contextlib.nullcontext() if is_cpu else torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -172,76 +178,78 @@ def probing() -> Iterator[None]:
         _verdicts.reset(token)
 
 
-def _is_probed_code(scope: dict[str, Any]) -> bool:
-    """Whether a frame with these globals runs a model's code, rather than ours or a library that we may be calling."""
-    home = scope.get("__name__", "")
+def _is_probed_code(frame: FrameType) -> bool:
+    """Whether it runs a model's code, rather than ours or that of a library which we may be calling."""
+    home = frame.f_globals.get("__name__", "")
     if home.startswith("torch.nn.modules."):
-        return home != nn.Module.__module__
+        return home != nn.Module.__module__ or frame.f_code is nn.Module.forward.__code__
     return home.partition(".")[0] not in ("fusedlm", "torch", *sys.stdlib_module_names)
 
 
-def _is_their_error(error: Exception, subjects: tuple[Any, ...]) -> bool:
-    """Whether probed code raised it, or called what did, or is a subject's and takes other arguments than ours."""
-    scopes = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, NameError):  # no argument that one of our stubs is given can cause it
-        return _is_probed_code(scopes[-1])
-    if any(map(_is_probed_code, scopes)):
-        return True
+def _is_their_error(error: Exception) -> bool:
+    """Whether probed code raised it, or called what did, or takes other arguments than we gave it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, NameError):  # no argument that they give one of our stubs can cause it
+        return _is_probed_code(frames[-1])
     # A call whose arguments do not fit raises in the caller's frame. Only its message names the callee.
-    callee = re.match(r"(\S+)\(\) (takes|missing|got) ", str(error)) if isinstance(error, TypeError) else None
-    methods = [method for subject in subjects for base in type(subject).__mro__ for method in vars(base).values()]
-    functions = (getattr(function, "func", function) for function in (*subjects, *methods))
-    return callee is not None and callee[1] in (getattr(function, "__qualname__", None) for function in functions)
+    if isinstance(error, TypeError) and (callee := re.match(r"(\S+)\(\) (takes|missing|got) ", str(error))):
+        methods = [x for kind in _callees.get() for base in getattr(kind, "__mro__", ()) for x in vars(base).values()]
+        if any(getattr(getattr(x, "func", x), "__qualname__", None) == callee[1] for x in (*_callees.get(), *methods)):
+            return True
+    return any(map(_is_probed_code, frames))
 
 
 @contextlib.contextmanager
 def their_errors_refused(reason: str, *subjects: Any) -> Iterator[None]:
-    """Turns an exception from code that runs on stand-ins into `Unsupported(reason)`. One of ours is a bug, and stays.
-
-    `subjects` are the modules and functions that are called directly, with arguments that they may not take.
-    """
+    """Turns an exception from the code of stand-ins, or of `subjects`, into `Unsupported`. One of ours is a bug."""
+    token = _callees.set([*subjects, *map(type, subjects)])
     try:
         yield
-    except Unsupported:
-        raise
     except Exception as error:
-        if _is_their_error(error, subjects):
+        if not isinstance(error, Unsupported) and _is_their_error(error):
             raise Unsupported(reason) from error
         raise
+    finally:
+        _callees.reset(token)
 
 
-def _verdict(identify: Callable[..., Verdict | None], subjects: tuple[Any, ...], mode: tuple[bool, bool]) -> Any:
-    token = _run.set(_Run(mode[0], []))
+def _verdict(identify: Callable[..., Any], subjects: tuple[Any, ...], training: bool, gradients: bool) -> Any:
+    token = _run.set(_Run(training, []))
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)  # the caller may be checkpointed
     try:
-        with isolated(), torch.set_grad_enabled(mode[1]), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-            for subject in [subject for subject in subjects if callable(subject)][-1:]:  # a function is given the rest
+        with their_errors_refused("it raised", *subjects), isolated(), torch.set_grad_enabled(gradients), unhooked:
+            for subject in [*filter(callable, subjects)][-1:]:  # a module before a function is only given to it
                 require_probeable(subject)
             return identify(*subjects)
-    except Exception:
+    except Unsupported:
         return None
     finally:
         _run.reset(token)
 
 
-def _same(tensor: Tensor) -> Tensor:
-    """In place of the hooks of a checkpoint round the caller."""
-    return tensor.detach()
+def _unread(module: nn.Module, function: Any) -> str:
+    """A layer's number, if the function cannot read it from the module. Then all layers share a verdict."""
+    code = code_of(function)
+    methods = {name for name in code.names if hasattr(type(module), name) and not hasattr(nn.Module, name)}
+    return "" if code.foreign or methods or "layer_idx" in code.names | code.strings else "layer_idx"
 
 
 def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | None]:
     """Runs `identify` in isolation and in each mode, once for each class and settings.
 
-    Nothing matched if the stand-in raises, if the modes disagree, or if a subject's code has a state.
+    Nothing matched if it refuses, if the probed code raises or has a state, or if the modes disagree.
     """
 
     @functools.wraps(identify)
     def cached(*subjects: Any) -> Verdict | None:
-        verdicts = _verdicts.get()
-        key = identify, *(fingerprint(subject) if isinstance(subject, nn.Module) else subject for subject in subjects)
+        verdicts, (first, *rest) = _verdicts.get(), subjects
+        if isinstance(first, nn.Module):
+            first = fingerprint(first, _unread(first, rest[-1]) if rest and inspect.isfunction(rest[-1]) else "")
+        key = identify, first, *(fingerprint(x) if isinstance(x, nn.Module) else x for x in rest)
         if key not in verdicts:
-            first = _verdict(identify, subjects, _MODES[0])
-            holds = not first or all(_verdict(identify, subjects, mode) == first for mode in _MODES[1:])
-            verdicts[key] = first if holds else None
+            verdict = _verdict(identify, subjects, *_MODES[0])
+            holds = not verdict or all(_verdict(identify, subjects, *mode) == verdict for mode in _MODES[1:])
+            verdicts[key] = verdict if holds else None
         return verdicts[key]
 
     return cached
@@ -283,5 +291,8 @@ def agree(actual: object, expected: Tensor, tolerance: float = 2e-5) -> bool:
 
 
 def _gradients(total: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True) if total.requires_grad else ()
+    try:
+        found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True) if total.requires_grad else ()
+    except RuntimeError as error:  # from the backward pass of their code, which has no frames
+        raise Unsupported("it has no gradient") from error
     return [_NO_GRADIENT if gradient is None else gradient for gradient in found or [None] * len(inputs)]
