@@ -18,6 +18,8 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from zoo import build, padded, plain, randomise
 
 import fusedlm
+from fusedlm._hf.leaves import norms
+from fusedlm._hf.recognise import probe
 
 
 class Norm(nn.Module):
@@ -283,6 +285,49 @@ def test_patching_again_sees_a_helper_that_was_replaced(monkeypatch):
     monkeypatch.setattr(inspect.getmodule(transformers.LlamaModel), "rotate_half", torch.zeros_like)
     stock, fused = stock_and_fused(model)
     assert_same(step(fused, batch), step(stock, batch))
+
+
+class Raising(LlamaRMSNorm):
+    def forward(self, x):
+        return x.view(1234567)
+
+
+class Wanting(LlamaRMSNorm):
+    def forward(self, x, residual, *, scale):
+        return scale * super().forward(x + residual)
+
+
+@pytest.mark.parametrize("norm", [Raising(16), Wanting(16), nn.LayerNorm((4, 4))], ids=lambda n: type(n).__name__)
+def test_a_module_that_a_probe_cannot_call_is_declined(norm):
+    report = fusedlm.report(fusedlm.patch_model(nn.ModuleList([LlamaRMSNorm(16), norm])))
+    assert [entry.fused for entry in report] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "mistaken", "error"),
+    [
+        ("agree", probe.as_input, TypeError),  # our function, with the wrong arguments
+        ("rows", torch.randn, TypeError),  # torch's
+        ("random", probe.settings, TypeError),  # which raises inside
+        ("agree", F.nll_loss, RuntimeError),  # in a frame of torch's
+    ],
+)
+def test_a_bug_in_a_probe_is_not_taken_for_a_mismatch(name, mistaken, error, monkeypatch):
+    monkeypatch.setattr(norms, name, mistaken)
+    with pytest.raises(error):
+        fusedlm.patch_model(LlamaRMSNorm(16))
+
+
+def test_layers_share_no_verdict_on_attention_that_reads_their_number(monkeypatch):
+    modeling = inspect.getmodule(transformers.LlamaModel)
+    eager = modeling.eager_attention_forward
+
+    def deeper_is_louder(module, query, key, value, mask, **options):
+        return eager(module, query, key, value * (1 + module.layer_idx), mask, **options)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", deeper_is_louder)
+    report = fusedlm.report(fusedlm.patch_model(build("llama", attn_implementation="eager")))
+    assert [entry.fused for entry in report if entry.operation == "attention"] == [True, False]
 
 
 def test_weights_on_the_meta_device_are_no_obstacle():

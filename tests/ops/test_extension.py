@@ -1,6 +1,7 @@
 """The raw extension: nothing that a caller passes can crash it."""
 
 import re
+import types
 from unittest import mock
 
 import numpy
@@ -186,3 +187,21 @@ def test_describe_turns_down_what_it_cannot_follow():
     for arguments in ((), (0, 0, (), ()), (0, int, [], ()), (0, int, (), ("a",) * 9), (0, *kinds, ())):
         with pytest.raises(TypeError, match="takes an object"):
             _C.describe(*arguments)
+
+
+def test_unchanged_compares_bindings_settings_and_configs():
+    root = torch.nn.Sequential(torch.nn.Dropout(0.5))
+    root[0].config = types.SimpleNamespace(sizes=[1, 2])
+    part = ("0",), torch.nn.Dropout, (("p", 0.5), ("absent", None)), ("options",), {"sizes": [1, 2]}
+    bindings = (torch, "cat", torch.cat), (torch.nn.Dropout, "forward", torch.nn.Dropout.forward), (types, "no", None)
+    assert _C.unchanged(bindings) and _C.unchanged(bindings, root, (part,))
+    for binding in ((torch, "cat", torch.stack), (types, "no", True), (torch, [], None), (torch,), None):
+        assert not _C.unchanged((*bindings, binding))
+    others = [("1",), ([],), None], [torch.nn.Module], [(("p", 0.25),), (("training", 1),), (("no", 0),), (0,), 0]
+    for index, values in enumerate((*others, [None], [{"sizes": [1, 3]}, None])):
+        for value in values:
+            assert not _C.unchanged((), root, ((*part[:index], value, *part[index + 1 :]),))
+    assert not _C.unchanged((), 0, (part,))
+    for arguments in ((), ([],), ((), root), ((), root, [])):
+        with pytest.raises(TypeError, match="takes a tuple"):
+            _C.unchanged(*arguments)

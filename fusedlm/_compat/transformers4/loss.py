@@ -97,7 +97,10 @@ def probe_loss(model: Any, stand_in: Forward, random: Forward, agree: Forward) -
         return type(model).forward(stand_in(model, **children), **batch, **options)
 
     bare, scored = run(torch.float32), run(torch.float32, labels=labels)
-    if len(backbone.calls) != 1 or not bare.logits.equal(scored.logits):
+    is_scored = isinstance(getattr(scored, "loss", None), Tensor) and isinstance(getattr(bare, "logits", None), Tensor)
+    if not is_scored or len(backbone.calls) != 1 or not bare.logits.equal(scored.logits):
+        return None
+    if bare.logits.shape != logits.shape:
         return None
     losses: dict[int | None, Tensor] = {None: scored.loss}
     if takes_any_keyword(model):

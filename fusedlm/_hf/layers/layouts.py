@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm._fallback import require
 from fusedlm._hf.layers.transcript import (
     NUMBER,
     Arguments,
@@ -147,6 +148,7 @@ def read_attention(transcript: Transcript, inputs: list[Call]) -> tuple[tuple[Ca
 
     options = attention.subject
     scale, rate = options.get("scaling"), options.get("dropout", 0.0)
+    require(isinstance(scale or 0, (int, float)) and isinstance(rate, (int, float, Sealed)), "its scale is no number")
     core = Core(
         *(transcript.subject.attention, *sizes, q_norm, k_norm, _subject(rotation)),
         scale=sizes[2] ** -0.5 if scale is None else float(scale),

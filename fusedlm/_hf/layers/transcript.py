@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._compat import transformers as routes
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.leaves import norms, rope
 from fusedlm._hf.leaves.attention import FusedAttention, tensor_obstacle
 from fusedlm._hf.rebind import positional_names, rebind
@@ -34,7 +35,7 @@ _BATCH = 2, 12  # as `rows` has
 _TOLERANCES = {torch.float64: 1e-6, torch.bfloat16: 3e-2}  # the two GELUs differ by about 1e-4
 
 
-class MismatchError(Exception):
+class MismatchError(Unsupported):
     """Why a layer has no layout."""
 
 
@@ -80,6 +81,7 @@ class Arguments(NamedTuple):
         own = list(inspect.signature(forwards[0]).parameters.values())[1:]
         names = [parameter.name for parameter in own]
         positional = positional_names(forwards[0])
+        require(positional, "its forward does not name its input")
         cache = next((name for name in _CACHES if name in names), None)
         understood = {name for name in names if name in (positional[0], MASK, TABLES, cache, *_UNREAD)}
         if own[-1].kind is own[-1].VAR_KEYWORD:
@@ -143,6 +145,7 @@ class Transcript:
         keywords = {name: known.get(name, Sealed()) for name in self.arguments.understood}
         del keywords[self.arguments.positional[0]]
         sizes = Counter(size for part in subject.parts.values() for size in part.features or ())
+        require(sizes, "it has no projections")
         self.x = self._random(*_BATCH, sizes.most_common(1)[0][0])
         layer = subject.layer()
         assert layer is not None

@@ -14,6 +14,7 @@ from fusedlm._compat import transformers as routes
 from fusedlm._compat.reflection import Amended
 from fusedlm._compat.transformers import Attend, StockFunctions
 from fusedlm._compat.transformers4.masks import additive
+from fusedlm._fallback import require
 from fusedlm._hf.hooks import output_is_watched
 from fusedlm._hf.leaves import rope
 from fusedlm._hf.leaves.attention_weights import lazy_weights
@@ -266,6 +267,7 @@ def _has_sinks(module: nn.Module) -> bool:
 def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
     """Whether the model's eager function, which defines what the model means, computes what the kernels do."""
     groups = getattr(module, "num_key_value_groups", 1)
+    require(isinstance(groups, int), "its heads are not in whole groups")
     query, key, value = random(2, 2 * groups, 5, 8), random(2, 2, 7, 8), random(2, 2, 7, 8)
     query = query * torch.tensor([0.1, 1, 3, 10, 30]).view(5, 1)  # large scores reveal a cap that is no argument
     mask = torch.full((5, 7), torch.finfo(torch.float32).min, dtype=torch.float32).triu(3).expand(2, 1, 5, 7)
@@ -275,10 +277,10 @@ def _is_softmax_attention(module: nn.Module, eager: Attend) -> bool:
 
     for softcap in (None, 2.0) if "softcap" in _parameters(eager) else (None,):
         options = {"softcap": softcap} if softcap else {}
-        actual, _ = eager(stand_in(module, **members), query, key, value, mask, scaling=0.3, dropout=0.0, **options)
+        results = eager(stand_in(module, **members), query, key, value, mask, scaling=0.3, dropout=0.0, **options)
         capped = softcap * torch.tanh(scores / softcap) if softcap else scores
         expected = torch.cat((capped + mask, sinks), -1).softmax(-1)[..., :-1] @ value.repeat_interleave(groups, 1)
-        if not agree(actual, expected.transpose(1, 2), 1e-4):
+        if not (isinstance(results, tuple) and len(results) == 2 and agree(results[0], expected.transpose(1, 2), 1e-4)):
             return False
     return True
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import functional
+from fusedlm._fallback import require
 from fusedlm._hf.patch import REFUSALS, Fusion, Plan
 from fusedlm._hf.recognise.evidence import Evidence, why_unmatched
 from fusedlm._hf.recognise.probe import agree, probe, random, rows, settings, stand_in
@@ -133,6 +134,7 @@ def _inputs(module: nn.Module, members: Members) -> Tensor:
     """Rows of the module's width, the smallest of which show its epsilon."""
     weight, _, eps = members.of(module)
     shape = getattr(module, "normalized_shape", None) or (0 if weight is None else weight.shape)
+    require(isinstance(shape, int) or len(shape) == 1, "it is not a norm over one axis")
     (width,) = (shape,) if isinstance(shape, int) else shape
     width = width or 67  # if it has no weight here. A prime, so that a norm over groups of channels fails.
     return rows(width, smallest=max(eps, 1e-12) ** 0.5)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedlm import functional
+from fusedlm._fallback import require
 from fusedlm._hf.patch import REFUSALS, Fusion
 from fusedlm._hf.recognise.probe import agree, probe, random
 from fusedlm._ops import stock as _stock
@@ -126,8 +127,9 @@ def _identify(function: Rotate, call: Call, heads_axis: int) -> Layout | None:
         cos, sin = random(2, *(2, 5, rotary // layout.channels_per_entry)[-table_dims:])
         with contextlib.suppress(RuntimeError):
             actual = function(*(x.clone() for x in operands), cos.clone(), sin.clone(), **options)
-            pairs = zip(operands, [actual] if count == 1 else actual, strict=True)
-            return all(agree(y, layout.evaluate(x, cos, sin)) for x, y in pairs)
+            results = [actual] if count == 1 else actual
+            require(isinstance(results, (tuple, list)) and len(results) == count, "it returns something else")
+            return all(agree(y, layout.evaluate(x, cos, sin)) for x, y in zip(operands, results, strict=True))
         return None
 
     for layout in (replace(layout, heads_axis=heads_axis) for layout in LAYOUTS):

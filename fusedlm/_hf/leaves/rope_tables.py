@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm import _C
+from fusedlm._fallback import require
 from fusedlm._hf.patch import REFUSALS, Fusion, Plan
 from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise.code import is_stock
@@ -74,15 +75,15 @@ def _try(module: Any, positions: Tensor, dtype: torch.dtype) -> tuple[Any, list[
     twin = stand_in(module, inv_freq=frequencies, attention_scaling=scale)
     angles = (positions[..., None].float() * frequencies.float()).tile(2)
     expected = [(table * scale).to(dtype) for table in (angles.cos(), angles.sin())]
-    return twin.forward(random(2, 12, 4, dtype=dtype), positions), expected
+    actual = twin.forward(random(2, 12, 4, dtype=dtype), positions)
+    require(type(actual) is tuple and [*map(type, actual)] == [Tensor, Tensor], "it does not return two tables")
+    return actual, expected
 
 
 @probe
 def _matches(module: nn.Module, end: int, dtype: torch.dtype) -> bool:
     actual, expected = _try(module, torch.randint(end, (2, 12)), dtype)
-    return type(actual) is tuple and all(
-        a.dtype == dtype and agree(a, e) for a, e in zip(actual, expected, strict=True)
-    )
+    return all(a.dtype == dtype and agree(a, e) for a, e in zip(actual, expected, strict=True))
 
 
 @probe
