@@ -25,6 +25,10 @@ class CrossEntropyOutput:
 class _CrossEntropy(nn.Module):
     """The settings that both modules have. Callers may change them between calls."""
 
+    return_z_loss: bool
+    return_token_accuracy: bool
+    return_predicted_tokens: bool
+
     def __init__(
         self, ignore_index: int, lse_square_scale: float, label_smoothing: float, reduction: str, softcap: float | None
     ) -> None:

@@ -151,6 +151,11 @@ class _Norm(MarkedModule):
             self.register_parameter(name, nn.Parameter(values) if elementwise_affine else None)
         self.reset_parameters()
 
+    @property
+    def _fusedlm_operation(self) -> str:
+        """Tells patch_model that this is fused already, and the report as what."""
+        return "layer_norm" if self._centered else "rms_norm"
+
     def reset_parameters(self) -> None:
         if self.weight is not None:
             nn.init.ones_(self.weight)

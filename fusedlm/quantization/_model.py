@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm._compat.transformers import since
@@ -153,7 +153,7 @@ def convert_to_int8(model: Model) -> Model:
         return model
     active = set(calibrated_sites(model).values())
     _require_whole(model)
-    owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    owners = Counter[Tensor](weight for module in model.modules() for weight in module.parameters(recurse=False))
     buffers = {}
     for name, part in model.named_modules():
         if isinstance(part, nn.Linear) and len(active.intersection(part.children())) == 2 and owners[part.weight] == 1:

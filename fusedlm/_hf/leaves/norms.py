@@ -20,7 +20,6 @@ from fusedlm._hf.recognise.probe import agree, probe, random, rows, settings, st
 from fusedlm._hf.switches import Switches
 from fusedlm._ops import stock as _stock
 from fusedlm._ops.norm import NormOptions
-from fusedlm.nn._norm import _Norm
 
 
 @dataclass(frozen=True)
@@ -206,9 +205,8 @@ def _fusion(module: nn.Module, members: Members) -> FusedNorm | FusedGatedNorm |
 
 def plan_norm(module: nn.Module, switches: Switches) -> Plan | None:
     """A norm is a leaf with an epsilon, and at most a weight and a bias."""
-    if isinstance(module, _Norm):  # one of ours, with options of its own. A subclass may do anything.
-        operation = "layer_norm" if module._centered else "rms_norm"
-        return Plan(None, {operation: None}) if type(module).forward is _Norm.forward else None
+    if operation := getattr(module, "_fusedlm_operation", None):  # one of fusedlm.nn's. A subclass may do anything.
+        return Plan(None, {operation: None}) if type(module).forward.__module__.startswith("fusedlm.") else None
     if next(module.children(), None) is not None:
         return None
 
