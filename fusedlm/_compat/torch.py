@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module
 
+from fusedlm._fallback import run_while_tracing
+
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):  # through which the kernels find the current stream
     raise ImportError(f"fusedlm needs torch>=2.10, but {torch.__version__} is installed")
 
@@ -69,6 +71,17 @@ def is_transformed() -> bool:
 
 def is_fsdp_managed(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+@run_while_tracing
+def is_one_graph() -> bool:
+    """Whether torch.compile or torch.export, one of which is tracing, must do so without a graph break."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        return bool(InstructionTranslator.current_tx().one_graph)
+    except AttributeError:  # Dynamo is not running: torch.export traces by itself
+        return True
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -10,6 +10,8 @@ class Context(NamedTuple):
     live_tokens: Any = None  # LiveTokens: which positions feed a label
     head_pass: Any = None  # LazyPass: the head returns lazy logits
     stack: Any = None  # the module that is making masks for its layers
+    given: Any = None  # the position_ids and attention_mask that the outermost model was called with
+    splits_mixers: bool = False  # the batch is packed, and every mixer must be told its documents
     shard: Any = None  # Shard: the whole sequence, under sequence parallelism
     classifier: Any = None  # only each row's first token is read
 

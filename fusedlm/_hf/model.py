@@ -60,8 +60,8 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     plan_padding(plans, switches)
     plan_tying(plans)
     plan_generation(plans, switches)
-    plan_guards(plans, switches.ulysses_sp_size)
     plan_documents(plans)
+    plan_guards(plans, switches.ulysses_sp_size)
     for module, plan in plans.items():
         if plan.fusion:
             plan.fusion.witness(module)

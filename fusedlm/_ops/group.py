@@ -1,23 +1,23 @@
 """The process's sequence-parallel group. Wherever a function takes `group`, None stands for this one."""
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+Group = ProcessGroup | None
+
 MIN_SIZE = 2  # in a smaller group a patched model runs as it does without one
 
-_group: ProcessGroup | None = None
+_group: Group = None
 _pending_size: int | None = None  # asked for before torch.distributed was initialised
-_adjacent: dict[tuple[ProcessGroup | None, int], ProcessGroup] = {}  # the groups made here, by world and size
+_adjacent: dict[tuple[Group, int], ProcessGroup] = {}  # the groups made here, by world and size
 
 
 class UlyssesError(ValueError, AssertionError):
     """Sequence parallelism cannot give the right result. Code written for verl catches this as an AssertionError."""
 
 
-def set_ulysses_sequence_parallel_group(group: ProcessGroup | None) -> None:
+def set_ulysses_sequence_parallel_group(group: Group) -> None:
     """From now on, patched models take their inputs as this rank's block of a sequence. None turns that off."""
     global _group, _pending_size
     if group is not None and not isinstance(group, ProcessGroup):
@@ -25,20 +25,20 @@ def set_ulysses_sequence_parallel_group(group: ProcessGroup | None) -> None:
     _group, _pending_size = group, None
 
 
-def get_ulysses_sequence_parallel_group() -> ProcessGroup | None:
+def get_ulysses_sequence_parallel_group() -> Group:
     """The group that was set, or that the switch `ulysses_sp_size` made. Initially None."""
     if _pending_size is not None and dist.is_initialized():
         request_size(_pending_size)
     return _group
 
 
-def get_ulysses_sequence_parallel_world_size(group: ProcessGroup | None = None) -> int:
+def get_ulysses_sequence_parallel_world_size(group: Group = None) -> int:
     """How many ranks share a sequence: 1 without a group."""
     group = resolve(group)
     return 1 if group is None else group.size()
 
 
-def get_ulysses_sequence_parallel_rank(group: ProcessGroup | None = None) -> int:
+def get_ulysses_sequence_parallel_rank(group: Group = None) -> int:
     """Which block of the sequence this rank holds: 0 without a group."""
     group = resolve(group)
     return 0 if group is None else group.rank()
@@ -54,11 +54,11 @@ def validate_ulysses_config(num_heads: int, ulysses_sequence_size: int) -> None:
         )
 
 
-def resolve(group: ProcessGroup | None) -> ProcessGroup | None:
+def resolve(group: Group) -> Group:
     return get_ulysses_sequence_parallel_group() if group is None else group
 
 
-def parallel_group() -> ProcessGroup | None:
+def parallel_group() -> Group:
     """The group over which patched models split their sequences just now, if they do."""
     group = get_ulysses_sequence_parallel_group()
     return group if group is not None and group.size() >= MIN_SIZE else None
@@ -82,7 +82,7 @@ def request_size(size: int) -> None:
         set_ulysses_sequence_parallel_group(_adjacent[key])
 
 
-def device_of(group: ProcessGroup | None) -> torch.device:
+def device_of(group: Group) -> torch.device:
     """Where to put a few numbers that the host sends through `group`. None is the default group here."""
     if "cpu:" in dist.get_backend_config(group):
         return torch.device("cpu")

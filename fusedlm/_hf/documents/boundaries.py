@@ -4,8 +4,6 @@ A row is packed if every step of its positions is +1 or a return to the lowest, 
 above. Only the tokens that the mask shows count, and a step over hidden ones may count them or not.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _TEXT_FIRST = 4  # of the axes of M-RoPE's positions: the text's, then time, height and width
-_AXES = (3, _TEXT_FIRST)
 
 
 def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
@@ -46,11 +43,9 @@ def starts_of(is_start: Tensor) -> Tensor:
     return (is_start * torch.arange(is_start.size(-1), device=is_start.device)).cummax(-1).values
 
 
-def numbers_tokens(positions: Any, rows: int, length: int) -> bool:
+def numbers_tokens(positions: Tensor, rows: int, length: int) -> bool:
     """Whether these are [rows, length] positions, or M-RoPE's [axes, rows, length]. One row may stand for all."""
-    if not isinstance(positions, Tensor) or positions.dim() not in (2, 3):
-        return False
-    has_axes = positions.dim() == 2 or positions.size(0) in _AXES
+    has_axes = positions.dim() == 2 or (positions.dim() == 3 and positions.size(0) in (3, _TEXT_FIRST))
     return has_axes and positions.size(-1) == length and positions.size(-2) in (1, rows)
 
 

@@ -4,14 +4,12 @@ A call that has not waited for the device does not know whether it was packed. I
 before its first layer, and the call that continues from its cache looks at them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from fusedlm._compat.torch import is_fake
 from fusedlm._hf.documents.boundaries import restarts, text_positions
 from fusedlm._ops.torch_library import is_capturing
 
@@ -35,13 +33,9 @@ def holds_tokens(cache: Any) -> bool:
         return bool(states() if callable(states) else states)
 
 
-def in_output(output: Any) -> list[Any]:
-    values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
-    return [value for value in values if is_cache(value)]
-
-
-def note_packed(cache: Any) -> None:
-    vars(cache)[_NOTE] = True
+def length_of(cache: Any) -> Any:
+    """How many tokens it holds: an int, or for a static cache a tensor."""
+    return cache.get_seq_length() if hasattr(cache, "get_seq_length") and len(getattr(cache, "layers", "1")) else 0
 
 
 class Prompt:
@@ -62,17 +56,19 @@ class Prompt:
         return bool, (self.is_packed(),)
 
 
-def note_prompt(cache: Any, prompt: Prompt) -> None:
-    """For a cache that was empty."""
-    vars(cache)[_NOTE] = prompt
+def note(packed: bool | Prompt, cache: Any, output: Any) -> None:
+    """Marks the cache that a call was given, which was empty, and those in its output."""
+    values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
+    for each in filter(is_cache, (cache, *values)):
+        vars(each)[_NOTE] = packed
 
 
 def require_continuable(cache: Any) -> None:
     """Raises if the cache holds packed rows."""
-    note = getattr(cache, _NOTE, None)
-    if not note or (note is not True and (torch.compiler.is_compiling() or is_capturing())):
+    packed = getattr(cache, _NOTE, None)
+    if not packed or (packed is not True and (torch.compiler.is_compiling() or is_capturing())):
         return
-    if note is True or (note.is_packed() and holds_tokens(cache)):
+    if packed is True or (packed.is_packed() and holds_tokens(cache)):
         raise ValueError(
             "fusedlm cannot continue from this cache: it was filled by a packed batch, whose position_ids restart, "
             "and a next token could not be kept to its own document. Give each prompt a row of its own."

@@ -4,12 +4,10 @@ Where masks are enough, the call passes, and nothing waits for the device. Any o
 they restart, it runs its mixers on each document or, when even that has not been shown to be enough, all of itself.
 """
 
-from __future__ import annotations
-
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,106 +17,52 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from fusedlm._compat import transformers as requests
-from fusedlm._fallback import run_while_tracing
+from fusedlm._compat.torch import assert_async, is_one_graph, jit_tracing_state
+from fusedlm._fallback import Unsupported
+from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries, caches
-from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, Unsplittable, run_mixer, run_stack
-from fusedlm._hf.documents.trial import DOCUMENTS, Verdict, is_mixer, judge
+from fusedlm._hf.documents.probe import DOCUMENTS, Verdict, is_mixer, probe_packing
+from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, refusal
 from fusedlm._hf.head.loss import FusedHead
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.masks.stack import CompactMasking
-from fusedlm._hf.parallel.guards import ModelGuard
-from fusedlm._hf.parallel.shard import Shard, current_shard
-from fusedlm._hf.patch import Fusion, Guard, Plan, has_foreign_forward
+from fusedlm._hf.parallel.shard import Shard, current_shard, option
+from fusedlm._hf.patch import Guard, Plan, has_foreign_forward
 from fusedlm._hf.rebind import Argument, Forward, positional_names
 from fusedlm._ops.group import UlyssesError
 from fusedlm._ops.torch_library import is_capturing
-
-_TOKENS = ("input_ids", "inputs_embeds")
-
-
-class _Given(NamedTuple):
-    """What the caller gave the outermost model, which may drop the positions or make masks of its own."""
-
-    positions: Any
-    mask: Any
-
-
-_given: ContextVar[_Given | None] = ContextVar("fusedlm_given", default=None)
-_splitting: ContextVar[bool] = ContextVar("fusedlm_splitting", default=False)  # every mixer must be told the documents
-
-
-@contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def _refusal(module: nn.Module, reason: object) -> str:
-    return (
-        f"fusedlm cannot keep the documents of this packed batch apart in {type(module).__name__}: {reason}. "
-        "Give each document a row of its own."
-    )
-
-
-@run_while_tracing
-def _is_one_graph() -> bool:
-    """Whether torch.compile or torch.export must trace this call without a graph break."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    try:
-        return bool(InstructionTranslator.current_tx().one_graph)
-    except AttributeError:  # Dynamo is not running: torch.export traces by itself
-        return True
-
-
-def _cannot_wait() -> bool:
-    return _is_one_graph() if torch.compiler.is_compiling() else is_capturing()
 
 
 def _assert_unpacked(module: nn.Module, positions: Tensor, real: Tensor | None) -> None:
     """For a graph, which cannot branch on the positions. It checks them whenever it runs."""
     reason = "that takes a run for each document, which a CUDA graph, fullgraph=True and torch.export rule out"
-    torch._assert_async(
-        ~boundaries.restarts(boundaries.text_positions(positions), real).any(), _refusal(module, reason)
-    )
-
-
-def _has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    assert_async(~boundaries.restarts(boundaries.text_positions(positions), real).any(), refusal(module, reason))
 
 
 class HeadGuard(Guard):
-    """Guards a model round a decoder stack, and tells the stack what the caller gave."""
+    """Tells a stack what the caller gave the model round it, which may drop the positions or make masks of its own."""
 
     def __init__(self, module_class: type[nn.Module]) -> None:
         self.positions, self.mask = (Argument(module_class.forward, name) for name in (POSITIONS, MASK))
 
     def __call__(self, forward: Forward, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        positions = self.positions.find(args, kwargs)
+        positions, mask = self.positions.find(args, kwargs), self.mask.find(args, kwargs)
         if not isinstance(positions, Tensor):
             return forward(model, *args, **kwargs)
         if not torch.compiler.is_compiling():
-            return self._tell(forward, model, positions, args, kwargs)
-        if self.positions.position is not None:  # it names them, and so has a use for them
-            return forward(model, *args, **kwargs)
-        if not _is_one_graph():
-            return self._tell_outside_the_graph(forward, model, positions, args, kwargs)
-        mask = self.mask.find(args, kwargs)
-        if positions.dim() == 2:
-            rows = len(mask) if isinstance(mask, Tensor) else len(positions)
-            _assert_unpacked(model, positions, boundaries.real_tokens(mask, rows, positions.size(1), positions.device))
+            return self._tell((positions, mask), forward, model, *args, **kwargs)
+        if self.positions.position is None:  # or it names them, and so has a use for them
+            if not is_one_graph():
+                return self._tell_outside_the_graph((positions, mask), forward, model, *args, **kwargs)
+            if positions.dim() == 2:
+                shape = len(mask) if isinstance(mask, Tensor) else len(positions), positions.size(1)
+                _assert_unpacked(model, positions, boundaries.real_tokens(mask, *shape, positions.device))
         return forward(model, *args, **kwargs)
 
-    def _tell(self, forward: Forward, model: Any, positions: Tensor, args: tuple[Any, ...], kwargs: Inputs) -> Any:
-        token = _given.set(_given.get() or _Given(positions, self.mask.find(args, kwargs)))
-        try:
-            return forward(model, *args, **kwargs)
-        finally:
-            _given.reset(token)
+    def _tell(self, given: tuple[Tensor, Any], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        with context.scope(given=context.current().given or given):
+            return forward(*args, **kwargs)
 
     _tell_outside_the_graph = torch.compiler.disable(_tell)
 
@@ -140,63 +84,54 @@ class StackGuard(Guard):
     def __init__(self, module_class: type[nn.Module], verdict: Verdict | None, compact: bool) -> None:
         self.verdict, self.compact = verdict, compact  # the second says that fusedlm makes the stack's masks
         self.parameters = positional_names(module_class.forward)
-        self.positions = Argument(module_class.forward, POSITIONS)
-        self.caches = [Argument(module_class.forward, name) for name in caches.NAMES]
 
     def __call__(self, forward: Forward, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
-        cache = None
-        for argument in self.caches:
-            if (found := argument.find(args, kwargs)) is not None:
-                caches.require_continuable(cache := found)
-        given = None if torch.compiler.is_compiling() else _given.get()
-        if given is None and self.positions.find(args, kwargs) is None:
-            return forward(stack, *args, **kwargs)
-        call = self._read(stack, args, kwargs, given, cache)
+        call = self._read(stack, args, kwargs)
         if call is None:
             return forward(stack, *args, **kwargs)
-
         verdict = self.verdict if call.inputs.get(POSITIONS) is not None else None
-        if verdict is not None and verdict.roster.stranger(stack) is not None:
+        if verdict is not None and verdict.allowed.stranger(stack) is not None:
             verdict = None
         if (shard := current_shard()) is not None:
-            return forward(stack, **self._for_block(stack, call, verdict, shard))
-        if verdict is not None and self._masks_suffice(forward, stack, call, verdict):
-            if call.positions.dim() in verdict.text_axis and not boundaries.has_text_axis(call.positions):
-                lifted = boundaries.with_text_axis(call.positions, call.real)
-                args, kwargs = self.positions.replace(args, kwargs, lifted)
-            if not verdict.mixers:
-                return self._run_noting_positions(forward, stack, call, args, kwargs)
-        else:
+            return forward(stack, **_for_block(stack, call, verdict, shard))
+
+        if verdict is not None and not self._masks_suffice(forward, stack, call, verdict):
             verdict = None
+        if verdict and call.positions.dim() in verdict.text_axis and not boundaries.has_text_axis(call.positions):
+            call.inputs[POSITIONS] = boundaries.with_text_axis(call.positions, call.real)
+        if verdict is not None and not verdict.mixers:
+            prompt = None if torch.compiler.is_compiling() else _prompt_of(stack, call)
+            output = forward(stack, **call.inputs)
+            if prompt is not None:
+                caches.note(prompt, call.cache, output)
+            return output
 
-        if _cannot_wait():
-            if _counted_on_host(cache) == 0:
+        if is_one_graph() if torch.compiler.is_compiling() else is_capturing():  # neither can wait for the device
+            if isinstance(earlier := caches.length_of(call.cache), Tensor) or not earlier:
                 _assert_unpacked(stack, call.positions, call.real)
-            return forward(stack, *args, **kwargs)
-        documents = _find_documents(call)
-        if documents is None:
-            return forward(stack, *args, **kwargs)
-        return self._run_apart(forward, stack, call, documents, verdict is not None, args, kwargs)
+        elif (documents := _find_documents(stack, call)) is not None:
+            return _run_apart(forward, stack, call, documents, by_mixers=verdict is not None)
+        return forward(stack, **call.inputs)
 
-    def _read(
-        self, stack: Any, args: tuple[Any, ...], kwargs: Inputs, given: _Given | None, cache: Any
-    ) -> _Call | None:
-        """None if the call cannot be packed."""
-        inputs = dict(zip(self.parameters, args, strict=False)) | kwargs
-        tokens = inputs.get(_TOKENS[0]) if inputs.get(_TOKENS[1]) is None else inputs[_TOKENS[1]]
-        if not isinstance(tokens, Tensor) or tokens.dim() < 2 or len(args) > len(self.parameters):
+    def _read(self, stack: Any, args: tuple[Any, ...], kwargs: Inputs) -> _Call | None:
+        """None if the call cannot be packed. Raises if it continues from a cache that was."""
+        inputs, cache = dict(zip(self.parameters, args, strict=False)) | kwargs, None
+        for name in caches.NAMES:
+            if inputs.get(name) is not None:
+                caches.require_continuable(cache := inputs[name])
+        positions, mask, callers_mask = inputs.get(POSITIONS), inputs.get(MASK), True
+        if not torch.compiler.is_compiling() and (given := context.current().given) is not None:
+            positions, callers_mask = given[0] if positions is None else positions, given[1] is mask
+            mask = mask if isinstance(mask, Tensor) and mask.dim() == 2 else given[1]
+        tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        if not isinstance(positions, Tensor) or not isinstance(tokens, Tensor) or tokens.dim() < 2:
             return None
         rows, length = tokens.shape[:2]
-        positions, mask = inputs.get(POSITIONS), inputs.get(MASK)
-        callers_mask = given is None or given.mask is mask
-        if given is not None:
-            positions = given.positions if positions is None else positions
-            mask = mask if isinstance(mask, Tensor) and mask.dim() == 2 else given.mask
         if (length < 2 and current_shard() is None) or not boundaries.numbers_tokens(positions, rows, length):
             return None
-        if inputs.get("is_causal") is False or getattr(stack.config, "is_causal", True) is False:
+        is_causal = inputs.get("is_causal") is not False and getattr(stack.config, "is_causal", True) is not False
+        if not is_causal or len(args) > len(self.parameters):
             return None
-        assert isinstance(positions, Tensor)
         real = boundaries.real_tokens(mask, rows, length, positions.device)
         return _Call(inputs, positions, real, rows, cache, callers_mask)
 
@@ -210,7 +145,7 @@ class StackGuard(Guard):
             return True
         if implementation in IMPLEMENTATIONS and not requests.has_stock_builder(implementation):
             return False
-        if self.compact and isinstance(forward, Fusion) and implementation in IMPLEMENTATIONS:
+        if self.compact and forward is not type(stack).forward and implementation in IMPLEMENTATIONS:
             return True
         # Transformers' own rule, which knows no mask.
         if mask is not None:
@@ -221,58 +156,34 @@ class StackGuard(Guard):
         told = verdict.tells_masks and requests.finds_documents() and not _uses_cache(stack, call)
         return told and implementation in (*IMPLEMENTATIONS, "flex_attention")
 
-    def _run_noting_positions(
-        self, forward: Forward, stack: Any, call: _Call, args: tuple[Any, ...], kwargs: Inputs
-    ) -> Any:
-        prompt = None if torch.compiler.is_compiling() else _prompt_of(stack, call)
-        output = forward(stack, *args, **kwargs)
-        if prompt is not None:
-            for cache in filter(caches.is_cache, (call.cache, *caches.in_output(output))):
-                caches.note_prompt(cache, prompt)
-        return output
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run_apart(
-        self,
-        forward: Forward,
-        stack: Any,
-        call: _Call,
-        documents: Documents,
-        by_mixers: bool,
-        args: tuple[Any, ...],
-        kwargs: Inputs,
-    ) -> Any:
-        try:
-            if torch._C._get_tracing_state():
-                raise Unsplittable("a trace would fix their lengths")
-            if by_mixers:
-                with _setting(_splitting, True):
-                    output = forward(stack, *args, **kwargs, **{DOCUMENTS: documents})
-            else:
-                inputs = call.inputs | {"return_dict": True}
-                output = run_stack(functools.partial(forward, stack), inputs, documents, _has_peers())
-                wants_fields = call.inputs.get("return_dict")
-                if not (getattr(stack.config, "return_dict", True) if wants_fields is None else wants_fields):
-                    output = output.to_tuple()
-        except Unsplittable as reason:
-            raise ValueError(_refusal(stack, f"each has to run on its own, and {reason}")) from None
-        for cache in filter(caches.is_cache, (call.cache, *caches.in_output(output))):
-            caches.note_packed(cache)
-        return output
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_apart(forward: Forward, stack: Any, call: _Call, documents: Documents, by_mixers: bool) -> Any:
+    if jit_tracing_state():
+        raise documents.error("a trace would fix their lengths")
+    if by_mixers:
+        with context.scope(splits_mixers=True):
+            output = forward(stack, **call.inputs, **{DOCUMENTS: documents})
+    else:
+        output = documents.run_stack(functools.partial(forward, stack), call.inputs)
+        if not option(stack.config, call.inputs, "return_dict", True):
+            output = output.to_tuple()
+    caches.note(True, call.cache, output)
+    return output
 
-    def _for_block(self, stack: Any, call: _Call, verdict: Verdict | None, shard: Shard) -> Inputs:
-        """Under sequence parallelism only masks can keep documents apart. Every rank sees the same positions."""
-        reaches_masks = verdict is not None and 2 not in verdict.text_axis
-        if shard.positions is None or reaches_masks or not boundaries.restarts(shard.positions, shard.real()).any():
-            return call.inputs
-        if verdict is None:
-            raise UlyssesError(_refusal(stack, "each has to run on its own, which sequence parallelism rules out"))
-        return call.inputs | {POSITIONS: call.positions.expand(4, -1, -1)}
+
+def _for_block(stack: Any, call: _Call, verdict: Verdict | None, shard: Shard) -> Inputs:
+    """Under sequence parallelism only masks can keep documents apart. Every rank sees the same positions."""
+    reaches_masks = verdict is not None and 2 not in verdict.text_axis
+    if shard.positions is None or reaches_masks or not boundaries.restarts(shard.positions, shard.real()).any():
+        return call.inputs
+    if verdict is None:
+        raise UlyssesError(refusal(stack, "each has to run on its own, which sequence parallelism rules out"))
+    return call.inputs | {POSITIONS: call.positions.expand(4, -1, -1)}
 
 
 def _uses_cache(stack: Any, call: _Call) -> bool:
-    wanted = call.inputs.get("use_cache")
-    return call.cache is not None or bool(getattr(stack.config, "use_cache", False) if wanted is None else wanted)
+    return call.cache is not None or option(stack.config, call.inputs, "use_cache")
 
 
 def _prompt_of(stack: Any, call: _Call) -> caches.Prompt | None:
@@ -281,16 +192,10 @@ def _prompt_of(stack: Any, call: _Call) -> caches.Prompt | None:
         return None
     if is_capturing() or not caches.has_values(call.positions):
         return None
-    earlier = call.cache.get_seq_length() if hasattr(call.cache, "get_seq_length") else 0
+    earlier = caches.length_of(call.cache)
     if isinstance(earlier, Tensor):  # after earlier tokens they count for nothing, like positions that are all 0
         return caches.Prompt(call.positions * (earlier.to(call.positions.device) == 0), call.real)
     return None if earlier else caches.Prompt(call.positions, call.real)
-
-
-def _counted_on_host(cache: Any) -> int:
-    """The tokens in the cache, or 0 if telling would wait for the device."""
-    count = cache.get_seq_length() if hasattr(cache, "get_seq_length") and len(getattr(cache, "layers", "1")) else 0
-    return 0 if isinstance(count, Tensor) else count
 
 
 def _is_finished(mask: Any) -> bool:
@@ -310,14 +215,13 @@ def _joins_documents(mask: Any, is_start: Tensor) -> bool:
     if not isinstance(mask, Tensor) or mask.dim() != 4:
         return True
     visible = mask if mask.dtype == torch.bool else mask > -1e4 if mask.is_floating_point() else mask != 0
-    earlier = (
-        torch.arange(length, device=mask.device) < boundaries.starts_of(is_start).to(mask.device)[:, None, :, None]
-    )
+    starts = boundaries.starts_of(is_start).to(mask.device)
+    earlier = torch.arange(length, device=mask.device) < starts[:, None, :, None]
     return bool((visible[..., :length] & earlier).any())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _find_documents(call: _Call) -> Documents | None:
+def _find_documents(stack: nn.Module, call: _Call) -> Documents | None:
     """None unless some row is packed. Tokens after cached ones are not, nor those that the caller's 4-D mask joins."""
     if not caches.has_values(call.positions):
         return None
@@ -327,7 +231,8 @@ def _find_documents(call: _Call) -> Documents | None:
         return None
     if call.callers_mask and _is_finished(mask) and any(_joins_documents(each, is_start) for each in _masks_in(mask)):
         return None
-    return Documents(is_start)
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return Documents(is_start, stack, together=has_peers)
 
 
 class MixerGuard(Guard):
@@ -337,20 +242,19 @@ class MixerGuard(Guard):
         self.parameters = positional_names(module_class.forward)
 
     def __call__(self, forward: Forward, mixer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        documents = kwargs.pop(DOCUMENTS, None)
-        if documents is not None:
-            return self._run_apart(forward, mixer, documents, args, kwargs)
-        if not torch.compiler.is_compiling() and _splitting.get():
-            raise ValueError(_refusal(mixer, "its layer was called without the model's keyword arguments"))
+        if DOCUMENTS in kwargs:
+            return self._run_apart(forward, mixer, *args, **kwargs)
+        if not torch.compiler.is_compiling() and context.current().splits_mixers:
+            raise ValueError(refusal(mixer, "its layer was called without the model's keyword arguments"))
         return forward(mixer, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _run_apart(
-        self, forward: Forward, mixer: Any, documents: Documents, args: tuple[Any, ...], kwargs: Inputs
-    ) -> Tensor:
+    def _run_apart(self, forward: Forward, mixer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        """A mixer is causal, so padding on the right needs no mask."""
+        documents = copy.copy(kwargs.pop(DOCUMENTS))
+        documents.together = documents.together and any(map(_may_communicate, list(mixer.modules())[1:]))
         inputs = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
-        together = _has_peers() and any(map(_may_communicate, list(mixer.modules())[1:]))
-        return run_mixer(functools.partial(forward, mixer), inputs, documents, together)
+        return documents.merge("hidden states", [forward(mixer, **call) for call in documents.calls(inputs)])
 
 
 def _may_communicate(module: nn.Module) -> bool:
@@ -359,7 +263,7 @@ def _may_communicate(module: nn.Module) -> bool:
 
 
 def _reads_text(model: nn.Module) -> bool:
-    return isinstance(model, PreTrainedModel) and _TOKENS[0] in positional_names(type(model).forward)
+    return isinstance(model, PreTrainedModel) and "input_ids" in positional_names(type(model).forward)
 
 
 def _is_decoder(stack: Any, generates: bool) -> bool:
@@ -374,22 +278,22 @@ def _is_decoder(stack: Any, generates: bool) -> bool:
 
 
 def plan_documents(plans: Mapping[nn.Module, Plan]) -> None:
-    """Adds to the guards that the models have, and guards the mixers."""
+    """Guards each decoder stack, its mixers and the models round it."""
     models = {model: set(model.modules()) - {model} for model in plans if isinstance(model, PreTrainedModel)}
     for stack, parts in models.items():
         around = [model for model, inner in models.items() if stack in inner]
         generates = any(hasattr(model, "generate") for model in (stack, *around))
         if not _reads_text(stack) or any(map(_reads_text, parts)) or not _is_decoder(stack, generates):
             continue
-        plan = plans[stack]
-        if isinstance(plan.guard, ModelGuard):
-            mixers = [part for part in parts if is_mixer(part, plans) and not has_foreign_forward(part)]
-            verdict = judge(stack, plans, mixers)
+        if not has_foreign_forward(stack):
+            plan, verdict = plans[stack], None
+            mixers = [part for part in parts if is_mixer(part, plans[part]) and not has_foreign_forward(part)]
+            with contextlib.suppress(Unsupported):  # then all of the stack runs on each document
+                verdict = probe_packing(stack, plans, mixers)
+                for mixer in mixers:
+                    plans[mixer].guard = MixerGuard(type(mixer))
             masking = plan.fusion.adapter if isinstance(plan.fusion, FusedHead) else plan.fusion
-            plan.guard.inner = StackGuard(type(stack), verdict, isinstance(masking, CompactMasking))
-            for mixer in mixers if verdict else ():
-                plans[mixer].guard = MixerGuard(type(mixer))
+            plan.guard = StackGuard(type(stack), verdict, isinstance(masking, CompactMasking))
         for model in around:  # an encoder-decoder's positions are its encoder's
-            guard = plans[model].guard
-            if isinstance(guard, ModelGuard) and not getattr(model.config, "is_encoder_decoder", False):
-                guard.inner = HeadGuard(type(model))
+            if not has_foreign_forward(model) and not getattr(model.config, "is_encoder_decoder", False):
+                plans[model].guard = HeadGuard(type(model))

@@ -13,11 +13,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fusedlm._fallback import require
+from fusedlm._compat import transformers as routes
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import RECORD, Detour, Patch, has_foreign_forward
+from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.evidence import is_plain, roots_of
 from fusedlm._hf.recognise.probe import agree, isolated, linear_features, random, stand_in_tree, their_errors_refused
 from fusedlm._ops.autograd import PLAIN_TYPES
+
+AttentionCheck = Callable[[nn.Module, Tensor, Tensor, Any, dict[str, Any]], None]  # module, q, k, mask and options
 
 TOLERANCE = 1e-3  # between two runs of a light stand-in
 
@@ -59,6 +63,12 @@ def without_wrappers(module: nn.Module) -> nn.Module:
     return module if inner is None else without_wrappers(inner)
 
 
+def convolves(module: nn.Module) -> bool:
+    """Whether a child of it is a convolution over tokens."""
+    children = map(without_wrappers, module.children())
+    return any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in children)
+
+
 def _is_stock_experts(module: nn.Module) -> bool:
     has_experts = hasattr(module, "_apply_gate") or type(module).__name__ in _OTHER_EXPERTS
     return has_experts and _identity(type(module).forward).startswith("transformers.")
@@ -86,9 +96,10 @@ def _is_replaced(module: nn.Module) -> bool:
 class AllowList:
     """The allow-list, with what a probe of a whole model has added. Adapters and wrappers come after patching."""
 
-    def __init__(self, model: nn.Module, probed: Iterable[type[nn.Module]]) -> None:
-        """`probed`: the classes whose own code the probe has run."""
-        kinds = {*probed, *map(type, filter(_is_stock_experts, model.modules()))}
+    def __init__(self, model: nn.Module, probed: Iterable[nn.Module]) -> None:
+        """`probed`: the stand-ins, whose own code the probe has run."""
+        experts = [type(part) for each in filter(_is_stock_experts, model.modules()) for part in each.modules()]
+        kinds = {*map(type, probed), *(kind for kind in experts if _identity(kind.forward).startswith("transformers."))}
         self.forwards = frozenset(_identity(kind.forward) for kind in kinds)
         self.files = (*sorted({f"{kind.__module__}." for kind in kinds}), *_NEARLY_TOKENWISE)
 
@@ -161,7 +172,7 @@ def _ignores_other_tokens(block: nn.Module) -> bool:
 def _random(*shape: int) -> Tensor:
     """Its rows overlap, so a matrix takes no room."""
     values = random(sum(shape) + 1)
-    values = values * shape[-1] ** -0.5 if len(shape) > 1 else 0.8 + 0.2 * values
+    values = values * max(shape[-1], 1) ** -0.5 if len(shape) > 1 else 0.8 + 0.2 * values
     return values.as_strided(shape, [1] * len(shape))
 
 
@@ -197,7 +208,7 @@ class _Experts(nn.Module):
 def light_stand_in(module: nn.Module, equip: Callable[[nn.Module, nn.Module], None] = lambda *_: None) -> Any:
     """A stand-in for a whole tree, in eval mode: its own code, random weights, and GEMMs that cost next to nothing.
 
-    `equip(module, stand_in)` is called on each part that keeps its own code.
+    `equip(module, twin)` is called on each part that keeps its own code.
     """
 
     def replace(part: nn.Module) -> Any:
@@ -210,7 +221,55 @@ def light_stand_in(module: nn.Module, equip: Callable[[nn.Module, nn.Module], No
     return stand_in_tree(module, replace, _random_like, equip, training=False, _compiled_call_impl=None)
 
 
-def is_heavy(light: nn.Module) -> bool:
+def is_heavy(twin: nn.Module) -> bool:
     """Whether this part of a light stand-in would take long to run."""
-    sizes = (weight.numel() for weight in light.parameters(recurse=False))
-    return not isinstance(light, nn.Embedding) and max(sizes, default=0) > _LARGEST_WEIGHT
+    sizes = (weight.numel() for weight in twin.parameters(recurse=False))
+    return not isinstance(twin, nn.Embedding) and max(sizes, default=0) > _LARGEST_WEIGHT
+
+
+def forbid(twin: nn.Module, reason: str) -> None:
+    """Makes a call of this part of a stand-in fail the probe."""
+
+    def forward(*args: Any, **kwargs: Any) -> None:
+        raise Unsupported(reason)
+
+    vars(twin)["forward"] = forward
+
+
+def attend_tokenwise(twin: nn.Module, check: AttentionCheck) -> None:
+    """Gives an attention module's stand-in a function in which each token's output depends on its own q, k and v."""
+
+    def attend(
+        _: Any, /, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    ) -> tuple[Tensor, None]:
+        check(module, query, key, attention_mask, options)
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+        q_and_k = (query + key).tanh()[..., torch.arange(value.size(3)) * query.size(3) // value.size(3)]
+        return (value + q_and_k).transpose(1, 2).contiguous(), None
+
+    vars(twin)["forward"] = functools.partial(rebind(type(twin).forward, routes.redirections(type(twin), attend)), twin)
+
+
+def is_all_stock(twin: nn.Module) -> bool:
+    return all(
+        _identity(type(part).forward).startswith(("transformers.", "torch.", __name__)) for part in twin.modules()
+    )
+
+
+def mixes_in_training(twin: nn.Module, run: Callable[[Tensor], Tensor], tokens: Tensor) -> bool:
+    """Whether, in training mode, a change to every second token shows in the others' results.
+
+    `run` takes [rows, length] ids and gives [rows, length, channels]. Both runs draw the same dropout masks.
+    """
+    changed, results = tokens.clone(), []
+    changed[:, 1::2] = tokens[:, 1::2].roll(1, 1)
+    for part in twin.modules():
+        vars(part).update(training=True, gradient_checkpointing=False)
+    try:
+        for ids in (tokens, changed):
+            torch.default_generator.manual_seed(0)
+            results.append(run(ids)[:, ::2])
+    finally:
+        for part in twin.modules():
+            part.training = False
+    return not agree(results[0], results[1], TOLERANCE)
