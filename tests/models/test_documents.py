@@ -183,6 +183,16 @@ def test_mixing_that_is_added_before_or_after_patching(change, before):
     assert_apart(stock.train(), fused.train())
 
 
+@pytest.mark.filterwarnings("ignore:aLoRA")
+@torch.no_grad()
+def test_a_variant_of_lora_that_is_not_known_runs_on_each_document():
+    model = fusedlm.patch_model(build("llama"))
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[5]), model)
+    lengths = calls_of(model.get_input_embeddings())
+    model(input_ids=IDS, position_ids=POSITIONS)
+    assert lengths == list(LENGTHS)
+
+
 @torch.no_grad()
 def test_other_outputs_of_a_stack_that_runs_on_each_document():
     stock, fused = models("bloom")
@@ -233,6 +243,14 @@ def test_a_whole_graph_checks_the_positions_when_it_runs():
     assert_same(compiled(IDS, position_ids=steps, use_cache=False).logits, stock(IDS).logits)
     with pytest.raises(RuntimeError, match="cannot keep the documents"):
         compiled(IDS, position_ids=POSITIONS, use_cache=False)
+
+
+@torch.no_grad()
+def test_a_whole_graph_keeps_them_apart_where_masks_are_enough():
+    stock, fused = stock_and_fused(build("llama", num_hidden_layers=1, use_cache=False).eval())
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"], use_dora=True), fused)
+    compiled = torch.compile(fused, backend="eager", fullgraph=True)
+    assert_same(compiled(IDS, attention_mask=ONES, position_ids=POSITIONS).logits, alone(stock))
 
 
 @torch.no_grad()
