@@ -19,7 +19,8 @@ from training import (
     gradients,
     one_process,
     packed_and_padded,
-    patched_twin,
+    stock_and_parallel,
+    whole_sequences,
 )
 from zoo import build, packed, padded, plain
 
@@ -126,7 +127,8 @@ def test_torch_compile(two, whole):
 
 def _per_token_outputs(model_type, auto, data, settings):
     """With a loss that every rank computes from the gathered outputs, as a critic's is."""
-    model, batch = build(model_type, getattr(transformers, auto), **settings).eval(), data()
+    stock, model = (each.eval() for each in stock_and_parallel(2, model_type, getattr(transformers, auto), **settings))
+    batch = data()
     del batch["labels"]
     real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
 
@@ -134,9 +136,11 @@ def _per_token_outputs(model_type, auto, data, settings):
         logits[real].square().mean().backward()
         return {"logits": logits[real].detach(), **gradients(module)}
 
-    stock = patched_twin(model) if data is packed_and_padded else eager_twin(model)
-    expected = step(stock, stock(**batch).logits)
-    wrapped = ddp(fusedlm.patch_model(model, ulysses_sp_size=2))
+    if data is packed_and_padded:  # where a patched model differs on purpose
+        stock = copy.deepcopy(model)
+    with whole_sequences():
+        expected = step(stock, stock(**batch).logits)
+    wrapped = ddp(model)
     with launches() as ran:
         logits = wrapped(**ulysses.shard_batch(batch)).logits
     assert_same(step(model, ulysses.gather_outputs_and_unpad(logits, 1, 1, padding_size=1)), expected)

@@ -1,12 +1,13 @@
 """What sequence parallelism cannot get right is an error on every rank, and leaves the group usable."""
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from parity import assert_same, eager_twin
 from torch import nn
-from training import average
+from training import average, stock_and_parallel
 from zoo import build, padded, plain
 
 import fusedlm
@@ -52,6 +53,11 @@ def with_an_unknown_adapter(model=None):
     mlp = model.model.layers[0].mlp
     mlp.down_proj = Averaging(mlp.down_proj)
     return model
+
+
+def with_lora_that_starts_at_a_token():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5])
+    return peft.inject_adapter_in_model(config, build("llama"))
 
 
 def pooled():
@@ -112,6 +118,7 @@ UNFIT = [
     (with_scaled_rope_that_other_code_has_taken, {}, "other than attention looks across tokens"),
     (with_a_token_shift_in_training, {}, "in training, something other than attention"),
     (with_an_unknown_adapter, {}, "Averaging may look across tokens"),
+    (with_lora_that_starts_at_a_token, {}, "lora.layer.Linear may look across tokens"),
     (pooled, {}, "`logits` pools the sequence"),
     (with_a_pooler, {}, "`pooler_output` pools the sequence"),
     (with_attention_of_its_own, {}, "GPT2LMHeadModel cannot be sequence-parallel"),
@@ -126,7 +133,7 @@ UNFIT = [
 def _unfit_model(make, switches, message):
     model = make()
     with pytest.raises(ValueError, match=message):
-        fusedlm.patch_model(model, ulysses_sp_size=4, **switches)
+        fusedlm.patch_model(model, ulysses_sp_size=dist.get_world_size(), **switches)
     assert not fusedlm.report(model).entries and ulysses.get_ulysses_sequence_parallel_group() is None
 
     fusedlm.patch_model(model, **switches)
@@ -136,8 +143,8 @@ def _unfit_model(make, switches, message):
 
 
 @pytest.mark.parametrize(("make", "switches", "message"), UNFIT, ids=[case[0].__name__ for case in UNFIT])
-def test_an_unfit_model_is_refused_when_patched_or_else_when_called(four, make, switches, message):
-    four.run(_unfit_model, make, switches, message)
+def test_an_unfit_model_is_refused_when_patched_or_else_when_called(two, four, make, switches, message):
+    (four if make is six_heads else two).run(_unfit_model, make, switches, message)
 
 
 def test_head_counts_are_checked_with_no_process_group():
@@ -169,19 +176,20 @@ def test_checking_a_model_leaves_no_trace():
 
 
 def _sizes():
+    model = build("llama", num_hidden_layers=1)
     with pytest.raises(ValueError, match="is 3, which does not divide the world size, 4"):
         fusedlm.patch_model(six_heads(), ulysses_sp_size=3)
     for size in (2, 4):  # a group that the switch made gives way to the next
-        fusedlm.patch_model(llama(), ulysses_sp_size=size)
+        fusedlm.patch_model(model, ulysses_sp_size=size)
         first = dist.get_rank() // size * size
         assert dist.get_process_group_ranks(ulysses.get_ulysses_sequence_parallel_group()) == [
             *range(first, first + size)
         ]
     ulysses.set_ulysses_sequence_parallel_group(dist.group.WORLD)
-    fusedlm.patch_model(llama(), ulysses_sp_size=4)
+    fusedlm.patch_model(model, ulysses_sp_size=4)
     assert ulysses.get_ulysses_sequence_parallel_group() is dist.group.WORLD
     with pytest.raises(ValueError, match="is 2, but the group that was set has 4 ranks"):
-        fusedlm.patch_model(llama(), ulysses_sp_size=2)
+        fusedlm.patch_model(model, ulysses_sp_size=2)
 
 
 def test_the_switch_must_fit_the_world_and_the_users_group(four):
@@ -290,28 +298,28 @@ def test_calls_that_this_model_cannot_get_right(two, make, inputs, message):
 
 
 def _changed_later():
-    model = fusedlm.patch_model(llama(), ulysses_sp_size=2)
+    _, model = stock_and_parallel(2, "llama")
     shard = ulysses.shard_batch(plain(length=20))
     attention = model.model.layers[1].self_attn
     attention.forward = lambda hidden_states, **_: (hidden_states, None)
     with pytest.raises(ValueError, match="LlamaAttention may look across tokens"):
         model(**shard)
 
-    model = fusedlm.patch_model(llama(), ulysses_sp_size=2)
+    _, model = stock_and_parallel(2, "llama")
     model.config.num_hidden_layers = 1
     with pytest.raises(ValueError, match="1 of 2 attention layers"):
         model(**shard)
 
-    model = with_an_unknown_adapter(fusedlm.patch_model(llama(), ulysses_sp_size=2))
+    model = with_an_unknown_adapter(stock_and_parallel(2, "llama")[1])
     with pytest.raises(ValueError, match="Averaging may look across tokens"):
         model(**shard)
 
-    model = fusedlm.patch_model(llama(), ulysses_sp_size=2)
+    _, model = stock_and_parallel(2, "llama")
     model.loss_function = with_a_mean_of_its_own().loss_function
     with pytest.raises(ValueError, match="cannot be computed a block at a time"):
         model(**shard)
 
-    model = fusedlm.patch_model(llama(), ulysses_sp_size=2)
+    _, model = stock_and_parallel(2, "llama")
     model.config._attn_implementation = "flash_attention_2"
     with pytest.raises(ValueError, match="one rank's tokens only"):
         model(**shard)

@@ -1,5 +1,6 @@
 """Sequence-parallel training gives one process's loss, and every one of its gradients."""
 
+import copy
 from collections import Counter
 from unittest import mock
 
@@ -12,13 +13,14 @@ from training import (
     across_ranks,
     assert_matches_one_process,
     assert_ran_the_kernels,
+    assert_same_step,
     average,
     ddp,
     fsdp2,
     gradients,
     one_process,
     packed_and_padded,
-    patched_twin,
+    stock_and_parallel,
 )
 from zoo import SMALL, WINDOWED, ZOO, build, packed, padded, plain
 
@@ -63,7 +65,7 @@ def embedded():
 
 
 def _batch_kind(data, size, wrap):
-    assert_ran_the_kernels(assert_matches_one_process(build("qwen2", **WINDOWED), data, size, wrap))
+    assert_ran_the_kernels(assert_same_step(*stock_and_parallel(size, "qwen2", **WINDOWED), data, wrap))
 
 
 @WRAPPERS
@@ -81,7 +83,8 @@ def test_other_lengths(four, wrap, data):
 
 
 def _deliberate_difference(data):
-    assert_matches_one_process(build("llama"), data, 4, reference=patched_twin)
+    _, model = stock_and_parallel(4, "llama")
+    assert_same_step(copy.deepcopy(model), model, data)
 
 
 @pytest.mark.parametrize("data", [packed_and_padded, packed_with_the_default_cache, packed_with_a_jump])
@@ -100,9 +103,7 @@ def test_positions_that_repeat_start_no_document(two):
 
 @torch.no_grad()
 def _verls_padding():
-    model = build("llama")
-    stock, ids = eager_twin(model), plain(1, 7)["input_ids"]
-    fusedlm.patch_model(model, ulysses_sp_size=2)
+    (stock, model), ids = stock_and_parallel(2, "llama"), plain(1, 7)["input_ids"]
     for positions, lengths in (([2, 3, 4, 5, 2, 3, 4], [4, 3]), ([0, 0, 0, 1, 2, 3, 4], [7])):
         positions = torch.tensor([positions])
         block, numbers, pads = ulysses.ulysses_pad_and_slice_inputs(ids, positions, sp_size=2)
@@ -142,9 +143,9 @@ def test_equal_blocks_draw_their_own_dropout_and_stay_seeded_alike(two):
 
 
 def _embeddings():
-    model = build("llama")
+    stock, model = stock_and_parallel(2, "llama")
     model.model.embed_tokens.requires_grad_(False)
-    assert_matches_one_process(model, embedded, 2)
+    assert_same_step(stock, model, embedded)
 
 
 def test_embeddings_in_place_of_ids(two):
@@ -188,15 +189,15 @@ def _head_counts(heads, kv_heads, size, head_dim, implementation):
     [(8, 2, 4, "sdpa"), (8, 1, 4, "eager"), (8, 8, 4, "sdpa"), (12, 3, 2, "eager"), (12, 6, 4, "sdpa")],
 )
 def test_any_number_of_kv_heads_in_the_kernels_and_in_stock_attention(
-    four, heads, kv_heads, size, head_dim, implementation
+    two, four, heads, kv_heads, size, head_dim, implementation
 ):
-    four.run(_head_counts, heads, kv_heads, size, head_dim, implementation)
+    (two if size == 2 else four).run(_head_counts, heads, kv_heads, size, head_dim, implementation)
 
 
 def _stock_attention(name, data):
     """Dropout this small drops nothing, but may leave attention to the stock code."""
     settings = {"attn_pdrop" if name.startswith("gpt2") else "attention_dropout": 1e-12}
-    assert_matches_one_process(build(ZOO[name].model_type, **ZOO[name].settings, **settings), data, 2)
+    assert_same_step(*stock_and_parallel(2, ZOO[name].model_type, **ZOO[name].settings, **settings), data)
 
 
 @pytest.mark.parametrize("data", [plain, padded, packed])
@@ -229,8 +230,9 @@ def _scaled_rope(kind, length):
     rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
     if kind == "longrope":
         rope |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": 17}
-    model = build("llama", rope_parameters=rope, max_position_embeddings=17 if kind == "dynamic" else 68)
-    assert_matches_one_process(model, lambda: plain(length=length), 4)
+    trained = 17 if kind == "dynamic" else 68
+    models = stock_and_parallel(4, "llama", rope_parameters=rope, max_position_embeddings=trained)
+    assert_same_step(*models, lambda: plain(length=length))
 
 
 @pytest.mark.parametrize("length", [17, 19])
@@ -248,11 +250,11 @@ def test_padding_needs_no_learned_position_of_its_own(four):
 
 
 def _accumulation(size, wrap, reentrant):
-    model = build("qwen2", **WINDOWED)
+    stock, model = stock_and_parallel(size, "qwen2", **WINDOWED)
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     kinds = iter([packed, labelled_at_the_start, padded, plain])
-    ran = assert_matches_one_process(model, lambda: next(kinds)(), size, wrap, micro_batches=2)
+    ran = assert_same_step(stock, model, lambda: next(kinds)(), wrap, micro_batches=2)
     assert ran["attention_forward"] == (4 if reentrant is None else 8)
 
 
@@ -286,7 +288,7 @@ def test_recomputation_repeats_its_own_forward_pass_whatever_has_happened_since(
 
 
 def _collectives(checkpointing):
-    model = fusedlm.patch_model(build("qwen2", num_hidden_layers=3, **WINDOWED), ulysses_sp_size=4)
+    _, model = stock_and_parallel(4, "qwen2", num_hidden_layers=3, **WINDOWED)
     if checkpointing:
         model.gradient_checkpointing_enable()
     shard = ulysses.shard_batch(packed_and_padded())
@@ -331,10 +333,9 @@ def test_bfloat16(four):
 
 
 def _another_ignore_index():
-    model, batch = build("llama"), plain() | {"ignore_index": 7}
+    (stock, model), batch = stock_and_parallel(2, "llama"), plain() | {"ignore_index": 7}
     batch["labels"][:, 5:12] = 7
-    expected = eager_twin(model)(**batch).loss.detach()
-    fusedlm.patch_model(model, ulysses_sp_size=2)
+    expected = stock(**batch).loss.detach()
     assert_same(average(model(**ulysses.shard_batch(batch)).loss), expected)
 
 
@@ -344,7 +345,7 @@ def test_another_ignore_index(two):
 
 def _log_probs(size, wrap, with_labels):
     """A document lies across each split. With only the ids, the ranks must fetch each other's targets."""
-    model, batch = build("qwen2"), packed()
+    (stock, model), batch = stock_and_parallel(size, "qwen2", **WINDOWED), packed()
     labels = batch["labels"] if with_labels else batch.pop("labels").copy_(batch["input_ids"])
     targets, weights = F.pad(labels[:, 1:], (0, 1), value=-100), torch.randn(2, 2, 19)
 
@@ -352,12 +353,11 @@ def _log_probs(size, wrap, with_labels):
         (torch.stack((log_probs, entropy * (targets != -100))) * weights).sum().backward()
         return {"log_probs": log_probs.detach(), "entropy": entropy[targets != -100].detach(), **gradients(module)}
 
-    stock = eager_twin(model)
     logits = stock(**batch).logits / 0.7
     entropy = torch.distributions.Categorical(logits=logits).entropy()
     expected = step(stock, -F.cross_entropy(logits.mT, targets, reduction="none"), entropy)
 
-    wrapped = wrap(fusedlm.patch_model(model, ulysses_sp_size=size))
+    wrapped = wrap(model)
     with launches() as ran:
         output = wrapped(**ulysses.shard_batch(batch), return_log_probs=True, temperature=0.7)
     gathered = (ulysses.gather_outputs_and_unpad(x, 1)[:, :19] for x in (output.log_probs, output.entropy))
@@ -372,9 +372,8 @@ def test_log_probs(layout, wrap, with_labels):
 
 
 def _own_count():
-    model, batch = build("llama"), labelled_at_the_start()
-    expected = one_process(eager_twin(model), [batch])
-    fusedlm.patch_model(model, ulysses_sp_size=2)
+    (stock, model), batch = stock_and_parallel(2, "llama"), labelled_at_the_start()
+    expected = one_process(stock, [batch])
     shard = ulysses.shard_batch(batch)
     del shard["num_items_in_batch"]
     loss = model(shard.pop("input_ids"), **shard).loss
@@ -386,7 +385,7 @@ def test_without_a_count_the_loss_is_the_mean_over_the_group(two):
 
 
 def _no_live_label():
-    model, batch = fusedlm.patch_model(build("llama"), ulysses_sp_size=2), plain()
+    (_, model), batch = stock_and_parallel(2, "llama"), plain()
     batch["labels"][:] = -100
     assert not any(value.any() for value in across_ranks(model, ddp, [batch]).values())
 

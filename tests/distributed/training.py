@@ -10,10 +10,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from zoo import packed
+from zoo import build, packed
 
 import fusedlm
 from fusedlm import ulysses
+
+_patched = {}
 
 
 def ddp(model):
@@ -68,19 +70,41 @@ def across_ranks(model, wrap, batches):
     return {"loss": average(total), **gradients(model)}
 
 
-def assert_matches_one_process(model, data, size, wrap=ddp, micro_batches=1, reference=eager_twin, **switches):
+def stock_and_parallel(size, *args, **settings):
+    """Copies of `build(...)`, stock and patched, and sets the group. A rank patches each model once, which is slow."""
+    key = repr((size, args, settings))
+    if key not in _patched:
+        with torch.random.fork_rng(devices=[]):  # so that a test draws the same numbers, whichever ran before it
+            model = build(*args, **settings)
+            models = eager_twin(model), fusedlm.patch_model(model, ulysses_sp_size=size)
+        _patched[key] = models, ulysses.get_ulysses_sequence_parallel_group()
+    models, group = _patched[key]
+    ulysses.set_ulysses_sequence_parallel_group(group)
+    return copy.deepcopy(models)
+
+
+@contextlib.contextmanager
+def whole_sequences():
+    group = ulysses.get_ulysses_sequence_parallel_group()
+    ulysses.set_ulysses_sequence_parallel_group(None)
+    yield
+    ulysses.set_ulysses_sequence_parallel_group(group)
+
+
+def assert_same_step(reference, model, data, wrap=ddp, micro_batches=1):
     """Each sequence-parallel group gets batches of its own. Returns the kernels that this rank launched."""
+    size = ulysses.get_ulysses_sequence_parallel_world_size()
+    assert size > 1
     batches = [[data() for _ in range(micro_batches)] for _ in range(dist.get_world_size() // size)]
-    expected = one_process(reference(model), [batch for group in batches for batch in group])
-    fusedlm.patch_model(model, ulysses_sp_size=size, **switches)
+    with whole_sequences():
+        expected = one_process(reference, [batch for group in batches for batch in group])
     with launches() as ran:
         assert_same(across_ranks(model, wrap, batches[dist.get_rank() // size]), expected)
     return ran
 
 
-def patched_twin(model):
-    """The reference where a patched model deliberately differs from stock."""
-    return fusedlm.patch_model(copy.deepcopy(model))
+def assert_matches_one_process(model, data, size, **switches):
+    return assert_same_step(eager_twin(model), fusedlm.patch_model(model, ulysses_sp_size=size, **switches), data)
 
 
 def assert_ran_the_kernels(ran):
