@@ -56,8 +56,11 @@ def _refuse_training(model: Any) -> None:
 
 def _check_leftovers(arguments: dict[str, Any], load: Callable[[], Any]) -> Any:
     """Looks at the tensors that from_pretrained drops."""
-    model, result = arguments["model"], load()
-    keys = getattr(result[0] if isinstance(result, tuple) else result, "unexpected_keys", ())
+    given = (*arguments.values(), *arguments.get("args", ()))  # other code may have hidden the signature
+    model: Any = next((x for x in given if hasattr(x, "_modules")), None)
+    result = load()
+    report = result[0] if isinstance(result, tuple) else result
+    keys = () if model is None else getattr(report, "unexpected_keys", ())
     key = _homeless(model, keys, STEP_KEY)
     if key and all(f"{key.rpartition('.')[0]}.{step}" in keys for step in ("weight_step", "input_step")):
         raise RuntimeError(
