@@ -1,7 +1,5 @@
 """Loading a model and patching it in one call."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Callable

@@ -1,13 +1,12 @@
 """Patching one model. Every module is planned before any is touched, so a failure leaves the model as it was."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from fusedlm._compat.trl import install_dispatcher
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.guards import plan_documents
 from fusedlm._hf.generate.loop import plan_generation
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
@@ -21,7 +20,7 @@ from fusedlm._hf.leaves.rope_tables import plan_rope_tables
 from fusedlm._hf.masks.stack import generation_attributes, masking_of
 from fusedlm._hf.padding.stack import plan_padding
 from fusedlm._hf.parallel.guards import plan_guards, require_parallel
-from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Patch, Plan, has_foreign_forward, patch_of
+from fusedlm._hf.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, patch_of
 from fusedlm._hf.recognise.probe import probing
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 from fusedlm._hf.versions import check_transformers_version
@@ -40,14 +39,10 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     """A plan for every module, empty for most. Changes nothing."""
     plans: Plans = {}
     for module in model.modules():
-        if module in plans:
-            continue
-        plan = next(filter(None, (planner(module, switches) for planner in _PLANNERS)), Plan())
-        if plan.fusion and (reason := _obstacle(module, plan.fusion)):
-            plan = Plan(None, {operation: earlier or reason for operation, earlier in plan.findings.items()})
-        if isinstance(plan.fusion, FusedGate) and plan.fusion.child:  # whose activation is never called
-            plans[module.get_submodule(plan.fusion.child)] = Plan()
-        plans[module] = plan
+        if module not in plans:
+            plan = plans[module] = _plan_leaf(module, switches)
+            if isinstance(plan.fusion, FusedGate) and plan.fusion.child:  # whose activation is never called
+                plans[module.get_submodule(plan.fusion.child)] = Plan()
 
     # The steps below build on those before them: layers on their leaves, and padding and generation on layers.
     if any(plan.fuses("attention") for plan in plans.values()):
@@ -68,13 +63,17 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     return plans
 
 
-def _obstacle(module: nn.Module, fusion: Fusion) -> str | None:
-    """What keeps a recognised module from being fused."""
-    if has_foreign_forward(module):
-        return "other code has replaced its forward"
-    fusion.witness(module)
-    replaced = fusion.evidence and fusion.evidence.code.replaced
-    return f"other code has replaced {replaced}" if replaced else None
+def _plan_leaf(module: nn.Module, switches: Switches) -> Plan:
+    plan = next(filter(None, (planner(module, switches) for planner in _PLANNERS)), Plan())
+    try:
+        if plan.fusion:
+            require(not has_foreign_forward(module), "other code has replaced its forward")
+            plan.fusion.witness(module)
+            replaced = plan.fusion.evidence and plan.fusion.evidence.code.replaced
+            require(not replaced, f"other code has replaced {replaced}")
+    except Unsupported as refusal:
+        return Plan(None, {operation: earlier or refusal.args[0] for operation, earlier in plan.findings.items()})
+    return plan
 
 
 def _add_masking(plans: Plans) -> None:
@@ -96,18 +95,17 @@ def _add_masking(plans: Plans) -> None:
             plan.attributes |= generation_attributes(module)
 
 
-def require_something_to_fuse(plans: Plans, subject: str) -> None:
+def plan_checked(model: nn.Module, switches: Switches, name: str) -> Plans:
+    """For a model that the caller named. Also sets the group that `ulysses_sp_size` asks for."""
+    plans = plan_model(model, switches)
+    if switches.ulysses_sp_size > 1:
+        require_parallel(model, plans, switches.ulysses_sp_size)  # first, so that no rank waits for another
+        request_size(switches.ulysses_sp_size)
     findings = {(type(module).__name__, reason) for module, plan in plans.items() for reason in plan.findings.values()}
     if not any(reason in (None, SWITCHED_OFF) for _, reason in findings):
-        details = "".join(f"\n  {name}: {reason}" for name, reason in sorted(findings))
-        raise NotImplementedError(f"fusedlm found nothing to fuse in {subject}{details}")
-
-
-def prepare_parallel(model: nn.Module, plans: Plans, switches: Switches) -> None:
-    """Sets the group that `ulysses_sp_size` asks for. The model is checked first, so no rank waits for another."""
-    if switches.ulysses_sp_size > 1:
-        require_parallel(model, plans, switches.ulysses_sp_size)
-        request_size(switches.ulysses_sp_size)
+        details = "".join(f"\n  {kind}: {reason}" for kind, reason in sorted(findings))
+        raise NotImplementedError(f"fusedlm found nothing to fuse in {name}{details}")
+    return plans
 
 
 def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
@@ -125,11 +123,7 @@ def patch_model(model: Model, **switches: Any) -> Model:
     """
     check_transformers_version()
     require_module(model)
-    chosen = Switches.parse(switches)
-    plans = plan_model(model, chosen)
-    prepare_parallel(model, plans, chosen)
-    require_something_to_fuse(plans, type(model).__name__)
-    apply_plans(plans)
+    apply_plans(plan_checked(model, Switches.parse(switches), type(model).__name__))
     return model
 
 

@@ -1,11 +1,11 @@
 """Patching every model of a type: those alive now, and those built later."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
 import gc
+import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -13,17 +13,37 @@ import transformers
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fusedlm._hf.model import Plans, apply_plans, plan_model, prepare_parallel, require_something_to_fuse
+from fusedlm._hf.model import Plans, apply_plans, plan_checked, plan_model
 from fusedlm._hf.parallel.guards import require_parallel
 from fusedlm._hf.patch import Plan, patch_of
 from fusedlm._hf.switches import Switches, without_verl_keywords
 from fusedlm._hf.versions import check_transformers_version
-from fusedlm._hf.wrapper import Wrapper
 from fusedlm._ops.group import UlyssesError
 
 Kind = TypeVar("Kind")
 
 _watched: dict[str, Switches] = {}  # the model types to patch as they are built
+
+
+class Wrapper:
+    """Replaces a method of PreTrainedModel with `wrap(method)` while `is_needed()`, and must be harmless otherwise."""
+
+    def __init__(self, name: str, wrap: Callable[[Any], Any], is_needed: Callable[[], object]) -> None:
+        self.name, self.wrap, self.is_needed = name, wrap, is_needed
+        self.stock: Any = None
+        self.installed: Any = None
+        self.lock = threading.Lock()
+
+    def update(self) -> None:
+        with self.lock:
+            current = vars(PreTrainedModel)[self.name]
+            if self.is_needed():
+                if self.installed is None:
+                    self.stock, self.installed = current, self.wrap(current)
+                    setattr(PreTrainedModel, self.name, self.installed)
+            elif current is self.installed:  # if other code has wrapped it since, it has to stay
+                setattr(PreTrainedModel, self.name, self.stock)
+                self.installed = None
 
 
 def _plan_another(model: nn.Module, switches: Switches) -> Plans:
@@ -105,13 +125,12 @@ def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any =
     chosen, model_type = Switches.parse(without_verl_keywords(switches)), _model_type(config)
 
     subject = config if isinstance(config, nn.Module) else _skeleton(config)
-    example = plan_model(subject, chosen)
-    prepare_parallel(subject, example, chosen)
-    require_something_to_fuse(example, f"the model type {model_type!r}")
+    example = plan_checked(subject, chosen, f"the model type {model_type!r}")
     plans: Plans = dict(example) if isinstance(config, nn.Module) else {}
+    gc.collect()  # or the stand-ins that probes have left behind would be planned too
     for other in alive(PreTrainedModel):
         of_this_type = getattr(vars(other).get("config"), "model_type", None) == model_type
-        if of_this_type and other not in plans and not _has_own_switches(other):
+        if of_this_type and other not in plans and other not in example and not _has_own_switches(other):
             plans.update(_plan_another(other, chosen))
 
     apply_plans(plans, model_type)

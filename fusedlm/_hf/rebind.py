@@ -4,8 +4,6 @@ Models reach RoPE, attention and mask building through globals of their modeling
 private globals dict redirects those for one instance, with no copy of the source and no effect on other models.
 """
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Mapping

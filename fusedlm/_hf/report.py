@@ -1,7 +1,5 @@
 """What is fused in a model, what is not, and why."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which releases of transformers can be patched."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import warnings
 

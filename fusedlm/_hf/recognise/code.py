@@ -137,7 +137,7 @@ class Code:
         self.replaced: str | None = None  # a name in torch, or in transformers' shared code, that other code has taken
         self.foreign = False  # some of it is from elsewhere
         self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self._followed: set[int] = set()
+        self._followed: set[tuple[FunctionType, type | None]] = set()
         for root in roots:
             if isinstance(root, type):
                 self._follow_method(root, "forward")
@@ -155,10 +155,9 @@ class Code:
             if isinstance(value, FunctionType) and not name.startswith("__")
             if not _is_from_python(value) and not _module_of(value).startswith("torch.")
         ]
-        self.members: dict[type, list[str]] = {}  # the attributes of each class that are reached
-        for owner, name, _ in bindings:
-            if isinstance(owner, type):
-                self.members.setdefault(owner, []).append(name)
+        # The attributes of each class that are reached.
+        classes = {owner for owner, _, _ in bindings if isinstance(owner, type)}
+        self.members = {kind: [name for owner, name, _ in bindings if owner is kind] for kind in classes}
         self._compare = run_while_tracing(lambda: _C.unchanged(bindings))
 
     def holds(self) -> bool:
@@ -185,8 +184,8 @@ class Code:
             value = value.fget if isinstance(value, property) else value.func
         elif _wraps_function(value):
             value = type(value).forward
-        if isinstance(value, FunctionType) and (key := hash((id(value), kind))) not in self._followed:
-            self._followed.add(key)
+        if isinstance(value, FunctionType) and (value, kind) not in self._followed:
+            self._followed.add((value, kind))
             self._follow_function(value, kind)
         elif isinstance(value, type) and issubclass(value, torch.autograd.Function) and not is_stock(value):
             for name in ("forward", "backward"):
