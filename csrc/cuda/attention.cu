@@ -13,6 +13,7 @@ bool suits_decode(const fl_attention_problem &p) {
     if (p.dropout.seed || p.mask.cu_seqlens_q.data) return false;
     const int family = chosen_family();
     if (family != FL_FASTEST_KERNELS) return family == FL_DECODE_KERNELS;
+    if (p.mask.key_range && p.mask.q_len > 1) return false; // it would not keep NaN within a document
     return p.mask.q_len <= MAX_DECODE_QUERIES && p.mask.k_len > p.mask.q_len;
 }
 

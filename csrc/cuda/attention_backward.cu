@@ -230,6 +230,7 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
         w.dv.add<S::DIM>(dv, flat_kv_head, first_key + KeyGradient::row(warp), KeyGradient::col(warp));
         return;
     }
+    w.inspect(dk);
     dk.template store<T>(shared.k, KeyGradient::row(warp), KeyGradient::col(warp));
     dv.template store<T>(shared.v, KeyGradient::row(warp), KeyGradient::col(warp));
     __syncthreads();

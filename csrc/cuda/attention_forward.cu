@@ -5,6 +5,7 @@
 //
 // Q, K and V have one buffer each. Keys outside the block's hull or hidden by key_mask are read as zeros, so
 // they can hold anything. P is rounded to the dtype for its product; the sums are float32.
+#include "cuda/attention_plain.cuh"
 #include "cuda/attention_softmax.cuh"
 
 namespace fl::portable {
@@ -126,12 +127,16 @@ __global__ void __launch_bounds__(THREADS, 2)
         multiply_add<T, S::KEYS>(o, left_operand<T>(s), operand<RIGHT, DOWN_COLUMNS>(shared.v, 0));
     }
 
+    const bool spoiled = has_documents(p.mask) && is_spoiled(o);
     UNROLLED (r, o.OWN_ROWS)
         o.scale_row(r, softmax.finish(p, r, batch, head, first_query + warp_row + o.row_of(r)));
     wait_for_copies(); // Q's, if there was no key to wait for
     o.template store<T>(shared.q, warp_row, 0);
-    __syncthreads();
+    const bool mends = __syncthreads_or(spoiled);
     shared.q.template flush<THREADS>(fl_head_rows(p.out, batch, head), first_query, p.mask.q_len, p.dim);
+    if (!mends) return;
+    __syncthreads();
+    Plain<T, S::DIM>{p, scale, batch}.mend_output(head, first_query + warp_row, S::WARP_QUERIES);
 }
 
 template <typename T, int DIM, bool DROPOUT>

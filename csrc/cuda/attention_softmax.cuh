@@ -115,8 +115,11 @@ struct Softmax {
         if (total == 0) {
             factor = 0;
         } else if (p.sinks.data) {
-            const float sink = load_any<1>(p.sinks, 0, head)[0] * FL_LOG2E, larger = fmaxf(sink, log2_sum);
-            const float of_keys = fast_exp2(log2_sum - larger), both = of_keys + fast_exp2(sink - larger);
+            // From the reference, since a huge log2_sum has rounded the total away.
+            const float sink = __fmul_rn(load_any<1>(p.sinks, 0, head)[0], FL_LOG2E);
+            const float larger = fmaxf(sink, reference[r]),
+                        of_keys = total * fast_exp2(reference[r] - larger);
+            const float both = of_keys + fast_exp2(sink - larger);
             log2_sum = larger + __log2f(both), factor *= __fdividef(of_keys, both);
         }
         if (p.lse && lane_index() % 4 == 0 && (unsigned)query < p.mask.q_len)

@@ -1,16 +1,24 @@
 // The small kernels before and after attention's backward pass.
-#include "cuda/attention_workspace.cuh"
+#include "cuda/attention_plain_backward.cuh"
 #include "cuda/rope.cuh"
 
 namespace fl {
 namespace {
 
+// Blocks on an SM. The kernel waits on memory, so its rare path must not set its count of registers.
+constexpr int notes_blocks(int dim) {
+#if __CUDA_ARCH__ == 900
+    if (dim < 256) return dim == 64 ? 8 : 6;
+#endif
+    return dim == 256 ? 4 : 5;
+}
+
 // A block takes a strip of one head, with eight lanes to a query. It also zeroes the strip's dQ, a share of
-// `zeroed`, and the count of jobs.
+// `zeroed`, and the count of jobs. A warp measures those of its four queries whose lse is too coarse.
 template <typename T, int DIM>
-__global__ void __launch_bounds__(8 * STRIP)
+__global__ void __launch_bounds__(8 * STRIP, notes_blocks(DIM))
     notes_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w, int2 *zeroed,
-                 const int64_t zeroed_count) {
+                 const int64_t zeroed_count, const ScoreScale scale) {
     const int head = blockIdx.x % p.heads, strip = blockIdx.x / p.heads % w.strips,
               batch = blockIdx.x / p.heads / w.strips;
     const int flat_head = batch * p.heads + head, row = threadIdx.x / 8, query = strip * STRIP + row;
@@ -35,17 +43,28 @@ __global__ void __launch_bounds__(8 * STRIP)
     UNROLLED (j, DIM / 64)
         UNROLLED (i, WIDE) delta += unpack(out[j])[i] * unpack(dout[j])[i];
     delta = reduce_lanes(delta, 8, Sum{});
-    const bool blind = lse == -INFINITY;
+    const bool blind = lse == -INFINITY, coarse = !blind && !(fabsf(lse) <= MAX_FINE_LSE);
     if (threadIdx.x % 8 == 0) {
         Notes &notes = w.notes[(int64_t)flat_head * w.strips + strip];
-        notes.log2_sum[row] = blind ? 0 : lse * FL_LOG2E;
+        notes.log2_sum[row] = blind ? 0 : coarse ? NAN : lse * FL_LOG2E;
         notes.delta[row] = blind ? 0 : delta;
         notes.keys[row] = blind ? fl_interval{} : keys;
+        if (coarse) w.measured_of(flat_head, query) = {NAN, NAN, NAN};
     }
 
-    if (head > 0) return; // the mask is the same for all
-    const Span span = {block_hull<STRIP / 4>(keys), __syncthreads_or(exists && blind) != 0};
-    if (threadIdx.x == 0) w.spans[batch * w.strips + strip] = span, *w.jobs_taken = 0;
+    if (head == 0) { // the mask is the same for all
+        const Span span = {block_hull<STRIP / 4>(keys), __syncthreads_or(exists && blind) != 0};
+        if (threadIdx.x == 0)
+            w.spans[batch * w.strips + strip] = span, *w.jobs_taken = 0, *w.keys_spoiled = false;
+    }
+
+    const PlainBackward<T, DIM> plain = {{p, scale, batch}, w};
+    unsigned leaders = __ballot_sync(ALL_LANES, coarse && isfinite(lse) && threadIdx.x % 8 == 0);
+    for (; leaders; leaders &= leaders - 1) {
+        const int leader = __ffs(leaders) - 1, own = strip * STRIP + threadIdx.x / 32 * 4 + leader / 8;
+        const Statistics statistics = plain.measure(head, own);
+        if (lane_index() == leader) w.measured_of(flat_head, own) = statistics;
+    }
 }
 
 // dQ, dK and dV, each with a run of blocks.
@@ -62,9 +81,13 @@ struct Roundings {
 };
 
 // A block takes a strip of a head. Each of its warps takes 16 x 32 of that, and the same in the head's other
-// half, which RoPE pairs with it.
+// half, which RoPE pairs with it. Rows that are not finite are recomputed first, and at the end so are those
+// of a dK and dV that the family's kernel has rounded.
 template <typename T, int DIM>
-__global__ void __launch_bounds__(DIM) round_sums_kernel(const __grid_constant__ Roundings all) {
+__global__ void __launch_bounds__(DIM, 768 / DIM)
+    round_sums_kernel(const __grid_constant__ Roundings all, const __grid_constant__ fl_attention_problem p,
+                      const Workspace w, const ScoreScale score_scale) {
+    constexpr int WARPS = DIM / 32;
     // From the end, where the last jobs have left their sums in L2.
     unsigned block = gridDim.x - 1 - blockIdx.x, index = 0;
     while (block >= all.of[index].blocks) block -= all.of[index++].blocks;
@@ -75,7 +98,19 @@ __global__ void __launch_bounds__(DIM) round_sums_kernel(const __grid_constant__
     follow_previous_kernel();
 
     Accumulator<16, 32> parts[2];
-    UNROLLED (j, 2) parts[j] = sums.read<DIM, 32>(head, first_row, first_col + j * DIM / 2);
+    const auto read_parts = [&] {
+        UNROLLED (j, 2) parts[j] = all.of[index].sums.read<DIM, 32>(head, first_row, first_col + j * DIM / 2);
+    };
+    read_parts();
+    const bool keys_spoiled = *w.keys_spoiled;
+    if (__syncthreads_or(is_spoiled(parts[0]) || is_spoiled(parts[1]))) {
+        const PlainBackward<T, DIM> plain = {{p, score_scale, (int)batch}, w};
+#pragma unroll 1
+        for (int row = threadIdx.x / 32; row < STRIP; row += WARPS)
+            plain.mend_sums((Gradient)index, sums, head, head % extent.heads, block % strips * STRIP + row);
+        __syncthreads();
+        read_parts();
+    }
     UNROLLED (j, 2) parts[j].scale(scale);
     UNROLLED (r, 2) {
         const int row = first_row + parts[0].row_of(r);
@@ -96,17 +131,27 @@ __global__ void __launch_bounds__(DIM) round_sums_kernel(const __grid_constant__
                 pack_at<T, WIDE>(fl_head_rows(out, batch, head % extent.heads), row, col + j * DIM / 2) =
                     packs[j];
     }
+
+    if (!keys_spoiled) return;
+    const unsigned keys = p.batch * p.kv_heads * p.mask.k_len;
+#pragma unroll 1
+    for (unsigned i = blockIdx.x * WARPS + threadIdx.x / 32; i < 2 * keys; i += gridDim.x * WARPS) {
+        const int key = i / 2 % p.mask.k_len, kv_head = i / 2 / p.mask.k_len;
+        const PlainBackward<T, DIM> plain = {{p, score_scale, kv_head / p.kv_heads}, w};
+        plain.mend_rounded(i % 2 ? DV : DK, kv_head % p.kv_heads, key);
+    }
 }
 
 // A block takes a head. A sink is a key whose value is zero, so its dS is -P delta.
 __global__ void __launch_bounds__(1024)
     sink_gradient_kernel(const __grid_constant__ fl_attention_problem p, const Workspace w) {
     const int head = blockIdx.x, row = lane_index();
-    const float sink = load_any<1>(p.sinks, 0, head)[0] * FL_LOG2E;
+    const float sink = __fmul_rn(load_any<1>(p.sinks, 0, head)[0], FL_LOG2E);
     float sum = 0;
     for (int i = threadIdx.x / STRIP; i < p.batch * w.strips; i += blockDim.x / STRIP) {
-        const Notes &notes = w.notes[(int64_t)(i / w.strips * p.heads + head) * w.strips + i % w.strips];
-        if (!is_empty(notes.keys[row])) sum -= exp2f(sink - notes.log2_sum[row]) * notes.delta[row];
+        const int flat_head = i / w.strips * p.heads + head, query = i % w.strips * STRIP + row;
+        const auto [reference, share, delta] = w.statistics_of(flat_head, query);
+        if (!is_empty(w.notes_of(flat_head, query).keys[row])) sum -= exp2f(sink - reference) * share * delta;
     }
     const Vec<1> total = reduce_row(Vec<1>{sum});
     if (threadIdx.x == 0) store_any(p.dsinks, 0, head, total);
@@ -135,18 +180,24 @@ fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, Bac
     const size_t dk_floats = kv_heads * w->dk.padded_rows * tiling.dim;
     const size_t zeroed_bytes =
         p.deterministic ? dq_floats / (16 * 32) * sizeof(int) : 2 * dk_floats * sizeof(float);
-    const size_t bytes[] = {heads * w->strips * sizeof(Notes), (size_t)p.batch * w->strips * sizeof(Span),
-                            sizeof *w->jobs_taken, dq_floats * sizeof(float), zeroed_bytes};
-    void *pieces[5];
-    FL_TRY(fl_reserve(call, 5, bytes, pieces));
+    const size_t bytes[] = {heads * w->strips * sizeof(Notes),
+                            (size_t)p.batch * w->strips * sizeof(Span),
+                            sizeof *w->jobs_taken,
+                            dq_floats * sizeof(float),
+                            zeroed_bytes,
+                            heads * w->dq.padded_rows * sizeof(Statistics),
+                            sizeof *w->keys_spoiled};
+    void *pieces[7];
+    FL_TRY(fl_reserve(call, 7, bytes, pieces));
     w->notes = (Notes *)pieces[0], w->spans = (Span *)pieces[1], w->jobs_taken = (unsigned *)pieces[2];
     w->dq.data = (float *)pieces[3], w->dk.data = (float *)pieces[4], w->dv.data = w->dk.data + dk_floats;
     w->turns = p.deterministic ? (int *)pieces[4] : nullptr;
+    w->measured = (Statistics *)pieces[5], w->keys_spoiled = (bool *)pieces[6];
 
     return with_type_and_dim(p, [&](auto type, auto dim) {
         return launch(call, notes_kernel<decltype(type), dim.value>,
                       {heads * w->strips, dim3(8 * STRIP), 0, EARLY}, p, *w, (int2 *)pieces[4],
-                      zeroed_bytes / sizeof(int2));
+                      zeroed_bytes / sizeof(int2), ScoreScale(p));
     });
 }
 
@@ -165,7 +216,7 @@ fl_status end_backward(const fl_call *call, const fl_attention_problem &p, const
             one.blocks = (unsigned)own, blocks += own;
         }
         FL_TRY(launch(call, round_sums_kernel<decltype(type), dim.value>, {blocks, dim3(dim.value), 0, EARLY},
-                      all));
+                      all, p, w, ScoreScale(p)));
 
         if (rotates) rest.q_heads = 0;
         if (rotates && w.splits > 1) rest.k_heads = 0;

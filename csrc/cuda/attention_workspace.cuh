@@ -2,7 +2,7 @@
 // zeroes the sums, the family's kernel adds to them, and end_backward rounds them into the gradients.
 #pragma once
 
-#include "cuda/attention.cuh"
+#include "cuda/attention_plain.cuh"
 
 namespace fl {
 
@@ -12,6 +12,11 @@ constexpr int STRIP = 32; // queries
 struct alignas(16) Notes {
     float log2_sum[STRIP], delta[STRIP]; // delta = sum(dO O)
     fl_interval keys[STRIP];             // ignoring key_mask, which the owner of each key applies
+};
+
+// Of a query: P = share exp2(score - reference).
+struct Statistics {
+    float reference, share, delta;
 };
 
 // What holds for a strip in every head.
@@ -41,6 +46,12 @@ struct GradientSums {
 #else
         return lane + 32 * i;
 #endif
+    }
+
+    // The element in column col + i, where `col` is a multiple of 8 and i is less.
+    template <int DIM>
+    FL_DEVICE float &at(int head, int row, int col, int i) const {
+        return piece_at<DIM>(head, row / 16 * 16, col)[slot(row % 8 * 4 + i / 2, row % 16 / 8 * 2 + i % 2)];
     }
 
     template <int DIM, int COLS>
@@ -86,6 +97,29 @@ struct Workspace {
     int splits;           // of a group of heads; dk and dv exist if there are several
     unsigned *jobs_taken; // starts at zero
     int *turns;           // if deterministic: how many tiles of keys have added to each 16 x 32 of dq
+    Statistics *measured; // [batch x heads, dq.padded_rows]: only of the queries whose log2_sum is NaN
+    bool *keys_spoiled;   // starts false
+
+    // `head` counts over the batch.
+    FL_DEVICE Notes &notes_of(int head, int query) const {
+        return notes[(int64_t)head * strips + query / STRIP];
+    }
+    FL_DEVICE Statistics &measured_of(int head, int query) const {
+        return measured[(int64_t)head * dq.padded_rows + query];
+    }
+
+    FL_DEVICE Statistics statistics_of(int head, int query) const {
+        const Notes &strip = notes_of(head, query);
+        const float log2_sum = strip.log2_sum[query % STRIP];
+        if (isnan(log2_sum)) return measured_of(head, query);
+        return {log2_sum, 1, strip.delta[query % STRIP]};
+    }
+
+    // A job that rounds dK and dV itself shows dK here. Whatever spoils dV spoils dK too.
+    template <int ROWS, int COLS>
+    FL_DEVICE void inspect(const Accumulator<ROWS, COLS> &dk) const {
+        if (is_spoiled(dk)) *keys_spoiled = true;
+    }
 };
 
 // Makes the tiles of keys add to dQ in their order. A job waits only for earlier tiles of its own head, which

@@ -411,6 +411,7 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
                 w.dk.add<S::DIM>(dk, batch * p.kv_heads + kv_head, first_key, col);
                 w.dv.add<S::DIM>(dv, batch * p.kv_heads + kv_head, first_key, col);
             } else {
+                w.inspect(dk);
                 store_rows<T>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col, p.mask.k_len, p.dim);
                 store_rows<T>(dv, fl_head_rows(p.dv, batch, kv_head), first_key, col, p.mask.k_len, p.dim);
             }

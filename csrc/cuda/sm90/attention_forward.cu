@@ -7,6 +7,7 @@
 // and each makes P(t) = exp2(S(t) - reference) during the others' turns. A block's jobs form one unbroken
 // stream of tiles: the first S of a job runs beside the last product of the one before. An idle job at either
 // end, which lies outside the tensors, spares the loop any special case.
+#include "cuda/attention_plain.cuh"
 #include "cuda/attention_softmax.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
@@ -72,6 +73,7 @@ struct Shape {
         Ring<STAGES, BY_WARPS> k_ring, v_ring;     // item t is K(t), and V(t-1)
         Barrier inspection;                        // the Producer's
         Job jobs[JOB_SLOTS];
+        int last_spoiled[4 * GROUPS]; // each consuming warp's, in Arguments::spoiled; or -1
     };
 };
 
@@ -86,10 +88,18 @@ struct ShapeFor<128> : Shape<128, 2, 128, 2, 2> {};
 template <>
 struct ShapeFor<256> : Shape<256, 2, 80, 1, 2> {};
 
+// A warp's 16 rows of a job, which came out non-finite. The warp lists them, and mends them after its last
+// job.
+struct Spoiled {
+    int batch, head, first_query;
+    int previous; // in the list, or -1
+};
+
 struct Arguments {
     TensorMap q, k, v;
     fl_attention_problem p;
     Survey survey;
+    Spoiled *spoiled; // [batch, heads, survey.rows / 16]
     Schedule schedule;
     ScoreScale scale;
 };
@@ -121,6 +131,15 @@ FL_DEVICE Job describe_job(const Arguments &a, unsigned ticket) {
             false};
 }
 
+// One lane calls it.
+FL_DEVICE void list_spoiled(const Arguments &a, const Job &job, int first_query, int &last) {
+    if (job.last) return;
+    const int row = first_query + a.survey.rows - a.p.mask.q_len;
+    const int index = (job.batch * a.p.heads + job.head) * (a.survey.rows / 16) + row / 16;
+    a.spoiled[index] = {job.batch, job.head, first_query, last};
+    last = index;
+}
+
 template <typename T, typename S, bool CAPPED>
 __global__ void __launch_bounds__(S::THREADS, 1)
     attention_forward_kernel(const __grid_constant__ Arguments a) {
@@ -131,6 +150,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         UNROLLED (group, S::GROUPS) shared.q_ring[group].init(1);
         shared.k_ring.init(S::GROUPS), shared.v_ring.init(S::GROUPS);
         shared.inspection.init(1);
+        UNROLLED (warp, 4 * S::GROUPS) shared.last_spoiled[warp] = -1;
         shared.jobs[S::JOB_SLOTS - 1] = idle_job(a);
     }
     begin_pipeline();
@@ -252,10 +272,12 @@ __global__ void __launch_bounds__(S::THREADS, 1)
             shared.v_ring.release(tile);
             if (starts) {
                 const int row = before.first_query + warp_row;
+                if (has_documents(p.mask) && __any_sync(ALL_LANES, is_spoiled(o)) && lane_index() == 0)
+                    list_spoiled(a, before, row, shared.last_spoiled[warp_row / 16]);
                 UNROLLED (r, 2)
                     o.scale_row(r, softmax.finish(p, r, before.batch, before.head, row + o.row_of(r)));
                 store_rows<T>(o, fl_head_rows(p.out, before.batch, before.head), row, 0, p.mask.q_len, p.dim);
-                if (uniform(now.last)) return;
+                if (uniform(now.last)) break;
                 softmax = Softmax<16>(now.valid);
             }
             softmax.step_hopefully(s, o, a.scale.to_log2, starts,
@@ -263,6 +285,13 @@ __global__ void __launch_bounds__(S::THREADS, 1)
             if (p.dropout.seed)
                 for_each_dropped(p, s, now.batch * p.heads + now.head, now.first_query + warp_row, key,
                                  [&](int r, int c) { weights.zero(r, c); });
+        }
+
+        __syncwarp();
+        for (int index = shared.last_spoiled[warp_row / 16]; index >= 0;) {
+            const Spoiled rows = a.spoiled[index];
+            Plain<T, S::DIM>{p, a.scale, rows.batch}.mend_output(rows.head, rows.first_query, 16);
+            index = rows.previous;
         }
     }
 }
@@ -272,15 +301,16 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
     const Gpu gpu = gpu_of(call);
     const int tiles = (int)fl_ceil_div(p.mask.q_len, S::QUERIES), rows = tiles * S::QUERIES;
     const size_t bytes[] = {(size_t)p.batch * rows * sizeof(fl_interval), p.batch * sizeof(Entry),
-                            sizeof(unsigned)};
-    void *pieces[3];
-    FL_TRY(fl_reserve(call, 3, bytes, pieces));
+                            sizeof(unsigned), (size_t)p.batch * p.heads * (rows / 16) * sizeof(Spoiled)};
+    void *pieces[4];
+    FL_TRY(fl_reserve(call, 4, bytes, pieces));
     Arguments a = {
         .q = {},
         .k = {},
         .v = {},
         .p = p,
         .survey = {rows, (fl_interval *)pieces[0], (Entry *)pieces[1], (unsigned *)pieces[2]},
+        .spoiled = (Spoiled *)pieces[3],
         .schedule =
             Schedule::in_sections(p.batch * p.heads, tiles, 4 * gpu.multiprocessors, p.heads / p.kv_heads),
         .scale = ScoreScale(p),
