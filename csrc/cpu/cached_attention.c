@@ -27,8 +27,16 @@ static fl_status append(const fl_call *call, const fl_cached_attention_problem *
     if (p->rotary) rope.cos = from_position(p->cos, step), rope.sin = from_position(p->sin, step);
     const fl_head_norm_problem norm = {
         rope, {p->gains[0], p->gains[1]}, .eps = p->eps, .weight_offset = p->gain_offset};
-    if (p->gains[0].data) return call->backend->head_norm(call, &norm);
-    return p->rotary ? call->backend->rope(call, &rope) : FL_OK;
+    if (p->gains[0].data)
+        FL_TRY(call->backend->head_norm(call, &norm));
+    else if (p->rotary)
+        FL_TRY(call->backend->rope(call, &rope));
+    if (!p->query_scales) return FL_OK;
+
+    const fl_rows q = {a->q.data, a->q.batch_stride, a->q.dtype}; /* whose heads lie side by side */
+    const fl_scale_problem scale = {a->batch, (int64_t)a->heads * a->dim, q,
+                                    q,        p->query_scales + step,     .factor_stride = p->clock.steps};
+    return call->backend->rescale(call, &scale);
 }
 
 fl_status fl_cpu_cached_attention(const fl_call *call, const fl_cached_attention_problem *p) {

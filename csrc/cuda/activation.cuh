@@ -9,7 +9,7 @@ struct Activated {
     float value, slope;
 };
 
-// Each function is x times a factor that rises from 0 to 1.
+// Each function is x times a factor.
 template <int FUNCTION>
 FL_DEVICE Activated activate(float x) {
     float factor, factor_slope;
@@ -21,6 +21,9 @@ FL_DEVICE Activated activate(float x) {
         constexpr float LINEAR = 1.5957691216057308f, CUBIC = LINEAR * 0.044715f;
         factor = sigmoid(x * (LINEAR + CUBIC * (x * x)));
         factor_slope = factor * (1 - factor) * (LINEAR + 3 * CUBIC * (x * x));
+    } else if constexpr (FUNCTION == FL_RELU || FUNCTION == FL_RELU_SQUARED) {
+        x = x <= 0 ? 0 : x; // fmaxf would drop a NaN
+        factor = FUNCTION == FL_RELU ? x != 0 : x, factor_slope = FUNCTION == FL_RELU_SQUARED;
     } else {
         constexpr float SQRT_HALF = 0.7071067811865476f, PEAK_DENSITY = 0.3989422804014327f;
         factor = 0.5f + 0.5f * erff(x * SQRT_HALF);
@@ -48,7 +51,9 @@ template <typename Body>
 fl_status with_function(int function, Body body) {
     if (function == FL_SILU) return body(std::integral_constant<int, FL_SILU>{});
     if (function == FL_GELU_TANH) return body(std::integral_constant<int, FL_GELU_TANH>{});
-    return body(std::integral_constant<int, FL_GELU_ERF>{});
+    if (function == FL_GELU_ERF) return body(std::integral_constant<int, FL_GELU_ERF>{});
+    if (function == FL_RELU) return body(std::integral_constant<int, FL_RELU>{});
+    return body(std::integral_constant<int, FL_RELU_SQUARED>{});
 }
 
 } // namespace fl

@@ -62,6 +62,7 @@ struct Intake {
     const Pack<T, WIDE> *first_source;
     Vec<WIDE> cos, sin = {}, gains[2] = {}; // sin has the sign that the column's partner takes
     int partners[WIDE];
+    float query_scale = 1;
 
     FL_DEVICE Intake(const fl_cached_attention_problem &p, const Job &job, int step)
         : first_row(p.clock.step ? -2 : 0),
@@ -79,6 +80,7 @@ struct Intake {
         if (p.gains[0].data && col < p.attention.dim)
             UNROLLED (j, 2)
                 UNROLLED (i, WIDE) gains[j][i] = load<T, 1>(p.gains[j], 0, col + i)[0] + p.gain_offset;
+        if (p.query_scales) query_scale = p.query_scales[job.batch * p.clock.steps + step];
         UNROLLED (i, WIDE) sin[i] = col + i < partners[i] ? -sin[i] : sin[i];
     }
 
@@ -119,6 +121,8 @@ struct Intake {
             Vec<WIDE> x = unpack(stored);
             if (p.gains[0].data) normalise(p, x, row == -2);
             if (p.rotary > 0) rotate(x, shared.unrotated);
+            if (row >= 0)
+                UNROLLED (i, WIDE) x[i] *= query_scale;
             if (row != -1) stored = pack<T>(x);
             if (row < job.rows)
                 *(Pack<T, WIDE> *)(row < 0 ? (void *)&shared.fresh[row + 2][col / WIDE]

@@ -103,7 +103,7 @@ fl_status activated_matmul(const fl_call *call, const fl_activated_matmul_proble
     const fl_matmul_problem &first = p->products[0], &second = p->products[1];
     const bool paired = a.up.data && !a.dy.data;
     const bool fits =
-        hopper_can_multiply(first) && !first.addend.data && a.cols % 8 == 0 &&
+        a.function <= FL_GELU_ERF && hopper_can_multiply(first) && !first.addend.data && a.cols % 8 == 0 &&
         all_aligned(a.gate, a.up, a.y, a.dgate, a.dup) &&
         !(a.dy.data && (first.bias.data || a.function == FL_GELU_ERF)) &&
         (!paired || (hopper_can_multiply(second) && !second.addend.data && are_paired(first, second)));

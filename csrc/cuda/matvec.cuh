@@ -7,6 +7,8 @@ namespace fl {
 
 FL_DEVICE float activated(int function, float x) {
     if (function == FL_SILU) return activate<FL_SILU>(x).value;
+    if (function >= FL_RELU)
+        return function == FL_RELU ? activate<FL_RELU>(x).value : activate<FL_RELU_SQUARED>(x).value;
     return function == FL_GELU_TANH ? activate<FL_GELU_TANH>(x).value : activate<FL_GELU_ERF>(x).value;
 }
 

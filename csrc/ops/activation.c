@@ -3,8 +3,10 @@
 #include "ops/check.h"
 
 fl_status fl_check_function(const fl_call *call, int64_t function) {
-    FL_REQUIRE(call, function >= FL_SILU && function <= FL_GELU_ERF,
-               "function is %" PRId64 ", but must be 0 (SiLU), 1 (tanh GELU) or 2 (erf GELU)", function);
+    FL_REQUIRE(call, function >= FL_SILU && function <= FL_RELU_SQUARED,
+               "function is %" PRId64 ", but must be 0 (SiLU), 1 (tanh GELU), 2 (erf GELU), 3 (ReLU) or "
+               "4 (its square)",
+               function);
     return FL_OK;
 }
 

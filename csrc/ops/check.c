@@ -220,3 +220,14 @@ fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor 
     append(&need, "start each head on a multiple of %d bytes", alignment);
     return fl_fail_layout(call, name, t, need.s);
 }
+
+fl_status fl_check_aligned(const fl_call *call, const char *name, const fl_tensor *t) {
+    if (call->device.type == FL_CPU || (uintptr_t)t->data % 16 == 0) return FL_OK;
+    return fl_fail_layout(call, name, t, "start on a multiple of 16 bytes");
+}
+
+fl_status fl_within(const fl_call *call, const char *name, fl_status status) {
+    if (status == FL_OK) return status;
+    const fl_context failed = *call->context;
+    return fl_fail(call->context, status, "%s.%s", name, failed.error);
+}

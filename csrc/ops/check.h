@@ -54,6 +54,13 @@ fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *
 fl_status fl_check_heads(const fl_call *call, const char *name, const fl_tensor *t, fl_rule rule,
                          fl_shape shape, int alignment, fl_heads *view);
 
+/* CUDA kernels move some tensors in pieces of 16 bytes. This one has been checked, and is contiguous. */
+fl_status fl_check_aligned(const fl_call *call, const char *name, const fl_tensor *t);
+
+/* The status of a struct's checks. An error gains the struct's name, which is too slow to format in advance.
+ */
+fl_status fl_within(const fl_call *call, const char *name, fl_status status);
+
 fl_status fl_fail_layout(const fl_call *call, const char *name, const fl_tensor *t, const char *need);
 
 /* ---- Parts of one operation's checks that others share. The file of that operation defines each. ---- */

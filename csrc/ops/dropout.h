@@ -20,6 +20,7 @@ FL_INLINE uint32_t fl_dropout_word(uint64_t seed, uint32_t row) {
 
 /* The same for a row of a matrix, whose columns are the keys. */
 FL_INLINE uint32_t fl_site_word(const fl_dropout_problem *p, int64_t row) {
+    if (!p->dropout.seed) return 0; /* and the threshold is zero */
     return fl_dropout_word(*p->dropout.seed + p->site * 0x9e3779b97f4a7c15u, (uint32_t)row);
 }
 

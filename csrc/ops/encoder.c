@@ -90,8 +90,10 @@ static fl_status check_dense(const fl_call *call, const char *name, const fl_ten
 }
 
 static fl_status check_norm(const fl_sequence *s, const char *weight, const char *bias,
-                            const fl_layer_norm *given, int64_t width, fl_add_norm_problem *p) {
+                            const fl_norm_parameters *given, int64_t width, fl_add_norm_problem *p) {
     *p = (fl_add_norm_problem){.width = width, .eps = given->eps};
+    FL_REQUIRE(&s->call, given->kind == FL_LAYER_NORM && !given->offset,
+               "%s is not that of a plain LayerNorm", weight);
     FL_TRY(fl_check_eps(&s->call, "eps", p->eps));
     FL_TRY(check_dense(&s->call, weight, given->weight, FL_DTYPE(s->dtype), FL_SHAPE(width), &p->weight));
     return check_dense(&s->call, bias, given->bias, FL_DTYPE(s->dtype), FL_SHAPE(width), &p->bias);
@@ -146,7 +148,15 @@ fl_status fl_encoder_layer(fl_context *context, const fl_encoder_layer_args *a) 
     FL_REQUIRE(call, l.width <= FL_MAX_ENCODER_WIDTH, "x has width %" PRId64 ", but must have at most %d",
                l.width, FL_MAX_ENCODER_WIDTH);
     FL_TRY(fl_check_function(call, a->function));
+    FL_REQUIRE(call, a->function <= FL_GELU_ERF, "function is a ReLU, but an encoder has only SiLU and GELU");
     FL_TRY(check_attention(&s, a, &l));
     FL_TRY(check_weights(&s, a, &l));
     return s.rows ? fl_run_sequence(&s, run, &l) : FL_OK;
 }
+
+#define FL_ARGS fl_encoder_layer_args
+#define LINEAR(name) FL_STRUCT(name, fl_linear_table)
+FL_OPERATION(encoder_layer, FL_IN(x), LINEAR(query), LINEAR(key), LINEAR(value), LINEAR(output), LINEAR(up),
+             LINEAR(down), FL_STRUCT(attention_norm, fl_norm_table), FL_STRUCT(mlp_norm, fl_norm_table),
+             FL_IN(heads), FL_IN(scale), FL_IN(function), FL_IN(key_mask), FL_IN(key_range), FL_IN(slots),
+             FL_IN(cu_seqlens), FL_IN(tokens), FL_OUT(y))

@@ -8,55 +8,31 @@
 
 /* ---- Arguments ---- */
 
-fl_status fl_check_aligned(const fl_call *call, const char *name, const fl_tensor *t) {
-    if (call->device.type == FL_CPU || (uintptr_t)t->data % 16 == 0) return FL_OK;
-    return fl_fail_layout(call, name, t, "start on a multiple of 16 bytes");
-}
-
-/* An error in one of a Linear's tensors gains the Linear's name, which is too slow to format in advance. */
-static fl_status prefixed(const fl_call *call, const char *name, fl_status status) {
-    if (status == FL_OK) return status;
-    const fl_context failed = *call->context;
-    return fl_fail(call->context, status, "%s.%s", name, failed.error);
-}
-
-static fl_status check_levels(const fl_call *call, const fl_inference_linear *given, fl_projection *p) {
-    const int64_t chunks = fl_ceil_div(p->in, FL_LEVELS_ALIGNMENT);
-    FL_TRY(fl_check(call, "weight", given->weight, FL_DTYPE(FL_INT8) | FL_CONTIGUOUS,
-                    FL_SHAPE(p->out, chunks, FL_LEVELS_ALIGNMENT)));
-    FL_TRY(fl_check_aligned(call, "weight", given->weight));
-    p->out = given->weight->shape[0];
-    FL_TRY(fl_check(call, "weight_step", given->weight_step, FL_DTYPE(FL_FLOAT32) | FL_CONTIGUOUS,
-                    FL_SHAPE(p->out)));
-    FL_REQUIRE(call, p->in <= FL_MAX_INT8_INPUTS,
-               "weight has %" PRId64 " inputs, but in int8 may have at most %d", p->in, FL_MAX_INT8_INPUTS);
-    FL_REQUIRE(call, given->input_step >= FLT_MIN && given->input_step <= FLT_MAX,
-               "input_step is %g, but must be a positive, normal float32", given->input_step);
-    p->levels = (fl_levels){given->weight->data, chunks * FL_LEVELS_ALIGNMENT, 0, NULL};
-    p->weight_steps = given->weight_step->data, p->input_step = given->input_step;
-    return FL_OK;
-}
-
-static fl_status check_tensors(const fl_call *call, const fl_inference_linear *given, fl_rule floats,
-                               fl_projection *p) {
-    if (given->weight_step || (given->weight && given->weight->dtype == FL_INT8)) {
-        FL_TRY(check_levels(call, given, p));
-    } else {
-        FL_TRY(fl_check_rows(call, "weight", given->weight, floats, FL_SHAPE(p->out, p->in), &p->weight));
-        p->out = given->weight->shape[0];
+static fl_status check_linear(const fl_call *call, const fl_linear_parameters *given, fl_rule floats,
+                              fl_projection *p) {
+    fl_stored_weight w;
+    FL_TRY(fl_check_weight(call, &given->weight, p->in, p->out, floats, &w));
+    FL_REQUIRE(call, !w.transposed && !given->lora.a, "weight is transposed or has LoRA, but must be plain");
+    p->out = w.out;
+    if (w.format->is_float) {
         FL_REQUIRE(call, call->device.type != FL_CPU || call->context->matmul,
                    "weight is in float, and so needs a matmul callback on the CPU");
+        p->weight = w.data;
+    } else {
+        FL_REQUIRE(call, given->weight.format == FL_INT8_WEIGHT,
+                   "weight is in %s, but must be in float or int8", w.format->name);
+        FL_REQUIRE(call, given->input_step >= FLT_MIN && given->input_step <= FLT_MAX,
+                   "input_step is %g, but must be a positive, normal float32", given->input_step);
+        p->levels = (fl_levels){w.data.data, w.data.stride, 0, NULL};
+        p->weight_steps = w.scales, p->input_step = given->input_step;
     }
-    FL_REQUIRE(call, p->in >= 1 && p->out >= 1 && p->out <= FL_MAX_COUNT,
-               "weight has %" PRId64 " inputs and %" PRId64 " outputs, but must have 1 to 2^30 of each",
-               p->in, p->out);
     return fl_check_rows(call, "bias", given->bias, floats | FL_OPTIONAL, FL_SHAPE(p->out), &p->bias);
 }
 
-fl_status fl_check_projection(const fl_call *call, const char *name, const fl_inference_linear *given,
+fl_status fl_check_projection(const fl_call *call, const char *name, const fl_linear_parameters *given,
                               int64_t in, int64_t out, fl_rule floats, fl_projection *p) {
     *p = (fl_projection){.in = in, .out = out};
-    return prefixed(call, name, check_tensors(call, given, floats, p));
+    return fl_within(call, name, check_linear(call, given, floats, p));
 }
 
 /* ---- Steps ---- */
@@ -157,7 +133,7 @@ fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *a) {
     FL_REQUIRE(call, s.rows <= FL_MAX_COUNT, "x has %" PRId64 " rows, but must have at most 2^30", s.rows);
     FL_TRY(fl_check_rows(call, "x", a->x, FL_FLOATS, fl_shape_of(a->x), &l.x));
     FL_TRY(
-        fl_check(call, "linear.weight_step", a->linear.weight_step, FL_DTYPE(FL_FLOAT32), FL_SHAPE(FL_ANY)));
+        fl_check(call, "linear.weight_step", a->linear.weight.scales, FL_DTYPE(FL_FLOAT32), FL_SHAPE(FL_ANY)));
     FL_TRY(fl_check_projection(call, "linear", &a->linear, fl_last_size(a->x), FL_ANY, FL_FLOATS, &l.linear));
 
     fl_tensor like_y = *a->x;
@@ -165,3 +141,6 @@ fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *a) {
     FL_TRY(fl_check_rows(call, "y", a->y, FL_DTYPE(s.dtype) | FL_OUTPUT, fl_shape_of(&like_y), &l.y));
     return s.rows ? fl_run_sequence(&s, run_alone, &l) : FL_OK;
 }
+
+#define FL_ARGS fl_int8_linear_args
+FL_OPERATION(int8_linear, FL_IN(x), FL_STRUCT(linear, fl_linear_table), FL_OUT(y))

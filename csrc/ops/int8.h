@@ -2,7 +2,7 @@
 #ifndef FUSEDLM_INT8_H
 #define FUSEDLM_INT8_H
 
-#include "ops/sequence.h"
+#include "ops/weight.h"
 
 typedef struct {
     int64_t in, out;
@@ -21,11 +21,8 @@ typedef struct {
 #define FL_NO_FUNCTION (-1)
 
 /* Errors call its tensors NAME.weight and so on. `out` may be FL_ANY, and `floats` is the bias's dtypes. */
-fl_status fl_check_projection(const fl_call *call, const char *name, const fl_inference_linear *given,
+fl_status fl_check_projection(const fl_call *call, const char *name, const fl_linear_parameters *given,
                               int64_t in, int64_t out, fl_rule floats, fl_projection *p);
-
-/* On CUDA, kernels move these tensors in pieces of 16 bytes. Each has been checked, and is contiguous. */
-fl_status fl_check_aligned(const fl_call *call, const char *name, const fl_tensor *t);
 
 /* Room for the levels that `reader` multiplies; none if it is in float. */
 fl_levels fl_push_levels(fl_sequence *s, const fl_projection *reader);

@@ -11,6 +11,8 @@
     X(fl_status, rope, const fl_rope_problem *)                                                              \
     X(fl_status, rope_tables, const fl_rope_tables_problem *)                                                \
     X(fl_status, head_norm, const fl_head_norm_problem *)                                                    \
+    X(fl_status, clamp, const fl_clamp_problem *)                                                            \
+    X(fl_status, head_gate, const fl_head_gate_problem *)                                                    \
     X(fl_status, dropout, const fl_dropout_problem *)                                                        \
     X(fl_status, copy, const fl_copy_problem *)                                                              \
     X(fl_status, gains, const fl_gains_problem *)                                                            \

@@ -13,6 +13,8 @@ typedef enum {
     FL_BOOL_PARAMETER,
     FL_DECODER_PARAMETER,
     FL_STRUCT_PARAMETER,
+    FL_CORE_PARAMETER,
+    FL_HALVES_PARAMETER,
 } fl_parameter_kind;
 
 typedef enum { FL_READ = 1, FL_WRITTEN = 2 } fl_access;
@@ -32,6 +34,8 @@ typedef struct fl_parameter {
     _Generic(FL_MEMBER_(member),                                                                             \
         const fl_tensor *: FL_TENSOR_PARAMETER,                                                              \
         fl_decoder *: FL_DECODER_PARAMETER,                                                                  \
+        fl_core_parameters: FL_CORE_PARAMETER,                                                               \
+        fl_halves: FL_HALVES_PARAMETER,                                                                      \
         float: FL_FLOAT_PARAMETER,                                                                           \
         int64_t: FL_INT_PARAMETER,                                                                           \
         bool: FL_BOOL_PARAMETER)

@@ -56,6 +56,22 @@ typedef struct {
     bool cast_before_weight;
 } fl_head_norm_problem;
 
+/* Clamps x to [-limit, limit] where it lies. Or given dx, zeroes that wherever the clamped x is on a limit.
+ * Here and below, a head is whole packs of 16 bytes. */
+typedef struct {
+    int64_t rows, cols;
+    fl_rows x, dx;
+    float limit;
+} fl_clamp_problem;
+
+/* y = x sigmoid(gate), where y is optional and may be x. Given dy, replaces it with dx, and fills any dgate.
+ */
+typedef struct {
+    int64_t rows, heads, dim;
+    fl_rows x, gate, y, dy, dgate;
+    int64_t gate_head_stride; /* and dgate's */
+} fl_head_gate_problem;
+
 /* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own. */
 typedef struct {
     int64_t rows, cols;
@@ -102,7 +118,8 @@ typedef struct {
     float gain;           /* of the others */
 } fl_dropout;
 
-/* out = dropout(in) + addend, where the addend is optional and either may be `out` itself. */
+/* out = dropout(in) + addend, where the addend is optional and either may be `out` itself. With no seed, `in`
+ * is only multiplied by the gain. */
 typedef struct {
     int64_t rows, cols;
     fl_rows in, addend, out;
@@ -406,6 +423,7 @@ typedef struct {
     fl_heads cos, sin; /* float32, with a row for each step */
     int rotary;
     bool interleaved;
+    const float *query_scales; /* optional, [batch, steps]: a factor for q */
 } fl_cached_attention_problem;
 
 /* y = scale * table[tokens] + positions. A token outside the table, like padding, reads the nearest row. */

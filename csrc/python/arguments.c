@@ -4,7 +4,10 @@
 
 PyObject *unsupported_value, *unsupported_type;
 
+static PyObject *fields_name;
+
 bool arguments_init(void) {
+    if (!(fields_name = PyUnicode_InternFromString("_fields"))) return false;
     PyObject *home = PyImport_ImportModule("fusedlm._fallback");
     if (home && (unsupported_value = PyObject_GetAttrString(home, "UnsupportedValueError")))
         unsupported_type = PyObject_GetAttrString(home, "UnsupportedTypeError");
@@ -28,20 +31,32 @@ const fl_parameter *find_parameter(const fl_parameter *table, const fl_parameter
     return previous ? find_parameter(table, NULL, name) : NULL;
 }
 
-bool take_struct(taker *t, const char *owner, const fl_parameter *table, PyObject *dict, void *base) {
-    if (dict == Py_None) return true;
-    if (!PyDict_Check(dict))
-        return PyErr_Format(PyExc_TypeError, "%s is %R, but must be a dict", owner, dict);
-    const fl_parameter *p = NULL;
-    PyObject *key, *value;
-    for (Py_ssize_t place = 0; PyDict_Next(dict, &place, &key, &value);) {
-        const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
-        if (!name) return false;
-        if (!(p = find_parameter(table, p, name)))
-            return PyErr_Format(PyExc_TypeError, "%s has no member %R", owner, key);
-        if (!take_value(t, p, value, base)) return false;
+static bool take_member(taker *t, const char *owner, const fl_parameter *table, const fl_parameter **latest,
+                        PyObject *key, PyObject *value, void *base) {
+    const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
+    if (!name) return false;
+    *latest = find_parameter(table, *latest, name);
+    return *latest ? take_value(t, *latest, value, base)
+                   : !!PyErr_Format(PyExc_TypeError, "%s has no member %R", owner, key);
+}
+
+bool take_struct(taker *t, const char *owner, const fl_parameter *table, PyObject *members, void *base) {
+    const fl_parameter *latest = NULL;
+    bool ok = true;
+    if (PyDict_Check(members)) {
+        PyObject *key, *value;
+        for (Py_ssize_t place = 0; ok && PyDict_Next(members, &place, &key, &value);)
+            ok = take_member(t, owner, table, &latest, key, value, base);
+    } else if (members != Py_None) {
+        PyObject *names = PyTuple_Check(members) ? PyObject_GetAttr(members, fields_name) : NULL;
+        ok = names && PyTuple_Check(names) && Py_SIZE(names) == Py_SIZE(members);
+        if (!ok) PyErr_Clear(), PyErr_Format(PyExc_TypeError, "%s must be a dict or a NamedTuple", owner);
+        for (Py_ssize_t i = 0; ok && i < Py_SIZE(members); i++)
+            ok = take_member(t, owner, table, &latest, PyTuple_GetItem(names, i), PyTuple_GetItem(members, i),
+                             base);
+        Py_XDECREF(names);
     }
-    return true;
+    return ok;
 }
 
 static bool take_array(taker *t, const fl_parameter *p, PyObject *items, char *first) {

@@ -1,7 +1,8 @@
 /* Python values into an argument struct, by the names in its table. All functions need the GIL; those that
  * return false have set an exception.
  *
- * A struct is a dict, and an array of them a list or a tuple. Whatever is left out or None is zero. */
+ * A struct is a dict or a NamedTuple, and an array of them a list or a tuple. Whatever is left out or None is
+ * zero. */
 #ifndef FUSEDLM_ARGUMENTS_H
 #define FUSEDLM_ARGUMENTS_H
 
@@ -15,7 +16,7 @@ typedef struct taker {
 } taker;
 
 bool take_value(taker *t, const fl_parameter *parameter, PyObject *value, void *base);
-bool take_struct(taker *t, const char *owner, const fl_parameter *table, PyObject *dict, void *base);
+bool take_struct(taker *t, const char *owner, const fl_parameter *table, PyObject *members, void *base);
 
 /* The search starts after `previous`, which may be NULL, since callers tend to keep the table's order. */
 const fl_parameter *find_parameter(const fl_parameter *table, const fl_parameter *previous, const char *name);

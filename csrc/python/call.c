@@ -12,7 +12,7 @@
 
 #include <string.h>
 
-#include "python/arguments.h"
+#include "python/binding.h"
 #include "python/handle.h"
 #include "python/intake.h"
 
@@ -81,6 +81,7 @@ static bool take_tensor(invocation *call, PyObject *object, const char *name, un
 static bool take_object(taker *t, const fl_parameter *p, PyObject *object, void *member) {
     invocation *call = (invocation *)t;
     if (p->kind == FL_TENSOR_PARAMETER) return take_tensor(call, object, p->name, p->access, member);
+    if (p->kind == FL_HALVES_PARAMETER) return take_halves(t, p, object, member);
     if (!(call->decoder = handle_claim(object, p->name))) return false;
     *(fl_decoder **)member = call->decoder->decoder;
     return true;

@@ -1,4 +1,5 @@
 /* fusedlm._C: the operations, and what this build and machine offer. */
+#include "python/binding.h"
 #include "python/call.h"
 #include "python/describe.h"
 #include "python/handle.h"
@@ -75,6 +76,8 @@ static PyMethodDef functions[] = {
      "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
     {"set_cuda_kernel_family", set_cuda_kernel_family, METH_O,
      "Prefer the 'fastest', 'portable', 'hopper' or 'decode' kernels. Returns the previous choice."},
+    {"bind_half", bind_half, METH_O, "See binding.h."},
+    {"core_counts", core_counts, METH_NOARGS, "How many forward and backward passes each core has run."},
     {"new_decoder", handle_new, METH_NOARGS, "A decoder for decoder_begin."},
     {"describe", (PyCFunction)(void (*)(void))describe, METH_FASTCALL, "See describe.h."},
     {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "See unchanged.h."},
@@ -107,8 +110,7 @@ PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && intake_init() && describe_init() && unchanged_init() && add_operations(module) &&
         add_architectures(module) &&
-        PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0 &&
-        PyModule_AddIntConstant(module, "RANK_ALIGNMENT", FL_RANK_ALIGNMENT) == 0)
+        PyModule_AddIntConstant(module, "LOGITS_ALIGNMENT", FL_LOGITS_ALIGNMENT) == 0)
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -55,6 +55,9 @@ try:
     _set_data_ptr_error = torch._C._set_storage_data_ptr_access_error_msg
     assert_async = torch._assert_async
 
+    _allocators = torch._C._dynamo.guards._empty_strided_cpu, torch._C._dynamo.guards._empty_strided_cuda
+    alias = torch._C._dynamo.guards._reinterpret_tensor  # (tensor, sizes, strides, offset); no view to autograd
+
     # Whether cuBLAS may reduce in 16 bits, and whether it may split K
     bfloat16_reduction = torch._C._get_cublas_allow_bf16_reduced_precision_reduction
     float16_reduction = torch._C._get_cublas_allow_fp16_reduced_precision_reduction
@@ -87,6 +90,13 @@ def is_one_graph() -> bool:
 def version_of(tensor: Tensor) -> int | None:
     """A count of in-place writes, which an inference tensor does not keep."""
     return None if tensor.is_inference() else tensor._version
+
+
+def allocator(beside: Tensor) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """Takes sizes, strides and a dtype. Inductor's allocators pass the dispatcher by, but know only the current GPU."""
+    if beside.is_cpu or beside.get_device() == torch._C._cuda_getDevice():
+        return _allocators[beside.is_cuda]
+    return lambda shape, strides, dtype: beside.new_empty(shape, dtype=dtype)
 
 
 def forbid_data_ptr(tensor: Tensor, message: str) -> None:

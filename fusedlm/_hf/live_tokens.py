@@ -94,6 +94,12 @@ class LiveTokens:
         """Those, and the tokens that the mask lets them attend to."""
         return Selection.of(self.live | self._copies[1].numpy())
 
+    @functools.cached_property
+    def for_causal_mixers(self) -> Selection | None:
+        """Every token before one of those."""
+        wanted = self.live | self._copies[1].numpy()
+        return Selection.of(np.logical_or.accumulate(wanted[:, ::-1], 1)[:, ::-1])
+
     @property
     def holds_masked(self) -> bool:
         """Whether a masked position is wanted, as the last of a row's left padding often is."""

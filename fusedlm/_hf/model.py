@@ -11,7 +11,7 @@ from fusedlm._hf.documents.guards import plan_documents
 from fusedlm._hf.generate.loop import plan_generation
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
 from fusedlm._hf.head.trl import serve_trl
-from fusedlm._hf.layers.decoder import plan_layer
+from fusedlm._hf.layers.decoder import layers_in, plan_layer
 from fusedlm._hf.layers.encoder import plan_classifiers, plan_encoder_layer
 from fusedlm._hf.leaves.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm._hf.leaves.attention import plan_attention
@@ -47,10 +47,12 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     # The steps below build on those before them: layers on their leaves, and padding and generation on layers.
     if any(plan.fuses("attention") for plan in plans.values()):
         _add_masking(plans)
+    layers = layers_in(plans)
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
         if not (plan.fusion or plan.findings or plan.encloses_patches):
-            plans[module] = plan_encoder_layer(module, plans, switches) or plan_layer(module, plans, switches) or plan
+            found = plan_encoder_layer(module, plans, switches)
+            plans[module] = found or (plan_layer(module, plans, switches) if module in layers else plan)
     plan_classifiers(plans)
     plan_padding(plans, switches)
     plan_tying(plans)

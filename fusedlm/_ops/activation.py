@@ -8,7 +8,7 @@ from fusedlm import _C
 from fusedlm._ops.library import Library, library_of
 from fusedlm._ops.operation import Array, ArrayT, Needs, Operation, code_of, keep_inputs
 
-SILU, GELU_TANH, GELU_ERF = range(3)
+SILU, GELU_TANH, GELU_ERF, RELU, RELU_SQUARED = range(5)
 _GELUS = {"tanh": GELU_TANH, "none": GELU_ERF}
 
 

@@ -17,7 +17,6 @@ from fusedlm import _C
 from fusedlm._compat import torch as compat
 from fusedlm._fallback import run_while_tracing, warn_of_fallback
 from fusedlm._ops import autograd as _autograd
-from fusedlm._ops import layer as _layer
 from fusedlm._ops import stock as _stock
 from fusedlm._ops.library import SEEDS, Library, Matrix
 from fusedlm._ops.operation import OPERATIONS, Array, Arrays, DType, Operation
@@ -150,8 +149,7 @@ class Torch(Library):
         bfloat16, float16 = compat.bfloat16_reduction()[1], compat.float16_reduction()[1]
         if bfloat16 and float16:
             return {}
-        codes = _layer.DTYPE_CODES
-        return {"no_split_k": (not bfloat16) << codes[torch.bfloat16] | (not float16) << codes[torch.float16]}
+        return {"no_split_k": (not bfloat16) << 1 | (not float16) << 2}  # by their fl_dtype
 
     def is_deterministic(self) -> bool:
         return torch.are_deterministic_algorithms_enabled()

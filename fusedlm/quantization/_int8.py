@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm import _C
+from fusedlm._blocks.spec import INT8, Linear, Weight
+from fusedlm._blocks.weights import reads
 from fusedlm._compat.torch import is_copy_on_write, lazy_clone, version_of
-from fusedlm._hf.layers.operands import Int8Operands, QuantizedProjection
 from fusedlm._ops.library import Library
 from fusedlm._ops.operation import Array, Needs, Operation
 from fusedlm._ops.torch_library import TORCH, obstacle, register
@@ -65,7 +66,8 @@ def _forward(
 ) -> tuple[Array]:
     y = library.empty(x, (*x.shape[:-1], len(weight)), x.dtype)
     if library is TORCH:  # a fake tensor has no value
-        library.launch(_C.int8_linear, x, weight, bias, weight_step, _on_host(input_step), y)
+        linear = Linear(Weight(weight, INT8, weight_step), bias, input_step=_on_host(input_step))
+        library.launch(_C.int8_linear, x=x, linear=linear, y=y)
     return (y,)
 
 
@@ -96,7 +98,7 @@ class FixedDtypeBuffers(nn.Module):
         return self
 
 
-class Int8Linear(FixedDtypeBuffers, QuantizedProjection):
+class Int8Linear(FixedDtypeBuffers):
     """The weight has three dimensions, so that no loader and no other code can take its levels for floats."""
 
     in_features: int
@@ -135,11 +137,6 @@ class Int8Linear(FixedDtypeBuffers, QuantizedProjection):
             raise ValueError(f"the levels of {name} must be zero past its {self.in_features} inputs")
         _on_host(self.input_step)  # now, because a forward pass that is being captured in a CUDA graph could not
 
-    def operands(self) -> Int8Operands:
-        buffers: Any = self._buffers
-        step = _on_host(buffers["input_step"])
-        return Int8Operands(buffers["weight"], self._parameters["bias"], buffers["weight_step"], step)
-
     def forward(self, input: Tensor) -> Tensor:
         if self.training:
             raise RuntimeError(_NO_TRAINING)
@@ -171,6 +168,13 @@ class Int8Linear(FixedDtypeBuffers, QuantizedProjection):
         if not super()._apply(fn, recurse).input_step.is_meta:
             _on_host(self.input_step)  # as in `adopt`
         return self
+
+
+@reads(__name__, Int8Linear.__name__)
+def _read(module: Any, read: object) -> Linear:
+    buffers = module._buffers
+    weight = Weight(buffers["weight"], INT8, buffers["weight_step"])
+    return Linear(weight, module._parameters["bias"], input_step=_on_host(buffers["input_step"]))
 
 
 def int8_linears(model: nn.Module) -> dict[str, Int8Linear]:

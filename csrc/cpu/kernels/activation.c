@@ -1,4 +1,4 @@
-/* SiLU and both GELUs, gated or plain. Each is f(x) = x w(x) for a weight w that rises from 0 to 1, so
+/* SiLU, the GELUs and the ReLUs, gated or plain. Each is f(x) = x w(x) for some weight w, so
  * f'(x) = w + x w'. As in unfused code, f(gate) is rounded to the dtype before it multiplies anything. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
@@ -35,6 +35,7 @@ static void apply_range(const void *job, int64_t begin, int64_t end) {
         case FL_SILU: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_SILU); break;
         case FL_GELU_TANH: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_GELU_TANH); break;
         case FL_GELU_ERF: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, FL_GELU_ERF); break;
+        default: WITH_DTYPE(p->gate.dtype, apply, p, row, first, last, p->function);
         }
     }
 }

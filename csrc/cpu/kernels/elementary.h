@@ -77,6 +77,9 @@ FL_INLINE curve normal_distribution(vec x) {
 FL_INLINE curve weight_of(vec x, int function) {
     if (function == FL_SILU) return logistic(x);
     if (function == FL_GELU_ERF) return normal_distribution(x);
+    if (function == FL_RELU) return (curve){choose(x > 0, splat(1), splat(0)), splat(0)};
+    if (function == FL_RELU_SQUARED)
+        return (curve){choose(x > 0, x, splat(0)), choose(x > 0, splat(1), splat(0))};
     /* (1 + tanh(u)) / 2 is the logistic function of 2u. */
     const float linear = 1.5957691216057308f /* 2 sqrt(2 / pi) */, cubic = linear * 0.044715f;
     const curve w = logistic(x * (linear + cubic * x * x));

@@ -51,31 +51,18 @@ typedef struct {
     int64_t steps;      /* later ones repeat the last one's position */
     const fl_tensor *embedding;
     float embedding_scale;
-    const fl_tensor *positions;     /* optional, [batch, steps, 1, width]: added to the scaled embeddings */
-    fl_norm_parameters norm;        /* before the head */
-    const fl_tensor *weight, *bias; /* of the head; the bias is optional */
+    const fl_tensor *positions; /* optional, [batch, steps, 1, width]: added to the scaled embeddings */
+    fl_norm_parameters norm;    /* before the head */
+    fl_linear_parameters head;
     fl_sampler sampler;
     fl_decoder *decoder;
 } fl_decoder_begin_args;
 
 typedef struct {
-    fl_half_inputs in;                    /* with the decoder's x, and no dropout */
-    const fl_tensor *q_weight, *k_weight; /* optional, [dim]: an RMSNorm of each head */
-    float eps, weight_offset;
-    const fl_tensor *cos, *sin; /* optional, float32 [batch or 1, steps, rotary] */
-    bool interleaved;
-    const fl_tensor *k, *v;    /* in and out: [batch, keys, kv_heads, dim]; the steps fill the last keys */
-    const fl_tensor *key_mask; /* optional, bool [batch, keys] */
-    int64_t window;
-    float scale, softcap;
+    fl_halves
+        halves; /* in x's dtype, with no dropout, and with whatever state their cores keep in decoding */
     fl_decoder *decoder;
-} fl_decoder_add_attention_args;
-
-typedef struct {
-    fl_half_inputs in;
-    fl_mlp_core core;
-    fl_decoder *decoder;
-} fl_decoder_add_mlp_args;
+} fl_decoder_add_args;
 
 typedef struct {
     fl_decoder *decoder;
@@ -84,8 +71,7 @@ typedef struct {
 FL_API fl_decoder *fl_new_decoder(void); /* NULL without memory */
 FL_API void fl_free_decoder(fl_decoder *decoder);
 FL_API fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *args);
-FL_API fl_status fl_decoder_add_attention(fl_context *context, const fl_decoder_add_attention_args *args);
-FL_API fl_status fl_decoder_add_mlp(fl_context *context, const fl_decoder_add_mlp_args *args);
+FL_API fl_status fl_decoder_add(fl_context *context, const fl_decoder_add_args *args);
 FL_API fl_status fl_decoder_step(fl_context *context, const fl_decoder_step_args *args);
 
 #endif

@@ -72,7 +72,7 @@ FL_API fl_status fl_rope_tables(fl_context *context, const fl_rope_tables_args *
 
 /* ---- Activations: y = f(gate) * up, or f(gate) alone ---- */
 
-enum { FL_SILU, FL_GELU_TANH, FL_GELU_ERF };
+enum { FL_SILU, FL_GELU_TANH, FL_GELU_ERF, FL_RELU, FL_RELU_SQUARED };
 
 typedef struct {
     const fl_tensor *gate; /* float, any shape */

@@ -45,24 +45,18 @@ FL_API fl_status fl_histogram(fl_context *context, const fl_histogram_args *args
 /* ---- A Linear for inference, in int8 or in float ----
  * In int8, x is rounded to levels as above, with input_step as the step. Then
  * y = (x's levels weight^T) * input_step * weight_step + bias, where the sums are exact. A row of x that
- * holds NaN gives a row of NaN. */
+ * holds NaN gives a row of NaN.
+ *
+ * An int8 weight is [out, chunks, FL_LEVELS_ALIGNMENT], and its scales are weight_step. Zeros must fill each
+ * row's last chunk: that is not checked, and they multiply whatever the workspace held. */
 
 #define FL_LEVELS_ALIGNMENT 16
 #define FL_MAX_INT8_INPUTS 65536
 
 typedef struct {
-    /* Float [out, in]; or int8 [out, chunks, FL_LEVELS_ALIGNMENT]. Zeros must fill each row's last chunk:
-     * that is not checked, and they multiply whatever the workspace held. */
-    const fl_tensor *weight;
-    const fl_tensor *bias;        /* optional, float [out] */
-    const fl_tensor *weight_step; /* float32 [out]; given if and only if the weight is int8 */
-    float input_step;             /* with weight_step */
-} fl_inference_linear;
-
-typedef struct {
-    const fl_tensor *x;         /* float [..., in] */
-    fl_inference_linear linear; /* in int8 */
-    const fl_tensor *y;         /* out: [..., out], x's dtype */
+    const fl_tensor *x;          /* float [..., in] */
+    fl_linear_parameters linear; /* in int8 */
+    const fl_tensor *y;          /* out: [..., out], x's dtype */
 } fl_int8_linear_args;
 
 FL_API fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *args);
@@ -79,15 +73,10 @@ FL_API fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *
 #define FL_MAX_ENCODER_WIDTH 16384
 
 typedef struct {
-    const fl_tensor *weight, *bias; /* [width] */
-    float eps;
-} fl_layer_norm;
-
-typedef struct {
     const fl_tensor *x; /* float [batch, seq, width]; on CUDA, 16-bit */
-    fl_inference_linear query, key, value, output, up, down;
-    fl_layer_norm attention_norm, mlp_norm;
-    int64_t heads; /* each of width / heads channels, as attention takes them */
+    fl_linear_parameters query, key, value, output, up, down;
+    fl_norm_parameters attention_norm, mlp_norm; /* LayerNorms with a weight and a bias */
+    int64_t heads;                               /* each of width / heads channels, as attention takes them */
     float scale;
     int64_t function;
     const fl_tensor *key_mask, *key_range; /* optional, as for attention; not with slots */

@@ -1,7 +1,5 @@
 """transformers' `generate` reads the arguments and runs the prompt. This makes the tokens after that, if it can."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math
@@ -15,10 +13,13 @@ from transformers import DynamicCache, EosTokenCriteria, GenerationMixin, MaxLen
 from transformers.generation import utils
 
 from fusedlm._compat.transformers import since
+from fusedlm._engine.decoder import Decoder
+from fusedlm._engine.sampler import FINISHED, INVALID, RUNNING
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.caches import require_continuable
-from fusedlm._hf.generate.decoder import Decoder, Weights
-from fusedlm._hf.generate.sampler import FINISHED, INVALID, RUNNING, Sampler, stop_tokens
-from fusedlm._hf.generate.stack import DeclinedError, Parts, Stack, grounds_of, recognise, require
+from fusedlm._hf.generate.processors import sampler_of, stop_tokens
+from fusedlm._hf.generate.stack import Parts, Stack, grounds_of, recognise
+from fusedlm._hf.generate.weights import Weights
 from fusedlm._hf.layers.snapshots import Description, describe
 from fusedlm._hf.patch import Fusion, Plan, unpatched_state
 from fusedlm._hf.rebind import can_rebind, rebind
@@ -42,7 +43,8 @@ _FLAGS = ("output_attentions", "output_hidden_states", "is_assistant")
 _REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
+def _check_call(model: Any, config: Any, given: dict[str, Any]) -> Any:
+    """Returns the call's cache."""
     for name in _REPLACED_METHODS:
         method = getattr(getattr(model, name), "__func__", None)
         require(method is getattr(GenerationMixin, name) and is_plain(method), f"the model has its own `{name}`")
@@ -57,6 +59,7 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> None:
     require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")
     kinds = {DynamicCache, *map(type, cache.layers)}
     require(all(is_plain(kind, "update") for kind in kinds), "other code has changed its cache's `update`")
+    return cache
 
 
 def _runs_other_code(criteria: Any, streamer: Any) -> bool:
@@ -64,7 +67,7 @@ def _runs_other_code(criteria: Any, streamer: Any) -> bool:
 
 
 class _Loop:
-    """One call. Making it raises DeclinedError, before anything has happened, if it cannot serve."""
+    """One call. Making it raises Unsupported, before anything has happened, if it cannot serve."""
 
     def __init__(
         self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
@@ -74,7 +77,7 @@ class _Loop:
             is_changed = is_stock(type(each)) and not is_plain(type(each), "__call__")
             require(not is_changed, f"other code has changed {type(each).__name__}")
         stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
-        self.sampler = Sampler(processors, stops, config, input_ids, len(weights.head.weight))
+        self.sampler = sampler_of(processors, stops, config, input_ids, weights.vocab)
         self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids
         max_length = math.ceil(min(criteria.max_length or sys.maxsize, sys.maxsize))  # it may be any real number
         self.budget = max(1, max_length - input_ids.size(1))
@@ -98,8 +101,8 @@ class _Loop:
 
         cache_name = next(name for name in _CACHES if name in given)
         require_continuable(given[cache_name])
-        mask = given["attention_mask"] if padded else None
-        decoder = Decoder(self.weights, sampler, given[cache_name], mask, given.get("position_ids"), self.budget - 1)
+        self.weights.resume(given[cache_name], given["attention_mask"] if padded else None, given.get("position_ids"))
+        decoder = Decoder(self.weights, sampler, self.budget - 1)
         tokens: list[Tensor] = []
         try:
             self._decode(decoder, streamer, tokens)
@@ -114,7 +117,9 @@ class _Loop:
             self.criteria[0](self.sequences[:, :-1], None)  # MaxLengthCriteria, for its warning
         if not self.config.return_dict_in_generate:
             return self.sequences
-        return utils.GenerateDecoderOnlyOutput(self.sequences, self.scores, self.logits, **{cache_name: decoder.cache})
+        return utils.GenerateDecoderOnlyOutput(
+            self.sequences, self.scores, self.logits, **{cache_name: given[cache_name]}
+        )
 
     def _decode(self, decoder: Decoder, streamer: Any, tokens: list[Tensor]) -> None:
         sampler = self.sampler
@@ -200,12 +205,12 @@ class FusedGenerate(Fusion):
     ) -> Any:
         settings = input_ids, logits_processor, stopping_criteria, generation_config
         try:
-            _check_call(model, generation_config, given)
+            cache = _check_call(model, generation_config, given)
             # The tokens reach the cache when the loop ends.
             is_unseen = owns_cache or not _runs_other_code(stopping_criteria, streamer)
             require(is_unseen, "a streamer or a stopping criterion of the caller's may read the caller's cache")
-            loop = _Loop(self._weights(model), given.get("position_ids"), *settings)
-        except DeclinedError as reason:
+            loop = _Loop(self._weights(model, cache), given.get("position_ids"), *settings)
+        except Unsupported as reason:
             self.count_fallback(GENERATE, str(reason))
         else:
             given.pop("synced_gpus", None)
@@ -213,15 +218,16 @@ class FusedGenerate(Fusion):
             return loop.run(model, streamer, given, owns_cache)
         return type(model)._sample(model, *settings, streamer=streamer, **given)
 
-    def _weights(self, model: Any) -> Weights:
+    def _weights(self, model: Any, cache: Any) -> Weights:
         parts = Parts.of(model)
-        key = grounds_of(model, parts)
-        grounds, stack = self.verdict
-        if grounds != key:
-            _, stack = self.verdict = key, recognise(model, parts)
-        if isinstance(stack, str):
-            raise DeclinedError(stack)
-        return Weights(model, parts, stack)
+        if self.verdict[0] != (grounds := grounds_of(model, parts)):
+            try:
+                self.verdict = grounds, recognise(model, parts)
+            except Unsupported as refusal:
+                self.verdict = grounds, refusal.args[0]
+        if isinstance(stack := self.verdict[1], str):
+            raise Unsupported(stack)
+        return Weights(model, parts, stack, cache)
 
 
 def _has_stock_generate(model: nn.Module) -> bool:

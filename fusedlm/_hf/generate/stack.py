@@ -1,11 +1,9 @@
-"""Recognises a language model that is a plain stack: embedding, layers that have a layout, norm and head.
+"""Recognises a language model that is a plain stack: embedding, whole layers, norm and head.
 
 The model's own forward runs on a stand-in whose parts answer in random numbers. That shows what it does between them:
 how it scales the embeddings and the logits, whether it adds learned positions, and which window and RoPE tables each
 layer gets.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Callable
@@ -14,33 +12,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedlm._fallback import require
 from fusedlm._hf.head.logits import lazy_linear, loss_options
-from fusedlm._hf.layers.layouts import layout_of
-from fusedlm._hf.layers.transcript import MASK, TABLES
+from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, spec_of
 from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.masks.patterns import CompactMask
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.recognise.code import SCALARS
 from fusedlm._hf.recognise.evidence import code_of, is_plain
-from fusedlm._hf.recognise.probe import agree, fingerprint, isolated, random, stand_in
+from fusedlm._hf.recognise.probe import agree, fingerprint, isolated, random, stand_in, their_errors_refused
 
-
-class DeclinedError(Exception):
-    """Why transformers' own loop must run."""
-
-
-def require(condition: object, reason: str = "") -> None:
-    if not condition:
-        raise DeclinedError(reason)
+_UNLIKE = "the model does more than embed, run its layers, normalise and project"
 
 
 def require_kind(is_plain: bool, role: str, module: object) -> None:
     """Other packages name their classes as torch does, so a bare name says nothing."""
-    if not is_plain:
-        kind = type(module)
-        if kind.__module__.startswith("peft."):
-            raise DeclinedError(f"the {role} has a PEFT adapter")
-        raise DeclinedError(f"the {role} is a {kind.__module__}.{kind.__name__}")
+    kind = type(module)
+    require(is_plain or not kind.__module__.startswith("peft."), f"the {role} has a PEFT adapter")
+    require(is_plain, f"the {role} is a {kind.__module__}.{kind.__name__}")
+
+
+def _expect(condition: object) -> None:
+    require(condition, _UNLIKE)
 
 
 class Rotary(NamedTuple):
@@ -67,19 +60,21 @@ class Parts(NamedTuple):
     layers: Any
     norm: Any
     head: Any
-    layouts: list[Any]  # of the layers
+    specs: list[Any]  # of the layers
 
     @classmethod
-    def of(cls, model: Any) -> Parts:
+    def of(cls, model: Any) -> "Parts":
         backbone, embedding = model.base_model, model.get_input_embeddings()
         lists = [child for child in backbone.children() if isinstance(child, nn.ModuleList)]
         patches = filter(None, map(patch_of, backbone.children()))
         norms = [patch.__self__ for patch in patches if isinstance(patch.plan.fusion, FusedNorm)]
         require(len(lists) == len(norms) == 1, "the model is not one stack of layers and one fused norm")
-        layouts = list(map(layout_of, lists[0]))
-        require(all(layouts), "a layer is not recognised")
+        specs: list[Any] = list(map(spec_of, lists[0]))
+        require(all(specs), "a layer is not recognised")
+        for spec in specs:
+            require(spec.attention and not spec.opaque, f"in a layer, {spec.refusal or 'there is no attention'}")
         require_kind(isinstance(embedding, nn.Embedding), "embedding", embedding)
-        return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), layouts)
+        return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), specs)
 
 
 def _scalar_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -99,7 +94,7 @@ def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
     return (
         fingerprint(config),
         tuple(vars(config).get("layer_types") or ()),
-        parts.layouts,
+        parts.specs,
         code_of(*_outer_kinds(model, parts)),
         parts.embedding.weight.dtype,
         [buffer.item() for buffer in _scalar_buffers(parts.embedding).values()],
@@ -107,7 +102,7 @@ def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
     )
 
 
-class _Rehearsal:
+class _DryRun:
     """Each part checks that it is given the latest result, and replaces it."""
 
     def __init__(self, embedding: nn.Embedding) -> None:
@@ -124,31 +119,32 @@ class _Rehearsal:
     def advance(self, x: Tensor) -> Tensor:
         if not self.scale:
             self.scale = float((x.double() * self.latest).sum() / self.latest.double().square().sum())
-            require(agree(x.float(), self.scale * self.latest.float(), 2 * torch.finfo(x.dtype).eps))
+            _expect(agree(x.float(), self.scale * self.latest.float(), 2 * torch.finfo(x.dtype).eps))
         else:
-            require(torch.equal(x, self.latest))
-        require(x.dtype == self.latest.dtype)
+            _expect(torch.equal(x, self.latest))
+        _expect(x.dtype == self.latest.dtype)
         self.latest = torch.randn_like(x)
         return self.latest.clone()
 
     def layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        layout: Any = layout_of(layer)
-        require(layout.cache_slot == len(self.windows) and not self.normed)
-        given = dict(zip(layout.arguments.positional, args, strict=False), **kwargs)
-        require(all(given.get(name) in (None, False) for name in layout.arguments.foreign))
-        require(isinstance(given[MASK], CompactMask) and given[MASK].pattern.causal)
-        require(not layout.core.rope or isinstance(given[TABLES], Rotary))
+        spec: Any = spec_of(layer)
+        given, core = dict(zip(spec.arguments.positional, args, strict=False), **kwargs), spec.attention
+        _expect(core.cache_slot == len(self.windows) and not self.normed)
+        _expect(all(given.get(name) in (None, False) for name in spec.arguments.foreign))
+        _expect(isinstance(given[MASK], CompactMask) and given[MASK].pattern.causal)
+        _expect(not core.rope or isinstance(given[TABLES], Rotary))
+        _expect(not core.query_scale or torch.equal(given[POSITIONS], self.positions))
         self.windows.append(given[MASK].pattern.window)
-        self.rotaries.append(given[TABLES] if layout.core.rope else None)
-        y = self.advance(given[layout.arguments.positional[0]])
-        return (y,) if layout.in_tuple else y
+        self.rotaries.append(given[TABLES] if core.rope else None)
+        y = self.advance(given[spec.arguments.positional[0]])
+        return (y,) if spec.in_tuple else y
 
     def rotary(self, name: str, x: Tensor, position_ids: Tensor, *extras: Any) -> Rotary:
-        require(torch.equal(position_ids, self.positions))
+        _expect(torch.equal(position_ids, self.positions))
         return Rotary(name, extras)
 
     def learned_positions(self, name: str, position_ids: Tensor) -> Tensor:
-        require(torch.equal(position_ids, self.positions) and not self.learned and not self.scale)
+        _expect(torch.equal(position_ids, self.positions) and not self.learned and not self.scale)
         addend = torch.randn_like(self.latest)
         self.latest, self.learned, self.scale = self.latest + addend, name, 1.0
         return addend
@@ -158,7 +154,7 @@ class _Rehearsal:
         return self.advance(x)
 
     def head(self, x: Tensor) -> Tensor:
-        require(self.normed)
+        _expect(self.normed)
         return lazy_linear(self.advance(x), self.weight, None, x.dtype)
 
 
@@ -169,18 +165,18 @@ def _twin(module: nn.Module, forward: Callable[..., Any] | None = None, **member
     return twin
 
 
-def _rehearse(model: Any, parts: Parts) -> Stack:
-    require(parts.embedding.max_norm is None)  # the rehearsal's rows might all be within it
-    rehearsal = _Rehearsal(parts.embedding)
+def _run_dry(model: Any, parts: Parts) -> Stack:
+    _expect(parts.embedding.max_norm is None)  # the dry run's rows might all be within it
+    dry_run = _DryRun(parts.embedding)
     buffers = {name: buffer.cpu() for name, buffer in _scalar_buffers(parts.embedding).items()}
     twins = {
-        parts.embedding: _twin(parts.embedding, None, **buffers, weight=rehearsal.weight, padding_idx=None),
-        parts.layers: nn.ModuleList(_twin(layer, functools.partial(rehearsal.layer, layer)) for layer in parts.layers),
-        parts.norm: _twin(parts.norm, rehearsal.norm),
-        parts.head: _twin(parts.head, rehearsal.head),
+        parts.embedding: _twin(parts.embedding, None, **buffers, weight=dry_run.weight, padding_idx=None),
+        parts.layers: nn.ModuleList(_twin(layer, functools.partial(dry_run.layer, layer)) for layer in parts.layers),
+        parts.norm: _twin(parts.norm, dry_run.norm),
+        parts.head: _twin(parts.head, dry_run.head),
     }
     for name, child in parts.backbone.named_children():
-        role = rehearsal.learned_positions if type(child) is nn.Embedding else rehearsal.rotary
+        role = dry_run.learned_positions if type(child) is nn.Embedding else dry_run.rotary
         twins.setdefault(child, child if type(child) is nn.Dropout else _twin(child, functools.partial(role, name)))
 
     def with_twins(module: nn.Module) -> nn.Module:
@@ -188,27 +184,21 @@ def _rehearse(model: Any, parts: Parts) -> Stack:
 
     backbone = twins[parts.backbone] = with_twins(parts.backbone)
     vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]
-    padding = torch.ones_like(rehearsal.ids).triu()  # without any, the layers might be given no mask
-    inputs = {"input_ids": rehearsal.ids, "position_ids": rehearsal.positions, MASK: padding}
+    padding = torch.ones_like(dry_run.ids).triu()  # without any, the layers might be given no mask
+    inputs = {"input_ids": dry_run.ids, "position_ids": dry_run.positions, MASK: padding}
     logits = type(model).forward(with_twins(model), **inputs, use_cache=False, return_dict=True).logits
-    transform: Any = loss_options(logits.recipe.steps)
-    require(transform and logits.recipe.value is None and logits.shape == (2, 12, 24))
-    require(len(rehearsal.windows) == len(parts.layers))
-    return Stack(rehearsal.scale, rehearsal.learned, rehearsal.windows, rehearsal.rotaries, **transform)
+    transform: Any = hasattr(logits, "recipe") and loss_options(logits.recipe.steps)
+    _expect(transform and logits.recipe.value is None and logits.shape == (2, 12, 24))
+    _expect(len(dry_run.windows) == len(parts.layers))
+    return Stack(dry_run.scale, dry_run.learned, dry_run.windows, dry_run.rotaries, **transform)
 
 
-def recognise(model: Any, parts: Parts) -> Stack | str:
-    for kind in _outer_kinds(model, parts):  # one rehearsal cannot try every id, position and length
-        if not is_plain(kind):
-            return f"{kind.__name__} runs code from outside transformers"
-    with isolated():
-        try:
-            stack = _rehearse(model, parts)
-        except Exception:
-            return "the model does more than embed, run its layers, normalise and project"
-    kinds = {
-        str(getattr(getattr(parts.backbone, rotary.child), "rope_type", "")) for rotary in stack.rotaries if rotary
-    }
-    if any("dynamic" in kind or "longrope" in kind for kind in kinds):
-        return "RoPE's frequencies change with the length"
+def recognise(model: Any, parts: Parts) -> Stack:
+    for kind in _outer_kinds(model, parts):  # one dry run cannot try every id, position and length
+        require(is_plain(kind), f"{kind.__name__} runs code from outside transformers")
+    with isolated(), their_errors_refused(_UNLIKE, model):
+        stack = _run_dry(model, parts)
+    for rotary in filter(None, stack.rotaries):
+        name = str(getattr(getattr(parts.backbone, rotary.child), "rope_type", ""))
+        require("dynamic" not in name and "longrope" not in name, "RoPE's frequencies change with the length")
     return stack

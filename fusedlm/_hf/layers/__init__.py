@@ -1,22 +1,16 @@
-"""Whole layers, whose child modules are not called at all.
+"""Layers as sequences of halves. A half that runs in C does not call its modules at all.
 
 When a model is patched:
-transcript     records one call of a stand-in for a layer
-layouts        reads that record: is the layer two residual halves, and which module plays which part?
+recorder       traces one call of a stand-in for a layer
+recognition    finds the halves that explain it, leaving to the stock code only the cores that it must
+spec           the verdict
 
 At each call:
-decoder        such a layer as two kernel calls
-encoder        a BERT-family layer in inference as one
+decoder        such a layer's forward
+program        its halves as bound in C, for as long as the layer stays the same
 operands       reads a layer's weights, or finds the hook or adapter that forbids it
-scripts        finds the recorded launches of a layer that has not changed since its last call
-snapshots      modules as they were at a call, to compare with or to build again
 caches         stores a fused layer's keys and values
-
-Padding:
-padding        whether a decoder's layers may skip it
-habits         whether that pays, given what the caller has read
-packing        runs them on the batch without it
-tokenwise      the projections that may be given such a batch
-replay         computes the skipped positions for a caller that reads them
-classifiers    whether an encoder's may
+snapshots      modules as they were at a call, to compare with or to build again
+encoder        a BERT-family layer in inference
+classifiers    whether an encoder's layers may skip their padding
 """

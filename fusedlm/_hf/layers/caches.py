@@ -4,8 +4,6 @@ A training step fills one by default, and hardly anyone reads it. So an entry is
 are, among what the backward pass keeps anyway, and copies them with its own `update` when it is first used.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, cache_utils
 
+from fusedlm._compat.torch import without_subclass_overrides
+from fusedlm._fallback import require
 from fusedlm._hf.hooks import watched_by
 from fusedlm._hf.recognise.evidence import is_plain
 
@@ -31,19 +31,15 @@ def _entry(cache: Any, slot: int) -> Any:
     return entries[slot] if slot < len(entries) else None
 
 
-def obstacle(cache: Any, slot: int) -> str | None:
+def require_empty(cache: Any, slot: int) -> None:
     """Any other cache may return something else than it is given."""
-    if type(cache) is not DynamicCache:
-        return f"its cache is a {type(cache).__name__}"
-    if cache.get_seq_length(slot):
-        return "the cache holds earlier tokens"
+    require(type(cache) is DynamicCache, f"its cache is a {type(cache).__name__}")
     entry = _entry(cache, slot)
-    if entry is not None and type(entry) not in _ENTRIES:
-        return f"its cache has a {type(entry).__name__}"
+    require(entry is None or type(entry) in _ENTRIES, f"its cache has a {type(entry).__name__}")
+    require(not cache.get_seq_length(slot), "the cache holds earlier tokens")
     for owner in (cache,) if entry is None else (cache, entry):
-        if "update" in owner.__dict__ or not is_plain(type(owner), "update"):
-            return "other code has replaced its cache's `update`"
-    return None
+        is_stock = "update" not in owner.__dict__ and is_plain(type(owner), "update")
+        require(is_stock, "other code has replaced its cache's `update`")
 
 
 def scratch(slots: int) -> DynamicCache:
@@ -91,7 +87,7 @@ class _Bypassed(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             watched = watched_by(function, args, kwargs)
             if any(isinstance(tensor, _Bypassed) and tensor.grad_fn is not None for tensor in watched):
                 raise RuntimeError(_BYPASSED)

@@ -1,7 +1,6 @@
 """Recognises an encoder whose outputs come from each row's first token alone, so that its padding needs no work."""
 
-from __future__ import annotations
-
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -11,15 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
+from fusedlm._compat.torch import tree_leaves
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf import context
 from fusedlm._hf.hooks import is_watched
 from fusedlm._hf.patch import Fusion, patch_of
 from fusedlm._hf.recognise.code import SCALARS
-from fusedlm._hf.recognise.probe import isolated, random, stand_in
-from fusedlm._ops.torch_library import is_capturing
+from fusedlm._hf.recognise.probe import isolated, random, stand_in_tree, their_errors_refused
 
 _KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 # Any other argument may ask for more outputs, unless it is None or False.
@@ -33,8 +32,7 @@ _SETTING_TYPES = {*SCALARS, FunctionType}
 class LayerFusion(Fusion):
     """The forward of a layer in which padding reaches no real token, for as long as its operands can be read."""
 
-    def obstacle(self, layer: nn.Module) -> str | None:
-        """Why they cannot."""
+    def require_readable(self, layer: nn.Module) -> None:
         raise NotImplementedError
 
 
@@ -70,7 +68,7 @@ def _outline(parts: list[nn.Module], layers: Collection[nn.Module]) -> list[Any]
 class _Pass:
     """A forward pass of a model that was a classifier when it was patched."""
 
-    def __init__(self, model: PreTrainedModel, forward: ClassifierForward) -> None:
+    def __init__(self, model: PreTrainedModel, forward: "ClassifierForward") -> None:
         self.model, self.forward = model, forward
 
     @functools.cached_property
@@ -83,8 +81,14 @@ class _Pass:
         fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
         if any(map(is_watched, parts[1:])) or not self.forward.still_classifies(self.model, parts, fusions):
             return set()
+        context.amend(verified={})
         # A layer that must call its modules may mix in the padding that the layers before it left out.
-        if any(fusion.change(layer) or fusion.obstacle(layer) for layer, fusion in fusions.items()):
+        try:
+            for layer, fusion in fusions.items():
+                require(not fusion.change(layer), "")
+                fusion.require_readable(layer)
+        except Unsupported:
+            context.amend(verified=None)
             return set()
         return set(fusions)
 
@@ -124,13 +128,8 @@ class ClassifierForward(Fusion):
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
         current = None if asks_for_more else _Pass(model, self)
-        with context.scope(classifier=current):
-            output = type(model).forward(model, *args, **kwargs)
-        # Only float16 overflows inside a layer. In a packed row that can reach the next sequence, as 0 x inf.
-        may_have_skipped = current is not None and vars(current).get("layers") and model.dtype == torch.float16
-        if may_have_skipped and not is_capturing() and not all(x.isfinite().all() for x in tree_leaves(output)):
+        with context.scope(classifier=current, verified=None):
             return type(model).forward(model, *args, **kwargs)
-        return output
 
     def still_classifies(self, model: PreTrainedModel, parts: list[nn.Module], layers: Collection[nn.Module]) -> bool:
         """Probes again whenever the model's code or settings have changed."""
@@ -150,36 +149,31 @@ def _blind(result: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Stands for a module whose code is not looked at, and which therefore must not be shown padding."""
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
-        if any(isinstance(x, Tensor) and x.isnan().any() for x in tree_leaves((args, kwargs))):
-            raise NotImplementedError("it may keep the padding, or mix it into the first token")
+        has_padding = any(isinstance(x, Tensor) and x.isnan().any() for x in tree_leaves((args, kwargs)))
+        require(not has_padding, "it may keep the padding, or mix it into the first token")
         return result(*args)
 
     return forward
 
 
-def _stand_in(module: Any, layers: Collection[nn.Module], width: int) -> Any:
-    """One in which layers make NaN of every token but the first."""
+def _replacement(layers: Collection[nn.Module], width: int, module: Any) -> Any:
+    """Layers make NaN of every token but the first."""
     if module in layers:
         return lambda x, *args, **kwargs: F.pad(x[:, :1], (0, 0, 0, x.size(1) - 1), value=torch.nan)
     if hasattr(module, "out_features"):
         return _blind(lambda x: x.sum(-1, keepdim=True).expand(*x.shape[:-1], module.out_features))
     if any(isinstance(child, nn.Embedding) for child in module.children()):
         return _blind(lambda *args: random(2, 4, width))
-    if not (_is_known(type(module).forward) and _is_known(type(module).__call__)):
-        raise NotImplementedError("one call cannot show what other code keeps, or does with other arguments")
-    children = {name: _stand_in(child, layers, width) for name, child in module.named_children()}
-    twin = stand_in(module, **children, training=False)
-    twin._modules.update(children)
-    return twin
+    is_known = _is_known(type(module).forward) and _is_known(type(module).__call__)
+    require(is_known, "one call cannot show what other code keeps, or does with other arguments")
+    return None
 
 
 def is_classifier(model: PreTrainedModel, layers: Collection[nn.Module]) -> bool:
     """Whether its outputs depend on these layers, if at all, through each row's first token alone."""
-    with isolated():
-        try:
-            ids = torch.arange(5, 13).view(2, 4)
-            twin = _stand_in(model, layers, model.config.hidden_size)
-            outputs = tree_leaves(twin.forward(input_ids=ids, attention_mask=(ids < 11).long()))
-            return bool(outputs) and all(x.isfinite().all() for x in outputs)
-        except Exception:
-            return False
+    with isolated(), contextlib.suppress(Unsupported), their_errors_refused("", model):
+        ids, replace = torch.arange(5, 13).view(2, 4), functools.partial(_replacement, layers, model.config.hidden_size)
+        twin = stand_in_tree(model, replace, training=False)
+        outputs = tree_leaves(twin.forward(input_ids=ids, attention_mask=(ids < 11).long()))
+        return bool(outputs) and all(isinstance(x, Tensor) and x.isfinite().all() for x in outputs)
+    return False

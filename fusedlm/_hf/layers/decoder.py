@@ -1,250 +1,277 @@
-"""A recognised layer as two kernel calls. A call that they cannot serve runs its own forward, on fused leaves.
-
-The first call of each form reads the layer's modules and records its launches as a Script. Later ones replay that while
-the modules stay the same. Under torch.compile, and where no Script can serve, each half is an ordinary operation.
-"""
-
-from __future__ import annotations
+"""A recognised layer's forward. A call that its halves cannot serve runs the layer's own, on fused leaves."""
 
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
+from fusedlm._fallback import Unsupported, require
+from fusedlm._hf import context
 from fusedlm._hf.layers import caches
-from fusedlm._hf.layers.layouts import Core, Layout, recognise
-from fusedlm._hf.layers.operands import Operands, half_operands, operands_of
-from fusedlm._hf.layers.scripts import Watch, form_of
-from fusedlm._hf.layers.transcript import MASK, NUMBER, TABLES
-from fusedlm._hf.leaves.activations import KERNEL_CODES
+from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
+from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
+from fusedlm._hf.layers.spec import HIDDEN, MASK, POSITIONS, TABLES, LayerSpec, child
 from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
 from fusedlm._hf.masks.patterns import pattern_of
-from fusedlm._hf.patch import REFUSALS, Plan
-from fusedlm._hf.rebind import Forward, Rebinding
+from fusedlm._hf.patch import SWITCHED_OFF, Plan
+from fusedlm._hf.rebind import Argument, Rebinding
+from fusedlm._hf.recognise.probe import Disguised
 from fusedlm._hf.switches import Switches
-from fusedlm._ops.autograd import can_call_directly
-from fusedlm._ops.layer import Call, attention_call, keys_and_values, layer_obstacle, mlp_call
-from fusedlm._ops.operation import Arrays
-from fusedlm._ops.script import Script, can_script, run_apart, seeds_of
-from fusedlm._ops.torch_library import TORCH
+from fusedlm._ops.torch_library import TORCH, float_obstacle
 
-LAYER = "layer"
-
-_FULL_MASK, _WEIGHTS_WANTED = "it was given a full 4-D mask", "it was given `output_attentions`"
+LAYER, HALF = "layer", "half"  # in a report: every half is in C, or some are
+_LATEST = "latest"  # in `verified`: the last result of an unbroken run of whole layers, which all have one shape
 
 
-def _checkpoints(forward: Forward) -> bool:
+def _checkpoints(forward: Callable[..., Any]) -> bool:
     """The newest transformers wraps a layer's forward in its checkpoint. Older ones wrap the whole call."""
     return hasattr(forward, "__wrapped__") and "_gradient_checkpointing_func" in forward.__code__.co_names
 
 
-class FusedLayer(Rebinding):
-    """A decoder layer's forward."""
+class _Call(NamedTuple):
+    """What a layer's arguments mean to its halves, but for x and the cache."""
 
-    def bind(self, layout: Layout) -> None:
-        self.layout, self.watch, self.replays = layout, Watch(layout), True
-        kinds = {part.path: part.kind for part in layout.parts}
-        self.stock = inspect.unwrap(kinds[()].forward, stop=lambda forward: not _checkpoints(forward))
-        self.checkpoints = self.stock is not kinds[()].forward
-        functions = routes.stock_functions(kinds[layout.core.path].forward)
-        assert functions is not None
-        self.dispatcher = Dispatcher(self, functions, has_sinks=False)
-        self.cache = "" if layout.cache_slot is None else layout.arguments.cache or ""  # the name of that argument
-        post_norms = filter(None, (layout.attention.post_norm, layout.mlp.post_norm))
-        # Norms whose result would be wider than a 16-bit input, if their weights are.
-        self.promoting = [norm.path for norm in post_norms if norm.form.promotes]
+    form: Form
+    inputs: tuple[Any, ...]
+
+
+class Repadding(NamedTuple):
+    """Takes the place of the mask in a layer that is given a packed row, but whose `mixers` need the padded batch."""
+
+    mask: Any
+    mixers: frozenset[str]
+    packing: Any
+
+    def view(self, layer: nn.Module) -> Any:
+        view = Disguised(layer, {})
+        vars(view).update({name: functools.partial(self._call, layer._modules[name]) for name in self.mixers})
+        return view
+
+    def _call(self, mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """The hidden states come first, by position or as the one keyword that names them."""
+        if args:
+            args = self.packing.unpack(args[0]), *args[1:]
+        else:
+            kwargs[HIDDEN] = self.packing.unpack(kwargs[HIDDEN])
+        y = mixer(*args, **kwargs)
+        return (self.packing.pack(y[0]), *y[1:]) if isinstance(y, (tuple, list)) else self.packing.pack(y)
+
+
+class FusedLayer(Rebinding):
+    def bind(self, spec: LayerSpec) -> None:
+        self.spec, self.programs, self.name = spec, Programs(spec), HALF if spec.opaque else LAYER
+        kinds = {part.path: part.kind for part in spec.parts}
+        self.kind, self.outline = kinds[()], spec.evidence and spec.evidence.outline
+        self.stock = inspect.unwrap(self.kind.forward, stop=lambda forward: not _checkpoints(forward))
+        self.checkpoints, self.cache = self.stock is not self.kind.forward, ""  # the name of the one that it fills
+        self.mask = Argument(self.kind.forward, MASK)
+        if core := spec.attention:
+            functions: Any = routes.stock_functions(kinds[core.module].forward)
+            self.dispatcher = Dispatcher(self, functions, has_sinks=core.sinks is not None)
+            self.cache = "" if core.cache_slot is None else spec.arguments.cache or ""
 
     def witness(self, module: nn.Module) -> None:
-        self.evidence = self.layout.evidence
+        self.evidence = self.spec.evidence
+
+    def count_fallback(self, operation: str, reason: str) -> None:
+        """The layer's modules are about to be called, with their hooks."""
+        if not torch.compiler.is_compiling():
+            context.amend(verified=None)
+        Rebinding.count_fallback(self, operation, reason)
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             return self._run(layer, args, kwargs)
-        if kwargs.get(self.cache) is not None:  # transformers takes it away, and says so
-            self.count_fallback(LAYER, "it was given a cache under gradient checkpointing")
+        if kwargs.get(self.spec.arguments.cache or "") is not None:  # transformers takes it away, and says so
+            self.count_fallback(self.name, "it was given a cache under gradient checkpointing")
             return type(layer).forward(layer, *args, **kwargs)
         return layer._gradient_checkpointing_func(lambda *args: self._run(layer, args, kwargs), *args)
 
-    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def repeat(self, layer: Any, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Spares judging the arguments of an earlier layer that is alike."""
+        if len(args) != 1 or args[0] is not known.get(_LATEST) or type(layer) is not self.kind:
+            return None
+        earlier = known.get((self.outline, *map(id, kwargs.values())))
+        if earlier is None or (self.checkpoints and layer.gradient_checkpointing):
+            return None
+        return self._run(layer, args, kwargs, earlier[0])
+
+    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: _Call | None = None) -> Any:
         """Inside the checkpoint, if there is one."""
-        given = dict(zip(self.layout.arguments.positional, args, strict=False), **kwargs)
-        x, cache = given.get(self.layout.arguments.positional[0]), given.get(self.cache)
+        spec, known = self.spec, None if torch.compiler.is_compiling() else context.current().verified
+        given = kwargs if call else dict(zip(spec.arguments.positional, args, strict=False), **kwargs)
+        x: Any = args[0] if args else given.get(spec.arguments.positional[0])
+        cache, has_called, modules = given.get(self.cache), False, layer
+        if spec.opaque and type(repadding := given.get(MASK)) is Repadding:
+            args, kwargs = self.mask.replace(args, kwargs, repadding.mask)
+            given[MASK], modules = repadding.mask, repadding.view(layer)
+        if len(spec.opaque) == len(spec.halves):
+            return self.stock(modules, *args, **kwargs)
         try:
-            results = self._call_obstacle(layer, given, cache) or self._launch(layer, x, given, cache is not None)
-        except REFUSALS as error:
-            self.count_refusal(LAYER, error)
-            return self.stock(layer, *args, **kwargs)
-        if isinstance(results, str):
-            self.count_fallback(LAYER, results)
-            return self.stock(layer, *args, **kwargs)
-        return self._finish(results, given, cache)
+            if cache is not None:
+                caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
+            if call is None:
+                call = self._judge(layer, x, given)
+                if known is not None and len(args) == 1:  # `kwargs` is kept so that its ids stay taken
+                    known[(self.outline, *map(id, kwargs.values()))] = call, kwargs
+            program, weights = self.programs.find(layer, call.form)
+            pool = [*call.inputs, *weights, *[TORCH.draw_seed(x) for _ in range(program.seeds)]]
 
-    def _finish(self, results: Any, given: dict[str, Any], cache: Any) -> Any:
-        layout, (y, keys, projected) = self.layout, results
+            source, stream, state = x, x, None
+            for step in program.steps:
+                if type(step) is Fused:
+                    y, made = step.run(stream, tuple([pool[place] for place in step.places]))
+                    source, stream, state = stream, stream if y is None else y, state if made is None else made
+                elif type(step) is Exchange:
+                    has_called = True
+                    pool[: len(EXCHANGED)] = self._attend_across_ranks(layer, state, given.get(MASK), step.dropout)
+                else:
+                    has_called, source = True, source if step.parallel else stream
+                    stream = stream + self._stock_branch(modules, step, source, given)
+        except Unsupported as refusal:
+            if has_called:  # a module that may have changed its cache, or other ranks
+                raise
+            self.count_fallback(self.name, refusal.args[0])
+            return self.stock(modules, *args, **kwargs)
+
+        if known is not None:
+            known[_LATEST] = stream if x is known.get(_LATEST, x) else None
         if cache is not None:
-            is_widened = layout.core.rope and given[TABLES][0].dtype == y.dtype
-            angles = y.dtype if is_widened else projected.dtype
-            make = functools.partial(_keys_and_values, layout.core, y, keys, projected, angles)
-            is_saved = y.requires_grad and not torch.compiler.is_compiling()
-            caches.store(cache, layout.cache_slot, make, y.size(1), is_saved)
-        return (y,) if layout.in_tuple else y
+            self._store(cache, state, stream, given.get(TABLES))
+        return (stream,) if spec.in_tuple else stream
 
-    def _call_obstacle(self, layer: Any, given: dict[str, Any], cache: Any) -> str | None:
-        """What does not follow from the layer's modules and the forms of the tensors."""
-        layout, mask = self.layout, given.get(MASK)
-        if cache is not None and (reason := caches.obstacle(cache, layout.cache_slot)):
-            return reason
-        foreign = layout.arguments.foreign
-        for name, value in given.items():
-            if name in foreign and value is not None and not (value is False and name.startswith("output_")):
-                return f"it was given `{name}`"
-        if holds_one_block(mask):
-            return "the sequence is shared among ranks"
+    def _judge(self, layer: Any, x: Any, given: dict[str, Any]) -> _Call:
+        self.spec.arguments.require_plain(given)
+        require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
+        require(not (reason := float_obstacle(x)), reason or "")
+        require(x.numel(), "the layer's input is empty")
+        inputs, options, autocast, core = (
+            dict[str, Any](),
+            dict[str, Any](),
+            TORCH.autocast_dtype(x),
+            self.spec.attention,
+        )
+        if core:
+            is_narrow = (autocast or x.dtype) != torch.float32
+            require(is_narrow or not x.is_cuda, "attention on CUDA needs bfloat16 or float16, but the layer is float32")
+            mask = given.get(MASK)
+            if holds_one_block(mask):
+                inputs = dict.fromkeys(EXCHANGED)
+            else:
+                inputs, options = self._mask_inputs(layer, x, mask)
+            inputs |= position_inputs(core, given.get(TABLES), given.get(POSITIONS), len(x), autocast or x.dtype)
+            options["returns_state"] = given.get(self.cache) is not None
+        return _Call(Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), tuple(inputs.values()))
+
+    def _mask_inputs(self, layer: Any, x: Tensor, mask: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if mask is None:
-            config = getattr(layer._modules.get(layout.core.path[0]), "config", None)
-            if getattr(config, "_attn_implementation", None) != "sdpa":
-                return "it has no mask, and its attention is not sdpa"
-        elif pattern_of(mask) is None:
-            return _FULL_MASK
-        elif mask.weights_wanted:
-            return _WEIGHTS_WANTED
-        name = "sdpa" if mask is None else mask.pattern.implementation
-        return self.dispatcher.implementation_obstacle(name)
+            attention = layer._modules.get(self.spec.attention.module[0])  # type: ignore[union-attr]
+            name = getattr(getattr(attention, "config", None), "_attn_implementation", None)
+            require(name == "sdpa", "it has no mask, and its attention is not sdpa")
+        pattern = require_pattern(mask, x)
+        reason = self.dispatcher.implementation_obstacle(pattern.implementation if pattern else "sdpa")
+        require(not reason, reason or "")
+        if pattern is None:
+            return {}, {}
+        masks = {"key_mask": pattern.key_mask, "key_range": pattern.key_range}
+        inputs = {name: tensor for name, tensor in masks.items() if tensor is not None}
+        return inputs, {"causal": pattern.causal, "window": pattern.window}
 
-    def _may_replay(self) -> bool:
-        """A checkpoint's second run repeats the first one's choice, since it must save the same tensors."""
-        if torch.compiler.is_compiling():
-            return False
-        if torch._C._current_graph_task_id() == -1:
-            self.replays = can_call_directly(())
-        return self.replays
+    def _attend_across_ranks(self, layer: Any, state: Tensor, mask: Any, dropout: float) -> list[Tensor | None]:
+        core: Any = self.spec.attention
+        (q, k, v, *gate), module = core.split(state), child(layer, core.module)
+        stock = self.dispatcher.table.get(module.config._attn_implementation, self.dispatcher.eager)
+        options = {"scaling": core.scale, "dropout": dropout} | ({"softcap": core.softcap} if core.softcap else {})
+        out, _ = self.dispatcher.attend(stock, module, *(x.transpose(1, 2) for x in (q, k, v)), mask, **options)
+        return [out.flatten(2), gate[0].flatten(2) if gate else None]
 
-    def _launch(self, layer: Any, x: Any, given: dict[str, Any], return_kv: bool) -> Arrays | str:
-        """What a Script returns, or why the kernels cannot run."""
-        mask, rope = given.get(MASK), self.layout.core.rope
-        tables: Any = given.get(TABLES) if rope else None
-        masks, kind = (None, None), None
-        if mask is not None:
-            pattern = mask.pattern
-            masks, kind = (pattern.key_mask, pattern.key_range), (mask.shape, pattern.causal, pattern.window)
-        scripts, weights = self.watch.look(layer) if self._may_replay() else (None, ())
-        script = form = None
-        if scripts is not None and (form := form_of(x, tables, masks)):
-            key = form, kind, return_kv, torch.is_grad_enabled(), TORCH.autocast_dtype(x)
-            script = scripts.get(key)
-
-        if script is None:
-            # Layers that are compiled one by one share a graph, unless it depends on their numbers.
-            unread = NUMBER if torch.compiler.is_compiling() and not (return_kv or self.layout.numbered) else ""
-            operands = self._tensor_obstacle(x, mask, tables) or operands_of(layer, self.layout, unread)
-            if isinstance(operands, str):
-                return operands
-            if x.dtype != torch.float32 and any(operands[path].weight.dtype != x.dtype for path in self.promoting):
-                return "a norm would widen the residual stream"
-        cos, sin = map(rope.table, tables) if rope and rope.angle_per_pair else tables or (None, None)
-        sources = x, cos, sin, *masks, *weights
-        if script is None:
-            calls = self._calls(operands, x, cos, sin, mask, return_kv)  # type: ignore[arg-type]
-            if scripts is None or not form or not can_script(*calls, sources) or not can_call_directly(tables or ()):
-                return run_apart(*calls)
-            return scripts.add(key, Script(*calls, sources))(sources, seeds_of(*calls))
-        return script(sources)
-
-    def _tensor_obstacle(self, x: Any, mask: Any, tables: Any) -> str | None:
-        if not isinstance(x, Tensor) or x.dim() != 3:
-            return "its input is not [batch, seq, width]"
-        return layer_obstacle(x) or mask_obstacle(mask, x) or _table_obstacle(self.layout.core, tables)
-
-    def _calls(
-        self, operands: Operands, x: Tensor, cos: Any, sin: Any, mask: Any, return_kv: bool
-    ) -> tuple[Call, Call]:
-        """The attention half and the MLP half."""
-        layout, core = self.layout, self.layout.core
-        pattern = None if mask is None else mask.pattern
-        dropout = core.dropout if operands[core.path].training else 0.0
-
-        norm, inputs, output, post_norm, residual_dropout = half_operands(layout.attention, operands)
-        attention = attention_call(
-            x,
-            norm,
-            inputs,
-            output,
-            heads=core.heads,
-            kv_heads=core.kv_heads,
-            q_norm=operands[core.q_norm.path] if core.q_norm else None,
-            k_norm=operands[core.k_norm.path] if core.k_norm else None,
-            cos=cos,
-            sin=sin,
-            interleaved=core.rope.interleaved if core.rope else False,
-            causal=pattern.causal if pattern else core.causal,
-            scale=core.scale,
-            window=pattern.window if pattern else None,
-            softcap=core.softcap,
-            key_mask=pattern.key_mask if pattern else None,
-            key_range=pattern.key_range if pattern else None,
-            dropout=operands[dropout] if isinstance(dropout, tuple) else dropout,
-            post_norm=post_norm,
-            transposed=layout.transposed,
-            residual_dropout=residual_dropout,
-            return_kv=return_kv,
+    def _stock_branch(self, layer: Any, half: HalfSpec, x: Tensor, given: dict[str, Any]) -> Tensor:
+        core, arguments = half.core, self.spec.arguments
+        values = (
+            dict(arguments.defaults) | given | {X.name: child(layer, half.pre_norm.path)(x) if half.pre_norm else x}
         )
-        norm, inputs, output, post_norm, residual_dropout = half_operands(layout.mlp, operands)
-        mlp = mlp_call(
-            x,
-            norm,
-            inputs,
-            output,
-            function=KERNEL_CODES[layout.approximate],
-            gated=layout.gated,
-            post_norm=post_norm,
-            transposed=layout.transposed,
-            residual_dropout=residual_dropout,
-        )
-        return attention, mlp
+        args = [values.get(value.name) if type(value) is Given else value for value in core.args]
+        named = {
+            name: values[value.name] if type(value) is Given else value
+            for name, value in core.kwargs
+            if type(value) is not Given or value.name in values
+        }
+        if core.passes_kwargs:
+            is_named = {*arguments.positional, *arguments.understood, *dict(arguments.defaults)}.__contains__
+            named |= {name: value for name, value in given.items() if not is_named(name)}
+        y = getattr(layer, core.path[0])(*args, **named)
+        y = y[0] if isinstance(y, (tuple, list)) else y
+        y = child(layer, half.post_norm.path)(y) if half.post_norm else y
+        y = F.dropout(y, half.dropout) if half.dropout else y
+        return y if half.scale == 1 else y * half.scale
+
+    def _store(self, cache: Any, state: Any, y: Tensor, tables: Any) -> None:
+        core: Any = self.spec.attention
+        is_widened = core.rope and core.rotary == core.dim and tables[0].dtype == y.dtype
+        make = functools.partial(_keys_and_values, core, state, y.dtype if is_widened else state.dtype)
+        caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 
 
-def _keys_and_values(
-    core: Core, y: Tensor, keys: Tensor | None, projected: Tensor, angles: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _keys_and_values(core: Attention, state: Tensor, angles: torch.dtype) -> tuple[Tensor, Tensor]:
     """As the layer's own code gives them to a cache. Under autocast, RoPE's tables widen the keys."""
-    k, v = keys_and_values(y, keys, projected, core.heads, core.kv_heads)
+    _, k, v, *_ = core.split(state)
     return k.transpose(1, 2).to(torch.promote_types(k.dtype, angles)), v.transpose(1, 2)
 
 
-def mask_obstacle(mask: Any, x: Tensor) -> str | None:
+def require_pattern(mask: Any, x: Tensor) -> Any:
+    """The pattern of a mask over x's own tokens, or None if there is no mask."""
     if mask is None:
         return None
-    batch, length, _ = x.shape
-    if pattern_of(mask) is None or mask.shape != (batch, 1, length, length):
-        return _FULL_MASK
-    return _WEIGHTS_WANTED if mask.weights_wanted else None
+    pattern, (batch, length, _) = pattern_of(mask), x.shape
+    require(pattern is not None and mask.shape == (batch, 1, length, length), "it was given a full 4-D mask")
+    require(not mask.weights_wanted, "it was given `output_attentions`")
+    return pattern
 
 
-def _table_obstacle(core: Core, tables: Any) -> str | None:
-    if core.rope is None:
-        return None
-    cos, sin = tables if isinstance(tables, (tuple, list)) and len(tables) == 2 else (None, None)
-    if not isinstance(cos, Tensor) or not isinstance(sin, Tensor) or cos.dim() != 3:
-        return "RoPE's tables do not have the usual shape"
-    if not core.rope.partial and cos.size(2) * core.rope.channels_per_entry != core.head_dim:
-        return "RoPE's tables do not have the usual shape"
-    return "RoPE's tables are being trained" if cos.requires_grad or sin.requires_grad else None
+def position_inputs(core: Attention, tables: Any, positions: Any, batch: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    """RoPE's tables and the queries' factors, as the kernels take them."""
+    inputs = {}
+    if rope := core.rope:
+        cos, sin = tables if isinstance(tables, (tuple, list)) and len(tables) == 2 else (None, None)
+        is_usual = isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.dim() == 3
+        rotary = cos.size(2) * rope.channels_per_entry if is_usual else 0
+        require(
+            rotary == core.rotary or (rope.partial and 0 < rotary < core.rotary),
+            "RoPE's tables do not have the usual shape",
+        )
+        require(not (cos.requires_grad or sin.requires_grad), "RoPE's tables are being trained")
+        inputs = {"cos": rope.table(cos), "sin": rope.table(sin)}
+    if core.query_scale:
+        require(isinstance(positions, Tensor) and positions.dim() == 2, "its positions are not [batch, seq]")
+        inputs["query_scales"] = core.query_scale(positions, batch, dtype)
+    return inputs
 
 
-def plan_layer(module: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan | None:
+def layers_in(plans: Mapping[nn.Module, Plan]) -> set[nn.Module]:
+    """A layer has attention among other children, or is in a list with one that has."""
+    attending = {m for m in plans if any("attention" in plans[inner].findings for inner in m.children())}
+    lists = [m for m in plans if isinstance(m, nn.ModuleList) and not attending.isdisjoint(m)]
+    return {m for m in attending if len(m._modules) > 2}.union(*lists)
+
+
+def plan_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan:
     """`plans` has the verdicts on the leaves."""
-    layout = recognise(module, plans, switches)
-    if layout is None:
-        return None
-    attentions = [inner for inner in module.children() if plans[inner].fuses("attention")]
-    if not all(routes.uses_table(type(attention).forward) for attention in attentions):
-        return Plan.decline(LAYER, "this release of transformers has an attention class for each back end")
-    if not isinstance(layout, Layout):
-        return Plan.decline(LAYER, layout)
-    plan = Plan.fuse(LAYER, switches.fuse_layers, FusedLayer(layout=layout))
-    plan.layout = layout
+    try:
+        spec = recognise(layer, plans, switches)
+    except Unsupported as refusal:
+        return Plan.decline(LAYER, refusal.args[0])
+    plan = Plan.decline(LAYER, SWITCHED_OFF)
+    if switches.fuse_layers:
+        is_partly = 0 < len(spec.opaque) < len(spec.halves)
+        plan = Plan(FusedLayer(spec=spec), {LAYER: spec.refusal} | ({HALF: None} if is_partly else {}))
+        for findings in (plans[child(layer, part.path)].findings for part in spec.parts[1:]):
+            findings |= {name: None for name in ACTIVATIONS if name in findings}
+    plan.layout = spec
     return plan

@@ -1,177 +1,96 @@
 """Reads a recognised layer's weights as the kernels take them, if that is the same as calling its modules.
 
-Hooks, adapters and shards come and go, so this runs whenever a layer may have changed. `scripts` relies on its reading
-nothing but the modules' attributes, and the dicts and lists among them.
+Hooks, adapters and shards come and go, so this runs whenever a layer may have changed.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, Linear, Lora, Norm, Path, Rate, Ref
+from fusedlm._blocks.weights import Read, float_linear, reader_of, reads
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, is_watched
-from fusedlm._hf.layers.layouts import Half, Layout
-from fusedlm._hf.layers.transcript import Part
-from fusedlm._hf.leaves.norms import Form, Members
+from fusedlm._hf.layers.spec import Part
 from fusedlm._hf.patch import RECORD
-from fusedlm._hf.recognise.evidence import Path, changed_setting, is_plain
-from fusedlm._ops.autograd import PLAIN_TYPES
-from fusedlm._ops.layer import Linear, Lora, Norm
-from fusedlm._ops.torch_library import obstacle
-
-if TYPE_CHECKING:
-    from fusedlm._hf.layers.encoder import EncoderLayout
+from fusedlm._hf.recognise.evidence import changed_setting, is_plain
 
 # A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
 Operands = dict[Path, Any]
 
 _HOOKED = "a module in it has hooks"
+_REPLACED = "a module in it has been replaced"
 _REWRITTEN = "other code has changed the class of a projection or a dropout, or a function that it calls"
-_LORA = "peft.tuners.lora.layer", "Linear"
-_ABSENT = object()
 
 
-class Int8Operands(NamedTuple):
-    """As fl_inference_linear."""
-
-    weight: Tensor
-    bias: Tensor | None
-    weight_step: Tensor
-    input_step: float
+@reads(Conv1D.__module__, "Conv1D")
+def _read_conv1d(module: Conv1D, read: Read) -> Linear:
+    return float_linear(module, (module.nx, module.nf), transposed=True)
 
 
-class QuantizedProjection(nn.Module):
-    """What convert_to_int8 makes of a Linear. Only an encoder's layer can have one."""
-
-    def operands(self) -> Int8Operands:
-        raise NotImplementedError
-
-
-def _weights_obstacle(weight: Tensor | None, bias: Tensor | None) -> str | None:
-    plain = type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
-    return None if plain else obstacle(weight, bias)
-
-
-def _read_linear(module: nn.Module, features: tuple[int, int], transposed: bool) -> Linear | str:
-    kind = type(module)
-    if kind is not (Conv1D if transposed else nn.Linear):
-        if isinstance(module, QuantizedProjection):
-            return module.operands()  # type: ignore[return-value]
-        return f"a projection is a {kind.__module__}.{kind.__name__}"
-    if not is_plain(kind):
-        return _REWRITTEN
-    state, parameters = module.__dict__, module._parameters
-    if RECORD in state:
-        return "it is quantised"
-    # FSDP1 and nn.DataParallel give a module its weights as plain attributes.
-    weight, bias = state.get("weight", parameters.get("weight")), state.get("bias", parameters.get("bias", _ABSENT))
-    if weight is None or bias is _ABSENT or weight.shape != (features[::-1] if transposed else features):
-        return "a weight is sharded, or has been resized"
-    return _weights_obstacle(weight, bias) or Linear(weight, bias)
-
-
-def _read_lora(module: Any, features: tuple[int, int], transposed: bool) -> Linear | str:
-    """PEFT's wrapper round a projection."""
+@reads("peft.tuners.lora.layer", "Linear")
+def _read_lora(module: Any, read: Read) -> Linear:
     children = module._modules
-    if not is_plain(type(module)):
-        return _REWRITTEN
-    if is_watched(children["base_layer"]):
-        return _HOOKED
-    base = _read_linear(children["base_layer"], features, transposed)
-    if module.disable_adapters and module.merged:
-        return "an adapter is disabled, but still merged"
-    if isinstance(base, str) or module.disable_adapters or module.merged:
-        return base
+    base = read(children["base_layer"])
+    require(not (module.disable_adapters and module.merged), "an adapter is disabled, but still merged")
     names = [name for name in module.active_adapters if name in children["lora_A"]._modules]
-    if not names:
+    if module.disable_adapters or module.merged or not names:
         return base
+    require(len(names) == 1, "several adapters are active")
     name = names[0]
-    if len(names) > 1:
-        return "several adapters are active"
-    a, b, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
-    is_variant = (
-        isinstance(module.scaling[name], Tensor)
-        or name in getattr(module, "lora_variant", ())
-        or module.use_dora.get(name)
-    )
-    if is_variant or type(a) is not nn.Linear or type(b) is not nn.Linear or a.bias is not None or b.bias is not None:
-        return "an adapter is not plain LoRA"
-    if is_watched(a) or is_watched(b) or is_watched(dropout) or type(dropout) not in (nn.Dropout, nn.Identity):
-        return _HOOKED
-    if not (is_plain(nn.Linear) and is_plain(type(dropout))):
-        return _REWRITTEN
-    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-    lora = Lora(a.weight, b.weight, module.scaling[name], rate)
-    return _weights_obstacle(lora.a, lora.b) or Linear(base.weight, base.bias, lora)
+    a, b, dropout = [children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout")]
+    scale = module.scaling[name]
+    is_variant = isinstance(scale, Tensor) or name in getattr(module, "lora_variant", ()) or module.use_dora.get(name)
+    is_linear = type(a) is nn.Linear and type(b) is nn.Linear and a.bias is None and b.bias is None
+    require(is_linear and not is_variant and not base.lora, "an adapter is not plain LoRA")
+    require(type(dropout) in (nn.Dropout, nn.Identity), _HOOKED)
+    return Linear(base.weight, base.bias, Lora(read(a).weight.data, read(b).weight.data, scale, read(dropout)))
 
 
-def _read(module: Any, part: Part, transposed: bool, unread: str) -> Any:
-    """The module's operand, or a string that says why it has none."""
-    _, kind, settings, features, norm = part
-    if features:
-        is_lora = (type(module).__module__, type(module).__name__) == _LORA  # a subclass may do anything
-        return (_read_lora if is_lora else _read_linear)(module, features, transposed)
-    if type(module) is not kind:
-        return "a module in it has been replaced"
-    if kind is nn.Dropout:
-        return (module.p if module.training else 0.0) if is_plain(kind) else _REWRITTEN
-    if reason := changed_setting(module, settings, unread):
-        return reason
-    if norm is None:
-        return module
-    operand = norm_operand(norm.form, norm.members, module)
-    return _weights_obstacle(operand.weight, operand.bias) or operand
+def read_unchecked(module: Any, read: Read | None = None) -> Any:
+    """A projection as a Linear, or a dropout as its rate."""
+    if type(module) is nn.Dropout or type(module) is nn.Identity:
+        return module.p if module.training and type(module) is nn.Dropout else 0.0
+    return reader_of(module)(module, read or read_unchecked)
 
 
-def norm_operand(form: Form, members: Members, module: nn.Module) -> Norm:
-    return Norm(*members.of(module), form.offset, form.centered, form.cast_before_weight)
+def read_checked(module: Any) -> Any:
+    """The same, if no other code would notice."""
+    require(not is_watched(module), _HOOKED)
+    operand = read_unchecked(module, read_checked)
+    require(RECORD not in module.__dict__, "it is quantised")
+    require(is_plain(type(module)), _REWRITTEN)
+    return operand
 
 
-def operands_of(layer: nn.Module, layout: Layout | EncoderLayout, unread: str = "") -> Operands | str:
-    """By path, or else why the layer's modules must be called. `unread` names a setting that this call ignores."""
-    if any(GLOBAL_HOOKS):
-        return ALL_HOOKED
-    if reason := changed_setting(layer, layout.parts[0].settings, unread):
-        return reason
-    operands: Operands = {(): layer}
-    for part in layout.parts[1:]:
-        path = part.path
-        module = operands[path[:-1]]._modules.get(path[-1])
-        if module is None:
-            return "a module in it has been replaced"
-        if is_watched(module):
-            return _HOOKED
-        operand = operands[path] = _read(module, part, layout.transposed, unread)
-        if type(operand) is str:
-            return operand
+def norm_operand(form: Any, members: Any, module: nn.Module) -> Norm:
+    return Norm(LAYER_NORM if form.centered else RMS_NORM, *members.of(module), form.offset, form.cast_before_weight)
+
+
+def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", checks: bool = True) -> Operands:
+    """`unread` names a setting that this call ignores. A layer that is as it was when accepted needs no `checks`."""
+    require(not any(GLOBAL_HOOKS), ALL_HOOKED)
+    operands: Operands = {}
+    for path, kind, settings, features, norm in parts:
+        module: Any = operands[path[:-1]]._modules.get(path[-1]) if path else layer
+        require(module is not None and (features or not path or type(module) is kind), _REPLACED)
+        if features or kind is nn.Dropout:
+            operands[path] = read_checked(module) if checks else read_unchecked(module)
+            require(not features or type(operands[path]) is Linear, _REPLACED)
+            continue
+        require(not (checks and path and is_watched(module)), _HOOKED)
+        if checks and (reason := changed_setting(module, settings, unread)):
+            raise Unsupported(reason)
+        operands[path] = norm_operand(*norm, module) if norm else module
     return operands
 
 
-def unchecked_operands(layer: nn.Module, layout: EncoderLayout) -> Operands:
-    """As `operands_of`, for a layer that is just as it was when that accepted it."""
-    operands: Operands = {(): layer}
-    for part in layout.parts[1:]:
-        module = operands[part.path] = operands[part.path[:-1]]._modules[part.path[-1]]
-        if isinstance(module, QuantizedProjection):
-            operands[part.path] = module.operands()
-        elif part.features and type(module) is nn.Linear:
-            operands[part.path] = Linear(module.weight, module.bias)
-        elif part.norm:
-            operands[part.path] = norm_operand(part.norm.form, part.norm.members, module)
-        elif part.features or part.kind is nn.Dropout:
-            operands[part.path] = _read(module, part, layout.transposed, "")
-    return operands
-
-
-def half_operands(half: Half, operands: Operands) -> tuple[Any, ...]:
-    """The half's norm, inputs, output, post-norm and rate of dropout."""
-    norm, inputs, output, post_norm, dropout = half
-    return (
-        operands[norm.path],
-        [operands[path] for path in inputs],
-        operands[output],
-        operands[post_norm.path] if post_norm else None,
-        operands[dropout] if dropout else 0.0,
-    )
+def resolve(operands: Operands, value: Any) -> Any:
+    """What a Ref or a Rate stands for. Anything else stands for itself."""
+    if isinstance(value, Rate):
+        return resolve(operands, value.p) if operands[value.path].training else 0.0
+    if isinstance(value, Ref):
+        return operands[value.path] if value.name is None else getattr(operands[value.path], value.name)
+    return value

@@ -1,7 +1,5 @@
 """Modules as they were at some call: to tell that nothing in them has changed, or to build them again as they were."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections import OrderedDict

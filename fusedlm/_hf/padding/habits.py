@@ -4,11 +4,10 @@ A call that is repeated must do as it did before: a checkpoint expects the same 
 give the same dropout masks, which depend on the packing.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 
+from fusedlm._compat.torch import backward_pass_id
 from fusedlm._hf.live_tokens import Selection
 from fusedlm._hf.padding.packing import Conditions
 
@@ -20,12 +19,13 @@ _LEARNING = "it could not compute the padding later, and has yet to see that its
 
 
 def has_dropout(module: nn.Module) -> bool:
-    """Whether this module itself may draw a mask."""
+    """Whether this module itself may draw a mask, or a router its noise."""
     if not module.training:
         return False
     if isinstance(module, nn.Dropout):
         return module.p > 0
-    return any("drop" in name and type(value) is float and value > 0 for name, value in vars(module).items())
+    rates = (value for name, value in vars(module).items() if "drop" in name or "jitter" in name)
+    return any(type(rate) is float and rate > 0 for rate in rates)
 
 
 class Habits:
@@ -72,7 +72,7 @@ class Chooser:
         `start` is given if there is dropout. `is_final` says that what is skipped cannot be made up for.
         """
         key = wanted.digest(), 0 if start is None else start.digest()
-        is_repeated = key in self._earlier and (start is not None or torch._C._current_graph_task_id() != -1)
+        is_repeated = key in self._earlier and (start is not None or backward_pass_id() != -1)
         reason = self._earlier[key] if is_repeated else self.habits.obstacle(is_final)
         if len(self._earlier) >= _MOST_CALLS:
             self._earlier = dict(list(self._earlier.items())[_MOST_CALLS // 2 :])

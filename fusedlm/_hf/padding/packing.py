@@ -4,8 +4,6 @@ Each returns hidden states that pass for the padded batch, for the stack to hand
 positions, so a stack that reads them has to start again without packing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -13,24 +11,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from fusedlm._compat.torch import bare_apply, without_dispatch_modes
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.deferred import Deferred, keeps_whole
 from fusedlm._hf.layers import caches
-from fusedlm._hf.layers.layouts import Layout, layout_of
-from fusedlm._hf.layers.transcript import MASK, TABLES
+from fusedlm._hf.layers.decoder import Repadding, require_pattern
+from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
 from fusedlm._hf.leaves.attention import tensor_obstacle
 from fusedlm._hf.live_tokens import Selection, put_rows, take_rows
-from fusedlm._hf.masks.patterns import CompactMask, Pattern, pattern_of
-from fusedlm._ops.autograd import bare_apply
+from fusedlm._hf.masks.patterns import CompactMask, Pattern
+from fusedlm._hf.recognise.mixing import without_wrappers
 from fusedlm._ops.torch_library import float_obstacle
 
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # the children of wrappers that pass a call on
 READS_PADDING = "its stack reads the hidden states between its layers"
 
 
 class PaddingNeededError(Exception):
-    """Why the stack must start again, with the padding."""
+    """Why the stack must start again, with the padding. No patch in between may take this for its own refusal."""
 
 
 class Conditions:
@@ -49,7 +47,7 @@ class Conditions:
             torch.autocast(self.device.type, *self.autocast, cache_enabled=False),
             torch.random.fork_rng([] if self.random[1] is None else [self.device]),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # in place of a reader's checkpoint
-            _disable_current_modes(),
+            without_dispatch_modes(),
         ):
             self.rewind()
             yield
@@ -140,7 +138,7 @@ class Padded(Deferred):
     value: Tensor | None = None
 
     @classmethod
-    def of(cls, packed: Tensor, packing: Packing, step: int) -> Padded:
+    def of(cls, packed: Tensor, packing: Packing, step: int) -> "Padded":
         padded = cls.shell((*packing.shape, packed.size(2)), packed.dtype, packed.device)
         padded.packed, padded.packing, padded.step = packed, packing, step
         return padded
@@ -180,8 +178,8 @@ def unpacked(x: Any) -> Any:
 
 
 class _StandIn:
-    def __init__(self, module: nn.Module, place: int, packing: Packing) -> None:
-        self._module, self._place, self._packing = module, place, packing
+    def __init__(self, module: nn.Module, place: int, packing: Packing, mixers: frozenset[str] = frozenset()) -> None:
+        self._module, self._place, self._packing, self._mixers = module, place, packing, mixers
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -206,16 +204,16 @@ class PackedNorm(_StandIn):
 class _LayerCall(NamedTuple):
     """A layer's arguments, less the hidden states and the cache."""
 
-    layout: Layout
+    spec: LayerSpec
     given: dict[str, Any]
     positional: int  # how many are
     slots: int  # of a cache to give it, or none
 
     def run(self, layer: nn.Module, x: Tensor, cache: Any) -> Tensor:
-        arguments = self.layout.arguments
+        arguments = self.spec.arguments
         given = self.given | {arguments.positional[0]: x} | ({} if cache is None else {arguments.cache or "": cache})
         output = layer(*[given.pop(name) for name in arguments.positional[: self.positional]], **given)
-        return output[0] if self.layout.in_tuple else output
+        return output[0] if self.spec.in_tuple else output
 
     def again(self, layer: nn.Module, x: Tensor) -> Tensor:
         return self.run(layer, x, caches.scratch(self.slots) if self.slots else None)
@@ -225,28 +223,26 @@ class PackedLayer(_StandIn):
     """Takes and returns a padded batch. The layer, with its checkpointing and sharding, is given a packed one."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        layout, packing = layout_of(without_wrappers(self._module)), self._packing
-        assert layout is not None
-        given = dict(zip(layout.arguments.positional[: len(args)], args, strict=True), **kwargs)
-        hidden, cached = layout.arguments.positional[0], layout.arguments.cache or ""
+        spec, packing = spec_of(without_wrappers(self._module)), self._packing
+        assert spec is not None
+        given = dict(zip(spec.arguments.positional[: len(args)], args, strict=True), **kwargs)
+        hidden, cached, core = spec.arguments.positional[0], spec.arguments.cache or "", spec.attention
         x, cache = given[hidden], given.get(cached)
-
-        if reason := packing.reason or _call_obstacle(layout, given, packing):
-            packing.give_up(reason)
+        try:
+            require(not packing.reason, packing.reason or "")
+            _require_packable(spec, given, packing)
+        except Unsupported as refusal:
+            packing.give_up(refusal.args[0])
             return self._module(*map(unpacked, args), **{name: unpacked(value) for name, value in kwargs.items()})
 
         if not packing.steps:
             packing.first, packing.conditions = x, Conditions(x.device)
         given |= dict.fromkeys({hidden, cached} & given.keys())
-        packed = given | {MASK: packing.once(packing.pack_mask, given[MASK].pattern)}
-        if layout.core.rope:
-            packed[TABLES] = tuple(packing.once(packing.pack, table) for table in given[TABLES])
-        slot: Any = None if cache is None else layout.cache_slot
-        call = _LayerCall(layout, packed, len(args), 0 if slot is None else slot + 1)
+        slot: Any = core.cache_slot if core and cache is not None else None
+        call = _LayerCall(spec, given | self._packed(core, given), len(args), 0 if slot is None else slot + 1)
         scratch = None if slot is None else caches.scratch(slot + 1)  # for packed keys and values
-        y = call.run(self._module, x.packed if packing.steps else packing.pack(x), scratch)
-        packing.steps.append(Step(self._place, call.again, _LayerCall(layout, given, len(args), 0).again))
-
+        y = call.run(self._module, x.packed if packing.steps else packing.pack(x), scratch if core else cache)
+        packing.steps.append(Step(self._place, call.again, _LayerCall(spec, given, len(args), 0).again))
         if scratch is not None and scratch.get_seq_length(slot):
             make = functools.partial(_unpack_cache, packing, scratch, slot)
             store = functools.partial(caches.store, cache, slot, make, packing.shape[1], y.requires_grad)
@@ -255,7 +251,17 @@ class PackedLayer(_StandIn):
             else:
                 store()
         y = _unpack(y, packing)
-        return (y,) if layout.in_tuple else y
+        return (y,) if spec.in_tuple else y
+
+    def _packed(self, core: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that differ on the packed row."""
+        packing = self._packing
+        if core is None:
+            return {MASK: Repadding(given.get(MASK), self._mixers, packing)} if self._mixers else {}
+        packed = {MASK: packing.once(packing.pack_mask, given[MASK].pattern)}
+        if core.rope:
+            packed[TABLES] = tuple(packing.once(packing.pack, table) for table in given[TABLES])
+        return packed | ({POSITIONS: packing.once(packing.pack, given[POSITIONS])} if core.query_scale else {})
 
 
 def _unpack_cache(packing: Packing, scratch: Any, slot: int) -> tuple[Tensor, Tensor]:
@@ -263,30 +269,24 @@ def _unpack_cache(packing: Packing, scratch: Any, slot: int) -> tuple[Tensor, Te
     return k, v
 
 
-def _call_obstacle(layout: Layout, given: dict[str, Any], packing: Packing) -> str | None:
-    arguments, mask, shape = layout.arguments, given.get(MASK), packing.shape
-    x, cache, pattern = given[arguments.positional[0]], given.get(arguments.cache or ""), pattern_of(mask)
-    if cache is not None and layout.cache_slot is not None and (reason := caches.obstacle(cache, layout.cache_slot)):
-        return reason
-    if pattern is None or not pattern.causal or pattern.key_mask is None:
-        return "its mask is not a causal one that fusedlm has made"
-    if x.shape[:2] != shape or given[MASK].shape != (shape[0], 1, shape[1], shape[1]):
-        return "the layers are given other tokens than the labels are for"
-    if given[MASK].weights_wanted:
-        return "it was given `output_attentions`"
-    if reason := arguments.obstacle(given):
-        return reason
-    if layout.core.rope and not all(t.shape[:-1] in (shape, (1, shape[1])) for t in given[TABLES]):
-        return "RoPE's tables do not have the usual shape"
-    if layout.core.rope and any(table.requires_grad for table in given[TABLES]):
-        return "RoPE's tables are being trained"
-    if packing.steps:
-        return None if packing.continues(x) else READS_PADDING
-    # Stock attention would compare every token of the batch with every other.
-    heads = torch.empty(0, 0, 0, layout.core.head_dim, dtype=x.dtype, device=x.device)
-    return float_obstacle(x) or tensor_obstacle(heads, heads, heads)
-
-
-def without_wrappers(layer: Any) -> Any:
-    inner = next((layer._modules[name] for name in _WRAPPED if name in layer._modules), None)
-    return layer if inner is None else without_wrappers(inner)
+def _require_packable(spec: LayerSpec, given: dict[str, Any], packing: Packing) -> None:
+    arguments, core, shape = spec.arguments, spec.attention, packing.shape
+    x, cache = given[arguments.positional[0]], given.get(arguments.cache or "")
+    require(x.shape[:2] == shape, "the layers are given other tokens than the labels are for")
+    require(not packing.steps or packing.continues(x), READS_PADDING)
+    arguments.require_plain(given)
+    if core is None:
+        return
+    if cache is not None and core.cache_slot is not None:
+        caches.require_empty(cache, core.cache_slot)
+    pattern = require_pattern(given.get(MASK), x)
+    require(
+        pattern and pattern.causal and pattern.key_mask is not None,
+        "its mask is not a causal one that fusedlm has made",
+    )
+    tables = [*(given[TABLES] if core.rope else ()), *([given[POSITIONS][..., None]] if core.query_scale else ())]
+    require(all(t.shape[:-1] in (shape, (1, shape[1])) for t in tables), "RoPE's tables do not have the usual shape")
+    require(not any(table.requires_grad for table in tables), "RoPE's tables are being trained")
+    if not packing.steps:  # stock attention would compare every token of the batch with every other
+        heads = torch.empty(0, 0, 0, core.dim, dtype=x.dtype, device=x.device)
+        require(not (reason := float_obstacle(heads) or tensor_obstacle(heads, heads, heads)), reason or "")

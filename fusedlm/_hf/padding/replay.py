@@ -2,9 +2,8 @@
 
 It runs copies of the modules as they were, so leaving `disable_adapter()` or calling `train()` in between does no harm.
 The weights' values are not kept. That they are still the same is shown by repeating the packed pass bit for bit.
+An opaque core may add in no fixed order. Then it need only come close, and the weights' version counters must agree.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Callable
@@ -14,12 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fusedlm._compat.torch import bare_apply, version_of
 from fusedlm._hf.layers.snapshots import Blueprint
-from fusedlm._hf.padding.packing import Packing, without_wrappers
+from fusedlm._hf.padding.packing import Packing
 from fusedlm._hf.partial import PartialHidden
-from fusedlm._ops.autograd import bare_apply, released
+from fusedlm._hf.recognise.mixing import without_wrappers
+from fusedlm._ops.autograd import released
 from fusedlm._ops.operation import Arrays
 
+_CLOSE = 0.02
 _CHANGED = (
     "the padding was skipped in the forward pass, and cannot be computed now: the model's weights have since changed, "
     "or all modules have been hooked. Read the logits before that, or call the model with skip_logits=False."
@@ -34,13 +36,16 @@ _SHARDED = (
 class Replay:
     """The Completion of one pass. `blueprint` is None for a sharded model, whose ranks would all have to run it."""
 
-    def __init__(self, packing: Packing, blueprint: Blueprint | None, weights: Arrays, y: Tensor) -> None:
+    def __init__(
+        self, packing: Packing, blueprint: Blueprint | None, weights: Arrays, y: Tensor, is_exact: bool
+    ) -> None:
         assert packing.first is not None and packing.conditions is not None
         self.packing, self.conditions, self.blueprint, self.weights = packing, packing.conditions, blueprint, weights
         self.x, self.x_is_trained, self.y = packing.first.detach().clone(), packing.first.requires_grad, y.detach()
         self.on_read: Callable[[], None] = lambda: None
         self.may_be_read_late: Callable[[], bool] = lambda: False  # asked before an optimizer's step
         self.reached: list[int] = []  # the places of the weights that are inputs of its autograd node
+        self.versions = None if is_exact else list(map(version_of, weights))
         self.value: Tensor | None = None
         self.expected: tuple[Tensor, int] | None = None
 
@@ -67,11 +72,9 @@ class Replay:
             self._verify()
             with self.conditions.restored(differentiable=False):
                 padded = self._run_padded(self.x, self.weights)
-                # With dropout the two passes differ, and the loss came from the first. But there a NaN can reach the
-                # next sequence in its tile, as 0 x NaN.
-                index, rows = self.packing.kept(padded.device), padded.flatten(0, 1)
-                packed = self.y[0, : len(index)]
-                self.value = rows.index_copy(0, index, packed.where(packed.isfinite(), rows[index])).view(padded.shape)
+                # With dropout the two passes differ, and the loss came from the first.
+                index = self.packing.kept(padded.device)
+                self.value = padded.flatten(0, 1).index_copy(0, index, self.y[0, : len(index)]).view(padded.shape)
         return self.value
 
     def expect(self, gradient: Tensor) -> None:
@@ -86,7 +89,8 @@ class Replay:
             for place, packed, _ in self.packing.steps:
                 x = packed(modules[place], x)
                 x = x.detach().requires_grad_(x.requires_grad)
-        if not torch.allclose(x, self.y, rtol=0, atol=0, equal_nan=True):
+        is_close = self.versions == list(map(version_of, self.weights)) and _is_mostly_close(x.detach(), self.y)
+        if not is_close and not torch.allclose(x, self.y, rtol=0, atol=0, equal_nan=True):
             raise RuntimeError(_CHANGED)
 
     def _run_padded(self, x: Tensor, weights: Arrays) -> Tensor:
@@ -115,6 +119,11 @@ class Replay:
             y = self._run_padded(x, tuple(weights))
         y.backward(skipped)  # a weight behind a reentrant checkpoint gets its gradient here, as it does from that
         return [x.grad, *(weights[place].grad for place in self.reached)]
+
+
+def _is_mostly_close(x: Tensor, y: Tensor) -> bool:
+    """A token whose router was near a tie may be far off."""
+    return bool(((x - y).float().norm(dim=-1) / y.float().norm(dim=-1)).nanmedian() < _CLOSE)
 
 
 class _Completed(torch.autograd.Function):

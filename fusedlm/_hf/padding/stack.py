@@ -2,9 +2,10 @@
 
 The stack's own forward runs on the padded batch, so embeddings, positions and masks are what they always were. It is
 shown stand-ins for its layers, which pack their arguments. Its result computes the skipped positions if it is read.
-"""
 
-from __future__ import annotations
+An opaque core that mixes tokens is given the padded batch again. It is only known to be causal, not to heed the mask,
+so then each row keeps all its tokens up to the last wanted one.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -14,80 +15,82 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fusedlm._fallback import Unsupported
+from fusedlm._blocks.spec import Given, Opaque, Path, X
+from fusedlm._fallback import Unsupported, require
+from fusedlm._hf import context
 from fusedlm._hf.head.loss import FusedLoss
-from fusedlm._hf.head.passes import current_pass
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, any_looks, tokens_are_watched
-from fusedlm._hf.layers.layouts import child, layout_of
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
-from fusedlm._hf.layers.transcript import MASK
+from fusedlm._hf.layers.spec import HIDDEN, MASK, LayerSpec, child, spec_of
 from fusedlm._hf.leaves.norms import FusedNorm
-from fusedlm._hf.live_tokens import LiveTokens, Selection, current_live_tokens
+from fusedlm._hf.live_tokens import LiveTokens
 from fusedlm._hf.masks.stack import CompactMasking
+from fusedlm._hf.padding import packing as packed
 from fusedlm._hf.padding.habits import Chooser, Habits, has_dropout
-from fusedlm._hf.padding.packing import (
-    READS_PADDING,
-    Conditions,
-    PackedLayer,
-    PackedNorm,
-    Packing,
-    Padded,
-    PaddingNeededError,
-    unpacked,
-    without_wrappers,
-)
 from fusedlm._hf.padding.replay import Replay, partial_hidden, reached_weights
-from fusedlm._hf.parallel.shard import current_shard
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of
 from fusedlm._hf.rebind import Argument, positional_names
-from fusedlm._hf.recognise.code import Code, is_stock
-from fusedlm._hf.recognise.evidence import Path, changed_setting, code_of, inherits
-from fusedlm._hf.recognise.mixing import require_tokenwise
-from fusedlm._hf.recognise.probe import Disguised
+from fusedlm._hf.recognise.code import is_stock
+from fusedlm._hf.recognise.evidence import changed_setting, code_of, inherits, is_plain, roots_of
+from fusedlm._hf.recognise.mixing import require_tokenwise, without_wrappers
+from fusedlm._hf.recognise.probe import Disguised, linear_features
 from fusedlm._hf.switches import Switches
 
 PADDING = "skip_padding"
 
-_HOOKED = "a layer or a module in it has hooks"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 _OF_TEXT = {"input_ids", "inputs_embeds", MASK, "position_ids", "token_type_ids", "cache_position"}
+_OUTPUTS = ("output_hidden_states", "output_router_logits")  # these have a row for each position
 _MOST_STATES = 4  # such as training and evaluation, with an adapter and without
 
 
 def _output_is_watched(stack: nn.Module, layers: nn.Module) -> bool:
     """Whether a hook may read what the layers leave at skipped positions. Those on embeddings come too early."""
     return any_looks(stack._forward_hooks) or any(
-        (any_looks(part._forward_hooks) or any_looks(part._forward_pre_hooks))
+        any_looks(part._forward_hooks, part._forward_pre_hooks)
         and not any(isinstance(module, nn.Embedding) for module in part.modules())
         for part in stack.children()
         if part is not layers
     )
 
 
-def _hook_obstacle(module: nn.Module) -> str | None:
-    """Whether other code would see the packed shapes."""
-    if tokens_are_watched(module):
-        return _HOOKED
-    return None if vars(module).get("_compiled_call_impl") is None else "a layer or a module in it is compiled"
+def _may_mix(core: Opaque) -> bool:
+    """A core that is given nothing but its input is expected to treat each token alone."""
+    return any(type(value) is Given and value != X for value in (*core.args, *dict(core.kwargs).values()))
 
 
-def _layer_obstacle(layer: nn.Module) -> str | None:
-    layout = layout_of(layer)
-    if layout is None:
-        return _REPLACED
-    found: dict[Path, Any] = {}
-    for part in layout.parts:
+def _require_causal(layer: nn.Module, spec: LayerSpec, core: Opaque) -> None:
+    """Transformers' own mixers are. An adapter in one may average over all positions."""
+    is_first = core.args[:1] == (X,) or (not core.args and (HIDDEN, X) in core.kwargs)
+    can_repad = is_first and MASK in spec.arguments.understood and not spec.attention
+    require(can_repad and patch_of(layer).plan.fusion, "a stock module in a layer needs the padded batch")  # type: ignore[union-attr]
+    for module in child(layer, core.path).modules():
+        if linear_features(module):
+            require_tokenwise(module)
+        require(
+            all(map(is_plain, roots_of(module))), f"a layer has a {type(module).__name__}, which may read the padding"
+        )
+
+
+def _mixers_of(layer: nn.Module) -> frozenset[str]:
+    """Its opaque cores that mix tokens. Refuses a layer in which anything else but attention may."""
+    spec, found = spec_of(layer), dict[Path, Any]()
+    if spec is None:
+        raise Unsupported(_REPLACED)
+    for part in spec.parts:
         module = found[part.path] = found[part.path[:-1]]._modules.get(part.path[-1]) if part.path else layer
-        if module is None or not (part.features or inherits(type(module), part.kind, "forward")):
-            return _REPLACED
+        require(module is not None and (part.features or inherits(type(module), part.kind, "forward")), _REPLACED)
         if part.features:
-            try:
-                require_tokenwise(module)
-            except Unsupported as refusal:
-                return str(refusal)
+            require_tokenwise(module)
         elif reason := changed_setting(module, part.settings):
-            return reason
-    return None
+            raise Unsupported(reason)
+    for core in spec.opaque:
+        require(layer._modules.get(core.path[0]) is not None, _REPLACED)
+        if _may_mix(core):
+            _require_causal(layer, spec, core)
+        else:
+            require_tokenwise(child(layer, core.path))
+    return frozenset(core.path[0] for core in spec.opaque if _may_mix(core))
 
 
 class _Verdict:
@@ -95,67 +98,73 @@ class _Verdict:
 
     def __init__(self, modules: list[Any], layers: int, weights: tuple[Tensor, ...]) -> None:
         self.description, parts = Description(modules), [part for module in modules for part in module.modules()]
-        self.code: Code = code_of(*dict.fromkeys(map(type, parts)))
-        reasons = [*map(_hook_obstacle, parts), *map(_layer_obstacle, map(without_wrappers, modules[:layers]))]
-        self.obstacle = ALL_HOOKED if any(GLOBAL_HOOKS) else next(filter(None, reasons), None)
+        self.code, self.refusal = code_of(*dict.fromkeys(map(type, parts))), ""
+        try:
+            require(not any(GLOBAL_HOOKS), ALL_HOOKED)
+            require(not any(map(tokens_are_watched, parts)), "a layer or a module in it has hooks")
+            is_compiled = any(vars(part).get("_compiled_call_impl") or "_orig_mod" in part._modules for part in parts)
+            require(not is_compiled, "a layer or a module in it is compiled")
+            self.mixers = [_mixers_of(without_wrappers(layer)) for layer in modules[:layers]]
+        except Unsupported as refusal:
+            self.refusal = refusal.args[0]
         is_sharded = any(getattr(part, "_is_fsdp_managed_module", False) for part in parts)
         self.is_sharded = is_sharded or any(hasattr(weight, "ds_id") for weight in weights)
-        self.blueprint = None if self.obstacle or self.is_sharded else Blueprint(modules, weights)
+        self.blueprint = None if self.refusal or self.is_sharded else Blueprint(modules, weights)
         self.has_dropout = any(map(has_dropout, parts))
+        self.is_exact = not any(spec.opaque for spec in map(spec_of, parts) if spec)
         self.reached: list[int] | None = None  # as in Replay
 
 
-Judgement = tuple[_Verdict, Any] | str  # the verdict and the modules' weights, or why the padding must be computed
-
-
 class PackingStack(CompactMasking):
-    """The forward of a stack whose layers, in its child `layers`, all have a layout."""
+    """The forward of a stack whose layers, in its child `layers`, have all been recognised."""
 
     def bind(self, layers: str, **masking: Any) -> None:  # type: ignore[override]
         CompactMasking.bind(self, **masking)
         forward = masking["module_class"].forward
         self.layers, self.expects_padding, self.reads_padding = layers, False, False
-        self.mask, self.output_hidden_states = Argument(forward, MASK), Argument(forward, "output_hidden_states")
+        self.mask, self.outputs = Argument(forward, MASK), [Argument(forward, name) for name in _OUTPUTS]
         self.others = [Argument(forward, name) for name in positional_names(forward) if name not in _OF_TEXT]
         self.verdicts: list[_Verdict] = []
         self.chooser = Chooser()
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
-        survey, mask = current_live_tokens(), self.mask.find(args, kwargs)
-        if survey is None or not survey.is_of_mask(mask):
-            return CompactMasking.__call__(self, stack, *args, **kwargs)
+        live = None if torch.compiler.is_compiling() else context.current().live_tokens
+        if live is not None and live.is_of_mask(self.mask.find(args, kwargs)):
+            if (head_pass := context.current().head_pass) is not None:
+                head_pass.on_reading = self.chooser.habits.note_reading
+            # Waiting for the index and checking every module both take time, and either may make the other needless.
+            # If the last batch had padding, the modules are checked while the index arrives.
+            judged = None
+            try:
+                judged = self._judge(stack, args, kwargs) if self.expects_padding or live.for_layers else None
+            except Unsupported as refusal:
+                if live.for_layers:
+                    self.count_fallback(PADDING, refusal.args[0])
+            self.expects_padding = live.for_layers is not None
+            if judged and (output := self._run_if_it_pays(stack, live, *judged, args, kwargs)):
+                return output[0]
+        return CompactMasking.__call__(self, stack, *args, **kwargs)
 
-        # Waiting for the survey and checking every module both take time, and either may make the other needless.
-        # The last batch decides the order: if it had padding, the modules are checked while the survey arrives.
-        found = self._judge(stack, args, kwargs) if self.expects_padding or survey.for_layers else ""
-        self.expects_padding = survey.for_layers is not None
-        if (lazy_pass := current_pass()) is not None:
-            lazy_pass.on_reading = self.chooser.habits.note_reading
-        output = self._run_if_it_pays(stack, survey, found, args, kwargs) if survey.for_layers else None
-        return CompactMasking.__call__(self, stack, *args, **kwargs) if output is None else output
-
-    def _run_if_it_pays(
-        self, stack: Any, survey: LiveTokens, found: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """The output of a packed pass, or None once the reason for a padded one has been counted."""
-        if isinstance(found, str):
-            self.count_fallback(PADDING, found)
+    def _run_if_it_pays(self, stack: Any, live: LiveTokens, verdict: _Verdict, weights: Any, *call: Any) -> Any:
+        """The output of a packed pass in a tuple, or None once the reason for a padded one has been counted."""
+        wanted = live.for_causal_mixers if any(verdict.mixers) else live.for_layers
+        if wanted is None:
             return None
-        assert survey.for_layers is not None
-        verdict, weights = found
-        start = Conditions(weights[0].device) if verdict.has_dropout else None
+        start = packed.Conditions(weights[0].device) if verdict.has_dropout else None
         # Under DDP a weight behind a reentrant checkpoint cannot be given a second gradient.
         is_final = verdict.is_sharded or (dist.is_initialized() and getattr(stack, "gradient_checkpointing", False))
-        selection, reason = self.chooser.choose(survey.for_layers, start, is_final)
+        selection, reason = self.chooser.choose(wanted, start, is_final)
         if verdict.is_sharded and not torch.is_grad_enabled():  # an evaluation may be followed by a prediction
             selection, reason = None, "it is sharded, and takes no gradient"
         if reason:
             self.count_fallback(PADDING, reason)
         if selection is None:
             return None
+        holds_masked = selection is not live.for_layers or live.holds_masked
+        packing = packed.Packing(selection, self.mask.find(*call).shape, holds_masked)
         try:
-            return self._run_packed(stack, survey, selection, verdict, weights, args, kwargs)
-        except PaddingNeededError as need:
+            return (self._run_packed(stack, packing, verdict, weights, *call),)
+        except packed.PaddingNeededError as need:
             if verdict.is_sharded:  # whose other ranks would not start again
                 raise RuntimeError(f"{need}: patch a sharded model with skip_padding=False") from None
             self.reads_padding = True
@@ -164,28 +173,18 @@ class PackingStack(CompactMasking):
                 start.rewind()
             return None
 
-    def _run_packed(
-        self,
-        stack: Any,
-        survey: LiveTokens,
-        selection: Selection,
-        verdict: _Verdict,
-        weights: tuple[Tensor, ...],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        shape, layers = self.mask.find(args, kwargs).shape, stack._modules[self.layers]
-        habits = self.chooser.habits
-        packing = Packing(selection, shape, selection is not survey.for_layers or survey.holds_masked)
-        view = Disguised(stack, {})
-        vars(view)[self.layers] = [PackedLayer(layer, place, packing) for place, layer in enumerate(layers)]
+    def _run_packed(self, stack: Any, packing: Any, verdict: _Verdict, weights: Any, args: Any, kwargs: Any) -> Any:
+        layers, habits, view = stack._modules[self.layers], self.chooser.habits, Disguised(stack, {})
+        vars(view)[self.layers] = [
+            packed.PackedLayer(m, at, packing, verdict.mixers[at]) for at, m in enumerate(layers)
+        ]
         for place, (name, norm) in enumerate(_norms_of(stack).items(), len(layers)):
-            vars(view)[name] = PackedNorm(norm, place, packing)
+            vars(view)[name] = packed.PackedNorm(norm, place, packing)
 
         def finished(field: Any) -> Any:
             if not packing.continues(field):
-                return unpacked(field)
-            replay = Replay(packing, verdict.blueprint, weights, field.packed)
+                return packed.unpacked(field)
+            replay = Replay(packing, verdict.blueprint, weights, field.packed, verdict.is_exact)
             replay.on_read = functools.partial(self._note_reading, habits, verdict.has_dropout)
             replay.may_be_read_late = habits.may_read_late
             if verdict.blueprint and field.packed.requires_grad:
@@ -199,53 +198,54 @@ class PackingStack(CompactMasking):
         for store in stores:
             store()
         if packing.reason:
-            self.reads_padding |= packing.reason == READS_PADDING
+            self.reads_padding |= packing.reason == packed.READS_PADDING
             self.count_fallback(PADDING, packing.reason)
         return output
 
     def _note_reading(self, habits: Habits, has_dropout: bool) -> None:
         habits.note_reading()
-        is_by_the_forward = current_live_tokens() is not None and current_pass() is not None  # which then always will
+        now = context.current()
+        is_by_the_forward = now.live_tokens is not None and now.head_pass is not None  # which then always will
         self.reads_padding |= is_by_the_forward and not has_dropout
 
-    def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Judgement:
-        layers = stack._modules[self.layers]
-        if reason := self._call_obstacle(stack, args, kwargs):
-            return reason
-        modules = [*layers, *_norms_of(stack).values()] if type(layers) is nn.ModuleList and len(layers) else None
-        seen = modules and describe(modules)
-        if not modules or not seen:
-            return _REPLACED
+    def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Verdict, Any]:
+        """The verdict, and the modules' weights."""
+        layers, now = stack._modules[self.layers], context.current()
+        require(now.shard is None, "the sequence is shared among ranks")
+        require(now.head_pass is not None, "its logits are built in the forward pass")
+        require(not self.reads_padding, "its forward reads the hidden states")
+        for output in self.outputs:
+            is_wanted = output.find(args, kwargs)
+            is_wanted = getattr(stack.config, output.name, None) if is_wanted is None else is_wanted
+            require(is_wanted is None or is_wanted is False, f"it was given `{output.name}`")
+        for other in self.others:
+            require(not isinstance(other.find(args, kwargs), Tensor), f"it was given `{other.name}`")
+
+        modules = [*layers, *_norms_of(stack).values()] if type(layers) is nn.ModuleList and len(layers) else []
+        seen: Any = modules and describe(modules)
+        require(seen, _REPLACED)
         verdict = next((known for known in self.verdicts if known.description.is_of(seen) and known.code.holds()), None)
         if verdict is None:
             verdict = _Verdict(modules, len(layers), seen[1])
             self.verdicts = [verdict, *self.verdicts][:_MOST_STATES]
-        if verdict.obstacle:
-            return verdict.obstacle
-        if _output_is_watched(stack, layers):
-            return "the stack or a module after its layers has hooks"
-        for layer in map(without_wrappers, layers):
-            layout: Any = layout_of(layer)
-            if reason := layout.evidence.change(layer):
-                return reason
-        if getattr(stack, "gradient_checkpointing", False) and not hasattr(layer, "gradient_checkpointing"):
-            return "the stack checkpoints its layers itself"
-        return _function_obstacle(child(layer, layout.core.path)) or (verdict, seen[1])
+        require(not verdict.refusal, verdict.refusal)
+        require(not _output_is_watched(stack, layers), "the stack or a module after its layers has hooks")
 
-    def _call_obstacle(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if current_shard() is not None:
-            return "the sequence is shared among ranks"
-        if current_pass() is None:
-            return "its logits are built in the forward pass"
-        if self.reads_padding:
-            return "its forward reads the hidden states"
-        wants_hidden_states = self.output_hidden_states.find(args, kwargs)
-        if wants_hidden_states is None:
-            wants_hidden_states = getattr(stack.config, "output_hidden_states", None)
-        if wants_hidden_states is not None and wants_hidden_states is not False:
-            return "it was given `output_hidden_states`"
-        given = (other.name for other in self.others if isinstance(other.find(args, kwargs), Tensor))
-        return next((f"it was given `{name}`" for name in given), None)
+        attention = None
+        for layer in map(without_wrappers, layers):
+            spec: Any = spec_of(layer)
+            require(not (reason := spec.evidence.change(layer)), reason)
+            attention = child(layer, spec.attention.module) if spec.attention else attention
+        checkpoints = getattr(stack, "gradient_checkpointing", False)
+        require(not checkpoints or hasattr(layer, "gradient_checkpointing"), "the stack checkpoints its layers itself")
+        if any(verdict.mixers):  # which write to a cache at once, so that the stack could not start again
+            given = (value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length"))
+            require(next(given, None) is None, "it was given a cache")
+        if attention is not None:  # other libraries' sequence parallelism needs equal lengths on all ranks
+            dispatcher: Any = getattr(patch_of(attention).plan.fusion, "dispatcher", None)  # type: ignore[union-attr]
+            require(dispatcher, "its attention is no longer fused")
+            require(not (reason := dispatcher.implementation_obstacle(attention.config._attn_implementation)), reason)
+        return verdict, seen[1]
 
 
 def _is_norm(module: Any) -> bool:
@@ -263,42 +263,37 @@ def _norms_of(stack: nn.Module) -> dict[str, nn.Module]:
 def _map_fields(function: Any, output: Any) -> Any:
     """Applies it to the hidden states in a stack's output."""
     if isinstance(output, dict):
-        for name in [name for name, field in output.items() if isinstance(field, (Padded, tuple, list, dict))]:
+        for name in [name for name, field in output.items() if isinstance(field, (packed.Padded, tuple, list, dict))]:
             output[name] = _map_fields(function, output[name])
     elif type(output) in (tuple, list):
         return type(output)(_map_fields(function, field) for field in output)
-    return function(output) if isinstance(output, Padded) else output
+    return function(output) if isinstance(output, packed.Padded) else output
 
 
-def _function_obstacle(attention: Any) -> str | None:
-    """Other libraries' sequence parallelism replaces the attention function, and needs equal lengths on all ranks."""
-    dispatcher = getattr(patch_of(attention).plan.fusion, "dispatcher", None)  # type: ignore[union-attr]
-    if dispatcher is None:
-        return "its attention is no longer fused"
-    return dispatcher.implementation_obstacle(attention.config._attn_implementation)
-
-
-def _find_layers(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> tuple[nn.Module, str] | str:
-    """The stack and its name for the list of layers, or why they cannot skip tokens."""
-    attentions = sum("attention" in plans[module].findings for module in model.modules())
-    if any(isinstance(module, (nn.Conv1d, nn.RNNBase)) for module in model.modules()):
-        return "it has a convolution or a recurrence, which may read the padding"
+def _find_layers(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> tuple[nn.Module, str]:
+    """The stack, and its name for the list of layers."""
+    mixers = {m for m in model.modules() if "attention" in plans[m].findings or isinstance(m, (nn.Conv1d, nn.RNNBase))}
     for stack in model.modules():
         for name, layers in stack.named_children() if isinstance(plans[stack].fusion, CompactMasking) else ():
-            is_list = type(layers) is nn.ModuleList and len(layers) == attentions > 0
-            if is_list and all(plans[layer].layout for layer in layers.children()):
+            if (
+                type(layers) is nn.ModuleList
+                and len(layers)
+                and all(plans[layer].layout for layer in layers.children())
+            ):
+                require(mixers <= set(layers.modules()), "a module outside its layers may read the padding")
                 return stack, name
-    return "not every layer is recognised"
+    raise Unsupported("not every layer is recognised")
 
 
 def plan_padding(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
     """Adds to the plans of the language models and their stacks."""
     for model, plan in plans.items():
         if isinstance(plan.fusion, FusedLoss):
-            found = _find_layers(model, plans) if switches.skip_padding else SWITCHED_OFF
-            if isinstance(found, str):
-                plan.findings[PADDING] = found
+            try:
+                require(switches.skip_padding, SWITCHED_OFF)
+                stack, name = _find_layers(model, plans)
+            except Unsupported as refusal:
+                plan.findings[PADDING] = refusal.args[0]
                 continue
-            stack, name = found
             plans[stack].findings[PADDING] = None
             plans[stack].fusion = PackingStack(**plans[stack].fusion.recipe | {"layers": name})  # type: ignore[union-attr]

@@ -234,7 +234,7 @@ def _unread(module: nn.Module, function: Any) -> str:
     return "" if code.foreign or methods or "layer_idx" in code.names | code.strings else "layer_idx"
 
 
-def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | None]:
+def probe(identify: Callable[..., Verdict | None], modes: int = len(_MODES)) -> Callable[..., Verdict | None]:
     """Runs `identify` in isolation and in each mode, once for each class and settings.
 
     Nothing matched if it refuses, if the probed code raises or has a state, or if the modes disagree.
@@ -248,11 +248,16 @@ def probe(identify: Callable[..., Verdict | None]) -> Callable[..., Verdict | No
         key = identify, first, *(fingerprint(x) if isinstance(x, nn.Module) else x for x in rest)
         if key not in verdicts:
             verdict = _verdict(identify, subjects, *_MODES[0])
-            holds = not verdict or all(_verdict(identify, subjects, *mode) == verdict for mode in _MODES[1:])
+            holds = not verdict or all(_verdict(identify, subjects, *mode) == verdict for mode in _MODES[1:modes])
             verdicts[key] = verdict if holds else None
         return verdicts[key]
 
     return cached
+
+
+def probe_once(identify: Callable[..., Any]) -> Callable[..., Any]:
+    """For a probe that starts in training with gradients, and tries the other modes itself."""
+    return probe(identify, modes=1)
 
 
 def as_input(values: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
-#include "ops/linear.h"
+#include "ops/blocks/linear.h"
 
 #include <inttypes.h>
 
-/* Copies count in 32 bits, and a group's sizes add up. */
-#define MAX_SIZE (1 << 28)
+#define MAX_RANK (1 << 20)
+#define RANK_ALIGNMENT 8
 
 #define EACH_LINEAR(l, g) for (fl_linear *l = (g)->linears; l < (g)->linears + (g)->count; l++)
 
-_Static_assert(4 * FL_HALF_LINEARS <= FL_MAX_COPIES, "a half layer's parameters are staged by one kernel");
-_Static_assert(2 * FL_HALF_LINEARS <= FL_MAX_GAINS, "and their gains are found by one");
-_Static_assert(FL_HALF_INPUTS < FL_MAX_TERMS, "the input's gradient has a term for each Linear, and LoRA's");
+/* Of a weight, a bias, A and B. */
+#define COPIES_OF_A_LINEAR 4
+_Static_assert(COPIES_OF_A_LINEAR *FL_HALF_INPUTS <= FL_MAX_COPIES, "a group is staged by one kernel");
+_Static_assert(2 * FL_HALF_INPUTS <= FL_MAX_GAINS, "and its gains are found by one");
 
 /* The part of a weight that makes the output columns from `first` on. */
 static fl_rows weight_from(const fl_group *g, fl_rows weight, int64_t first) {
@@ -21,101 +22,84 @@ static int64_t stored_cols(const fl_group *g, int64_t cols) { return g->transpos
 
 /* ---- Arguments ---- */
 
-#define NAMES(of)                                                                                            \
-    {of ".weight", of ".bias", of ".lora.a", of ".lora.b", of ".lora.dropout", of ".lora.da", of ".lora.db"}
-static const struct {
-    const char *weight, *bias, *a, *b, *dropout, *da, *db;
-} names[FL_HALF_LINEARS] = {NAMES("inputs[0]"), NAMES("inputs[1]"), NAMES("inputs[2]"), NAMES("output")};
-
-static fl_status check_size(const fl_call *call, const char *name, int64_t size) {
-    FL_REQUIRE(call, size > 0 && size <= MAX_SIZE, "%s has a size of %" PRId64 ", but each must be 1 to 2^28",
-               name, size);
-    return FL_OK;
+static fl_status check_lora(const fl_call *call, const fl_lora *given, const fl_lora *gradients,
+                            const fl_tensor *seed, int64_t width, fl_linear *l) {
+    if (!given->a && !given->b) return FL_OK;
+    FL_TRY(fl_check_rows(call, "lora.a", given->a, FL_FLOATS, FL_SHAPE(FL_ANY, width), &l->a));
+    l->rank = given->a->shape[0], l->padded_rank = fl_round_up(l->rank, RANK_ALIGNMENT),
+    l->scale = given->scale;
+    FL_REQUIRE(call, l->rank > 0 && l->rank <= MAX_RANK,
+               "lora.a has rank %" PRId64 ", but must have 1 to 2^20", l->rank);
+    FL_TRY(fl_check_rows(call, "lora.b", given->b, FL_FLOATS, FL_SHAPE(l->cols, l->rank), &l->b));
+    const fl_rule gradient = FL_FLOATS | FL_OPTIONAL | FL_OUTPUT;
+    FL_TRY(fl_check_rows(call, "lora.da", gradients->a, gradient, fl_shape_of(given->a), &l->da));
+    FL_TRY(fl_check_rows(call, "lora.db", gradients->b, gradient, fl_shape_of(given->b), &l->db));
+    return fl_check_dropout(call, "lora.dropout", given->dropout, seed, &l->dropout);
 }
 
-static fl_status check_linear(const fl_call *call, const fl_half_inputs *in, int index, fl_group *g,
+static fl_status check_linear(const fl_sequence *s, const fl_linear_parameters *given,
+                              const fl_linear_parameters *gradients, const fl_tensor *seed, const fl_group *g,
                               fl_linear *l) {
-    const fl_linear_parameters *from = &in->linears[index];
-    const fl_rule dtypes =
-        index ? FL_DTYPE(in->linears[0].weight->dtype) : fl_sum_dtypes((fl_dtype)in->dtype);
-    FL_TRY(fl_check_rows(call, names[index].weight, from->weight, dtypes,
-                         FL_SHAPE(stored_rows(g, FL_ANY), stored_cols(g, FL_ANY)), &l->weight));
-    l->cols = from->weight->shape[g->transposed], g->width = from->weight->shape[!g->transposed];
-    FL_TRY(check_size(call, names[index].weight, l->cols));
-    FL_TRY(check_size(call, names[index].weight, g->width));
-    FL_TRY(fl_check_rows(call, names[index].bias, from->bias, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(l->cols),
-                         &l->bias));
-    if (!from->lora_a && !from->lora_b) return FL_OK;
+    const fl_call *call = &s->call;
+    const fl_stored_weight *first = &g->linears[0].stored, *w = &l->stored;
+    const fl_rule floats = l == g->linears ? fl_sum_dtypes(s->dtype) : FL_DTYPE(first->data.dtype);
+    FL_TRY(fl_check_weight(call, &given->weight, l == g->linears ? FL_ANY : g->width, FL_ANY, floats,
+                           &l->stored));
+    FL_REQUIRE(call, w->format->expand, "weight is in %s, which a half cannot use", w->format->name);
+    FL_REQUIRE(call, w->format == first->format && w->transposed == first->transposed,
+               "weight is not stored like the first input's");
+    FL_REQUIRE(call, w->format->is_float || !gradients->weight.data,
+               "weight is packed, and so cannot be trained");
+    l->cols = w->out;
+    if (w->format->is_float) l->weight = w->data;
 
-    FL_TRY(fl_check_rows(call, names[index].a, from->lora_a, FL_FLOATS, FL_SHAPE(FL_ANY, g->width), &l->a));
-    l->rank = from->lora_a->shape[0], l->scale = from->lora_scale;
-    FL_TRY(check_size(call, names[index].a, l->rank));
-    l->padded_rank = fl_round_up(l->rank, FL_RANK_ALIGNMENT);
-    FL_TRY(fl_check_rows(call, names[index].b, from->lora_b, FL_FLOATS, FL_SHAPE(l->cols, l->rank), &l->b));
-    return fl_check_dropout(call, names[index].dropout, from->lora_dropout, in->seed, &l->dropout);
+    const fl_rule gradient = FL_OPTIONAL | FL_OUTPUT;
+    FL_TRY(fl_check_rows(call, "dweight", gradients->weight.data, FL_DTYPE(w->data.dtype) | gradient,
+                         fl_shape_of(given->weight.data), &l->dweight));
+    FL_TRY(fl_check_rows(call, "bias", given->bias, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(l->cols), &l->bias));
+    FL_TRY(fl_check_rows(call, "dbias", gradients->bias, FL_FLOATS | gradient, FL_SHAPE(l->cols), &l->dbias));
+    return check_lora(call, &given->lora, &gradients->lora, seed, w->in, l);
 }
 
-fl_status fl_check_group(const fl_call *call, const fl_half_inputs *in, int first, int count, int64_t width,
-                         fl_group *g) {
-    *g = (fl_group){.count = count, .first_site = first + 1, .width = width, .transposed = in->transposed};
-    EACH_LINEAR (l, g) {
-        FL_TRY(check_linear(call, in, first++, g, l));
-        l->first = g->whole.cols, l->first_rank = g->whole.padded_rank;
-        g->whole.cols += l->cols, g->whole.padded_rank += l->padded_rank;
-        g->has_dropout |= l->dropout.seed != NULL;
-    }
+fl_status fl_add_linear(const fl_sequence *s, const char *name, const fl_linear_parameters *given,
+                        const fl_linear_parameters *gradients, const fl_tensor *seed, fl_group *g) {
+    fl_linear *l = &g->linears[g->count++];
+    FL_TRY(fl_within(&s->call, name, check_linear(s, given, gradients, seed, g, l)));
+    l->first = g->whole.cols, l->first_rank = g->whole.padded_rank;
+    g->whole.cols += l->cols, g->whole.padded_rank += l->padded_rank;
+    g->width = l->stored.in, g->transposed = l->stored.transposed;
+    g->has_dropout |= l->dropout.seed != NULL;
     return FL_OK;
 }
 
-fl_status fl_check_group_gradients(const fl_call *call, const fl_half_gradients *out, int first,
-                                   const fl_tensor *dweight, const fl_tensor *dbias, fl_group *g) {
-    int64_t weight_cols = 0, bias_cols = 0;
-    for (int i = 0; i < g->count; i++) {
-        weight_cols += out->wants_dweight[first + i] * g->linears[i].cols;
-        bias_cols += out->wants_dbias[first + i] * g->linears[i].cols;
-    }
-    FL_REQUIRE(call, (weight_cols || !dweight) && (bias_cols || !dbias),
-               "room was given for a gradient of the %s that is not wanted", first ? "output" : "inputs");
-    fl_rows weights = {0}, biases = {0};
-    const fl_rule product = FL_DTYPE(g->linears[0].weight.dtype) | FL_OUTPUT;
-    if (weight_cols)
-        FL_TRY(fl_check_rows(call, first ? "doutput_weight" : "dinput_weights", dweight, product,
-                             FL_SHAPE(stored_rows(g, weight_cols), stored_cols(g, weight_cols)), &weights));
-    if (bias_cols)
-        FL_TRY(fl_check_rows(call, first ? "doutput_bias" : "dinput_biases", dbias, FL_FLOATS | FL_OUTPUT,
-                             FL_SHAPE(bias_cols), &biases));
-
-    const fl_rule lora = FL_FLOATS | FL_OPTIONAL | FL_OUTPUT;
-    EACH_LINEAR (l, g) {
-        const int i = first++;
-        if (out->wants_dweight[i]) l->dweight = weights, weights = weight_from(g, weights, l->cols);
-        if (out->wants_dbias[i]) l->dbias = biases, biases = fl_rows_from(biases, 0, l->cols);
-        if (!l->rank) continue;
-        FL_TRY(fl_check_rows(call, names[i].da, out->dlora_a[i], lora, FL_SHAPE(l->rank, g->width), &l->da));
-        FL_TRY(fl_check_rows(call, names[i].db, out->dlora_b[i], lora, FL_SHAPE(l->cols, l->rank), &l->db));
-    }
-    return FL_OK;
+bool fl_is_cast(const fl_sequence *s, const fl_group *g) {
+    return g->linears[0].weight.data && g->linears[0].weight.dtype != s->dtype;
 }
 
 /* ---- Staging ---- */
 
-static void stage_weights(fl_sequence *s, fl_group *g, bool gather, bool already_copied) {
+/* Makes room in the queues for this group. */
+static fl_status make_room(fl_sequence *s, const fl_group *g) {
+    const bool fits = s->copies.count + COPIES_OF_A_LINEAR * g->count <= FL_MAX_COPIES &&
+                      s->gains.count + 2 * g->count <= FL_MAX_GAINS;
+    return fits ? FL_OK : fl_run_copies(s);
+}
+
+static fl_status stage_weights(fl_sequence *s, fl_group *g, bool gather, bool already_expanded) {
     fl_linear *whole = &g->whole;
-    if (g->kept_weights.data) {
-        whole->weight = (fl_rows){g->kept_weights.data, stored_cols(g, whole->cols), s->dtype};
-    } else if (g->linears[0].weight.dtype != s->dtype || (gather && g->count > 1)) {
+    if (g->saved_weights) {
+        whole->weight = (fl_rows){g->saved_weights, stored_cols(g, whole->cols), s->dtype};
+    } else if (!g->linears[0].weight.data || fl_is_cast(s, g) || (gather && g->count > 1)) {
         whole->weight = fl_push_matrix(s, stored_rows(g, whole->cols), stored_cols(g, whole->cols), s->dtype);
     } else {
         if (g->count == 1) whole->weight = g->linears[0].weight;
-        return;
+        return FL_OK;
     }
     EACH_LINEAR (l, g) {
-        const fl_rows staged = weight_from(g, whole->weight, l->first);
-        if (!already_copied)
-            fl_queue_copy(s,
-                          fl_whole_copy(l->weight, staged, stored_rows(g, l->cols), stored_cols(g, l->cols)));
-        l->weight = staged;
+        l->weight = weight_from(g, whole->weight, l->first);
+        if (!already_expanded) FL_TRY(l->stored.format->expand(s, &l->stored, l->weight));
     }
+    return FL_OK;
 }
 
 static void stage_biases(fl_sequence *s, fl_group *g, fl_dtype dtype) {
@@ -165,15 +149,20 @@ static void stage_lora(fl_sequence *s, fl_group *g, bool backward) {
     }
 }
 
-void fl_stage_forward(fl_sequence *s, fl_group *g, bool gather, fl_dtype output_dtype) {
-    stage_weights(s, g, gather, false);
+fl_status fl_stage_forward(fl_sequence *s, fl_group *g, bool gather, fl_dtype output_dtype) {
+    if (!g->count) return FL_OK;
+    FL_TRY(make_room(s, g));
+    FL_TRY(stage_weights(s, g, gather, false));
     stage_biases(s, g, output_dtype);
     stage_lora(s, g, false);
     g->t = fl_given_or_pushed(s, g->t, g->whole.padded_rank);
+    return FL_OK;
 }
 
-void fl_stage_backward(fl_sequence *s, fl_group *g, bool gather) {
-    stage_weights(s, g, gather, g->kept_weights.data != NULL);
+fl_status fl_stage_backward(fl_sequence *s, fl_group *g, bool gather) {
+    if (!g->count) return FL_OK;
+    FL_TRY(make_room(s, g));
+    FL_TRY(stage_weights(s, g, gather, g->saved_weights != NULL));
     stage_lora(s, g, true);
     fl_linear *whole = &g->whole;
     EACH_LINEAR (l, g) {
@@ -182,6 +171,7 @@ void fl_stage_backward(fl_sequence *s, fl_group *g, bool gather) {
         if (l->db.data && !whole->db.data)
             whole->db = fl_push_matrix(s, whole->cols, whole->padded_rank, FL_FLOAT32);
     }
+    return FL_OK;
 }
 
 /* ---- LoRA's view of the input ---- */
@@ -192,17 +182,16 @@ static fl_status drop(fl_sequence *s, const fl_group *g, const fl_linear *l, fl_
     return FL_STEP(s, dropout, &(fl_dropout_problem){s->rows, g->width, in, addend, out, l->dropout, site});
 }
 
-typedef fl_matmul_problem input_product(const fl_sequence *s, const fl_group *g, const fl_linear *l,
-                                        fl_rows x);
+typedef fl_matmul_problem input_gemm(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x);
 
-/* Runs a product of the input: once for the whole group, or for each Linear after its own dropout. */
-static fl_status multiply_input(fl_sequence *s, fl_group *g, fl_rows x, input_product *product) {
-    if (!g->has_dropout) return fl_multiply(s, product(s, g, &g->whole, x));
+/* Runs a GEMM of the input: once for the whole group, or for each Linear after its own dropout. */
+static fl_status multiply_input(fl_sequence *s, fl_group *g, fl_rows x, input_gemm *gemm) {
+    if (!g->has_dropout) return fl_multiply(s, gemm(s, g, &g->whole, x));
     const size_t mark = fl_mark(s);
     const fl_rows dropped = fl_push_activation(s, g->width);
     EACH_LINEAR (l, g) {
         if (l->dropout.seed) FL_TRY(drop(s, g, l, x, (fl_rows){0}, dropped));
-        if (l->rank) FL_TRY(fl_multiply(s, product(s, g, l, l->dropout.seed ? dropped : x)));
+        if (l->rank) FL_TRY(fl_multiply(s, gemm(s, g, l, l->dropout.seed ? dropped : x)));
     }
     fl_pop(s, mark);
     return FL_OK;
@@ -216,17 +205,17 @@ fl_linear fl_linear_part(const fl_group *g, fl_linear l, int64_t first, int64_t 
     return l;
 }
 
-static fl_matmul_problem t_product(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x) {
+static fl_matmul_problem t_gemm(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x) {
     const fl_term term = {g->width, x, l->a, .b_transposed = true};
     return (fl_matmul_problem){s->rows, l->padded_rank, {term}, .c = fl_rows_from(g->t, 0, l->first_rank)};
 }
 
-fl_status fl_lower(fl_sequence *s, fl_group *g, fl_rows x) {
-    return g->whole.padded_rank ? multiply_input(s, g, x, t_product) : FL_OK;
+fl_status fl_lora_down(fl_sequence *s, fl_group *g, fl_rows x) {
+    return g->whole.padded_rank ? multiply_input(s, g, x, t_gemm) : FL_OK;
 }
 
-fl_matmul_problem fl_forward_product(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x,
-                                     fl_rows y) {
+fl_matmul_problem fl_forward_gemm(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x,
+                                  fl_rows y) {
     const fl_term base = {g->width, x, l->weight, .b_transposed = !g->transposed};
     /* All of t, and not just l's part: gate and up can share a kernel if their terms read the same. */
     const fl_term lora = {g->whole.padded_rank, g->t, fl_rows_from(g->whole.b, l->first, 0),
@@ -264,9 +253,9 @@ static fl_term lora_dx_term(const fl_group *g, const fl_linear *l) {
 }
 
 /* Dropout stands between each Linear's share of dx and the sum, so the shares cannot be terms. */
-static fl_status sum_dropped_shares(fl_sequence *s, fl_group *g, fl_rows dx) {
+static fl_status sum_dropped_shares(fl_sequence *s, fl_group *g, fl_rows sum, fl_rows dx) {
     const size_t mark = fl_mark(s);
-    fl_rows sum = {0}, spare = {0};
+    fl_rows spare = {0};
     EACH_LINEAR (l, g) {
         if (!l->rank) continue;
         fl_matmul_problem p = {s->rows, g->width, {lora_dx_term(g, l)}, dx, .addend = sum};
@@ -280,10 +269,10 @@ static fl_status sum_dropped_shares(fl_sequence *s, fl_group *g, fl_rows dx) {
     return FL_OK;
 }
 
-fl_status fl_prepare_input_gradient(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows dx,
+fl_status fl_prepare_input_gradient(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows addend, fl_rows dx,
                                     fl_matmul_problem *p) {
     FL_TRY(make_dt(s, g, dy));
-    *p = (fl_matmul_problem){s->rows, g->width, .c = dx};
+    *p = (fl_matmul_problem){s->rows, g->width, .c = dx, .addend = addend};
     fl_term *term = p->terms;
     if (g->whole.weight.data)
         *term++ = dx_term(g, &g->whole, dy);
@@ -294,10 +283,10 @@ fl_status fl_prepare_input_gradient(fl_sequence *s, fl_group *g, fl_rows dy, fl_
         return FL_OK;
     }
     p->addend = dx;
-    return sum_dropped_shares(s, g, dx);
+    return sum_dropped_shares(s, g, addend, dx);
 }
 
-static fl_matmul_problem da_product(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x) {
+static fl_matmul_problem da_gemm(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x) {
     const fl_term term = {s->rows, fl_rows_from(g->dt, 0, l->first_rank), x, .a_transposed = true};
     return (fl_matmul_problem){
         l->padded_rank, g->width, {term}, .c = fl_rows_from(g->whole.da, l->first_rank, 0)};
@@ -307,7 +296,7 @@ static fl_status lora_gradients(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows
     const fl_linear *whole = &g->whole;
     if (whole->da.data) {
         FL_TRY(make_dt(s, g, dy));
-        FL_TRY(multiply_input(s, g, x, da_product));
+        FL_TRY(multiply_input(s, g, x, da_gemm));
     }
     const fl_term term = {s->rows, dy, g->t, .a_transposed = true};
     if (whole->db.data)
@@ -324,14 +313,20 @@ static fl_status lora_gradients(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows
     return FL_OK;
 }
 
-static bool wants(const fl_linear *l, bool bias) { return (bias ? l->dbias : l->dweight).data != NULL; }
+/* Whether the gradient of l's weight, or bias, starts where that of the Linear before it ends. */
+static bool follows(const fl_group *g, const fl_linear *l, bool bias) {
+    if (l == g->linears) return false;
+    const fl_rows own = bias ? l->dbias : l->dweight, previous = bias ? l[-1].dbias : l[-1].dweight;
+    const fl_rows end = bias ? fl_rows_from(previous, 0, l[-1].cols) : weight_from(g, previous, l[-1].cols);
+    return own.data && own.data == end.data && own.dtype == end.dtype && (bias || own.stride == end.stride);
+}
 
-/* Neighbours that all want a gradient get it from one kernel. Returns their columns if l is the first of such
- * a run, and otherwise 0. */
+/* Gradients that lie end to end come from one kernel. Returns their columns if l's is the first, or else 0.
+ */
 static int64_t run_cols(const fl_group *g, const fl_linear *l, bool bias) {
-    if (l > g->linears && wants(l - 1, bias)) return 0;
-    int64_t cols = 0;
-    for (; l < g->linears + g->count && wants(l, bias); l++) cols += l->cols;
+    if (!(bias ? l->dbias : l->dweight).data || follows(g, l, bias)) return 0;
+    int64_t cols = l->cols;
+    while (++l < g->linears + g->count && follows(g, l, bias)) cols += l->cols;
     return cols;
 }
 

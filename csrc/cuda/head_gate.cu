@@ -1,0 +1,59 @@
+// Two elementwise steps round attention: the clamp before it, and the gate after it. A thread takes one pack,
+// since a head is a whole number of those.
+#include "cuda/vector.cuh"
+
+namespace fl {
+namespace {
+
+template <typename T>
+__global__ void clamp_kernel(const fl_clamp_problem p) {
+    const int64_t index = thread_in_grid() * WIDE, row = index / p.cols, col = index - row * p.cols;
+    follow_previous_kernel();
+    if (row >= p.rows) return;
+    const float limit = rounded<T>(Vec<1>{p.limit})[0];
+    Vec<WIDE> x = load<T, WIDE>(p.x, row, col);
+    if (p.dx.data) {
+        Vec<WIDE> dx = load<T, WIDE>(p.dx, row, col);
+        UNROLLED (i, WIDE) dx[i] = fabsf(x[i]) < limit ? dx[i] : 0;
+        return store<T>(p.dx, row, col, dx);
+    }
+    UNROLLED (i, WIDE) x[i] = fabsf(x[i]) > limit ? copysignf(limit, x[i]) : x[i]; // fminf would drop a NaN
+    store<T>(p.x, row, col, x);
+}
+
+template <typename T>
+__global__ void head_gate_kernel(const fl_head_gate_problem p) {
+    const int64_t cols = p.heads * p.dim, index = thread_in_grid() * WIDE;
+    const int64_t row = index / cols, col = index - row * cols;
+    follow_previous_kernel();
+    if (row >= p.rows) return;
+    const int64_t gate_col = col / p.dim * p.gate_head_stride + col % p.dim;
+    const Vec<WIDE> x = load<T, WIDE>(p.x, row, col), gate = load<T, WIDE>(p.gate, row, gate_col);
+    const Vec<WIDE> dy = p.dy.data ? load<T, WIDE>(p.dy, row, col) : Vec<WIDE>{};
+    Vec<WIDE> y, dx, dgate;
+    UNROLLED (i, WIDE) {
+        const float share = sigmoid(gate[i]);
+        y[i] = x[i] * share, dx[i] = dy[i] * share, dgate[i] = dx[i] * x[i] * sigmoid(-gate[i]);
+    }
+    if (p.y.data) store<T>(p.y, row, col, y);
+    if (p.dy.data) store<T>(p.dy, row, col, dx);
+    if (p.dy.data && p.dgate.data) store<T>(p.dgate, row, gate_col, dgate);
+}
+
+Grid grid_of(int64_t elements) { return {fl_ceil_div(elements / WIDE, 256), dim3(256), 0, EARLY}; }
+
+} // namespace
+
+fl_status clamp(const fl_call *call, const fl_clamp_problem *p) {
+    return with_type(p->x.dtype, [&](auto type) {
+        return launch(call, clamp_kernel<decltype(type)>, grid_of(p->rows * p->cols), *p);
+    });
+}
+
+fl_status head_gate(const fl_call *call, const fl_head_gate_problem *p) {
+    return with_type(p->x.dtype, [&](auto type) {
+        return launch(call, head_gate_kernel<decltype(type)>, grid_of(p->rows * p->heads * p->dim), *p);
+    });
+}
+
+} // namespace fl

@@ -1,0 +1,451 @@
+/* The core output(attention(q, k, v) * sigmoid(gate)), where the gate is optional.
+ *
+ * Before attention come, each optionally: a clamp of q, k and v; a norm of q and of k, over each head or over
+ * all of them; RoPE; and a factor for each token's q. `projected` holds q, k, v and the gate, and these steps
+ * work on it in place. But the backward pass of a norm or a clamp needs q and k from before RoPE. With
+ * either, q and k are *staged*: both passes make them anew, elsewhere.
+ *
+ * The state is [projected | staged k | staged q], the last only if there is no output. Only the columns that
+ * attention reads may be given a gradient.
+ *
+ * Sequence parallelism runs attention itself, between two parts: a half with no output, which stops at the
+ * state, and one with no inputs, which starts from `attended` and `gate`. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "ops/decode/projection.h"
+
+/* The inputs' weights are copied together, for one GEMM in place of three, when that is little beside a pass
+ * over the activations; and on CUDA also when it takes less time than a launch. */
+#define ROWS_FOR_EACH_GATHERED_COLUMN 2
+#define ALWAYS_GATHERED_ELEMENTS (2 << 20)
+
+/* The order of the inputs' columns. */
+enum {
+    SIDE_BY_SIDE, /* q, k, v, gate */
+    QKV_BY_HEAD,  /* each head's q, k and v, as in GPT-NeoX */
+    GATE_BY_HEAD, /* each head's q and gate, then k and v, as in Qwen3.5 */
+};
+
+typedef struct {
+    fl_linears linears;
+    int64_t heads, kv_heads, dim, order;
+    bool gated, returns_state;
+    float clamp; /* 0 for none */
+    fl_norm_parameters q_norm, k_norm;
+    const fl_tensor *cos, *sin; /* optional, as in fl_rope; in a decoder, float32 with a row for each step */
+    bool interleaved;
+    const fl_tensor *query_scales;    /* optional, float32 [batch, seq], or [batch, steps] */
+    fl_attention_inputs options;      /* its q, k, v and seed are not read */
+    const fl_tensor *attended, *gate; /* with no inputs: [batch, seq, heads * dim] */
+    const fl_tensor *k_cache,
+        *v_cache; /* in a decoder: [batch, keys, kv_heads, dim]; the steps fill the last keys */
+} parameters;
+
+typedef struct {
+    int64_t q_cols, k_cols;
+    int order;
+    bool gated, is_staged, norms_each_head;
+    float clamp;
+    fl_norm norms[2]; /* q's and k's */
+    const float *query_scales;
+    fl_rope_problem rope;               /* but for its heads */
+    fl_cached_attention_problem cached; /* likewise. Outside a decoder, only its `attention` is used. */
+    fl_rows staged[2], attended;
+    fl_rows gate, dattended, dgate; /* with no inputs */
+} attention;
+
+static const fl_rows none;
+
+/* ---- Where things lie ---- */
+
+enum { Q, K, V, GATE };
+
+/* The first column of a part of `projected`, and the distance between its heads. */
+static int64_t first_col(const attention *a, int part) {
+    const int64_t dim = a->rope.dim, q_cols = a->order == GATE_BY_HEAD ? 2 * a->q_cols : a->q_cols;
+    if (a->order == QKV_BY_HEAD) return part * dim;
+    if (a->order == GATE_BY_HEAD && part == GATE) return dim;
+    return part == Q ? 0 : q_cols + (part - K) * a->k_cols;
+}
+
+static int64_t head_stride(const attention *a, int part) {
+    const bool is_paired = a->order == GATE_BY_HEAD && (part == Q || part == GATE);
+    return a->rope.dim * (a->order == QKV_BY_HEAD ? 3 : 1 + is_paired);
+}
+
+static fl_rows rows_of(const attention *a, fl_rows projected, int part) {
+    return fl_rows_from(projected, 0, first_col(a, part));
+}
+
+static fl_heads heads_of(const attention *a, fl_rows projected, int part) {
+    return fl_heads_from(projected, first_col(a, part), a->rope.seq, head_stride(a, part));
+}
+
+static fl_heads dense_heads(const attention *a, fl_rows x) {
+    return fl_heads_from(x, 0, a->rope.seq, a->rope.dim);
+}
+
+static int64_t cols_of(const attention *a, int part) { return part == Q ? a->q_cols : a->k_cols; }
+
+static int64_t state_col(const fl_pass *h, int part) {
+    return h->inputs.whole.cols + (part == Q ? ((const attention *)h->own)->k_cols : 0);
+}
+
+static bool is_in_state(const fl_pass *h, int part) { return state_col(h, part) < h->state_cols; }
+
+/* Points the problem at q, k, v and the output. Staged heads are yet to be made. */
+static void place_heads(fl_sequence *s, fl_pass *h, bool may_use_state) {
+    attention *a = (attention *)h->own;
+    fl_attention_problem *p = &a->cached.attention;
+    p->q = heads_of(a, h->projected, Q), p->k = heads_of(a, h->projected, K),
+    p->v = heads_of(a, h->projected, V);
+    p->out = dense_heads(a, a->attended);
+    if (!a->is_staged) return;
+    for (int part = Q; part <= K; part++)
+        a->staged[part] = may_use_state && is_in_state(h, part)
+                              ? fl_rows_from(h->projected, 0, state_col(h, part))
+                              : fl_push_activation(s, cols_of(a, part));
+    p->q = dense_heads(a, a->staged[Q]), p->k = dense_heads(a, a->staged[K]);
+}
+
+/* ---- The steps round attention ---- */
+
+/* From `projected` into q and k; or with `adjoint`, of the gradients in q and k. */
+static fl_rope_problem rope_into(const fl_pass *h, fl_heads q, fl_heads k, bool adjoint) {
+    const attention *a = (const attention *)h->own;
+    fl_rope_problem p = a->rope;
+    p.q = heads_of(a, h->projected, Q), p.k = heads_of(a, h->projected, K);
+    p.q_out = q, p.k_out = k, p.adjoint = adjoint;
+    return p;
+}
+
+static fl_status rotate(fl_sequence *s, fl_rope_problem p) { return p.rotary ? FL_STEP(s, rope, &p) : FL_OK; }
+
+static fl_status norm_each_head_and_rotate(fl_sequence *s, const attention *a, fl_rope_problem rope) {
+    const fl_norm *norms = a->norms;
+    fl_head_norm_problem p = {rope,
+                              {norms[Q].weight, norms[K].weight},
+                              .eps = norms->eps,
+                              norms->offset,
+                              norms->cast_before_weight};
+    if (rope.adjoint) p.dweight[Q] = norms[Q].dweight, p.dweight[K] = norms[K].dweight;
+    return FL_RESERVING_STEP(s, head_norm, &p);
+}
+
+static bool norms_whole_rows(const attention *a) { return a->norms[Q].kind && !a->norms_each_head; }
+
+static fl_status scale_queries(fl_sequence *s, const attention *a, fl_rows q) {
+    const fl_scale_problem p = {s->rows, a->q_cols, q, q, a->query_scales, .factor_stride = 1};
+    return a->query_scales ? FL_STEP(s, rescale, &p) : FL_OK;
+}
+
+/* Clamps `projected`; or given its gradient, zeroes that wherever it was clamped. */
+static fl_status clamp(fl_sequence *s, const fl_pass *h, fl_rows dprojected) {
+    const attention *a = (const attention *)h->own;
+    const fl_clamp_problem p = {s->rows, a->q_cols + 2 * a->k_cols, h->projected, dprojected, a->clamp};
+    return a->clamp ? FL_STEP(s, clamp, &p) : FL_OK;
+}
+
+/* The norm, RoPE and the queries' factors. */
+static fl_status make_heads(fl_sequence *s, const fl_pass *h, bool saves_stats) {
+    const attention *a = (const attention *)h->own;
+    const fl_rope_problem rope = rope_into(h, a->cached.attention.q, a->cached.attention.k, false);
+    for (int part = Q; norms_whole_rows(a) && part <= K; part++) {
+        fl_norm norm = a->norms[part];
+        if (!saves_stats) norm.stats = NULL;
+        FL_TRY(
+            fl_normalise(s, cols_of(a, part), norm, rows_of(a, h->projected, part), none, a->staged[part]));
+    }
+    if (a->norms_each_head)
+        FL_TRY(norm_each_head_and_rotate(s, a, rope));
+    else
+        FL_TRY(rotate(s, a->is_staged && !norms_whole_rows(a) ? rope : fl_rope_in_place(rope)));
+    return scale_queries(s, a, a->is_staged ? a->staged[Q] : h->projected);
+}
+
+/* Makes q, k and v as attention reads them. */
+static fl_status project(fl_sequence *s, const fl_pass *h, fl_rows normed) {
+    const attention *a = (const attention *)h->own;
+    const fl_group *g = &h->inputs;
+    const bool together = g->whole.weight.data;
+    for (int i = 0; i < (together ? 1 : g->count); i++) {
+        const fl_matmul_problem gemm =
+            fl_forward_gemm(s, g, together ? &g->whole : &g->linears[i], normed, h->projected);
+        if (together && a->rope.rotary && !a->is_staged && a->order == SIDE_BY_SIDE) {
+            const fl_rope_problem rope = rope_into(h, a->cached.attention.q, a->cached.attention.k, false);
+            FL_TRY(fl_multiply_and_rotate(s, (fl_matmul_rope_problem){gemm, rope}));
+            return scale_queries(s, a, h->projected);
+        }
+        FL_TRY(fl_multiply(s, gemm));
+    }
+    FL_TRY(clamp(s, h, none));
+    return make_heads(s, h, true);
+}
+
+/* y = attended * sigmoid(gate), if wanted. Given y's gradient, replaces it with that of `attended`. */
+static fl_status gate(fl_sequence *s, const fl_pass *h, fl_rows y, fl_rows dy, fl_rows dprojected) {
+    const attention *a = (const attention *)h->own;
+    fl_head_gate_problem p = {s->rows, a->rope.q_heads, a->rope.dim, a->attended, a->gate, y,
+                              dy,      a->dgate,        a->rope.dim};
+    if (h->inputs.count)
+        p.gate = rows_of(a, h->projected, GATE), p.dgate = rows_of(a, dprojected, GATE),
+        p.gate_head_stride = head_stride(a, GATE);
+    return FL_STEP(s, head_gate, &p);
+}
+
+/* ---- Passes ---- */
+
+static fl_status forward(fl_sequence *s, fl_pass *h) {
+    attention *a = (attention *)h->own;
+    fl_rows normed;
+    FL_TRY(fl_begin_half(s, h, &normed));
+    if (h->inputs.count) {
+        if (h->output.count) a->attended = fl_given_or_pushed(s, a->attended, a->q_cols);
+        const size_t mark = fl_mark(s);
+        place_heads(s, h, true);
+        FL_TRY(project(s, h, normed));
+        if (!h->output.count) return FL_OK;
+        FL_TRY(FL_RESERVING_STEP(s, attention_forward, &a->cached.attention));
+        fl_pop(s, mark);
+    }
+    const fl_rows core = a->gated ? fl_push_activation(s, a->q_cols) : a->attended;
+    if (a->gated) FL_TRY(gate(s, h, core, none, none));
+    return fl_finish_half(s, h, core);
+}
+
+/* Up to the gradient of `attended`, which is left out if it is absent. */
+static fl_status output_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, fl_rows dprojected) {
+    const attention *a = (const attention *)h->own;
+    const size_t mark = fl_mark(s);
+    fl_rows dbranch, core = a->attended;
+    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    if (dattended.data) {
+        fl_matmul_problem gemm;
+        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, none, dattended, &gemm));
+        FL_TRY(fl_multiply(s, gemm));
+    }
+    if (a->gated) {
+        core = fl_push_activation(s, fl_reads_input(&h->output) ? a->q_cols : 0);
+        if (core.data || dattended.data) FL_TRY(gate(s, h, core, dattended, dprojected));
+    }
+    FL_TRY(fl_parameter_gradients(s, &h->output, dbranch, core));
+    fl_pop(s, mark);
+    return FL_OK;
+}
+
+/* From the gradients of `attended` and of the state to that of `projected`. */
+static fl_status heads_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, fl_rows dprojected) {
+    attention *a = (attention *)h->own;
+    fl_attention_problem *p = &a->cached.attention;
+    p->dq = heads_of(a, dprojected, Q), p->dk = heads_of(a, dprojected, K),
+    p->dv = heads_of(a, dprojected, V);
+    const fl_rope_problem adjoint = rope_into(h, p->dq, p->dk, true), in_place = fl_rope_in_place(adjoint);
+    const bool attention_rotates = a->rope.rotary && !a->norms_each_head && !h->dstate.data;
+    if (h->output.count) {
+        place_heads(s, h, false);
+        if (a->is_staged) FL_TRY(make_heads(s, h, false));
+        p->dout = dense_heads(a, dattended), p->deterministic = h->deterministic;
+        p->then_rope = attention_rotates ? &in_place : NULL;
+        FL_TRY(FL_RESERVING_STEP(s, attention_backward, p));
+    }
+    FL_TRY(fl_copy_rows(s, h->inputs.whole.cols, h->dstate, dprojected, h->output.count));
+    for (int part = Q; part <= K; part++)
+        if (is_in_state(h, part))
+            FL_TRY(fl_copy_rows(s, cols_of(a, part), fl_rows_from(h->dstate, 0, state_col(h, part)),
+                                rows_of(a, dprojected, part), true));
+
+    FL_TRY(scale_queries(s, a, dprojected)); /* which commutes with RoPE */
+    if (a->norms_each_head)
+        FL_TRY(norm_each_head_and_rotate(s, a, adjoint));
+    else if (!attention_rotates)
+        FL_TRY(rotate(s, in_place));
+    for (int part = Q; norms_whole_rows(a) && part <= K; part++) {
+        const fl_rows own = rows_of(a, dprojected, part);
+        const fl_norm_backward_problem norm = {.dy = own, .x = rows_of(a, h->projected, part), .dx = own};
+        FL_TRY(fl_normalise_backward(s, cols_of(a, part), a->norms[part], norm));
+    }
+    return clamp(s, h, dprojected);
+}
+
+static fl_status backward(fl_sequence *s, fl_pass *h) {
+    const attention *a = (const attention *)h->own;
+    FL_TRY(fl_begin_half_backward(s, h));
+    bool reaches_heads = fl_wants_dprojected(h) || a->cached.attention.dsinks.data;
+    for (int part = Q; part <= K; part++)
+        reaches_heads |= a->norms[part].dweight.data || a->norms[part].dbias.data;
+    const fl_rows dprojected = fl_push_activation(s, reaches_heads ? h->inputs.whole.cols : 0);
+
+    const size_t mark = fl_mark(s);
+    const bool needs_dattended = h->output.count && (reaches_heads || a->dgate.data);
+    const fl_rows dattended = fl_given_or_pushed(s, a->dattended, needs_dattended ? a->q_cols : 0);
+    if (h->output.count) FL_TRY(output_backward(s, h, dattended, dprojected));
+    if (reaches_heads) FL_TRY(heads_backward(s, h, dattended, dprojected));
+    fl_pop(s, mark);
+    return fl_finish_half_backward(s, h, dprojected);
+}
+
+static fl_status decode(fl_sequence *s, fl_pass *h) {
+    attention *a = (attention *)h->own;
+    h->projected = fl_push_activation(s, h->inputs.whole.cols),
+    a->attended = fl_push_activation(s, a->q_cols);
+    FL_TRY(fl_project_inputs(s, h, NULL, h->projected));
+    FL_TRY(clamp(s, h, none));
+    for (int part = Q; norms_whole_rows(a) && part <= K; part++) {
+        const fl_rows own = rows_of(a, h->projected, part);
+        FL_TRY(fl_normalise(s, cols_of(a, part), a->norms[part], own, none, own));
+    }
+
+    fl_cached_attention_problem *p = &a->cached;
+    p->attention.q = heads_of(a, h->projected, Q), p->attention.out = dense_heads(a, a->attended);
+    p->k = heads_of(a, h->projected, K), p->v = heads_of(a, h->projected, V);
+    FL_TRY(FL_RESERVING_STEP(s, cached_attention, p));
+    if (a->gated) FL_TRY(gate(s, h, a->attended, none, none));
+    return fl_project_output(s, h, a->attended);
+}
+
+/* ---- Arguments ---- */
+
+static fl_status bind_norms(const fl_call *call, const parameters *p, const parameters *gradients,
+                            fl_saved *saved, attention *a) {
+    const fl_norm_parameters *q = &p->q_norm, *k = &p->k_norm;
+    FL_REQUIRE(call, q->kind == k->kind, "q and k are normalised in different ways");
+    a->norms_each_head = q->weight && fl_last_size(q->weight) == p->dim && p->heads > 1;
+    if (a->norms_each_head) {
+        const bool alike =
+            q->eps == k->eps && q->offset == k->offset && q->cast_before_weight == k->cast_before_weight;
+        FL_REQUIRE(call, alike && q->kind == FL_RMS_NORM && k->weight && !q->bias && !k->bias,
+                   "the norms of each head of q and k are not like RMSNorms with a weight");
+        saved = NULL; /* its backward kernel finds the statistics again */
+    }
+    FL_TRY(fl_bind_norm(call, "q_norm", q, &gradients->q_norm, a->norms_each_head ? p->dim : a->q_cols, saved,
+                        &a->norms[Q]));
+    return fl_bind_norm(call, "k_norm", k, &gradients->k_norm, a->norms_each_head ? p->dim : a->k_cols, saved,
+                        &a->norms[K]);
+}
+
+static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
+                      fl_saved *saved) {
+    const fl_call *call = &s->call;
+    const parameters *p = given;
+    attention *a = (attention *)h->own;
+    FL_TRY(fl_bind_linears(s, h, &p->linears, &((const parameters *)gradients)->linears));
+    const int64_t most = fl_max(h->inputs.whole.cols, h->output.width);
+    FL_REQUIRE(call,
+               fl_min(p->heads, fl_min(p->kv_heads, p->dim)) > 0 &&
+                   fl_max(p->heads, fl_max(p->kv_heads, p->dim)) <= most,
+               "there are %" PRId64 " heads and %" PRId64 " kv_heads of %" PRId64
+               ", but each must be 1 to %" PRId64,
+               p->heads, p->kv_heads, p->dim, most);
+    FL_REQUIRE(call, p->clamp >= 0, "clamp is %g, but must be positive", p->clamp);
+    a->q_cols = p->heads * p->dim, a->k_cols = p->kv_heads * p->dim;
+    a->order = (int)p->order, a->gated = p->gated, a->clamp = p->clamp;
+    a->rope = (fl_rope_problem){.q_heads = p->heads, p->kv_heads, p->dim, .interleaved = p->interleaved};
+    FL_TRY(bind_norms(call, p, gradients, saved, a));
+    a->is_staged = a->norms[Q].kind || a->clamp;
+
+    const int64_t cols = (1 + p->gated) * a->q_cols + 2 * a->k_cols;
+    FL_REQUIRE(call, !h->inputs.count || h->inputs.whole.cols == cols,
+               "the inputs make %" PRId64 " features, but must make %" PRId64 " for %" PRId64
+               " heads and %" PRId64 " kv_heads of %" PRId64,
+               h->inputs.whole.cols, cols, p->heads, p->kv_heads, p->dim);
+    FL_REQUIRE(call, h->inputs.count || !(a->is_staged || p->returns_state),
+               "there are no inputs to work on");
+    if (h->output.count) FL_TRY(fl_check_core_width(s, h, a->q_cols));
+
+    /* Where heads are interleaved, a step that takes whole rows of q or k has nothing to work on. */
+    const bool takes_rows = a->clamp || norms_whole_rows(a) || (a->is_staged && !h->output.count);
+    FL_REQUIRE(call,
+               p->order == SIDE_BY_SIDE || (p->order == GATE_BY_HEAD && p->gated && !takes_rows) ||
+                   (p->order == QKV_BY_HEAD && !p->gated && !a->is_staged && p->heads == p->kv_heads),
+               "there is no kernel for heads in order %" PRId64 " with this gate, norm or clamp", p->order);
+
+    if (p->returns_state || !h->output.count)
+        h->state_cols = cols + a->is_staged * (a->k_cols + (h->output.count ? 0 : a->q_cols));
+    if (h->inputs.count && h->output.count) {
+        a->attended = fl_save_rows(saved, a->q_cols, s->dtype);
+        a->cached.attention.lse = fl_save_rows(saved, p->heads, FL_FLOAT32).data;
+    }
+    return FL_OK;
+}
+
+/* What training and decoding share. The tables have `positions` rows, and there are `keys` keys. */
+static fl_status check_positions(const fl_sequence *s, fl_pass *h, const parameters *p, int64_t positions,
+                                 int64_t keys) {
+    const fl_call *call = &s->call;
+    attention *a = (attention *)h->own;
+    FL_REQUIRE(call, fl_attention_dtypes(call) & FL_DTYPE(s->dtype),
+               "attention on CUDA needs bfloat16 or float16, but the layer is float32");
+    a->rope.batch = h->batch, a->rope.seq = positions;
+    if (p->cos || p->sin) FL_TRY(fl_check_angles(call, p->cos, p->sin, &a->rope));
+    a->rope.seq = h->seq, a->query_scales = fl_data(p->query_scales);
+    FL_TRY(fl_check(call, "query_scales", p->query_scales, FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_CONTIGUOUS,
+                    FL_SHAPE(h->batch, positions)));
+    FL_REQUIRE(call, !a->query_scales || a->order == SIDE_BY_SIDE,
+               "query_scales needs q's heads side by side");
+
+    fl_attention_inputs options = p->options;
+    options.seed = h->seed;
+    const fl_attention_sizes sizes = {h->batch, h->seq, keys, p->heads, p->kv_heads, p->dim};
+    return fl_check_attention_options(call, &options, sizes, &a->cached.attention);
+}
+
+static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients) {
+    const parameters *p = given, *d = gradients;
+    attention *a = (attention *)h->own;
+    if (!h->inputs.count) {
+        const fl_rule gradient = FL_OPTIONAL | FL_OUTPUT;
+        FL_TRY(fl_check_activation(s, h, "attended", p->attended, 0, a->q_cols, &a->attended));
+        FL_TRY(fl_check_activation(s, h, "dattended", d->attended, gradient, a->q_cols, &a->dattended));
+        if (a->gated) FL_TRY(fl_check_activation(s, h, "gate", p->gate, 0, a->q_cols, &a->gate));
+        return a->gated ? fl_check_activation(s, h, "dgate", d->gate, gradient, a->q_cols, &a->dgate) : FL_OK;
+    }
+    FL_TRY(check_positions(s, h, p, h->seq, h->seq));
+    FL_REQUIRE(&s->call, !a->clamp || a->rope.rotary || a->norms[Q].kind,
+               "a clamp needs RoPE or a norm after it");
+    FL_REQUIRE(&s->call, !d->cos && !d->sin && !d->query_scales, "the kernels give no gradient to a table");
+    const int64_t cols = h->inputs.whole.cols;
+    h->gathers = cols * ROWS_FOR_EACH_GATHERED_COLUMN <= s->rows ||
+                 (s->call.device.type == FL_CUDA && cols * h->width <= ALWAYS_GATHERED_ELEMENTS);
+    return fl_check_dsinks(&s->call, d->options.sinks, &a->cached.attention);
+}
+
+static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
+    const fl_call *call = &s->call;
+    const parameters *p = given;
+    attention *a = (attention *)h->own;
+    fl_cached_attention_problem *cached = &a->cached;
+    const fl_rule rule = FL_DTYPE(s->dtype) | FL_OUTPUT;
+    FL_TRY(fl_check_heads(call, "k_cache", p->k_cache, rule, FL_SHAPE(s->rows, FL_ANY, p->kv_heads, p->dim),
+                          16, &cached->attention.k));
+    FL_TRY(
+        fl_check_heads(call, "v_cache", p->v_cache, rule, fl_shape_of(p->k_cache), 16, &cached->attention.v));
+    const int64_t capacity = p->k_cache->shape[1];
+    FL_REQUIRE(call, capacity >= clock.steps, "k_cache has room for %" PRId64 " keys, but there are %d steps",
+               capacity, clock.steps);
+    FL_REQUIRE(call, p->options.causal && !p->options.key_range && !p->options.cu_seqlens,
+               "its attention is not causal");
+    FL_TRY(
+        fl_check(call, "cos", p->cos, FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
+    FL_TRY(check_positions(s, h, p, clock.steps, capacity));
+
+    cached->clock = clock, cached->query_scales = a->query_scales;
+    cached->cos = a->rope.cos, cached->sin = a->rope.sin;
+    cached->rotary = (int)a->rope.rotary, cached->interleaved = p->interleaved;
+    for (int part = Q; a->norms_each_head && part <= K; part++) {
+        FL_REQUIRE(call, a->norms[part].weight.dtype == s->dtype, "it mixes dtypes");
+        cached->gains[part] = a->norms[part].weight;
+        cached->eps = a->norms[part].eps, cached->gain_offset = a->norms[part].offset;
+    }
+    return FL_OK;
+}
+
+#define FL_ARGS parameters
+#define OPTION(name) FL_NAMED(name, options.name, FL_READ)
+static const fl_parameter table[] = FL_TABLE(
+    FL_LINEARS, FL_IN(heads), FL_IN(kv_heads), FL_IN(dim), FL_IN(order), FL_IN(gated), FL_IN(clamp),
+    FL_STRUCT(q_norm, fl_norm_table), FL_STRUCT(k_norm, fl_norm_table), FL_IN(interleaved), OPTION(scale),
+    OPTION(softcap), OPTION(sinks), OPTION(dropout), OPTION(causal), OPTION(window), FL_IN(returns_state),
+    FL_IN(cos), FL_IN(sin), FL_IN(query_scales), OPTION(key_mask), OPTION(key_range), OPTION(cu_seqlens),
+    FL_IN(attended), FL_IN(gate), FL_IN_OUT(k_cache), FL_IN_OUT(v_cache));
+FL_CORE(attention, "Attention", table, .bind = bind, check, forward, backward, check_decode, decode)

@@ -1,0 +1,265 @@
+#include "ops/blocks/half.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+fl_core *fl_cores;
+
+static const fl_rows none;
+
+/* ---- Arguments ---- */
+
+#define FL_ARGS fl_half
+const fl_parameter fl_half_table[] =
+    FL_TABLE(FL_STRUCT(pre_norm, fl_norm_table), FL_IN(core), FL_STRUCT(post_norm, fl_norm_table),
+             FL_IN(scale), FL_IN(dropout), FL_IN(parallel), FL_IN(dtype), FL_IN(seed));
+
+static void *save(fl_saved *saved, size_t row_bytes, size_t fixed_bytes) {
+    void *piece = saved->base ? saved->base + saved->used : NULL;
+    saved->used += fl_round_up(saved->rows * row_bytes + fixed_bytes, FL_WORKSPACE_ALIGNMENT);
+    saved->sizes.row_bytes += row_bytes, saved->sizes.fixed_bytes += fixed_bytes + FL_WORKSPACE_ALIGNMENT;
+    return piece;
+}
+
+fl_rows fl_save_rows(fl_saved *saved, int64_t cols, fl_dtype dtype) {
+    return cols ? (fl_rows){save(saved, cols * fl_float_bytes(dtype), 0), cols, dtype} : none;
+}
+
+fl_status fl_check_activation(const fl_sequence *s, const fl_pass *h, const char *name, const fl_tensor *t,
+                              fl_rule flags, int64_t cols, fl_rows *view) {
+    FL_TRY(fl_check_rows(&s->call, name, t, FL_DTYPE(s->dtype) | FL_CONTIGUOUS | flags,
+                         FL_SHAPE(h->batch, h->seq, cols), view));
+    return t ? fl_check_aligned(&s->call, name, t) : FL_OK;
+}
+
+static fl_status check_norm(const fl_call *call, const fl_norm_parameters *given,
+                            const fl_norm_parameters *gradients, int64_t width, fl_norm *norm) {
+    FL_REQUIRE(call, given->kind >= FL_NO_NORM && given->kind <= FL_LAYER_NORM,
+               "kind is %" PRId64 ", but must be 0 (none), 1 (RMSNorm) or 2 (LayerNorm)", given->kind);
+    FL_REQUIRE(call, given->kind || !(given->weight || given->bias), "kind is 0, but it was given a tensor");
+    const fl_rule optional = FL_FLOATS | FL_OPTIONAL;
+    FL_TRY(fl_check_eps(call, "eps", given->eps));
+    FL_TRY(fl_check_rows(call, "weight", given->weight, optional, FL_SHAPE(width), &norm->weight));
+    FL_TRY(fl_check_rows(call, "bias", given->bias, optional, FL_SHAPE(width), &norm->bias));
+    if (!gradients) return FL_OK;
+    FL_TRY(fl_check_rows(call, "dweight", gradients->weight, optional | FL_OUTPUT, FL_SHAPE(width),
+                         &norm->dweight));
+    return fl_check_rows(call, "dbias", gradients->bias, optional | FL_OUTPUT, FL_SHAPE(width), &norm->dbias);
+}
+
+fl_status fl_bind_norm(const fl_call *call, const char *name, const fl_norm_parameters *given,
+                       const fl_norm_parameters *gradients, int64_t width, fl_saved *saved, fl_norm *norm) {
+    *norm = (fl_norm){.kind = (int)given->kind,
+                      .eps = given->eps,
+                      .offset = given->offset,
+                      .cast_before_weight = given->cast_before_weight};
+    if (saved && norm->kind) norm->stats = fl_save_rows(saved, 2, FL_FLOAT32).data;
+    return fl_within(call, name, check_norm(call, given, gradients, width, norm));
+}
+
+fl_status fl_check_core_width(const fl_sequence *s, const fl_pass *h, int64_t cols) {
+    FL_REQUIRE(&s->call, h->output.width == cols,
+               "output.weight reads %" PRId64 " features, but must read %" PRId64, h->output.width, cols);
+    return FL_OK;
+}
+
+fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *given,
+                          const fl_linears *gradients) {
+    static const char *const names[] = {"inputs[0]", "inputs[1]", "inputs[2]", "inputs[3]", "output"};
+    _Static_assert(sizeof names / sizeof *names == FL_OUTPUT_SITE, "each Linear has a name");
+    int count = FL_HALF_INPUTS;
+    while (count > 0 && !given->inputs[count - 1].weight.data) count--;
+    h->inputs.first_site = 1, h->output.first_site = FL_OUTPUT_SITE;
+    for (int i = 0; i < count; i++)
+        FL_TRY(fl_add_linear(s, names[i], &given->inputs[i], &gradients->inputs[i], h->seed, &h->inputs));
+    if (given->output.weight.data || !count)
+        FL_TRY(
+            fl_add_linear(s, names[FL_HALF_INPUTS], &given->output, &gradients->output, h->seed, &h->output));
+    h->width = count ? h->inputs.width : h->output.whole.cols;
+    FL_REQUIRE(&s->call, !h->output.count || h->output.whole.cols == h->width,
+               "output.weight makes %" PRId64 " features, but the inputs read %" PRId64, h->output.whole.cols,
+               h->width);
+    return FL_OK;
+}
+
+/* A packed weight is expanded again in the backward pass, or every layer's would stay expanded. */
+static void save_group(const fl_sequence *s, fl_saved *saved, fl_group *g) {
+    g->t = fl_save_rows(saved, g->whole.padded_rank, s->dtype);
+    if (fl_is_cast(s, g))
+        g->saved_weights = save(saved, 0, g->whole.cols * g->width * fl_float_bytes(s->dtype));
+}
+
+fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gradients, fl_saved *saved,
+                  fl_pass *h) {
+    static const fl_half no_gradients;
+    const fl_call *call = &s->call;
+    if (!gradients) gradients = &no_gradients;
+    FL_REQUIRE(call, given->core.kind, "the half has no core");
+    FL_REQUIRE(call, given->dtype >= FL_FLOAT32 && given->dtype <= FL_FLOAT16 && given->dtype == s->dtype,
+               "dtype is %" PRId64 ", but must be 0 (float32), 1 (bfloat16) or 2 (float16) in every half",
+               given->dtype);
+    FL_REQUIRE(call, isfinite(given->scale), "scale is %g, but must be finite", given->scale);
+    *h = (fl_pass){.core = given->core.kind, .seed = given->seed, .parallel = given->parallel};
+    FL_TRY(fl_check_dropout(call, "dropout", given->dropout, given->seed, &h->dropout));
+    h->dropout.gain *= given->scale;
+
+    FL_TRY(h->core->bind(s, h, given->core.parameters, gradients->core.parameters, saved));
+    FL_TRY(fl_bind_norm(call, "pre_norm", &given->pre_norm, &gradients->pre_norm, h->width, saved,
+                        &h->pre_norm));
+    FL_TRY(fl_bind_norm(call, "post_norm", &given->post_norm, &gradients->post_norm, h->width, saved,
+                        &h->post_norm));
+    FL_REQUIRE(call, (h->inputs.count || !h->pre_norm.kind) && (h->output.count || !h->post_norm.kind),
+               "a norm was given without the Linear that it belongs to");
+
+    if (!h->state_cols) h->projected = fl_save_rows(saved, h->inputs.whole.cols, s->dtype);
+    if (h->post_norm.kind) h->branch = fl_save_rows(saved, h->width, s->dtype);
+    save_group(s, saved, &h->inputs);
+    save_group(s, saved, &h->output);
+    return FL_OK;
+}
+
+/* ---- Small steps ---- */
+
+fl_status fl_normalise(fl_sequence *s, int64_t width, fl_norm norm, fl_rows x, fl_rows addend, fl_rows y) {
+    const fl_norm_forward_problem p = {
+        .rows = s->rows,
+        .width = width,
+        .x = x,
+        .weight = norm.weight,
+        .bias = norm.bias,
+        .y = y,
+        .addend = addend,
+        .stats = norm.stats,
+        .eps = norm.eps,
+        .weight_offset = norm.offset,
+        .centered = norm.kind == FL_LAYER_NORM,
+        .cast_before_weight = norm.cast_before_weight,
+    };
+    return FL_STEP(s, norm_forward, &p);
+}
+
+fl_status fl_normalise_backward(fl_sequence *s, int64_t width, fl_norm norm, fl_norm_backward_problem p) {
+    p.rows = s->rows, p.width = width, p.stats = norm.stats;
+    p.weight = norm.weight, p.bias = norm.bias, p.dweight = norm.dweight, p.dbias = norm.dbias;
+    p.weight_offset = norm.offset, p.centered = norm.kind == FL_LAYER_NORM;
+    p.cast_before_weight = norm.cast_before_weight;
+    return FL_RESERVING_STEP(s, norm_backward, &p);
+}
+
+fl_status fl_copy_rows(fl_sequence *s, int64_t cols, fl_rows in, fl_rows out, bool accumulate) {
+    if (!in.data) return FL_OK;
+    return FL_STEP(s, rescale, &(fl_scale_problem){s->rows, cols, in, out, .accumulate = accumulate});
+}
+
+static bool drops_or_scales(const fl_pass *h) { return h->dropout.seed || h->dropout.gain != 1; }
+
+static fl_status drop_and_scale(fl_sequence *s, const fl_pass *h, fl_rows in, fl_rows addend, fl_rows out) {
+    return FL_STEP(s, dropout,
+                   &(fl_dropout_problem){s->rows, h->width, in, addend, out, h->dropout, FL_RESIDUAL_SITE});
+}
+
+/* Whether the inputs can read x where it lies. */
+static bool reads_x(const fl_sequence *s, const fl_pass *h) {
+    return !h->pre_norm.kind && h->x.dtype == s->dtype;
+}
+
+static fl_status make_normed(fl_sequence *s, const fl_pass *h, fl_rows normed) {
+    return h->pre_norm.kind ? fl_normalise(s, h->width, h->pre_norm, h->x, none, normed)
+                            : fl_copy_rows(s, h->width, h->x, normed, false);
+}
+
+/* ---- Forward ---- */
+
+fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed) {
+    FL_TRY(fl_stage_forward(s, &h->inputs, h->gathers, s->dtype));
+    FL_TRY(fl_stage_forward(s, &h->output, false, h->post_norm.kind ? s->dtype : h->y.dtype));
+    FL_TRY(fl_run_copies(s));
+    *normed = h->x;
+    if (!h->inputs.count) return FL_OK;
+
+    h->projected = fl_given_or_pushed(s, h->projected, h->inputs.whole.cols);
+    if (!reads_x(s, h)) {
+        *normed = fl_given_or_pushed(s, (fl_rows){h->y.data, h->width, s->dtype}, h->width);
+        FL_TRY(make_normed(s, h, *normed));
+    }
+    return fl_lora_down(s, &h->inputs, *normed);
+}
+
+bool fl_has_tail(const fl_pass *h) { return h->post_norm.kind || drops_or_scales(h); }
+
+/* The residual is added by whichever kernel comes last. */
+fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch) {
+    if (!drops_or_scales(h)) return fl_normalise(s, h->width, h->post_norm, branch, h->residual, h->y);
+    if (h->post_norm.kind) {
+        const fl_rows normed = h->y.data == h->residual.data ? branch : h->y;
+        FL_TRY(fl_normalise(s, h->width, h->post_norm, branch, none, normed));
+        branch = normed;
+    }
+    return drop_and_scale(s, h, branch, h->residual, h->y);
+}
+
+fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core) {
+    const fl_rows branch = h->post_norm.kind ? fl_given_or_pushed(s, h->branch, h->width) : h->y;
+    FL_TRY(fl_lora_down(s, &h->output, core));
+    fl_matmul_problem gemm = fl_forward_gemm(s, &h->output, &h->output.whole, core, branch);
+    if (!fl_has_tail(h)) gemm.addend = h->residual;
+    FL_TRY(fl_multiply(s, gemm));
+    return fl_has_tail(h) ? fl_run_tail(s, h, branch) : FL_OK;
+}
+
+/* ---- Backward ---- */
+
+static bool reaches_norm(const fl_pass *h) {
+    return h->inputs.count && (h->dx.data || h->pre_norm.dweight.data || h->pre_norm.dbias.data);
+}
+
+bool fl_wants_dprojected(const fl_pass *h) { return reaches_norm(h) || fl_is_trained(&h->inputs); }
+
+fl_status fl_begin_half_backward(fl_sequence *s, fl_pass *h) {
+    const bool has_too_many_terms = h->inputs.count >= FL_MAX_TERMS; /* LoRA needs one more */
+    const bool gathers = (h->gathers && !s->host_bound) || has_too_many_terms;
+    FL_TRY(fl_stage_backward(s, &h->inputs, gathers && reaches_norm(h)));
+    FL_TRY(fl_stage_backward(s, &h->output, false));
+    return fl_run_copies(s);
+}
+
+fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch) {
+    *dbranch = h->dy;
+    if (!fl_has_tail(h) && h->dy.dtype == s->dtype) return FL_OK;
+    *dbranch = fl_push_activation(s, h->width);
+    if (!fl_has_tail(h)) return fl_copy_rows(s, h->width, h->dy, *dbranch, false);
+    if (drops_or_scales(h)) FL_TRY(drop_and_scale(s, h, h->dy, none, *dbranch));
+    if (!h->post_norm.kind) return FL_OK;
+    const fl_norm_backward_problem p = {
+        .dy = drops_or_scales(h) ? *dbranch : h->dy, .x = h->branch, .dx = *dbranch};
+    return fl_normalise_backward(s, h->width, h->post_norm, p);
+}
+
+static fl_status input_gradient(fl_sequence *s, fl_pass *h, fl_rows dprojected, fl_rows addend, fl_rows out) {
+    fl_matmul_problem gemm;
+    FL_TRY(fl_prepare_input_gradient(s, &h->inputs, dprojected, addend, out, &gemm));
+    return fl_multiply(s, gemm);
+}
+
+/* The norm's backward kernel has all that it takes to make the norm's output again, over that output's
+ * gradient. */
+fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected) {
+    const bool rebuilds = fl_reads_input(&h->inputs) && !reads_x(s, h);
+    const bool through_norm = h->pre_norm.kind && reaches_norm(h);
+    const fl_rows normed = rebuilds || through_norm ? fl_push_activation(s, h->width) : h->x;
+    if (through_norm) {
+        FL_TRY(input_gradient(s, h, dprojected, none, normed));
+        const fl_rows dx = h->dx.data ? h->dx : fl_push_matrix(s, s->rows, h->width, h->x.dtype);
+        const fl_norm_backward_problem p = {
+            .dy = normed, .dsum = h->dresidual, .x = h->x, .dx = dx, .y = rebuilds ? normed : none};
+        FL_TRY(fl_normalise_backward(s, h->width, h->pre_norm, p));
+    } else {
+        if (h->dx.data)
+            FL_TRY(h->inputs.count ? input_gradient(s, h, dprojected, h->dresidual, h->dx)
+                                   : fl_copy_rows(s, h->width, h->dresidual, h->dx, false));
+        h->pre_norm.stats = NULL; /* they are an input now */
+        if (rebuilds) FL_TRY(make_normed(s, h, normed));
+    }
+    FL_TRY(fl_parameter_gradients(s, &h->inputs, dprojected, normed));
+    return fl_run_copies(s);
+}

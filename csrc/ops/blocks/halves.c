@@ -1,0 +1,164 @@
+/* Consecutive halves as one call: one check, one workspace, and on a host-bound GPU one launch. */
+#include <inttypes.h>
+
+#include "ops/blocks/half.h"
+
+typedef struct {
+    int count;
+    fl_pass of[FL_MAX_HALVES];
+} passes;
+
+/* ---- Passes ---- */
+
+/* Within the sequence: the back end knows its device only once that has been entered. */
+static void note_pace(fl_sequence *s, const passes *all) {
+    const fl_backend *backend = s->call.backend;
+    s->host_bound = backend->is_host_bound && backend->is_host_bound(&s->call, s->rows, all->of[0].width);
+}
+
+static fl_rows push_like_x(fl_sequence *s, const fl_pass *h) {
+    return fl_push_matrix(s, s->rows, h->width, h->x.dtype);
+}
+
+static fl_status forward(fl_sequence *s, const void *job) {
+    const passes *all = job;
+    note_pace(s, all);
+    fl_rows x = all->of[0].x, stream = x;
+    for (int i = 0; i < all->count; i++) {
+        fl_pass h = all->of[i];
+        h.x = x = h.parallel ? x : stream, h.residual = stream;
+        if (!h.y.data && h.output.count) h.y = push_like_x(s, &h);
+        const size_t mark = fl_mark(s);
+        FL_TRY(h.core->forward(s, &h));
+        fl_pop(s, mark);
+        stream = h.y;
+    }
+    return FL_OK;
+}
+
+/* Halves in parallel share their dy, and each adds its share of dx to that of the next. */
+static fl_status backward(fl_sequence *s, const void *job) {
+    const passes *all = job;
+    note_pace(s, all);
+    fl_rows dy = all->of[all->count - 1].dy, dresidual = dy;
+    for (int i = all->count - 1; i >= 0; i--) {
+        fl_pass h = all->of[i];
+        h.dy = dy, h.dresidual = dresidual;
+        if (i > 0) h.dx = push_like_x(s, &h);
+        const size_t mark = fl_mark(s);
+        FL_TRY(h.core->backward(s, &h));
+        fl_pop(s, mark);
+        dresidual = h.dx, dy = h.parallel ? dy : h.dx;
+    }
+    return FL_OK;
+}
+
+static fl_status run(fl_sequence *s, const passes *all, bool is_backward) {
+    FL_TRY(fl_run_sequence(s, is_backward ? backward : forward, all));
+    for (int i = 0; i < all->count; i++)
+        __atomic_add_fetch(&((fl_core *)all->of[i].core)->passes[is_backward], 1, __ATOMIC_RELAXED);
+    return FL_OK;
+}
+
+/* ---- Arguments ---- */
+
+fl_status fl_bind_half(fl_context *context, const fl_half *half, fl_half_sizes *sizes) {
+    const fl_sequence s = {{.context = context, .device_source = "the half"}, .dtype = (fl_dtype)half->dtype};
+    fl_saved saved = {0};
+    fl_pass h;
+    FL_TRY(fl_bind(&s, half, NULL, &saved, &h));
+    *sizes = saved.sizes, sizes->state_cols = h.state_cols;
+    sizes->fixed_bytes += FL_WORKSPACE_ALIGNMENT; /* for its result */
+    return FL_OK;
+}
+
+static fl_status begin(fl_sequence *s, fl_context *context, const fl_tensor *x, const fl_halves *halves,
+                       bool allow_tf32) {
+    const fl_call *call = &s->call;
+    FL_TRY(fl_begin(&s->call, context, "x", x, 0));
+    FL_TRY(fl_check(call, "x", x, FL_FLOATS, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
+    FL_REQUIRE(call, halves->count > 0 && !halves->of[0].parallel,
+               "there is no half, or the first is parallel");
+    FL_REQUIRE(call, call->device.type != FL_CPU || context->matmul,
+               "a half needs a matmul callback on the CPU");
+    s->rows = fl_row_count(x), s->dtype = (fl_dtype)halves->of[0].dtype, s->allow_tf32 = allow_tf32;
+    FL_REQUIRE(call, s->rows > 0 && s->rows <= INT32_MAX,
+               "x has %" PRId64 " rows, but must have 1 to 2^31 - 1", s->rows);
+    return FL_OK;
+}
+
+/* What the two passes share. `flags` are those of what the forward pass writes. */
+static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves *halves,
+                       const fl_halves *gradients, const fl_tensor *state, const fl_tensor *buffer,
+                       fl_rule flags, passes *all) {
+    static const fl_half no_gradients;
+    const fl_call *call = &s->call;
+    FL_TRY(fl_check(call, "saved", buffer, FL_DTYPE(FL_UINT8) | FL_CONTIGUOUS | flags, FL_SHAPE(FL_ANY)));
+    if (buffer) FL_TRY(fl_check_aligned(call, "saved", buffer));
+    fl_saved saved = {.base = fl_data(buffer), .rows = s->rows};
+    int states = 0;
+    all->count = halves->count;
+    for (int i = 0; i < all->count; i++) {
+        const fl_half *given = &halves->of[i], *wanted = gradients ? &gradients->of[i] : &no_gradients;
+        fl_pass *h = &all->of[i];
+        FL_TRY(fl_bind(s, given, wanted, &saved, h));
+        h->batch = x->shape[0], h->seq = x->shape[1];
+        FL_TRY(
+            fl_check_rows(call, "x", x, fl_sum_dtypes(s->dtype), FL_SHAPE(FL_ANY, FL_ANY, h->width), &h->x));
+        if (i > 0) h->x = h->parallel ? h[-1].x : h[-1].y;
+        if (i + 1 < all->count) h->y = fl_save_rows(&saved, h->width, x->dtype), h->y.dtype = x->dtype;
+        FL_REQUIRE(call, h->output.count || all->count == 1, "a half with no output must be the only one");
+        if (h->state_cols && states++ == 0)
+            FL_TRY(
+                fl_check_activation(s, h, "state", state, flags & FL_OUTPUT, h->state_cols, &h->projected));
+        if (h->core->check) FL_TRY(h->core->check(s, h, given->core.parameters, wanted->core.parameters));
+    }
+    FL_REQUIRE(call, states == (state != NULL), "%d halves have a state, but there is room for %d", states,
+               state != NULL);
+    FL_REQUIRE(call, !buffer || (size_t)buffer->shape[0] >= saved.used,
+               "saved has %" PRId64 " bytes, but %zu are needed", buffer->shape[0], saved.used);
+    return FL_OK;
+}
+
+fl_status fl_halves_forward(fl_context *context, const fl_halves_forward_args *a) {
+    fl_sequence s;
+    passes all;
+    FL_TRY(begin(&s, context, a->x, &a->halves, a->allow_tf32));
+    FL_TRY(check(&s, a->x, &a->halves, NULL, a->state, a->saved, FL_OPTIONAL | FL_OUTPUT, &all));
+    fl_pass *last = &all.of[all.count - 1];
+    if (last->output.count)
+        FL_TRY(fl_check_rows(&s.call, "y", a->y, FL_DTYPE(a->x->dtype) | FL_OUTPUT | FL_CONTIGUOUS,
+                             fl_shape_of(a->x), &last->y));
+    return run(&s, &all, false);
+}
+
+fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args *a) {
+    fl_sequence s;
+    passes all;
+    FL_TRY(begin(&s, context, a->x, &a->halves, a->allow_tf32));
+    FL_REQUIRE(&s.call, a->gradients.count == a->halves.count, "there are %d halves, but gradients for %d",
+               a->halves.count, a->gradients.count);
+    FL_TRY(check(&s, a->x, &a->halves, &a->gradients, a->state, a->saved, 0, &all));
+    fl_pass *last = &all.of[all.count - 1];
+    const fl_rule like_x = FL_DTYPE(a->x->dtype);
+    const bool has_y = last->output.count;
+    if (has_y) FL_TRY(fl_check_rows(&s.call, "dy", a->dy, like_x, fl_shape_of(a->x), &last->dy));
+    FL_TRY(fl_check_rows(&s.call, "dx", a->dx, like_x | FL_OPTIONAL | FL_OUTPUT, fl_shape_of(a->x),
+                         &all.of[0].dx));
+    for (fl_pass *h = all.of; h <= last; h++) {
+        h->deterministic = a->deterministic;
+        if (h->state_cols)
+            FL_TRY(fl_check_activation(&s, h, "dstate", a->dstate, has_y ? FL_OPTIONAL : 0, h->state_cols,
+                                       &h->dstate));
+    }
+    return run(&s, &all, true);
+}
+
+#define FL_ARGS fl_halves_forward_args
+FL_OPERATION(halves_forward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_OUT(y), FL_OUT(state),
+             FL_OUT(saved))
+#undef FL_ARGS
+
+#define FL_ARGS fl_halves_backward_args
+FL_OPERATION(halves_backward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_IN(deterministic), FL_IN(state),
+             FL_IN(saved), FL_IN(dy), FL_IN(dstate), FL_OUT(dx), FL_OUT(gradients))

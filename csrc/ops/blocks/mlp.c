@@ -1,0 +1,109 @@
+/* The core output(dropout(f(gate) * up)), or output(dropout(f(up))). Only gate and up are saved: the backward
+ * pass makes the activation again, over its gradient. */
+#include <inttypes.h>
+
+#include "ops/decode/projection.h"
+
+typedef struct {
+    fl_linears linears; /* the inputs are gate and up, apart or as one; or if not gated, just one */
+    int64_t function;
+    bool gated;
+    float dropout;
+} parameters;
+
+typedef struct {
+    fl_nonlinearity f;
+    fl_dropout dropout;
+} mlp;
+
+static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
+                      fl_saved *saved) {
+    (void)saved;
+    const parameters *p = given;
+    const fl_group *g = &h->inputs;
+    mlp *m = (mlp *)h->own;
+    FL_TRY(fl_bind_linears(s, h, &p->linears, &((const parameters *)gradients)->linears));
+    FL_TRY(fl_check_function(&s->call, p->function));
+    m->f = (fl_nonlinearity){(int)p->function, p->gated};
+
+    const int parts = 1 + p->gated;
+    const bool even = g->count == 1 ? g->whole.cols % parts == 0
+                                    : g->count == parts && g->linears[0].cols == g->linears[1].cols;
+    FL_REQUIRE(&s->call, even, "there are %d inputs of %" PRId64 " features in all, but there must be %s",
+               g->count, g->whole.cols,
+               p->gated ? "a gate and an up of one size, apart or as one" : "one, as there is no gate");
+    FL_TRY(fl_check_core_width(s, h, g->whole.cols / parts));
+    return fl_check_dropout(&s->call, "core.dropout", p->dropout, h->seed, &m->dropout);
+}
+
+static fl_activation_problem activation_of(const fl_sequence *s, const fl_pass *h) {
+    const mlp *m = (const mlp *)h->own;
+    fl_activation_problem p = {s->rows, h->output.width, h->projected, .function = m->f.function};
+    if (m->f.gated) p.up = fl_rows_from(p.gate, 0, p.cols);
+    return p;
+}
+
+/* In place, if there is any dropout and x is present. */
+static fl_status drop(fl_sequence *s, const fl_pass *h, fl_rows x) {
+    const fl_dropout_problem p = {s->rows,     h->output.width, x, .out = x, ((const mlp *)h->own)->dropout,
+                                  FL_CORE_SITE};
+    return p.dropout.seed && x.data ? FL_STEP(s, dropout, &p) : FL_OK;
+}
+
+static fl_status forward(fl_sequence *s, fl_pass *h) {
+    const bool saves = h->projected.data;
+    fl_rows normed;
+    FL_TRY(fl_begin_half(s, h, &normed));
+
+    const fl_group *g = &h->inputs;
+    fl_activated_matmul_problem p = {.activation = activation_of(s, h)};
+    const int64_t inner = p.activation.cols;
+    p.activation.y = saves ? fl_push_activation(s, inner) : p.activation.gate;
+    for (int i = 0; i < 1 + ((mlp *)h->own)->f.gated; i++) {
+        const fl_linear l = g->count > 1 ? g->linears[i] : fl_linear_part(g, g->whole, i * inner, inner);
+        p.products[i] = fl_forward_gemm(s, g, &l, normed, h->projected);
+    }
+    FL_TRY(fl_multiply_and_activate(s, &p));
+    FL_TRY(drop(s, h, p.activation.y));
+    return fl_finish_half(s, h, p.activation.y);
+}
+
+static fl_status backward(fl_sequence *s, fl_pass *h) {
+    const mlp *m = (const mlp *)h->own;
+    FL_TRY(fl_begin_half_backward(s, h));
+    const fl_rows dprojected = fl_push_activation(s, fl_wants_dprojected(h) ? h->inputs.whole.cols : 0);
+
+    const size_t mark = fl_mark(s);
+    fl_rows dbranch;
+    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    fl_activated_matmul_problem p = {.activation = activation_of(s, h)};
+    fl_activation_problem *activation = &p.activation;
+    const fl_rows core = fl_push_activation(s, activation->cols);
+    if (fl_reads_input(&h->output)) activation->y = core;
+    if (dprojected.data) {
+        activation->dy = core, activation->dgate = dprojected;
+        if (m->f.gated) activation->dup = fl_rows_from(dprojected, 0, activation->cols);
+        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, (fl_rows){0}, core, &p.products[0]));
+    }
+    if (dprojected.data && !m->dropout.seed) {
+        FL_TRY(fl_multiply_and_activate(s, &p));
+    } else if (dprojected.data || activation->y.data) {
+        if (dprojected.data) FL_TRY(fl_multiply(s, p.products[0]));
+        FL_TRY(drop(s, h, activation->dy));
+        FL_TRY(FL_STEP(s, activation, activation));
+        FL_TRY(drop(s, h, activation->y));
+    }
+    FL_TRY(fl_parameter_gradients(s, &h->output, dbranch, core));
+    fl_pop(s, mark);
+    return fl_finish_half_backward(s, h, dprojected);
+}
+
+static fl_status decode(fl_sequence *s, fl_pass *h) {
+    const fl_rows core = fl_push_activation(s, h->output.width);
+    FL_TRY(fl_project_inputs(s, h, &((const mlp *)h->own)->f, core));
+    return fl_project_output(s, h, core);
+}
+
+#define FL_ARGS parameters
+static const fl_parameter table[] = FL_TABLE(FL_LINEARS, FL_IN(function), FL_IN(gated), FL_IN(dropout));
+FL_CORE(mlp, "Mlp", table, bind, .forward = forward, .backward = backward, .decode = decode)

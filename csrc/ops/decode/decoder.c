@@ -1,0 +1,166 @@
+/* A decode step, for every back end: embed, each half, the head, and the sample. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "ops/decode/projection.h"
+#include "ops/sample.h"
+
+struct fl_decoder {
+    fl_call call;           /* without its context; it has no back end until fl_decoder_begin */
+    fl_embed_problem embed; /* whose y is the residual stream */
+    fl_pass *halves;
+    int half_count;
+    fl_norm norm;
+    fl_group head;
+    fl_draw_problem draw;
+    void *recording;
+    fl_tensor workspace; /* that the recording uses */
+};
+
+/* ---- The step ---- */
+
+static fl_status step(fl_sequence *s, const void *job) {
+    const fl_decoder *d = job;
+    FL_TRY(FL_STEP(s, embed, &d->embed));
+    /* Halves work on x in place, but for one whose successor has yet to read it. */
+    const fl_rows x = d->embed.y, spare = fl_push_activation(s, d->embed.width);
+    fl_rows stream = x;
+    for (int i = 0; i < d->half_count; i++) {
+        const size_t mark = fl_mark(s);
+        fl_pass h = d->halves[i];
+        h.x = x, h.residual = stream;
+        h.y = stream = i + 1 < d->half_count && d->halves[i + 1].parallel ? spare : x;
+        FL_TRY(h.core->decode(s, &h));
+        fl_pop(s, mark);
+    }
+    fl_draw_problem draw = d->draw;
+    draw.products = fl_push_activation(s, fl_round_up(draw.vocab, FL_LOGITS_ALIGNMENT));
+    FL_TRY(fl_project_step(s, (fl_projection_step){&d->norm, &d->head, .x = x, .y = draw.products}));
+    return FL_RESERVING_STEP(s, draw, &draw);
+}
+
+static fl_status launch_step(const fl_call *call, const void *job) {
+    const fl_decoder *d = job;
+    fl_sequence s = {.call = *call, .rows = d->embed.rows, .dtype = d->embed.y.dtype};
+    return fl_run_sequence(&s, step, d);
+}
+
+static fl_status discard_recording(const fl_call *call, fl_decoder *d) {
+    void *recording = d->recording;
+    d->recording = NULL;
+    return recording ? call->backend->discard(call, recording) : FL_OK;
+}
+
+/* The first two steps load the kernels, and keep the device busy while the host records the others. */
+static fl_status run_step(const fl_call *call, fl_decoder *d) {
+    const fl_tensor *workspace = call->context->workspace;
+    if (d->recording && workspace && workspace->data == d->workspace.data) {
+        FL_TRY(fl_check(call, "workspace", workspace, FL_DTYPE(FL_UINT8) | FL_OUTPUT | FL_CONTIGUOUS,
+                        fl_shape_of(&d->workspace)));
+        return call->backend->replay(call, d->recording);
+    }
+    FL_TRY(launch_step(call, d));
+    FL_TRY(discard_recording(call, d));
+    const bool records = call->backend->record && d->workspace.data && d->embed.clock.steps > 2;
+    d->workspace = *workspace;
+    return records ? call->backend->record(call, launch_step, d, &d->recording) : FL_OK;
+}
+
+static fl_status resume(fl_call *call, fl_context *context, const fl_decoder *d) {
+    if (!d || !d->call.backend) return fl_fail(context, FL_ERROR_VALUE, "the decoder has not been begun");
+    *call = d->call, call->context = context;
+    return FL_OK;
+}
+
+fl_status fl_decoder_step(fl_context *context, const fl_decoder_step_args *a) {
+    fl_call call;
+    FL_TRY(resume(&call, context, a->decoder));
+    FL_REQUIRE(&call, call.device.type != FL_CPU || context->matmul,
+               "a decoder needs a matmul callback on the CPU");
+    FL_RETURN_ON_DEVICE(&call, run_step(&call, a->decoder));
+}
+
+/* ---- Making one ---- */
+
+fl_decoder *fl_new_decoder(void) { return calloc(1, sizeof(fl_decoder)); }
+
+void fl_free_decoder(fl_decoder *d) {
+    if (!d) return;
+    fl_context context = {0};
+    d->call.context = &context;
+    if (d->recording && fl_enter(&d->call) == FL_OK) fl_leave(&d->call, discard_recording(&d->call, d));
+    free(d->halves);
+    free(d);
+}
+
+fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) {
+    fl_decoder d = {.embed.scale = a->embedding_scale};
+    const fl_call *call = &d.call;
+    FL_TRY(fl_begin(&d.call, context, "x", a->x, 2));
+    FL_REQUIRE(call, a->decoder && !a->decoder->call.backend,
+               "the decoder is missing, or has been begun already");
+    FL_REQUIRE(call, a->steps > 0 && a->steps <= INT32_MAX, "steps is %" PRId64 ", but must be 1 to 2^31 - 1",
+               a->steps);
+    const fl_rule like_x = FL_DTYPE(a->x->dtype);
+    FL_TRY(fl_check_rows(call, "x", a->x, like_x | FL_OUTPUT | FL_CONTIGUOUS, FL_SHAPE(FL_ANY, FL_ANY),
+                         &d.embed.y));
+    const int64_t rows = a->x->shape[0], width = a->x->shape[1];
+    FL_TRY(fl_check_rows(call, "embedding", a->embedding, like_x, FL_SHAPE(FL_ANY, width), &d.embed.table));
+    FL_REQUIRE(call, rows > 0 && width > 0 && a->embedding->shape[0] > 0, "x or the embedding is empty");
+    if (a->positions)
+        FL_TRY(fl_check_heads(call, "positions", a->positions, like_x, FL_SHAPE(rows, a->steps, 1, width), 1,
+                              &d.embed.positions));
+
+    static const fl_linear_parameters no_gradients;
+    const fl_sequence s = {d.call, .dtype = a->x->dtype};
+    FL_TRY(fl_bind_norm(call, "norm", &a->norm, NULL, width, NULL, &d.norm));
+    FL_TRY(fl_add_linear(&s, "head", &a->head, &no_gradients, NULL, &d.head));
+    FL_REQUIRE(call, d.norm.kind && d.head.width == width, "there is no norm, or the head does not read x");
+    FL_TRY(fl_check_sampler(call, &a->sampler, rows, d.head.whole.cols, &d.draw));
+
+    d.embed.rows = rows, d.embed.width = width, d.embed.vocab = a->embedding->shape[0],
+    d.embed.tokens = d.draw.tokens;
+    d.embed.clock = (fl_clock){d.draw.counts, (int)a->steps};
+    *a->decoder = d;
+    return FL_OK;
+}
+
+static fl_status check_half(const fl_sequence *s, const fl_decoder *d, const fl_half *given, fl_pass *h) {
+    FL_REQUIRE(&s->call, !given->seed, "dropout is on");
+    FL_TRY(fl_bind(s, given, NULL, &(fl_saved){0}, h));
+    FL_REQUIRE(&s->call, h->core->decode, "a decoder has no step for the core %s", h->core->name);
+    FL_REQUIRE(&s->call, h->inputs.count && h->output.count && h->width == d->embed.width,
+               "the half does not both read and make the %" PRId64 " features of x", d->embed.width);
+    h->batch = s->rows, h->seq = 1;
+    return h->core->check_decode ? h->core->check_decode(s, h, given->core.parameters, d->embed.clock)
+                                 : FL_OK;
+}
+
+fl_status fl_decoder_add(fl_context *context, const fl_decoder_add_args *a) {
+    fl_decoder *d = a->decoder;
+    fl_sequence s;
+    FL_TRY(resume(&s.call, context, d));
+    FL_REQUIRE(&s.call, !d->workspace.data, "the decoder has run, and so can take no more halves");
+    s.rows = d->embed.rows, s.dtype = d->embed.y.dtype;
+
+    fl_pass *halves = realloc(d->halves, (d->half_count + FL_MAX_HALVES) * sizeof *halves);
+    if (!halves) return fl_fail(context, FL_ERROR_BACKEND, "there is no memory for more halves");
+    d->halves = halves;
+    for (int i = 0; i < a->halves.count; i++)
+        FL_TRY(check_half(&s, d, &a->halves.of[i], &halves[d->half_count + i]));
+    d->half_count += a->halves.count;
+    return FL_OK;
+}
+
+#define FL_ARGS fl_decoder_begin_args
+FL_OPERATION(decoder_begin, FL_OUT(x), FL_IN(steps), FL_IN(embedding), FL_IN(embedding_scale),
+             FL_IN(positions), FL_STRUCT(norm, fl_norm_table), FL_STRUCT(head, fl_linear_table), FL_SAMPLER,
+             FL_IN(decoder))
+#undef FL_ARGS
+
+#define FL_ARGS fl_decoder_add_args
+FL_OPERATION(decoder_add, FL_IN(halves), FL_IN(decoder))
+#undef FL_ARGS
+
+#define FL_ARGS fl_decoder_step_args
+FL_OPERATION(decoder_step, FL_IN(decoder))

@@ -1,0 +1,71 @@
+#include "ops/decode/projection.h"
+
+/* False if a matvec problem cannot express it. */
+static bool as_matvec(const fl_sequence *s, const fl_projection_step *p, fl_matvec_problem *m) {
+    const fl_group *g = p->group;
+    *m = (fl_matvec_problem){s->rows, g->width, p->x, p->y, p->addend, .part_count = g->count};
+    if (p->norm) {
+        if (p->norm->kind != FL_RMS_NORM || p->norm->bias.data || !p->norm->weight.data) return false;
+        m->gain = p->norm->weight, m->eps = p->norm->eps, m->gain_offset = p->norm->offset;
+        if (m->gain.dtype != s->dtype) return false;
+    }
+    if (p->f) m->activates = true, m->gated = p->f->gated, m->function = p->f->function;
+    const bool halved = m->gated && g->count == 1;
+    m->part_count += halved;
+    for (int i = 0; i < m->part_count; i++) {
+        const int64_t half = g->whole.cols / 2;
+        const fl_linear l = halved ? fl_linear_part(g, g->linears[0], i * half, half) : g->linears[i];
+        m->parts[i] = (fl_weights){l.cols, l.weight, l.bias};
+        if (l.rank || !l.weight.data || l.weight.dtype != s->dtype ||
+            (l.bias.data && l.bias.dtype != s->dtype))
+            return false;
+    }
+    return !g->transposed;
+}
+
+static fl_status multiply(fl_sequence *s, const fl_projection_step *p) {
+    fl_group g = *p->group;
+    FL_TRY(fl_stage_forward(s, &g, false, s->dtype));
+    FL_TRY(fl_run_copies(s));
+    FL_TRY(fl_lora_down(s, &g, p->x));
+    for (int i = 0; i < g.count; i++) {
+        fl_matmul_problem gemm = fl_forward_gemm(s, &g, &g.linears[i], p->x, p->y);
+        gemm.addend = p->addend; /* only a lone Linear has one */
+        FL_TRY(fl_multiply(s, gemm));
+    }
+    return FL_OK;
+}
+
+fl_status fl_project_step(fl_sequence *s, fl_projection_step p) {
+    fl_matvec_problem fused;
+    if (as_matvec(s, &p, &fused) && s->call.backend->suits_matvec(&s->call, &fused))
+        return FL_STEP(s, matvec, &fused);
+    if (p.norm) {
+        const fl_rows normed = fl_push_activation(s, p.group->width);
+        FL_TRY(fl_normalise(s, p.group->width, *p.norm, p.x, (fl_rows){0}, normed));
+        p.norm = NULL, p.x = normed;
+        return fl_project_step(s, p);
+    }
+    if (!p.f) return multiply(s, &p);
+
+    const int64_t cols = p.group->whole.cols;
+    fl_activation_problem activation = {s->rows, p.f->gated ? cols / 2 : cols, fl_push_activation(s, cols),
+                                        .y = p.y, .function = p.f->function};
+    if (p.f->gated) activation.up = fl_rows_from(activation.gate, 0, activation.cols);
+    p.f = NULL, p.y = activation.gate;
+    FL_TRY(fl_project_step(s, p));
+    return FL_STEP(s, activation, &activation);
+}
+
+fl_status fl_project_inputs(fl_sequence *s, const fl_pass *h, const fl_nonlinearity *f, fl_rows out) {
+    const fl_norm *norm = h->pre_norm.kind ? &h->pre_norm : NULL;
+    return fl_project_step(s, (fl_projection_step){norm, &h->inputs, f, .x = h->x, .y = out});
+}
+
+fl_status fl_project_output(fl_sequence *s, const fl_pass *h, fl_rows core) {
+    fl_projection_step p = {.group = &h->output, .x = core, .addend = h->residual, .y = h->y};
+    if (!fl_has_tail(h)) return fl_project_step(s, p);
+    p.addend = (fl_rows){0}, p.y = fl_push_activation(s, h->width);
+    FL_TRY(fl_project_step(s, p));
+    return fl_run_tail(s, h, p.y);
+}

@@ -1,0 +1,30 @@
+/* The GEMMs of a decode step, which have a few rows.
+ *
+ * Each is first offered to the back end's matvec with its norm and activation attached. What that turns down
+ * is peeled off into kernels of its own, and a bare GEMM that it turns down goes to matmul. */
+#ifndef FUSEDLM_PROJECTION_H
+#define FUSEDLM_PROJECTION_H
+
+#include "ops/blocks/half.h"
+
+/* f(gate) * up of a result's two halves, or f of all of it. */
+typedef struct {
+    int function;
+    bool gated;
+} fl_nonlinearity;
+
+/* y = f(group(norm(x))) + addend, where norm, f and addend are optional. */
+typedef struct {
+    const fl_norm *norm;
+    const fl_group *group;
+    const fl_nonlinearity *f;
+    fl_rows x, addend, y;
+} fl_projection_step;
+
+fl_status fl_project_step(fl_sequence *s, fl_projection_step p);
+
+/* A half's start and its end, for a core's `decode`. */
+fl_status fl_project_inputs(fl_sequence *s, const fl_pass *h, const fl_nonlinearity *f, fl_rows out);
+fl_status fl_project_output(fl_sequence *s, const fl_pass *h, fl_rows core);
+
+#endif

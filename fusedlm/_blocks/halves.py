@@ -1,0 +1,282 @@
+"""Consecutive halves, bound in C, as one autograd node.
+
+A binding holds no tensors, only their places in the tuple that each call brings. Its key is the JSON of what C was
+given, so layers that are alike share one, and a compiled or exported graph carries all that it needs.
+"""
+
+import functools
+import itertools
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from fusedlm import _C
+from fusedlm._blocks.spec import HalfSpec, Rate, Ref
+from fusedlm._compat.torch import alias, allocator, bare_apply
+from fusedlm._fallback import Unsupported, require, run_while_tracing
+from fusedlm._ops.autograd import can_call_directly
+from fusedlm._ops.torch_library import TORCH, obstacle
+
+MOST_HALVES = 2  # in one call
+DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8, torch.int8
+Tensors = tuple[Any, ...]  # None stands for an absent one
+
+
+def named(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
+    """Nested NamedTuples as the dicts and lists that C takes. `leaf` may replace a Ref, a Rate or any other value."""
+    if isinstance(value, (Ref, Rate)) or not isinstance(value, (tuple, dict)):
+        return leaf(value)
+    if isinstance(value, dict):
+        return {name: named(member, leaf) for name, member in value.items()}
+    members = [named(member, leaf) for member in value]
+    return dict(zip(value._fields, members, strict=True)) if hasattr(value, "_fields") else members
+
+
+@run_while_tracing
+def _key_of(halves: list[Any]) -> str:
+    return json.dumps(halves)
+
+
+def describe_halves(
+    specs: Sequence[HalfSpec], read: Callable[[Any], Any], call: Mapping[str, Any], dtype: torch.dtype
+) -> tuple[str, list[Any]]:
+    """The key of a binding, and the source of each of its tensors: a name in `call`, a weight, or None for a seed.
+
+    `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
+    """
+    sources: list[Any] = []
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, (Ref, Rate)):
+            return named(read(value), leaf)
+        if isinstance(value, (Tensor, str)):
+            sources.append(value)
+            shape = [] if isinstance(value, str) else [DTYPES.index(value.dtype), *map(guard_scalar, value.shape)]
+            return [len(sources) - 1, *shape]
+        return None if value is None else guard_scalar(value)
+
+    halves = []
+    for spec in specs:
+        half = named({**spec._asdict(), "core": spec.core.named(call), "dtype": DTYPES.index(dtype)}, leaf)
+        half["core"]["kind"] = type(spec.core).__name__
+        if _drops(half):
+            half["seed"] = [len(sources), DTYPES.index(torch.int64), 1]
+            sources.append(None)
+        halves.append(half)
+    return _key_of(halves), sources
+
+
+def _drops(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(value.get("dropout")) or any(_drops(member) for member in value.values())
+    return isinstance(value, list) and any(_drops(member) for member in value)
+
+
+class Binding:
+    """Making one raises Unsupported unless C has kernels for these halves."""
+
+    def __init__(self, key: str) -> None:
+        halves = json.loads(key)
+        self.key, self.dtype, self.has_result = key, DTYPES[halves[0]["dtype"]], bool(halves[-1]["core"]["output"])
+        self.handles, *sizes = zip(*map(_C.bind_half, halves), strict=True)
+        self.row_bytes, self.fixed_bytes, self.state_cols = map(sum, sizes)
+        # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
+        groups = [[each for each in half["core"]["inputs"] if not each["weight"]["transposed"]] for half in halves]
+        self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
+        self.neighbours += [[each["bias"][0] for each in group if each["bias"]] for group in groups]
+        self.workspace_bytes: dict[tuple[Any, int], int] = {}
+        self.gradient_plans: dict[tuple[bool, ...], list[Any]] = {}
+
+    def __call__(self, x: Tensor, tensors: Tensors) -> Tensors:
+        """y and the state, of which either may be None."""
+        if not can_call_directly((x, *tensors)):
+            return _run_through_operator(self.key, self.has_result, self.state_cols > 0, x, tensors)
+        if torch.is_grad_enabled():
+            for tensor in (x, *tensors):
+                if tensor is not None and tensor.requires_grad:
+                    return _apply(self, x, *tensors)
+        return self.forward(x, tensors, saves=False)[:2]
+
+    def outputs(self, x: Tensor, saves: bool, empty: Callable[..., Tensor]) -> Tensors:
+        batch, seq, width = x.shape
+        cols, row_bytes = self.state_cols, self.row_bytes + (len(self.handles) - 1) * width * x.element_size()
+        return (
+            empty(tuple(x.shape), (seq * width, width, 1), x.dtype) if self.has_result else None,
+            empty((batch, seq, cols), (seq * cols, cols, 1), self.dtype) if cols else None,
+            empty((batch * seq * row_bytes + self.fixed_bytes,), (1,), torch.uint8) if saves else None,
+        )
+
+    def forward(self, x: Tensor, tensors: Tensors, saves: bool) -> Tensors:
+        empty = allocator(x)
+        y, state, saved = outputs = self.outputs(x, saves, empty)
+        self._launch(_C.halves_forward, empty, x, halves=(self.handles, tensors), y=y, state=state, saved=saved)
+        return outputs
+
+    def backward(self, incoming: Tensors, kept: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
+        """The gradients of x and of each tensor. With `joins`, some may share their memory."""
+        (dy, dstate), (x, state, saved), tensors, empty = incoming, kept[:3], kept[3:], allocator(kept[0])
+        gradients: list[Any] = [None] * len(tensors)
+        plan = self.gradient_plans.get(needs) if joins else None
+        for outline, parts in plan or self._plan_gradients(tensors, needs, joins):
+            whole = empty(*outline)
+            for place, *view in parts:
+                gradients[place] = alias(whole, *view) if view else whole
+        dx = empty(tuple(x.shape), (x.size(1) * x.size(2), x.size(2), 1), x.dtype) if needs[0] else None
+        self._launch(
+            *(_C.halves_backward, empty, x),
+            halves=(self.handles, tensors),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            state=state,
+            saved=saved,
+            dy=torch.zeros_like(x) if dy is None and self.has_result else dy,  # only the state was used
+            dstate=dstate,
+            dx=dx,
+            gradients=(self.handles, tuple(gradients)),
+        )
+        return [dx, *gradients]
+
+    def _plan_gradients(self, tensors: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
+        """For each allocation: its sizes, strides and dtype, and the place and the view of each gradient in it."""
+        wanted = {place: tensor for place, tensor in enumerate(tensors) if needs[1 + place]}
+        runs = [[place for place in places if place in wanted] for places in self.neighbours if joins]
+        runs = [run for run in runs if len(run) > 1 and len({wanted[place].dtype for place in run}) == 1]
+        plan = []
+        for run in runs + [[place] for place in wanted if not any(place in run for run in runs)]:
+            shapes = [tuple(wanted[place].shape) for place in run]
+            strides = tuple(math.prod(shapes[0][axis + 1 :]) for axis in range(len(shapes[0])))
+            starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+            parts = [*zip(run, shapes, itertools.repeat(strides), starts)] if len(run) > 1 else [run]
+            plan.append((((sum(shape[0] for shape in shapes), *shapes[0][1:]), strides, wanted[run[0]].dtype), parts))
+        if joins and all(tensor.dim() < 3 for tensor in wanted.values()):  # an activation's size may change
+            self.gradient_plans[needs] = plan
+        return plan
+
+    def _launch(self, kernel: Any, empty: Callable[..., Tensor], x: Tensor, **arguments: Any) -> None:
+        """Knowing the size of the workspace spares C a dry run."""
+        form = kernel, x.numel()
+        size = self.workspace_bytes.get(form)
+
+        def allocate(_: Tensor, size: int) -> Tensor:
+            self.workspace_bytes[form] = size
+            return empty((size,), (1,), torch.uint8)
+
+        if x.is_cuda:
+            arguments.update(TORCH.gemm_switches(), allow_tf32=self.dtype == torch.float32 and TORCH.allows_tf32(x))
+        else:
+            arguments.update(threads=TORCH.threads(), matmul=TORCH.matmul)
+        kernel(x=x, **arguments, workspace=allocate(x, size) if size else None, allocate=allocate, copy=TORCH.copy)
+
+
+binding_of = functools.lru_cache(1024)(Binding)
+
+
+@run_while_tracing
+def _outline_of(key: str) -> tuple[str, bool, bool]:
+    """Any refusal, and whether there is a result and a state. torch.compile cannot look into a binding."""
+    try:
+        binding = binding_of(key)
+    except Unsupported as refusal:
+        return refusal.args[0], False, False
+    return "", binding.has_result, binding.state_cols > 0
+
+
+def bind(key: str) -> Callable[[Tensor, Tensors], Tensors]:
+    if not torch.compiler.is_compiling():
+        return binding_of(key)
+    reason, has_result, has_state = _outline_of(key)
+    require(not reason, reason)
+    return functools.partial(_run_through_operator, key, has_result, has_state)
+
+
+def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, needs: tuple[bool, ...]) -> list[Any]:
+    if torch.is_grad_enabled():
+        raise RuntimeError("fusedlm's layer has no second derivative, so create_graph must be False")
+    kept = ctx.saved_tensors
+    if can_call_directly((dy, dstate, *kept)):
+        return ctx.binding.backward((dy, dstate), kept, needs, joins=True)
+    found = iter(_backward_operator(ctx.binding.key, dy, dstate, *kept[:3], list(kept[3:]), list(needs)))
+    return [next(found) if need else None for need in needs]
+
+
+def _keep(ctx: Any, binding: Binding, x: Tensor, state: Any, saved: Tensor, tensors: Sequence[Tensor]) -> None:
+    ctx.binding = binding
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x, state if binding.state_cols else None, saved, *tensors)
+
+
+class Halves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, binding: Binding, x: Tensor, *tensors: Tensor) -> Tensors:
+        y, state, saved = binding.forward(x, tensors, saves=True)
+        _keep(ctx, binding, x, state, saved, tensors)
+        return y, state
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dstate: Tensor | None) -> Tensors:
+        return None, *_gradients(ctx, dy, dstate, ctx.needs_input_grad[1:])
+
+
+_apply = bare_apply(Halves)
+
+# ---- The same as operators, for whatever records the call. An empty tensor stands for an absent output. ----
+
+
+@torch.library.custom_op("fusedlm::halves", mutates_args=())
+def _operator(key: str, x: Tensor, tensors: list[Tensor], saves: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return _filled(x, binding_of(key).forward(x, tuple(tensors), saves))
+
+
+@torch.library.custom_op("fusedlm::halves_backward", mutates_args=())
+def _backward_operator(
+    key: str,
+    dy: Tensor | None,
+    dstate: Tensor | None,
+    x: Tensor,
+    state: Tensor | None,
+    saved: Tensor,
+    tensors: list[Tensor],
+    needs: list[bool],
+) -> list[Tensor]:
+    gradients = binding_of(key).backward((dy, dstate), (x, state, saved, *tensors), tuple(needs), joins=False)
+    return list(itertools.compress(gradients, needs))
+
+
+def _filled(x: Tensor, outputs: Tensors) -> Any:
+    return tuple(x.new_empty(0) if output is None else output for output in outputs)
+
+
+@_operator.register_fake
+def _(key: str, x: Tensor, tensors: list[Tensor], saves: bool) -> Any:
+    return _filled(x, binding_of(key).outputs(x, saves, lambda shape, _, dtype: x.new_empty(shape, dtype=dtype)))
+
+
+@_backward_operator.register_fake
+def _(key: str, dy: Any, dstate: Any, x: Tensor, state: Any, saved: Any, tensors: list[Tensor], needs: Any) -> Any:
+    return [tensor.new_empty(tensor.shape) for tensor in itertools.compress((x, *tensors), needs)]
+
+
+def _set_up(ctx: Any, inputs: Tensors, output: Tensors) -> None:
+    key, x, tensors, _ = inputs
+    _keep(ctx, binding_of(key), x, *output[1:], tensors)
+    ctx.needs = tuple(tensor.requires_grad for tensor in (x, *tensors))
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _: None) -> Tensors:
+    binding = ctx.binding
+    dx, *others = _gradients(ctx, dy if binding.has_result else None, dstate if binding.state_cols else None, ctx.needs)
+    return None, dx, others, None
+
+
+_operator.register_autograd(_differentiate, setup_context=_set_up)
+
+
+def _run_through_operator(key: str, has_result: bool, has_state: bool, x: Tensor, tensors: Tensors) -> Tensors:
+    require(not (reason := obstacle(x, *tensors)), reason or "")
+    saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *tensors))
+    y, state, _ = _operator(key, x, list(tensors), saves)
+    return y if has_result else None, state if has_state else None

@@ -1,0 +1,113 @@
+"""A record of what passed between the leaves of a layer in one call, and the halves that explain it.
+
+Each leaf has answered with fresh random numbers. So a value tells which of them it came from, and whatever else the
+layer's code has done to it shows. A reading is accepted if it accounts for every call, and for the result.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedlm._blocks.spec import HalfSpec
+from fusedlm._fallback import Unsupported, require
+
+
+NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
+
+
+class Call(NamedTuple):
+    role: str  # "projection", "norm", "dropout", "opaque", or one that a core knows
+    subject: Any  # what goes into a spec for it, such as a Ref
+    given: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+
+
+class Section(NamedTuple):
+    """A core's calls: the projections of its input, the next other projection, and the roles of those between."""
+
+    inputs: list[Call]
+    roles: set[str]
+    output: Call
+
+
+class Trace:
+    """`same(actual, expected)` compares two values within rounding."""
+
+    def __init__(self, calls: list[Call], same: Callable[[Any, Tensor], bool]) -> None:
+        self.calls, self.same = calls, same
+
+    def take(self, role: str, matches: Callable[[Call], bool] = lambda call: True) -> Call | None:
+        """Removes and returns the first such call."""
+        index = next((index for index, call in enumerate(self.calls) if call.role == role and matches(call)), None)
+        return None if index is None else self.calls.pop(index)
+
+    def reader(self, role: str, x: Tensor) -> tuple[Any, Tensor]:
+        """Takes the call that was given x, and returns its subject and its result. None and x if there is none."""
+        call = self.take(role, lambda call: self.same(call.given[0], x))
+        return (call.subject, call.results[0].view((*x.shape[:-1], -1))) if call else (None, x)
+
+    def source(self, role: str, y: Tensor) -> tuple[Any, Tensor]:
+        """Likewise, the call that gave y, and its input."""
+        call = self.take(role, lambda call: self.same(y, call.results[0]))
+        return (call.subject, call.given[0].view(y.shape)) if call else (None, y)
+
+    def section(self, x: Tensor) -> Section | None:
+        """Takes the projections of the first core that starts from x."""
+        inputs: list[Call] = []
+        for place, call in enumerate(self.calls):
+            if call.role == "projection" and self.same(call.given[0], x):
+                inputs.append(call)
+            elif call.role == "projection" and inputs:
+                between = [each for each in self.calls[:place] if each.role != "projection"]
+                self.calls[: place + 1] = between
+                return Section(inputs, {each.role for each in between}, call)
+            elif not inputs:
+                break
+        return None
+
+    def factor(self, actual: Any, term: Tensor, base: Any = 0) -> float | None:
+        """The number for which `actual` is `base + number * term`, if there is one."""
+        if self.same(actual, base + term):
+            return 1.0
+        if not isinstance(actual, Tensor) or actual.numel() != term.numel():
+            return None
+        with torch.no_grad():
+            a, b = (actual.reshape(term.shape).double() - base).flatten(), term.double().flatten()
+            factor = float((a @ b / (b @ b)).float())
+        return factor if self.same(actual, base + factor * term) else None
+
+
+def read_core(trace: Trace, x: Tensor, cores: Iterable[Any]) -> tuple[Any, Tensor] | None:
+    """The core that comes next, if that starts from x, and its result."""
+    if trace.calls and trace.calls[0].role == "opaque":
+        found = trace.reader("opaque", x)
+        return found if found[0] else None
+    if (section := trace.section(x)) is None:
+        return None
+    core = next(filter(None, (kind.read(trace, section) for kind in cores)), None)
+    require(core, "it holds a core of no known kind")
+    return core, section.output.results[0].view(x.shape)
+
+
+def read_halves(trace: Trace, x: Tensor, result: Any, cores: Iterable[Any]) -> tuple[HalfSpec, ...]:
+    """Halves that read the same value are in parallel, and have one scale."""
+    halves: list[HalfSpec] = []
+    while trace.calls:
+        group, total, pre_norm, normed = list[HalfSpec](), torch.zeros_like(x), None, x
+        while trace.calls:
+            if trace.calls[0].role == "norm" and trace.same(trace.calls[0].given[0], x):
+                pre_norm, normed = trace.reader("norm", x)
+            if (found := read_core(trace, normed, cores)) is None:
+                break
+            post_norm, branch = trace.reader("norm", found[1])
+            dropout, branch = trace.reader("dropout", branch)
+            group.append(HalfSpec(pre_norm, found[0], post_norm, dropout=dropout or 0.0, parallel=bool(group)))
+            total = total + branch
+        following = trace.calls[0].given[0] if trace.calls and trace.calls[0].given else result
+        if not (scale := group and trace.factor(following, total, x)):
+            raise Unsupported(NOT_BRANCHES)
+        x = x + scale * total
+        halves += [half._replace(scale=scale) for half in group]
+    return tuple(halves)

@@ -1,0 +1,76 @@
+"""The C decoder, made anew for each segment of a call, so that nothing about it can go stale."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fusedlm import _C
+from fusedlm._engine.sampler import Sampler
+from fusedlm._ops.torch_library import TORCH
+
+SEGMENT_STEPS = 512  # the KV cache grows by this many tokens at a time
+
+KeysAndValues = tuple[Tensor, Tensor]  # each [batch, kv_heads, keys, dim]
+
+
+class Model(Protocol):
+    """What a decoder runs. It owns the KV cache between segments."""
+
+    embedding: Tensor
+    logit_transform: dict[str, float]
+
+    def ends(self, start: int, end: int) -> dict[str, Any]:
+        """The embedding, the norm and the head, as `decoder_begin` names them, for the steps from start to end."""
+
+    def halves(self, start: int, end: int, buffers: list[KeysAndValues]) -> Iterable[tuple[Any, Any]]:
+        """The bindings and their tensors. It adds each layer's cache to `buffers`, with room for those steps."""
+
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Appends to a layer's cache."""
+
+
+class Decoder:
+    """Takes up to `steps` steps after the tokens in the model's cache."""
+
+    def __init__(self, model: Model, sampler: Sampler, steps: int) -> None:
+        self.model, self.sampler, self.steps = model, sampler, steps
+        self.x = model.embedding.new_empty(len(sampler.tokens), model.embedding.size(1))  # the residual stream
+        self.stream = torch.cuda.current_stream(self.x.device).cuda_stream if self.x.is_cuda else None
+        self.taken = self.start = self.end = 0  # steps, and the segment that they are in
+        self.buffers: list[KeysAndValues] = []
+        self.handle: object = None
+        self.workspace: Tensor | None = None
+
+    def step(self) -> None:
+        if self.taken == self.end:
+            self.store(self.taken)
+            self._begin_segment()
+        self.sampler.renew_noise()
+        while wanted_bytes := _C.decoder_step(
+            decoder=self.handle,
+            workspace=self.workspace,
+            threads=TORCH.threads(),
+            stream=self.stream,
+            matmul=TORCH.matmul,
+            **TORCH.gemm_switches(),
+        ):
+            self.workspace = self.x.new_empty(wanted_bytes, dtype=torch.uint8)
+        self.taken += 1
+
+    def store(self, steps: int) -> None:
+        """Ends the segment, and leaves the cache as it would be after this many steps in all."""
+        self.handle = self.workspace = None
+        while self.buffers:
+            keys, values = (buffer[:, :, self.start - self.end :] for buffer in self.buffers.pop())
+            if (count := steps - self.start) > 0:
+                self.model.store(len(self.buffers), keys[:, :, :count], values[:, :, :count])
+
+    def _begin_segment(self) -> None:
+        start, end = self.start, self.end = self.taken, min(self.taken + SEGMENT_STEPS, self.steps)
+        sampler, self.handle = self.sampler.restart(start + 1, **self.model.logit_transform), _C.new_decoder()
+        ends = self.model.ends(start, end)
+        TORCH.launch(_C.decoder_begin, x=self.x, steps=end - start, **ends, **sampler, decoder=self.handle)
+        for halves in self.model.halves(start, end, self.buffers):
+            TORCH.launch(_C.decoder_add, halves=halves, decoder=self.handle)

@@ -1,0 +1,67 @@
+"""The state of the kernel that samples tokens. csrc/include/fusedlm/generation.h has its contract."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedlm import _C
+from fusedlm._ops.torch_library import TORCH
+
+SEEN, STOP = 1, 2  # a token's marks
+RUNNING, FINISHED, INVALID = range(3)  # a row's status
+
+
+class Options(NamedTuple):
+    logit_scale: float = 1.0
+    softcap: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    pad_token: int = 0
+
+
+class Sampler:
+    def __init__(self, options: Options, stops: set[int], prompts: Tensor, vocab: int, *wanted: bool) -> None:
+        """`wanted` says whether to sample at random, to report each step's logits, and to report its scores."""
+        self.options, self.state = options, prompts.new_zeros(3, len(prompts), dtype=torch.int64)
+        self.tokens, self.statuses, self.counts = self.state
+        self.marks = prompts.new_zeros(len(prompts), vocab, dtype=torch.uint8)
+        for token in stops:
+            if 0 <= token < vocab:  # no other is ever sampled
+                self.marks[:, token] = STOP
+        self.noise, self.logits, self.scores = (
+            torch.empty_like(self.marks, dtype=torch.float32) if wants else None for wants in wanted
+        )
+        is_random = self.noise is not None and prompts.is_cuda
+        self.generator = torch.cuda.default_generators[prompts.get_device()] if is_random else None
+        self.offsets = 0, 0  # of that generator, before and after the latest noise
+
+    def restart(self, drawn: int, **transform: float) -> dict[str, Any]:
+        """The kernel's arguments, for counts that start again from zero after `drawn` tokens."""
+        self.counts.zero_()
+        options = self.options._replace(min_tokens=self.options.min_tokens - drawn, **transform)  # type: ignore[arg-type]
+        return options._asdict() | {name: vars(self)[name] for name in ("noise", "marks", "state", "logits", "scores")}
+
+    def renew_noise(self) -> None:
+        """torch.multinomial draws the same, so a seed gives the tokens that it gives in transformers' loop."""
+        if self.noise is None:
+            return
+        before = self._offset()
+        self.noise.exponential_()
+        self.offsets = before, self._offset()
+
+    def take_back_noise(self) -> None:
+        """For a step that a GPU ran ahead in vain: rewinds the generator, unless others have drawn from it since."""
+        if self.generator is not None and self._offset() == self.offsets[1]:
+            self.generator.set_offset(self.offsets[0])
+
+    def _offset(self) -> int:
+        return 0 if self.generator is None else self.generator.get_offset()
+
+    def draw_first(self, logits: Tensor) -> None:
+        self.renew_noise()
+        TORCH.launch(_C.draw, products=logits, **self.restart(0))

@@ -1,0 +1,59 @@
+"""transformers' logits processors as options of the sampler."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fusedlm._engine.sampler import SEEN, Options, Sampler
+from fusedlm._fallback import require
+
+# In the kernel's order, which is transformers': each processor's option, and the attribute that holds it.
+_PROCESSORS = {
+    transformers.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
+    transformers.MinLengthLogitsProcessor: ("min_tokens", "min_length"),
+    transformers.MinNewTokensLengthLogitsProcessor: ("min_tokens", "min_new_tokens"),
+    transformers.TemperatureLogitsWarper: ("temperature", "temperature"),
+    transformers.TopKLogitsWarper: ("top_k", "top_k"),
+    transformers.TopPLogitsWarper: ("top_p", "top_p"),
+    transformers.MinPLogitsWarper: ("min_p", "min_p"),
+}
+_USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
+
+
+def stop_tokens(owner: Any) -> set[int]:
+    return set(owner.eos_token_id.flatten().tolist())
+
+
+def _options_of(processors: Sequence[Any], prompt_length: int, stops: set[int]) -> Options:
+    options: dict[str, Any] = {"min_tokens": 0}
+    later = iter(_PROCESSORS)
+    for processor in processors:
+        name = type(processor).__name__
+        require(type(processor) in later, f"it was given a {name}")
+        for setting, usual in _USUAL.items():
+            require(getattr(processor, setting, usual) == usual, f"its {name} has a {setting}")
+        if (ignored := getattr(processor, "prompt_ignore_length", None)) is not None:
+            require(torch.as_tensor(ignored).max() <= prompt_length, f"its {name} ignores more than the prompt")
+        option, attribute = _PROCESSORS[type(processor)]
+        value = getattr(processor, attribute)
+        if option == "min_tokens":
+            require(stop_tokens(processor) == stops, f"its {name} bans other tokens than those that stop it")
+            value = max(options[option], value + getattr(processor, "prompt_length_to_skip", 0) - prompt_length)
+        options[option] = value
+    return Options(**options)
+
+
+def sampler_of(processors: Any, stops: set[int], config: Any, input_ids: Tensor, vocab: int) -> Sampler:
+    options, pad = _options_of(processors, input_ids.size(1), stops), config._pad_token_tensor
+    reports = config.return_dict_in_generate
+    wanted = config.do_sample, reports and config.output_logits, reports and config.output_scores
+    sampler = Sampler(options._replace(pad_token=0 if pad is None else int(pad)), stops, input_ids, vocab, *wanted)
+    if options.repetition_penalty != 1:  # releases differ on which of the prompt's tokens count, so ask
+        sampler.marks |= (
+            SEEN * (processors[0](input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1).byte()
+        )
+    return sampler

@@ -1,0 +1,137 @@
+"""A stack of whole layers and its DynamicCache, as the engine's Model."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedlm._blocks.halves import named
+from fusedlm._blocks.spec import Linear, Weight
+from fusedlm._engine.decoder import KeysAndValues
+from fusedlm._fallback import require
+from fusedlm._hf.generate.stack import Parts, Stack, require_kind
+from fusedlm._hf.hooks import is_idle_in_generation, is_watched
+from fusedlm._hf.layers.decoder import position_inputs
+from fusedlm._hf.layers.operands import norm_operand
+from fusedlm._hf.layers.program import Form
+from fusedlm._hf.layers.spec import child
+from fusedlm._hf.patch import patch_of
+from fusedlm._hf.recognise.evidence import is_plain
+from fusedlm._ops.group import parallel_group
+from fusedlm._ops.torch_library import KERNEL_DTYPES, TORCH, obstacle
+
+_MIXED = "it mixes dtypes or devices"
+
+
+def _alias(value: Any) -> Any:
+    """It keeps its memory if the parameter is given other data."""
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _fusion_of(module: nn.Module) -> Any:
+    fusion: Any = patch_of(module).plan.fusion  # type: ignore[union-attr]
+    require(not (reason := fusion.change(module)), reason)
+    return fusion
+
+
+class Weights:
+    """Making one raises Unsupported if reading the modules' tensors differs from calling them."""
+
+    cache: Any
+    mask: Tensor | None
+    position: Tensor  # of the first step's token
+
+    def __init__(self, model: Any, parts: Parts, stack: Stack, cache: Any) -> None:
+        self.backbone, self.stack, self.embedding = parts.backbone, stack, parts.embedding.weight
+        self.logit_transform = {"logit_scale": stack.logit_scale, "softcap": stack.softcap}
+        dtype, device = self.embedding.dtype, self.embedding.device
+        # accelerate's wrapper only turns autocast on.
+        is_autocast = dtype == torch.bfloat16 and vars(model).get("_original_forward", model) is patch_of(model)
+        outer = [parts.backbone, *parts.backbone.children(), *parts.layers, parts.head, *[model] * (not is_autocast)]
+        require(not any(is_watched(m, is_idle_in_generation) for m in outer), "a module has hooks, or another forward")
+        require(parallel_group() is None, "the sequence is shared among ranks")
+        require_kind(type(parts.head) is nn.Linear, "head", parts.head)
+        require(is_plain(nn.Linear), "other code has changed nn.Linear, or a function that it calls")
+        self.vocab, self.head = len(parts.head.weight), Linear(Weight(parts.head.weight), parts.head.bias)
+        require(len(self.embedding) <= self.vocab, "the head lacks some of the embedding's tokens")
+        fusion = _fusion_of(parts.norm)
+        self.norm = norm_operand(fusion.form, fusion.members, parts.norm)
+        self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
+
+        outermost = [
+            self.embedding,
+            self.learned and self.learned.weight,
+            parts.head.weight,
+            parts.head.bias,
+            *self.norm[1:3],
+        ]
+        require(not (reason := obstacle(*outermost)), reason or "")
+        alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost)
+        require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), _MIXED)
+        require(
+            dtype in KERNEL_DTYPES and (dtype != torch.float32 or device.type == "cpu"),
+            f"it is {dtype} on {device.type}",
+        )
+        entries = [getattr(entry, "sliding_window", None) for entry in cache.layers] + [None] * len(parts.layers)
+        windows = [min(filter(None, pair), default=0) for pair in zip(stack.windows, entries, strict=False)]
+        self.layers = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
+
+    def _read(self, layer: Any, window: int) -> tuple[Any, ...]:
+        """Its attention core, the names of its program's inputs, that program's steps, and their weights."""
+        fusion, like = _fusion_of(layer), self.embedding
+        core = fusion.spec.attention
+        require(core.causal, "its attention is not causal")
+        names = "k_cache", "v_cache", "key_mask", "cos", "sin", "query_scales"
+        program, weights = fusion.programs.find(layer, Form(like.dtype, None, names, (("window", window),)))
+        require(not program.seeds, "dropout is on")
+        require(program.dtypes == {like.dtype} and all(weight.device == like.device for weight in weights), _MIXED)
+        reason = fusion.dispatcher.implementation_obstacle(child(layer, core.module).config._attn_implementation)
+        require(not reason, reason)
+        return core, names, program.steps, list(map(_alias, weights))
+
+    def resume(self, cache: Any, mask: Tensor | None, positions: Tensor | None) -> None:
+        """After the prompt. `mask` and `positions` include the next token."""
+        self.cache, self.mask = cache, mask
+        self.position = cache.get_seq_length() if positions is None else positions[:, -1:]
+
+    def _positions(self, start: int, end: int) -> Tensor:
+        return self.position + torch.arange(start, end, device=self.embedding.device)[None]
+
+    def ends(self, start: int, end: int) -> dict[str, Any]:
+        batch = len(self.cache.layers[0].keys)
+        learned = self.learned and self.learned(self._positions(start, end)).expand(batch, -1, -1)[:, :, None]
+        embedding = {"embedding": self.embedding, "embedding_scale": self.stack.embedding_scale, "positions": learned}
+        return named(embedding | {"norm": self.norm, "head": self.head}, _alias)
+
+    def halves(self, start: int, end: int, buffers: list[KeysAndValues]) -> Iterator[tuple[Any, Any]]:
+        like, positions = self.embedding, self._positions(start, end)
+        mask = None if self.mask is None else F.pad(self.mask.bool(), (0, end - 1), value=True)
+        zeros = functools.cache(lambda batch, heads, dim: like.new_zeros(batch, heads, end - start, dim))
+
+        @functools.cache
+        def of_positions(rotary: Any, batch: int, core: Any) -> dict[str, Tensor]:
+            """The model's own tables, for the segment's positions."""
+            tables = rotary and getattr(self.backbone, rotary.child)(like[:batch, None], positions, *rotary.extras)
+            return {name: x.float() for name, x in position_inputs(core, tables, positions, batch, like.dtype).items()}
+
+        for entry, rotary, (core, names, steps, weights) in zip(
+            self.cache.layers, self.stack.rotaries, self.layers, strict=False
+        ):
+            # The entry becomes a view of the buffer, so that its tokens are not held twice.
+            batch, heads, length, dim = entry.keys.shape
+            keys, values = (
+                torch.cat((old, zeros(batch, heads, dim)), 2).to(like.dtype) for old in (entry.keys, entry.values)
+            )
+            entry.keys, entry.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
+            buffers.append((keys, values))
+            inputs = {"k_cache": keys.transpose(1, 2), "v_cache": values.transpose(1, 2)}
+            inputs["key_mask"] = None if mask is None else mask[:, -keys.size(2) :]  # type: ignore[assignment]
+            inputs |= of_positions(rotary, batch, core._replace(cache_slot=None, dropout=0.0))
+            pool = [*map(inputs.get, names), *weights]
+            yield from ((step.run.handles, tuple(pool[place] for place in step.places)) for step in steps)
+
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.cache.update(keys, values, layer)

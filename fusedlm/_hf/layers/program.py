@@ -1,0 +1,165 @@
+"""A layer's halves as steps that are ready to run, kept for as long as nothing in the layer changes.
+
+Training, inference and decoding all get theirs from `Programs.find`, which is the one check for staleness.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.halves import MOST_HALVES, Tensors, bind, describe_halves
+from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
+from fusedlm._fallback import require
+from fusedlm._hf.layers.operands import Operands, operands_of, resolve
+from fusedlm._hf.layers.recognition import unprobed_code
+from fusedlm._hf.layers.snapshots import Description, describe
+from fusedlm._hf.layers.spec import NUMBER, LayerSpec
+from fusedlm._hf.recognise.evidence import code_of
+from fusedlm._ops.torch_library import obstacle
+
+EXCHANGED = "attended", "gate"  # the inputs that an Exchange makes
+
+
+class Form(NamedTuple):
+    """What a call's program depends on, besides the layer."""
+
+    x_dtype: torch.dtype
+    autocast: torch.dtype | None
+    inputs: tuple[str, ...]  # the names of the cores' tensors. With those of EXCHANGED, ranks share the sequence.
+    options: tuple[tuple[str, Any], ...]
+
+
+class Fused(NamedTuple):
+    run: Any  # a Binding, or under torch.compile what calls its operator
+    places: tuple[int, ...]  # of its tensors, among the call's inputs, the layer's weights, and then the seeds
+
+
+class Exchange(NamedTuple):
+    """Attention across ranks, between the two parts of its half."""
+
+    dropout: float
+
+
+class Program(NamedTuple):
+    steps: tuple[Fused | Exchange | HalfSpec, ...]  # the last has an opaque core, and its rate of dropout
+    seeds: int
+    dtypes: frozenset[torch.dtype]  # of the weights, less any adapters'
+
+
+def _split(half: HalfSpec, read: Callable[[Any], Any]) -> list[Any]:
+    """The part before attention, the exchange, and the part after."""
+    core = half.core._replace(sinks=None, dropout=0.0)
+    after = core._replace(inputs=(), clamp=0.0, q_norm=None, k_norm=None)
+    before = HalfSpec(half.pre_norm, core._replace(output=None))
+    return [before, Exchange(read(half.core.dropout)), half._replace(pre_norm=None, core=after)]
+
+
+def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
+    """The steps, with a list of halves for each call into C."""
+    steps: list[Any] = []
+    for half in spec.halves:
+        is_split = type(half.core) is Attention and EXCHANGED[0] in form.inputs
+        for step in _split(half, read) if is_split else [half]:
+            if type(step) is Exchange:
+                steps.append(step)
+            elif type(step.core) is Opaque:
+                steps.append(HalfSpec(*step[:4], read(step.dropout), step.parallel))
+            elif steps and type(steps[-1]) is list and len(steps[-1]) < MOST_HALVES:
+                steps[-1].append(step)
+            else:
+                steps.append([step])
+    return steps
+
+
+def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozenset[torch.dtype]:
+    linears = [operand for operand in operands.values() if type(operand) is Linear]
+    is_cast = form.autocast is not None and form.x_dtype in (form.autocast, torch.float32)
+    is_alike = form.autocast is None and all(linear.weight.data.dtype == form.x_dtype for linear in linears)
+    require(is_cast or is_alike, f"there are no kernels for these weights and an input of {form.x_dtype}")
+    for half in spec.halves:
+        form_of_norm = half.post_norm and next(part.norm[0] for part in spec.parts if part.path == half.post_norm.path)
+        if form_of_norm and form_of_norm.promotes and form.x_dtype != torch.float32 and type(half.core) is not Opaque:
+            require(
+                operands[half.post_norm.path].weight.dtype == form.x_dtype, "a norm would widen the residual stream"
+            )
+    tensors = [tensor for linear in linears for tensor in (linear.weight.data, linear.bias)]
+    tensors += [tensor for norm in operands.values() if type(norm) is Norm for tensor in (norm.weight, norm.bias)]
+    return frozenset([tensor.dtype for tensor in tensors if tensor is not None])
+
+
+def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[Program, list[Tensor]]:
+    """A program, and its weights: one for each use."""
+    operands = operands_of(layer, spec.parts, unread)
+    read, dtypes = functools.partial(resolve, operands), _require_dtypes(spec, operands, form)
+    call = {name: name for name in form.inputs} | dict(form.options)
+    steps, weights, seeds = [], list[Tensor](), 0
+    for step in _runs(spec, form, read):
+        if type(step) is list:
+            key, sources = describe_halves(step, read, _call_of(step[0], call), form.autocast or form.x_dtype)
+            places = []
+            for source in sources:
+                seeds += source is None
+                weights += [source] * isinstance(source, Tensor)
+                is_input = isinstance(source, str)
+                places.append(
+                    form.inputs.index(source)
+                    if is_input
+                    else -seeds
+                    if source is None
+                    else len(form.inputs) + len(weights) - 1
+                )
+            require(not (reason := obstacle(*weights)), reason or "")
+            step = Fused(bind(key), tuple(places))
+        steps.append(step)
+    return Program(tuple(steps), seeds, dtypes), weights
+
+
+def _call_of(first: HalfSpec, call: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the part after an exchange reads what that makes, and it reads nothing else."""
+    is_after = type(first.core) is Attention and not first.core.inputs
+    return {name: value for name, value in call.items() if (name in EXCHANGED) == is_after}
+
+
+class Programs:
+    """One layer's. It holds neither modules nor weights."""
+
+    def __init__(self, spec: LayerSpec) -> None:
+        self.spec, self.opaque = spec, {core.path[0] for core in spec.opaque}
+        self.state: tuple[Description, Any, dict[Hashable, Program]] = Description(), code_of(), {}
+
+    def find(self, layer: nn.Module, form: Form) -> tuple[Program, Tensors]:
+        """The program for such a call, and the weights that its places count. Raises Unsupported if there is none."""
+        if torch.compiler.is_compiling():
+            # Layers that are compiled one by one share a graph, unless it depends on their numbers.
+            is_numbered = self.spec.numbered or dict(form.options).get("returns_state")
+            program, used = _build(layer, self.spec, form, "" if is_numbered else NUMBER)
+            return program, tuple(used)
+
+        watched = self._without_opaque(layer) if self.opaque else layer
+        seen, (description, code, programs) = describe(watched), self.state
+        is_same = seen is not None and description.is_of(seen) and code.holds()
+        if is_same and form in programs:
+            return programs[form], seen[1]  # type: ignore[index]
+
+        program, used = _build(layer, self.spec, form, "")
+        places = {id(tensor): place for place, tensor in enumerate(seen[1] if seen else ())}
+        if not seen or len(places) < len(seen[1]) or not all(id(tensor) in places for tensor in used):
+            return program, tuple(used)  # two modules share a tensor, say, which they may stop doing
+        if not is_same:
+            self.state = _, _, programs = Description(watched), unprobed_code(layer, self.spec.parts), {}
+        first = len(form.inputs)
+        moved = {first + use: first + places[id(tensor)] for use, tensor in enumerate(used)}
+        steps = (
+            Fused(s.run, tuple(moved.get(p, p) for p in s.places)) if type(s) is Fused else s for s in program.steps
+        )
+        programs[form] = program._replace(steps=tuple(steps))
+        return programs[form], seen[1]
+
+    def _without_opaque(self, layer: nn.Module) -> Any:
+        """An opaque module is called whatever has become of it, and may be large."""
+        children = {name: module for name, module in layer._modules.items() if name not in self.opaque}
+        return layer.__dict__ | {"_modules": children}

@@ -1,0 +1,238 @@
+"""Runs a stand-in for a layer, whose leaves answer with random numbers, and records what passes between them."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fusedlm._blocks.spec import Given, Opaque, Path, Rate, Ref, X
+from fusedlm._blocks.trace import Call, Trace
+from fusedlm._compat import transformers as routes
+from fusedlm._fallback import require
+from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, Arguments, Part
+from fusedlm._hf.leaves.attention import FusedAttention, tensor_obstacle
+from fusedlm._hf.rebind import globals_used, rebind
+from fusedlm._hf.recognise.code import SCALARS, is_stock
+from fusedlm._hf.recognise.probe import agree, rows, stand_in, their_errors_refused
+
+_BATCH = 2, 12  # as `rows` has
+_TOLERANCES = {torch.float64: 1e-6, torch.bfloat16: 3e-2}  # the two GELUs differ by about 1e-4
+_OTHERS = "fusedlm_other_keywords"  # stands for whatever else a layer's `**kwargs` may hold
+_CLAMPS = (torch.clamp, Tensor.clamp, Tensor.clamp_)
+_READS_MORE = "it reads the positions, the mask, or weights outside its projections and norms"
+
+
+class Subject(NamedTuple):
+    """A layer to be traced."""
+
+    layer: nn.Module
+    parts: Mapping[Path, Part]
+    attentions: Mapping[Path, FusedAttention]
+    numbered: bool  # its modules may read their place in the stack
+    numbers_read: list[Path]  # otherwise, those that have tried
+
+
+class QueryScale(NamedTuple):
+    """`function(positions, *constants)` gives a factor for each token's q, as [batch, 1, seq, 1]."""
+
+    function: Callable[..., Tensor]
+    constants: tuple[Any, ...]
+
+    def __call__(self, positions: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
+        """As the kernels take it, after the rounding that the model gives it."""
+        return self.function(positions, *self.constants)[:, 0, :, 0].to(dtype).float().expand(batch, -1).contiguous()
+
+
+class _Sealed:
+    """A value that the layer may pass along, and do nothing else with."""
+
+    def __init__(self, meaning: Any = None, on_read: Callable[[], None] = lambda: None) -> None:
+        self.meaning, self.on_read = meaning, on_read
+
+    def _refuse(self, *others: object) -> NoReturn:
+        self.on_read()
+        raise TypeError("the layer reads this value")
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __index__ = __float__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __mod__ = __floordiv__ = __truediv__ = _refuse
+
+
+class _Mode(int):
+    """A stand-in's `training`, which tells `F.dropout` whose it is."""
+
+    owner: Path
+
+
+class _Stub(nn.Module):
+    def __init__(self, forward: Callable[..., Any], **attributes: Any) -> None:
+        super().__init__()
+        vars(self).update(attributes, forward=forward)
+
+
+class Recorder(TorchFunctionMode):
+    """One call: in training with a mask and a cache, or else with neither.
+
+    `opaque` has the children that are not looked into, each with the length of the tuple that it returns, or 0.
+    """
+
+    def __init__(self, subject: Subject, opaque: Mapping[Path, int], training: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.subject, self.opaque, self.training, self.dtype = subject, opaque, training, dtype
+        self.trace, self.windows = Trace([], self._same), set[Any]()
+        inner = {path: fusion for path, fusion in subject.attentions.items() if path[:1] not in opaque}
+        keywords = [name for fusion in inner.values() for name in fusion.dispatcher.foreign_keywords]  # type: ignore[union-attr]
+        keywords += ["is_causal", "output_attentions", "softcap"] * bool(inner)
+        arguments = Arguments.of(type(subject.layer), [subject.parts[path].kind.forward for path in inner], keywords)
+
+        self.arguments, self.tables = arguments, (_Sealed(), _Sealed())
+        self.given: dict[str, Any] = {name: _Sealed() for name in arguments.understood - {arguments.positional[0]}}
+        known = {
+            MASK: _Sealed() if training else None,
+            TABLES: self.tables,
+            arguments.cache: self if training else None,
+        }
+        self.given |= {name: known[name] for name in self.given.keys() & known.keys()}
+        others = {_OTHERS: _Sealed()} if "use_cache" in self.given and "kwargs" in arguments.foreign else {}
+        self.x = self._random(*_BATCH, _width_of(subject))
+        twin = self._stand_in(subject.layer, ())
+        with their_errors_refused(_READS_MORE, subject.layer), self:
+            self.result = twin.forward(self.x.clone(), **self.given, **others)
+
+    def _same(self, actual: Any, expected: Tensor) -> bool:
+        """Some layers flatten their tokens."""
+        if not isinstance(actual, Tensor) or actual.dtype != self.dtype or actual.numel() != expected.numel():
+            return False
+        is_alike = actual.size(-1) == expected.size(-1)
+        return is_alike and agree(actual.reshape(expected.shape), expected, _TOLERANCES[self.dtype])
+
+    def _random(self, *shape: int) -> Tensor:
+        return rows(torch.Size(shape).numel() // torch.Size(_BATCH).numel(), 1e-2).to(self.dtype).view(shape)
+
+    def _answer(self, role: str, subject: Any, *given: Tensor, shape: tuple[int, ...] = ()) -> list[Tensor]:
+        """Records a call. Its results have `shape`, or else the shapes of its inputs."""
+        results = (self._random(*shape),) if shape else tuple(self._random(*x.shape) for x in given)
+        self.trace.calls.append(Call(role, subject, tuple(x.clone() for x in given), results))
+        return [x.clone() for x in results]
+
+    def _answer_by_head(self, role: str, subject: Any, *given: Tensor, shape: tuple[int, ...] = ()) -> list[Tensor]:
+        """The model has [batch, heads, seq, dim], and a trace [batch, seq, heads, dim]."""
+        return [
+            x.transpose(1, 2) for x in self._answer(role, subject, *(x.transpose(1, 2) for x in given), shape=shape)
+        ]
+
+    def _stand_in(self, module: nn.Module, path: Path) -> nn.Module:
+        subject = self.subject
+        if path in self.opaque:
+            return _Stub(functools.partial(self._call_opaque, path))
+        part = subject.parts[path]
+        if features := part.features:
+            return _Stub(lambda x: self._answer("projection", Ref(path), x, shape=(*x.shape[:-1], features[0]))[0])
+        if part.norm:
+            return _Stub(lambda x: self._answer("norm", Ref(path), x)[0])
+        if part.kind is nn.Dropout:
+            return _Stub(lambda x: self._answer("dropout", Ref(path), x)[0], p=_Sealed(Ref(path)))
+        mode = _Mode(self.training)
+        mode.owner = path
+        children = {name: self._stand_in(inner, (*path, name)) for name, inner in module.named_children()}
+        twin = stand_in(module, **children, training=mode, gradient_checkpointing=False)
+        twin._modules.update(children)
+        if not subject.numbered and NUMBER in vars(twin):
+            vars(twin)[NUMBER] = _Sealed(Ref(path, NUMBER), functools.partial(subject.numbers_read.append, path))
+        if fusion := subject.attentions.get(path):
+            functions = {name: f for name, f in globals_used(part.kind.forward).items() if type(f) is FunctionType}
+            overrides = {name: functools.partial(self._call_function, f) for name, f in functions.items()}
+            rotations = fusion.recipe["rotations"]
+            overrides |= {name: functools.partial(self._rotate, layouts) for name, layouts in rotations.items()}
+            overrides |= routes.redirections(part.kind, functools.partial(self._attend, path, fusion))
+            forward = functools.partial(rebind(part.kind.forward, overrides), twin)
+            vars(twin).update(forward=forward, _kernel_funcs=vars(module).get("_kernel_funcs"))
+        return twin
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """No number that a trace could show tells a rate of dropout, or a clamp's limit."""
+        kwargs = kwargs or {}
+        if function is F.dropout:
+            mode, p = kwargs["training"], kwargs["p"]
+            require(isinstance(mode, _Mode) or not mode or not p, "its dropout does not follow its mode")
+            return (
+                self._answer("dropout", Rate(mode.owner, p), args[0])[0] if p and isinstance(mode, _Mode) else args[0]
+            )
+        if function not in _CLAMPS:
+            return function(*args, **kwargs)
+        bounds = dict(zip(("min", "max"), args[1:], strict=False), **kwargs)
+        limit = bounds.get("max")
+        require(type(limit) in (int, float) and bounds.get("min") == -limit, "it has a clamp of another kind")
+        (result,) = self._answer("clamp", float(limit), args[0])
+        return args[0].copy_(result) if function is Tensor.clamp_ else result
+
+    def _call_opaque(self, path: Path, /, *args: Any, **kwargs: Any) -> Any:
+        (x,) = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        require(x.shape == self.x.shape, _READS_MORE)
+
+        def meaning(value: Any) -> Any:
+            if isinstance(value, _Sealed) and value.meaning:
+                value.on_read()
+            name = next((name for name, given in self.given.items() if given is value), None)
+            require(value is x or name or isinstance(value, SCALARS), _READS_MORE)
+            return X if value is x else value if isinstance(value, SCALARS) else Given(name or "")
+
+        named = tuple((name, meaning(value)) for name, value in sorted(kwargs.items()) if name != _OTHERS)
+        (y,) = self._answer("opaque", Opaque(path, tuple(map(meaning, args)), named, _OTHERS in kwargs), x)
+        return (y, *(_Sealed() for _ in range(1, self.opaque[path]))) if self.opaque[path] else y
+
+    def _call_function(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        """A function of the modeling file, which may turn the positions into a factor for each query."""
+        if not args or args[0] is not self.given.get(POSITIONS, self):
+            return function(*args, **kwargs)
+        scale, positions = QueryScale(function, args[1:]), torch.randint(2**20, _BATCH)
+        require(
+            is_stock(function) and not kwargs and function(positions, *args[1:]).shape == (2, 1, 12, 1), _READS_MORE
+        )
+        alone = scale(positions.view(-1, 1), positions.numel(), torch.float32).view(_BATCH)
+        require(torch.equal(scale(positions, 2, torch.float32), alone), _READS_MORE)
+        factors = 0.5 + torch.rand(*_BATCH, 1, 1).to(self.dtype)
+        self.trace.calls.append(Call("query_scale", scale, (), (factors,)))
+        return factors.transpose(1, 2).clone()
+
+    def _rotate(self, layouts: Mapping[Any, Any], q: Tensor, k: Tensor, cos: Any, sin: Any) -> Any:
+        layout = layouts.get((2, 3, None))
+        usual = layout and layout.heads_axis == 1 and not layout.regroups
+        require(usual and cos is self.tables[0] and sin is self.tables[1], "it rotates q and k in a way of its own")
+        return self._answer_by_head("rope", layout, q, k)
+
+    def update(self, k: Tensor, v: Tensor, slot: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """As the layer's cache."""
+        return self._answer_by_head("cache", slot.meaning if isinstance(slot, _Sealed) else slot, k, v)
+
+    def _attend(self, path: Path, fusion: Any, _: Any, /, module: Any, *tensors: Any, **options: Any) -> Any:
+        names, dispatcher = ("query", "key", "value", MASK), fusion.dispatcher
+        q, k, v, mask = *tensors, *map(options.pop, names[len(tensors) :])
+        foreign = [options[name] for name in dispatcher.foreign_keywords & options.keys()]
+        is_plain = mask is self.given.get(MASK) and all(option is None or option is False for option in foreign)
+        require(is_plain, "it gives attention a mask or an option of its own")
+        require(not (reason := tensor_obstacle(q, k, v)), reason or "")
+        scale, rate, causal = options.get("scaling"), options.get("dropout", 0.0), options.get("is_causal")
+        rate = rate.meaning if isinstance(rate, _Sealed) else float(rate)
+        self.windows.add(options.get("sliding_window"))
+        fields = {
+            "module": path,
+            "scale": q.size(3) ** -0.5 if scale is None else float(scale),
+            "softcap": (dispatcher.softcaps and options.get("softcap")) or 0.0,
+            "sinks": Ref(path, "sinks") if fusion.recipe["has_sinks"] else None,
+            "dropout": rate and Rate(path, rate),
+            "causal": bool(getattr(module, "is_causal", True) if causal is None else causal),
+        }
+        (out,) = self._answer_by_head("attention", fields, q, k, v, shape=q.transpose(1, 2).shape)
+        return out.transpose(1, 2), None
+
+
+def _width_of(subject: Subject) -> int:
+    """The commonest size in it. Where all its cores are opaque, any would do."""
+    sizes = Counter(size for part in subject.parts.values() for size in part.features or ())
+    return getattr(subject.layer, "hidden_size", 0) or (sizes.most_common(1) or [(16, 0)])[0][0]

@@ -1,0 +1,93 @@
+"""What has been learnt of a layer. It holds neither modules nor weights."""
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.spec import HalfSpec, Opaque, Path
+from fusedlm._fallback import Unsupported
+from fusedlm._hf.patch import patch_of
+from fusedlm._hf.rebind import positional_names
+from fusedlm._hf.recognise.evidence import Evidence, Settings
+
+# What transformers calls a layer's arguments, and its place in the stack.
+MASK, TABLES, POSITIONS, NUMBER = "attention_mask", "position_embeddings", "position_ids", "layer_idx"
+HIDDEN = "hidden_states"
+_CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
+_PASSED_ON = (POSITIONS, "cache_position", "use_cache")
+
+
+class Part(NamedTuple):
+    """A module inside a layer, or the layer itself, as it was when the model was patched."""
+
+    path: Path
+    kind: type[nn.Module]
+    settings: Settings = ()
+    features: tuple[int, int] | None = None  # of a projection: out and in
+    norm: Any = None  # of a norm: its Form and its Members
+
+
+class Arguments(NamedTuple):
+    """How a layer's forward is called."""
+
+    positional: tuple[str, ...]  # the first is the hidden states
+    cache: str | None
+    understood: frozenset[str]
+    foreign: frozenset[str]  # those that it may act on besides. It passes any other along unread.
+    defaults: tuple[tuple[str, Any], ...]  # of all that it names
+
+    @classmethod
+    def of(cls, layer: type[nn.Module], inner: Iterable[Any], keywords: Iterable[str]) -> "Arguments":
+        """`inner` are the forwards that it hands its arguments to, and `keywords` what their callees act on."""
+        own = list(inspect.signature(layer.forward).parameters.values())[1:]
+        names, positional = [parameter.name for parameter in own], positional_names(layer.forward)
+        cache = next((name for name in _CACHES if name in names), None)
+        understood = {name for name in names if name in (positional[0], MASK, TABLES, cache, *_PASSED_ON)}
+        if own[-1].kind is own[-1].VAR_KEYWORD:
+            understood.update(_PASSED_ON)
+        mentioned = {*_CACHES, *keywords}
+        for forward in (layer.forward, *inner):
+            looked_up = (constant for constant in inspect.unwrap(forward).__code__.co_consts if type(constant) is str)
+            mentioned.update(inspect.signature(forward).parameters, looked_up)
+        defaults = tuple((each.name, each.default) for each in own if each.default is not each.empty)
+        return cls(positional, cache, frozenset(understood), frozenset(mentioned - understood), defaults)
+
+    def require_plain(self, given: Mapping[str, Any]) -> None:
+        """A foreign argument must be None, or be False like its default."""
+        for name, value in given.items():
+            if name in self.foreign and value is not None and not (value is False and name.startswith("output_")):
+                raise Unsupported(f"it was given `{name}`")
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Outside its opaque cores, such a layer mixes tokens in its attention function alone, and reads no mask."""
+
+    halves: tuple[HalfSpec, ...]
+    arguments: Arguments
+    in_tuple: bool  # it returns (y,)
+    refusal: str | None = None  # why a core is opaque, if one is
+    parts: tuple[Part, ...] = ()  # each after its parent, and none in an opaque core
+    numbered: bool = False  # it may read its place in the stack, other than as its cache's slot
+    evidence: Evidence | None = field(default=None, compare=False)
+    attention: Attention | None = field(init=False)  # the core that runs it in C
+    opaque: tuple[Opaque, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        cores = [half.core for half in self.halves]
+        object.__setattr__(self, "attention", next((core for core in cores if type(core) is Attention), None))
+        object.__setattr__(self, "opaque", tuple(core for core in cores if type(core) is Opaque))
+
+
+def spec_of(layer: nn.Module) -> LayerSpec | None:
+    patch = patch_of(layer)
+    return patch.plan.layout if patch else None
+
+
+def child(layer: nn.Module, path: Path) -> Any:
+    return functools.reduce(lambda module, name: module._modules[name], path, layer)  # type: ignore[arg-type,return-value]
