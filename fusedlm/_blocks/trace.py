@@ -13,7 +13,6 @@ from torch import Tensor
 from fusedlm._blocks.spec import HalfSpec
 from fusedlm._fallback import Unsupported, require
 
-
 NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
 
 

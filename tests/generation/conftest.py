@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fusedlm._hf.generate import decoder as _decoder
+from fusedlm._engine import decoder as _decoder
 
 sys.path.append(str(Path(__file__).parents[1] / "models"))  # for its helpers
 

@@ -12,7 +12,7 @@ from tiny import tiny
 from zoo import SMOLLM, SOFTCAPPED, VOCAB, WINDOWED, build, checkpoint
 
 import fusedlm
-from fusedlm._hf.generate import decoder as _decoder
+from fusedlm._engine import decoder as _decoder
 
 MODELS = {
     "llama_with_biases": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 1100}),

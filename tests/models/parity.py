@@ -48,15 +48,25 @@ def to(device, batch):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
 
 
+def counts_so_far():
+    """Of each operation, and of each core's passes."""
+    passes = {
+        f"{core.lower()}_half_{direction}": count
+        for core, counts in _C.core_counts().items()
+        for direction, count in zip(("forward", "backward"), counts, strict=True)
+    }
+    return Counter(_C.call_counts() | passes)
+
+
 @contextlib.contextmanager
 def launches():
     """Counts the kernels that run inside, since a fallback would pass any parity test.
 
     Half a layer also counts as the core and the one norm that it always runs, so most counts hold at either depth.
     """
-    counts, before = Counter(), Counter(_C.call_counts()) - _uncounted
+    counts, before = Counter(), counts_so_far() - _uncounted
     yield counts
-    counts.update(Counter(_C.call_counts()) - _uncounted - before)
+    counts.update(counts_so_far() - _uncounted - before)
     for (half, core), direction in itertools.product(HALVES.items(), ("forward", "backward")):
         counts += dict.fromkeys((f"{core}_{direction}", f"norm_{direction}"), counts[f"{half}_{direction}"])
 
@@ -86,9 +96,9 @@ def step(model, batch, loss=lambda output: output.loss, autocast=None):
     value.backward()
 
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    before = Counter(_C.call_counts())
+    before = counts_so_far()
     read = unpadded(output, batch)  # which computes any padding that was skipped
-    _uncounted.update(Counter(_C.call_counts()) - before)
+    _uncounted.update(counts_so_far() - before)
     return {"loss": value.detach(), "output": read, **gradients}
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import mish
 from zoo import LOSSES, VOCAB
 
 import fusedlm
-from fusedlm._hf.layers.layouts import layout_of
+from fusedlm._hf.layers.spec import spec_of
 
 CPU = torch.device("cpu")
 LENGTH = 67  # more than a tile of the attention kernels
@@ -189,8 +189,8 @@ def _compare(model, head, batch, device, dtype):
         if entry.operation == "rope_tables":
             assert ran["rope_tables"] and not entry.fallbacks, entry
     # Some models have a rotary function, and settings under which they never call it.
-    layouts = filter(None, map(layout_of, model.modules()))
-    rotates = ran["rope"] or (ran["attention_half_forward"] and any(layout.core.rope for layout in layouts))
+    cores = [spec.attention for spec in map(spec_of, model.modules()) if spec and spec.attention]
+    rotates = ran["rope"] or (ran["attention_half_forward"] and any(core.rope for core in cores))
     return [entry for entry in entries if entry.operation != "rope" or rotates or entry.reason or entry.fallbacks]
 
 

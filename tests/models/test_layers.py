@@ -14,8 +14,7 @@ from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm._hf.layers import decoder
-from fusedlm._hf.layers.layouts import layout_of
-from fusedlm._ops.layer import keys_and_values
+from fusedlm._hf.layers.spec import spec_of
 
 
 def reasons(model):
@@ -68,7 +67,7 @@ def test_any_other_layer_is_declined_with_a_reason(model_type, settings, reason)
     model = fusedlm.patch_model(build(model_type, **settings))
     (given,) = fusedlm.report(model).declined["layer"]
     assert reason in given
-    assert layout_of(model.model.layers[0]) is None
+    assert spec_of(model.model.layers[0]) is None
 
 
 class Renamed(nn.Module):
@@ -112,7 +111,7 @@ def test_a_switch_keeps_layers_at_leaf_depth(switch):
     stock, fused = stock_and_fused(build("llama"), **{switch: False})
     check(stock, fused, 0)
     assert "layer" in fusedlm.report(fused).declined
-    assert (layout_of(fused.model.layers[0]) is not None) == (switch == "fuse_layers")
+    assert (spec_of(fused.model.layers[0]) is not None) == (switch == "fuse_layers")
 
 
 class Doubled(nn.Linear):

@@ -58,7 +58,7 @@ def work():
     call, loss, unpack = torch.nn.Module._call_impl, fusedlm.functional.linear_cross_entropy, padding.Packing.unpack
 
     def calling(module, *args, **kwargs):
-        if padding.layout_of(module):
+        if padding.spec_of(module):
             seen["layers"].append(tuple(args[0].shape[:2]))
         return call(module, *args, **kwargs)
 

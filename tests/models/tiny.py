@@ -54,6 +54,8 @@ _THREE_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, 
 
 # What a type's config needs besides, to be consistent at this size and to have a layer of each kind.
 SPECIAL = {
+    "phi": {"qk_layernorm": False},  # as published
+    "stablelm": {"qk_layernorm": False},
     "bamba": {"attn_layer_indices": [1]},
     "cohere": {"use_qk_norm": False},  # as in Command R. The norms of Command R+ have a weight for each head.
     "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES["rope_parameters"]}},

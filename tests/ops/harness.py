@@ -10,7 +10,7 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C, FallbackWarning
-from fusedlm._ops import script as _script
+from fusedlm._blocks import halves as _halves
 from fusedlm._ops import torch_library as _torch
 from fusedlm._ops.torch_library import TORCH
 
@@ -87,7 +87,7 @@ def stock_code():
 def guarded_memory():
     """Hands out outputs and workspace full of NaN, and on exit checks that the bytes around each are untouched.
 
-    That holds for what an operation allocates, and for what a whole layer's script does.
+    That holds for what an operation allocates, and for what a layer's halves do.
     """
     buffers = []  # each with its name, and the start and end of what may be written
 
@@ -116,7 +116,7 @@ def guarded_memory():
 
     with (
         mock.patch.multiple(TORCH, empty=empty, empty_like=empty_like, workspace=workspace),
-        mock.patch.object(_script, "_allocator", allocator),
+        mock.patch.object(_halves, "allocator", allocator),
     ):
         yield
     for name, buffer, start, end in buffers:

@@ -40,10 +40,11 @@ class Attention(NamedTuple):
     dropout: Any = 0.0
     causal: bool = False  # unless a call says otherwise
 
-    # For whoever makes a call's inputs. All but `rotary` come from the trace's subjects.
+    # For whoever makes a call's inputs. Most come from the trace's subjects.
     module: Any = None
     rope: Any = None
     rotary: int = 0  # the channels that RoPE is given
+    needs_tables: bool = True  # otherwise it leaves RoPE out when a call has none
     query_scale: Any = None
     cache_slot: Any = None
 
@@ -91,6 +92,9 @@ class Attention(NamedTuple):
             ):
                 return core._replace(scale=core.scale * factor)
         raise Unsupported(_UNLIKE)
+
+    def rotates(self, tables: Any) -> bool:
+        return self.rope is not None and (self.needs_tables or tables is not None)
 
     def named(self, call: Mapping[str, Any]) -> dict[str, Any]:
         own = dict(zip(self._fields[: self._fields.index("module")], self, strict=False))

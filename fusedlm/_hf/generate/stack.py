@@ -132,10 +132,10 @@ class _DryRun:
         _expect(core.cache_slot == len(self.windows) and not self.normed)
         _expect(all(given.get(name) in (None, False) for name in spec.arguments.foreign))
         _expect(isinstance(given[MASK], CompactMask) and given[MASK].pattern.causal)
-        _expect(not core.rope or isinstance(given[TABLES], Rotary))
+        _expect(not (rotates := core.rotates(given.get(TABLES))) or isinstance(given[TABLES], Rotary))
         _expect(not core.query_scale or torch.equal(given[POSITIONS], self.positions))
         self.windows.append(given[MASK].pattern.window)
-        self.rotaries.append(given[TABLES] if core.rope else None)
+        self.rotaries.append(given[TABLES] if rotates else None)
         y = self.advance(given[spec.arguments.positional[0]])
         return (y,) if spec.in_tuple else y
 

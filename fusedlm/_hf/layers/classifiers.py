@@ -81,14 +81,12 @@ class _Pass:
         fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
         if any(map(is_watched, parts[1:])) or not self.forward.still_classifies(self.model, parts, fusions):
             return set()
-        context.amend(verified={})
         # A layer that must call its modules may mix in the padding that the layers before it left out.
         try:
             for layer, fusion in fusions.items():
                 require(not fusion.change(layer), "")
                 fusion.require_readable(layer)
         except Unsupported:
-            context.amend(verified=None)
             return set()
         return set(fusions)
 
@@ -128,7 +126,7 @@ class ClassifierForward(Fusion):
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
         current = None if asks_for_more else _Pass(model, self)
-        with context.scope(classifier=current, verified=None):
+        with context.scope(classifier=current):
             return type(model).forward(model, *args, **kwargs)
 
     def still_classifies(self, model: PreTrainedModel, parts: list[nn.Module], layers: Collection[nn.Module]) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
 from fusedlm._fallback import Unsupported, require
-from fusedlm._hf import context
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
@@ -27,19 +26,11 @@ from fusedlm._hf.switches import Switches
 from fusedlm._ops.torch_library import TORCH, float_obstacle
 
 LAYER, HALF = "layer", "half"  # in a report: every half is in C, or some are
-_LATEST = "latest"  # in `verified`: the last result of an unbroken run of whole layers, which all have one shape
 
 
 def _checkpoints(forward: Callable[..., Any]) -> bool:
     """The newest transformers wraps a layer's forward in its checkpoint. Older ones wrap the whole call."""
     return hasattr(forward, "__wrapped__") and "_gradient_checkpointing_func" in forward.__code__.co_names
-
-
-class _Call(NamedTuple):
-    """What a layer's arguments mean to its halves, but for x and the cache."""
-
-    form: Form
-    inputs: tuple[Any, ...]
 
 
 class Repadding(NamedTuple):
@@ -68,7 +59,7 @@ class FusedLayer(Rebinding):
     def bind(self, spec: LayerSpec) -> None:
         self.spec, self.programs, self.name = spec, Programs(spec), HALF if spec.opaque else LAYER
         kinds = {part.path: part.kind for part in spec.parts}
-        self.kind, self.outline = kinds[()], spec.evidence and spec.evidence.outline
+        self.kind = kinds[()]
         self.stock = inspect.unwrap(self.kind.forward, stop=lambda forward: not _checkpoints(forward))
         self.checkpoints, self.cache = self.stock is not self.kind.forward, ""  # the name of the one that it fills
         self.mask = Argument(self.kind.forward, MASK)
@@ -80,12 +71,6 @@ class FusedLayer(Rebinding):
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.spec.evidence
 
-    def count_fallback(self, operation: str, reason: str) -> None:
-        """The layer's modules are about to be called, with their hooks."""
-        if not torch.compiler.is_compiling():
-            context.amend(verified=None)
-        Rebinding.count_fallback(self, operation, reason)
-
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             return self._run(layer, args, kwargs)
@@ -94,20 +79,10 @@ class FusedLayer(Rebinding):
             return type(layer).forward(layer, *args, **kwargs)
         return layer._gradient_checkpointing_func(lambda *args: self._run(layer, args, kwargs), *args)
 
-    def repeat(self, layer: Any, known: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Spares judging the arguments of an earlier layer that is alike."""
-        if len(args) != 1 or args[0] is not known.get(_LATEST) or type(layer) is not self.kind:
-            return None
-        earlier = known.get((self.outline, *map(id, kwargs.values())))
-        if earlier is None or (self.checkpoints and layer.gradient_checkpointing):
-            return None
-        return self._run(layer, args, kwargs, earlier[0])
-
-    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: _Call | None = None) -> Any:
+    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside the checkpoint, if there is one."""
-        spec, known = self.spec, None if torch.compiler.is_compiling() else context.current().verified
-        given = kwargs if call else dict(zip(spec.arguments.positional, args, strict=False), **kwargs)
-        x: Any = args[0] if args else given.get(spec.arguments.positional[0])
+        spec, given = self.spec, dict(zip(self.spec.arguments.positional, args, strict=False), **kwargs)
+        x: Any = given.get(spec.arguments.positional[0])
         cache, has_called, modules = given.get(self.cache), False, layer
         if spec.opaque and type(repadding := given.get(MASK)) is Repadding:
             args, kwargs = self.mask.replace(args, kwargs, repadding.mask)
@@ -117,12 +92,9 @@ class FusedLayer(Rebinding):
         try:
             if cache is not None:
                 caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
-            if call is None:
-                call = self._judge(layer, x, given)
-                if known is not None and len(args) == 1:  # `kwargs` is kept so that its ids stay taken
-                    known[(self.outline, *map(id, kwargs.values()))] = call, kwargs
-            program, weights = self.programs.find(layer, call.form)
-            pool = [*call.inputs, *weights, *[TORCH.draw_seed(x) for _ in range(program.seeds)]]
+            form, inputs = self._judge(layer, x, given)
+            program, weights = self.programs.find(layer, form)
+            pool = [*inputs, *weights, *[TORCH.draw_seed(x) for _ in range(program.seeds)]]
 
             source, stream, state = x, x, None
             for step in program.steps:
@@ -141,13 +113,12 @@ class FusedLayer(Rebinding):
             self.count_fallback(self.name, refusal.args[0])
             return self.stock(modules, *args, **kwargs)
 
-        if known is not None:
-            known[_LATEST] = stream if x is known.get(_LATEST, x) else None
         if cache is not None:
             self._store(cache, state, stream, given.get(TABLES))
         return (stream,) if spec.in_tuple else stream
 
-    def _judge(self, layer: Any, x: Any, given: dict[str, Any]) -> _Call:
+    def _judge(self, layer: Any, x: Any, given: dict[str, Any]) -> tuple[Form, Iterable[Any]]:
+        """What the arguments mean to the halves, but for x and the cache."""
         self.spec.arguments.require_plain(given)
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
         require(not (reason := float_obstacle(x)), reason or "")
@@ -168,7 +139,7 @@ class FusedLayer(Rebinding):
                 inputs, options = self._mask_inputs(layer, x, mask)
             inputs |= position_inputs(core, given.get(TABLES), given.get(POSITIONS), len(x), autocast or x.dtype)
             options["returns_state"] = given.get(self.cache) is not None
-        return _Call(Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), tuple(inputs.values()))
+        return Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), inputs.values()
 
     def _mask_inputs(self, layer: Any, x: Tensor, mask: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if mask is None:
@@ -214,7 +185,7 @@ class FusedLayer(Rebinding):
 
     def _store(self, cache: Any, state: Any, y: Tensor, tables: Any) -> None:
         core: Any = self.spec.attention
-        is_widened = core.rope and core.rotary == core.dim and tables[0].dtype == y.dtype
+        is_widened = core.rotates(tables) and core.rotary == core.dim and tables[0].dtype == y.dtype
         make = functools.partial(_keys_and_values, core, state, y.dtype if is_widened else state.dtype)
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 
@@ -238,7 +209,8 @@ def require_pattern(mask: Any, x: Tensor) -> Any:
 def position_inputs(core: Attention, tables: Any, positions: Any, batch: int, dtype: torch.dtype) -> dict[str, Tensor]:
     """RoPE's tables and the queries' factors, as the kernels take them."""
     inputs = {}
-    if rope := core.rope:
+    if core.rotates(tables):
+        rope = core.rope
         cos, sin = tables if isinstance(tables, (tuple, list)) and len(tables) == 2 else (None, None)
         is_usual = isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.dim() == 3
         rotary = cos.size(2) * rope.channels_per_entry if is_usual else 0

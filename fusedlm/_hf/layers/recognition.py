@@ -108,8 +108,10 @@ def candidate_of(
 # ---- Halves ----
 
 
-def _read(subject: Subject, opaque: Mapping[Path, int], training: bool, dtype: torch.dtype) -> LayerSpec:
-    recorder = Recorder(subject, opaque, training, dtype)
+def _read(
+    subject: Subject, opaque: Mapping[Path, int], training: bool, dtype: torch.dtype, has_tables: bool = True
+) -> LayerSpec:
+    recorder = Recorder(subject, opaque, training, dtype, has_tables)
     in_tuple = type(recorder.result) is tuple and len(recorder.result) == 1
     halves = read_halves(recorder.trace, recorder.x, recorder.result[0] if in_tuple else recorder.result, CORES)
     require(halves, "it has no branch")
@@ -151,7 +153,13 @@ def _confirm(subject: Subject, opaque: Mapping[Path, int]) -> LayerSpec:
         )
     with torch.no_grad():
         _read(subject, opaque, False, torch.bfloat16)
-    return _with_attention(spec, causal=evaluated.attention.causal) if evaluated.attention else spec
+        if not (core := evaluated.attention):
+            return spec
+        unrotated = _with_attention(evaluated, rope=None, rotary=0, interleaved=False)
+        with contextlib.suppress(Unsupported):
+            if core.rope and _read(subject, opaque, False, torch.float64, has_tables=False) == unrotated:
+                spec = _with_attention(spec, needs_tables=False)
+    return _with_attention(spec, causal=core.causal)
 
 
 def _with_attention(spec: LayerSpec, **fields: Any) -> LayerSpec:
@@ -161,9 +169,10 @@ def _with_attention(spec: LayerSpec, **fields: Any) -> LayerSpec:
 
 def _all_opaque(subject: Subject, cores: list[Path]) -> dict[Path, int]:
     """What each child must return for the layer's own code to run. Attention usually adds its weights."""
-    for lengths in itertools.product((0, 2, 3), repeat=len(cores) if len(cores) <= _MOST_CORES else 0):
+    require(len(cores) <= _MOST_CORES, NOT_BRANCHES)
+    for lengths in itertools.product((0, 2, 3), repeat=len(cores)):
         with contextlib.suppress(Unsupported):
-            _read(subject, opaque := dict(zip(cores, lengths, strict=False)), True, torch.float64)
+            _read(subject, opaque := dict(zip(cores, lengths, strict=True)), True, torch.float64)
             return opaque
     raise Unsupported(NOT_BRANCHES)
 

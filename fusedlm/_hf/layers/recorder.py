@@ -81,7 +81,9 @@ class Recorder(TorchFunctionMode):
     `opaque` has the children that are not looked into, each with the length of the tuple that it returns, or 0.
     """
 
-    def __init__(self, subject: Subject, opaque: Mapping[Path, int], training: bool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, subject: Subject, opaque: Mapping[Path, int], training: bool, dtype: torch.dtype, has_tables: bool = True
+    ) -> None:
         super().__init__()
         self.subject, self.opaque, self.training, self.dtype = subject, opaque, training, dtype
         self.trace, self.windows = Trace([], self._same), set[Any]()
@@ -94,7 +96,7 @@ class Recorder(TorchFunctionMode):
         self.given: dict[str, Any] = {name: _Sealed() for name in arguments.understood - {arguments.positional[0]}}
         known = {
             MASK: _Sealed() if training else None,
-            TABLES: self.tables,
+            TABLES: self.tables if has_tables else None,
             arguments.cache: self if training else None,
         }
         self.given |= {name: known[name] for name in self.given.keys() & known.keys()}
@@ -218,6 +220,9 @@ class Recorder(TorchFunctionMode):
         require(is_plain, "it gives attention a mask or an option of its own")
         require(not (reason := tensor_obstacle(q, k, v)), reason or "")
         scale, rate, causal = options.get("scaling"), options.get("dropout", 0.0), options.get("is_causal")
+        require(
+            isinstance(scale or 0, (int, float)) and isinstance(rate, (int, float, _Sealed)), "its scale is no number"
+        )
         rate = rate.meaning if isinstance(rate, _Sealed) else float(rate)
         self.windows.add(options.get("sliding_window"))
         fields = {

@@ -10,7 +10,7 @@ from torch import nn
 
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.spec import HalfSpec, Opaque, Path
-from fusedlm._fallback import Unsupported
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise.evidence import Evidence, Settings
@@ -46,6 +46,7 @@ class Arguments(NamedTuple):
         """`inner` are the forwards that it hands its arguments to, and `keywords` what their callees act on."""
         own = list(inspect.signature(layer.forward).parameters.values())[1:]
         names, positional = [parameter.name for parameter in own], positional_names(layer.forward)
+        require(positional, "its forward does not name its input")
         cache = next((name for name in _CACHES if name in names), None)
         understood = {name for name in names if name in (positional[0], MASK, TABLES, cache, *_PASSED_ON)}
         if own[-1].kind is own[-1].VAR_KEYWORD:

@@ -259,7 +259,7 @@ class PackedLayer(_StandIn):
         if core is None:
             return {MASK: Repadding(given.get(MASK), self._mixers, packing)} if self._mixers else {}
         packed = {MASK: packing.once(packing.pack_mask, given[MASK].pattern)}
-        if core.rope:
+        if core.rotates(given.get(TABLES)):
             packed[TABLES] = tuple(packing.once(packing.pack, table) for table in given[TABLES])
         return packed | ({POSITIONS: packing.once(packing.pack, given[POSITIONS])} if core.query_scale else {})
 
@@ -284,7 +284,10 @@ def _require_packable(spec: LayerSpec, given: dict[str, Any], packing: Packing) 
         pattern and pattern.causal and pattern.key_mask is not None,
         "its mask is not a causal one that fusedlm has made",
     )
-    tables = [*(given[TABLES] if core.rope else ()), *([given[POSITIONS][..., None]] if core.query_scale else ())]
+    tables = [
+        *(given[TABLES] if core.rotates(given.get(TABLES)) else ()),
+        *([given[POSITIONS][..., None]] if core.query_scale else ()),
+    ]
     require(all(t.shape[:-1] in (shape, (1, shape[1])) for t in tables), "RoPE's tables do not have the usual shape")
     require(not any(table.requires_grad for table in tables), "RoPE's tables are being trained")
     if not packing.steps:  # stock attention would compare every token of the batch with every other
