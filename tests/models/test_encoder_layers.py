@@ -14,8 +14,7 @@ from transformers.models.bert import modeling_bert
 from zoo import packed
 
 import fusedlm
-from fusedlm import quantization
-from fusedlm._hf.layers import encoder
+from fusedlm import _C, quantization
 
 BASE, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
 
@@ -32,10 +31,9 @@ def pair(model_type="bert", auto=BASE, switches=None, **settings):
 @torch.no_grad()
 def run(model, batch):
     """The first output, how many layers ran as one call, and whether they skipped padding."""
-    fusion = encoder.FusedEncoderLayer
-    with launches() as ran, mock.patch.object(fusion, "_launch", autospec=True, side_effect=fusion._launch) as launch:
+    with launches() as ran, mock.patch.object(_C, "encoder_layer", wraps=_C.encoder_layer) as launch:
         output = model(**to(model.device, batch))[0]
-    skipped = any(isinstance(call.args[-1], encoder.Packing) for call in launch.call_args_list)
+    skipped = any("slots" in call.kwargs for call in launch.call_args_list)
     return output, ran["encoder_layer"], skipped
 
 

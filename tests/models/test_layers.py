@@ -246,7 +246,10 @@ def test_a_step_returns_a_cache_that_can_be_trained_through(model_type):
 def test_a_step_copies_nothing_into_a_cache_that_no_one_reads(model_type):
     model = fusedlm.patch_model(build(model_type))
     for grad in (True, False):
-        with torch.set_grad_enabled(grad), mock.patch.object(decoder, "keys_and_values", wraps=keys_and_values) as made:
+        with (
+            torch.set_grad_enabled(grad),
+            mock.patch.object(decoder, "_keys_and_values", wraps=decoder._keys_and_values) as made,
+        ):
             cache = model(**plain()).past_key_values
             assert cache.get_seq_length() == 19 and made.call_count == 2 * (not grad)
             assert cache.layers[0].keys.size(2) == 19 and made.call_count == 2 - grad
