@@ -46,6 +46,11 @@ def use_eager_attention(model: Any) -> None:
         model.set_attn_implementation("eager")
 
 
+def set_implementation(config: Any, name: str) -> None:
+    """Of attention, in this config and not in those that it holds."""
+    vars(config)["_attn_implementation_internal"] = name
+
+
 def implementation_of(config: Any) -> Any:
     """Of attention, such as "sdpa"."""
     return getattr(config, "_attn_implementation", None)

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from fusedlm._compat import transformers as requests
-from fusedlm._compat.torch import assert_async, is_one_graph, jit_tracing_state
+from fusedlm._compat.torch import FSDP_CHILD, assert_async, is_one_graph, jit_tracing_state
 from fusedlm._fallback import Unsupported
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries, caches
@@ -137,7 +137,7 @@ class StackGuard(Guard):
 
     def _masks_suffice(self, forward: Forward, stack: Any, call: _Call, verdict: Verdict) -> bool:
         """Whether the masks of this call keep documents apart, or are the caller's own affair."""
-        mask, implementation = call.inputs.get(MASK), stack.config._attn_implementation
+        mask, implementation = call.inputs.get(MASK), requests.implementation_of(stack.config)
         if _is_finished(mask):
             patterns = [pattern_of(each) for each in _masks_in(mask)]
             return call.callers_mask or all(pattern is not None and pattern.knows_documents for pattern in patterns)
@@ -259,7 +259,7 @@ class MixerGuard(Guard):
 
 def _may_communicate(module: nn.Module) -> bool:
     """ZeRO-3, FSDP and tensor parallelism hook or wrap the modules whose weights they share out."""
-    return bool(module._forward_pre_hooks or module._forward_hooks) or "_fsdp_wrapped_module" in module._modules
+    return bool(module._forward_pre_hooks or module._forward_hooks) or FSDP_CHILD in module._modules
 
 
 def _reads_text(model: nn.Module) -> bool:

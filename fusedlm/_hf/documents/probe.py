@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
+from transformers.utils import ModelOutput
 
 from fusedlm._compat import transformers as routes
 from fusedlm._fallback import Unsupported, require
@@ -100,8 +101,8 @@ def _require_apart(twin: Any, forward: functools.partial[Any], axes: tuple[int, 
 
     def run(ids: Tensor) -> Tensor:
         with their_errors_refused(_MIXES, twin):
-            hidden = forward(input_ids=ids, **inputs, use_cache=False, return_dict=True)
-        hidden = hidden[0] if isinstance(hidden, (dict, tuple)) and hidden else None
+            output = forward(input_ids=ids, **inputs, use_cache=False, return_dict=True)
+        hidden: Any = output[0] if isinstance(output, (ModelOutput, tuple)) and output else None
         require(isinstance(hidden, Tensor) and hidden.shape[:2] == ids.shape, _MIXES)
         return hidden
 
@@ -113,8 +114,8 @@ def _require_apart(twin: Any, forward: functools.partial[Any], axes: tuple[int, 
 def _with_stock_attention(copies: dict[int, PretrainedConfig], config: PretrainedConfig) -> PretrainedConfig:
     if id(config) not in copies:
         copies[id(config)] = copy.copy(config)
-        if config._attn_implementation not in IMPLEMENTATIONS:
-            vars(copies[id(config)])["_attn_implementation_internal"] = "sdpa"
+        if routes.implementation_of(config) not in IMPLEMENTATIONS:
+            routes.set_implementation(copies[id(config)], "sdpa")
     return copies[id(config)]
 
 

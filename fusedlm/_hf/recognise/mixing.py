@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.torch import COMPILED_FUNCTION, WRAPPED_CHILDREN
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import RECORD, Detour, Patch, has_foreign_forward
 from fusedlm._hf.rebind import rebind
@@ -43,8 +44,7 @@ _NEARLY_TOKENWISE = (*_TOKENWISE, "bitsandbytes.", "fusedlm.", "torch.ao.", "tra
 _LORA_VARIANTS = tuple(f"peft.tuners.lora.variants.{name}" for name in ("BdLora", "Dora", "MiCA"))
 _WEIGHTS = ("bitsandbytes.nn.modules.Params4bit", "torch.distributed.tensor.DTensor")  # beside plain ones
 _OTHER_EXPERTS = ("DbrxExperts", "Llama4TextExperts")  # transformers gives the rest an `_apply_gate`
-# Where PEFT, FSDP, activation checkpointing and torch.compile keep the module that they wrap.
-_WRAPPED = ("base_layer", "original_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPED = ("base_layer", "original_module", *WRAPPED_CHILDREN)  # where PEFT and torch keep a module that they wrap
 _LARGEST_WEIGHT = 1 << 26  # that a stand-in may multiply by, which expands it
 
 
@@ -84,7 +84,7 @@ def _is_replaced(module: nn.Module) -> bool:
         return has_foreign_forward(module)
     state = vars(module)
     forward = state.get("_old_forward", state.get("forward"))
-    forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    forward = getattr(forward, COMPILED_FUNCTION, forward)
     if forward is None or isinstance(forward, (Patch, Detour)) or "_kernel_repo" in state:
         return False
     function = getattr(forward, "__func__", forward)
@@ -99,7 +99,8 @@ class AllowList:
     def __init__(self, model: nn.Module, probed: Iterable[nn.Module]) -> None:
         """`probed`: the stand-ins, whose own code the probe has run."""
         experts = [type(part) for each in filter(_is_stock_experts, model.modules()) for part in each.modules()]
-        kinds = {*map(type, probed), *(kind for kind in experts if _identity(kind.forward).startswith("transformers."))}
+        kinds = {type(part) for part in probed}
+        kinds |= {kind for kind in experts if _identity(kind.forward).startswith("transformers.")}
         self.forwards = frozenset(_identity(kind.forward) for kind in kinds)
         self.files = (*sorted({f"{kind.__module__}." for kind in kinds}), *_NEARLY_TOKENWISE)
 
