@@ -40,7 +40,7 @@ _FUNCTION_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__global
 class Fusion:
     """What runs in place of a forward. It is handed the module on every call, so replicas can share it."""
 
-    operation: str | None = None  # if it has one, an Unsupported from a call makes the class's forward run instead
+    operation = ""  # if it has one, an Unsupported from a call makes the class's forward run instead
     evidence: Evidence | None = None  # while this holds, the fusion computes what the class's forward would
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Fusion:
         try:
             return self(module, *args, **kwargs)
         except Unsupported as refusal:
-            self.count_fallback(self.operation or "", refusal.args[0])
+            self.count_fallback(self.operation, refusal.args[0])
         return type(module).forward(module, *args, **kwargs)
 
     def witness(self, module: nn.Module) -> None:
@@ -121,7 +121,7 @@ class Plan:
                 if not declined:
                     forward.count_fallback(operation, reason)
             forward = type(module).forward
-        elif forward.operation is not None:
+        elif forward.operation:
             forward = forward.or_stock
         if self.guard is None:
             return forward(module, *args, **kwargs)
