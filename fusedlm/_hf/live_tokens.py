@@ -112,7 +112,7 @@ class LiveTokens:
         return is_same and is_alike and version_of(self.labels) == self._versions[0]
 
     def is_of_mask(self, mask: Any) -> bool:
-        return mask is not None and mask is self._mask and version_of(mask) == self._versions[1]
+        return mask is self._mask and mask is not None and version_of(mask) == self._versions[1]
 
 
 def _is_flattened(view: Any, base: Tensor) -> bool:

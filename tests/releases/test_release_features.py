@@ -15,7 +15,7 @@ from zoo import build, packed, padded, plain
 import fusedlm
 from fusedlm import __main__, quantization, ulysses
 from fusedlm import is_transformers_version_in_range as in_range
-from fusedlm._ops import torch_library as _torch
+from fusedlm._compat import torch as _torch
 
 pytestmark = pytest.mark.slow
 

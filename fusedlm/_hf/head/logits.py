@@ -309,7 +309,8 @@ class _LazyLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.completion, copy = (hidden.completion, None) if is_unread(hidden) else (None, hidden.clone())
+        ctx.completion = hidden.completion if is_unread(hidden) else None
+        copy: Any = None if ctx.completion else hidden.clone()
         ctx.save_for_backward(copy, weight)
         projection = Projection(ctx.completion or copy, (hidden, weight, bias), dtype)
         return LazyLogits.of(Recipe(projection), projection.shape, dtype, is_attached=True)

@@ -49,6 +49,7 @@ class FusedHead(Fusion):
     """
 
     calls_torch_loss = True
+    adapted: Evidence | None = None  # the adapter runs while this holds
 
     def __init__(self, model: PreTrainedModel, switches: Switches, adapter: Forward | None = None) -> None:
         super().__init__()
@@ -258,7 +259,8 @@ def _probe_loss(model: nn.Module) -> Any:
 def _fused_loss(model: PreTrainedModel, switches: Switches) -> FusedLoss:
     """Refuses if a causal loss in `LOSS_ATTRIBUTE` would not give what the stock forward does."""
     if not compat.LOSS_IS_REPLACEABLE:
-        require(found := _probe_loss(model), "its loss is not just the cross-entropy of the next token")
+        found: Any = _probe_loss(model)
+        require(found, "its loss is not just the cross-entropy of the next token")
         return FusedLoss(model, switches, LossAfterwards(_changed_loss, *found))
     forwards = [vars(base)["forward"] for base in type(model).__mro__ if "forward" in vars(base)]
     require(any("loss_function" in names_used(forward) for forward in forwards), "its forward computes the loss itself")
