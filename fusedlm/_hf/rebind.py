@@ -10,9 +10,7 @@ from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
-from fusedlm._compat.reflection import Forward as Forward
-from fusedlm._compat.reflection import globals_used as globals_used
-from fusedlm._compat.reflection import names_used as names_used
+from fusedlm._compat.reflection import Forward
 from fusedlm._hf.patch import Fusion
 from fusedlm._hf.recognise.code import LOST, read
 

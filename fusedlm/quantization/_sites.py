@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fusedlm._compat.reflection import globals_used
 from fusedlm._compat.transformers import TABLE
 from fusedlm._hf.leaves.attention import additive_mask
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.patch import Fusion
-from fusedlm._hf.rebind import Rebinding, globals_used, rebind
+from fusedlm._hf.rebind import Rebinding, rebind
 from fusedlm.quantization._quantizer import Layout
 
 # A GEMM's operands are matmul_quantizer_N and N + 1. Checkpoints depend on these numbers.

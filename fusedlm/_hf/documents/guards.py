@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from fusedlm._compat import transformers as requests
+from fusedlm._compat.reflection import Forward
 from fusedlm._compat.torch import FSDP_CHILD, assert_async, is_one_graph, jit_tracing_state
 from fusedlm._fallback import Unsupported
 from fusedlm._hf import context
@@ -29,7 +30,7 @@ from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.parallel.shard import Shard, current_shard, option
 from fusedlm._hf.patch import Guard, Plan, has_foreign_forward
-from fusedlm._hf.rebind import Argument, Forward, positional_names
+from fusedlm._hf.rebind import Argument, positional_names
 from fusedlm._ops.group import UlyssesError
 from fusedlm._ops.torch_library import is_capturing
 

@@ -17,12 +17,13 @@ from transformers import PretrainedConfig
 from transformers.utils import ModelOutput
 
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.reflection import names_used
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.masks.stack import masking_of
 from fusedlm._hf.patch import Plan
-from fusedlm._hf.rebind import names_used, positional_names
+from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise import mixing
 from fusedlm._hf.recognise.probe import agree, isolated, linear_features, their_errors_refused
 

@@ -19,13 +19,13 @@ from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._blocks.spec import Given, HalfSpec, Opaque, Path, Ref
 from fusedlm._blocks.trace import NOT_BRANCHES, read_halves
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.reflection import names_used
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.layers.recorder import Recorder, Subject
 from fusedlm._hf.layers.spec import MASK, NUMBER, LayerSpec, Part, child
 from fusedlm._hf.leaves.attention import FusedAttention
 from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, has_foreign_forward
-from fusedlm._hf.rebind import names_used
 from fusedlm._hf.recognise.code import Code
 from fusedlm._hf.recognise.evidence import Evidence, code_of, require_probeable, roots_of, settings_of
 from fusedlm._hf.recognise.probe import fingerprint, has_weights, linear_features, probe_once, settings

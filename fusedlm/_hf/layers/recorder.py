@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 from fusedlm._blocks.spec import Given, Opaque, Path, Rate, Ref, X
 from fusedlm._blocks.trace import Call, Trace
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.reflection import globals_used
 from fusedlm._fallback import require
 from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, Arguments, Part
 from fusedlm._hf.leaves.attention import FusedAttention, tensor_obstacle
-from fusedlm._hf.rebind import globals_used, rebind
+from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.code import SCALARS, is_stock
 from fusedlm._hf.recognise.probe import agree, rows, stand_in, their_errors_refused
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusedlm import functional
 from fusedlm._compat import transformers as routes
-from fusedlm._compat.reflection import Amended
+from fusedlm._compat.reflection import Amended, globals_used
 from fusedlm._compat.transformers import Attend, StockFunctions
 from fusedlm._compat.transformers4.masks import additive
 from fusedlm._fallback import require
@@ -21,7 +21,7 @@ from fusedlm._hf.leaves.attention_weights import lazy_weights
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import CompactMask, pattern_of, require_shard, shard_of
 from fusedlm._hf.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
-from fusedlm._hf.rebind import Rebinding, can_rebind, globals_used, rebind
+from fusedlm._hf.rebind import Rebinding, can_rebind, rebind
 from fusedlm._hf.recognise.evidence import Evidence, is_plain
 from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
 from fusedlm._hf.switches import Switches

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
+from fusedlm._compat.reflection import Forward
 from fusedlm._compat.torch import tree_map_only
 from fusedlm._compat.transformers import logits_to_keep
 from fusedlm._fallback import Unsupported, require
@@ -29,7 +30,7 @@ from fusedlm._hf.parallel import shard as blocks
 from fusedlm._hf.parallel.probe import Verdict, probe_sharding
 from fusedlm._hf.parallel.shard import PADDING, Shard, current_shard, option, tokens_of
 from fusedlm._hf.patch import Guard, Plan, has_foreign_forward, patch_of
-from fusedlm._hf.rebind import Argument, Forward, positional_names
+from fusedlm._hf.rebind import Argument, positional_names
 from fusedlm._ops.exchange import Gather, all_gather_numbers, slice_input_tensor
 from fusedlm._ops.group import UlyssesError, parallel_group, validate_ulysses_config
 

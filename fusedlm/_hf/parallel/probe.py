@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.reflection import names_used
 from fusedlm._compat.transformers import has_rope
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf import context
@@ -21,7 +22,6 @@ from fusedlm._hf.masks.patterns import require_shard
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.parallel.shard import IGNORE_INDEX, Shard
 from fusedlm._hf.patch import Plan
-from fusedlm._hf.rebind import names_used
 from fusedlm._hf.recognise import mixing
 from fusedlm._hf.recognise.probe import agree, isolated, their_errors_refused
 
