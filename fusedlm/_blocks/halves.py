@@ -49,18 +49,8 @@ def describe_halves(
 
     `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
     """
-    sources: list[Any] = []
-
-    def leaf(value: Any) -> Any:
-        if isinstance(value, (Ref, Rate)):
-            return named(read(value), leaf)
-        if isinstance(value, (Tensor, str)):
-            sources.append(value)
-            shape = [] if isinstance(value, str) else [DTYPES.index(value.dtype), *map(guard_scalar, value.shape)]
-            return [len(sources) - 1, *shape]
-        return None if value is None else guard_scalar(value)
-
-    halves = []
+    sources, halves = list[Any](), []
+    leaf = functools.partial(_slot, read, sources)
     for spec in specs:
         half = named({**spec._asdict(), "core": spec.core.named(call), "dtype": DTYPES.index(dtype)}, leaf)
         half["core"]["kind"] = type(spec.core).__name__
@@ -69,6 +59,17 @@ def describe_halves(
             sources.append(None)
         halves.append(half)
     return _key_of(halves), sources
+
+
+def _slot(read: Callable[[Any], Any], sources: list[Any], value: Any) -> Any:
+    """A value as `bind_half` takes it. A compiled graph is made for the numbers' present values."""
+    if isinstance(value, (Ref, Rate)):
+        return named(read(value), functools.partial(_slot, read, sources))
+    if not isinstance(value, (Tensor, str)):
+        return None if value is None else guard_scalar(value)
+    sources.append(value)
+    outline = [] if isinstance(value, str) else [DTYPES.index(value.dtype), *map(guard_scalar, value.shape)]
+    return [len(sources) - 1, *outline]
 
 
 def _drops(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlm._blocks.spec import HalfSpec
+from fusedlm._blocks.spec import HalfSpec, Opaque
 from fusedlm._fallback import Unsupported, require
 
 NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
@@ -102,11 +102,12 @@ def read_halves(trace: Trace, x: Tensor, result: Any, cores: Iterable[Any]) -> t
                 break
             post_norm, branch = trace.reader("norm", found[1])
             dropout, branch = trace.reader("dropout", branch)
-            group.append(HalfSpec(pre_norm, found[0], post_norm, dropout=dropout or 0.0, parallel=bool(group)))
+            group.append(HalfSpec(pre_norm, found[0], post_norm, dropout=dropout or 0.0))
             total = total + branch
         following = trace.calls[0].given[0] if trace.calls and trace.calls[0].given else result
         if not (scale := group and trace.factor(following, total, x)):
             raise Unsupported(NOT_BRANCHES)
         x = x + scale * total
-        halves += [half._replace(scale=scale) for half in group]
+        group.sort(key=lambda half: type(half.core) is Opaque)  # so that those in C can be one call
+        halves += [half._replace(scale=scale, parallel=place > 0) for place, half in enumerate(group)]
     return tuple(halves)

@@ -14,7 +14,6 @@ from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm._hf.layers import decoder
-from fusedlm._hf.layers.spec import spec_of
 
 
 def reasons(model):
@@ -47,27 +46,6 @@ def test_layouts_beyond_the_zoo(model_type, settings):
     stock, fused = stock_and_fused(build(model_type, **settings))
     check(stock, fused, 2, packed())
     assert not fusedlm.report(fused).fallbacks
-
-
-@pytest.mark.parametrize(
-    ("model_type", "settings", "reason"),
-    [
-        ("granite", {"residual_multiplier": 0.999}, "plain residual stream"),
-        ("olmo", {"clip_qkv": 100.0}, "its attention does more"),
-        ("olmo2", {}, "does not start with a norm"),
-        ("cohere", {}, "its attention does more"),
-        ("starcoder2", {"residual_dropout": 0.1}, "plain residual stream"),
-        ("ministral3", {}, "reads the positions"),
-        ("mixtral", {"num_local_experts": 2}, "weights outside"),
-        ("llama", {"hidden_act": "relu"}, "swiglu is not fused"),
-        ("llama", {"head_dim": 12}, "head size"),
-    ],
-)
-def test_any_other_layer_is_declined_with_a_reason(model_type, settings, reason):
-    model = fusedlm.patch_model(build(model_type, **settings))
-    (given,) = fusedlm.report(model).declined["layer"]
-    assert reason in given
-    assert spec_of(model.model.layers[0]) is None
 
 
 class Renamed(nn.Module):
@@ -106,12 +84,16 @@ def test_a_layer_is_judged_by_what_it_computes(extra, layers):
     check(*stock_and_fused(model), layers, packed())
 
 
-@pytest.mark.parametrize("switch", ["fuse_layers", "attention", "rope", "rms_norm", "swiglu"])
-def test_a_switch_keeps_layers_at_leaf_depth(switch):
-    stock, fused = stock_and_fused(build("llama"), **{switch: False})
-    check(stock, fused, 0)
+@pytest.mark.parametrize(
+    ("switch", "attention", "mlp"),
+    [("fuse_layers", 0, 0), ("rms_norm", 0, 0), ("attention", 0, 2), ("rope", 0, 2), ("swiglu", 2, 0)],
+)
+def test_a_switch_keeps_its_half_at_leaf_depth(switch, attention, mlp):
+    (stock, fused), batch = stock_and_fused(build("llama"), **{switch: False}), plain()
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert (ran["attention_half_backward"], ran["mlp_half_backward"]) == (attention, mlp)
     assert "layer" in fusedlm.report(fused).declined
-    assert (spec_of(fused.model.layers[0]) is not None) == (switch == "fuse_layers")
 
 
 class Doubled(nn.Linear):

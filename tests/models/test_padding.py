@@ -18,7 +18,7 @@ from zoo import SOFTCAPPED, WINDOWED, build, plain
 
 import fusedlm
 from fusedlm._hf import live_tokens
-from fusedlm._hf.head import loss as head_loss
+from fusedlm._hf.padding import packing
 from fusedlm._hf.padding import stack as padding
 
 ROWS, LENGTH, REAL = 4, 24, 53
@@ -56,7 +56,7 @@ def work():
     What runs only because the skipped positions are read does not count.
     """
     seen = {"layers": [], "head": [], "unpacked": 0}
-    call, loss, unpack = torch.nn.Module._call_impl, head_loss.linear_cross_entropy, padding.Packing.unpack
+    call, loss, unpack = torch.nn.Module._call_impl, fusedlm.functional.linear_cross_entropy, packing.Packing.unpack
 
     def calling(module, *args, **kwargs):
         if padding.spec_of(module):
@@ -82,8 +82,8 @@ def work():
     with (
         mock.patch.object(padding.Replay, "complete", completing),
         mock.patch.object(torch.nn.Module, "_call_impl", calling),
-        mock.patch.object(head_loss, "linear_cross_entropy", scoring),
-        mock.patch.object(padding.Packing, "unpack", unpacking),
+        mock.patch.object(fusedlm.functional, "linear_cross_entropy", scoring),
+        mock.patch.object(packing.Packing, "unpack", unpacking),
     ):
         yield seen
 

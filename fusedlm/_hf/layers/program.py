@@ -4,6 +4,7 @@ Training, inference and decoding all get theirs from `Programs.find`, which is t
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -61,14 +62,15 @@ def _split(half: HalfSpec, read: Callable[[Any], Any]) -> list[Any]:
 def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
     """The steps, with a list of halves for each call into C."""
     steps: list[Any] = []
-    for half in spec.halves:
+    for half, following in itertools.pairwise((*spec.halves, None)):
+        leads = following is not None and following.parallel and not half.parallel  # so its input must be a call's
         is_split = type(half.core) is Attention and EXCHANGED[0] in form.inputs
         for step in _split(half, read) if is_split else [half]:
             if type(step) is Exchange:
                 steps.append(step)
             elif type(step.core) is Opaque:
                 steps.append(HalfSpec(*step[:4], read(step.dropout), step.parallel))
-            elif steps and type(steps[-1]) is list and len(steps[-1]) < MOST_HALVES:
+            elif steps and type(steps[-1]) is list and len(steps[-1]) < MOST_HALVES and not (leads or is_split):
                 steps[-1].append(step)
             else:
                 steps.append([step])

@@ -116,9 +116,6 @@ def _read(
     halves = read_halves(recorder.trace, recorder.x, recorder.result[0] if in_tuple else recorder.result, CORES)
     require(halves, "it has no branch")
     require(sum(type(half.core) is Attention for half in halves) < 2, "it attends twice")
-    for first, second in itertools.pairwise(halves):
-        can_follow = not second.parallel or type(second.core) is Opaque or type(first.core) is not Opaque
-        require(can_follow, "it runs beside a stock module")
     spec = LayerSpec(halves, recorder.arguments, in_tuple)
     if core := spec.attention:
         norms = [subject.parts[norm.path].norm if norm else None for norm in (core.q_norm, core.k_norm)]

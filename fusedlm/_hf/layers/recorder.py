@@ -86,7 +86,7 @@ class Recorder(TorchFunctionMode):
         self, subject: Subject, opaque: Mapping[Path, int], training: bool, dtype: torch.dtype, has_tables: bool = True
     ) -> None:
         super().__init__()
-        self.subject, self.opaque, self.training, self.dtype = subject, opaque, training, dtype
+        self.opaque, self.training, self.dtype = opaque, training, dtype
         self.trace, self.windows = Trace([], self._same), set[Any]()
         inner = {path: fusion for path, fusion in subject.attentions.items() if path[:1] not in opaque}
         keywords = [name for fusion in inner.values() for name in fusion.dispatcher.foreign_keywords]  # type: ignore[union-attr]
@@ -103,7 +103,7 @@ class Recorder(TorchFunctionMode):
         self.given |= {name: known[name] for name in self.given.keys() & known.keys()}
         others = {_OTHERS: _Sealed()} if "use_cache" in self.given and "kwargs" in arguments.foreign else {}
         self.x = self._random(*_BATCH, _width_of(subject))
-        twin = self._stand_in(subject.layer, ())
+        twin = self._stand_in(subject, subject.layer, ())
         with their_errors_refused(_READS_MORE, subject.layer), self:
             self.result = twin.forward(self.x.clone(), **self.given, **others)
 
@@ -129,8 +129,8 @@ class Recorder(TorchFunctionMode):
             x.transpose(1, 2) for x in self._answer(role, subject, *(x.transpose(1, 2) for x in given), shape=shape)
         ]
 
-    def _stand_in(self, module: nn.Module, path: Path) -> nn.Module:
-        subject = self.subject
+    def _stand_in(self, subject: Subject, module: nn.Module, path: Path) -> nn.Module:
+        """Stand-ins are cycles, which must not keep the layer's weights."""
         if path in self.opaque:
             return _Stub(functools.partial(self._call_opaque, path))
         part = subject.parts[path]
@@ -142,7 +142,7 @@ class Recorder(TorchFunctionMode):
             return _Stub(lambda x: self._answer("dropout", Ref(path), x)[0], p=_Sealed(Ref(path)))
         mode = _Mode(self.training)
         mode.owner = path
-        children = {name: self._stand_in(inner, (*path, name)) for name, inner in module.named_children()}
+        children = {name: self._stand_in(subject, inner, (*path, name)) for name, inner in module.named_children()}
         twin = stand_in(module, **children, training=mode, gradient_checkpointing=False)
         twin._modules.update(children)
         if not subject.numbered and NUMBER in vars(twin):

@@ -1,4 +1,4 @@
-"""A layer replays the launches of its last call, for only as long as nothing that they depend on has changed."""
+"""A layer keeps its binding for only as long as nothing that it depends on has changed."""
 
 import contextlib
 import functools
@@ -16,8 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from zoo import build, packed, padded, plain
 
 import fusedlm
-from fusedlm._hf.layers import decoder, scripts
-from fusedlm._ops import script as _script
+from fusedlm import _C
+from fusedlm._blocks import halves
+from fusedlm._hf.layers import program
 
 
 def after_a_step(model):
@@ -26,20 +27,20 @@ def after_a_step(model):
     return stock, fused
 
 
-def test_like_layers_share_one_recording_and_read_their_modules_once():
+def test_like_layers_share_one_binding_and_read_their_modules_once():
     model = fusedlm.patch_model(build("llama", num_hidden_layers=3, intermediate_size=88))
     with (
-        mock.patch.object(decoder, "Script", wraps=_script.Script) as record,
-        mock.patch.object(scripts, "operands_of", wraps=scripts.operands_of) as read,
+        mock.patch.object(_C, "bind_half", wraps=_C.bind_half) as bind,
+        mock.patch.object(program, "operands_of", wraps=program.operands_of) as read,
         launches() as ran,
     ):
         for length in (19, 7, 19, 7):
             step(model, plain(length=length))
-    assert (record.call_count, read.call_count, fused_layers(ran)) == (2, 3, 12)
+    assert (bind.call_count, read.call_count, fused_layers(ran)) == (2, 3, 12)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gpt2"])
-def test_each_form_of_batch_gets_its_own_recording(model_type, device):
+def test_each_form_of_batch_gets_its_own_binding(model_type, device):
     model = build(model_type).to(device, torch.bfloat16)
     exact, (stock, fused) = eager_twin(model).float(), stock_and_fused(model)
     for batch in 2 * [plain(), padded(), packed(), plain(1, 38), plain() | {"use_cache": False}]:
@@ -210,12 +211,13 @@ def test_threads_share_a_model():
     assert not reasons(fused)
 
 
-def test_a_backward_pass_outlives_its_recording(monkeypatch):
-    monkeypatch.setattr(scripts, "_MOST_SCRIPTS", 1)
+def test_a_backward_pass_outlives_the_cache_of_bindings():
     (stock, fused), batches = stock_and_fused(build("llama")), [plain(length=7), plain(length=11)]
     fused.gradient_checkpointing_enable({"use_reentrant": False})
     for model in (stock, fused):
-        sum(model(**batch).loss for batch in batches).backward()
+        loss = sum(model(**batch).loss for batch in batches)
+        halves.binding_of.cache_clear()
+        loss.backward()
     assert_same(*({name: weight.grad for name, weight in model.named_parameters()} for model in (fused, stock)))
 
 

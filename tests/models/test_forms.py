@@ -1,0 +1,215 @@
+"""The forms that a half may take, on the models that have them, and the cores that are left to the stock code."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
+from tiny import tiny
+from zoo import left_padded, packed, padded, plain
+
+import fusedlm
+
+_LATE_SCALING = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
+WHOLE = {
+    "post-norms only, and norms of all of q and k": ("olmo2", {}),
+    "post-norms only, and a layer without RoPE": ("exaone4", {}),
+    "multipliers": ("granite", {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 2.0}),
+    "a multiplier after a post-norm": ("hyperclovax", {"residual_multiplier": 0.7}),
+    "in parallel, from one norm": ("cohere", {}),
+    "in parallel, with a partial RoPE": ("phi", {}),
+    "in parallel, with q, k and v by head": ("gpt_neox", {}),
+    "q, k and v by head": ("gpt_neox", {"use_parallel_residual": False}),
+    "sinks": ("flint", {}),
+    "a clamp": ("olmo", {"clip_qkv": 0.3}),
+    "squared ReLU": ("arcee", {}),
+    "LayerNorm with 1 + weight": ("nemotron", {}),
+    "a factor for each query": (
+        "ministral3",
+        {"rope_parameters": _LATE_SCALING | {"original_max_position_embeddings": 4}},
+    ),
+}
+PARTLY = {  # how many attention halves and MLP halves run in C
+    "experts": ("qwen3_moe", {}, 2, 0),
+    "sinks and experts": ("gpt_oss", {}, 2, 0),
+    "a gate, and a dense first layer": ("afmoe", {}, 2, 1),
+    "shared experts beside the others": ("granitemoeshared", {"residual_multiplier": 0.3}, 2, 2),
+    "experts beside attention": ("cohere2_moe", {}, 2, None),
+    "a delta net, and a gate by head": ("qwen3_5_text", {}, 1, 2),
+    "a delta net and experts": ("qwen3_next", {}, 1, 0),
+    "a state space": ("jamba", {}, 1, None),
+    "a convolution": ("lfm2_moe", {}, 1, None),
+    "latent attention": ("minicpm3", {}, 0, 2),
+    "a LayerNorm of each head": ("phi", {"qk_layernorm": True}, 0, 0),
+    "heads of 12": ("llama", {"head_dim": 12}, 0, 2),
+}
+
+
+def pair(model_type, settings, *_):
+    torch.manual_seed(0)
+    stock = tiny(model_type, **settings).eval()
+    return stock, fusedlm.patch_model(copy.deepcopy(stock))
+
+
+def right_padded():
+    batch = plain(3, 24)
+    batch["attention_mask"] = (torch.arange(24) < torch.tensor([[24], [5], [11]])).long()
+    return batch | {"labels": batch["input_ids"].where(batch["attention_mask"] == 1, -100)}
+
+
+def skips(model):
+    report = fusedlm.report(model)
+    return "skip_padding" in report.fused and "skip_padding" not in report.fallbacks
+
+
+@pytest.mark.parametrize("form", WHOLE)
+def test_a_whole_layer_trains_and_generates_as_stock(form):
+    stock, fused = pair(*WHOLE[form])
+    for batch in (right_padded(), packed() | {"use_cache": False}):
+        with launches() as ran:
+            actual = step(fused, batch)
+        assert_same(actual, step(stock, batch))
+        assert fused_layers(ran) >= 2
+
+    prompts = left_padded()
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    with launches() as ran:
+        actual, expected = (model.generate(**prompts, do_sample=False, **options) for model in (fused, stock))
+    assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert ran["decoder_step"] == 4 and not fusedlm.report(fused).fallbacks
+
+
+@pytest.mark.parametrize("form", [*WHOLE, *PARTLY])
+def test_sixteen_bits_on_a_gpu(form, gpu):
+    model_type, settings, *counts = (WHOLE | PARTLY)[form]
+    model = tiny(model_type, **settings).eval().to(gpu, torch.bfloat16)
+    exact, (stock, fused), batch = eager_twin(model).float(), stock_and_fused(model), right_padded()
+    with launches() as ran:
+        actual = step(fused, batch)
+    if counts:  # a router may choose otherwise after any rounding
+        assert_same(actual["loss"], step(exact, batch)["loss"], 3e-2)
+        assert bool(ran["attention_half_backward"]) == bool(counts[0])
+        return
+    assert_as_accurate(actual, step(stock, batch), step(exact, batch), torch.bfloat16)
+    prompts = to(gpu, left_padded())
+    output = fused.generate(
+        **prompts, max_new_tokens=5, min_new_tokens=5, output_logits=True, return_dict_in_generate=True
+    )
+    mask = torch.nn.functional.pad(prompts["attention_mask"], (0, 4), value=1)
+    inputs = {
+        "input_ids": output.sequences[:, :-1],
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(1) - 1).clamp(0),
+    }
+    with torch.no_grad():
+        logits = [{"logits": model(**inputs).logits[:, -5:].float()} for model in (stock, exact)]
+    assert_as_accurate({"logits": torch.stack(output.logits, 1)}, *logits, torch.bfloat16)
+    assert not fusedlm.report(fused).fallbacks
+
+
+@pytest.mark.parametrize("form", PARTLY)
+def test_an_opaque_core_costs_only_itself(form):
+    (stock, fused), (attentions, mlps), batch = pair(*PARTLY[form]), PARTLY[form][2:], right_padded()
+    with launches() as ran:
+        actual = fused(**batch)
+        actual.loss.backward()
+    expected = stock(**batch)
+    expected.loss.backward()
+    assert_same(
+        *({name: w.grad for name, w in model.named_parameters() if w.grad is not None} for model in (fused, stock))
+    )
+    assert ran["attention_half_backward"] == attentions and mlps in (None, ran["mlp_half_backward"])
+    assert skips(fused) and "is a stock module" in str(fusedlm.report(fused).declined["layer"])
+    assert_same(actual.logits, expected.logits)  # at the padding too
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "jamba", "lfm2_moe", "minicpm3"])
+def test_a_stock_mixer_sees_left_padding_and_holes_and_fills_its_cache(model_type):
+    (stock, fused), batch = pair(model_type, {}), right_padded()
+    batch["attention_mask"][1, 2] = batch["attention_mask"][2, :3] = 0
+    batch["labels"][1, 2:4] = batch["labels"][2, :4] = -100
+    following = {
+        "input_ids": batch["input_ids"][:, :1],
+        "attention_mask": torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1),
+    }
+    with torch.no_grad():
+        actual, expected = (model(**batch, use_cache=True) for model in (fused, stock))
+        assert_same(actual.loss, expected.loss)
+        assert skips(fused)
+        logits = [
+            model(**following, cache=out.past_key_values).logits for model, out in ((fused, actual), (stock, expected))
+        ]
+    assert_same(*logits)
+
+
+def test_router_logits_and_the_balancing_loss_are_stocks():
+    (stock, fused), batch = pair("qwen3_moe", {"output_router_logits": True}), right_padded()
+    with launches() as ran:
+        actual, expected = fused(**batch), stock(**batch)
+    assert_same(torch.stack(actual.router_logits), torch.stack(expected.router_logits))
+    assert_same(actual.aux_loss, expected.aux_loss)
+    assert ran["attention_half_forward"] == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("model_type", ["cohere", "qwen3_next"])
+def test_lora_under_checkpointing(model_type, reentrant):
+    config = peft.LoraConfig(
+        r=4,
+        target_modules=["q_proj", "o_proj", "down_proj", "out_proj"][: 3 + (model_type != "cohere")],
+        init_lora_weights=False,
+    )
+    stock, fused = stock_and_fused(peft.get_peft_model(tiny(model_type), config).train())
+    for model in (stock, fused):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+    batch = right_padded() | {"use_cache": False}
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert ran["attention_half_backward"] and skips(fused)
+
+
+def test_a_hook_on_an_opaque_core_sees_the_whole_batch():
+    (stock, fused), batch, seen = pair("qwen3_moe", {}), right_padded(), []
+    for model in (fused, stock):
+        model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: seen.append(y.detach()))
+        model(**batch)
+    assert_same(*seen)
+
+
+def test_an_opaque_core_may_be_replaced_and_a_patched_model_copied():
+    (stock, fused), batch = pair("qwen3_moe", {}), padded()
+    step(fused, batch)
+    for model in (stock, fused):
+        model.model.layers[0].mlp = torch.nn.Tanh()
+    for model in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        with launches() as ran:
+            assert_same(step(model, batch), step(stock, batch))
+        assert ran["attention_half_backward"] >= 2
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("seed_oss", {"residual_dropout": 0.5}), ("mbart", {"activation_dropout": 0.5, "dropout": 0.0})],
+    ids=["after the MLP", "inside it"],
+)
+def test_functional_dropout_follows_the_mode(model_type, settings):
+    (stock, fused), batch = pair(model_type, settings | {"attention_dropout": 0.0}), plain()
+    assert_same(step(fused, batch), step(stock, batch))
+
+    def spread(model):
+        with torch.no_grad():
+            return torch.stack([model.train()(**batch).logits for _ in range(40)]).var(0).mean()
+
+    with launches() as ran:
+        assert 0.8 < spread(fused) / spread(stock) < 1.25
+    assert ran["mlp_half_forward"] == 80 and not fusedlm.report(fused).fallbacks
+
+
+def test_generate_says_which_core_it_cannot_serve():
+    (stock, fused), prompts = pair("qwen3_moe", {}), left_padded()
+    outputs = [model.generate(**prompts, max_new_tokens=3, do_sample=False) for model in (fused, stock)]
+    assert torch.equal(*outputs)
+    assert "`mlp` is a stock module" in str(fusedlm.report(fused).fallbacks["generate"])
