@@ -49,8 +49,8 @@ def describe_halves(
 
     `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
     """
-    sources, halves = list[Any](), []
-    leaf = functools.partial(_slot, read, sources)
+    sources: list[Any] = []
+    halves, leaf = [], functools.partial(_slot, read, sources)
     for spec in specs:
         half = named({**spec._asdict(), "core": spec.core.named(call), "dtype": DTYPES.index(dtype)}, leaf)
         half["core"]["kind"] = type(spec.core).__name__

@@ -42,7 +42,7 @@ PARTLY = {  # how many attention halves and MLP halves run in C
     "a state space": ("jamba", {}, 1, None),
     "a convolution": ("lfm2_moe", {}, 1, None),
     "latent attention": ("minicpm3", {}, 0, 2),
-    "a LayerNorm of each head": ("phi", {"qk_layernorm": True}, 0, 0),
+    "a LayerNorm of each head": ("phi", {"qk_layernorm": True}, 0, 2),
     "heads of 12": ("llama", {"head_dim": 12}, 0, 2),
 }
 

@@ -17,6 +17,7 @@ from transformers.masking_utils import create_causal_mask
 from zoo import SOFTCAPPED, WINDOWED, build, plain
 
 import fusedlm
+from fusedlm import _C
 from fusedlm._hf import live_tokens
 from fusedlm._hf.padding import packing
 from fusedlm._hf.padding import stack as padding
@@ -56,16 +57,16 @@ def work():
     What runs only because the skipped positions are read does not count.
     """
     seen = {"layers": [], "head": [], "unpacked": 0}
-    call, loss, unpack = torch.nn.Module._call_impl, fusedlm.functional.linear_cross_entropy, packing.Packing.unpack
+    call, loss, unpack = torch.nn.Module._call_impl, _C.head_forward, packing.Packing.unpack
 
     def calling(module, *args, **kwargs):
         if padding.spec_of(module):
             seen["layers"].append(tuple(args[0].shape[:2]))
         return call(module, *args, **kwargs)
 
-    def scoring(hidden, *args, **kwargs):
-        seen["head"].append(len(hidden))
-        return loss(hidden, *args, **kwargs)
+    def scoring(*args, **kwargs):
+        seen["head"].append(len(args[0] if args else kwargs["hidden"]))
+        return loss(*args, **kwargs)
 
     def unpacking(packing, x):
         seen["unpacked"] += x.dim() == 3
@@ -82,7 +83,7 @@ def work():
     with (
         mock.patch.object(padding.Replay, "complete", completing),
         mock.patch.object(torch.nn.Module, "_call_impl", calling),
-        mock.patch.object(fusedlm.functional, "linear_cross_entropy", scoring),
+        mock.patch.object(_C, "head_forward", scoring),
         mock.patch.object(packing.Packing, "unpack", unpacking),
     ):
         yield seen
@@ -160,7 +161,7 @@ def test_the_head_skips_prompts_in_any_model():
         with work() as seen:
             assert_same(step(fused, batch), step(stock, batch))
         assert seen["head"] == [16 if "attention_mask" not in batch else 8]
-    assert fusedlm.report(fused).declined["skip_padding"] == {"not every layer is recognised"}
+    assert reasons(fused) == "it was given `output_router_logits`"
 
 
 @pytest.mark.parametrize(("name", "auto"), [("bert", "AutoModelForMaskedLM"), ("t5", "AutoModelForSeq2SeqLM")])

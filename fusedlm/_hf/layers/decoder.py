@@ -123,12 +123,9 @@ class FusedLayer(Rebinding):
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
         require(not (reason := float_obstacle(x)), reason or "")
         require(x.numel(), "the layer's input is empty")
-        inputs, options, autocast, core = (
-            dict[str, Any](),
-            dict[str, Any](),
-            TORCH.autocast_dtype(x),
-            self.spec.attention,
-        )
+        inputs: dict[str, Any] = {}
+        options: dict[str, Any] = {}
+        autocast, core = TORCH.autocast_dtype(x), self.spec.attention
         if core:
             is_narrow = (autocast or x.dtype) != torch.float32
             require(is_narrow or not x.is_cuda, "attention on CUDA needs bfloat16 or float16, but the layer is float32")

@@ -98,7 +98,8 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
     operands = operands_of(layer, spec.parts, unread)
     read, dtypes = functools.partial(resolve, operands), _require_dtypes(spec, operands, form)
     call = {name: name for name in form.inputs} | dict(form.options)
-    steps, weights, seeds = [], list[Tensor](), 0
+    weights: list[Tensor] = []
+    steps, seeds = [], 0
     for step in _runs(spec, form, read):
         if type(step) is list:
             key, sources = describe_halves(step, read, _call_of(step[0], call), form.autocast or form.x_dtype)
