@@ -26,7 +26,7 @@ from zoo import build, packed, padded, plain
 
 import fusedlm
 from fusedlm import ulysses
-from fusedlm._hf.padding import stack as padding
+from fusedlm._hf.padding import packing as padding
 
 WRAPPERS = pytest.mark.parametrize("wrap", [ddp, fsdp2])
 

@@ -45,8 +45,7 @@ def test_a_step_in_bfloat16(device, exchanges, wrap, checkpointing):
     assert_as_accurate(actual, stock, exact, torch.bfloat16)
     assert_ran_the_kernels(ran)
     shared = "the sequence is shared among ranks"
-    layer_calls = 2 * 2 * (1 + checkpointing)
-    assert fusedlm.report(model).fallbacks == {"skip_padding": {shared: 1}, "layer": {shared: layer_calls}}
+    assert fusedlm.report(model).fallbacks == {"skip_padding": {shared: 1}}
     assert exchanges == [device.type] * (2 * 2 * (6 if checkpointing else 4))
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from parity import assert_as_accurate, assert_same, eager_twin, launches
+from tiny import tiny
 from training import (
     across_ranks,
     assert_matches_one_process,
@@ -66,6 +67,22 @@ def embedded():
 
 def _batch_kind(data, size, wrap):
     assert_ran_the_kernels(assert_same_step(*stock_and_parallel(size, "qwen2", **WINDOWED), data, wrap))
+
+
+def _whole_layers(model_type, settings):
+    torch.manual_seed(0)
+    model = tiny(model_type, **settings).eval()
+    stock, model = copy.deepcopy(model), fusedlm.patch_model(model, ulysses_sp_size=2)
+    ran = assert_same_step(stock, model, plain)
+    assert ran["attention_half_backward"] == 2 * 2 and set(fusedlm.report(model).fallbacks) <= {"skip_padding"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("qwen3", {}), ("olmo2", {}), ("gpt_neox", {}), ("flint", {}), ("afmoe", {}), ("olmo", {"clip_qkv": 0.3})],
+)
+def test_the_exchanges_lie_between_the_two_parts_of_a_half(two, model_type, settings):
+    two.run(_whole_layers, model_type, settings)
 
 
 @WRAPPERS
@@ -255,7 +272,7 @@ def _accumulation(size, wrap, reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     kinds = iter([packed, labelled_at_the_start, padded, plain])
     ran = assert_same_step(stock, model, lambda: next(kinds)(), wrap, micro_batches=2)
-    assert ran["attention_forward"] == (4 if reentrant is None else 8)
+    assert ran["mlp_half_forward"] == (4 if reentrant is None else 8)
 
 
 @WRAPPERS
