@@ -85,7 +85,7 @@ def run(command: list[str]) -> str:
 
 
 def check_kernels(statistics: str, most_spilled_bytes: int) -> bool:
-    """ptxas mentions, but does not warn of, the faults that make a kernel slow: spills, and products run in series."""
+    """ptxas mentions, but does not warn of, the faults that make a kernel slow: spills, and wgmmas run in series."""
     spills = re.findall(r"properties for (\S+)\s+\d+ bytes stack frame, (\d+) bytes spill", statistics)
     faults = [
         f"{kernel} spills {count} bytes of registers" for kernel, count in spills if int(count) > most_spilled_bytes
@@ -229,7 +229,7 @@ def cuda_units(nvcc: str, architectures: list[int], with_hopper: bool) -> list[U
             for source in sorted(CSRC.glob("cuda/sm90/*.cu"))
             if with_hopper
         ),
-        *(Unit(source, portable) for source in sorted(CSRC.glob("cuda/*.cu"))),
+        *(Unit(source, portable) for source in sorted(CSRC.glob("cuda/*/*.cu")) if source.parent.name != "sm90"),
     ]
 
 

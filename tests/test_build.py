@@ -87,9 +87,9 @@ def test_nvcc_comes_from_pypi_for_a_new_driver_with_too_old_a_toolkit(machine, d
 def test_hoppers_kernels_are_left_out_aloud_where_nvcc_would_make_them_slow(toolkit, hopper, run_setup, capsys):
     units, _ = run_setup(driver="550.54.14", toolkit=toolkit)["plan"]()
     commands = {unit.source.relative_to("csrc").as_posix(): unit.command for unit in units}
-    assert "-gencode=arch=compute_90,code=sm_90" in commands["cuda/matmul.cu"]
+    assert "-gencode=arch=compute_90,code=sm_90" in commands["cuda/gemm/matmul.cu"]
     assert ("cuda/sm90/matmul.cu" in commands) == hopper
-    assert {"-DFL_HOPPER" in commands[name] for name in ("cuda/matmul.cu", "python/module.c")} == {hopper}
+    assert {"-DFL_HOPPER" in commands[name] for name in ("cuda/gemm/matmul.cu", "python/module.c")} == {hopper}
     assert (
         bool(re.search(f"need CUDA 12.4 or newer, but .* is {toolkit}.* left out", capsys.readouterr().err)) != hopper
     )

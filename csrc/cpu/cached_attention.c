@@ -15,7 +15,7 @@ static void copy_token(const fl_attention_problem *p, fl_heads from, fl_heads to
                    p->dim * fl_float_bytes(from.dtype));
 }
 
-/* q is normed and rotated where it lies, and k in the cache. */
+/* q is normed and rotated where it lies, and k in the KV cache. */
 static fl_status append(const fl_call *call, const fl_cached_attention_problem *p, int step, int slot) {
     const fl_attention_problem *a = &p->attention;
     const fl_heads k = from_position(a->k, slot);
@@ -25,10 +25,10 @@ static fl_status append(const fl_call *call, const fl_cached_attention_problem *
     rope.dim = a->dim, rope.rotary = p->rotary, rope.interleaved = p->interleaved;
     rope.q = rope.q_out = a->q, rope.k = rope.k_out = k;
     if (p->rotary) rope.cos = from_position(p->cos, step), rope.sin = from_position(p->sin, step);
-    const fl_head_norm_problem norm = {
+    const fl_qk_norm_problem norm = {
         rope, {p->gains[0], p->gains[1]}, .eps = p->eps, .weight_offset = p->gain_offset};
     if (p->gains[0].data)
-        FL_TRY(call->backend->head_norm(call, &norm));
+        FL_TRY(call->backend->qk_norm(call, &norm));
     else if (p->rotary)
         FL_TRY(call->backend->rope(call, &rope));
     if (!p->query_scales) return FL_OK;
@@ -44,7 +44,7 @@ fl_status fl_cpu_cached_attention(const fl_call *call, const fl_cached_attention
     fl_attention_problem attention = p->attention;
     int32_t visible[2] = {0};
     attention.mask.key_range = visible, attention.mask.key_range_stride = 0, attention.mask.window = 0;
-    if (!call->arena->rehearsal) {
+    if (!call->arena->dry_run) {
         const int step = fl_current_step(p->clock), slot = attention.mask.k_len - p->clock.steps + step;
         const int window = p->attention.mask.window;
         visible[0] = window ? slot + 1 - window : 0, visible[1] = slot + 1;

@@ -1,4 +1,4 @@
-/* Large matrix products go to the caller's BLAS, through the callback in the context. */
+/* Large GEMMs go to the caller's BLAS, through the callback in the context. */
 #include "cpu/cpu.h"
 
 static fl_tensor view(fl_rows matrix, int64_t rows, int64_t cols, bool transposed) {
@@ -15,7 +15,7 @@ static fl_tensor view(fl_rows matrix, int64_t rows, int64_t cols, bool transpose
     };
 }
 
-/* c = addend + bias, for the products to add to. */
+/* c = addend + bias, for the GEMMs to add to. */
 static fl_status start_sum(const fl_call *call, const fl_matmul_problem *p) {
     const fl_rows biases = {p->bias.data, 0, p->bias.dtype};
     const fl_scale_problem addend = {p->m, p->n, .in = p->addend, .out = p->c};

@@ -1,4 +1,4 @@
-// Tiles of 16-bit elements in shared memory, and a warp's matrix products over them: cp.async, ldmatrix and
+// Tiles of 16-bit elements in shared memory, and a warp's GEMMs over them: cp.async, ldmatrix and
 // mma.sync, which every GPU from sm_80 on has.
 #pragma once
 
@@ -174,7 +174,7 @@ FL_DEVICE void store_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int ro
 enum Side { LEFT, RIGHT };
 enum Reduction { ALONG_ROWS, DOWN_COLUMNS }; // which way the summed index runs in the tile
 
-// One side of a product, read from a tile. `origin` is the warp's first row of the result for the left side,
+// One side of a GEMM, read from a tile. `origin` is the warp's first row of the result for the left side,
 // and its first column for the right: a multiple of the warp's share, which is a power of two.
 template <Side SIDE, Reduction REDUCTION, int COLS>
 struct TileOperand {

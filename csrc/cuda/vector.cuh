@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cuda/runtime.cuh"
+#include "cuda/runtime/runtime.cuh"
 
 #define FL_DEVICE __device__ __forceinline__
 // Arrays stay in registers only if every index is a constant.
@@ -176,8 +176,9 @@ FL_DEVICE void wait_for_older_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory");
 }
 
-// A kernel launched EARLY waits before it writes global memory, or reads what a recent kernel may have
-// written. A decode step's kernels may admit the next one before that, and so run several ahead.
+// Programmatic dependent launch. A kernel launched EARLY waits before it writes global memory, or reads what
+// a recent kernel may have written. A decode step's kernels may admit the next one before that, and so run
+// several ahead.
 FL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -38,7 +38,7 @@ FL_API fl_status fl_cuda_probe(fl_context *context, int device_index);
 /* Makes kernels choose tiles as if a block had at most this much shared memory; 0 lifts the cap. */
 FL_API void fl_set_cuda_shared_memory_cap(int bytes);
 
-/* By default attention and products get the fastest kernels that can serve them; the other settings force a
+/* By default attention and GEMMs get the fastest kernels that can serve them; the other settings force a
  * choice where there is one. */
 typedef enum {
     FL_FASTEST_KERNELS,

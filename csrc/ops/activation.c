@@ -39,8 +39,8 @@ static fl_status run(fl_call *call, fl_activation_problem *p) {
 fl_status fl_matmul_then_activation(const fl_call *call, const fl_activated_matmul_problem *p) {
     const fl_activation_problem *activation = &p->activation;
     if (activation->rows == 0 || activation->cols == 0) return FL_OK;
-    FL_TRY(call->backend->matmul(call, &p->products[0]));
-    if (activation->up.data && !activation->dy.data) FL_TRY(call->backend->matmul(call, &p->products[1]));
+    FL_TRY(call->backend->matmul(call, &p->gemms[0]));
+    if (activation->up.data && !activation->dy.data) FL_TRY(call->backend->matmul(call, &p->gemms[1]));
     return call->backend->activation(call, activation);
 }
 

@@ -15,7 +15,7 @@ typedef struct fl_backend fl_backend;
 typedef struct {
     uintptr_t base;
     size_t used, peak;
-    bool rehearsal;
+    bool dry_run;
 } fl_arena;
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
     const char *device_source; /* the argument that chose the device */
     void *previous_context;    /* CUDA: what to make current again on leaving */
     fl_arena *arena;           /* within a sequence */
-    void *batch;               /* the back end's, within run_in_batch */
+    void *queue;               /* the back end's, within run_as_graph */
     void *recording;           /* likewise, within record */
 } fl_call;
 
@@ -46,7 +46,7 @@ struct fl_backend {
     size_t matmul_scratch_bytes;
 
     /* Optional. Holds back the kernels of `work`, to launch them together. */
-    fl_status (*run_in_batch)(fl_call *, fl_work_fn *work, const void *job);
+    fl_status (*run_as_graph)(fl_call *, fl_work_fn *work, const void *job);
 
     /* Optional. `record` notes the kernels that `work` launches, and runs none. */
     fl_status (*record)(const fl_call *, fl_work_fn *work, const void *job, void **recording);
@@ -66,7 +66,7 @@ fl_status fl_fail(fl_context *context, fl_status status, const char *format, ...
 
 /* Cuts `count` pieces, each aligned to 256 bytes, from the caller's workspace. An operation calls this once,
  * before it writes anything, so that FL_NEEDS_WORKSPACE leaves no trace. One that ever needs a piece calls it
- * always, if only for none: that is where the rehearsal of a sequence stops it. */
+ * always, if only for none: that is where the dry run of a sequence stops it. */
 fl_status fl_reserve(const fl_call *call, int count, const size_t *bytes, void **pieces);
 
 #ifdef __cplusplus

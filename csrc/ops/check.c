@@ -196,7 +196,7 @@ fl_status fl_check_rows(const fl_call *call, const char *name, const fl_tensor *
     *view = (fl_rows){.data = t->data, .dtype = t->dtype};
     if (!merge_rows(t, &view->stride) || view->stride < fl_last_size(t))
         return fl_fail_layout(call, name, t, "be evenly spaced rows of adjacent elements");
-    /* Matrix products, cuBLASLt's and ours, have 32 bits for a stride. So few rows are cheap to copy. */
+    /* GEMMs, cuBLASLt's and ours, have 32 bits for a stride. So few rows are cheap to copy. */
     if (view->stride > fl_max(INT32_MAX, fl_last_size(t)))
         return fl_fail_layout(call, name, t, "have rows less than 2^31 elements apart");
     return FL_OK;

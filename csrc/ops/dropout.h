@@ -9,8 +9,8 @@
 #define FL_STIR(x, salt)                                                                                     \
     ((x) ^= (x) >> 16, (x) = (x) * 0x85ebca6bu + (salt), (x) ^= (x) >> 13, (x) *= 0xc2b2ae35u)
 
-/* Turns x from a key into its draw, given the row's word. */
-#define FL_DRAW(x, word) ((x) = (x) * 0x9e3779b9u + (word), FL_STIR(x, word))
+/* Turns x from a key into its random bits, given the row's word. */
+#define FL_RANDOM_BITS(x, word) ((x) = (x) * 0x9e3779b9u + (word), FL_STIR(x, word))
 
 /* `row` counts over [batch, heads, q_len]. No two rows get the same word. */
 FL_INLINE uint32_t fl_dropout_word(uint64_t seed, uint32_t row) {
@@ -25,7 +25,7 @@ FL_INLINE uint32_t fl_site_word(const fl_dropout_problem *p, int64_t row) {
 }
 
 FL_INLINE bool fl_is_dropped(const fl_dropout *dropout, uint32_t word, uint32_t key) {
-    return FL_DRAW(key, word) < dropout->threshold;
+    return FL_RANDOM_BITS(key, word) < dropout->threshold;
 }
 
 #endif

@@ -1,5 +1,5 @@
-/* An encoder layer, sequenced once for every back end. A product in int8 gets its input's levels from the
- * kernel that made the input, where that is a norm or another such product, and from a pass of its own
+/* An encoder layer, sequenced once for every back end. A GEMM in int8 gets its input's levels from the
+ * kernel that made the input, where that is a norm or another such GEMM, and from a pass of its own
  * otherwise. */
 #include <inttypes.h>
 
@@ -114,7 +114,7 @@ static fl_status check_weights(const fl_sequence *s, const fl_encoder_layer_args
     return check_norm(s, "mlp_norm.weight", "mlp_norm.bias", &a->mlp_norm, width, &l->mlp_norm);
 }
 
-/* Packed tokens are a batch of one. */
+/* Packed tokens are a varlen batch of one. */
 static fl_status check_attention(fl_sequence *s, const fl_encoder_layer_args *a, layer *l) {
     const fl_call *call = &s->call;
     int64_t batch = a->x->shape[0], seq = a->x->shape[1];

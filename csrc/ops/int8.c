@@ -46,10 +46,10 @@ fl_levels fl_push_levels(fl_sequence *s, const fl_projection *reader) {
 
 static fl_status project_in_float(fl_sequence *s, const fl_projection *p, fl_rows x, int function,
                                   fl_rows y) {
-    const fl_matmul_problem product = {
+    const fl_matmul_problem gemm = {
         s->rows, p->out, {{p->in, x, p->weight, .b_transposed = true}}, .c = y, .bias = p->bias};
-    if (function == FL_NO_FUNCTION) return fl_multiply(s, product);
-    fl_activated_matmul_problem activated = {{product},
+    if (function == FL_NO_FUNCTION) return fl_multiply(s, gemm);
+    fl_activated_matmul_problem activated = {{gemm},
                                              {s->rows, p->out, .gate = y, .y = y, .function = function}};
     return fl_multiply_and_activate(s, &activated);
 }
@@ -62,9 +62,9 @@ static fl_status project_in_int8(fl_sequence *s, const fl_projection *p, int cou
         x->levels.step = p->input_step;
         FL_TRY(FL_STEP(s, quantize, &(fl_quantize_problem){s->rows, p->in, x->values, x->levels}));
     }
-    fl_int8_matmul_problem products[FL_MAX_INT8_PRODUCTS];
+    fl_int8_matmul_problem gemms[FL_MAX_INT8_GEMMS];
     for (int i = 0; i < count; i++)
-        products[i] = (fl_int8_matmul_problem){
+        gemms[i] = (fl_int8_matmul_problem){
             .m = s->rows,
             .n = p->out,
             .k = p->levels.stride,
@@ -77,7 +77,7 @@ static fl_status project_in_int8(fl_sequence *s, const fl_projection *p, int cou
             .c = i ? fl_rows_from(y.values, 0, i * p->out) : y.values,
             .c_levels = y.levels,
         };
-    return FL_RESERVING_STEP(s, int8_matmul, products, count);
+    return FL_RESERVING_STEP(s, int8_matmul, gemms, count);
 }
 
 fl_status fl_project(fl_sequence *s, const fl_projection *p, fl_operand *x, int function, fl_operand y) {
@@ -132,8 +132,8 @@ fl_status fl_int8_linear(fl_context *context, const fl_int8_linear_args *a) {
     s.rows = fl_row_count(a->x), s.dtype = a->x->dtype;
     FL_REQUIRE(call, s.rows <= FL_MAX_COUNT, "x has %" PRId64 " rows, but must have at most 2^30", s.rows);
     FL_TRY(fl_check_rows(call, "x", a->x, FL_FLOATS, fl_shape_of(a->x), &l.x));
-    FL_TRY(
-        fl_check(call, "linear.weight_step", a->linear.weight.scales, FL_DTYPE(FL_FLOAT32), FL_SHAPE(FL_ANY)));
+    FL_TRY(fl_check(call, "linear.weight_step", a->linear.weight.scales, FL_DTYPE(FL_FLOAT32),
+                    FL_SHAPE(FL_ANY)));
     FL_TRY(fl_check_projection(call, "linear", &a->linear, fl_last_size(a->x), FL_ANY, FL_FLOATS, &l.linear));
 
     fl_tensor like_y = *a->x;

@@ -31,7 +31,7 @@ fl_levels fl_push_levels(fl_sequence *s, const fl_projection *reader);
  * and then it has no values, and shares the flags of x's levels. */
 fl_status fl_project(fl_sequence *s, const fl_projection *p, fl_operand *x, int function, fl_operand y);
 
-/* The results of at most FL_MAX_INT8_PRODUCTS Linears of one shape, side by side in y. */
+/* The results of at most FL_MAX_INT8_GEMMS Linears of one shape, side by side in y. */
 fl_status fl_project_together(fl_sequence *s, const fl_projection *p, int count, fl_operand *x, fl_rows y);
 
 #endif

@@ -10,7 +10,7 @@
     X(fl_status, norm_backward, const fl_norm_backward_problem *)                                            \
     X(fl_status, rope, const fl_rope_problem *)                                                              \
     X(fl_status, rope_tables, const fl_rope_tables_problem *)                                                \
-    X(fl_status, head_norm, const fl_head_norm_problem *)                                                    \
+    X(fl_status, qk_norm, const fl_qk_norm_problem *)                                                        \
     X(fl_status, clamp, const fl_clamp_problem *)                                                            \
     X(fl_status, head_gate, const fl_head_gate_problem *)                                                    \
     X(fl_status, dropout, const fl_dropout_problem *)                                                        \
@@ -36,7 +36,7 @@
     X(bool, suits_matvec, const fl_matvec_problem *)                                                         \
     X(fl_status, matvec, const fl_matvec_problem *)                                                          \
     X(fl_status, embed, const fl_embed_problem *)                                                            \
-    X(fl_status, draw, const fl_draw_problem *)
+    X(fl_status, sample, const fl_sample_problem *)
 
 /* The CPU makes these of other kernels or of the caller's GEMM, so it compiles them once, as fl_cpu_NAME. */
 #define FL_EACH_COMPOSITE_KERNEL(X)                                                                          \

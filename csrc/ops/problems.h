@@ -54,7 +54,7 @@ typedef struct {
     fl_rows weight[2], dweight[2]; /* q's and k's; the gradients are optional */
     float eps, weight_offset;
     bool cast_before_weight;
-} fl_head_norm_problem;
+} fl_qk_norm_problem;
 
 /* Clamps x to [-limit, limit] where it lies. Or given dx, zeroes that wherever the clamped x is on a limit.
  * Here and below, a head is whole packs of 16 bytes. */
@@ -107,14 +107,14 @@ typedef struct {
     int64_t key_mask_stride;
     const int32_t *key_range;
     int64_t key_range_stride;
-    fl_indices cu_seqlens_q, cu_seqlens_k;
+    fl_indices cu_seqlens_q, cu_seqlens_k; /* varlen */
     int sequences;
 } fl_mask;
 
 /* dropout.h evaluates it. */
 typedef struct {
     const uint64_t *seed; /* NULL for no dropout */
-    uint32_t threshold;   /* a weight that draws less is dropped */
+    uint32_t threshold;   /* a weight whose random bits are less is dropped */
     float gain;           /* of the others */
 } fl_dropout;
 
@@ -124,7 +124,7 @@ typedef struct {
     int64_t rows, cols;
     fl_rows in, addend, out;
     fl_dropout dropout;
-    int site; /* each draws another mask from one seed */
+    int site; /* each gets another mask from one seed */
 } fl_dropout_problem;
 
 typedef struct {
@@ -217,25 +217,25 @@ FL_INLINE int fl_term_count(const fl_matmul_problem *p) {
     return count;
 }
 
-/* An activation, after the products that make its input: `gate` and, if there is one, `up` in the forward
- * pass; `dy` in the backward pass, which may leave it unwritten. Each product's c is that operand.
+/* An activation, after the GEMMs that make its input: `gate` and, if there is one, `up` in the forward
+ * pass; `dy` in the backward pass, which may leave it unwritten. Each GEMM's c is that operand.
  * Where only y is wanted, it may overwrite gate. */
 typedef struct {
-    fl_matmul_problem products[2];
+    fl_matmul_problem gemms[2];
     fl_activation_problem activation;
 } fl_activated_matmul_problem;
 
-/* A product, then RoPE in place. q's heads are c's first columns, and k's come next. */
+/* A GEMM, then RoPE in place. q's heads are c's first columns, and k's come next. */
 typedef struct {
-    fl_matmul_problem product;
+    fl_matmul_problem gemm;
     fl_rope_problem rope;
 } fl_matmul_rope_problem;
 
-/* The loss kernel on a product, whose c is `logits` and, if there are any, `dlogits`. The logits themselves
+/* The loss kernel on a GEMM, whose c is `logits` and, if there are any, `dlogits`. The logits themselves
  * are never written. In bfloat16 without a bias, dlogits made along with the loss may lack their
  * stats.factor. */
 typedef struct {
-    fl_matmul_problem product;
+    fl_matmul_problem gemm;
     fl_loss_problem loss;
 } fl_matmul_loss_problem;
 
@@ -346,7 +346,7 @@ typedef struct {
 } fl_int8_matmul_problem;
 
 /* In one call. They differ only in b, b_steps, bias and the address of c. */
-#define FL_MAX_INT8_PRODUCTS 3
+#define FL_MAX_INT8_GEMMS 3
 
 /* y = LayerNorm(x + residual), and y's levels if they are wanted. x may be overwritten. All operands have one
  * dtype, rows that start on multiples of 16 bytes, and a width that is a multiple of 8. */
@@ -412,7 +412,7 @@ typedef struct {
 FL_INLINE int fl_current_step(fl_clock clock) { return (int)fl_max(0, fl_min(*clock.step, clock.steps - 1)); }
 
 /* Causal attention for one new token of each batch entry. Its q and k are normed and rotated, and its k and v
- * join the cache, which is attention.k and attention.v. The last keys of the cache are for the steps
+ * join the KV cache, which is attention.k and attention.v. Its last keys are for the steps
  * to fill. */
 typedef struct {
     fl_attention_problem attention;
@@ -436,16 +436,16 @@ typedef struct {
     fl_clock clock;
 } fl_embed_problem;
 
-/* fl_sampler has the meaning, and sample.h the arithmetic. All but `products` are contiguous. */
+/* fl_sampler has the meaning, and sample.h the arithmetic. All but `raw_logits` are contiguous. */
 typedef struct {
     int64_t rows, vocab;
-    fl_rows products;
+    fl_rows raw_logits;
     fl_sample_options options; /* top_k is below vocab */
-    float coldness;            /* 1 / temperature */
+    float inverse_temperature;
     const float *noise;
     uint8_t *marks;
     int64_t *tokens, *statuses, *counts;
     float *logits, *scores;
-} fl_draw_problem;
+} fl_sample_problem;
 
 #endif

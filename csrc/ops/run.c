@@ -15,11 +15,11 @@ void *fl_push(fl_arena *arena, size_t bytes) {
 /* The pieces are free again once the kernel that asked for them has run. */
 static fl_status reserve_in_sequence(const fl_call *call, int count, const size_t *bytes, void **pieces) {
     fl_arena *arena = call->arena;
-    const size_t used = arena->used, rehearsed = arena->peak;
+    const size_t used = arena->used, planned = arena->peak;
     for (int i = 0; i < count; i++) pieces[i] = fl_push(arena, bytes[i]);
     arena->used = used;
-    if (arena->rehearsal) return FL_NEEDS_WORKSPACE;
-    if (arena->peak == rehearsed) return FL_OK;
+    if (arena->dry_run) return FL_NEEDS_WORKSPACE;
+    if (arena->peak == planned) return FL_OK;
     return fl_fail(call->context, FL_ERROR_BACKEND, "the choice of kernels changed during the call");
 }
 

@@ -23,7 +23,7 @@ static fl_status check_options(const fl_call *call, const fl_sample_options *o) 
 }
 
 fl_status fl_check_sampler(const fl_call *call, const fl_sampler *from, int64_t rows, int64_t vocab,
-                           fl_draw_problem *p) {
+                           fl_sample_problem *p) {
     FL_REQUIRE(call, vocab > 0 && vocab <= FL_MAX_VOCAB,
                "the vocabulary has %" PRId64 " tokens, but must have 1 to %d", vocab, FL_MAX_VOCAB);
     FL_TRY(check_options(call, &from->options));
@@ -36,11 +36,11 @@ fl_status fl_check_sampler(const fl_call *call, const fl_sampler *from, int64_t 
     FL_TRY(fl_check(call, "scores", from->scores, floats | FL_OUTPUT, FL_SHAPE(rows, vocab)));
 
     int64_t *state = from->state->data;
-    *p = (fl_draw_problem){
+    *p = (fl_sample_problem){
         .rows = rows,
         .vocab = vocab,
         .options = from->options,
-        .coldness = 1 / from->options.temperature,
+        .inverse_temperature = 1 / from->options.temperature,
         .noise = fl_data(from->noise),
         .marks = from->marks->data,
         .tokens = state,
@@ -53,18 +53,19 @@ fl_status fl_check_sampler(const fl_call *call, const fl_sampler *from, int64_t 
     return FL_OK;
 }
 
-fl_status fl_draw(fl_context *context, const fl_draw_args *a) {
+fl_status fl_sample(fl_context *context, const fl_sample_args *a) {
     fl_call call;
-    fl_rows products;
-    fl_draw_problem p;
-    FL_TRY(fl_begin(&call, context, "products", a->products, 2));
-    FL_TRY(fl_check_rows(&call, "products", a->products, FL_FLOATS, FL_SHAPE(FL_ANY, FL_ANY), &products));
-    FL_TRY(fl_check_sampler(&call, &a->sampler, a->products->shape[0], a->products->shape[1], &p));
-    p.products = products;
+    fl_rows raw_logits;
+    fl_sample_problem p;
+    FL_TRY(fl_begin(&call, context, "raw_logits", a->raw_logits, 2));
+    FL_TRY(
+        fl_check_rows(&call, "raw_logits", a->raw_logits, FL_FLOATS, FL_SHAPE(FL_ANY, FL_ANY), &raw_logits));
+    FL_TRY(fl_check_sampler(&call, &a->sampler, a->raw_logits->shape[0], a->raw_logits->shape[1], &p));
+    p.raw_logits = raw_logits;
     if (p.rows == 0) return FL_OK;
-    FL_RETURN_ON_DEVICE(&call, call.backend->draw(&call, &p));
+    FL_RETURN_ON_DEVICE(&call, call.backend->sample(&call, &p));
 }
 
-#define FL_ARGS fl_draw_args
-FL_OPERATION(draw, FL_IN(products), FL_SAMPLER)
+#define FL_ARGS fl_sample_args
+FL_OPERATION(sample, FL_IN(raw_logits), FL_SAMPLER)
 #undef FL_ARGS

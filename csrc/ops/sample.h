@@ -1,5 +1,5 @@
-/* The meaning of sampling, for every back end: how a product becomes a score, how scores are ordered, and
- * what a drawn token does to the state. */
+/* The meaning of sampling, for every back end: how a raw logit becomes a score, how scores are ordered, and
+ * what a sampled token does to the state. */
 #ifndef FUSEDLM_SAMPLE_H
 #define FUSEDLM_SAMPLE_H
 
@@ -43,8 +43,8 @@ FL_INLINE fl_rank fl_rank_of_share(fl_rank best, float share) {
     return fl_rank_of(fl_score_in(best) + logf(share), 0);
 }
 
-FL_INLINE float fl_logit_of(const fl_sample_options *options, float product) {
-    const float logit = product * options->logit_scale;
+FL_INLINE float fl_logit_of(const fl_sample_options *options, float raw) {
+    const float logit = raw * options->logit_scale;
     return options->softcap > 0 ? options->softcap * tanhf(logit / options->softcap) : logit;
 }
 
@@ -55,7 +55,7 @@ FL_INLINE float fl_penalised(const fl_sample_options *options, float logit, unsi
     return logit < 0 ? logit * options->repetition_penalty : logit / options->repetition_penalty;
 }
 
-FL_INLINE void fl_commit_token(const fl_draw_problem *p, int64_t row, fl_rank winner) {
+FL_INLINE void fl_commit_token(const fl_sample_problem *p, int64_t row, fl_rank winner) {
     const int64_t token = fl_min(FL_MAX_VOCAB - 1 - (int64_t)(winner % FL_MAX_VOCAB), p->vocab - 1);
     uint8_t *mark = p->marks + row * p->vocab + token;
     p->tokens[row] = p->statuses[row] == FL_ROW_RUNNING ? token : p->options.pad_token;
@@ -66,9 +66,9 @@ FL_INLINE void fl_commit_token(const fl_draw_problem *p, int64_t row, fl_rank wi
     p->counts[row] = fl_min(p->counts[row], INT64_MAX - 1) + 1;
 }
 
-/* Fills all of the problem but its products. */
+/* Fills all of the problem but its raw logits. */
 fl_status fl_check_sampler(const fl_call *call, const fl_sampler *from, int64_t rows, int64_t vocab,
-                           fl_draw_problem *p);
+                           fl_sample_problem *p);
 
 /* The member `sampler`, for tables of parameters. */
 #define FL_SAMPLER                                                                                           \

@@ -12,10 +12,10 @@ static fl_status run_bound(const fl_call *call, const void *job) {
     return bound->steps(bound->s, bound->job);
 }
 
-static fl_status rehearse_and_run(fl_sequence *s, fl_steps *steps, const void *job) {
+static fl_status size_and_run(fl_sequence *s, fl_steps *steps, const void *job) {
     const fl_call outer = s->call;
     s->call.arena = &s->arena;
-    s->arena = (fl_arena){.base = FL_WORKSPACE_ALIGNMENT, .rehearsal = true};
+    s->arena = (fl_arena){.base = FL_WORKSPACE_ALIGNMENT, .dry_run = true};
     s->copies.count = s->gains.count = 0;
     FL_TRY(steps(s, job));
 
@@ -23,11 +23,11 @@ static fl_status rehearse_and_run(fl_sequence *s, fl_steps *steps, const void *j
     FL_TRY(fl_reserve(&outer, 1, &s->arena.peak, &base));
     s->arena = (fl_arena){.base = (uintptr_t)base, .peak = s->arena.peak};
     if (!s->host_bound) return steps(s, job);
-    return s->call.backend->run_in_batch(&s->call, run_bound, &(bound_steps){s, steps, job});
+    return s->call.backend->run_as_graph(&s->call, run_bound, &(bound_steps){s, steps, job});
 }
 
 fl_status fl_run_sequence(fl_sequence *s, fl_steps *steps, const void *job) {
-    FL_RETURN_ON_DEVICE(&s->call, rehearse_and_run(s, steps, job));
+    FL_RETURN_ON_DEVICE(&s->call, size_and_run(s, steps, job));
 }
 
 /* Memory that is the next step's alone. */
@@ -48,16 +48,16 @@ fl_status fl_multiply(fl_sequence *s, fl_matmul_problem p) {
 }
 
 fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *p) {
-    for (int i = 0; i < 2; i++) supply(s, &p->products[i]);
+    for (int i = 0; i < 2; i++) supply(s, &p->gemms[i]);
     return FL_STEP(s, activated_matmul, p);
 }
 
 fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p) {
     const fl_backend *backend = s->call.backend;
-    supply(s, &p.product);
-    if (!s->arena.rehearsal && backend->fuses_rope && backend->fuses_rope(&s->call, &p))
+    supply(s, &p.gemm);
+    if (!s->arena.dry_run && backend->fuses_rope && backend->fuses_rope(&s->call, &p))
         return backend->matmul_rope(&s->call, &p);
-    FL_TRY(fl_multiply(s, p.product));
+    FL_TRY(fl_multiply(s, p.gemm));
     const fl_rope_problem in_place = fl_rope_in_place(p.rope);
     return FL_STEP(s, rope, &in_place);
 }

@@ -1,7 +1,7 @@
 /* Many kernels in one call, on one workspace.
  *
  * A sequence is a function that takes matrices from a stack and runs steps on them. It is called twice: first
- * as a rehearsal, in which addresses are made up and no step runs, to learn how high the stack grows; then
+ * as a dry run, in which addresses are made up and no step runs, to learn how high the stack grows; then
  * for real. So it must decide nothing from memory's contents, and leave its argument as it was. */
 #ifndef FUSEDLM_SEQUENCE_H
 #define FUSEDLM_SEQUENCE_H
@@ -12,9 +12,9 @@ typedef struct {
     fl_call call;
     fl_arena arena;
     int64_t rows;    /* of every activation */
-    fl_dtype dtype;  /* of the products' operands */
-    bool allow_tf32; /* for each product */
-    bool host_bound; /* likewise; and if the rehearsal leaves it set, the kernels are launched together */
+    fl_dtype dtype;  /* of the GEMMs' operands */
+    bool allow_tf32; /* for each GEMM */
+    bool host_bound; /* likewise; and if the dry run leaves it set, the kernels are launched together */
     fl_copy_problem copies; /* queued */
     fl_gains_problem gains; /* likewise */
 } fl_sequence;
@@ -45,16 +45,17 @@ static inline void fl_pop(fl_sequence *s, size_t mark) { s->arena.used = mark; }
 /* ---- Steps ---- */
 
 #define FL_STEP(s, kernel, ...)                                                                              \
-    ((s)->arena.rehearsal ? FL_OK : (s)->call.backend->kernel(&(s)->call, __VA_ARGS__))
+    ((s)->arena.dry_run ? FL_OK : (s)->call.backend->kernel(&(s)->call, __VA_ARGS__))
 
-/* For a kernel that calls fl_reserve, and so has a part in the rehearsal. */
-#define FL_RESERVING_STEP(s, kernel, ...) fl_rehearsed((s)->call.backend->kernel(&(s)->call, __VA_ARGS__))
+/* For a kernel that calls fl_reserve, and so has a part in the dry run. */
+#define FL_RESERVING_STEP(s, kernel, ...)                                                                    \
+    fl_after_reserving((s)->call.backend->kernel(&(s)->call, __VA_ARGS__))
 
-static inline fl_status fl_rehearsed(fl_status status) {
+static inline fl_status fl_after_reserving(fl_status status) {
     return status == FL_NEEDS_WORKSPACE ? FL_OK : status;
 }
 
-/* These supply the scratch memory, and the products' options. */
+/* These supply the scratch memory, and the GEMMs' options. */
 fl_status fl_multiply(fl_sequence *s, fl_matmul_problem p);
 fl_status fl_multiply_and_activate(fl_sequence *s, fl_activated_matmul_problem *p);
 fl_status fl_multiply_and_rotate(fl_sequence *s, fl_matmul_rope_problem p);

@@ -62,6 +62,6 @@ class Sampler:
     def _offset(self) -> int:
         return 0 if self.generator is None else self.generator.get_offset()
 
-    def draw_first(self, logits: Tensor) -> None:
+    def sample_first(self, logits: Tensor) -> None:
         self.renew_noise()
-        TORCH.launch(_C.draw, products=logits, **self.restart(0))
+        TORCH.launch(_C.sample, raw_logits=logits, **self.restart(0))

@@ -114,7 +114,7 @@ def test_the_sanitizer_has_the_last_word(tmp_path):
     path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
     verdicts = [("ERROR SUMMARY: 10 errors", 1), ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", 0)]
     for line, (summary, status) in zip(SANITIZED.code.splitlines(), verdicts, strict=True):
-        command = ["bash", "-c", f"{line} tests/ops/test_draw.py -k cuda"]
+        command = ["bash", "-c", f"{line} tests/ops/test_sample.py -k cuda"]
         environment = os.environ | {"PATH": path, "WORKERS": "1", "CUDA_VISIBLE_DEVICES": "", "SUMMARY": summary}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == status and " skipped in " in done.stdout, done.stdout + done.stderr

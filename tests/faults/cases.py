@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ops import halves, reference, test_clamped_swiglu, test_draw, test_embedding, test_rope_tables
+from ops import halves, reference, test_clamped_swiglu, test_embedding, test_rope_tables, test_sample
 from ops.examples import head_noise
 from ops.harness import THREADS, assert_accurate, check, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
@@ -285,17 +285,17 @@ def head(dice):
             dice.check("linear_cross_entropy", arguments, head_noise(**arguments))
 
 
-@case("draw")
-def draw(dice):
+@case("sample")
+def sample(dice):
     shape = dice.size(5), dice.size(2100)
     products = dice.laid_out(dice.floats(*shape, std=2))
     noise = dice.laid_out(torch.empty(shape).exponential_().to(dice.device)) if dice.option() else None
     filters = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
     filters |= dice.options(top_k=dice.size(shape[1] + 1), top_p=dice.random(), min_p=dice.random())
     marks = torch.zeros(shape, dtype=torch.uint8, device=dice.device)
-    state, logits, scores = test_draw.draw(products, noise, marks, **filters)
+    state, logits, scores = test_sample.sample(products, noise, marks, **filters)
 
-    surely, maybe = (test_draw.kept_by_filters(products, *filters.values(), slack) for slack in (-2e-5, 2e-5))
+    surely, maybe = (test_sample.kept_by_filters(products, *filters.values(), slack) for slack in (-2e-5, 2e-5))
     kept = scores.isfinite()
     assert torch.equal(logits, products.float()) and torch.equal(scores, logits.masked_fill(~kept, -math.inf))
     assert (kept | ~surely).all() and (maybe | ~kept).all()
@@ -344,7 +344,7 @@ def decoder(dice):
     with guarded_memory(), mock.patch.object(TORCH, "threads", return_value=THREADS):
         empty = partial(TORCH.empty, state)
         x, logits = empty((batch, width), dice.dtype), empty((batch, vocab), torch.float32)
-        sampler = *test_draw.NEUTRAL.values(), None, empty((batch, vocab), torch.uint8).zero_(), state, logits, None
+        sampler = *test_sample.NEUTRAL.values(), None, empty((batch, vocab), torch.uint8).zero_(), state, logits, None
         embedding = ends["table"], 1.0, ends.get("positions")
         head = *_layer.Norm(ends["gain"], None, 1e-3), ends["weight"], ends.get("bias")
         TORCH.launch(_C.decoder_begin, x, steps, *embedding, *head, *sampler, handle)

@@ -4,7 +4,7 @@
  * Each row takes one lane, so scores are held transposed, S^T = K Q^T, and the softmax needs no sums across
  * lanes.
  *
- *   tile    TILE_ROWS rows: the width of the product's register block
+ *   tile    TILE_ROWS rows: the width of the GEMM's register block
  *   panel   up to PANEL_TILES tiles, which share the cost of packing each block of keys
  *   block   up to BLOCK_KEYS keys and values, packed as float32
  *
@@ -14,7 +14,7 @@
 #ifndef FUSEDLM_CPU_ATTENTION_H
 #define FUSEDLM_CPU_ATTENTION_H
 
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/gemm.h"
 #include "cpu/kernels/rows.h"
 #include "ops/dropout.h"
 #include "ops/mask.h"
@@ -68,7 +68,7 @@ FL_INLINE int64_t lse_index(const attention_plan *plan, const panel *at, int row
 
 /* What dropout multiplies these weights by. */
 FL_INLINE vec dropout_factors(const fl_dropout *dropout, uvec words, uvec keys) {
-    return choose(FL_DRAW(keys, words) < dropout->threshold, splat(0), splat(dropout->gain));
+    return choose(FL_RANDOM_BITS(keys, words) < dropout->threshold, splat(0), splat(dropout->gain));
 }
 
 attention_plan PER_ISA(plan_attention)(const fl_call *call, const fl_attention_problem *p);
@@ -123,27 +123,27 @@ FL_INLINE void lanes_to_rows(const attention_plan *plan, const tile *t, const ve
 /* out[keys, TILE_ROWS] = block[keys, dim] lanes[dim, TILE_ROWS] */
 FL_INLINE void multiply_over_channels(const attention_plan *plan, const tile *t, int keys, const vec *block,
                                       const vec *lanes, vec *out) {
-    PER_ISA(multiply)(&(product){.rows = keys,
-                                 .depth = plan->p->dim,
-                                 .vectors = t->vectors,
-                                 .a = {block, plan->head_vectors * LANES, 1},
-                                 .b = lanes,
-                                 .c = out,
-                                 .stride = TILE_VECTORS});
+    PER_ISA(multiply)(&(gemm){.rows = keys,
+                              .depth = plan->p->dim,
+                              .vectors = t->vectors,
+                              .a = {block, plan->head_vectors * LANES, 1},
+                              .b = lanes,
+                              .c = out,
+                              .stride = TILE_VECTORS});
 }
 
 /* lanes[dim, TILE_ROWS] = keep lanes + block[keys, dim]^T weights[keys, TILE_ROWS] */
 FL_INLINE void accumulate_over_keys(const attention_plan *plan, const tile *t, int keys, const vec *block,
                                     const vec *weights, const vec *keep, vec *lanes) {
-    PER_ISA(multiply)(&(product){.rows = plan->p->dim,
-                                 .depth = keys,
-                                 .vectors = t->vectors,
-                                 .a = {block, 1, plan->head_vectors * LANES},
-                                 .b = weights,
-                                 .c = lanes,
-                                 .stride = TILE_VECTORS,
-                                 .accumulate = true,
-                                 .keep = keep});
+    PER_ISA(multiply)(&(gemm){.rows = plan->p->dim,
+                              .depth = keys,
+                              .vectors = t->vectors,
+                              .a = {block, 1, plan->head_vectors * LANES},
+                              .b = weights,
+                              .c = lanes,
+                              .stride = TILE_VECTORS,
+                              .accumulate = true,
+                              .keep = keep});
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The backward pass of attention, in one sweep of five products. With P = exp(S - lse) and D = sum(dO * O) by
+/* The backward pass of attention, in one sweep of five GEMMs. With P = exp(S - lse) and D = sum(dO * O) by
  * row,
  *
  *     dS = P * (dO V^T - D),   dV += P^T dO,   dK += dS^T Q,   dQ += dS K.
@@ -143,14 +143,14 @@ static void differentiate_sinks(const attention_plan *plan, const panel *at, con
 /* sum[keys, dim] += weights[keys, TILE_ROWS] rows[TILE_ROWS, dim] */
 static void accumulate_over_rows(const attention_plan *plan, const tile *t, int keys, const vec *weights,
                                  const vec *rows, vec *sum) {
-    PER_ISA(multiply)(&(product){.rows = keys,
-                                 .depth = t->rows,
-                                 .vectors = plan->head_vectors,
-                                 .a = {weights, TILE_ROWS, 1},
-                                 .b = rows,
-                                 .c = sum,
-                                 .stride = plan->head_vectors,
-                                 .accumulate = true});
+    PER_ISA(multiply)(&(gemm){.rows = keys,
+                              .depth = t->rows,
+                              .vectors = plan->head_vectors,
+                              .a = {weights, TILE_ROWS, 1},
+                              .b = rows,
+                              .c = sum,
+                              .stride = plan->head_vectors,
+                              .accumulate = true});
 }
 
 /* Walks the keys, to add to the gradients; or with `measures`, only to the sums that renormalise() needs. */

@@ -62,13 +62,13 @@ static void decode_part(const attention_plan *plan, const panel *at, vec *scratc
         PER_ISA(pack_block)(plan, at, p->k, block, packed);
         memset(packed + count * width, 0, (vectors * LANES - count) * width * sizeof(vec));
         PER_ISA(transpose)(vectors, width, packed, width, k_lanes, KEY_VECTORS);
-        PER_ISA(multiply)(&(product){.rows = rows,
-                                     .depth = p->dim,
-                                     .vectors = vectors,
-                                     .a = {q, width * LANES, 1},
-                                     .b = k_lanes,
-                                     .c = scores,
-                                     .stride = KEY_VECTORS});
+        PER_ISA(multiply)(&(gemm){.rows = rows,
+                                  .depth = p->dim,
+                                  .vectors = vectors,
+                                  .a = {q, width * LANES, 1},
+                                  .b = k_lanes,
+                                  .c = scores,
+                                  .stride = KEY_VECTORS});
         for (int row = 0; row < rows; row++) {
             const fl_interval visible = {t->first[0][row], t->end[0][row]};
             const vec keep =
@@ -79,14 +79,14 @@ static void decode_part(const attention_plan *plan, const panel *at, vec *scratc
                                                                  (uvec)lane_numbers() + (first + j * LANES));
         }
         PER_ISA(pack_block)(plan, at, p->v, block, packed);
-        PER_ISA(multiply)(&(product){.rows = rows,
-                                     .depth = count,
-                                     .vectors = width,
-                                     .a = {scores, KEYS, 1},
-                                     .b = packed,
-                                     .c = out,
-                                     .stride = width,
-                                     .accumulate = true});
+        PER_ISA(multiply)(&(gemm){.rows = rows,
+                                  .depth = count,
+                                  .vectors = width,
+                                  .a = {scores, KEYS, 1},
+                                  .b = packed,
+                                  .c = out,
+                                  .stride = width,
+                                  .accumulate = true});
     }
 
     for (int row = 0; row < rows; row++) {

@@ -63,9 +63,9 @@ static void drop_rows(const void *job, int64_t begin, int64_t end) {
         const fl_rows out = fl_rows_from(p.out, row, 0);
         const uint32_t word = fl_site_word(&p, row);
         FOR_LANES (i, n, 0, p.cols) {
-            uvec draws = (uvec)lane_numbers() + (uint32_t)i;
-            FL_DRAW(draws, word);
-            const vec x = choose(draws < p.dropout.threshold, splat(0), stream_in(in, i, n) * p.dropout.gain);
+            uvec bits = (uvec)lane_numbers() + (uint32_t)i;
+            FL_RANDOM_BITS(bits, word);
+            const vec x = choose(bits < p.dropout.threshold, splat(0), stream_in(in, i, n) * p.dropout.gain);
             stream_out(out, i, n, addend.data ? x + stream_in(addend, i, n) : x);
         }
     }

@@ -1,4 +1,4 @@
-/* What an encoder layer does between its products and its attention. */
+/* What an encoder layer does between its GEMMs and its attention. */
 #include <inttypes.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* The int8 product. A lane holds four levels of one row of a, as a "word", and b's words are broadcast, so
+/* The int8 GEMM. A lane holds four levels of one row of a, as a "word", and b's words are broadcast, so
  * the weights are read as they are stored. A task transposes a panel of a's rows into L2, then takes b in
  * strips of LANES rows, and transposes each square of sums back to scale, activate and store it.
  *
@@ -195,7 +195,7 @@ static fl_status multiply(const fl_call *call, const fl_int8_matmul_problem *p) 
     return FL_OK;
 }
 
-fl_status PER_ISA(int8_matmul)(const fl_call *call, const fl_int8_matmul_problem *products, int count) {
-    for (int i = 0; i < count; i++) FL_TRY(multiply(call, products + i));
+fl_status PER_ISA(int8_matmul)(const fl_call *call, const fl_int8_matmul_problem *gemms, int count) {
+    for (int i = 0; i < count; i++) FL_TRY(multiply(call, gemms + i));
     return FL_OK;
 }

@@ -1,4 +1,4 @@
-/* The products of a decode step: a few rows of x against weights that come from memory once. A thread takes
+/* The GEMMs of a decode step: a few rows of x against weights that come from memory once. A thread takes
  * OUTPUTS rows of the weights at a time, and asks for the next ones as it goes. */
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"

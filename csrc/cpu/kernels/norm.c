@@ -162,13 +162,13 @@ fl_status PER_ISA(norm_backward)(const fl_call *call, const fl_norm_backward_pro
 /* ---- Heads, whose statistics are cheaper to find again than to keep ---- */
 
 typedef struct {
-    fl_head_norm_problem p;
+    fl_qk_norm_problem p;
     int64_t band_tokens;
     fl_rows dweight_bands[2];
 } head_job;
 
 /* `in` and `out` are the [heads, dim] matrices of one token. */
-FL_INLINE void normalise_heads(const fl_head_norm_problem *p, fl_rows in, fl_rows out, int64_t heads,
+FL_INLINE void normalise_heads(const fl_qk_norm_problem *p, fl_rows in, fl_rows out, int64_t heads,
                                fl_rows weight, vec *dweight, fl_dtype dtype) {
     const int64_t dim = p->rope.dim;
     if (!p->rope.adjoint) {
@@ -215,7 +215,7 @@ static void head_bands(const void *data, int64_t begin, int64_t end) {
         }
 }
 
-fl_status PER_ISA(head_norm)(const fl_call *call, const fl_head_norm_problem *p) {
+fl_status PER_ISA(qk_norm)(const fl_call *call, const fl_qk_norm_problem *p) {
     const fl_rope_problem rope = fl_rope_in_place(p->rope);
     const int64_t tokens = rope.batch * rope.seq, band_tokens = fl_ceil_div(tokens, MAX_BANDS);
     const int64_t bands = fl_ceil_div(tokens, band_tokens), dim = p->rope.dim,

@@ -1,4 +1,4 @@
-/* The two ends of a decode step: a token's embedding, and the draw of the next. A task draws for one row. */
+/* The two ends of a decode step: a token's embedding, and sampling. A task samples for one row. */
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 #include "ops/sample.h"
@@ -21,10 +21,10 @@ fl_status PER_ISA(embed)(const fl_call *call, const fl_embed_problem *p) {
 
 /* Each worker has `vocab` of each. */
 typedef struct {
-    const fl_draw_problem *p;
+    const fl_sample_problem *p;
     float *scores, *weights;
     fl_rank *ranks;
-} draw_job;
+} sample_job;
 
 /* Going down the ranks, the first `digits` digits of the one at which their weights reach `target`; 0 if they
  * never do. Without weights, each counts one. */
@@ -44,7 +44,7 @@ static fl_rank select_rank(const fl_rank *ranks, const float *weights, int64_t c
 }
 
 /* The least rank that passes every filter. */
-static fl_rank least_rank(const fl_draw_problem *p, const float *scores, fl_rank *ranks, float *weights) {
+static fl_rank least_rank(const fl_sample_problem *p, const float *scores, fl_rank *ranks, float *weights) {
     const fl_sample_options *options = &p->options;
     fl_rank best = 0, least = 0;
     for (int token = 0; token < p->vocab; token++) {
@@ -65,19 +65,19 @@ static fl_rank least_rank(const fl_draw_problem *p, const float *scores, fl_rank
     return options->min_p > 0 ? (fl_rank)fl_max(least, fl_rank_of_share(best, options->min_p)) : least;
 }
 
-static void draw_row(const void *data, int64_t row, int worker) {
-    const draw_job *job = data;
-    const fl_draw_problem *p = job->p;
+static void sample_row(const void *data, int64_t row, int worker) {
+    const sample_job *job = data;
+    const fl_sample_problem *p = job->p;
     const int64_t first = row * p->vocab, own = worker * p->vocab;
     float *scores = p->scores ? p->scores + first : job->scores + own;
 
-    const fl_rows products = fl_rows_from(p->products, row, 0);
-    FOR_LANES (i, n, 0, p->vocab) store((fl_rows){scores, 0, FL_FLOAT32}, i, n, load(products, i, n));
+    const fl_rows raw_logits = fl_rows_from(p->raw_logits, row, 0);
+    FOR_LANES (i, n, 0, p->vocab) store((fl_rows){scores, 0, FL_FLOAT32}, i, n, load(raw_logits, i, n));
     for (int token = 0; token < p->vocab; token++) {
         const float logit = fl_logit_of(&p->options, scores[token]);
         if (p->logits) p->logits[first + token] = logit;
-        scores[token] =
-            fl_penalised(&p->options, logit, p->marks[first + token], p->counts[row]) * p->coldness;
+        scores[token] = fl_penalised(&p->options, logit, p->marks[first + token], p->counts[row]) *
+                        p->inverse_temperature;
     }
 
     const fl_rank least = job->ranks ? least_rank(p, scores, job->ranks + own, job->weights + own) : 0;
@@ -92,7 +92,7 @@ static void draw_row(const void *data, int64_t row, int worker) {
     fl_commit_token(p, row, winner);
 }
 
-fl_status PER_ISA(draw)(const fl_call *call, const fl_draw_problem *p) {
+fl_status PER_ISA(sample)(const fl_call *call, const fl_sample_problem *p) {
     const int workers = fl_worker_count(call, p->rows, 4.0 * p->rows * p->vocab);
     const bool filters = p->options.top_k || p->options.top_p < 1 || p->options.min_p > 0;
     const size_t count = workers * p->vocab;
@@ -100,6 +100,6 @@ fl_status PER_ISA(draw)(const fl_call *call, const fl_draw_problem *p) {
                             filters * count * sizeof(fl_rank)};
     void *pieces[3];
     FL_TRY(fl_reserve(call, 3, bytes, pieces));
-    fl_parallel_tasks(call, workers, p->rows, draw_row, &(draw_job){p, pieces[0], pieces[1], pieces[2]});
+    fl_parallel_tasks(call, workers, p->rows, sample_row, &(sample_job){p, pieces[0], pieces[1], pieces[2]});
     return FL_OK;
 }

@@ -1,9 +1,9 @@
-// The activation and its gradients as epilogues of Hopper's product. They round as activation.cu does.
-#include "cuda/activation.cuh"
+// The activation and its gradients as epilogues of Hopper's GEMM. They round as activation.cu does.
+#include "cuda/elementwise/activation.cuh"
 #include "cuda/sm90/matmul.cuh"
 
 namespace fl::sm90 {
-namespace product {
+namespace gemm {
 
 template <typename T>
 struct Curve {
@@ -77,7 +77,7 @@ struct Differentiate {
         return {line(p.gate, row, col).load(), line(p.up, row, col).load()};
     }
 
-    friend FL_DEVICE void foresee(const Differentiate &self, int row, int col) {
+    friend FL_DEVICE void prefetch_inputs(const Differentiate &self, int row, int col) {
         self.line(self.p.gate, row, col).prefetch(), self.line(self.p.up, row, col).prefetch();
     }
 
@@ -100,11 +100,11 @@ struct Differentiate {
     }
 };
 
-} // namespace product
+} // namespace gemm
 
 fl_status activated_matmul(const fl_call *call, const fl_activated_matmul_problem &p) {
-    using namespace product;
-    const fl_matmul_problem &first = p.products[0], *up = p.activation.up.data ? &p.products[1] : nullptr;
+    using namespace gemm;
+    const fl_matmul_problem &first = p.gemms[0], *up = p.activation.up.data ? &p.gemms[1] : nullptr;
     return with_form(first, [&](auto type, auto b_transposed) {
         using T = decltype(type);
         constexpr bool B_TRANSPOSED = decltype(b_transposed)::value;

@@ -1,5 +1,5 @@
 // Flash attention on Hopper, backward. A job is a tile of keys. Two warpgroups keep its dK and dV in
-// registers, and take a step for each tile of queries that sees it, in each head of the group:
+// registers, and take a step for each tile of queries that sees it, in each head of its GQA group:
 //
 //     P^T = exp2(K Q^T - lse);   dS^T = P^T (V dO^T - delta)
 //     dV += P^T dO;   dK += dS^T Q;   dQ += dS K
@@ -7,10 +7,10 @@
 // Transposed, P and dS are born in the registers that dV and dK read, and only dS crosses shared memory, for
 // dQ. At 256 channels the warpgroups share 64 keys and divide the channels, so P crosses too.
 //
-// One warp of a third warpgroup plans the jobs and loads the tiles. The consumers' four batches of products
+// One warp of a third warpgroup plans the jobs and loads the tiles. The consumers' four batches of GEMMs
 // alternate on the tensor cores: S and dP for one, then for the other; dV, dK and dQ for one, then for the
 // other.
-#include "cuda/attention_workspace.cuh"
+#include "cuda/attention/attention_workspace.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace fl::sm90 {
@@ -46,7 +46,7 @@ struct Shape {
     using KeyGradient = Halves<KEYS, DIM>;
     using QueryGradient = Halves<QUERIES, DIM>;
     static constexpr bool SHARES_KEYS = !Scores::BY_ROWS;
-    // Handing dQ to the copy engine frees the warps sooner than atomics do, where there is room.
+    // Handing dQ to TMA frees the warps sooner than atomics do, where there is room.
     static constexpr bool STAGES_DQ = DIM < 256;
     using QueryTile = Tile<QUERIES, DIM>;
     using KeyTile = Tile<KEYS, DIM>;
@@ -87,13 +87,13 @@ struct Arguments {
 
 // Short jobs end so often that a head's, claimed one after another, start together. Long ones go in sections
 // of two rounds, which pair the longest with the shortest. On an H100 the two tie at about 2048 keys.
-Schedule schedule_for(const fl_attention_problem &p, int heads, int tiles, int multiprocessors) {
+Schedule schedule_for(const fl_attention_problem &p, int heads, int tiles, int sm_count) {
     const fl_mask &mask = p.mask;
     const bool are_short = mask.k_len < 2048 || mask.cu_seqlens_q.data || mask.key_range ||
                            (mask.window > 0 && mask.window < mask.k_len / 2);
-    return are_short && (int64_t)heads * tiles > 2 * multiprocessors
-               ? Schedule::head_by_head(heads, tiles, multiprocessors)
-               : Schedule::in_sections(heads, tiles, 2 * multiprocessors);
+    return are_short && (int64_t)heads * tiles > 2 * sm_count
+               ? Schedule::head_by_head(heads, tiles, sm_count)
+               : Schedule::in_sections(heads, tiles, 2 * sm_count);
 }
 
 // The order in which a job visits its tiles of queries.
@@ -159,7 +159,7 @@ FL_DEVICE void for_each_column(const Notes *notes, Visit visit) {
     UNROLLED (c, WIDTH / 4) visit(c, notes[c / (STRIP / 4)], Accumulator<16, WIDTH>::col_of(c % (STRIP / 4)));
 }
 
-// Waits for the two products, and turns S into P as dropout leaves it, and dP into dS. Dropout's gain on dV
+// Waits for the two GEMMs, and turns S into P as dropout leaves it, and dP into dS. Dropout's gain on dV
 // is left for the end of the job.
 template <bool CAPPED, bool DROPOUT, int WIDTH>
 FL_DEVICE void differentiate(const Arguments &a, Accumulator<16, WIDTH> &s, Accumulator<16, WIDTH> &ds,
@@ -169,9 +169,9 @@ FL_DEVICE void differentiate(const Arguments &a, Accumulator<16, WIDTH> &s, Accu
         return fast_exp2(score * a.scale.to_log2 - log2_sum);
     };
 
-    // While the second product runs. Masking comes last, since only a branch on the results keeps ptxas from
+    // While the second GEMM runs. Masking comes last, since only a branch on the results keeps ptxas from
     // moving the wait ahead of them.
-    wait_for_products<1>(s);
+    wait_for_wgmma<1>(s);
     for_each_column<WIDTH>(notes, [&](int c, const Notes &strip, int i) {
         UNROLLED (r, 2) s(r, c) = CAPPED ? a.scale.cap(s(r, c)) : weight_of(s(r, c), strip.log2_sum[i]);
     });
@@ -182,7 +182,7 @@ FL_DEVICE void differentiate(const Arguments &a, Accumulator<16, WIDTH> &s, Accu
                 if (!contains(seen, keys[r])) s(r, c) = CAPPED ? -INFINITY : 0;
         });
 
-    wait_for_products<0>(s, ds);
+    wait_for_wgmma<0>(s, ds);
     for_each_column<WIDTH>(notes, [&](int c, const Notes &strip, int i) {
         const uint32_t word =
             DROPOUT ? dropout_word(a.p, step.head, step.first_query + col + s.col_of(c)) : 0;
@@ -197,7 +197,7 @@ FL_DEVICE void differentiate(const Arguments &a, Accumulator<16, WIDTH> &s, Accu
     });
 }
 
-// A warp lays its accumulator out as GradientSums does, for the copy engine to add. Its last addition must
+// A warp lays its accumulator out as GradientSums does, for TMA to add. Its last addition must
 // have finished reading `staged`.
 template <int WIDTH>
 FL_DEVICE void add_through(float4 (&staged)[4 * WIDTH], const Accumulator<16, WIDTH> &x, float *sums) {
@@ -337,10 +337,10 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
                 typename Scores::Part s, ds;
                 shared.step_ring.wait(step);
                 baton.take();
-                start_product<T, S::DIM>(s, shared.k.rows(Scores::row(group)), q.rows(Scores::col(group)),
-                                         false);
-                start_product<T, S::DIM>(ds, shared.v.rows(Scores::row(group)), dout.rows(Scores::col(group)),
-                                         false);
+                start_wgmma<T, S::DIM>(s, shared.k.rows(Scores::row(group)), q.rows(Scores::col(group)),
+                                       false);
+                start_wgmma<T, S::DIM>(ds, shared.v.rows(Scores::row(group)), dout.rows(Scores::col(group)),
+                                       false);
                 baton.pass();
 
                 const bool masked = !all_seen<Scores::WIDTH>(notes, keys, first_key);
@@ -359,25 +359,25 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
                 typename QueryGradient::Part dq;
                 const auto start_dq = [&] {
                     shared.written.wait(step);
-                    start_product<T, S::KEYS>(dq, crossing[0].columns(QueryGradient::row(group)),
-                                              shared.k.columns(QueryGradient::col(group)), false);
+                    start_wgmma<T, S::KEYS>(dq, crossing[0].columns(QueryGradient::row(group)),
+                                            shared.k.columns(QueryGradient::col(group)), false);
                 };
                 if constexpr (S::SHARES_KEYS) {
                     start_dq();
-                    start_product<T, S::QUERIES>(dv, crossing[1].rows(),
-                                                 dout.columns(KeyGradient::col(group)), true);
-                    start_product<T, S::QUERIES>(dk, crossing[0].rows(), q.columns(KeyGradient::col(group)),
-                                                 true);
-                    wait_for_products<2>(dq);
+                    start_wgmma<T, S::QUERIES>(dv, crossing[1].rows(), dout.columns(KeyGradient::col(group)),
+                                               true);
+                    start_wgmma<T, S::QUERIES>(dk, crossing[0].rows(), q.columns(KeyGradient::col(group)),
+                                               true);
+                    wait_for_wgmma<2>(dq);
                 } else {
                     baton.take();
-                    start_product<T, S::QUERIES>(dv, weights, dout.columns(), true);
-                    start_product<T, S::QUERIES>(dk, slopes, q.columns(), true);
+                    start_wgmma<T, S::QUERIES>(dv, weights, dout.columns(), true);
+                    start_wgmma<T, S::QUERIES>(dk, slopes, q.columns(), true);
                     start_dq();
                     baton.pass();
-                    wait_for_products<1>(dv, dk, weights, slopes);
+                    wait_for_wgmma<1>(dv, dk, weights, slopes);
                     shared.step_ring.release(step);
-                    wait_for_products<0>(dq);
+                    wait_for_wgmma<0>(dq);
                 }
 
                 const int dq_row = at.first_query + QueryGradient::row(group) + warp_row,
@@ -397,7 +397,7 @@ __global__ void __launch_bounds__(THREADS, 1) attention_backward_kernel(const __
                         w.dq.add<S::DIM>(dq, at.head, dq_row, dq_col);
                 }
                 if constexpr (S::SHARES_KEYS) {
-                    wait_for_products<0>(dv, dk);
+                    wait_for_wgmma<0>(dv, dk);
                     shared.step_ring.release(step);
                 }
             }
@@ -425,7 +425,7 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
     using S = ShapeFor<DIM, !CAPPED && !DROPOUT>;
     const Gpu gpu = gpu_of(call);
     Workspace w;
-    FL_TRY(begin_backward(call, p, {S::DIM, S::QUERIES, S::KEYS, gpu.multiprocessors}, &w));
+    FL_TRY(begin_backward(call, p, {S::DIM, S::QUERIES, S::KEYS, gpu.sm_count}, &w));
     Arguments a = {
         .q = {},
         .k = {},
@@ -434,7 +434,7 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
         .p = p,
         .w = w,
         .schedule = schedule_for(p, p.batch * p.kv_heads * w.splits, (int)fl_ceil_div(p.mask.k_len, S::KEYS),
-                                 gpu.multiprocessors),
+                                 gpu.sm_count),
         .scale = ScoreScale(p),
     };
     FL_TRY(S::QueryTile::map(call, p.q, query_extent(p), &a.q));

@@ -5,25 +5,25 @@
 //     S(t) = Q K(t)^T;   O += P(t-1) V(t-1)
 //
 // and each makes P(t) = exp2(S(t) - reference) during the others' turns. A block's jobs form one unbroken
-// stream of tiles: the first S of a job runs beside the last product of the one before. An idle job at either
+// stream of tiles: the first S of a job runs beside the last GEMM of the one before. An idle job at either
 // end, which lies outside the tensors, spares the loop any special case.
-#include "cuda/attention_plain.cuh"
-#include "cuda/attention_softmax.cuh"
+#include "cuda/attention/attention_plain.cuh"
+#include "cuda/attention/attention_softmax.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace fl::sm90 {
 namespace {
 
-// ---- The survey: the mask, evaluated once for all heads ----
+// ---- The mask pre-pass: the mask, evaluated once for all heads ----
 
-constexpr int SURVEY_WARPS = 8, SURVEY_QUERIES = 32 * SURVEY_WARPS;
+constexpr int PREPASS_WARPS = 8, PREPASS_QUERIES = 32 * PREPASS_WARPS;
 
 struct Entry { // of the batch
     Padding padding;
     bool valid;
 };
 
-struct Survey {
+struct MaskPrepass {
     // Jobs are aligned with the last query, so that the partial one is the shortest under a causal mask.
     int rows;          // q_len, rounded up to whole jobs
     fl_interval *keys; // [batch, rows]: rows - q_len empty intervals, then one for each query
@@ -31,19 +31,19 @@ struct Survey {
     unsigned *jobs_taken;
 };
 
-__global__ void __launch_bounds__(SURVEY_QUERIES)
-    survey_kernel(const __grid_constant__ fl_mask mask, const Survey survey, Fault *fault) {
-    const int blocks = (int)fl_ceil_div(survey.rows, SURVEY_QUERIES), batch = blockIdx.x / blocks;
-    const int row = blockIdx.x % blocks * SURVEY_QUERIES + threadIdx.x,
-              query = row - survey.rows + mask.q_len;
+__global__ void __launch_bounds__(PREPASS_QUERIES)
+    mask_prepass_kernel(const __grid_constant__ fl_mask mask, const MaskPrepass prepass, Fault *fault) {
+    const int blocks = (int)fl_ceil_div(prepass.rows, PREPASS_QUERIES), batch = blockIdx.x / blocks;
+    const int row = blockIdx.x % blocks * PREPASS_QUERIES + threadIdx.x,
+              query = row - prepass.rows + mask.q_len;
     follow_previous_kernel();
-    const Padding padding = padding_of<SURVEY_WARPS>(mask, batch);
-    if (row < survey.rows)
-        survey.keys[(int64_t)batch * survey.rows + row] =
+    const Padding padding = padding_of<PREPASS_WARPS>(mask, batch);
+    if (row < prepass.rows)
+        prepass.keys[(int64_t)batch * prepass.rows + row] =
             query >= 0 ? fl_visible_keys(&mask, batch, query, padding.unpadded) : fl_interval{};
-    if (row >= SURVEY_QUERIES) return;
-    const bool valid = boundaries_are_valid<SURVEY_WARPS>(mask, fault);
-    if (row == 0) survey.entries[batch] = {padding, valid}, *survey.jobs_taken = 0;
+    if (row >= PREPASS_QUERIES) return;
+    const bool valid = boundaries_are_valid<PREPASS_WARPS>(mask, fault);
+    if (row == 0) prepass.entries[batch] = {padding, valid}, *prepass.jobs_taken = 0;
 }
 
 // ---- The kernel ----
@@ -98,8 +98,8 @@ struct Spoiled {
 struct Arguments {
     TensorMap q, k, v;
     fl_attention_problem p;
-    Survey survey;
-    Spoiled *spoiled; // [batch, heads, survey.rows / 16]
+    MaskPrepass prepass;
+    Spoiled *spoiled; // [batch, heads, prepass.rows / 16]
     Schedule schedule;
     ScoreScale scale;
 };
@@ -107,7 +107,7 @@ struct Arguments {
 // An idle job, which lies past the last query, reads the first intervals. Its results are never stored.
 FL_DEVICE const fl_interval *keys_of(const Arguments &a, int batch, int first_query) {
     const int from_end = a.p.mask.q_len - first_query;
-    return a.survey.keys + (int64_t)batch * a.survey.rows + (from_end > 0 ? a.survey.rows - from_end : 0);
+    return a.prepass.keys + (int64_t)batch * a.prepass.rows + (from_end > 0 ? a.prepass.rows - from_end : 0);
 }
 
 FL_DEVICE Job idle_job(const Arguments &a) { return {0, 0, a.p.mask.q_len, {}, false, true, true}; }
@@ -120,7 +120,7 @@ FL_DEVICE Job describe_job(const Arguments &a, unsigned ticket) {
     fl_interval keys = nothing();
     UNROLLED (i, S::QUERIES / 32)
         keys = hull(keys, or_nothing(keys_of(a, batch, first_query)[32 * i + lane_index()]));
-    const Entry &entry = a.survey.entries[batch];
+    const Entry &entry = a.prepass.entries[batch];
     keys = warp_hull(keys);
     return {batch,
             job.head - batch * a.p.heads,
@@ -134,8 +134,8 @@ FL_DEVICE Job describe_job(const Arguments &a, unsigned ticket) {
 // One lane calls it.
 FL_DEVICE void list_spoiled(const Arguments &a, const Job &job, int first_query, int &last) {
     if (job.last) return;
-    const int row = first_query + a.survey.rows - a.p.mask.q_len;
-    const int index = (job.batch * a.p.heads + job.head) * (a.survey.rows / 16) + row / 16;
+    const int row = first_query + a.prepass.rows - a.p.mask.q_len;
+    const int index = (job.batch * a.p.heads + job.head) * (a.prepass.rows / 16) + row / 16;
     a.spoiled[index] = {job.batch, job.head, first_query, last};
     last = index;
 }
@@ -160,14 +160,14 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         shrink_registers<S::PRODUCER_REGISTERS>();
         if (warp_index() % 4 > 0) return;
         Producer producer(shared.inspection);
-        Tickets tickets(a.survey.jobs_taken);
+        Tickets tickets(a.prepass.jobs_taken);
         Place v_at = {0, 0, -S::KEYS};
         bool v_dirty = false;
 
         for (unsigned jobs = 0, tile = 0;; jobs++) {
             const Job job = describe_job<S>(a, tickets.current());
             const int kv_head = job.head / (p.heads / p.kv_heads);
-            const int first_kept = p.mask.key_mask ? a.survey.entries[job.batch].padding.unpadded.first : 0;
+            const int first_kept = p.mask.key_mask ? a.prepass.entries[job.batch].padding.unpadded.first : 0;
             if (elect_one()) shared.jobs[jobs % S::JOB_SLOTS] = job;
 
             const auto q_at = [&](int group) {
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         grow_registers<S::CONSUMER_REGISTERS>();
         const int group = warpgroup_index(), warp_row = 16 * warp_index();
         const Baton<S::GROUPS> baton(group);
-        Accumulator<16, S::DIM> o{}; // left undefined, it makes CUDA 12.8 serialise the products
+        Accumulator<16, S::DIM> o{}; // left undefined, it makes CUDA 12.8 serialise the GEMMs
         Rounded<S::KEYS> weights = {};
         Softmax<16> softmax(true);
         fl_interval own[2];
@@ -235,10 +235,10 @@ __global__ void __launch_bounds__(S::THREADS, 1)
             Accumulator<16, S::KEYS> s;
             shared.k_ring.wait(tile);
             baton.take();
-            start_product<T, S::DIM>(s, shared.q[group][job % S::Q_STAGES].rows(),
-                                     shared.k[tile % S::STAGES].rows(), false);
+            start_wgmma<T, S::DIM>(s, shared.q[group][job % S::Q_STAGES].rows(),
+                                   shared.k[tile % S::STAGES].rows(), false);
             shared.v_ring.wait(tile);
-            start_product<T, S::KEYS>(o, weights, shared.v[tile % S::STAGES].columns(), adds);
+            start_wgmma<T, S::KEYS>(o, weights, shared.v[tile % S::STAGES].columns(), adds);
             baton.pass();
             adds = !starts;
 
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
             const bool all_seen =
                 __all_sync(ALL_LANES, covers(own[0], key, S::KEYS) & covers(own[1], key, S::KEYS));
 
-            wait_for_products<1>(s);
+            wait_for_wgmma<1>(s);
             shared.k_ring.release(tile);
             if (key <= first_key) shared.q_ring[group].release(job);
             if (CAPPED)
@@ -268,7 +268,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
                 UNROLLED (word, S::WORDS)
                     UNROLLED (r, 2) s.hide(r, word, bits_of(own[r], key + 32 * word));
 
-            wait_for_products<0>(o, weights);
+            wait_for_wgmma<0>(o, weights);
             shared.v_ring.release(tile);
             if (starts) {
                 const int row = before.first_query + warp_row;
@@ -309,18 +309,17 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
         .k = {},
         .v = {},
         .p = p,
-        .survey = {rows, (fl_interval *)pieces[0], (Entry *)pieces[1], (unsigned *)pieces[2]},
+        .prepass = {rows, (fl_interval *)pieces[0], (Entry *)pieces[1], (unsigned *)pieces[2]},
         .spoiled = (Spoiled *)pieces[3],
-        .schedule =
-            Schedule::in_sections(p.batch * p.heads, tiles, 4 * gpu.multiprocessors, p.heads / p.kv_heads),
+        .schedule = Schedule::in_sections(p.batch * p.heads, tiles, 4 * gpu.sm_count, p.heads / p.kv_heads),
         .scale = ScoreScale(p),
     };
     FL_TRY(S::QueryTile::map(call, p.q, query_extent(p), &a.q));
     FL_TRY(S::KeyTile::map(call, p.k, key_extent(p), &a.k));
     FL_TRY(S::KeyTile::map(call, p.v, key_extent(p), &a.v));
 
-    const Grid survey_grid = {p.batch * fl_ceil_div(rows, SURVEY_QUERIES), dim3(SURVEY_QUERIES), 0, EARLY};
-    FL_TRY(launch(call, survey_kernel, survey_grid, p.mask, a.survey, gpu.fault));
+    const Grid prepass_grid = {p.batch * fl_ceil_div(rows, PREPASS_QUERIES), dim3(PREPASS_QUERIES), 0, EARLY};
+    FL_TRY(launch(call, mask_prepass_kernel, prepass_grid, p.mask, a.prepass, gpu.fault));
     return launch(
         call, p.softcap > 0 ? attention_forward_kernel<T, S, true> : attention_forward_kernel<T, S, false>,
         persistent_grid<typename S::Shared>(gpu, a.schedule.jobs(), S::THREADS), a);

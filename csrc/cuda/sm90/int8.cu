@@ -1,12 +1,12 @@
-// Hopper's int8 product. Blocks stay for the whole kernel, and take 128 x 128 tiles at a fixed stride.
+// Hopper's int8 GEMM. Blocks stay for the whole kernel, and take 128 x 128 tiles at a fixed stride.
 //
 //   warpgroup 0       one lane feeds six stages, each 128 levels deep        40 registers
 //   warpgroups 1, 2   take the block's tiles in turn                         232
 //
 // While one warpgroup multiplies, the other scales, activates and stores its sums. That differs from
-// matmul.cuh, whose epilogue has too few warps for products this fast, and gets sums that are already
+// matmul.cuh, whose epilogue has too few warps for GEMMs this fast, and gets sums that are already
 // rounded.
-#include "cuda/int8.cuh"
+#include "cuda/gemm/int8.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace fl::sm90 {
@@ -21,13 +21,13 @@ using Levels = Tile<SIDE, PAIRS>;
 using Sums = Accumulator<16, SIDE, int>; // of 64 rows in a warpgroup
 
 struct Corner {
-    int product, row, col;
+    int gemm, row, col;
 };
 
-// The products lie side by side, and tiles run across them all.
+// The GEMMs lie side by side, and tiles run across them all.
 struct Problem {
-    TensorMap a, b[FL_MAX_INT8_PRODUCTS];
-    fl_int8_matmul_problem products[FL_MAX_INT8_PRODUCTS];
+    TensorMap a, b[FL_MAX_INT8_GEMMS];
+    fl_int8_matmul_problem gemms[FL_MAX_INT8_GEMMS];
     unsigned tiles, across, across_each;
     int steps;
 
@@ -75,7 +75,7 @@ FL_DEVICE void feed(const Problem &problem, Shared &shared) {
             shared.ring.empty[item % STAGES].wait(item / STAGES - 1);
             landed.arrive_expecting(sizeof stage);
             load_box(&stage.a, problem.a, {0, 0, corner.row}, step * PAIRS, landed);
-            load_box(&stage.b, problem.b[corner.product], {0, 0, corner.col}, step * PAIRS, landed);
+            load_box(&stage.b, problem.b[corner.gemm], {0, 0, corner.col}, step * PAIRS, landed);
         }
     }
 }
@@ -154,7 +154,7 @@ FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
     unsigned item = group * problem.steps;
     for (unsigned tile = blockIdx.x + group * gridDim.x; tile < problem.tiles; tile += GROUPS * gridDim.x) {
         const Corner corner = problem.corner(tile);
-        const fl_int8_matmul_problem &p = problem.products[corner.product];
+        const fl_int8_matmul_problem &p = problem.gemms[corner.gemm];
         const int col = min(corner.col + thread, (int)p.n - 1);
         const Column column = {p.b_steps[col] * p.a.step, p.bias.data ? load_any<1>(p.bias, 0, col)[0] : 0};
         const uint8_t has_nan = LEVELS ? 0 : p.a.has_nan[min(corner.row + row_of_lane(), (int)p.m - 1)];
@@ -165,17 +165,17 @@ FL_DEVICE void multiply(const Problem &problem, Shared &shared, int group) {
         for (int step = 0; step < problem.steps; step++, item++) {
             const auto &stage = shared.stages[item % STAGES];
             shared.ring.wait(item);
-            begin_product();
+            fence_wgmma();
             UNROLLED (part, PAIRS / 16)
                 UNROLLED (i, 2)
                     wgmma(sums[i], stage.a.rows(64 * i).descriptor(part), stage.b.rows().descriptor(part),
                           step > 0 || part > 0);
-            end_product();
-            wait_for_products<1>();
+            commit_wgmma();
+            wait_for_wgmma<1>();
             if (step > 0) shared.ring.release(item - 1);
         }
         baton.pass();
-        wait_for_products<0>();
+        wait_for_wgmma<0>();
         UNROLLED (i, 2) pin(sums[i]);
         shared.ring.release(item - 1);
         item += (GROUPS - 1) * problem.steps;
@@ -215,8 +215,8 @@ auto gelu_kernel(int function) {
 
 } // namespace
 
-fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *products, int count) {
-    const fl_int8_matmul_problem &p = products[0];
+fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *gemms, int count) {
+    const fl_int8_matmul_problem &p = gemms[0];
     Problem problem;
     problem.across_each = (unsigned)fl_ceil_div(p.n, SIDE), problem.across = count * problem.across_each;
     problem.tiles = (unsigned)fl_ceil_div(p.m, SIDE) * problem.across; // 2^31 of them would need terabytes
@@ -228,8 +228,8 @@ fl_status int8_matmul(const fl_call *call, const fl_int8_matmul_problem *product
     };
     FL_TRY(map(p.a, p.m, &problem.a));
     for (int i = 0; i < count; i++) {
-        problem.products[i] = products[i];
-        FL_TRY(map(products[i].b, p.n, &problem.b[i]));
+        problem.gemms[i] = gemms[i];
+        FL_TRY(map(gemms[i].b, p.n, &problem.b[i]));
     }
 
     const Grid grid = persistent_grid<Shared>(gpu_of(call), problem.tiles, THREADS);

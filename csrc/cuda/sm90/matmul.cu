@@ -1,10 +1,10 @@
-// Hopper's product with the plainest epilogue: a bias and an addend.
+// Hopper's GEMM with the plainest epilogue: a bias and an addend.
 #include "cuda/sm90/matmul.cuh"
 
 namespace fl::sm90 {
-namespace product {
+namespace gemm {
 
-// A band's left side should stay in the half of L2 that is near each multiprocessor. With fewer than eight
+// A band's left side should stay in the half of L2 that is near each SM. With fewer than eight
 // jobs down, those that run together would share too little. But if the whole right side stays there, a low
 // band is better: memory is faster when whole rows of the result are written together.
 constexpr int64_t BAND_BYTES = 16 << 20;
@@ -14,7 +14,7 @@ int64_t tallest_band(const Problem &p) {
     return p.jobs_across <= fitting ? 2 : fl_max(8, fitting);
 }
 
-// The product touches nothing before its own wait, so it may be admitted before this kernel's.
+// The GEMM touches nothing before its own wait, so it may be admitted before this kernel's.
 __global__ void reset_kernel(int *counter) {
     admit_next_kernel(), wait_for_previous_kernel();
     *counter = 0;
@@ -41,7 +41,7 @@ fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_m
     const int64_t tallest = tallest_band(*p);
     p->band = (int)fl_ceil_div(p->jobs_down, fl_ceil_div(p->jobs_down, tallest));
 
-    if (p->jobs_down * p->jobs_across <= gpu_of(call).multiprocessors) return FL_OK; // two rounds
+    if (p->jobs_down * p->jobs_across <= gpu_of(call).sm_count) return FL_OK; // two rounds
     p->jobs_taken = (int *)((char *)left.scratch + EPILOGUE_SCRATCH_BYTES);
     return launch(call, reset_kernel, {1, dim3(1), 0, EARLY}, p->jobs_taken);
 }
@@ -63,13 +63,13 @@ struct Store {
     }
 };
 
-} // namespace product
+} // namespace gemm
 
 fl_status matmul(const fl_call *call, const fl_matmul_problem &p) {
-    return product::with_form(p, [&](auto type, auto b_transposed) {
+    return gemm::with_form(p, [&](auto type, auto b_transposed) {
         using T = decltype(type);
-        const product::Store<T> epilogue = {(int)p.m, (int)p.n, p.c, p.bias, p.addend};
-        return product::run<T, decltype(b_transposed)::value>(call, epilogue, p);
+        const gemm::Store<T> epilogue = {(int)p.m, (int)p.n, p.c, p.bias, p.addend};
+        return gemm::run<T, decltype(b_transposed)::value>(call, epilogue, p);
     });
 }
 

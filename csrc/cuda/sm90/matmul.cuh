@@ -1,14 +1,14 @@
-// A persistent matrix product whose epilogue runs beside the next tile's sums, on warps of its own.
+// A persistent GEMM whose epilogue runs beside the next tile's sums, on warps of its own.
 //
 // A block makes 128 x 256 tiles. The two blocks of a cluster lie one above the other, and each fetches half
 // of their common right side for both.
 //
-//   warp 0            feeds the stages, of 64 terms each
-//   warps 1 to 3      run the epilogue on what is on the tray
-//   warpgroups 1, 2   sum 64 rows each, round them to 16 bits and put them on the tray
+//   warp 0            the producer: has TMA fill the stages, of 64 terms each
+//   warps 1 to 3      run the epilogue on what is in the epilogue buffer
+//   warpgroups 1, 2   sum 64 rows each, and round them to 16 bits into the epilogue buffer
 //
-// The tray has room for one warpgroup's rows, which leaves room for a fourth stage. Warpgroup 2 therefore
-// holds its rounded rows in registers, and puts them down during the next tile.
+// That buffer has room for one warpgroup's rows, which leaves room for a fourth stage. Warpgroup 2 therefore
+// holds its rounded rows in registers, and hands them over during the next tile.
 //
 // A fourth warpgroup would start every thread with 128 registers, and then ptxas refuses a wgmma this wide.
 // So each of the epilogue's warps is alone with its scheduler, and is as fast as its code is straight: see
@@ -20,10 +20,10 @@
 
 #include <limits.h>
 
-#include "cuda/matmul.cuh"
+#include "cuda/gemm/matmul.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
-namespace fl::sm90::product {
+namespace fl::sm90::gemm {
 
 constexpr int DEPTH = 64, STAGES = 4, THREADS = 3 * WARPGROUP, EPILOGUE_WARPS = 3;
 constexpr int HALF = TILE_COLS / 2, PANELS = TILE_COLS / 64;
@@ -77,11 +77,11 @@ FL_DEVICE Pack<T, WIDE> biased(Pack<T, WIDE> sums, fl_rows bias, int col, int64_
 struct Nothing {};
 
 // One turn does not cover the latency of a busy memory. An epilogue that reads much overloads this, to ask L2
-// for it FORESIGHT turns ahead.
-constexpr int FORESIGHT = 3;
+// for it PREFETCH_TURNS turns ahead.
+constexpr int PREFETCH_TURNS = 3;
 
 template <typename Epilogue>
-FL_DEVICE void foresee(const Epilogue &, int, int) {}
+FL_DEVICE void prefetch_inputs(const Epilogue &, int, int) {}
 
 // ---- The kernel ----
 
@@ -92,7 +92,7 @@ struct Problem {
     int steps[FL_MAX_TERMS], total_steps;
     // A job is a cluster's two tiles. Jobs run down a band of rows, whose left side stays in L2, then across.
     int jobs_down, jobs_across, band;
-    int job_cols;    // HALF if the tile's halves are the same columns of two products
+    int job_cols;    // HALF if the tile's halves are the same columns of two GEMMs
     int *jobs_taken; // after each cluster's first; null if they are too few to repay its reset
 
     FL_DEVICE int jobs() const { return jobs_down * jobs_across; }
@@ -106,8 +106,8 @@ struct Problem {
 
 // Clusters claim their jobs, so one that another kernel, such as NCCL's, keeps off the GPU holds up only its
 // first.
-struct Agenda {
-    static constexpr int SLOTS = 16; // more jobs than lie between the feeder and the epilogue
+struct TileScheduler {
+    static constexpr int SLOTS = 16; // more jobs than lie between the producer and the epilogue
     int jobs[SLOTS];
     Barrier posted[SLOTS];
 
@@ -129,17 +129,17 @@ struct Shared {
         Tile<TILE_ROWS, DEPTH> a;
         std::conditional_t<B_TRANSPOSED, Tile<TILE_COLS, DEPTH>, Tile<DEPTH, TILE_COLS>> b;
     } stages[STAGES];
-    Tile<64, TILE_COLS> tray;
-    Ring<STAGES, BY_WARPS> ring;  // a stage is free when the warps of both blocks have read it
-    Barrier laden[2], cleared[2]; // the tray, by whose turn it is
-    Agenda agenda;
+    Tile<64, TILE_COLS> epilogue_buffer;
+    Ring<STAGES, BY_WARPS> ring;                 // a stage is free when the warps of both blocks have read it
+    Barrier epilogue_full[2], epilogue_empty[2]; // by whose turn it is
+    TileScheduler scheduler;
 };
 
 template <bool B_TRANSPOSED>
 FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
     const int half = blockIdx.x % 2;
     unsigned item = 0, round = 0;
-    for (int job = blockIdx.x / 2; job < p.jobs(); job = shared.agenda.job_after(round++)) {
+    for (int job = blockIdx.x / 2; job < p.jobs(); job = shared.scheduler.job_after(round++)) {
         const int2 corner = p.corner(job);
         const int col = corner.y + half * (p.job_cols - HALF);
 #pragma unroll 1
@@ -156,7 +156,7 @@ FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
                 else
                     UNROLLED (i, 2)
                         load_box_for_pair(stage.b.chunks[2 * half + i], b, {0, 0, k}, col + 64 * i, landed);
-                if (half == 0 && term == 0 && k == 0) shared.agenda.claim(p, round);
+                if (half == 0 && term == 0 && k == 0) shared.scheduler.claim(p, round);
             }
         }
     }
@@ -175,10 +175,10 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared) {
     Rounded<TILE_COLS> held = {};
     bool holding = false;
     unsigned item = 0, round = 0;
-    const auto put_down = [&] {
-        shared.cleared[1].wait(round - 1);
-        shared.tray.store(held, row, 0);
-        shared.laden[1].arrive();
+    const auto hand_over = [&] {
+        shared.epilogue_empty[1].wait(round - 1);
+        shared.epilogue_buffer.store(held, row, 0);
+        shared.epilogue_full[1].arrive();
         holding = false;
     };
     do {
@@ -188,26 +188,27 @@ FL_DEVICE void multiply(const Problem &p, Shared<B_TRANSPOSED> &shared) {
             const auto a = stage.a.rows(HOLDS ? 64 : 0);
             shared.ring.wait(item);
             if constexpr (B_TRANSPOSED)
-                start_product<T, DEPTH>(sums, a, stage.b.rows(), step > 0);
+                start_wgmma<T, DEPTH>(sums, a, stage.b.rows(), step > 0);
             else
-                start_product<T, DEPTH>(sums, a, stage.b.columns().within_block(), step > 0);
-            wait_for_products<1>();
+                start_wgmma<T, DEPTH>(sums, a, stage.b.columns().within_block(), step > 0);
+            wait_for_wgmma<1>();
             if (step > 0) release(item - 1);
-            if (HOLDS && holding && __all_sync(ALL_LANES, shared.cleared[1].has_ended(round - 1))) put_down();
+            if (HOLDS && holding && __all_sync(ALL_LANES, shared.epilogue_empty[1].has_ended(round - 1)))
+                hand_over();
         }
-        wait_for_products<0>(sums);
+        wait_for_wgmma<0>(sums);
         release(item - 1);
 
         if constexpr (HOLDS) {
-            if (holding) put_down();
+            if (holding) hand_over();
             held.assign<T>(sums), holding = true;
         } else {
-            shared.cleared[0].wait(round - 1);
-            shared.tray.template store<T>(sums, row);
-            shared.laden[0].arrive();
+            shared.epilogue_empty[0].wait(round - 1);
+            shared.epilogue_buffer.template store<T>(sums, row);
+            shared.epilogue_full[0].arrive();
         }
-    } while (uniform(shared.agenda.job_after(round++)) < p.jobs());
-    if (HOLDS && holding) put_down();
+    } while (uniform(shared.scheduler.job_after(round++)) < p.jobs());
+    if (HOLDS && holding) hand_over();
 }
 
 template <typename T, bool B_TRANSPOSED, typename Epilogue>
@@ -223,7 +224,7 @@ FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epil
     int2 here = origin(blockIdx.x / 2);
     auto next = epilogue.fetch(here.x + row, here.y);
     for (unsigned round = 0; here.x < NOWHERE; round++) {
-        const int2 following = origin(uniform(shared.agenda.job_after(round)));
+        const int2 following = origin(uniform(shared.scheduler.job_after(round)));
         const auto ahead = [&](int turns) {
             const int later = row + turns * TURN_ROWS;
             return later < TILE_ROWS ? int2{here.x + later, here.y}
@@ -231,17 +232,18 @@ FL_DEVICE void finish(const Problem &p, Shared<B_TRANSPOSED> &shared, const Epil
         };
 #pragma unroll 1
         for (int group = 0; group < 2; group++) {
-            shared.laden[group].wait(round);
+            shared.epilogue_full[group].wait(round);
 #pragma unroll 1
             for (; row < 64 * (group + 1); row += TURN_ROWS) {
                 const auto fetched = next;
                 next = epilogue.fetch(ahead(1).x, ahead(1).y);
-                foresee(epilogue, ahead(FORESIGHT).x, ahead(FORESIGHT).y);
+                prefetch_inputs(epilogue, ahead(PREFETCH_TURNS).x, ahead(PREFETCH_TURNS).y);
                 Part<T> sums;
-                UNROLLED (i, PANELS) sums[i] = shared.tray.template pack<T>(row % 64 + own_row, i, chunk);
+                UNROLLED (i, PANELS)
+                    sums[i] = shared.epilogue_buffer.template pack<T>(row % 64 + own_row, i, chunk);
                 epilogue(here.x + row, here.y, sums, fetched);
             }
-            shared.cleared[1 - group].arrive();
+            shared.epilogue_empty[1 - group].arrive();
         }
         row -= TILE_ROWS, here = following;
     }
@@ -253,8 +255,9 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
     auto &shared = shared_memory<Shared<B_TRANSPOSED>>();
     if (threadIdx.x == 0) {
         shared.ring.init(4);
-        for (Barrier &posted : shared.agenda.posted) posted.init(1);
-        UNROLLED (i, 2) shared.laden[i].init(WARPGROUP), shared.cleared[i].init(32 * EPILOGUE_WARPS);
+        for (Barrier &posted : shared.scheduler.posted) posted.init(1);
+        UNROLLED (i, 2)
+            shared.epilogue_full[i].init(WARPGROUP), shared.epilogue_empty[i].init(32 * EPILOGUE_WARPS);
     }
     sync_cluster();
     begin_pipeline();
@@ -290,7 +293,7 @@ fl_status run(const fl_call *call, const Epilogue &epilogue, const fl_matmul_pro
     return launch(call, matmul_kernel<T, B_TRANSPOSED, Epilogue>, grid, p, epilogue);
 }
 
-// Calls `body` with a value of the product's type, and with whether its right side is transposed as a
+// Calls `body` with a value of the GEMM's type, and with whether its right side is transposed as a
 // constant.
 template <typename Body>
 fl_status with_form(const fl_matmul_problem &p, Body body) {
@@ -299,4 +302,4 @@ fl_status with_form(const fl_matmul_problem &p, Body body) {
     });
 }
 
-} // namespace fl::sm90::product
+} // namespace fl::sm90::gemm

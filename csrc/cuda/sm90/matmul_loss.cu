@@ -1,14 +1,14 @@
-// Cross-entropy as an epilogue of Hopper's product, so that logits never reach memory.
+// Cross-entropy as an epilogue of Hopper's GEMM, so that logits never reach memory.
 //
 // Going forward, the epilogue tallies each row's part of a tile, and a small kernel merges the parts. If the
 // gradient is wanted too, the epilogue stores exp(z - base): the softmax times a factor that is not yet
 // known. bfloat16 has the range for that. The small kernel mends the target's entry, and leaves the factor in
-// `stats` for the products that follow to apply to their far smaller operands.
-#include "cuda/loss.cuh"
+// `stats` for the GEMMs that follow to apply to their far smaller operands.
+#include "cuda/elementwise/loss.cuh"
 #include "cuda/sm90/matmul.cuh"
 
 namespace fl::sm90 {
-namespace product {
+namespace gemm {
 
 constexpr int OWN = PANELS * WIDE, MERGE_THREADS = 128;
 
@@ -144,32 +144,32 @@ struct LossGradient {
 };
 
 template <typename T>
-fl_status forward(const fl_call *call, const fl_matmul_problem &product, const fl_loss_problem &p) {
+fl_status forward(const fl_call *call, const fl_matmul_problem &gemm, const fl_loss_problem &p) {
     const int tiles = (int)fl_ceil_div(p.cols, TILE_COLS);
-    auto *scratch = (Tallies::Tile *)product.scratch;
+    auto *scratch = (Tallies::Tile *)gemm.scratch;
     const Tallies parts = {scratch, (float *)(scratch + p.rows * tiles), tiles};
     if (p.dlogits.data)
-        FL_TRY((run<nv_bfloat16, true>(call, Count<nv_bfloat16, true>{p, parts}, product)));
+        FL_TRY((run<nv_bfloat16, true>(call, Count<nv_bfloat16, true>{p, parts}, gemm)));
     else
-        FL_TRY((run<T, true>(call, Count<T, false>{p, parts}, product)));
+        FL_TRY((run<T, true>(call, Count<T, false>{p, parts}, gemm)));
     return launch(call, merge_kernel, {p.rows, dim3(MERGE_THREADS), 0, EARLY}, p, parts, gpu_of(call).fault);
 }
 
-} // namespace product
+} // namespace gemm
 
 fl_status matmul_loss(const fl_call *call, const fl_matmul_loss_problem &p) {
-    return with_half_type(p.product.c.dtype, [&](auto type) {
+    return with_half_type(p.gemm.c.dtype, [&](auto type) {
         using T = decltype(type);
-        if (!p.loss.loss) return product::run<T, true>(call, product::LossGradient<T>{p.loss}, p.product);
+        if (!p.loss.loss) return gemm::run<T, true>(call, gemm::LossGradient<T>{p.loss}, p.gemm);
 
         // As many rows at a time as the scratch has room for.
         const int64_t most = EPILOGUE_SCRATCH_BYTES / loss_scratch_bytes(p.loss.cols);
         const int64_t chunk = fl_piece_size(p.loss.rows, most, 2 * TILE_ROWS);
         for (int64_t row = 0; row < p.loss.rows; row += chunk) {
-            fl_matmul_problem rows = p.product;
+            fl_matmul_problem rows = p.gemm;
             rows.m = fl_min(chunk, p.loss.rows - row);
             for (fl_term &term : rows.terms) term.a = fl_rows_from(term.a, row, 0);
-            FL_TRY(product::forward<T>(call, rows, fl_loss_of_rows(p.loss, row, rows.m)));
+            FL_TRY(gemm::forward<T>(call, rows, fl_loss_of_rows(p.loss, row, rows.m)));
         }
         return FL_OK;
     });

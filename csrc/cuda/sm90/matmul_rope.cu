@@ -1,9 +1,9 @@
-// RoPE as an epilogue of Hopper's product. Heads have 64 or 128 channels, so a thread's partner channels are
+// RoPE as an epilogue of Hopper's GEMM. Heads have 64 or 128 channels, so a thread's partner channels are
 // four lanes away, or in its own next pack.
 #include "cuda/sm90/matmul.cuh"
 
 namespace fl::sm90 {
-namespace product {
+namespace gemm {
 
 template <typename T, typename Table>
 struct Rotate {
@@ -42,16 +42,16 @@ struct Rotate {
     }
 };
 
-} // namespace product
+} // namespace gemm
 
 fl_status matmul_rope(const fl_call *call, const fl_matmul_rope_problem &problem) {
-    const fl_matmul_problem &p = problem.product;
+    const fl_matmul_problem &p = problem.gemm;
     const fl_rope_problem &rope = problem.rope;
     const int rotated_cols = (int)((rope.q_heads + rope.k_heads) * rope.dim);
     const auto run = [&](auto type, auto table_type) {
-        const product::Rotate<decltype(type), decltype(table_type)> epilogue = {
+        const gemm::Rotate<decltype(type), decltype(table_type)> epilogue = {
             (int)p.m, (int)p.n, rotated_cols, (int)rope.seq, (int)rope.dim, p.c, p.bias, rope.cos, rope.sin};
-        return product::run<decltype(type), true>(call, epilogue, p);
+        return gemm::run<decltype(type), true>(call, epilogue, p);
     };
     return with_half_type(p.c.dtype, [&](auto type) {
         return rope.cos.dtype == FL_FLOAT32 ? run(type, float{}) : run(type, type);

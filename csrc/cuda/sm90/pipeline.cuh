@@ -40,7 +40,7 @@ class Producer {
         fill(ring, item, bytes, load, false, [](int) {});
     }
 
-    // A weight of zero does not cancel a NaN, and the copy engine cannot skip rows. So if the item is
+    // A weight of zero does not cancel a NaN, and TMA cannot skip rows. So if the item is
     // `dirty`, the warp waits for it and calls scrub(stage) before the consumers see it.
     template <int STAGES, Readers READERS, typename Load, typename Scrub>
     FL_DEVICE void fill(Ring<STAGES, READERS> &ring, unsigned item, int bytes, Load load, bool dirty,
@@ -111,7 +111,7 @@ FL_DEVICE void begin_pipeline() {
 template <typename Shared>
 Grid persistent_grid(const Gpu &gpu, int64_t jobs, int threads) {
     static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
-    return {fl_min(jobs, gpu.multiprocessors), dim3(threads), sizeof(Shared), EARLY, 0};
+    return {fl_min(jobs, gpu.sm_count), dim3(threads), sizeof(Shared), EARLY, 0};
 }
 
 } // namespace fl::sm90

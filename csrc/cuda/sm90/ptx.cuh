@@ -1,4 +1,4 @@
-// Hopper's instructions for asynchronous copies, barriers and registers. wgmma.cuh has the products.
+// Hopper's instructions for asynchronous copies, barriers and registers. wgmma.cuh has the GEMMs.
 #pragma once
 
 #include "cuda/tile.cuh"
@@ -26,7 +26,7 @@ FL_DEVICE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Between a thread's stores to shared memory and their use by a product or a bulk copy.
+// Between a thread's stores to shared memory and their use by wgmma or TMA.
 FL_DEVICE void publish_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Barriers ----
@@ -105,7 +105,7 @@ FL_DEVICE void named_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// ---- The copy engine. One thread issues each copy. ----
+// ---- TMA. One thread issues each copy. ----
 
 // CUtensorMap. It must reach the kernel as a __grid_constant__ parameter.
 struct alignas(128) TensorMap {

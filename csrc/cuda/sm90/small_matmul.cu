@@ -1,8 +1,8 @@
-// The product for a step that waits for the host. It takes the GPU a little longer than cuBLASLt's, but
+// The GEMM for a step that waits for the host. It takes the GPU a little longer than cuBLASLt's, but
 // takes the host half as long to launch, and sums all its terms in that one launch.
 //
 // A block makes one tile: two warpgroups sum 64 rows each, and one more warp feeds them.
-#include "cuda/matmul.cuh"
+#include "cuda/gemm/matmul.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace fl::sm90 {
@@ -10,8 +10,8 @@ namespace {
 
 constexpr int ROWS = 128, DEPTH = 64, GROUPS = ROWS / 64, THREADS = GROUPS * WARPGROUP + 32;
 
-// A weight's gradient is wide and shallow: its tiles are wide, and two share a multiprocessor, so that one is
-// stored while the other is summed. The other products have few tiles, and need stages enough to cover the
+// A weight's gradient is wide and shallow: its tiles are wide, and two share an SM, so that one is
+// stored while the other is summed. The other GEMMs have few tiles, and need stages enough to cover the
 // latency of the weights.
 constexpr int tile_cols(bool a_transposed) { return a_transposed ? 128 : 64; }
 
@@ -113,11 +113,11 @@ __global__ void __launch_bounds__(THREADS, 2) small_matmul_kernel(const __grid_c
         for (unsigned item = 0; item < p.total_steps; item++) {
             const auto &stage = shared.stages[item % S::STAGES];
             shared.ring.wait(item);
-            start_product<T, DEPTH>(sums, stage.a.operand(64 * group), stage.b.operand(), item > 0);
-            wait_for_products<1>();
+            start_wgmma<T, DEPTH>(sums, stage.a.operand(64 * group), stage.b.operand(), item > 0);
+            wait_for_wgmma<1>();
             if (item > 0) shared.ring.release(item - 1);
         }
-        wait_for_products<0>(sums);
+        wait_for_wgmma<0>(sums);
         store_sums(p, sums, row + 16 * warp_index(), col);
     }
 }
@@ -141,7 +141,7 @@ fl_status run(const fl_call *call, const fl_matmul_problem &p) {
 } // namespace
 
 int64_t small_matmul_rounds(const fl_call *call, const fl_matmul_problem &p) {
-    return fl_ceil_div(tiles_of(p), gpu_of(call).multiprocessors);
+    return fl_ceil_div(tiles_of(p), gpu_of(call).sm_count);
 }
 
 fl_status small_matmul(const fl_call *call, const fl_matmul_problem &p) {

@@ -1,4 +1,4 @@
-// Describes tensors to the copy engine, through the driver.
+// Describes tensors to TMA, through the driver.
 #include <cuda.h>
 #include <dlfcn.h>
 

@@ -1,4 +1,4 @@
-// A matrix of 16-bit elements in shared memory, laid out for both the copy engine and wgmma.
+// A matrix of 16-bit elements in shared memory, laid out for both TMA and wgmma.
 #pragma once
 
 #include "cuda/sm90/wgmma.cuh"
@@ -24,7 +24,7 @@ struct alignas(1024) Tile {
         UNROLLED (panel, PANELS) prefetch_box(map, at, 64 * panel);
     }
 
-    // As a side of a product that sums along its rows, from row `first` on; or down its columns.
+    // As a side of a GEMM that sums along its rows, from row `first` on; or down its columns.
     FL_DEVICE SharedOperand<ALONG_ROWS, PANEL_BYTES> rows(int first = 0) const {
         return {shared_address(this) + first * 128};
     }

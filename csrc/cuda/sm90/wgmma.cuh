@@ -1,12 +1,12 @@
-// A warpgroup's asynchronous matrix products. Each has 64 rows, and each warp holds 16 of them in an
-// Accumulator. Between issuing a product and waiting for it, nothing may touch its registers.
+// A warpgroup's asynchronous GEMMs (wgmma). Each has 64 rows, and each warp holds 16 of them in an
+// Accumulator. Between issuing a GEMM and waiting for it, nothing may touch its registers.
 #pragma once
 
 #include "cuda/sm90/ptx.cuh"
 
 namespace fl::sm90 {
 
-// A side of a product that lies in a Tile, whose panels are PANEL_BYTES apart.
+// A side of a GEMM that lies in a Tile, whose panels are PANEL_BYTES apart.
 template <Reduction REDUCTION, int PANEL_BYTES>
 struct SharedOperand {
     static constexpr int TRANSPOSED = REDUCTION == DOWN_COLUMNS;
@@ -87,7 +87,7 @@ FL_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 FL_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
-// ---- Whole products ----
+// ---- Whole GEMMs ----
 
 // The compiler may move no access to these registers across it.
 template <int COLS>
@@ -102,30 +102,30 @@ FL_DEVICE void pin(Rounded<COLS> &x) {
         UNROLLED (i, 4) asm volatile("" : "+r"(x.fragments[step].r[i])::"memory");
 }
 
-FL_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FL_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FL_DEVICE void fence_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FL_DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Starts c = a b, or c += a b if it `adds`, summing over DEPTH.
 template <typename T, int DEPTH, int COLS, typename A, typename B>
-FL_DEVICE void start_product(Accumulator<16, COLS> &c, A a, B b, bool adds) {
-    begin_product();
+FL_DEVICE void start_wgmma(Accumulator<16, COLS> &c, A a, B b, bool adds) {
+    fence_wgmma();
     UNROLLED (step, DEPTH / 16)
         wgmma<A::TRANSPOSED, B::TRANSPOSED>(T{}, c, a.descriptor(step), b.descriptor(step), adds || step > 0);
-    end_product();
+    commit_wgmma();
 }
 
 template <typename T, int DEPTH, int COLS, typename B>
-FL_DEVICE void start_product(Accumulator<16, COLS> &c, Rounded<DEPTH> &a, B b, bool adds) {
+FL_DEVICE void start_wgmma(Accumulator<16, COLS> &c, Rounded<DEPTH> &a, B b, bool adds) {
     pin(a);
-    begin_product();
+    fence_wgmma();
     UNROLLED (step, DEPTH / 16)
         wgmma<B::TRANSPOSED>(T{}, c, a.fragments[step], b.descriptor(step), adds || step > 0);
-    end_product();
+    commit_wgmma();
 }
 
-// Waits for all but the latest PENDING products. `results` are those that the caller goes on to use.
+// Waits for all but the latest PENDING GEMMs. `results` are those that the caller goes on to use.
 template <int PENDING, typename... Results>
-FL_DEVICE void wait_for_products(Results &...results) {
+FL_DEVICE void wait_for_wgmma(Results &...results) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     (pin(results), ...);
 }

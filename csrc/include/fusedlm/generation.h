@@ -4,10 +4,11 @@
 
 #include "fusedlm/layer.h"
 
-/* ---- Drawing the next token ----
- * Logits are softcap(logit_scale * products). They become scores as in transformers, by these steps in turn:
- * the repetition penalty, the ban on stopping early, the temperature, top-k, top-p and min-p. The token is
- * the first largest of scores - log(noise), which with exponential noise is a sample from softmax(scores). */
+/* ---- Sampling the next token ----
+ * Logits are softcap(logit_scale * raw_logits). They become scores as in transformers, by these steps in
+ * turn: the repetition penalty, the ban on stopping early, the temperature, top-k, top-p and min-p. The token
+ * is the first largest of scores - log(noise), which with exponential noise is a sample from softmax(scores).
+ */
 
 enum { FL_MARK_SEEN = 1, FL_MARK_STOP = 2 };
 enum { FL_ROW_RUNNING, FL_ROW_FINISHED, FL_ROW_INVALID /* it was sampled, but had NaN or no finite score */ };
@@ -15,7 +16,7 @@ enum { FL_ROW_RUNNING, FL_ROW_FINISHED, FL_ROW_INVALID /* it was sampled, but ha
 typedef struct {
     float logit_scale, softcap; /* 0 for no softcap */
     float repetition_penalty;   /* of tokens marked as seen */
-    int64_t min_tokens;         /* a row draws no token marked as a stop until its count is this */
+    int64_t min_tokens;         /* a row samples no token marked as a stop until its count is this */
     float temperature;
     int64_t top_k; /* 0 for all */
     float top_p, min_p;
@@ -31,14 +32,14 @@ typedef struct {
 } fl_sampler;
 
 typedef struct {
-    const fl_tensor *products; /* float [batch, vocab] */
+    const fl_tensor *raw_logits; /* float [batch, vocab] */
     fl_sampler sampler;
-} fl_draw_args;
+} fl_sample_args;
 
-FL_API fl_status fl_draw(fl_context *context, const fl_draw_args *args);
+FL_API fl_status fl_sample(fl_context *context, const fl_sample_args *args);
 
 /* ---- A decoder: whole steps of generation ----
- * A step embeds the sampler's last tokens, runs the halves in the order in which they were added, and draws
+ * A step embeds the sampler's last tokens, runs the halves in the order in which they were added, and samples
  * the next tokens. The sampler's first count says which step it is, from 0, so the host need not wait for
  * any. Unlike other operations, a decoder allocates host memory, and reads and writes its tensors in later
  * calls: they must outlive it. It serves one call at a time. On CUDA, steps on the same workspace replay

@@ -74,7 +74,7 @@ FL_API fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_e
  *   dlogits     all rows at once; the backward pass only multiplies.
  *   the sums    rows in chunks, gradients summed in float32 on the way; the backward pass only scales.
  *   nothing     the backward pass rebuilds the logits, a slice of the vocabulary at a time.
- * The last costs a fourth product, and is the only way that serves FL_REDUCE_NONE or class weights. */
+ * The last costs a fourth GEMM, and is the only way that serves FL_REDUCE_NONE or class weights. */
 
 #define FL_LOGITS_ALIGNMENT 64
 
@@ -84,7 +84,7 @@ typedef struct {
     const fl_tensor *bias;   /* optional, [vocab], hidden's dtype */
     fl_loss_inputs loss;
     int64_t chunk_bytes; /* the most workspace to spend on logits, beyond one row or eight columns */
-    bool allow_tf32;     /* CUDA: float32 products may round their inputs to TF32 */
+    bool allow_tf32;     /* CUDA: float32 GEMMs may round their inputs to TF32 */
 } fl_head_inputs;
 
 /* All optional. Their scale is private to the two passes. */

@@ -124,13 +124,13 @@ static fl_status rotate(fl_sequence *s, fl_rope_problem p) { return p.rotary ? F
 
 static fl_status norm_each_head_and_rotate(fl_sequence *s, const attention *a, fl_rope_problem rope) {
     const fl_norm *norms = a->norms;
-    fl_head_norm_problem p = {rope,
-                              {norms[Q].weight, norms[K].weight},
-                              .eps = norms->eps,
-                              norms->offset,
-                              norms->cast_before_weight};
+    fl_qk_norm_problem p = {rope,
+                            {norms[Q].weight, norms[K].weight},
+                            .eps = norms->eps,
+                            norms->offset,
+                            norms->cast_before_weight};
     if (rope.adjoint) p.dweight[Q] = norms[Q].dweight, p.dweight[K] = norms[K].dweight;
-    return FL_RESERVING_STEP(s, head_norm, &p);
+    return FL_RESERVING_STEP(s, qk_norm, &p);
 }
 
 static bool norms_whole_rows(const attention *a) { return a->norms[Q].kind && !a->norms_each_head; }

@@ -7,7 +7,7 @@
  *
  * Float16 lacks the range for t and dt when A or B is small, as B is early in training. So each rank is
  * balanced by a power of two, its gain: the forward pass stages A times its gains and B over them, and the
- * backward pass B times its own and A over those. t and dt are then as large as x and dy, the products are
+ * backward pass B times its own and A over those. t and dt are then as large as x and dy, the GEMMs are
  * unchanged, and dA and dB are divided by the gains in float32. */
 #ifndef FUSEDLM_LINEAR_H
 #define FUSEDLM_LINEAR_H

@@ -61,7 +61,7 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
     p.activation.y = saves ? fl_push_activation(s, inner) : p.activation.gate;
     for (int i = 0; i < 1 + ((mlp *)h->own)->f.gated; i++) {
         const fl_linear l = g->count > 1 ? g->linears[i] : fl_linear_part(g, g->whole, i * inner, inner);
-        p.products[i] = fl_forward_gemm(s, g, &l, normed, h->projected);
+        p.gemms[i] = fl_forward_gemm(s, g, &l, normed, h->projected);
     }
     FL_TRY(fl_multiply_and_activate(s, &p));
     FL_TRY(drop(s, h, p.activation.y));
@@ -83,12 +83,12 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     if (dprojected.data) {
         activation->dy = core, activation->dgate = dprojected;
         if (m->f.gated) activation->dup = fl_rows_from(dprojected, 0, activation->cols);
-        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, (fl_rows){0}, core, &p.products[0]));
+        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, (fl_rows){0}, core, &p.gemms[0]));
     }
     if (dprojected.data && !m->dropout.seed) {
         FL_TRY(fl_multiply_and_activate(s, &p));
     } else if (dprojected.data || activation->y.data) {
-        if (dprojected.data) FL_TRY(fl_multiply(s, p.products[0]));
+        if (dprojected.data) FL_TRY(fl_multiply(s, p.gemms[0]));
         FL_TRY(drop(s, h, activation->dy));
         FL_TRY(FL_STEP(s, activation, activation));
         FL_TRY(drop(s, h, activation->y));

@@ -12,7 +12,7 @@ struct fl_decoder {
     int half_count;
     fl_norm norm;
     fl_group head;
-    fl_draw_problem draw;
+    fl_sample_problem sample;
     void *recording;
     fl_tensor workspace; /* that the recording uses */
 };
@@ -33,10 +33,10 @@ static fl_status step(fl_sequence *s, const void *job) {
         FL_TRY(h.core->decode(s, &h));
         fl_pop(s, mark);
     }
-    fl_draw_problem draw = d->draw;
-    draw.products = fl_push_activation(s, fl_round_up(draw.vocab, FL_LOGITS_ALIGNMENT));
-    FL_TRY(fl_project_step(s, (fl_projection_step){&d->norm, &d->head, .x = x, .y = draw.products}));
-    return FL_RESERVING_STEP(s, draw, &draw);
+    fl_sample_problem sample = d->sample;
+    sample.raw_logits = fl_push_activation(s, fl_round_up(sample.vocab, FL_LOGITS_ALIGNMENT));
+    FL_TRY(fl_project_step(s, (fl_projection_step){&d->norm, &d->head, .x = x, .y = sample.raw_logits}));
+    return FL_RESERVING_STEP(s, sample, &sample);
 }
 
 static fl_status launch_step(const fl_call *call, const void *job) {
@@ -116,11 +116,11 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
     FL_TRY(fl_bind_norm(call, "norm", &a->norm, NULL, width, NULL, &d.norm));
     FL_TRY(fl_add_linear(&s, "head", &a->head, &no_gradients, NULL, &d.head));
     FL_REQUIRE(call, d.norm.kind && d.head.width == width, "there is no norm, or the head does not read x");
-    FL_TRY(fl_check_sampler(call, &a->sampler, rows, d.head.whole.cols, &d.draw));
+    FL_TRY(fl_check_sampler(call, &a->sampler, rows, d.head.whole.cols, &d.sample));
 
     d.embed.rows = rows, d.embed.width = width, d.embed.vocab = a->embedding->shape[0],
-    d.embed.tokens = d.draw.tokens;
-    d.embed.clock = (fl_clock){d.draw.counts, (int)a->steps};
+    d.embed.tokens = d.sample.tokens;
+    d.embed.clock = (fl_clock){d.sample.counts, (int)a->steps};
     *a->decoder = d;
     return FL_OK;
 }

@@ -96,7 +96,7 @@ class _Loop:
         padded = mask is not None and not mask.all()  # asked now, the device has nothing to finish first
         outputs = model._prefill(self.sequences, self.config, given)
         given = model._update_model_kwargs_for_generation(outputs, given)
-        sampler.draw_first(outputs.logits[:, -1])
+        sampler.sample_first(outputs.logits[:, -1])
         del outputs
 
         cache_name = next(name for name in _CACHES if name in given)

@@ -1,0 +1,243 @@
+// The GEMMs of a decode step: up to eight rows of x against weights that are read once, with the norm
+// before them and the bias, activation and residual after them. skinny_gemm.cu takes more rows, or wider
+// ones.
+//
+// A block keeps all of x in shared memory, and streams tiles of 16 weight rows through a ring, COLS columns
+// at a time. Its warps split those columns, and the tensor cores take the weights as their left side. A tile
+// is two strips of 8 rows: neighbours, or the same rows of gate and up.
+//
+// Memory must stay busy from one kernel to the next. So a block fills its ring before it waits for the
+// previous kernel, and lets the next one start shortly before its own end: if it has little to do, before it
+// has even begun. Half of the warps fetch weights and the others x, because a thread's copies complete in
+// order.
+#include "cuda/decode/matvec.cuh"
+
+#include "cuda/tile.cuh"
+
+namespace fl {
+namespace {
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS, FETCHERS = THREADS / 2;
+constexpr int STRIP = 8, MAX_ROWS = 8;
+constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
+constexpr int STAGES = 4;
+// A step of Llama-3.2-1B on an H100 takes 1 to 3% longer if the MLP's last GEMM has a lead of 4 or 12,
+// and 6% longer if gate and up have one block.
+constexpr int LEAD = 6;       // the next kernel may start when this many stages are left
+constexpr int MAX_BLOCKS = 2; // on an SM
+
+// The rows of x follow, and then the norm's weight.
+struct Shared {
+    Tile<STRIP, COLS> ring[STAGES][2];
+    float sums[WARPS][MAX_ROWS][2 * STRIP];
+    float squares[WARPS];
+};
+
+// Zeros fill the last warp's columns, and one more pack keeps eight rows in different banks.
+__host__ __device__ int x_stride(const fl_matvec_problem &p) {
+    return (int)fl_round_up(p.width, WARP_COLS) + WIDE;
+}
+
+int64_t shared_bytes_for(const fl_matvec_problem &p) {
+    return sizeof(Shared) + (p.rows + (p.gain.data != nullptr)) * x_stride(p) * 2;
+}
+
+struct Strip {
+    int part, first; // the weights, and their first row
+    int col;         // of y
+};
+
+FL_DEVICE Strip strip_of(const fl_matvec_problem &p, int tile, int half) {
+    if (p.gated) return {half, tile * STRIP, tile * STRIP};
+    Strip strip = {0, (2 * tile + half) * STRIP, (2 * tile + half) * STRIP};
+    while (strip.part + 1 < p.part_count && strip.first >= p.parts[strip.part].outputs)
+        strip.first -= (int)p.parts[strip.part++].outputs;
+    return strip;
+}
+
+// copy_async for what is read once. It is the first to leave L2, where activations and keys then stay.
+FL_DEVICE void stream_async(uint32_t to, const void *from, bool wanted) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(wanted ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
+// The block's weights, in the order in which it uses them.
+struct Stream {
+    int tile = blockIdx.x, col = 0;
+
+    // Commits a group even past the end, so that each stage is always as many groups old when it is wanted.
+    FL_DEVICE void fetch_next(const fl_matvec_problem &p, int tiles, Tile<STRIP, COLS> (&stage)[2]) {
+        if (threadIdx.x >= FETCHERS) return;
+        if (tile < tiles)
+            UNROLLED (half, 2) {
+                const Strip strip = strip_of(p, tile, half);
+                const fl_weights &part = p.parts[strip.part];
+                const fl_rows rest = {(uint16_t *)part.weight.data + col, part.weight.stride,
+                                      part.weight.dtype};
+                const int outputs = (int)part.outputs, cols = (int)p.width - col;
+                stage[half].for_each_chunk<FETCHERS>(
+                    rest, strip.first, [&](int row, int chunk_col, uint32_t to, const uint16_t *from) {
+                        stream_async(to, from, row < outputs && chunk_col < cols);
+                    });
+            }
+        commit_copies();
+        col += COLS;
+        if (col >= p.width) col = 0, tile += gridDim.x;
+    }
+
+    // Earlier kernels still run, and whatever they ask of memory queues behind this. Gate and up start beside
+    // attention, which is all latency, so they keep one stage in flight; that saves 3% of such a step. The
+    // GEMMs that add the residual keep two. Those of q, k and v are short and due next, and do not wait.
+    FL_DEVICE void fill(const fl_matvec_problem &p, int tiles, Shared &shared) {
+        if (threadIdx.x >= FETCHERS) return;
+#pragma unroll 1
+        for (auto &stage : shared.ring) {
+            if (p.activates)
+                wait_for_older_copies<0>();
+            else if (!p.gain.data)
+                wait_for_older_copies<1>();
+            fetch_next(p, tiles, stage);
+        }
+    }
+};
+
+FL_DEVICE void fetch_row(const fl_matvec_problem &p, fl_rows from, int row, uint16_t *to) {
+    if (threadIdx.x < FETCHERS) return;
+    const uint16_t *global = (const uint16_t *)from.data + row * from.stride;
+    for (int col = (threadIdx.x - FETCHERS) * WIDE; col < x_stride(p); col += (THREADS - FETCHERS) * WIDE)
+        copy_async(shared_address(to + col), global + col, col < p.width);
+}
+
+// In place, with the weight in the row after the last. The warps are shared out among the rows.
+template <typename T>
+FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x, Shared &shared) {
+    const int rows = (int)p.rows, warps = WARPS / rows, row = warp_index() / warps;
+    const int first = threadIdx.x % (32 * warps) * WIDE, end = row < rows ? (int)p.width : 0;
+    float squares = 0;
+    for (int col = first; col < end; col += 32 * warps * WIDE) {
+        const Vec<WIDE> values = load<T, WIDE>(x, row, col);
+        UNROLLED (i, WIDE) squares += values[i] * values[i];
+    }
+    shared.squares[warp_index()] = reduce_lanes(squares, 32, Sum{});
+    __syncthreads();
+    squares = 0;
+    UNROLLED (warp, WARPS)
+        if (warp >= row * warps && warp < (row + 1) * warps) squares += shared.squares[warp];
+    const float rstd = rsqrtf(__fdividef(squares, (int)p.width) + p.eps);
+    for (int col = first; col < end; col += 32 * warps * WIDE) {
+        Vec<WIDE> values = load<T, WIDE>(x, row, col);
+        const Vec<WIDE> gain = load<T, WIDE>(x, rows, col);
+        UNROLLED (i, WIDE) values[i] *= rstd * (gain[i] + p.gain_offset);
+        store<T>(x, row, col, values);
+    }
+}
+
+// One element of a tile's result, for each thread that fetches no weights. Its operands are asked for before
+// the tile's GEMMs, and so have arrived by their end.
+template <typename T>
+struct Result {
+    int row, index, col; // `index` counts within the tile
+    bool exists;
+    T bias = {}, addend = {};
+
+    FL_DEVICE Result(const fl_matvec_problem &p, int tile) {
+        row = (threadIdx.x - FETCHERS) / (2 * STRIP), index = threadIdx.x % (2 * STRIP);
+        const Strip strip = strip_of(p, tile, index / STRIP);
+        const fl_weights &part = p.parts[strip.part];
+        const int output = strip.first + index % STRIP;
+        col = strip.col + index % STRIP, exists = row < p.rows && output < part.outputs;
+        if (exists && part.bias.data) bias = pack_at<T, 1>(part.bias, 0, output).element;
+        if (exists && p.addend.data) addend = pack_at<T, 1>(p.addend, row, col).element;
+    }
+
+    FL_DEVICE void finish(const fl_matvec_problem &p, const Shared &shared) const {
+        float y = bias;
+        UNROLLED (warp, WARPS) y += shared.sums[warp][row][index];
+        const float up = __shfl_down_sync(ALL_LANES, y, STRIP);
+        if (p.activates) y = activated(p.function, y) * (p.gated ? up : 1);
+        if (exists && !(p.gated && index >= STRIP)) store<T>(p.y, row, col, Vec<1>{y + float(addend)});
+    }
+};
+
+static_assert(WARPS >= MAX_ROWS, "each row has a warp to norm it");
+static_assert(THREADS - FETCHERS == MAX_ROWS * 2 * STRIP, "a thread finishes one element");
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS, 3)
+    matvec_kernel(const __grid_constant__ fl_matvec_problem p, int tiles) {
+    extern __shared__ __align__(128) char shared_bytes[];
+    Shared &shared = *reinterpret_cast<Shared *>(shared_bytes);
+    uint16_t *x = reinterpret_cast<uint16_t *>(&shared + 1);
+    const int stride = x_stride(p), rows = (int)p.rows, width = (int)p.width;
+    const bool finishes = threadIdx.x >= FETCHERS;
+
+    Stream stream;
+    if (p.gain.data) fetch_row(p, p.gain, 0, x + rows * stride);
+    stream.fill(p, tiles, shared);
+    int left = (int)(fl_ceil_div(tiles - blockIdx.x, gridDim.x) * fl_ceil_div(width, COLS)); // stages
+    if (!finishes && left <= LEAD) admit_next_kernel();
+
+    wait_for_previous_kernel();
+    for (int row = 0; row < rows; row++) fetch_row(p, p.x, row, x + row * stride);
+    if (finishes) wait_for_own_copies();
+    if (p.gain.data) {
+        __syncthreads();
+        normalise<T>(p, {x, stride, p.x.dtype}, shared);
+    }
+
+    // Lanes past the last row of x repeat it, and their sums are not used.
+    const int warp = warp_index(), lane = lane_index(), warp_col = warp * WARP_COLS;
+    const uint32_t *pairs = (const uint32_t *)(x + min(lane / 4, rows - 1) * stride + warp_col) + lane % 4;
+    int stage = 0;
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        const Result<T> result(p, tile);
+        float sums[4] = {};
+        for (int col = 0; col < width; col += COLS, stage = (stage + 1) % STAGES) {
+            if (left-- <= LEAD) admit_next_kernel();
+            wait_for_older_copies<STAGES - 1>();
+            __syncthreads();
+            const auto weights = operand<LEFT, ALONG_ROWS>(shared.ring[stage][0], 0); // both strips
+            if (col + warp_col < width)
+                UNROLLED (step, WARP_COLS / 16)
+                    mma<T>(sums, weights(0, warp_col / 16 + step), pairs[col / 2 + 8 * step],
+                           pairs[col / 2 + 8 * step + 4]);
+            if (col + COLS >= width)
+                UNROLLED (i, 4) shared.sums[warp][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * STRIP] = sums[i];
+            __syncthreads();
+            stream.fetch_next(p, tiles, shared.ring[stage]);
+        }
+        if (finishes) result.finish(p, shared);
+    }
+}
+
+bool can_keep_x(const fl_call *call, const fl_matvec_problem &p) {
+    bool can = p.rows <= MAX_ROWS && shared_bytes_for(p) + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
+    for (int i = 0; i + 1 < p.part_count; i++) can &= p.gated || p.parts[i].outputs % STRIP == 0;
+    return can;
+}
+
+} // namespace
+
+bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
+    bool has_packs = p->x.dtype != FL_FLOAT32 && p->width % WIDE == 0 && all_aligned(p->x, p->gain);
+    for (int i = 0; i < p->part_count; i++) has_packs &= is_aligned(p->parts[i].weight);
+    return has_packs && (can_keep_x(call, *p) || suits_skinny_gemm(call, *p));
+}
+
+fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
+    if (!can_keep_x(call, *p)) return skinny_gemm(call, *p);
+    const int64_t tiles = fl_ceil_div(fl_matvec_outputs(p), p->gated ? STRIP : 2 * STRIP);
+    const Gpu gpu = gpu_of(call);
+    const int64_t fit = gpu.shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES);
+    // The fewest blocks that finish in the fewest rounds.
+    const int64_t blocks = fl_ceil_div(tiles, fl_ceil_div(tiles, fl_min(fit, MAX_BLOCKS) * gpu.sm_count));
+    return with_half_type(p->x.dtype, [&](auto type) {
+        return launch(call, matvec_kernel<decltype(type)>,
+                      {blocks, dim3(THREADS), (int)shared_bytes_for(*p), EARLY}, *p, (int)tiles);
+    });
+}
+
+} // namespace fl
