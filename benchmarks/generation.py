@@ -146,7 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     bandwidth = copy_bandwidth(options.device)
     print(f"{describe_machine(options.device)}, copies {bandwidth / 1e9:.0f} GB/s", end="\n\n")
-    for name in options.models or (["Llama-3.2-1B", "Llama-3-8B"] if on_gpu else ["SmolLM2-135M"]):
+    for name in options.models or (["Llama-3.2-1B", "OLMo-2-1B", "Llama-3-8B"] if on_gpu else ["SmolLM2-135M"]):
         time_model(name, options, bandwidth)
     if options.attention:
         time_attention(options, bandwidth)

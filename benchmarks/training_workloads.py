@@ -35,6 +35,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "Qwen2.5-0.5B": _decoder("qwen2", 896, 4864, 24, 14, 2, 151936),
     "Qwen3-1.7B": _decoder("qwen3", 2048, 6144, 28, 16, 8, 151936),
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, 32, 8, 128256, tied=False),
+    "OLMo-2-1B": _decoder("olmo2", 2048, 8192, 16, 16, 16, 100352, tied=False),
     "SmolLM2-135M": _decoder("llama", 576, 1536, 30, 9, 3, 49152),
     "Gemma-2-2B": {"model_type": "gemma2"},
     "GPT-2": {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
@@ -132,6 +133,7 @@ WORKLOADS = {
     "10": Workload("Llama-3.2-1B", 4, 2048, "fp32 weights", float32=True),
     "11": Workload("Qwen2.5-0.5B", 1, 512, extras=("compile-graph",)),
     "11v": Workload("Qwen2.5-0.5B", 1, 512, "varying", varying=True),
+    "12": Workload("OLMo-2-1B", 4, 2048),
     "trainer": Workload("Llama-3.2-1B", 4, 2048, "Trainer", float32=True, checkpointing=True),
     "context": Workload("Llama-3.2-1B", 1, 8192, checkpointing=True),
 }
