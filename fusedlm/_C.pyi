@@ -1,11 +1,13 @@
 """The raw extension. fusedlm.h gives each parameter's meaning, and csrc/python/call.c that of the `context`."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 _In: TypeAlias = Any  # a tensor, a NumPy array, a DLPack capsule or None
 _Out: TypeAlias = Any
 _InOut: TypeAlias = Any
-_Struct: TypeAlias = dict[str, Any]
+_Struct: TypeAlias = dict[str, Any] | None
+_Structs: TypeAlias = Sequence[_Struct] | None
 
 CUDA_ARCHITECTURES: str
 LOGITS_ALIGNMENT: int
@@ -33,85 +35,94 @@ def unchanged(bindings: tuple[Any, ...], module: object = None, parts: tuple[Any
 
 # csrc/python/write_stub.py writes the rest.
 # fmt: off
-def absolute_max(*, x: _In = ..., mask: _In = ..., amax: _Out = ..., **context: Any) -> int: ...
-def activation_backward(*, dy: _In = ..., gate: _In = ..., up: _In = ..., function: int | None = ..., dgate: _Out = ...,
-    dup: _Out = ..., **context: Any) -> int: ...
-def activation_forward(*, gate: _In = ..., up: _In = ..., function: int | None = ..., y: _Out = ...,
+def absolute_max(arguments: _Struct = ..., /, *, x: _In = ..., mask: _In = ..., amax: _Out = ...,
     **context: Any) -> int: ...
-def attention_backward(*, dout: _In = ..., out: _In = ..., lse: _In = ..., q: _In = ..., k: _In = ..., v: _In = ...,
-    sinks: _In = ..., key_mask: _In = ..., key_range: _In = ..., cu_seqlens: _In = ..., cu_seqlens_k: _In = ...,
-    seed: _In = ..., causal: bool | None = ..., window: int | None = ..., scale: float | None = ...,
-    softcap: float | None = ..., dropout: float | None = ..., deterministic: bool | None = ..., dq: _Out = ...,
-    dk: _Out = ..., dv: _Out = ..., dsinks: _Out = ..., **context: Any) -> int: ...
-def attention_forward(*, q: _In = ..., k: _In = ..., v: _In = ..., sinks: _In = ..., key_mask: _In = ...,
-    key_range: _In = ..., cu_seqlens: _In = ..., cu_seqlens_k: _In = ..., seed: _In = ..., causal: bool | None = ...,
-    window: int | None = ..., scale: float | None = ..., softcap: float | None = ..., dropout: float | None = ...,
-    out: _Out = ..., lse: _Out = ..., **context: Any) -> int: ...
-def clamped_swiglu_backward(*, dy: _In = ..., x: _In = ..., limit: float | None = ..., sharpness: float | None = ...,
-    up_offset: float | None = ..., interleaved: bool | None = ..., inclusive: bool | None = ..., dx: _Out = ...,
+def activation_backward(arguments: _Struct = ..., /, *, dy: _In = ..., gate: _In = ..., up: _In = ...,
+    function: int | None = ..., dgate: _Out = ..., dup: _Out = ..., **context: Any) -> int: ...
+def activation_forward(arguments: _Struct = ..., /, *, gate: _In = ..., up: _In = ..., function: int | None = ...,
+    y: _Out = ..., **context: Any) -> int: ...
+def attention_backward(arguments: _Struct = ..., /, *, dout: _In = ..., out: _In = ..., lse: _In = ..., q: _In = ...,
+    k: _In = ..., v: _In = ..., sinks: _In = ..., key_mask: _In = ..., key_range: _In = ..., cu_seqlens: _In = ...,
+    cu_seqlens_k: _In = ..., seed: _In = ..., causal: bool | None = ..., window: int | None = ...,
+    scale: float | None = ..., softcap: float | None = ..., dropout: float | None = ...,
+    deterministic: bool | None = ..., dq: _Out = ..., dk: _Out = ..., dv: _Out = ..., dsinks: _Out = ...,
     **context: Any) -> int: ...
-def clamped_swiglu_forward(*, x: _In = ..., limit: float | None = ..., sharpness: float | None = ...,
-    up_offset: float | None = ..., interleaved: bool | None = ..., inclusive: bool | None = ..., y: _Out = ...,
+def attention_forward(arguments: _Struct = ..., /, *, q: _In = ..., k: _In = ..., v: _In = ..., sinks: _In = ...,
+    key_mask: _In = ..., key_range: _In = ..., cu_seqlens: _In = ..., cu_seqlens_k: _In = ..., seed: _In = ...,
+    causal: bool | None = ..., window: int | None = ..., scale: float | None = ..., softcap: float | None = ...,
+    dropout: float | None = ..., out: _Out = ..., lse: _Out = ..., **context: Any) -> int: ...
+def clamped_swiglu_backward(arguments: _Struct = ..., /, *, dy: _In = ..., x: _In = ..., limit: float | None = ...,
+    sharpness: float | None = ..., up_offset: float | None = ..., interleaved: bool | None = ...,
+    inclusive: bool | None = ..., dx: _Out = ..., **context: Any) -> int: ...
+def clamped_swiglu_forward(arguments: _Struct = ..., /, *, x: _In = ..., limit: float | None = ...,
+    sharpness: float | None = ..., up_offset: float | None = ..., interleaved: bool | None = ...,
+    inclusive: bool | None = ..., y: _Out = ..., **context: Any) -> int: ...
+def cross_entropy_backward(arguments: _Struct = ..., /, *, dloss: _In = ..., dentropy: _In = ..., stats: _In = ...,
+    logits: _In = ..., target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ...,
+    reduction: int | None = ..., label_smoothing: float | None = ..., z_loss: float | None = ...,
+    softcap: float | None = ..., logit_scale: float | None = ..., token_scaling: bool | None = ..., dlogits: _Out = ...,
     **context: Any) -> int: ...
-def cross_entropy_backward(*, dloss: _In = ..., dentropy: _In = ..., stats: _In = ..., logits: _In = ...,
-    target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ..., reduction: int | None = ...,
-    label_smoothing: float | None = ..., z_loss: float | None = ..., softcap: float | None = ...,
-    logit_scale: float | None = ..., token_scaling: bool | None = ..., dlogits: _Out = ..., **context: Any) -> int: ...
-def cross_entropy_forward(*, logits: _In = ..., target: _In = ..., class_weight: _In = ...,
+def cross_entropy_forward(arguments: _Struct = ..., /, *, logits: _In = ..., target: _In = ..., class_weight: _In = ...,
     ignore_index: int | None = ..., reduction: int | None = ..., label_smoothing: float | None = ...,
     z_loss: float | None = ..., softcap: float | None = ..., logit_scale: float | None = ...,
     token_scaling: bool | None = ..., loss: _Out = ..., entropy: _Out = ..., argmax: _Out = ..., stats: _Out = ...,
     **context: Any) -> int: ...
-def decoder_add(*, halves: object = ..., decoder: object = ..., **context: Any) -> int: ...
-def decoder_begin(*, x: _Out = ..., steps: int | None = ..., embedding: _In = ..., embedding_scale: float | None = ...,
-    positions: _In = ..., norm: _Struct | None = ..., head: _Struct | None = ..., logit_scale: float | None = ...,
+def decoder_add(arguments: _Struct = ..., /, *, halves: object = ..., decoder: object = ..., **context: Any) -> int: ...
+def decoder_begin(arguments: _Struct = ..., /, *, x: _Out = ..., steps: int | None = ..., embedding: _In = ...,
+    embedding_scale: float | None = ..., positions: _In = ..., norm: _Struct = ..., head: _Struct = ...,
+    logit_scale: float | None = ..., softcap: float | None = ..., repetition_penalty: float | None = ...,
+    min_tokens: int | None = ..., temperature: float | None = ..., top_k: int | None = ..., top_p: float | None = ...,
+    min_p: float | None = ..., pad_token: int | None = ..., noise: _In = ..., marks: _InOut = ..., state: _InOut = ...,
+    logits: _Out = ..., scores: _Out = ..., decoder: object = ..., **context: Any) -> int: ...
+def decoder_step(arguments: _Struct = ..., /, *, decoder: object = ..., **context: Any) -> int: ...
+def draw(arguments: _Struct = ..., /, *, products: _In = ..., logit_scale: float | None = ...,
     softcap: float | None = ..., repetition_penalty: float | None = ..., min_tokens: int | None = ...,
     temperature: float | None = ..., top_k: int | None = ..., top_p: float | None = ..., min_p: float | None = ...,
     pad_token: int | None = ..., noise: _In = ..., marks: _InOut = ..., state: _InOut = ..., logits: _Out = ...,
-    scores: _Out = ..., decoder: object = ..., **context: Any) -> int: ...
-def decoder_step(*, decoder: object = ..., **context: Any) -> int: ...
-def embedding_backward(*, dy: _In = ..., ids: _In = ..., order: _In = ..., padding_id: int | None = ...,
-    dweight: _InOut = ..., **context: Any) -> int: ...
-def encoder_layer(*, x: _In = ..., query: _Struct | None = ..., key: _Struct | None = ..., value: _Struct | None = ...,
-    output: _Struct | None = ..., up: _Struct | None = ..., down: _Struct | None = ...,
-    attention_norm: _Struct | None = ..., mlp_norm: _Struct | None = ..., heads: int | None = ...,
-    scale: float | None = ..., function: int | None = ..., key_mask: _In = ..., key_range: _In = ..., slots: _In = ...,
-    cu_seqlens: _In = ..., tokens: int | None = ..., y: _Out = ..., **context: Any) -> int: ...
-def fake_quantize_backward(*, dy: _In = ..., x: _In = ..., amax: _In = ..., dx: _Out = ..., **context: Any) -> int: ...
-def fake_quantize_forward(*, x: _In = ..., amax: _In = ..., y: _Out = ..., **context: Any) -> int: ...
-def halves_backward(*, x: _In = ..., halves: object = ..., allow_tf32: bool | None = ...,
+    scores: _Out = ..., **context: Any) -> int: ...
+def embedding_backward(arguments: _Struct = ..., /, *, dy: _In = ..., ids: _In = ..., order: _In = ...,
+    padding_id: int | None = ..., dweight: _InOut = ..., **context: Any) -> int: ...
+def encoder_layer(arguments: _Struct = ..., /, *, x: _In = ..., query: _Struct = ..., key: _Struct = ...,
+    value: _Struct = ..., output: _Struct = ..., up: _Struct = ..., down: _Struct = ..., attention_norm: _Struct = ...,
+    mlp_norm: _Struct = ..., heads: int | None = ..., scale: float | None = ..., function: int | None = ...,
+    key_mask: _In = ..., key_range: _In = ..., slots: _In = ..., cu_seqlens: _In = ..., tokens: int | None = ...,
+    y: _Out = ..., **context: Any) -> int: ...
+def fake_quantize_backward(arguments: _Struct = ..., /, *, dy: _In = ..., x: _In = ..., amax: _In = ..., dx: _Out = ...,
+    **context: Any) -> int: ...
+def fake_quantize_forward(arguments: _Struct = ..., /, *, x: _In = ..., amax: _In = ..., y: _Out = ...,
+    **context: Any) -> int: ...
+def halves_backward(arguments: _Struct = ..., /, *, x: _In = ..., halves: object = ..., allow_tf32: bool | None = ...,
     deterministic: bool | None = ..., state: _In = ..., saved: _In = ..., dy: _In = ..., dstate: _In = ...,
     dx: _Out = ..., gradients: object = ..., **context: Any) -> int: ...
-def halves_forward(*, x: _In = ..., halves: object = ..., allow_tf32: bool | None = ..., y: _Out = ...,
-    state: _Out = ..., saved: _Out = ..., **context: Any) -> int: ...
-def head_backward(*, dloss: _In = ..., dentropy: _In = ..., stats: _In = ..., dlogits: _In = ...,
-    dhidden_sum: _In = ..., dweight_sum: _In = ..., dbias_sum: _In = ..., hidden: _In = ..., weight: _In = ...,
-    bias: _In = ..., target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ...,
+def halves_forward(arguments: _Struct = ..., /, *, x: _In = ..., halves: object = ..., allow_tf32: bool | None = ...,
+    y: _Out = ..., state: _Out = ..., saved: _Out = ..., **context: Any) -> int: ...
+def head_backward(arguments: _Struct = ..., /, *, dloss: _In = ..., dentropy: _In = ..., stats: _In = ...,
+    dlogits: _In = ..., dhidden_sum: _In = ..., dweight_sum: _In = ..., dbias_sum: _In = ..., hidden: _In = ...,
+    weight: _In = ..., bias: _In = ..., target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ...,
     reduction: int | None = ..., label_smoothing: float | None = ..., z_loss: float | None = ...,
     softcap: float | None = ..., logit_scale: float | None = ..., token_scaling: bool | None = ...,
     chunk_bytes: int | None = ..., allow_tf32: bool | None = ..., dhidden: _Out = ..., dweight: _Out = ...,
     dbias: _Out = ..., **context: Any) -> int: ...
-def head_forward(*, hidden: _In = ..., weight: _In = ..., bias: _In = ..., target: _In = ..., class_weight: _In = ...,
-    ignore_index: int | None = ..., reduction: int | None = ..., label_smoothing: float | None = ...,
-    z_loss: float | None = ..., softcap: float | None = ..., logit_scale: float | None = ...,
-    token_scaling: bool | None = ..., chunk_bytes: int | None = ..., allow_tf32: bool | None = ..., loss: _Out = ...,
-    entropy: _Out = ..., argmax: _Out = ..., stats: _Out = ..., dlogits: _Out = ..., dhidden_sum: _Out = ...,
-    dweight_sum: _Out = ..., dbias_sum: _Out = ..., **context: Any) -> int: ...
-def histogram(*, x: _In = ..., mask: _In = ..., bin_width: float | None = ..., counts: _InOut = ...,
+def head_forward(arguments: _Struct = ..., /, *, hidden: _In = ..., weight: _In = ..., bias: _In = ...,
+    target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ..., reduction: int | None = ...,
+    label_smoothing: float | None = ..., z_loss: float | None = ..., softcap: float | None = ...,
+    logit_scale: float | None = ..., token_scaling: bool | None = ..., chunk_bytes: int | None = ...,
+    allow_tf32: bool | None = ..., loss: _Out = ..., entropy: _Out = ..., argmax: _Out = ..., stats: _Out = ...,
+    dlogits: _Out = ..., dhidden_sum: _Out = ..., dweight_sum: _Out = ..., dbias_sum: _Out = ...,
     **context: Any) -> int: ...
-def int8_linear(*, x: _In = ..., linear: _Struct | None = ..., y: _Out = ..., **context: Any) -> int: ...
-def norm_backward(*, dy: _In = ..., dsum: _In = ..., x: _In = ..., y: _In = ..., weight: _In = ..., bias: _In = ...,
-    stats: _In = ..., weight_offset: float | None = ..., centered: bool | None = ..., dx: _Out = ...,
-    dweight: _Out = ..., dbias: _Out = ..., **context: Any) -> int: ...
-def norm_forward(*, x: _In = ..., residual: _In = ..., weight: _In = ..., bias: _In = ..., eps: float | None = ...,
-    weight_offset: float | None = ..., centered: bool | None = ..., cast_before_weight: bool | None = ...,
-    y: _Out = ..., sum: _Out = ..., stats: _Out = ..., **context: Any) -> int: ...
-def rope(*, q: _In = ..., k: _In = ..., cos: _In = ..., sin: _In = ..., interleaved: bool | None = ...,
-    adjoint: bool | None = ..., q_out: _Out = ..., k_out: _Out = ..., **context: Any) -> int: ...
-def rope_tables(*, frequencies: _In = ..., positions: _In = ..., scale: float | None = ..., cos: _Out = ...,
-    sin: _Out = ..., **context: Any) -> int: ...
-def sample(*, raw_logits: _In = ..., logit_scale: float | None = ..., softcap: float | None = ...,
-    repetition_penalty: float | None = ..., min_tokens: int | None = ..., temperature: float | None = ...,
-    top_k: int | None = ..., top_p: float | None = ..., min_p: float | None = ..., pad_token: int | None = ...,
-    noise: _In = ..., marks: _InOut = ..., state: _InOut = ..., logits: _Out = ..., scores: _Out = ...,
+def histogram(arguments: _Struct = ..., /, *, x: _In = ..., mask: _In = ..., bin_width: float | None = ...,
+    counts: _InOut = ..., **context: Any) -> int: ...
+def int8_linear(arguments: _Struct = ..., /, *, x: _In = ..., linear: _Struct = ..., y: _Out = ...,
     **context: Any) -> int: ...
+def norm_backward(arguments: _Struct = ..., /, *, dy: _In = ..., dsum: _In = ..., x: _In = ..., y: _In = ...,
+    weight: _In = ..., bias: _In = ..., stats: _In = ..., weight_offset: float | None = ...,
+    centered: bool | None = ..., dx: _Out = ..., dweight: _Out = ..., dbias: _Out = ..., **context: Any) -> int: ...
+def norm_forward(arguments: _Struct = ..., /, *, x: _In = ..., residual: _In = ..., weight: _In = ..., bias: _In = ...,
+    eps: float | None = ..., weight_offset: float | None = ..., centered: bool | None = ...,
+    cast_before_weight: bool | None = ..., y: _Out = ..., sum: _Out = ..., stats: _Out = ...,
+    **context: Any) -> int: ...
+def rope(arguments: _Struct = ..., /, *, q: _In = ..., k: _In = ..., cos: _In = ..., sin: _In = ...,
+    interleaved: bool | None = ..., adjoint: bool | None = ..., q_out: _Out = ..., k_out: _Out = ...,
+    **context: Any) -> int: ...
+def rope_tables(arguments: _Struct = ..., /, *, frequencies: _In = ..., positions: _In = ..., scale: float | None = ...,
+    cos: _Out = ..., sin: _Out = ..., **context: Any) -> int: ...

@@ -82,6 +82,15 @@ def _independent_tests():
     _fallback._announced.clear()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _kernels_at_every_size():
+    """On a GPU, small norms and GELUs would train in torch's operators, and the tests' models are all small."""
+    if torch.cuda.is_available():
+        from fusedlm._hf import leaves
+
+        leaves.FEWEST_ELEMENTS.clear()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _frozen_heap():
     """Hides what imports and earlier files left, a million objects, from the collector and from searches for models."""

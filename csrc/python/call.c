@@ -3,6 +3,9 @@
  *     name(**parameters, workspace=None, allocate=None, copy=None, threads=1, stream=None, matmul=None,
  *          no_split_k=0)
  *
+ * In place of the parameters' keywords it takes one dict, which is quicker, and whose other entries it
+ * ignores.
+ *
  * It returns 0 once the operation has run, or the bytes of workspace to call it again with. Given `allocate`,
  * and no workspace or too little, it gets one itself, from allocate(the first tensor, bytes). Given `copy`,
  * it reads copy(tensor) in place of an input whose layout the kernel cannot take.
@@ -21,6 +24,7 @@
 #define BUFFER_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from Python 3.11 */
 
 static const fl_operation *operations[MAX_OPERATIONS];
+static PyObject *parameter_names[MAX_OPERATIONS]; /* lists of interned strings, in the tables' order */
 static long long call_counts[MAX_OPERATIONS];
 
 typedef struct {
@@ -38,8 +42,9 @@ typedef struct {
     argument tensors[MAX_TENSORS];
     int tensor_count;
     PyObject *matmul, *allocate, *copy;
-    handle *decoder;       /* if the operation has one */
-    PyThreadState *thread; /* while the GIL is released */
+    PyObject *names, *dict; /* the second is our own copy, which no callback can empty */
+    handle *decoder;        /* if the operation has one */
+    PyThreadState *thread;  /* while the GIL is released */
 } invocation;
 
 /* ---- The matmul callback: matmul(a, b, c, alpha, accumulate), each operand a tuple
@@ -111,18 +116,27 @@ static bool take_context(invocation *call, const char *name, PyObject *value, Py
     return !PyErr_Occurred();
 }
 
+static bool take_dict(invocation *call, PyObject *dict) {
+    if (!(call->dict = PyDict_Copy(dict))) return false;
+    for (Py_ssize_t i = 0; i < Py_SIZE(call->names); i++) {
+        PyObject *value = PyDict_GetItem(call->dict, PyList_GetItem(call->names, i));
+        if (value && !take_value(&call->taker, &call->op->parameters[i], value, call->args)) return false;
+    }
+    return true;
+}
+
 static bool take_arguments(invocation *call, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     const fl_parameter *const table = call->op->parameters, *latest = NULL;
     memset(call->args, 0, call->op->args_bytes);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (!table[i].name) return PyErr_Format(PyExc_TypeError, "%s() has fewer parameters", call->op->name);
-        if (!take_value(&call->taker, &table[i], args[i], call->args)) return false;
-    }
+    if (count > 1 || (count && !PyDict_Check(args[0])))
+        return PyErr_Format(PyExc_TypeError, "%s() takes its arguments by name, as keywords or in one dict",
+                            call->op->name);
+    if (count && !take_dict(call, args[0])) return false;
     PyObject *workspace = Py_None;
     for (Py_ssize_t i = 0; keywords && i < Py_SIZE(keywords); i++) {
         const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(keywords, i), NULL);
         if (!name) return false;
-        const fl_parameter *p = find_parameter(table, latest, name);
+        const fl_parameter *p = call->dict ? NULL : find_parameter(table, latest, name);
         if (p ? !take_value(&call->taker, latest = p, args[count + i], call->args)
               : !take_context(call, name, args[count + i], &workspace))
             return false;
@@ -235,6 +249,7 @@ static PyObject *invoke(PyObject *self, PyObject *const *args, Py_ssize_t count,
     const long index = PyLong_AsLong(self);
     invocation call;
     call.taker.take = take_object, call.op = operations[index];
+    call.names = parameter_names[index], call.dict = NULL;
     call.context = (fl_context){.threads = 1, .matmul_user = &call};
     call.tensor_count = 0, call.allocate = call.copy = Py_None, call.decoder = NULL;
 
@@ -250,6 +265,7 @@ static PyObject *invoke(PyObject *self, PyObject *const *args, Py_ssize_t count,
     }
     if (call.decoder) call.decoder->busy = false;
     Py_XDECREF(workspace);
+    Py_XDECREF(call.dict);
     return result;
 }
 
@@ -293,6 +309,16 @@ static PyObject *get_parameters(PyObject *Py_UNUSED(module), PyObject *arg) {
     return PyErr_Format(PyExc_ValueError, "there is no operation named %R", arg);
 }
 
+static PyObject *names_of(const fl_parameter *table) {
+    PyObject *names = PyList_New(0);
+    for (const fl_parameter *p = table; names && p->name; p++) {
+        PyObject *name = PyUnicode_InternFromString(p->name);
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
 bool add_operations(PyObject *module) {
     static PyMethodDef definitions[MAX_OPERATIONS];
     static PyMethodDef helpers[] = {
@@ -304,6 +330,7 @@ bool add_operations(PyObject *module) {
     int i = 0;
     for (const fl_operation *op = fl_operations; ok && op; op = op->next, i++) {
         if (i == MAX_OPERATIONS - 1) return PyErr_Format(PyExc_ImportError, "raise MAX_OPERATIONS");
+        if (!(parameter_names[i] = names_of(op->parameters))) return false;
         operations[i] = op;
         definitions[i] = (PyMethodDef){op->name, (PyCFunction)(void (*)(void))invoke,
                                        METH_FASTCALL | METH_KEYWORDS, "See fusedlm.h for the parameters."};

@@ -8,18 +8,22 @@ from fusedlm import _C
 STUB = Path(__file__).parents[2] / "fusedlm" / "_C.pyi"
 _MARK = "# csrc/python/write_stub.py writes the rest.\n# fmt: off\n"
 _TENSORS = {"in": "_In", "out": "_Out", "in-out": "_InOut"}
-_OTHERS = {"dict": "_Struct | None", "list": "Sequence[_Struct | None]", "object": "object"}
+_OTHERS = {"dict": "_Struct", "list": "_Structs", "object": "object"}
 
 
 def _declaration(operation: str) -> str:
-    parameters = {
-        name: f"{name}: {_TENSORS[access] if kind == 'Tensor' else _OTHERS.get(kind, f'{kind} | None')} = ..."
+    parameters = [
+        f"{name}: {_TENSORS[access] if kind == 'Tensor' else _OTHERS.get(kind, f'{kind} | None')} = ..."
         for name, kind, access, _ in _C.parameters(operation)
-        if name.isidentifier()
-    }
+    ]
     # Lines break only between parameters.
     unbroken = ", ".join(
-        text.replace(" ", "~") for text in (f"def {operation}(*", *parameters.values(), "**context: Any) -> int: ...")
+        text.replace(" ", "~")
+        for text in (
+            f"def {operation}(arguments: _Struct = ..., /, *",
+            *parameters,
+            "**context: Any) -> int: ...",
+        )
     )
     return textwrap.fill(unbroken, 120, subsequent_indent="    ", break_on_hyphens=False).replace("~", " ") + "\n"
 

@@ -53,7 +53,7 @@ class Fusion:
         try:
             return self(module, *args, **kwargs)
         except Unsupported as refusal:
-            self.count_fallback(self.operation, refusal.args[0])
+            self.count_refusal(self.operation, refusal)
         return type(module).forward(module, *args, **kwargs)
 
     def witness(self, module: nn.Module) -> None:
@@ -73,7 +73,8 @@ class Fusion:
             self.fallbacks[operation, reason] += 1
 
     def count_refusal(self, operation: str, error: Exception) -> None:
-        self.count_fallback(operation, f"the kernel refused its arguments: {error}")
+        prefix = "the kernel refused its arguments: " if isinstance(error, (TypeError, ValueError)) else ""
+        self.count_fallback(operation, prefix + error.args[0])
 
     def lacks_kernels(self, operation: str, *tensors: Any) -> bool:
         """Whether these tensors must go to the stock code. If so, counts that and warns once."""

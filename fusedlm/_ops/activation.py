@@ -1,58 +1,50 @@
 """SwiGLU, GeGLU and GELU."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
-
-from fusedlm import _C
-from fusedlm._ops.library import Library, library_of
-from fusedlm._ops.operation import Array, ArrayT, Needs, Operation, code_of, keep_inputs
+from fusedlm._ops.library import library_of
+from fusedlm._ops.operation import Array, ArrayT, Library, Named, Needs, Operation, Pass, code_of
 
 SILU, GELU_TANH, GELU_ERF, RELU, RELU_SQUARED = range(5)
 _GELUS = {"tanh": GELU_TANH, "none": GELU_ERF}
 
 
-class ActivationOptions(NamedTuple):
-    function: int
+def _outputs(library: Library, needs: Needs, given: Named) -> Named:
+    return {"y": library.empty_like(given["gate"])}
 
 
-def _forward(library: Library, options: ActivationOptions, needs: Needs, gate: Array, up: Array | None) -> tuple[Array]:
-    y = library.empty_like(gate)
-    library.launch(_C.activation_forward, gate, up, options.function, y)
-    return (y,)
+def _gradients(library: Library, needs: Needs, given: Named) -> Named:
+    up = given["up"]
+    return {"dgate": library.empty_like(given["gate"]), "dup": None if up is None else library.empty_like(up)}
 
 
-def _backward(
-    library: Library, options: ActivationOptions, needs: Needs, dy: Array, gate: Array, up: Array | None
-) -> tuple[Array, Array | None]:
-    dgate = library.empty_like(gate)
-    dup = None if up is None else library.empty_like(up)
-    library.launch(_C.activation_backward, dy, gate, up, options.function, dgate, dup)
-    return dgate, dup
+def _reference(gate: Array, function: int, up: Array | None = None) -> tuple[Array]:
+    import torch.nn.functional as F
+
+    y = F.silu(gate) if function == SILU else F.gelu(gate, approximate="tanh" if function == GELU_TANH else "none")
+    return (y if up is None else y * up,)
 
 
 _ACTIVATION = Operation(
-    "activation", ActivationOptions, _forward, results=1, keep=keep_inputs, backward=_backward, gradients=(0, 1)
+    "activation", Pass("activation_forward", _outputs), Pass("activation_backward", _gradients), {"y": "dy"}, _reference
 )
 
 
-def _gated(function: int, gate: ArrayT, up: ArrayT) -> ArrayT:
+def gated(function: int, gate: ArrayT, up: ArrayT) -> ArrayT:
     library = library_of("gate", gate)
     library.require("up", up)
-    return library.run(_ACTIVATION, ActivationOptions(function), *library.autocast(gate, up, widest=True))[0]
+    gate, up = library.autocast(gate, up, widest=True)
+    return library.run(_ACTIVATION, {"gate": gate, "up": up, "function": function})[0]
 
 
 def swiglu(gate: ArrayT, up: ArrayT) -> ArrayT:
     """`silu(gate) * up`, for two tensors of one shape and dtype."""
-    return _gated(SILU, gate, up)
+    return gated(SILU, gate, up)
 
 
 def geglu(gate: ArrayT, up: ArrayT, *, approximate: str = "tanh") -> ArrayT:
     """`gelu(gate) * up`, for two tensors of one shape and dtype. `approximate` is "tanh" or "none"."""
-    return _gated(code_of("approximate", approximate, _GELUS), gate, up)
+    return gated(code_of("approximate", approximate, _GELUS), gate, up)
 
 
 def gelu(x: ArrayT, *, approximate: str = "none") -> ArrayT:
     """The Gaussian error linear unit. `approximate` is "none" or "tanh"."""
-    options = ActivationOptions(code_of("approximate", approximate, _GELUS))
-    return library_of("x", x).run(_ACTIVATION, options, x, None)[0]
+    return library_of("x", x).run(_ACTIVATION, {"gate": x, "function": code_of("approximate", approximate, _GELUS)})[0]

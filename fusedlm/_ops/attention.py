@@ -1,94 +1,120 @@
 """Attention that never holds the matrix of scores."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import NamedTuple
-
-from fusedlm import _C
-from fusedlm._ops.library import Library, library_of
-from fusedlm._ops.operation import Array, Arrays, ArrayT, Needs, Operation, reject_zero
-
-
-class AttentionOptions(NamedTuple):
-    causal: bool
-    window: int | None
-    scale: float | None
-    softcap: float | None
-    dropout: float
-
-
-def _scalars(options: AttentionOptions, q: Array) -> tuple[bool, int, float, float, float]:
-    causal, window, scale, softcap, dropout = options
-    if scale is None:
-        scale = (q.shape[3] or 1) ** -0.5  # the kernel's checks reject a head dim of 0
-    return causal, window or 0, scale, softcap or 0.0, dropout
+from fusedlm._fallback import UnsupportedValueError, require
+from fusedlm._ops.library import library_of
+from fusedlm._ops.operation import (
+    Array,
+    ArrayT,
+    Library,
+    Named,
+    Needs,
+    Operation,
+    Pass,
+    check_ranges,
+    reject_zero,
+)
 
 
-def _forward(
-    library: Library,
-    options: AttentionOptions,
-    needs: Needs,
-    q: Array,
-    k: Array,
-    v: Array,
-    sinks: Array | None,
-    key_mask: Array | None,
-    key_range: Array | None,
-    cu_seqlens: Array | None,
-    cu_seqlens_k: Array | None,
-    seed: Array | None,
-) -> tuple[Array, Array | None]:
+def _scale(given: Named) -> float:
+    scale = given["scale"]
+    return (given["q"].shape[3] or 1) ** -0.5 if scale is None else scale  # the kernel rejects a head dim of 0
+
+
+def _outputs(library: Library, needs: Needs, given: Named) -> Named:
+    q = given["q"]
     batch, q_len, heads, _ = q.shape
-    out = library.empty_like(q)
-    lse = library.empty(q, (batch, heads, q_len), library.float32) if True in needs else None
-    inputs = (q, k, v, sinks, key_mask, key_range, cu_seqlens, cu_seqlens_k, seed, *_scalars(options, q))
-    library.launch(_C.attention_forward, *inputs, out, lse)
-    return out, lse
+    lse = library.empty(q, (batch, heads, q_len), library.float32) if needs else None
+    return {"scale": _scale(given), "out": library.empty_like(q), "lse": lse}
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return *outputs, *tensors
+def _gradients(library: Library, needs: Needs, given: Named) -> Named:
+    wanted = ("q", "k", "v", "sinks") if "sinks" in needs else ("q", "k", "v")
+    gradients = {f"d{name}": library.empty_like(given[name]) for name in wanted}
+    return {"scale": _scale(given), "deterministic": library.is_deterministic(), **gradients}
 
 
-def _backward(
-    library: Library,
-    options: AttentionOptions,
-    needs: Needs,
-    dout: Array,
-    out: Array,
-    lse: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    sinks: Array | None,
-    key_mask: Array | None,
-    key_range: Array | None,
-    cu_seqlens: Array | None,
-    cu_seqlens_k: Array | None,
-    seed: Array | None,
-) -> tuple[Array, Array, Array, Array | None]:
-    dq, dk, dv = library.empty_like(q), library.empty_like(k), library.empty_like(v)
-    dsinks = library.empty_like(sinks) if needs[3] else None
-    inputs = (q, k, v, sinks, key_mask, key_range, cu_seqlens, cu_seqlens_k, seed, *_scalars(options, q))
-    library.launch(_C.attention_backward, dout, out, lse, *inputs, library.is_deterministic(), dq, dk, dv, dsinks)
-    return dq, dk, dv, dsinks
+def _require(needs: Needs, given: Named) -> None:
+    q = given["q"]
+    is_float32 = q.is_floating_point() and q.dtype.itemsize == 4
+    require(not (q.is_cuda and is_float32), "attention on CUDA needs bfloat16 or float16, but q is float32")
 
 
-def _obstacle(library: Library, options: AttentionOptions, needs: Needs, q: Array, *others: Array) -> str | None:
-    if library.is_cuda(q) and q.dtype == library.float32:
-        return "attention on CUDA needs bfloat16 or float16, but q is float32"
-    return None
+def _reference(
+    q: Array, k: Array, v: Array, sinks: Array | None, seed: Array | None, scale: float | None, **options: Any
+) -> tuple[Array]:
+    """Dropout is torch's, so it draws another mask than the kernels would."""
+    import torch
+    import torch.nn.functional as F
+
+    causal, window, softcap, dropout = (options.pop(name) for name in ("causal", "window", "softcap", "dropout"))
+    (q_len, heads, dim), k_len = q.shape[1:], k.shape[1]
+    scale = dim**-0.5 if scale is None else scale
+    if (key_mask := options["key_mask"]) is not None:  # a weight of zero would not cancel a NaN
+        k, v = (x.masked_fill(~key_mask[..., None, None], 0) for x in (k, v))
+    q = q.transpose(1, 2)
+    k, v = (x.transpose(1, 2).repeat_interleave(heads // x.shape[2], 1) for x in (k, v))
+
+    suits_sdpa = softcap is None and sinks is None
+    unmasked = window is None and all(mask is None for mask in options.values())
+    if unmasked and suits_sdpa and (q_len == k_len or not causal):
+        out = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale)
+        return (out.transpose(1, 2).contiguous(),)
+
+    visible = _visible(q, k_len, causal, window, **options).unsqueeze(1)
+    # A query that sees no key is shown all of them, which keeps NaN out of the gradients, and is zeroed afterwards.
+    blind = ~visible.any(-1, keepdim=True)
+    q, visible = q.masked_fill(blind, 0), visible | blind
+    if suits_sdpa:
+        out = F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale)
+    else:
+        scores = ((q.float() * scale) @ k.float().mT).float()  # unscaled, they could overflow float16
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks.float().view(heads, 1, 1).expand(*scores.shape[:3], 1)), -1)
+        out = F.dropout(scores.softmax(-1)[..., :k_len], dropout).to(v.dtype) @ v
+    return (out.masked_fill(blind, 0).transpose(1, 2).contiguous(),)
+
+
+def _visible(
+    q: Array, k_len: int, causal: bool, window: int | None, key_mask: Array, key_range: Array, **boundaries: Array
+) -> Array:
+    """Bool [1 or batch, q_len, k_len]: csrc/ops/mask.h as a matrix."""
+    import torch
+    import torch.nn.functional as F
+
+    q_len, device, cu_seqlens, cu_seqlens_k = q.shape[2], q.device, boundaries["cu_seqlens"], boundaries["cu_seqlens_k"]
+    queries, keys = torch.arange(q_len, device=device).unsqueeze(1), torch.arange(k_len, device=device)
+    visible = torch.ones(1, q_len, k_len, dtype=torch.bool, device=device)
+    own_key = queries + (k_len - q_len)
+    if cu_seqlens is not None:
+        # Queries past the last boundary form one more sequence, which has no keys.
+        q_bounds = F.pad(cu_seqlens, (0, 1), value=q_len)
+        k_bounds = F.pad(cu_seqlens if cu_seqlens_k is None else cu_seqlens_k, (0, 1), value=0)
+        following = torch.searchsorted(q_bounds, queries, right=True)
+        own_key = queries + k_bounds[following] - q_bounds[following]
+        visible = visible & (keys >= k_bounds[following - 1]) & (keys < k_bounds[following])
+    if key_mask is not None:
+        visible = visible & key_mask.unsqueeze(1)
+    if key_range is not None:
+        visible = visible & (keys >= key_range[..., :1]) & (keys < key_range[..., 1:])
+    if causal:
+        visible = visible & (keys <= own_key)
+    if window is not None:
+        visible = visible & (keys > own_key - window) & (keys < own_key + window)
+    return visible
 
 
 _ATTENTION = Operation(
     "attention",
-    AttentionOptions,
-    _forward,
-    results=1,
-    keep=_keep,
-    backward=_backward,
-    gradients=(0, 1, 2, 3),
-    obstacle=_obstacle,
+    Pass("attention_forward", _outputs),
+    Pass("attention_backward", _gradients),
+    results={"out": "dout"},
+    reference=_reference,
+    require=_require,
 )
 
 
@@ -127,12 +153,13 @@ def attention(
     """
     library = library_of("q", q)
     if q.ndim != 4:
-        raise ValueError(f"q has shape {list(q.shape)}, but must have shape [batch, seq, heads, dim]")
+        raise UnsupportedValueError(f"q has shape {list(q.shape)}, but must have shape [batch, seq, heads, dim]")
     reject_zero("window", window)
     reject_zero("softcap", softcap)
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout is {dropout:g}, but must be at least 0 and below 1")
-    options = AttentionOptions(causal, window, scale, softcap, dropout)
-    masks = key_mask, key_range, cu_seqlens, cu_seqlens_k
-    seed = library.draw_seed(q) if dropout else None
-    return library.run(_ATTENTION, options, *library.autocast(q, k, v), sinks, *masks, seed)[0]
+    if dropout:
+        check_ranges(dropout=dropout)
+    q, k, v = library.autocast(q, k, v)
+    given: Named = {"q": q, "k": k, "v": v, "sinks": sinks, "key_mask": key_mask, "key_range": key_range}
+    given |= {"cu_seqlens": cu_seqlens, "cu_seqlens_k": cu_seqlens_k, "seed": library.draw_seed(q) if dropout else None}
+    given |= {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "dropout": dropout}
+    return library.run(_ATTENTION, given)[0]

@@ -1,12 +1,9 @@
 """The clamped SwiGLU of gpt-oss's experts and their kin. Patched models use it; it is not public."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
-from fusedlm import _C
-from fusedlm._ops.library import Library, library_of
-from fusedlm._ops.operation import Array, ArrayT, Needs, Operation, keep_inputs
+from fusedlm._ops.library import library_of
+from fusedlm._ops.operation import Array, ArrayT, Library, Named, Needs, Operation, Pass, named
 
 
 class ClampOptions(NamedTuple):
@@ -17,20 +14,23 @@ class ClampOptions(NamedTuple):
     inclusive: bool  # an input exactly on its limit keeps its gradient, as in some releases of torch's clamp
 
 
-def _forward(library: Library, options: ClampOptions, needs: Needs, x: Array) -> tuple[Array]:
-    y = library.empty(x, (*x.shape[:-1], *(size // 2 for size in x.shape[-1:])), x.dtype)
-    library.launch(_C.clamped_swiglu_forward, x, *options, y)
-    return (y,)
+def _outputs(library: Library, needs: Needs, given: Named) -> Named:
+    x = given["x"]
+    return {"y": library.empty(x, (*x.shape[:-1], *(size // 2 for size in x.shape[-1:])), x.dtype)}
 
 
-def _backward(library: Library, options: ClampOptions, needs: Needs, dy: Array, x: Array) -> tuple[Array]:
-    dx = library.empty_like(x)
-    library.launch(_C.clamped_swiglu_backward, dy, x, *options, dx)
-    return (dx,)
+def stock_clamped_swiglu(x: Array, options: ClampOptions) -> Array:
+    gate, up = (x[..., ::2], x[..., 1::2]) if options.interleaved else x.chunk(2, dim=-1)
+    gate, up = gate.clamp(max=options.limit), up.clamp(-options.limit, options.limit)
+    return gate * (options.sharpness * gate).sigmoid() * (up + options.up_offset)
 
 
 _CLAMPED_SWIGLU = Operation(
-    "clamped_swiglu", ClampOptions, _forward, results=1, keep=keep_inputs, backward=_backward, gradients=(0,)
+    "clamped_swiglu",
+    Pass("clamped_swiglu_forward", _outputs),
+    Pass("clamped_swiglu_backward", lambda library, needs, given: {"dx": library.empty_like(given["x"])}),
+    results={"y": "dy"},
+    reference=lambda x, **options: (stock_clamped_swiglu(x, ClampOptions(**options)),),
 )
 
 
@@ -39,4 +39,4 @@ def clamped_swiglu(x: ArrayT, options: ClampOptions) -> ArrayT:
 
     Gate and up are the halves of x's last dimension or, if `interleaved`, its even and odd elements.
     """
-    return library_of("x", x).run(_CLAMPED_SWIGLU, options, x)[0]
+    return library_of("x", x).run(_CLAMPED_SWIGLU, {"x": x, **named(options)})[0]

@@ -1,13 +1,23 @@
 """Cross-entropy of given logits, and what it shares with the fused head."""
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from fusedlm import _C
-from fusedlm._ops.library import Library, library_of
-from fusedlm._ops.operation import Array, Arrays, ArrayT, Needs, Operation, code_of, reject_zero
+from fusedlm._fallback import UnsupportedValueError
+from fusedlm._ops.library import library_of
+from fusedlm._ops.operation import (
+    Array,
+    ArrayT,
+    Library,
+    Named,
+    Operation,
+    Pass,
+    code_of,
+    named,
+    reject_zero,
+    widened,
+)
 
 NONE, SUM, MEAN = range(3)
 _REDUCTIONS = {"none": NONE, "sum": SUM, "mean": MEAN}
@@ -18,15 +28,16 @@ class LossOptions(NamedTuple):
     reduction: int
     label_smoothing: float
     z_loss: float
-    softcap: float  # 0 for none
+    softcap: float | None
     logit_scale: float
     token_scaling: bool = False
     # The kernels take the fields above, and are asked for these by being given somewhere to write.
-    entropy: bool = False
+    with_entropy: bool = False
     details: bool = False
 
 
-KERNEL_OPTIONS = LossOptions._fields.index("entropy")
+REQUESTS: Named = {"with_entropy": "bool", "details": "bool"}
+RESULTS, DETAILS = {"loss": "dloss", "entropy": "dentropy"}, ("argmax", "stats")
 LARGEST, LOG_SUM, LOG_PROB, _ENTROPY, _MASS, _FACTOR = _STATS = range(6)  # the columns of `stats`: fl_row_stats
 
 
@@ -55,62 +66,70 @@ def loss_options(
         if code == NONE:
             raise ValueError("reduction is 'none', but must be 'mean' or 'sum' when num_items_in_batch is given")
         if math.prod(shape := getattr(num_items_in_batch, "shape", ())) != 1:
-            raise ValueError(f"num_items_in_batch has shape {list(shape)}, but must be one number")
+            raise UnsupportedValueError(f"num_items_in_batch has shape {list(shape)}, but must be one number")
         code = SUM
-    return LossOptions(ignore_index, code, label_smoothing, z_loss, softcap or 0.0, logit_scale)
+    return LossOptions(ignore_index, code, label_smoothing, z_loss, softcap, logit_scale)
 
 
-def empty_losses(
-    library: Library, options: LossOptions, rows: Array, target: Array
-) -> tuple[Array, Array, Array, Array]:
+def empty_losses(library: Library, given: Named, rows: Array) -> Named:
     leading = rows.shape[:-1]
-    return (
-        library.empty(rows, leading if options.reduction == NONE else (), library.float32),
-        library.empty(rows, leading, library.float32) if options.entropy else None,
-        library.empty_like(target) if options.details else None,
-        library.empty(rows, (math.prod(leading), len(_STATS)), library.float32),
-    )
+    return {
+        "loss": library.empty(rows, leading if given["reduction"] == NONE else (), library.float32),
+        "entropy": library.empty(rows, leading, library.float32) if given["with_entropy"] else None,
+        "argmax": library.empty_like(given["target"]) if given["details"] else None,
+        "stats": library.empty(rows, (math.prod(leading), len(_STATS)), library.float32),
+    }
 
 
-def _forward(
-    library: Library, options: LossOptions, needs: Needs, logits: Array, target: Array, class_weight: Array | None
-) -> tuple[Array, Array | None, Array | None, Array]:
-    outputs = empty_losses(library, options, logits, target)
-    library.launch(_C.cross_entropy_forward, logits, target, class_weight, *options[:KERNEL_OPTIONS], *outputs)
-    return outputs
+def stock_losses(options: LossOptions, logits: Array, target: Array, class_weight: Array | None = None) -> Losses:
+    import torch
+    import torch.nn.functional as F
+
+    z = widened(logits).reshape(-1, logits.shape[-1])
+    if options.logit_scale != 1:
+        z = z * options.logit_scale
+    if options.softcap:
+        z = options.softcap * torch.tanh(z / options.softcap)
+    labels, log_p = target.long().flatten(), z.log_softmax(-1)
+    live = labels != options.ignore_index
+    surprise = partial(F.nll_loss, log_p, labels, ignore_index=options.ignore_index, reduction="none")
+
+    losses = surprise(weight=None if class_weight is None else class_weight.to(z.dtype))
+    if options.label_smoothing:
+        spread = -(log_p if class_weight is None else log_p * class_weight).mean(-1)
+        losses = losses.lerp(torch.where(live, spread, 0), options.label_smoothing)
+    if options.z_loss:
+        losses = losses + torch.where(live, options.z_loss * z.logsumexp(-1).square(), 0)
+    if options.token_scaling:
+        losses = losses * torch.exp(-surprise().detach())
+    if options.reduction == NONE:
+        loss = losses.reshape(target.shape)
+    else:
+        loss = losses.sum() / live.sum() if options.reduction == MEAN else losses.sum()
+
+    entropy = argmax = stats = None
+    if options.with_entropy:
+        terms = log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0)
+        entropy = torch.where(live, -terms.sum(-1), 0).reshape(target.shape)
+    if options.details:
+        largest, first = z.detach().max(-1)
+        argmax = torch.where(live, first, -1).to(target.dtype).reshape(target.shape)
+        columns = largest, z.logsumexp(-1) - largest, -surprise()  # those that Python reads
+        stats = torch.where(live[:, None], torch.stack(columns, -1).detach(), 0)
+    return Losses(loss, entropy, argmax, stats)
 
 
-def keep_stats_and_inputs(tensors: Arrays, outputs: Arrays) -> Arrays:
-    """With whatever follows the statistics among the outputs."""
-    return *outputs[3:], *tensors
-
-
-def _backward(
-    library: Library,
-    options: LossOptions,
-    needs: Needs,
-    dloss: Array,
-    dentropy: Array | None,
-    stats: Array,
-    logits: Array,
-    target: Array,
-    class_weight: Array | None,
-) -> tuple[Array]:
-    dlogits = library.empty_like(logits)
-    inputs = logits, target, class_weight, *options[:KERNEL_OPTIONS]
-    library.launch(_C.cross_entropy_backward, dloss, dentropy, stats, *inputs, dlogits)
-    return (dlogits,)
+def _reference(logits: Array, target: Array, class_weight: Array | None, **options: Any) -> Losses:
+    return stock_losses(LossOptions(**options), logits, target, class_weight)
 
 
 _CROSS_ENTROPY = Operation(
     "cross_entropy",
-    LossOptions,
-    _forward,
-    results=2,
-    details=2,
-    keep=keep_stats_and_inputs,
-    backward=_backward,
-    gradients=(0,),
+    Pass("cross_entropy_forward", lambda library, _, given: empty_losses(library, given, given["logits"]), **REQUESTS),
+    Pass("cross_entropy_backward", lambda library, _, given: {"dlogits": library.empty_like(given["logits"])}),
+    RESULTS,
+    _reference,
+    DETAILS,
 )
 
 
@@ -120,7 +139,8 @@ def losses_of_logits(
     """`cross_entropy` with all that its kernels offer. `class_weight` is float32, and must not need a gradient."""
     if options.details:
         library.require("target", target)
-    return Losses(*library.run(_CROSS_ENTROPY, options, logits, target, class_weight))
+    given = {"logits": logits, "target": target, "class_weight": class_weight, **named(options)}
+    return Losses(*library.run(_CROSS_ENTROPY, given))
 
 
 def cross_entropy(

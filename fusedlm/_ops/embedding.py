@@ -3,8 +3,6 @@
 Torch would fill a second [vocab, width] matrix with zeros, write a few rows of it, and add the two.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,22 +1,18 @@
 """Each token's log-probability and entropy: the head's loss by row, with a temperature."""
 
-from __future__ import annotations
-
-import math
 import numbers
 from typing import Literal, overload
 
 from fusedlm._ops.cross_entropy import NONE, Losses, LossOptions
 from fusedlm._ops.library import library_of
 from fusedlm._ops.lm_head import losses_of_head
-from fusedlm._ops.operation import Arrays, ArrayT
+from fusedlm._ops.operation import Arrays, ArrayT, check_ranges, reject_zero
 
 
 def _check_positive(name: str, value: object) -> None:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is of type {type(value).__name__}, but must be a number")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} is {value}, but must be positive and finite")
+    check_ranges(**{name: float(value)})
 
 
 def check_temperature(temperature: object) -> None:
@@ -31,9 +27,10 @@ def logprob_options(
     # The kernels check these two as well, but would quote the quotients.
     _check_positive("logit_scale", logit_scale)
     if softcap is not None:
+        reject_zero("softcap", softcap)
         _check_positive("softcap", softcap)
-    cap, scale = (softcap or 0.0) / temperature, logit_scale / temperature
-    return LossOptions(ignore_index, NONE, 0.0, 0.0, cap, scale, entropy=True, details=argmax)
+    cap, scale = softcap and softcap / temperature, logit_scale / temperature
+    return LossOptions(ignore_index, NONE, 0.0, 0.0, cap, scale, with_entropy=True, details=argmax)
 
 
 def as_logprobs(losses: Losses) -> Arrays:

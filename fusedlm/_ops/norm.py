@@ -1,77 +1,90 @@
 """RMSNorm and LayerNorm, with an optional residual addition."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from fusedlm import _C
-from fusedlm._ops.library import Library, library_of
-from fusedlm._ops.operation import Array, Arrays, ArrayT, DType, Needs, Operation
+from fusedlm._ops.library import library_of
+from fusedlm._ops.operation import Array, ArrayT, DType, Library, Named, Needs, Operation, Pass, widened
 
 
-class NormOptions(NamedTuple):
-    eps: float
-    offset: float
-    centered: bool
-    cast_before_weight: bool
-    out_dtype: DType | None
+def _result(library: Library, given: Named) -> Array:
+    x, weight, dtype = given["x"], given["weight"], given["out_dtype"]
+    if dtype is None and given.get("cast_before_weight") and weight is not None and weight.dtype != x.dtype:
+        dtype = library.float32
+    return library.empty_like(x, dtype)
 
 
-def forward_pass(
-    library: Library,
-    options: NormOptions,
-    needs: Needs,
-    x: Array,
-    residual: Array | None,
-    weight: Array | None,
-    bias: Array | None,
-) -> tuple[Array, Array | None, Array | None]:
-    eps, offset, centered, cast_before_weight, out_dtype = options
-    if out_dtype is None and cast_before_weight and weight is not None and weight.dtype != x.dtype:
-        out_dtype = library.float32
-    y = library.empty_like(x, out_dtype)
-    total = None if residual is None else library.empty_like(x)
-    stats = library.empty(x, (math.prod(x.shape[:-1]), 2), library.float32) if True in needs else None
-    library.launch(
-        _C.norm_forward, x, residual, weight, bias, eps, offset, centered, cast_before_weight, y, total, stats
-    )
-    return y, total, stats
+def _outputs(library: Library, needs: Needs, given: Named) -> Named:
+    x = given["x"]
+    return {
+        "y": _result(library, given),
+        "sum": None if given.get("residual") is None else library.empty_like(x),
+        "stats": library.empty(x, (math.prod(x.shape[:-1]), 2), library.float32) if needs else None,
+    }
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    (x, _, weight, bias), (_, total, stats) = tensors, outputs
-    return x if total is None else total, weight, bias, stats
+def _keep(known: Named) -> Named:
+    """What was normalised or, as with apex's `memory_efficient`, the output. The bias is read only with that."""
+    if known.get("keeps_output"):
+        return {"x": None, "x_dtype": known["x"].dtype}
+    return {"x": known["x"] if known["sum"] is None else known["sum"], "y": None}
 
 
-def _backward(
-    library: Library,
-    options: NormOptions,
-    needs: Needs,
-    dy: Array,
-    dsum: Array | None,
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
-    stats: Array,
-) -> tuple[Array, Array | None, Array | None]:
-    dx = library.empty_like(x)
-    dweight = library.empty_like(weight) if needs[2] else None
-    dbias = library.empty_like(bias) if needs[3] else None
-    scalars = options.offset, options.centered
-    library.launch(_C.norm_backward, dy, dsum, x, None, weight, None, stats, *scalars, dx, dweight, dbias)
-    return dx, dweight, dbias
+def _gradients(library: Library, needs: Needs, given: Named) -> Named:
+    x = given["x"]
+    return {
+        "dx": library.empty_like(given["y"], given["x_dtype"]) if x is None else library.empty_like(x),
+        "dweight": library.empty_like(given["weight"]) if "weight" in needs else None,
+        "dbias": library.empty_like(given["bias"]) if "bias" in needs else None,
+        "bias": given["bias"] if x is None else None,
+    }
 
 
-_NORM = Operation("norm", NormOptions, forward_pass, results=2, keep=_keep, backward=_backward, gradients=(0, 0, 1, 2))
+def stock_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, **options: Any) -> tuple[Array, Array]:
+    """The result, and what was normalised."""
+    import torch
+
+    total = x if options.get("residual") is None else x + options["residual"]
+    y, dtype = widened(total), total.dtype
+    if options.get("centered"):
+        y = y - y.mean(-1, keepdim=True)
+    y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()
+    if options.get("cast_before_weight"):
+        y = y.to(dtype)
+        dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+    if weight is not None:
+        y = y * (widened(weight) + options.get("weight_offset", 0.0))
+    if bias is not None:
+        y = y + bias
+    return y.to(options.get("out_dtype") or dtype), total
 
 
-def _normalise(library: Library, options: NormOptions, x: Array, residual: Array, weight: Array, bias: Array) -> Any:
-    if residual is None:
-        return library.run(_NORM, options, x, None, weight, bias)[0]
-    x, residual = library.autocast(x, residual, widest=True)
-    outputs = library.run(_NORM, options, x, residual, weight, bias)
-    return outputs[0], outputs[1]
+NORM = Operation(
+    "norm",
+    Pass("norm_forward", _outputs, out_dtype="ScalarType", keeps_output="bool"),
+    Pass("norm_backward", _gradients, x_dtype="ScalarType"),
+    results={"y": "dy", "sum": "dsum"},
+    reference=stock_norm,
+    gradients={"residual": "dx"},
+    keep=_keep,
+)
+
+
+def normalise(
+    library: Library, x: Array, weight: Array, bias: Array, out_dtype: DType, residual: Array = None, **options: Any
+) -> Any:
+    """`options` are norm_forward's. With a residual, the sum is returned too."""
+    if residual is not None:
+        x, residual = library.autocast(x, residual, widest=True)
+    options |= {"x": x, "residual": residual, "weight": weight, "bias": bias, "out_dtype": out_dtype}
+    # Decoding makes this call on a single row several times a layer, and host time is all that it costs.
+    if residual is None and library.can_launch_at_once(x, weight, bias):
+        y = options["y"] = _result(library, options)
+        if not _C.norm_forward(options, copy=library.copy, threads=library.threads()):
+            return y
+    outputs = library.run(NORM, options)
+    return outputs[0] if residual is None else outputs
 
 
 @overload
@@ -117,15 +130,8 @@ def rms_norm(
     library = library_of("x", x)
     if cast_before_weight is None:
         cast_before_weight = offset == 0
-    # Decoding makes this call on a single row several times a layer, and host time is all that it costs.
-    usual = residual is None and out_dtype is None
-    if usual and weight is not None and library.can_launch_at_once(x, weight) and weight.dtype is x.dtype:
-        y = library.empty_like(x)
-        scalars = eps, offset, False, cast_before_weight
-        if not _C.norm_forward(x, None, weight, None, *scalars, y, copy=library.copy, threads=library.threads()):
-            return y
-    options = NormOptions(eps, offset, False, cast_before_weight, out_dtype)
-    return _normalise(library, options, x, residual, weight, None)
+    options = {"eps": eps, "weight_offset": offset, "cast_before_weight": cast_before_weight}
+    return normalise(library, x, weight, None, out_dtype, residual, **options)
 
 
 @overload
@@ -165,4 +171,4 @@ def layer_norm(
     library = library_of("x", x)
     if out_dtype is None and library.autocast_dtype(x) is not None and library.is_cuda(x):
         out_dtype = library.float32
-    return _normalise(library, NormOptions(eps, 0.0, True, False, out_dtype), x, residual, weight, bias)
+    return normalise(library, x, weight, bias, out_dtype, residual, eps=eps, centered=True)

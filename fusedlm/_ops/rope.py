@@ -1,44 +1,41 @@
 """Rotary position embedding."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
-
-from fusedlm import _C
-from fusedlm._ops.library import Library, library_of
-from fusedlm._ops.operation import Array, Arrays, ArrayT, Needs, Operation
+from fusedlm._fallback import require
+from fusedlm._ops.library import library_of
+from fusedlm._ops.operation import Array, ArrayT, Library, Named, Needs, Operation, Pass
 
 
-class RopeOptions(NamedTuple):
-    interleaved: bool
+def _outputs(library: Library, needs: Needs, given: Named) -> Named:
+    return {"q_out": library.empty_like(given["q"]), "k_out": library.empty_like(given["k"])}
 
 
-def _forward(
-    library: Library, options: RopeOptions, needs: Needs, q: Array, k: Array, cos: Array, sin: Array
-) -> tuple[Array, Array]:
-    q_out, k_out = library.empty_like(q), library.empty_like(k)
-    library.launch(_C.rope, q, k, cos, sin, options.interleaved, False, q_out, k_out)
-    return q_out, k_out
+def stock_rotation(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    import torch
+
+    rotary = cos.shape[-1]
+    head = x[..., :rotary]
+    if interleaved:
+        partners = torch.stack((-head[..., 1::2], head[..., ::2]), -1).flatten(-2)
+    else:
+        partners = torch.cat((-head[..., rotary // 2 :], head[..., : rotary // 2]), -1)
+    rotated = head * cos.unsqueeze(-2) + partners * sin.unsqueeze(-2)
+    return torch.cat((rotated.to(x.dtype), x[..., rotary:]), -1)
 
 
-def _keep(tensors: Arrays, outputs: Arrays) -> Arrays:
-    return tensors[2:]
+def _require(needs: Needs, given: Named) -> None:
+    require("cos" not in needs and "sin" not in needs, "rope's kernel gives no gradient to cos or sin")
 
 
-def _backward(
-    library: Library, options: RopeOptions, needs: Needs, dq_out: Array, dk_out: Array, cos: Array, sin: Array
-) -> tuple[Array, Array]:
-    dq, dk = library.empty_like(dq_out), library.empty_like(dk_out)
-    library.launch(_C.rope, dq_out, dk_out, cos, sin, options.interleaved, True, dq, dk)
-    return dq, dk
-
-
-def _obstacle(library: Library, options: RopeOptions, needs: Needs, *tensors: Array) -> str | None:
-    return "rope's kernel gives no gradient to cos or sin" if needs[2] or needs[3] else None
-
-
+# The backward pass is the adjoint rotation of the incoming gradients.
 _ROPE = Operation(
-    "rope", RopeOptions, _forward, results=2, keep=_keep, backward=_backward, gradients=(0, 1), obstacle=_obstacle
+    "rope",
+    Pass("rope", _outputs),
+    Pass("rope", _outputs),
+    results={"q_out": "q", "k_out": "k"},
+    reference=lambda q, k, **rest: (stock_rotation(q, **rest), stock_rotation(k, **rest)),
+    gradients={"q": "q_out", "k": "k_out"},
+    keep=lambda known: {"adjoint": True},
+    require=_require,
 )
 
 
@@ -51,5 +48,5 @@ def rope(q: ArrayT, k: ArrayT, cos: ArrayT, sin: ArrayT, *, interleaved: bool = 
     """
     library = library_of("q", q)
     library.require("k", k)
-    q_out, k_out = library.run(_ROPE, RopeOptions(interleaved), q, k, cos, sin)
+    q_out, k_out = library.run(_ROPE, {"q": q, "k": k, "cos": cos, "sin": sin, "interleaved": interleaved})
     return q_out, k_out

@@ -4,8 +4,6 @@ From the cheapest: straight to C; through an autograd.Function when a gradient i
 operator when something is recording the call; and to stock PyTorch, with a warning, when the kernels cannot serve.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,15 +13,30 @@ from torch import Tensor as Tensor  # `library_of` takes it from here
 
 from fusedlm import _C
 from fusedlm._compat import torch as compat
-from fusedlm._fallback import run_while_tracing, warn_of_fallback
+from fusedlm._fallback import (
+    Unsupported,
+    UnsupportedTypeError,
+    UnsupportedValueError,
+    run_while_tracing,
+    warn_of_fallback,
+)
 from fusedlm._ops import autograd as _autograd
-from fusedlm._ops import stock as _stock
-from fusedlm._ops.library import SEEDS, Library, Matrix
-from fusedlm._ops.operation import OPERATIONS, Array, Arrays, DType, Operation
+from fusedlm._ops.operation import (
+    OPERATIONS,
+    REGISTRARS,
+    SEEDS,
+    Array,
+    Arrays,
+    DType,
+    Library,
+    Matrix,
+    Named,
+    Operation,
+    check_ranges,
+)
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 _KNOWN_TYPES = (*_autograd.PLAIN_TYPES, *compat.STAND_IN_TYPES)
-_TENSOR_TYPES = frozenset(_autograd.PLAIN_TYPES)
 _cuda_obstacles: dict[int, str] = {}
 
 
@@ -71,11 +84,13 @@ def require_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def _reject_trainable(options: Any) -> None:
-    """The kernels would read a tensor among the options as a number, and give it no gradient."""
-    for name, value in options._asdict().items():
-        if isinstance(value, Tensor) and value.requires_grad:
-            raise TypeError(f"{name} is a tensor that requires a gradient, but must be a number")
+def run_reference(operation: Operation, given: Named, reason: str) -> Arrays:
+    """The operation in plain PyTorch, with a warning that gives the reason."""
+    if operation.reference is None:
+        raise UnsupportedValueError(f"{operation.name} cannot run: {reason}")
+    check_ranges(**given)
+    warn_of_fallback(reason)
+    return operation.reference(**given)
 
 
 class Torch(Library):
@@ -83,34 +98,32 @@ class Torch(Library):
     float32 = torch.float32
     uint8 = torch.uint8
 
-    def run(self, operation: Operation, options: Any, *tensors: Array | None) -> Arrays:
+    def run(self, operation: Operation, given: Named) -> Arrays:
+        forward, needs = operation.forward, []
+        tensors = [*map(given.get, forward.tensors)]
         direct = _autograd.can_call_directly(tensors)
         if not direct:
-            self.check_types(operation, tensors)
+            self.check_types(operation, given)
         if torch.is_grad_enabled():
-            needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
-            if direct and not _TENSOR_TYPES.isdisjoint(map(type, options)):
-                _reject_trainable(options)
-        else:
-            needs = [False] * len(tensors)
+            needs = [name for name, value in given.items() if getattr(value, "requires_grad", False)]
+            for name in needs:
+                if name in forward.scalars:  # the kernels would read it as a number, and give it no gradient
+                    raise UnsupportedTypeError(f"{name} is a tensor that requires a gradient, but must be a number")
 
         # The kernels themselves check that the others are on the first tensor's device.
-        reason = _device_obstacle(tensors[0]) if direct else obstacle(*tensors)
-        if not reason and operation.obstacle:
-            reason = operation.obstacle(self, options, needs, *tensors)
-        if reason:
-            if not hasattr(_stock, operation.name):
-                raise ValueError(f"{operation.name} cannot run: {reason}")
-            _stock.check_ranges(options)
-            warn_of_fallback(reason)
-            return getattr(_stock, operation.name)(options, *tensors)
-        if not direct:
-            return _autograd.dispatch(operation.name, options, needs, tensors)
-        if True in needs:
-            return _FUNCTIONS[operation.name](*tensors, options, needs)
-        return operation.forward(self, options, needs, *tensors)
+        if reason := _device_obstacle(tensors[0]) if direct else obstacle(*tensors):
+            return run_reference(operation, given, reason)
+        if operation.require:
+            try:
+                operation.require(needs, given)
+            except Unsupported as refusal:
+                return run_reference(operation, given, refusal.args[0])
+        if direct and needs:
+            return _FUNCTIONS[operation.name](*tensors, needs, given)
+        outputs = forward.run(self, needs, given) if direct else _autograd.dispatch(operation, forward, needs, given)
+        return tuple(map(outputs.get, operation.returned))
 
-    def can_launch_at_once(self, *arrays: Array) -> bool:
+    def can_launch_at_once(self, *arrays: Array | None) -> bool:
         return not torch.is_grad_enabled() and _autograd.can_call_directly(arrays) and not _device_obstacle(arrays[0])
 
     def empty(self, beside: Array, shape: Sequence[int], dtype: DType) -> Array:
@@ -121,7 +134,7 @@ class Torch(Library):
         return beside.new_empty(size, dtype=torch.uint8)
 
     def empty_like(self, model: Array, dtype: DType | None = None) -> Array:
-        if dtype is None and model.is_contiguous():
+        if (dtype is None or dtype is model.dtype) and model.is_contiguous():
             return torch.empty_like(model)  # torch takes a third longer with keywords
         return torch.empty_like(model, dtype=dtype, memory_format=torch.contiguous_format)
 
@@ -180,7 +193,7 @@ class Torch(Library):
         return super().divide(loss, count)
 
     def matmul(self, a: Matrix, b: Matrix, c: Matrix, alpha: float, accumulate: bool) -> None:
-        # Torch's CPU products cannot widen their output, and in float16 a sum could overflow before alpha shrinks it.
+        # Torch's CPU GEMMs cannot widen their output, and in float16 a sum could overflow before alpha shrinks it.
         # They can also take an alpha of NaN for one.
         if a[1] == c[1] != "float16" and not math.isnan(alpha):
             self.view(c).addmm_(self.view(a), self.view(b), beta=int(accumulate), alpha=alpha)
@@ -203,10 +216,10 @@ TORCH = Torch()
 _FUNCTIONS: dict[str, Callable[..., Arrays]] = {}
 
 
-def register(*operations: Operation) -> None:
-    """Lets `TORCH.run` take these. Only an Operation that is defined after this module has loaded needs the call."""
-    for operation in operations:
-        _FUNCTIONS[operation.name] = _autograd.register(operation, TORCH, _ShapesOnly())
+def _register(operation: Operation) -> None:
+    _FUNCTIONS[operation.name] = _autograd.register(operation, TORCH, _ShapesOnly())
 
 
-register(*OPERATIONS)
+REGISTRARS.append(_register)
+for _operation in tuple(OPERATIONS):
+    _register(_operation)

@@ -9,13 +9,9 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from fusedlm import functional
-from fusedlm._fallback import warn_of_fallback
-from fusedlm._ops import stock as _stock
 from fusedlm._ops.autograd import can_call_directly
-from fusedlm._ops.lean_norm import lean_norm
-from fusedlm._ops.norm import NormOptions
-from fusedlm._ops.torch_library import TORCH, is_capturing
+from fusedlm._ops.norm import NORM, normalise
+from fusedlm._ops.torch_library import TORCH, is_capturing, run_reference
 from fusedlm.nn._sequence_parallel import MarkedModule
 
 Shape: TypeAlias = int | Sequence[int]
@@ -61,16 +57,13 @@ def _normalise(
     # apex serves these two cases, which fusedlm.functional would refuse.
     exporting = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
     if exporting or any(tensor is not None and tensor.dtype == torch.float64 for tensor in (x, weight, bias)):
-        options = NormOptions(eps, 0.0, centered, False, dtype)
-        _stock.check_ranges(options)
-        warn_of_fallback("ONNX cannot record the kernels" if exporting else "there are no kernels for torch.float64")
-        y = _stock.norm(options, x, None, weight, bias)[0]
+        reason = "ONNX cannot record the kernels" if exporting else "there are no kernels for torch.float64"
+        given = {"x": x, "weight": weight, "bias": bias, "eps": eps, "centered": centered, "out_dtype": dtype}
+        y = run_reference(NORM, given, reason)[0]
     elif lean and torch.is_grad_enabled() and (weight is None or _is_invertible(weight, bias, dtype)):
-        y = lean_norm(x, weight, bias, eps, centered, dtype)
-    elif centered:
-        y = functional.layer_norm(x, weight, bias, eps, out_dtype=dtype)
-    else:  # with no out_dtype, rms_norm can take its short cut
-        y = functional.rms_norm(x, weight, eps, cast_before_weight=False, out_dtype=None if dtype == x.dtype else dtype)
+        y = normalise(TORCH, x, weight, bias, dtype, eps=eps, centered=centered, keeps_output=True)
+    else:
+        y = normalise(TORCH, x, weight, bias, dtype, eps=eps, centered=centered)
     return y.view(input.shape) if len(sizes) > 1 else y
 
 

@@ -15,10 +15,9 @@ from fusedlm import _C
 from fusedlm._blocks.spec import INT8, Linear, Weight
 from fusedlm._blocks.weights import reads
 from fusedlm._compat.torch import is_copy_on_write, lazy_clone, version_of
-from fusedlm._ops.library import Library
-from fusedlm._ops.operation import Array, Needs, Operation
-from fusedlm._ops.torch_library import TORCH, obstacle, register
-from fusedlm.quantization._kernels import NoOptions, step_of
+from fusedlm._ops.operation import Library, Named, Needs, Operation, Pass
+from fusedlm._ops.torch_library import TORCH, obstacle
+from fusedlm.quantization._kernels import step_of
 
 BUFFERS = ("weight", "weight_step", "input_step")
 _CHUNK = 16  # FL_LEVELS_ALIGNMENT
@@ -54,36 +53,30 @@ def _on_host(step: Tensor) -> float:
     return step.item() if step.is_cpu else host_copy(step)
 
 
-def _forward(
-    library: Library,
-    options: NoOptions,
-    needs: Needs,
-    x: Array,
-    bias: Array | None,
-    weight: Array,
-    weight_step: Array,
-    input_step: Array,
-) -> tuple[Array]:
+def _forward(library: Library, needs: Needs, given: Named) -> Named:
+    x, weight = given["x"], given["weight"]
     y = library.empty(x, (*x.shape[:-1], len(weight)), x.dtype)
     if library is TORCH:  # a fake tensor has no value
-        linear = Linear(Weight(weight, INT8, weight_step), bias, input_step=_on_host(input_step))
-        library.launch(_C.int8_linear, x=x, linear=linear, y=y)
-    return (y,)
+        levels = Weight(weight, INT8, given["weight_step"])
+        library.launch(
+            _C.int8_linear, x=x, linear=Linear(levels, given["bias"], input_step=_on_host(given["input_step"])), y=y
+        )
+    return {"y": y}
 
 
-def _backward(
-    library: Library, options: NoOptions, needs: Needs, dy: Array, x: Array, bias: Array | None
-) -> tuple[Array, Array | None]:
+def _backward(library: Library, needs: Needs, given: Named) -> Named:
     """Lets a forward pass run and be compiled outside no_grad, and keeps a backward pass from skipping the Linear."""
     if library is TORCH:
         raise RuntimeError(_NO_TRAINING)
-    return library.empty_like(x), None if bias is None else library.empty_like(bias)
+    return {f"d{name}": library.empty_like(given[name]) for name in needs}
 
 
 _OPERATION = Operation(
-    "int8_linear", NoOptions, _forward, results=1, keep=lambda xs, _: xs[:2], backward=_backward, gradients=(0, 1)
+    "int8_linear",
+    Pass(None, _forward, ("y",), x="Tensor", bias="Tensor", weight="Tensor", weight_step="Tensor", input_step="Tensor"),
+    Pass(None, _backward, ("dx", "dbias"), dy="Tensor", x="Tensor", bias="Tensor"),
+    results={"y": "dy"},
 )
-register(_OPERATION)
 
 
 class FixedDtypeBuffers(nn.Module):
@@ -144,7 +137,8 @@ class Int8Linear(FixedDtypeBuffers):
             raise NotImplementedError(f"a model converted to int8 runs only on fusedlm's kernels, but {reason}")
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(input.shape)}, but this Linear has {self.in_features} inputs")
-        return TORCH.run(_OPERATION, NoOptions(), input, self.bias, self.weight, self.weight_step, self.input_step)[0]
+        steps = {"weight_step": self.weight_step, "input_step": self.input_step}
+        return TORCH.run(_OPERATION, {"x": input, "bias": self.bias, "weight": self.weight, **steps})[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from contextvars import ContextVar
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +11,8 @@ from torch import Tensor
 
 from fusedlm import _C
 from fusedlm._fallback import warn_of_fallback
-from fusedlm._ops.library import Library
-from fusedlm._ops.operation import Array, Needs, Operation, keep_inputs
-from fusedlm._ops.torch_library import TORCH, float_obstacle, register
+from fusedlm._ops.operation import Operation, Pass
+from fusedlm._ops.torch_library import TORCH, float_obstacle
 
 LOWEST, HIGHEST = -128, 127
 METHODS = ("histogram", "percentile", "max", "mse")  # the first two are one method
@@ -25,26 +23,12 @@ _TINY = torch.finfo(torch.float32).tiny
 exported_zero_point: ContextVar[int] = ContextVar("fusedlm_zero_point", default=0)
 
 
-class NoOptions(NamedTuple):
-    pass
-
-
-def _forward(library: Library, options: NoOptions, needs: Needs, x: Array, amax: Array) -> tuple[Array]:
-    y = library.empty_like(x)
-    library.launch(_C.fake_quantize_forward, x, amax, y)
-    return (y,)
-
-
-def _backward(library: Library, options: NoOptions, needs: Needs, dy: Array, x: Array, amax: Array) -> tuple[Array]:
-    dx = library.empty_like(x)
-    library.launch(_C.fake_quantize_backward, dy, x, amax, dx)
-    return (dx,)
-
-
 _OPERATION = Operation(
-    "fake_quantize", NoOptions, _forward, results=1, keep=keep_inputs, backward=_backward, gradients=(0,)
+    "fake_quantize",
+    Pass("fake_quantize_forward", lambda library, _, given: {"y": library.empty_like(given["x"])}),
+    Pass("fake_quantize_backward", lambda library, _, given: {"dx": library.empty_like(given["x"])}),
+    results={"y": "dy"},
 )
-register(_OPERATION)
 
 
 def step_of(amax: Tensor) -> Tensor:
@@ -77,7 +61,7 @@ def fake_quantize(x: Tensor, amax: Tensor) -> Tensor:
             return _exported_fake_quantize(x, amax)
         warn_of_fallback(reason)
         return _stock_fake_quantize(x, amax)
-    return TORCH.run(_OPERATION, NoOptions(), x.contiguous(), amax)[0]
+    return TORCH.run(_OPERATION, {"x": x.contiguous(), "amax": amax})[0]
 
 
 class Observer:

@@ -28,6 +28,7 @@ SHRINK = {
     "benchmarks/cpu.py": "--tiny --threads 1",
     "benchmarks/encoder.py": "--tiny",
     "benchmarks/generation.py": "--tiny --repeats 1",
+    "benchmarks/leaves.py": "--tiny",
     "benchmarks/logprobs.py": "--tiny",
     "benchmarks/operations.py": "--tiny",
     "benchmarks/publish.py": "",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from ops.harness import GUARD_BYTES, POISON, THREADS
+from ops.harness import GUARD_BYTES, POISON, THREADS, keywords_of
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fusedlm import _C
@@ -87,6 +87,8 @@ def programs_of(name, device, seed):
 
     def recording(kernel, *arguments, **named):
         function = getattr(kernel, "func", kernel)
+        if arguments and type(arguments[0]) is dict:
+            arguments, named = (), keywords_of(function, arguments[0])
         if name == "decoder" or function not in programs:
             programs.setdefault(name if name == "decoder" else function, Program()).record(function, arguments, named)
         launch(kernel, *arguments, **named)

@@ -46,6 +46,17 @@ def test_attention_weights_and_hidden_states_on_every_call():
         assert_same(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states))
 
 
+@pytest.mark.parametrize("data", [plain, padded])
+@pytest.mark.parametrize("window", [4, 36, 128])
+def test_a_window_in_both_directions(data, window):
+    model = tiny("modernbert", transformers.AutoModelForMaskedLM, local_attention=window)
+    (stock, fused), batch = stock_and_fused(model), data()
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert (ran["attention_backward"], ran["rope"]) == (2, 4)
+    assert not fusedlm.report(fused).fallbacks
+
+
 def test_a_mask_of_the_callers_own():
     stock, fused = stock_and_fused(bert())
     batch = plain() | {"attention_mask": torch.randn(2, 1, 19, 19)}

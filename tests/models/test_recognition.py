@@ -18,6 +18,7 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from zoo import build, padded, plain, randomise
 
 import fusedlm
+from fusedlm._hf import leaves
 from fusedlm._hf.leaves import norms
 from fusedlm._hf.recognise import probe
 
@@ -359,3 +360,30 @@ def test_the_report():
         "transformer.h.1",
         "transformer.h.1.mlp.act",
     ]
+
+
+def test_a_layer_norm_that_adds_one_to_its_weight(device):
+    from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
+
+    stock = NemotronLayerNorm1P(16).to(device)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    fused, results = fusedlm.patch_model(copy.deepcopy(stock)), []
+    x, upstream = torch.randn(2, 5, 16, device=device)
+    with launches() as ran:
+        for norm in (fused, stock):
+            y = norm(x.requires_grad_())
+            results.append((y, *torch.autograd.grad(y, [x, *norm.parameters()], upstream)))
+    torch.testing.assert_close(*results)
+    assert ran["norm_backward"] == 1
+
+
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(16), nn.GELU], ids=["layer_norm", "gelu"])
+def test_torch_s_own_operator_trains_small_tensors_on_a_gpu(device, make, monkeypatch):
+    monkeypatch.setattr(leaves, "FEWEST_ELEMENTS", {"layer_norm": 64, "gelu": 64})
+    fused = fusedlm.patch_model(make().to(device))
+    for rows, trains, is_stock in [(4, True, False), (3, False, False), (3, True, device.type == "cuda")]:
+        with launches() as ran, torch.set_grad_enabled(trains):
+            fused(torch.randn(rows, 16, device=device))
+        assert sum(ran.values()) == (not is_stock)
+        assert bool(fusedlm.report(fused).fallbacks) == is_stock

@@ -52,10 +52,9 @@ def test_a_kernel_that_errs_once_fails_the_16_bit_sweep(model_type, device, monk
     sweep(model_type, device=device, dtype=torch.bfloat16)
     kernel, factors = _C.attention_backward, iter([1.1])
 
-    def faulty(*arguments, **keywords):
-        result = kernel(*arguments, **keywords)
-        *_, dk, _, _ = arguments
-        dk.mul_(next(factors, 1.0))
+    def faulty(given, **keywords):
+        result = kernel(given, **keywords)
+        given["dk"].mul_(next(factors, 1.0))
         return result
 
     monkeypatch.setattr(_C, "attention_backward", faulty)

@@ -25,8 +25,8 @@ def name(request):
 def plan(request):
     """Forces each plan on calls that want a gradient, with chunks so small that every test has several."""
 
-    def forced(options, needs, hidden, weight):
-        return request.param if any(needs) else Plan.RECOMPUTE, 20_000
+    def forced(needs, *_):
+        return request.param if needs else Plan.RECOMPUTE, 20_000
 
     with mock.patch.object(_head, "choose_plan", forced):
         yield request.param

@@ -68,6 +68,11 @@ def kernel_calls():
     calls.update(Counter(_C.call_counts()) - before)
 
 
+def keywords_of(kernel, given):
+    """The entries of a dict of arguments that the kernel reads."""
+    return {name: given[name] for name, *_ in _C.parameters(kernel.__name__) if name in given}
+
+
 def known_seed():
     """A context in which dropout draws the masks of `reference.SEED`."""
     return mock.patch.object(TORCH, "draw_seed", lambda x: torch.tensor([reference.SEED], device=x.device))

@@ -188,5 +188,4 @@ def test_torch_s_switch_orders_the_sums(device):
     heads = heads_of(device, torch.bfloat16, q_len, k_len, batch)
     with mock.patch.object(TORCH, "launch", wraps=TORCH.launch) as launch:
         results_of(heads, heads["q"], **restrictions)
-    *_, is_ordered, _dq, _dk, _dv, _dsinks = launch.call_args.args
-    assert is_ordered is True
+    assert launch.call_args.args[1]["deterministic"] is True

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,11 +13,10 @@ import fusedlm.functional as F
 from fusedlm import FallbackWarning
 from fusedlm._ops import autograd as _autograd
 from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
-from fusedlm._ops.lean_norm import lean_norm
 from fusedlm._ops.operation import OPERATIONS
+from fusedlm.nn import fused_layer_norm_affine
 from fusedlm.quantization._kernels import fake_quantize
 
-from . import halves
 from .examples import check_example, example
 from .harness import as_tuple, evaluate, kernel_calls, labels, randn, random_gradient
 
@@ -42,11 +42,13 @@ def assert_passes_opcheck(function, arguments):
 
     assert dispatch.call_count == 2
     for call in dispatch.call_args_list:
-        operator, options, needs, tensors = call.args
-        if operator.endswith("_backward"):
-            tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
-        torch.library.opcheck(getattr(torch.ops.fusedlm, operator).default, (*tensors, *options, needs))
-    return [call.args[0] for call in dispatch.call_args_list]
+        operation, step, needs, given = call.args
+        if step is operation.backward:
+            given = {name: value.detach() if torch.is_tensor(value) else value for name, value in given.items()}
+        arguments = {name: given.get(name) for name in (*step.tensors, *step.scalars)}
+        flags = [name in needs for name in operation.forward.tensors]
+        torch.library.opcheck(getattr(torch.ops.fusedlm, step.operator).default, (*arguments.values(), flags))
+    return [call.args[1].operator for call in dispatch.call_args_list]
 
 
 def opcheck_call(operator, device):
@@ -54,13 +56,8 @@ def opcheck_call(operator, device):
     x = randn(3, 8, on=device, dtype=torch.bfloat16)
     if operator == "fake_quantize":
         return fake_quantize, {"x": x, "amax": torch.ones(3, device=device)}
-    if operator == "lean_norm":
-        options = {"eps": 1e-3, "centered": True, "out_dtype": x.dtype}
-        return lean_norm, {"x": x, "weight": x[0] + 4, "bias": x[1].clone(), **options}
     if operator == "clamped_swiglu":
         return clamped_swiglu, {"x": x, "options": ClampOptions(1.0, 1.7, 1.0, True, True)}
-    if operator.endswith("_half"):
-        return halves.fused, getattr(halves, operator.removesuffix("_half"))(device, x.dtype, ranks={"in0": 4})
     name = {"norm": "layer_norm", "activation": "swiglu", "head": "linear_cross_entropy"}.get(operator, operator)
     arguments = example(name, device, torch.bfloat16)
     if operator == "head":  # opcheck would compare the padding of the logits, which nothing writes or reads
@@ -71,6 +68,18 @@ def opcheck_call(operator, device):
 @pytest.mark.parametrize("operator", [operation.name for operation in OPERATIONS if operation.name != "int8_linear"])
 def test_every_operator_passes_opcheck(device, operator):
     assert assert_passes_opcheck(*opcheck_call(operator, device)) == [operator, f"{operator}_backward"]
+
+
+def test_a_norm_that_keeps_its_output_passes_opcheck(device):
+    x = randn(3, 8, on=device, dtype=torch.bfloat16)
+    arguments = {"input": x, "weight": x[0].abs() + 4, "bias": x[1].clone()}
+    assert_passes_opcheck(partial(fused_layer_norm_affine, normalized_shape=8, memory_efficient=True), arguments)
+
+
+def test_a_schema_has_the_inputs_of_its_kernel():
+    F.gelu(torch.ones(1))  # which loads torch's side
+    schema = "fusedlm::activation(Tensor? gate, Tensor? up, int? function, bool[] needs) -> Tensor"
+    assert str(torch.ops.fusedlm.activation.default._schema) == schema
 
 
 def test_the_int8_linear_which_has_no_gradient_passes_opcheck(device):

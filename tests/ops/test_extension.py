@@ -10,24 +10,26 @@ import torch
 
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm._ops.torch_library import TORCH, Torch
+from fusedlm._ops.torch_library import TORCH
 
 from .examples import example
-from .harness import as_tuple, evaluate, transposed
-
-
-def named(kernel, *values):
-    return dict(zip([name for name, *_ in _C.parameters(kernel.__name__)], values, strict=False))
+from .harness import as_tuple, evaluate, keywords_of, transposed
 
 
 def raw_calls(name, device):
     """(kernel, arguments) for the two passes of an example."""
     arguments = example(name, device, torch.bfloat16)
     upstream = [torch.ones_like(output) for output in as_tuple(getattr(F, name)(**arguments))]
-    with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
+    calls, launch = [], TORCH.launch
+
+    def recording(kernel, given):
+        calls.append((kernel, keywords_of(kernel, given)))
+        launch(kernel, given)
+
+    with mock.patch.object(TORCH, "launch", recording):
         evaluate(getattr(F, name), arguments, upstream, frozen=("cos", "sin"))
-    assert launch.call_count == 2
-    return [(call.args[0], named(*call.args) | call.kwargs) for call in launch.call_args_list]
+    assert len(calls) == 2
+    return calls
 
 
 def freed(tensor):
@@ -129,6 +131,15 @@ def test_an_output_is_never_replaced_by_a_copy(device, name):
             assert all(call.args[0] is not spread for call in copy.call_args_list)
 
 
+def test_a_dict_may_hold_more_than_the_arguments_and_be_emptied_meanwhile():
+    x, y = torch.randn(4, 8), torch.empty(4, 8)
+    given = {"gate": x.clone(), "up": transposed(x), "y": y, "remark": object()}
+    assert _C.activation_forward(given, copy=lambda tensor: given.clear() or tensor.contiguous()) == 0
+    assert torch.equal(y, F.swiglu(x, x))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'y'"):
+        _C.activation_forward({"gate": x}, y=y)
+
+
 def test_the_tables_are_exported():
     accesses = [("dy", "Tensor", "in"), ("padding_id", "int", "in"), ("dweight", "Tensor", "in-out")]
     assert set(accesses) < {row[:3] for row in _C.parameters("embedding_backward")}
@@ -150,12 +161,14 @@ def test_sizes_that_no_memory_could_hold():
 
 def test_bad_calls():
     x = torch.ones(8)
+    with pytest.raises(TypeError, match="takes its arguments by name"):
+        _C.activation_forward(x, None, 0, x.clone())
     with pytest.raises(TypeError, match="y must be a tensor, but none was given"):
         _C.activation_forward(gate=x)
     with pytest.raises(TypeError, match="unexpected keyword argument 'thread'"):
         _C.activation_forward(gate=x, function=0, y=x.clone(), thread=2)
-    with pytest.raises(ValueError, match="function is 3, but must be 0"):
-        _C.activation_forward(gate=x, function=3, y=x.clone())
+    with pytest.raises(ValueError, match="function is 99, but must be 0"):
+        _C.activation_forward(gate=x, function=99, y=x.clone())
     with pytest.raises(TypeError, match=f"function is {1 << 70}, but must be a 64-bit integer"):
         _C.activation_forward(gate=x, function=1 << 70, y=x.clone())
     with pytest.raises(ValueError, match="the instruction set is 'mmx', but this CPU runs"):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusedlm.functional as F
-from fusedlm._ops.lm_head import HeadOptions, Plan, choose_plan
+from fusedlm._ops.lm_head import Plan, choose_plan
 from fusedlm._ops.torch_library import Torch
 
 from .examples import head_noise
@@ -148,10 +148,8 @@ def allocations(arguments, frozen=()):
     return sizes
 
 
-def plan_for(hidden, weight, needs=(True, True), reduction=2, memory_budget=None):
-    return choose_plan(
-        HeadOptions(-100, reduction, 0.0, 0.0, 0.0, 1.0, False, False, False, memory_budget), needs, hidden, weight
-    )[0]
+def plan_for(hidden, weight, needs=("hidden", "weight"), by_row=False, memory_budget=None):
+    return choose_plan(needs, hidden, weight, by_row, memory_budget)[0]
 
 
 @pytest.mark.parametrize(
@@ -163,9 +161,9 @@ def plan_for(hidden, weight, needs=(True, True), reduction=2, memory_budget=None
         (16384, 4096, 128256, {}, Plan.HALVE),
         (32768, 4096, 128256, {}, Plan.ACCUMULATE),
         (131072, 8192, 262144, {}, Plan.ACCUMULATE),
-        (8192, 2048, 128256, {"needs": (True, False)}, Plan.ACCUMULATE),
-        (8192, 2048, 128256, {"needs": (False, False)}, Plan.RECOMPUTE),
-        (8192, 2048, 128256, {"reduction": 0}, Plan.RECOMPUTE),
+        (8192, 2048, 128256, {"needs": ("hidden",)}, Plan.ACCUMULATE),
+        (8192, 2048, 128256, {"needs": ()}, Plan.RECOMPUTE),
+        (8192, 2048, 128256, {"by_row": True}, Plan.RECOMPUTE),
         (8192, 2048, 128256, {"memory_budget": 1024 * MiB}, Plan.RECOMPUTE),
     ],
 )

@@ -32,8 +32,7 @@ from fusedlm._hf.rebind import Argument
 from fusedlm._hf.recognise.evidence import Evidence, is_plain
 from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS, Switches
-from fusedlm._ops import stock as _stock
-from fusedlm._ops.cross_entropy import Losses, cross_entropy, losses_of_logits
+from fusedlm._ops.cross_entropy import cross_entropy, losses_of_logits, stock_losses
 from fusedlm._ops.lm_head import linear_cross_entropy
 from fusedlm._ops.logprobs import as_logprobs, check_temperature, linear_logprobs, logprob_options
 from fusedlm._ops.torch_library import TORCH
@@ -161,7 +160,7 @@ class FusedLoss(FusedHead):
             options = logprob_options(temperature, ignore_index)
             if self.switches.cross_entropy and not self.lacks_kernels(PLAIN_LOSS, logits):
                 return as_logprobs(losses_of_logits(TORCH, options, logits, target))
-            return as_logprobs(Losses(*_stock.cross_entropy(options, logits, target)))
+            return as_logprobs(stock_losses(options, logits, target))
 
         if not (unbuilt := unbuilt_operands(logits)):
             return of_built(logits.view(logits.shape))  # this computes lazy logits

@@ -17,7 +17,7 @@ from fusedlm._compat import transformers as routes
 from fusedlm._compat.reflection import globals_used
 from fusedlm._fallback import require
 from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, Arguments, Part
-from fusedlm._hf.leaves.attention import FusedAttention, tensor_obstacle
+from fusedlm._hf.leaves.attention import FusedAttention, require_heads
 from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.code import SCALARS, is_stock
 from fusedlm._hf.recognise.probe import agree, rows, stand_in, their_errors_refused
@@ -219,7 +219,7 @@ class Recorder(TorchFunctionMode):
         foreign = [options[name] for name in dispatcher.foreign_keywords & options.keys()]
         is_plain = mask is self.given.get(MASK) and all(option is None or option is False for option in foreign)
         require(is_plain, "it gives attention a mask or an option of its own")
-        require(not (reason := tensor_obstacle(q, k, v)), reason or "")
+        require_heads(q, k, v)
         scale, rate, causal = options.get("scaling"), options.get("dropout", 0.0), options.get("is_causal")
         require(
             isinstance(scale or 0, (int, float)) and isinstance(rate, (int, float, _Sealed)), "its scale is no number"

@@ -1,28 +1,25 @@
 """Gated MLPs, experts and lone GELUs. Projections are still called as modules, so adapters and hooks work."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fusedlm import functional
+from fusedlm._fallback import Unsupported
 from fusedlm._hf.hooks import GLOBAL_HOOKS, has_hooks
-from fusedlm._hf.patch import REFUSALS, Fusion, Plan, unpatched_state
+from fusedlm._hf.leaves import only_argument, require_gain, require_kernels
+from fusedlm._hf.patch import Fusion, Plan, unpatched_state
 from fusedlm._hf.recognise.evidence import Evidence, require_probeable, why_unmatched
 from fusedlm._hf.recognise.probe import agree, has_weights, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches
-from fusedlm._ops import stock as _stock
-from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
-from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
+from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU, gated, gelu
+from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu, stock_clamped_swiglu
 
 # By GELU's `approximate` argument, with None for SiLU.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -41,16 +38,7 @@ def switch_of(approximate: str | None) -> str:
     return "swiglu" if approximate is None else "geglu"
 
 
-@dataclass(frozen=True)
-class Gate:
-    """activation(gate) * up."""
-
-    approximate: str | None
-    child: str | None  # the name of the activation, if that is a module
-
-
-@dataclass(frozen=True)
-class Wiring:
+class Wiring(NamedTuple):
     """down(activation(gate(x)) * up(x)), by the children's names."""
 
     gate: str
@@ -59,15 +47,13 @@ class Wiring:
 
 
 class FusedGate(Fusion):
-    """A module that computes activation(gate) * up. One kernel does that, so its activation child is not called."""
+    """A module that computes activation(gate) * up. One kernel does that, so its activation `child` is not called."""
 
-    def __init__(self, gate: Gate) -> None:
+    operation: str
+
+    def __init__(self, approximate: str | None, child: str | None) -> None:
         super().__init__()
-        self.approximate, self.child = gate.approximate, gate.child
-        self.operation = switch_of(gate.approximate)
-
-    def witness(self, module: nn.Module) -> None:
-        self.evidence = Evidence.of_formula(module, children=[self.child] if self.child else [])
+        self.approximate, self.child, self.operation = approximate, child, switch_of(approximate)
 
     def change(self, module: Any) -> str | None:
         """Or skipping the activation child would be noticed."""
@@ -77,31 +63,30 @@ class FusedGate(Fusion):
         return reason
 
     def activate(self, gate: Tensor, up: Tensor, stock: Callable[[Tensor], Tensor] | None) -> Tensor:
-        if not self.lacks_kernels(self.operation, gate, up):
-            try:
-                if self.approximate is None:
-                    return functional.swiglu(gate, up)
-                return functional.geglu(gate, up, approximate=self.approximate)
-            except REFUSALS as error:
-                self.count_refusal(self.operation, error)
+        """The projections have run by now, so a refusal ends here."""
+        try:
+            require_gain(self.operation, gate)
+            require_kernels(gate, up)
+            return gated(KERNEL_CODES[self.approximate], gate, up)
+        except Unsupported as refusal:
+            self.count_refusal(self.operation, refusal)
         return (ACTIVATIONS[self.approximate] if stock is None else stock)(gate) * up
 
 
 class FusedGatedMlp(FusedGate):
     """Calls the MLP's children as `wiring` says, with the kernel between them."""
 
-    def __init__(self, gate: Gate, wiring: Wiring) -> None:
-        super().__init__(gate)
+    def __init__(self, approximate: str | None, wiring: Wiring, child: str | None) -> None:
+        super().__init__(approximate, child)
         self.wiring = wiring
 
-    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1:
-            self.count_fallback(self.operation, "it was not called with one positional argument")
-            return type(module).forward(module, *args, **kwargs)
+    def witness(self, module: nn.Module) -> None:
+        self.evidence = Evidence.of_formula(module, children=[self.child] if self.child else [])
 
-        wiring, children = self.wiring, module._modules
-        gate = children[wiring.gate](args[0])
-        gate, up = gate.chunk(2, dim=-1) if wiring.up is None else (gate, children[wiring.up](args[0]))
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, wiring, children = only_argument(args, kwargs), self.wiring, module._modules
+        gate = children[wiring.gate](x)
+        gate, up = gate.chunk(2, dim=-1) if wiring.up is None else (gate, children[wiring.up](x))
         x = self.activate(gate, up, children.get(self.child))
         for name in wiring.down:
             x = children[name](x)
@@ -109,10 +94,12 @@ class FusedGatedMlp(FusedGate):
 
 
 class FusedExperts(FusedGate):
-    """transformers' experts. Their products stay with its back ends, which call `_apply_gate` in between."""
+    """transformers' experts. Their GEMMs stay with its back ends, which call `_apply_gate` in between."""
 
-    def __init__(self, gate: Gate) -> None:
-        super().__init__(gate)
+    def __init__(self, form: str | ClampOptions | None, child: str | None) -> None:
+        """`form` is the activation or, for experts that clamp gate and up first as gpt-oss's do, how."""
+        super().__init__(None if isinstance(form, ClampOptions) else form, child)
+        self.clamp = form if isinstance(form, ClampOptions) else None
         self.calls = 0  # of `apply_gate`, to learn whether the back end uses it
 
     def witness(self, module: nn.Module) -> None:
@@ -131,46 +118,38 @@ class FusedExperts(FusedGate):
         return output
 
     def apply_gate(self, module: Any, gate_up: Tensor) -> Tensor:
-        if self.change(module):
-            return getattr(type(module), _APPLY_GATE)(module, gate_up)
-        if not torch.compiler.is_compiling():
-            self.calls += 1
-        return self.compute_gate(gate_up)
-
-    def compute_gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return self.activate(gate, up, None)
-
-
-class FusedClampedExperts(FusedExperts):
-    """Experts that clamp gate and up first, as gpt-oss's do."""
-
-    def __init__(self, child: str | None, options: ClampOptions) -> None:
-        super().__init__(Gate(None, child))
-        self.options = options
-
-    def compute_gate(self, gate_up: Tensor) -> Tensor:
-        if not self.lacks_kernels(self.operation, gate_up):
-            return clamped_swiglu(gate_up, self.options)
-        return _stock.clamped_swiglu(self.options, gate_up)[0]
+        if not self.change(module):
+            if not torch.compiler.is_compiling():
+                self.calls += 1
+            if self.clamp is None:
+                gate, up = gate_up.chunk(2, dim=-1)
+                return self.activate(gate, up, None)
+            try:
+                require_kernels(gate_up)
+                return clamped_swiglu(gate_up, self.clamp)
+            except Unsupported as refusal:
+                self.count_refusal(self.operation, refusal)
+        return getattr(type(module), _APPLY_GATE)(module, gate_up)
 
 
 class FusedGelu(Fusion):
     """A GELU module on its own."""
 
-    def __init__(self, approximate: str) -> None:
+    operation = "gelu"
+
+    def __init__(self, approximate: str, is_one_operator: bool) -> None:
         super().__init__()
-        self.approximate = approximate
+        self.approximate, self.is_one_operator = approximate, is_one_operator
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1:
-            self.count_fallback("gelu", "it was not called with one positional argument")
-        elif not self.lacks_kernels("gelu", args[0]):
-            return functional.gelu(args[0], approximate=self.approximate)
-        return type(module).forward(module, *args, **kwargs)
+        x = only_argument(args, kwargs)
+        if self.is_one_operator:
+            require_gain("gelu", x)
+        require_kernels(x)
+        return gelu(x, approximate=self.approximate)
 
 
 def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
@@ -182,7 +161,7 @@ def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
 
 
 @probe
-def _identify_gated(module: nn.Module, child: str | None, projections: int) -> tuple[Gate, Wiring] | None:
+def _identify_gated(module: nn.Module, child: str | None, projections: int) -> tuple[str | None, Wiring] | None:
     """Every other child becomes a random matrix. The first `projections` to be called compute gate and up."""
     names = [name for name, _ in module.named_children() if name != child]
     called: list[str] = []
@@ -208,17 +187,8 @@ def _identify_gated(module: nn.Module, child: str | None, projections: int) -> t
                 torch.matmul, [matrices[name] for name in down], function(halves[0]) * halves[1]
             )
             if agree(actual, expected, _TOLERANCE):
-                return Gate(approximate, child), Wiring(gate, up, down)
+                return approximate, Wiring(gate, up, down)
     return None
-
-
-@probe
-def _identify_experts(module: Any, child: str | None) -> Gate | None:
-    x = rows(2 * _WIDTH, dtype=torch.float64).flatten(0, 1)
-    actual = getattr(type(module), _APPLY_GATE)(stand_in(module, **_activation_of(module, child)), x.clone())
-    gate, up = x.chunk(2, dim=-1)
-    matches = (name for name, function in ACTIVATIONS.items() if agree(actual, function(gate) * up, _TOLERANCE))
-    return next((Gate(approximate, child) for approximate in matches), None)
 
 
 def _clamp_is_inclusive() -> bool:
@@ -229,33 +199,35 @@ def _clamp_is_inclusive() -> bool:
 
 
 @probe
-def _identify_clamped(module: Any, child: str | None) -> ClampOptions | None:
-    """The limit and the sharpness are looked for among the module's settings. The last rows exceed any of those."""
+def _identify_experts(module: Any, child: str | None) -> tuple[str | ClampOptions | None] | None:
+    """A limit and a sharpness are looked for among the module's settings. The last rows exceed any of those."""
+    twin, apply_gate = stand_in(module, **_activation_of(module, child)), getattr(type(module), _APPLY_GATE)
     x = rows(2 * _WIDTH, dtype=torch.float64).flatten(0, 1)
+    actual, (gate, up) = apply_gate(twin, x.clone()), x.chunk(2, dim=-1)
+    for approximate, function in ACTIVATIONS.items():
+        if agree(actual, function(gate) * up, _TOLERANCE):
+            return (approximate,)
+
     x = torch.cat((x, x[-4:] * 1e12))
-    actual = getattr(type(module), _APPLY_GATE)(stand_in(module, **_activation_of(module, child)), x.clone())
+    actual, inclusive = apply_gate(twin, x.clone()), _clamp_is_inclusive()
     numbers = [float(n) for n in settings(module).values() if type(n) in (int, float) and 0 < n < 1e12]
-    inclusive = _clamp_is_inclusive()
     for form in itertools.product(numbers, [1.0, *numbers], (0.0, 1.0), (False, True)):
-        if agree(actual, _stock.clamped_swiglu(options := ClampOptions(*form, inclusive), x)[0], _TOLERANCE):
-            return options
-    return None
-
-
-def _experts_fusion(module: nn.Module, child: str | None) -> FusedExperts | None:
-    for activation in dict.fromkeys((None, child)):  # a gate that works without the child never calls it
-        if gate := _identify_experts(module, activation):
-            return FusedExperts(gate)
-        if options := _identify_clamped(module, activation):
-            return FusedClampedExperts(activation, options)
+        if agree(actual, stock_clamped_swiglu(x, options := ClampOptions(*form, inclusive)), _TOLERANCE):
+            return (options,)
     return None
 
 
 @probe
-def _identify_gelu(module: nn.Module) -> str | None:
+def _identify_gelu(module: nn.Module) -> tuple[str, bool] | None:
+    """Which GELU it is, and whether it is torch's operator rather than a formula."""
     x = rows(_WIDTH, dtype=torch.float64)
     actual = stand_in(module).forward(x.clone())
-    return next((name for name in ("none", "tanh") if agree(actual, ACTIVATIONS[name](x), _TOLERANCE)), None)
+    approximate = next((name for name in ("none", "tanh") if agree(actual, ACTIVATIONS[name](x), _TOLERANCE)), None)
+    if approximate is None:
+        return None
+    with torch.enable_grad():
+        last_step = stand_in(module).forward(x.detach().requires_grad_().clone()).grad_fn
+    return approximate, type(last_step).__name__.startswith("Gelu")
 
 
 def _is_gelu(module: nn.Module) -> bool:
@@ -273,11 +245,14 @@ def _fusion(module: nn.Module) -> FusedGate | None:
 
     if hasattr(type(module), _APPLY_GATE):
         is_stock = getattr(module, "has_gate", True) and _APPLY_GATE not in unpatched_state(module)
-        return _experts_fusion(module, child) if is_stock else None
+        for activation in dict.fromkeys((None, child)) if is_stock else ():  # a gate may never call the child
+            if form := _identify_experts(module, activation):
+                return FusedExperts(*form, activation)
+        return None
     takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
     if 2 <= len(children) - len(weightless) <= 4 and (child or takes_one_tensor):
         found = _identify_gated(module, child, 2) or _identify_gated(module, child, 1)
-        return FusedGatedMlp(*found) if found else None
+        return FusedGatedMlp(*found, child) if found else None
     return None
 
 
@@ -302,7 +277,6 @@ def plan_mlp(module: nn.Module, switches: Switches) -> Plan | None:
 def plan_gelu(module: nn.Module, switches: Switches) -> Plan | None:
     if not _is_gelu(module):
         return None
-    approximate = _identify_gelu(module)
-    if approximate is None:
-        return Plan.decline("gelu", "it is neither the exact GELU nor its tanh approximation")
-    return Plan.fuse("gelu", switches.geglu, FusedGelu(approximate))
+    if found := _identify_gelu(module):
+        return Plan.fuse("gelu", switches.geglu, FusedGelu(*found))
+    return Plan.decline("gelu", "it is neither the exact GELU nor its tanh approximation")

@@ -1,7 +1,5 @@
 """Attention modules. Their own forward runs, and finds our RoPE and our attention where it looks for the stock ones."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any, NamedTuple
 
@@ -9,22 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlm import functional
 from fusedlm._compat import transformers as routes
 from fusedlm._compat.reflection import Amended, globals_used
+from fusedlm._compat.torch import backward_pass_id, stock_sdpa
 from fusedlm._compat.transformers import Attend, StockFunctions
 from fusedlm._compat.transformers4.masks import additive
-from fusedlm._fallback import require
+from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.hooks import output_is_watched
-from fusedlm._hf.leaves import rope
+from fusedlm._hf.leaves import require_kernels, rope
 from fusedlm._hf.leaves.attention_weights import lazy_weights
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
-from fusedlm._hf.masks.patterns import CompactMask, pattern_of, require_shard, shard_of
-from fusedlm._hf.patch import REFUSALS, SWITCHED_OFF, Fusion, Plan
+from fusedlm._hf.masks.patterns import CompactMask, Pattern, pattern_of, require_shard, shard_of
+from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Plan
 from fusedlm._hf.rebind import Rebinding, can_rebind, rebind
 from fusedlm._hf.recognise.evidence import Evidence, is_plain
 from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
 from fusedlm._hf.switches import Switches
+from fusedlm._ops.attention import attention
 from fusedlm._ops.exchange import gather_heads, scatter_heads
 from fusedlm._ops.group import UlyssesError, parallel_group
 
@@ -86,8 +85,10 @@ class Dispatcher:
         assert shard.group is not None
         # A tensor among the options may be per head or per token, and is not exchanged.
         tensors = {name: option for name, option in call.kwargs.items() if isinstance(option, Tensor)}
-        if reason := self._function_obstacle(call.stock) or self._option_obstacle(call.args, tensors):
-            raise UlyssesError(f"{type(call.module).__name__} cannot be sequence-parallel: {reason}")
+        try:
+            self._require_understood(call.stock, call.args, tensors)
+        except Unsupported as refusal:
+            raise UlyssesError(f"{type(call.module).__name__} cannot be sequence-parallel: {refusal}") from None
         shard.exchanges += 1
 
         q, k, v = (_as_autocast(x).transpose(1, 2) for x in (call.query, call.key, call.value))
@@ -98,33 +99,28 @@ class Dispatcher:
         return gather_heads(out, shard.group), None
 
     def _attend_here(self, call: _Call) -> tuple[Tensor, Tensor | None]:
-        stock, module, query, key, value, mask, args, kwargs = call
-        sinks = module.sinks if self.has_sinks else None
-        reason = (
-            self._function_obstacle(stock)
-            or tensor_obstacle(query, key, value)
-            or self._option_obstacle(args, kwargs)
-            or _mask_obstacle(mask, query, key, stock is self.eager)
-        )
-        if not reason and stock is self.eager and output_is_watched(module):
-            reason = "a hook may read the attention weights"
-        if reason:
-            self.owner.count_fallback("attention", reason)
-        elif not self.owner.lacks_kernels("attention", query, key, value, sinks):
-            try:
-                return self._launch(call, sinks), self._weights(call)
-            except REFUSALS as error:
-                self.owner.count_refusal("attention", error)
+        try:
+            out = self._launch(call)
+        except Unsupported as refusal:
+            self.owner.count_refusal("attention", refusal)
+        else:
+            if call.stock is not self.eager or torch.compiler.is_compiling():
+                return out, None
+            # The eager function also returns the weights, which stock layers drop unread.
+            return out, lazy_weights(
+                lambda q, k: self._fall_back(call._replace(query=q, key=k))[1], call.query, call.key
+            )
         return self._fall_back(call)
 
-    def _weights(self, call: _Call) -> Tensor | None:
-        """What the eager function returns beside its result. Stock layers drop them unread."""
-        if call.stock is not self.eager or torch.compiler.is_compiling():
-            return None
-        return lazy_weights(lambda q, k: self._fall_back(call._replace(query=q, key=k))[1], call.query, call.key)
+    def _launch(self, call: _Call) -> Tensor:
+        stock, module, query, key, value, mask, args, kwargs = call
+        sinks = module.sinks if self.has_sinks else None
+        self._require_understood(stock, args, kwargs)
+        require_heads(query, key, value)
+        pattern = _required_pattern(mask, query, key, stock is self.eager)
+        require(stock is not self.eager or not output_is_watched(module), "a hook may read the attention weights")
+        require_kernels(query, key, value, sinks)
 
-    def _launch(self, call: _Call, sinks: Tensor | None) -> Tensor:
-        stock, module, query, key, value, mask, _, kwargs = call
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         options: dict[str, Any] = {
             "scale": kwargs.get("scaling"),
@@ -133,16 +129,16 @@ class Dispatcher:
             # Eager functions look at the module's mode themselves.
             "dropout": (kwargs.get("dropout") or 0.0) if stock is self.sdpa or module.training else 0.0,
         }
-        if pattern := pattern_of(mask):
+        if pattern is not None:
             options |= {"window": pattern.window, "key_mask": pattern.key_mask, "key_range": pattern.key_range}
-            return functional.attention(q, k, v, causal=pattern.causal, **options)
+            return attention(q, k, v, causal=pattern.causal, **options)
 
         # sdpa with no mask aligns causal queries with the first keys, and lets a lone query see every key.
         causal, q_len = kwargs.get("is_causal"), q.size(1)
         causal = bool(getattr(module, "is_causal", True) if causal is None else causal) and q_len > 1
         if causal and k.size(1) > q_len:
             k, v = k[:, :q_len], v[:, :q_len]
-        return functional.attention(q, k, v, causal=causal, **options)
+        return attention(q, k, v, causal=causal, **options)
 
     def implementation_obstacle(self, name: str) -> str | None:
         """Why a caller may not bypass the function that the module would look up under this name."""
@@ -154,17 +150,17 @@ class Dispatcher:
         """Goes by identity, since other libraries register an "sdpa" of their own, or replace torch's."""
         if stock is not self.sdpa:
             return None if stock is self.eager else "the model uses neither the stock eager nor the stock sdpa function"
-        if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        if F.scaled_dot_product_attention is not stock_sdpa:
             return "other code has replaced torch's scaled_dot_product_attention"
         return None
 
-    def _option_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if args:
-            return "its options were passed by position"
+    def _require_understood(self, stock: Attend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if reason := self._function_obstacle(stock):
+            raise Unsupported(reason)
+        require(not args, "its options were passed by position")
         for name, value in kwargs.items():
             if name in self.foreign_keywords and value is not None and value is not False:
-                return f"it was given `{name}`"
-        return None
+                raise Unsupported(f"it was given `{name}`")
 
     def _fall_back(self, call: _Call) -> tuple[Tensor, Tensor | None]:
         """Runs the stock function, with the mask that it would have had."""
@@ -186,7 +182,7 @@ def holds_one_block(mask: Tensor | None) -> bool:
     """
     if shard_of(mask) is not None:
         return True
-    return parallel_group() is not None and torch._C._current_graph_task_id() == -1
+    return parallel_group() is not None and backward_pass_id() == -1
 
 
 def _as_autocast(x: Tensor) -> Tensor:
@@ -196,28 +192,26 @@ def _as_autocast(x: Tensor) -> Tensor:
     return x
 
 
-def tensor_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
-    if query.dim() != 4 or key.shape != value.shape:
-        return "keys and values differ in shape"
+def require_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """Refuses the shapes and dtypes that attention has no kernel for."""
+    require(query.dim() == 4 and key.shape == value.shape, "keys and values differ in shape")
     dim = query.size(3)
     if dim % 8 or dim > _MAX_HEAD_DIM:
-        return f"the head size is {dim}, not a multiple of 8 up to {_MAX_HEAD_DIM}"
-    if query.is_cuda and query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
-        return "float32 attention has no CUDA kernel"
-    return None
+        raise Unsupported(f"the head size is {dim}, not a multiple of 8 up to {_MAX_HEAD_DIM}")
+    is_float32 = query.is_cuda and query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
+    require(not is_float32, "float32 attention has no CUDA kernel")
 
 
-def _mask_obstacle(mask: Tensor | None, query: Tensor, key: Tensor, eager: bool) -> str | None:
+def _required_pattern(mask: Any, query: Tensor, key: Tensor, eager: bool) -> Pattern | None:
     if mask is None:
         # Only a compact mask tells whether the caller of an eager model will want the attention weights.
-        return "eager attention was given no mask; sdpa would be fused" if eager else None
-    if not hasattr(mask, "pattern"):
-        return "it was given a full 4-D mask"
-    if eager and mask.weights_wanted:  # type: ignore[attr-defined]
-        return "output_attentions needs the attention weights"
-    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)) or pattern_of(mask) is None:
-        return "the model changed the mask or the keys it was made for"
-    return None
+        require(not eager, "eager attention was given no mask; sdpa would be fused")
+        return None
+    require(hasattr(mask, "pattern"), "it was given a full 4-D mask")
+    require(not (eager and mask.weights_wanted), "output_attentions needs the attention weights")
+    pattern = pattern_of(mask) if mask.shape == (query.size(0), 1, query.size(2), key.size(2)) else None
+    require(pattern is not None, "the model changed the mask or the keys it was made for")
+    return pattern
 
 
 def additive_mask(mask: Tensor | None, module: Any, query: Tensor, key: Tensor) -> Tensor | None:
@@ -232,7 +226,9 @@ class FusedAttention(Rebinding):
 
     def bind(self, module_class: type[nn.Module], attention: bool, has_sinks: bool, rotations: rope.Recipes) -> None:
         stock = globals_used(module_class.forward)
-        overrides: dict[str, Any] = rope.replacements(self, stock, rotations)
+        overrides: dict[str, Any] = {
+            name: rope.FusedRope(self, name, stock[name], layouts) for name, layouts in rotations.items()
+        }
         self.dispatcher = None
         if attention and (functions := routes.stock_functions(module_class.forward)):
             self.dispatcher = Dispatcher(self, functions, has_sinks)

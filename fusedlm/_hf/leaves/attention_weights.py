@@ -1,13 +1,12 @@
 """The weights that an eager attention function returns, which the kernels never build, for a caller that reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedlm._compat.torch import without_subclass_overrides
 from fusedlm._hf.deferred import Deferred
 from fusedlm._hf.hooks import watched_by
 
@@ -35,7 +34,7 @@ class _LazyWeights(Deferred):
                 "the gradient of fused attention does not pass through its weights: pass output_attentions=True, or "
                 "patch the model with attention=False"
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             return function(*args, **kwargs or {})
 
 

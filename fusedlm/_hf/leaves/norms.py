@@ -1,7 +1,5 @@
 """RMSNorm and LayerNorm modules, whatever their class."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import itertools
@@ -12,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlm import functional
 from fusedlm._fallback import require
-from fusedlm._hf.patch import REFUSALS, Fusion, Plan
+from fusedlm._hf.leaves import only_argument, require_gain, require_kernels
+from fusedlm._hf.patch import Fusion, Plan
 from fusedlm._hf.recognise.evidence import Evidence, why_unmatched
 from fusedlm._hf.recognise.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches
-from fusedlm._ops import stock as _stock
-from fusedlm._ops.norm import NormOptions
+from fusedlm._ops.activation import swiglu
+from fusedlm._ops.norm import normalise, stock_norm
+from fusedlm._ops.torch_library import TORCH
 
 
 @dataclass(frozen=True)
@@ -31,16 +30,24 @@ class Form:
     cast_before_weight: bool = False
     promotes: bool = False  # the result has the wider of the input's and the weight's dtypes, not the input's
 
+    def dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
+        """Of the result."""
+        is_mixed = self.promotes and weight is not None and weight.dtype != x.dtype
+        return torch.promote_types(x.dtype, weight.dtype) if is_mixed else x.dtype  # type: ignore[union-attr]
+
+    def options(self) -> dict[str, Any]:
+        """As the kernel names them."""
+        return {"weight_offset": self.offset, "centered": self.centered, "cast_before_weight": self.cast_before_weight}
+
     def evaluate(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-        dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype
-        options = NormOptions(eps, self.offset, self.centered, self.cast_before_weight, dtype)
-        return _stock.norm(options, x, None, weight, bias)[0]
+        return stock_norm(x, weight, bias, eps, **self.options(), out_dtype=self.dtype(x, weight))[0]
 
 
 FORMS = (
     Form(centered=False),  # Llama, OLMo 2, torch
     Form(centered=False, offset=1.0),  # Gemma
     Form(centered=True),  # GPT-2, Cohere, torch
+    Form(centered=True, offset=1.0),  # Nemotron
 )
 
 
@@ -63,7 +70,12 @@ class Members(NamedTuple):
 class _FusedAnyNorm(Fusion):
     """Its weights and epsilon are read at each call."""
 
-    members: Members
+    operation: str
+
+    def __init__(self, form: Form, members: Members) -> None:
+        super().__init__()
+        self.form, self.members = form, members
+        self.operation = "layer_norm" if form.centered else "rms_norm"
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module, live=self.members)
@@ -72,61 +84,33 @@ class _FusedAnyNorm(Fusion):
 class FusedNorm(_FusedAnyNorm):
     """A module of a known Form."""
 
-    def __init__(self, form: Form, members: Members) -> None:
-        super().__init__()
-        self.form, self.members = form, members
-        self.operation = "layer_norm" if form.centered else "rms_norm"
-
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1:
-            self.count_fallback(self.operation, "it was not called with one positional argument")
-            return type(module).forward(module, *args, **kwargs)
-        x, form = args[0], self.form
+        x, form = only_argument(args, kwargs), self.form
+        if type(module) is nn.LayerNorm or type(module) is nn.RMSNorm:
+            require_gain(self.operation, x)
         weight, bias, eps = self.members.of(module)
-        if self.lacks_kernels(self.operation, x, weight, bias):
-            return type(module).forward(module, x)
-
-        dtype = x.dtype
-        if form.promotes and weight is not None and weight.dtype != dtype:
-            dtype = torch.promote_types(dtype, weight.dtype)
-        try:
-            if not form.centered:
-                return functional.rms_norm(
-                    x, weight, eps, offset=form.offset, cast_before_weight=form.cast_before_weight, out_dtype=dtype
-                )
-            if x.is_cuda and isinstance(module, nn.LayerNorm) and torch.is_autocast_enabled("cuda"):
-                dtype = torch.float32  # as CUDA's autocast does for torch's own
-            return functional.layer_norm(x, weight, bias, eps, out_dtype=dtype)
-        except REFUSALS as error:
-            self.count_refusal(self.operation, error)
-        return type(module).forward(module, x)
+        require_kernels(x, weight, bias)
+        dtype = form.dtype(x, weight)
+        if form.centered and x.is_cuda and isinstance(module, nn.LayerNorm) and torch.is_autocast_enabled("cuda"):
+            dtype = torch.float32  # as CUDA's autocast does for torch's own
+        return normalise(TORCH, x, weight, bias, dtype, eps=eps, **form.options())
 
 
 class FusedGatedNorm(_FusedAnyNorm):
     """An RMSNorm whose input (Mamba 2) or output (Qwen3-Next) is multiplied by silu(gate)."""
 
-    operation = "rms_norm"
-
     def __init__(self, gates_input: bool, promotes: bool, members: Members) -> None:
-        super().__init__()
-        self.gates_input, self.promotes, self.members = gates_input, promotes, members
+        super().__init__(Form(centered=False, promotes=promotes), members)
+        self.gates_input = gates_input
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        weight, _, eps = self.members.of(module)
-        if kwargs or len(args) != 2 or args[1] is None:
-            self.count_fallback(self.operation, "it was not called with an input and a gate, by position")
-        elif not self.lacks_kernels(self.operation, *args, weight):
-            x, gate = args
-            dtype = torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype
-            gate = gate.float() if x.dtype == torch.float32 else gate
-            try:
-                if self.gates_input:
-                    x = functional.swiglu(gate, x)
-                y = functional.rms_norm(x, weight, eps, cast_before_weight=False, out_dtype=x.dtype)
-                return (y if self.gates_input else functional.swiglu(gate, y)).to(dtype)
-            except REFUSALS as error:
-                self.count_refusal(self.operation, error)
-        return type(module).forward(module, *args, **kwargs)
+        is_usual = len(args) == 2 and args[1] is not None and not kwargs
+        require(is_usual, "it was not called with an input and a gate, by position")
+        (x, gate), (weight, _, eps) = args, self.members.of(module)
+        require_kernels(x, gate, weight)
+        gate = gate.float() if x.dtype == torch.float32 else gate
+        y = normalise(TORCH, swiglu(gate, x) if self.gates_input else x, weight, None, None, eps=eps)
+        return (y if self.gates_input else swiglu(gate, y)).to(self.form.dtype(x, weight))
 
 
 def _inputs(module: nn.Module, members: Members) -> Tensor:
@@ -146,10 +130,10 @@ def _identify_gated(module: nn.Module, members: Members) -> tuple[bool, bool] | 
     width, gate = x.size(-1), 4 * random(*x.shape)
     twin = stand_in(module, **{name: random(width) for name, _ in module.named_parameters()})
 
-    def normalise(x: Tensor) -> Tensor:
+    def norm(x: Tensor) -> Tensor:
         return Form(centered=False).evaluate(x, *members.of(twin))
 
-    for gates_input, expected in ((True, normalise(x * F.silu(gate))), (False, normalise(x) * F.silu(gate))):
+    for gates_input, expected in ((True, norm(x * F.silu(gate))), (False, norm(x) * F.silu(gate))):
         shapes = (2, 12, width), (24, width), (24, 1, width), (2, 3, 4, width)  # some squeeze a single token
         if all(agree(twin.forward(x.view(shape), gate.view(shape)), expected.view(shape)) for shape in shapes):
             return gates_input, twin.forward(x.bfloat16(), gate.bfloat16()).dtype == torch.float32

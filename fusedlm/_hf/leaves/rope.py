@@ -1,7 +1,5 @@
 """The functions with which a modeling file applies rotary position embeddings."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re
@@ -12,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlm import functional
-from fusedlm._fallback import require
-from fusedlm._hf.patch import REFUSALS, Fusion
+from fusedlm._fallback import Unsupported, require
+from fusedlm._hf.leaves import require_kernels
+from fusedlm._hf.patch import Fusion
 from fusedlm._hf.recognise.probe import agree, probe, random
-from fusedlm._ops import stock as _stock
-from fusedlm._ops.rope import RopeOptions
+from fusedlm._ops.rope import rope, stock_rotation
 
 Rotate = Callable[..., Any]
 # How a function is called: the number of tensors before (cos, sin), the tables' number of dimensions, and
@@ -25,7 +22,7 @@ Rotate = Callable[..., Any]
 Call = tuple[int, int, int | None]
 
 _NAME = re.compile(r"apply(_\w+)?_(rotary|rope)")
-_CALLS: tuple[Call, ...] = ((2, 3, None), (2, 3, 2), (2, 2, None), (1, 3, None), (1, 3, 2), (1, 2, None))
+_CALLS: list[Call] = [(n, dims, axis) for n in (2, 1) for dims, axis in ((3, None), (3, 1), (3, 2), (2, None))]
 _DIM = 16
 
 
@@ -58,8 +55,7 @@ class Layout:
         return torch.stack((table, table), -1 if self.interleaved else -2).flatten(-2)
 
     def evaluate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = self.operand(x)
-        rotated, _ = _stock.rope(RopeOptions(self.interleaved), x, x, self.table(cos), self.table(sin))
+        rotated = stock_rotation(self.operand(x), self.table(cos), self.table(sin), self.interleaved)
         return rotated.transpose(self.heads_axis, 2)
 
 
@@ -81,38 +77,33 @@ class FusedRope:
         self.owner, self.name, self.stock, self.layouts = owner, name, stock, layouts
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        table_dims = args[-1].dim() if args and isinstance(args[-1], Tensor) else 0
-        layout = self.layouts.get((len(args) - 2, table_dims, kwargs.get("unsqueeze_dim")))
-        if not self.layouts:
-            self.owner.count_fallback("rope", f"it called `{self.name}`, which has no kernel")
-        elif layout is None or len(kwargs) > ("unsqueeze_dim" in kwargs):
-            self.owner.count_fallback("rope", "it was called with other arguments than (q, k, cos, sin)")
-        elif reason := _obstacle(layout, *args):
-            self.owner.count_fallback("rope", reason)
-        elif not self.owner.lacks_kernels("rope", *args):
-            try:
-                return _launch(layout, *args)
-            except REFUSALS as error:
-                self.owner.count_refusal("rope", error)
+        try:
+            return self._rotate(args, kwargs)
+        except Unsupported as refusal:
+            self.owner.count_refusal("rope", refusal)
         return self.stock(*args, **kwargs)
 
+    def _rotate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
+        """For (q, k, cos, sin), or (x, cos, sin), which the kernel takes with a k of no heads."""
+        if not self.layouts:
+            raise Unsupported(f"it called `{self.name}`, which has no kernel")
+        table_dims = args[-1].dim() if args and isinstance(args[-1], Tensor) else 0
+        layout = self.layouts.get((len(args) - 2, table_dims, kwargs.get("unsqueeze_dim")))
+        if layout is None or len(kwargs) > ("unsqueeze_dim" in kwargs):
+            raise Unsupported("it was called with other arguments than (q, k, cos, sin)")
+        q, k, cos, sin = args[0], args[-3], args[-2], args[-1]
+        seq = 3 - layout.heads_axis
+        usual = q.dim() == k.dim() == 4 and cos.shape == sin.shape and q.size(seq) == k.size(seq) == cos.size(-2)
+        usual = usual and (layout.partial or cos.size(-1) * layout.channels_per_entry == q.size(3))
+        require(usual, "q, k and the tables do not have the usual shapes")
+        require(not (cos.requires_grad or sin.requires_grad), "its tables are being trained")
+        require_kernels(*args)
 
-def _obstacle(layout: Layout, *tensors: Tensor) -> str | None:
-    q, k, cos, sin = tensors[0], tensors[-3], tensors[-2], tensors[-1]
-    seq = 3 - layout.heads_axis
-    usual = q.dim() == k.dim() == 4 and cos.shape == sin.shape and q.size(seq) == k.size(seq) == cos.size(-2)
-    if not usual or not (layout.partial or cos.size(-1) * layout.channels_per_entry == q.size(3)):
-        return "q, k and the tables do not have the usual shapes"
-    return "its tables are being trained" if cos.requires_grad or sin.requires_grad else None
-
-
-def _launch(layout: Layout, *tensors: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-    """For (q, k, cos, sin), or (x, cos, sin), which the kernel takes with a k of no heads."""
-    q, lone = layout.operand(tensors[0]), len(tensors) == 3
-    k = q.new_empty(q.size(0), q.size(1), 0, q.size(3)) if lone else layout.operand(tensors[1])
-    q, k = functional.rope(q, k, layout.table(tensors[-2]), layout.table(tensors[-1]), interleaved=layout.interleaved)
-    q = q.transpose(layout.heads_axis, 2)
-    return q if lone else (q, k.transpose(layout.heads_axis, 2))
+        q, lone = layout.operand(q), len(args) == 3
+        k = q.new_empty(q.size(0), q.size(1), 0, q.size(3)) if lone else layout.operand(k)
+        q, k = rope(q, k, layout.table(cos), layout.table(sin), interleaved=layout.interleaved)
+        q = q.transpose(layout.heads_axis, 2)
+        return q if lone else (q, k.transpose(layout.heads_axis, 2))
 
 
 @probe
@@ -151,7 +142,3 @@ def identify(used: Mapping[str, Any]) -> Recipes:
         if layout := _identify(used[name], call, 2) or _identify(used[name], call, 1):
             recipes[name][call] = layout
     return recipes
-
-
-def replacements(owner: Fusion, used: Mapping[str, Any], recipes: Recipes) -> dict[str, Rotate]:
-    return {name: FusedRope(owner, name, used[name], layouts) for name, layouts in recipes.items()}

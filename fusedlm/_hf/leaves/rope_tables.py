@@ -1,15 +1,14 @@
 """The module that turns positions into RoPE's tables. Stock code takes ten launches, while the GPU is idle."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedlm import _C
-from fusedlm._fallback import require
-from fusedlm._hf.patch import REFUSALS, Fusion, Plan
+from fusedlm._fallback import Unsupported, require
+from fusedlm._hf.leaves import require_kernels
+from fusedlm._hf.patch import Fusion, Plan
 from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise.code import is_stock
 from fusedlm._hf.recognise.evidence import Evidence
@@ -30,13 +29,10 @@ def rope_tables(frequencies: Tensor, positions: Tensor, scale: float, dtype: tor
     return cos, sin
 
 
-def _has_stock_forward(module: nn.Module) -> bool:
-    """Code that extends a context may act only in eval mode or past some length, where no probe would find it."""
-    return is_stock(type(module).forward)
-
-
 class FusedRopeTables(Fusion):
     """Its frequencies and its scale are read at each call."""
+
+    operation = ROPE_TABLES
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module, live=("attention_scaling",))
@@ -45,28 +41,18 @@ class FusedRopeTables(Fusion):
         if torch.compiler.is_compiling():  # which makes one kernel of the stock code
             return type(module).forward(module, *args, **kwargs)
         given = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
-        x, positions, frequencies = *map(given.get, _ARGUMENTS), module.inv_freq
+        x, positions = given.get("x"), given.get("position_ids")
         if len(args) + len(kwargs) != 2 or not isinstance(x, Tensor) or not isinstance(positions, Tensor):
-            self.count_fallback(ROPE_TABLES, "it was called with other arguments than (x, position_ids)")
-        elif reason := self._obstacle(module, x, positions, frequencies):
-            self.count_fallback(ROPE_TABLES, reason)
-        elif not self.lacks_kernels(ROPE_TABLES, frequencies, positions):
-            try:
-                return rope_tables(frequencies, positions, module.attention_scaling, x.dtype)
-            except REFUSALS as error:
-                self.count_refusal(ROPE_TABLES, error)
-        return type(module).forward(module, *args, **kwargs)
-
-    def _obstacle(self, module: Any, x: Tensor, positions: Tensor, frequencies: Tensor) -> str | None:
-        if isinstance(module.attention_scaling, Tensor):
-            return "its scale has become a tensor"
-        if positions.dim() != 2 or positions.is_floating_point() or positions.device != x.device:
-            return "its positions are not integers of [batch, seq] on its input's device"
-        if x.dtype not in KERNEL_DTYPES:
-            return f"there are no kernels for {x.dtype}"
-        if frequencies.requires_grad:
-            return "its frequencies are being trained"
-        return None if can_call_directly((frequencies, positions)) else "something is recording the call"
+            raise Unsupported("it was called with other arguments than (x, position_ids)")
+        frequencies, scale = module.inv_freq, module.attention_scaling
+        require(not isinstance(scale, Tensor), "its scale has become a tensor")
+        is_usual = positions.dim() == 2 and not positions.is_floating_point() and positions.device == x.device
+        require(is_usual, "its positions are not integers of [batch, seq] on its input's device")
+        require(x.dtype in KERNEL_DTYPES, f"there are no kernels for {x.dtype}")
+        require(not frequencies.requires_grad, "its frequencies are being trained")
+        require(can_call_directly((frequencies, positions)), "something is recording the call")
+        require_kernels(frequencies, positions)
+        return rope_tables(frequencies, positions, scale, x.dtype)
 
 
 def _try(module: Any, positions: Tensor, dtype: torch.dtype) -> tuple[Any, list[Tensor]]:
@@ -97,11 +83,9 @@ def plan_rope_tables(module: nn.Module, switches: Switches) -> Plan | None:
     frequencies, scale = getattr(module, "inv_freq", None), getattr(module, "attention_scaling", None)
     if type(frequencies) is not Tensor or frequencies.dim() != 1 or not isinstance(scale, (int, float)):
         return None
-    if (
-        not _has_stock_forward(module)
-        or positional_names(type(module).forward)[:2] != _ARGUMENTS
-        or _merges_axes(module)
-    ):
+    # Other code that extends a context may act only in eval mode or past some length, where no probe would find it.
+    forward = type(module).forward
+    if not is_stock(forward) or positional_names(forward)[:2] != _ARGUMENTS or _merges_axes(module):
         return None
     # Past the trained length, some kinds of RoPE change their frequencies.
     if not all(_matches(module, end, dtype) for end in (8, 2**31) for dtype in (torch.float32, torch.bfloat16)):

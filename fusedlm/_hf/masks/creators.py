@@ -29,6 +29,7 @@ IMPLEMENTATIONS = ("eager", "sdpa")
 # Any other argument changes the pattern.
 _UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "cache", "past_key_values", "position_ids", "layer_idx"}
 _UNDERSTOOD_CAUSAL = _UNDERSTOOD | {"allow_is_causal_skip", *OVERLAYS}
+_UNDERSTOOD_LOCAL = {"config", "inputs_embeds", "attention_mask", "allow_is_bidirectional_skip"}
 _UNDERSTOOD_BOTH_WAYS = _UNDERSTOOD | {"allow_is_causal_skip", "encoder_hidden_states", "allow_is_bidirectional_skip"}
 
 
@@ -174,10 +175,37 @@ def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forwar
     return mask_of(pattern, weights_wanted)
 
 
+def _create_local_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
+    """A sliding window in both directions, over one sequence's own tokens."""
+    traced = not torch.compiler.is_compiling() and jit_tracing_state()
+    if args or traced or current_shard() is not None or not _is_understood(given, _UNDERSTOOD_LOCAL):
+        return stock(*args, **given)
+    is_near = compat.masking_member("sliding_window_bidirectional_overlay")(1)
+    if [is_near(0, 0, 2, key) for key in range(5)] != [False, True, True, True, False]:  # as `window` takes it
+        return stock(**given)
+    request = _request(stock, given)
+    if not isinstance(request, dict):  # the caller supplied a finished mask
+        return request
+    if (padding := request["attention_mask"]) is not None and padding.shape[:-1] != (request["batch_size"],):
+        return stock(**given)
+    pattern, window = (
+        TwoWayPattern(compat.implementation_of(given["config"]), request, None, None),
+        request["local_size"],
+    )
+    if pattern.key_mask is None and pattern.k_len <= window + 1 and pattern.dense(pattern.implementation, True) is None:
+        return None
+    own_key = torch.arange(pattern.q_len, dtype=torch.int32, device=request["device"])[None]
+    pattern.key_range = torch.stack(
+        ((own_key - window).clamp(min=0), (own_key + window + 1).clamp(max=pattern.k_len)), -1
+    )
+    return mask_of(pattern, weights_wanted)
+
+
 _CREATORS: dict[str, Forward] = {
     "create_causal_mask": functools.partial(create_causal_mask, False),
     "create_sliding_window_causal_mask": functools.partial(create_causal_mask, True),
     "create_bidirectional_mask": _create_bidirectional_mask,
+    "create_bidirectional_sliding_window_mask": _create_local_mask,
 }
 
 

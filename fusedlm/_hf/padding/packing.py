@@ -18,7 +18,7 @@ from fusedlm._hf.deferred import Deferred, keeps_whole
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.decoder import Repadding, require_pattern
 from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
-from fusedlm._hf.leaves.attention import tensor_obstacle
+from fusedlm._hf.leaves.attention import require_heads
 from fusedlm._hf.live_tokens import Selection, put_rows, take_rows
 from fusedlm._hf.masks.patterns import CompactMask, Pattern
 from fusedlm._hf.recognise.mixing import without_wrappers
@@ -292,4 +292,5 @@ def _require_packable(spec: LayerSpec, given: dict[str, Any], packing: Packing) 
     require(not any(table.requires_grad for table in tables), "RoPE's tables are being trained")
     if not packing.steps:  # stock attention would compare every token of the batch with every other
         heads = torch.empty(0, 0, 0, core.dim, dtype=x.dtype, device=x.device)
-        require(not (reason := float_obstacle(heads) or tensor_obstacle(heads, heads, heads)), reason or "")
+        require(not (reason := float_obstacle(heads)), reason or "")
+        require_heads(heads, heads, heads)
