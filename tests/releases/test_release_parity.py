@@ -15,7 +15,7 @@ from zoo import SOFTCAPPED, VOCAB, build, packed, padded, plain
 
 import fusedlm
 from fusedlm import is_transformers_version_in_range as in_range
-from fusedlm._hf.padding import stack as padding
+from fusedlm._hf.padding import packing as padding
 
 pytestmark = pytest.mark.slow
 BATCHES = pytest.mark.parametrize("data", [plain, padded, packed])
