@@ -111,10 +111,10 @@ def test_printed_rows_go_to_the_table_with_their_header(script, capsys):
 def test_every_row_runs_whole_layers(script):
     for workload in script("training_workloads").WORKLOADS.values():
         tiny = workload.tiny()
-        contender, before = script("training_contenders").Fused(tiny.build(), tiny), _C.call_counts()
+        contender, before = script("training_contenders").Fused(tiny.build(), tiny), _C.core_counts()
         contender.step()
-        for kernel in ("attention_half_backward", "mlp_half_backward"):
-            assert _C.call_counts()[kernel] - before[kernel] == 2, workload.title
+        for core in ("Attention", "Mlp"):
+            assert _C.core_counts()[core][1] - before[core][1] == 2, workload.title
         assert not fusedlm.report(contender.model).fallbacks
 
 

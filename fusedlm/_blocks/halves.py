@@ -18,11 +18,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from fusedlm import _C
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref
 from fusedlm._compat.torch import alias, allocator, bare_apply
-from fusedlm._fallback import Unsupported, require, run_while_tracing
+from fusedlm._fallback import Unsupported, UnsupportedValueError, require, run_while_tracing
 from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
 
 MOST_HALVES = 2  # in one call
+_MOST_SIZES = 4096  # of workspaces, that a binding remembers
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8, torch.int8
 Tensors = tuple[Any, ...]  # None stands for an absent one
 
@@ -95,6 +96,8 @@ class Binding:
 
     def __call__(self, x: Tensor, tensors: Tensors) -> Tensors:
         """y and the state, of which either may be None."""
+        if x.ndim != 3:
+            raise UnsupportedValueError(f"x has {x.ndim} dimensions, but must be [batch, seq, width]")
         if not can_call_directly((x, *tensors)):
             return _run_through_operator(self.key, self.has_result, self.state_cols > 0, x, tensors)
         if torch.is_grad_enabled():
@@ -163,6 +166,8 @@ class Binding:
         size = self.workspace_bytes.get(form)
 
         def allocate(_: Tensor, size: int) -> Tensor:
+            if len(self.workspace_bytes) >= _MOST_SIZES:
+                self.workspace_bytes.clear()
             self.workspace_bytes[form] = size
             return empty((size,), (1,), torch.uint8)
 
@@ -170,7 +175,8 @@ class Binding:
             arguments.update(TORCH.gemm_switches(), allow_tf32=self.dtype == torch.float32 and TORCH.allows_tf32(x))
         else:
             arguments.update(threads=TORCH.threads(), matmul=TORCH.matmul)
-        kernel(x=x, **arguments, workspace=allocate(x, size) if size else None, allocate=allocate, copy=TORCH.copy)
+        workspace = empty((size,), (1,), torch.uint8) if size else None
+        kernel(x=x, **arguments, workspace=workspace, allocate=allocate, copy=TORCH.copy)
 
 
 binding_of = functools.lru_cache(1024)(Binding)

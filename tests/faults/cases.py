@@ -7,13 +7,13 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ops import halves, reference, test_clamped_swiglu, test_embedding, test_rope_tables, test_sample
+from ops import halves, test_clamped_swiglu, test_decoder, test_embedding, test_rope_tables, test_sample
 from ops.examples import head_noise
-from ops.harness import THREADS, assert_accurate, check, guarded_memory, labels, randn
+from ops.harness import assert_accurate, check, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
+from torch.utils._pytree import tree_map
 
 from fusedlm import _C
-from fusedlm._ops import layer as _layer
 from fusedlm._ops import lm_head as _head
 from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
 from fusedlm._ops.torch_library import TORCH
@@ -92,14 +92,14 @@ class Dice(random.Random):
         floats = [key for key, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
         luck = max(2e-5, *(4 * torch.finfo(arguments[key].dtype).eps for key in floats))
         luck = max(luck, 4 * torch.finfo(arguments.get("autocast", torch.float32)).eps)
-        keys = "out0", "out1", "out2", *(f"d{key}" for key in floats)
+        keys = "out0", "out1", "out2", "out3", *(f"d{key}" for key in floats)
         frozen = [key for key in floats[1:] if not (self.rich or self.random() < 0.75)]
 
         def upstream(output):
             return self.laid_out(self.floats(*output.shape, dtype=output.dtype))
 
         noise = {key: luck + (noise or {}).get(key, 0.0) for key in keys}
-        check(name, frozen=("cos", "sin", *frozen), upstream=upstream, noise=noise, **settings, **arguments)
+        check(name, frozen=(*halves.TABLES, *frozen), upstream=upstream, noise=noise, **settings, **arguments)
 
 
 def case(*kernels):
@@ -216,11 +216,11 @@ def half_options(dice, head_norms=False):
     }
 
 
-def check_half(dice, name, make, **options):
+def check_half(dice, make, **options):
     options |= dice.options(residual_dropout=0.2, lora_dropout=dice.options(**dict.fromkeys(halves.LINEARS, 0.2)))
     if dice.dtype != torch.float32 and dice.option():
         dice.dtype, options["autocast"] = torch.float32, dice.dtype
-    dice.check(name, make(dice.device, dice.dtype, **options), through=halves.fused, against=halves.plain)
+    dice.check("halves", make(dice.device, dice.dtype, **options), through=halves.fused, against=halves.plain)
 
 
 def mlp_options(dice):
@@ -228,10 +228,10 @@ def mlp_options(dice):
     return {"inner": dice.size(140, 4), "parts": parts, "gated": gated, "function": dice.randrange(3)}
 
 
-@case(*both("mlp_half"))
+@case(*both("halves"))
 def mlp_half(dice):
-    shape = *dice.leading(70), dice.size(140, 8)
-    check_half(dice, "mlp_half", halves.mlp, shape=shape, **mlp_options(dice), **half_options(dice))
+    shape = dice.size(6), dice.size(70), dice.size(140, 8)
+    check_half(dice, halves.mlp, shape=shape, **mlp_options(dice), **half_options(dice))
 
 
 def head_options(dice):
@@ -241,12 +241,13 @@ def head_options(dice):
     return sizes | {"rotary": rotary, "interleaved": dice.coin()} | half_options(dice, head_norms=dice.option())
 
 
-@case(*both("attention_half"))
+@case(*both("halves"))
 def attention_half(dice):
     dice.needs_16_bits_on_cuda()
     batch, seq, options = dice.choice((1, 1, 2, 3)), dice.size(100), head_options(dice)
-    options |= attention_options(dice, batch, seq, seq, options["heads"]) | dice.options(return_kv=True)
-    check_half(dice, "attention_half", halves.attention, shape=(batch, seq, dice.size(140, 8)), **options)
+    options |= attention_options(dice, batch, seq, seq, options["heads"]) | dice.options(returns_state=True)
+    options.pop("cu_seqlens_k", None)
+    check_half(dice, halves.attention, shape=(batch, seq, dice.size(140, 8)), **options)
 
 
 def loss_arguments(dice, rows, vocab):
@@ -303,62 +304,18 @@ def sample(dice):
     assert torch.equal(marks, F.one_hot(state[0], shape[1]).to(torch.uint8))
 
 
-def add_half(handle, x, flat, *, cache=None):
-    (_, *parts), options = halves._structured(**flat)
-    tensors, dtype, shared = _layer.flatten_half(TORCH, x, *parts, options["post_norm"], options["transposed"], 0.0)
-    half = *tensors, _layer.DTYPE_CODES[dtype], False, *shared
-    if cache is None:
-        return TORCH.launch(_C.decoder_add_mlp, *half, options["function"], options["gated"], handle)
-    q_norm, k_norm = (options[name] or _layer.Norm(None, None, 0.0) for name in ("q_norm", "k_norm"))
-    rope = *(options[name].float() if name in options else None for name in ("cos", "sin")), options["interleaved"]
-    masks = options.get("key_mask"), options.get("window", 0), cache[0].size(-1) ** -0.5, options.get("softcap", 0.0)
-    core = q_norm.weight, k_norm.weight, q_norm.eps, q_norm.offset, *rope, *cache, *masks
-    TORCH.launch(_C.decoder_add_attention, *half, *core, handle)
-
-
-@case("decoder_begin", "decoder_add_attention", "decoder_add_mlp", "decoder_step")
+@case("decoder_begin", "decoder_add", "decoder_step")
 def decoder(dice):
-    """Its steps from an empty cache, against one causal pass over the tokens that it drew."""
     dice.needs_16_bits_on_cuda()
     batch, steps, width, vocab = dice.size(10), 2 if dice.rich else dice.size(6), dice.size(140, 8), dice.size(300)
     heads, shape = head_options(dice), (batch, steps, width)
     masks = dice.options(key_mask=dice.mask(batch, steps), window=dice.size(steps), softcap=4.0)
     first = halves.attention(dice.device, dice.dtype, shape=shape, **heads, **masks)
     second = halves.mlp(dice.device, dice.dtype, shape=shape, **mlp_options(dice), **half_options(dice))
-    ends = {"table": dice.floats(vocab, width), "gain": dice.floats(width, mean=1, std=0.3)}
-    ends |= {"weight": dice.floats(vocab, width, std=width**-0.5)}
+    ends = test_decoder.draw_ends(dice.device, dice.dtype, width, vocab)
     ends |= dice.options(bias=dice.floats(vocab), positions=dice.floats(batch, steps, 1, width))
     first, second, ends = ({key: dice.laid_out(t) for key, t in each.items()} for each in (first, second, ends))
-
-    def plain(dtype, tokens):
-        a, b, e = (
-            {key: t.to(dtype) if torch.is_tensor(t) and t.is_floating_point() else t for key, t in each.items()}
-            for each in (first, second, ends)
-        )
-        x = e["table"][tokens] + (e["positions"][:, :, 0] if "positions" in e else 0)
-        (x,) = halves.plain(**b | {"x": halves.plain(**a | {"x": x})[0]})
-        return F.linear(reference.rms_norm(x, e["gain"], 1e-3), e["weight"], e.get("bias"))
-
-    handle, tokens, found = _C.new_decoder(), [], []
-    state = F.pad(torch.randint(vocab, (1, batch)), (0, 0, 0, 2)).to(dice.device)
-    with guarded_memory(), mock.patch.object(TORCH, "threads", return_value=THREADS):
-        empty = partial(TORCH.empty, state)
-        x, logits = empty((batch, width), dice.dtype), empty((batch, vocab), torch.float32)
-        sampler = *test_sample.NEUTRAL.values(), None, empty((batch, vocab), torch.uint8).zero_(), state, logits, None
-        embedding = ends["table"], 1.0, ends.get("positions")
-        head = *_layer.Norm(ends["gain"], None, 1e-3), ends["weight"], ends.get("bias")
-        TORCH.launch(_C.decoder_begin, x, steps, *embedding, *head, *sampler, handle)
-        cache = [empty((batch, steps, heads["kv_heads"], heads["dim"]), dice.dtype).zero_() for _ in "kv"]
-        add_half(handle, x, first, cache=cache)
-        add_half(handle, x, second)
-        size = _C.decoder_step(handle, threads=THREADS, matmul=TORCH.matmul)
-        workspace = empty((size,), torch.uint8)
-        for _ in range(steps):
-            tokens.append(state[0].clone())
-            TORCH.launch(partial(_C.decoder_step, workspace=workspace), handle)
-            found.append(logits.to(dice.dtype, copy=True))
-    expected = (plain(dtype, torch.stack(tokens, 1)) for dtype in (dice.dtype, torch.float64))
-    assert_accurate("logits", torch.stack(found, 1), *expected, max(2e-5, 4 * torch.finfo(dice.dtype).eps))
+    test_decoder.check_steps([first, second], ends)
 
 
 @case(*both("fake_quantize"))
@@ -395,11 +352,11 @@ def int8_linear(dice):
     rows, outputs, inputs = dice.leading(70, 0), dice.size(140), dice.size(300)
     x, weight = torch.randint(-128, 128, (*rows, inputs)), torch.randint(-128, 128, (outputs, inputs))
     steps, bias = 2.0 ** torch.randint(-12, -8, (outputs,)), torch.randint(-9, 9, (outputs,)) * dice.option()
-    tensors = (x / 4).to(dice.dtype), test_int8_kernels.stored(weight), bias.to(dice.choice(FLOATS)), steps
-    tensors = [dice.moved(tensor.to(dice.device)) for tensor in tensors]
+    linear = test_int8_kernels.int8(weight, bias.to(dice.choice(FLOATS)) if bias.any() else None, steps, 0.25)
+    arguments = test_int8_kernels.moved({"x": (x / 4).to(dice.dtype), "linear": linear}, dice.device)
     with guarded_memory():
-        y = TORCH.empty(tensors[0], (*rows, outputs), dice.dtype)
-        TORCH.launch(_C.int8_linear, *tensors[:2], tensors[2] if bias.any() else None, tensors[3], 0.25, y)
+        y = TORCH.empty(arguments["x"], (*rows, outputs), dice.dtype)
+        TORCH.launch(_C.int8_linear, **tree_map(dice.moved, arguments), y=y)
     assert torch.equal(y.cpu(), ((x.double() @ weight.double().T) * steps / 4 + bias).float().to(dice.dtype))
 
 
@@ -411,11 +368,11 @@ def encoder(dice):
     layer = test_int8_kernels.Layer(kinds, width, dice.size(140), heads, dice.choice(("silu", "tanh", "erf")))
     x, real = dice.laid_out(dice.floats(batch, seq, width)), dice.mask(batch, seq)
     real[:, 0] = True
-    masks = test_int8_kernels.packed(real) if dice.coin() else (real, None, None, None, 0)
+    masks = test_int8_kernels.packed(real) if dice.coin() else {"key_mask": real}
     arguments = test_int8_kernels.moved(layer.arguments(x, masks), dice.device, dice.dtype)
     with guarded_memory():
         y = TORCH.empty_like(x)
-        TORCH.launch(_C.encoder_layer, x, *map(dice.moved, arguments[1:]), y)
+        TORCH.launch(_C.encoder_layer, **tree_map(dice.moved, arguments) | {"x": x}, y=y)
     exact, plain = layer.simulate(x.float(), real)[real], layer.simulate(x, real)[real]
     tipped = 0.0 if set(kinds) == {"f"} else 0.05  # a last bit may tip a value to the next level
     assert y.isfinite().all()

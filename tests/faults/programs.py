@@ -10,6 +10,7 @@ from ops.harness import GUARD_BYTES, POISON, THREADS, keywords_of
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fusedlm import _C
+from fusedlm._blocks.halves import Binding, binding_of
 from fusedlm._ops.torch_library import TORCH
 
 from .cases import CASES, Dice
@@ -27,6 +28,19 @@ class Slot(NamedTuple):
 
 
 DECODER = object()
+
+
+class Outline(list):
+    """A tensor's place, dtype and sizes in the description of a half: one leaf."""
+
+
+def described(value):
+    """A half's description with no absent members, so that each leaf is an option or an Outline."""
+    if isinstance(value, dict):
+        return {name: described(member) for name, member in value.items() if member is not None}
+    if isinstance(value, list):
+        return Outline(value) if value and isinstance(value[0], int) else list(map(described, value))
+    return value
 
 
 class Program:
@@ -77,23 +91,49 @@ class Program:
             if change and change[0] == number:
                 arguments[change[1]] = change[2]
             arguments, named = tree_unflatten(arguments, self._trees[number])
+            if "halves" in named:
+                bindings = tuple(_C.bind_half(half)[0] for half in named["halves"][0])
+                named |= {key: (bindings, named[key][1]) for key in named.keys() & {"halves", "gradients"}}
+            if kernel is _C.decoder_step:  # which has no other tensor to allocate beside
+                named["workspace"] = self.tensors[0].new_empty(1, dtype=torch.uint8)
             assert kernel(*arguments, **named, **{"threads": THREADS, "matmul": TORCH.matmul} | keywords) == 0
 
 
 @functools.cache
 def programs_of(name, device, seed):
-    """The first call that the case makes of each of its kernels."""
-    programs, launch = {}, TORCH.launch
+    """The first call that the case makes of each of its kernels. Halves are bound again at each launch."""
+    programs, descriptions, launch, launch_halves, bind_half = {}, {}, TORCH.launch, Binding._launch, _C.bind_half
+
+    def record(kernel, arguments, named):
+        if "halves" in named:
+            named = named | {"halves": ([descriptions[binding] for binding in named["halves"][0]], named["halves"][1])}
+        if "gradients" in named:
+            named["gradients"] = (), named["gradients"][1]
+        if name == "decoder" or kernel not in programs:
+            programs.setdefault(name if name == "decoder" else kernel, Program()).record(kernel, arguments, named)
 
     def recording(kernel, *arguments, **named):
         function = getattr(kernel, "func", kernel)
         if arguments and type(arguments[0]) is dict:
             arguments, named = (), keywords_of(function, arguments[0])
-        if name == "decoder" or function not in programs:
-            programs.setdefault(name if name == "decoder" else function, Program()).record(function, arguments, named)
+        record(function, arguments, named)
         launch(kernel, *arguments, **named)
 
-    with mock.patch.object(TORCH, "launch", recording):
+    def recording_halves(binding, kernel, empty, x, **named):
+        record(kernel, (), {"x": x} | named)
+        launch_halves(binding, kernel, empty, x, **named)
+
+    def binding(half):
+        bound = bind_half(half)
+        descriptions[bound[0]] = described(half)
+        return bound
+
+    binding_of.cache_clear()
+    with (
+        mock.patch.object(TORCH, "launch", recording),
+        mock.patch.object(Binding, "_launch", recording_halves),
+        mock.patch.object(_C, "bind_half", binding),
+    ):
         CASES[name](Dice(seed, device, rich=True))
     return list(programs.values())
 

@@ -16,7 +16,7 @@ from fusedlm import _C
 
 from .cases import CASES
 from .layouts import IS_COPIED, HandMade, flipped, placed
-from .programs import DECODER, FILLS, Bench, Slot, forget_bad_indices, programs_of
+from .programs import DECODER, FILLS, Bench, Outline, Slot, forget_bad_indices, programs_of
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8, torch.int8
 NUMBERS = -(2**63), -1, 0, 1, 2, 2**31, 2**63 - 1, 1e-45, 0.999999, 3e38, math.inf, math.nan, "1", None
@@ -57,7 +57,8 @@ class Judge:
         self.expected, other = (bench.run() for bench in pair)
         assert isinstance(self.expected, dict), self.expected
         self.padded = differing(self.expected, other)  # such as the saved gradient of the logits
-        assert len(self.padded) <= (repr(self.program) == "head_forward")
+        assert len(self.padded) <= (repr(self.program) in ("head_forward", "halves_forward"))
+        self.saved = {index for index in self.padded if self.expected[index].dtype == torch.uint8}  # floats, as bytes
 
     def run(self, what, **change):
         try:
@@ -72,7 +73,7 @@ class Judge:
     def refuses_or_gives_the_same(self, what, **change):
         result = self.run(what, **change)
         self.accepted += isinstance(result, dict)
-        if differing(result, self.expected) if isinstance(result, dict) else not is_layout_error(result):
+        if differing(result, self.expected) - self.saved if isinstance(result, dict) else not is_layout_error(result):
             self.faults.append(f"{self.program} gave {result if isinstance(result, Exception) else 'more'} for {what}")
 
     def refuses_or_is_consistent(self, what, **change):
@@ -254,7 +255,7 @@ def test_any_number(benches):
     for judge in (judges := list(map(Judge, benches))):
         for number, (kernel, arguments) in enumerate(judge.program.calls):
             for position, argument in enumerate(arguments):
-                if argument is None or argument is DECODER or type(argument) is Slot:
+                if argument is None or argument is DECODER or type(argument) in (Slot, Outline):
                     continue
                 for value in [not argument] if type(argument) is bool else NUMBERS:
                     what = f"{value!r} at {position} of {kernel.__name__}"

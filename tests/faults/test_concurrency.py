@@ -15,7 +15,7 @@ from ops.harness import kernel_calls
 import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
-from fusedlm._ops import script as _script
+from fusedlm._blocks import halves
 
 from .cases import CASES, layer_dtype
 from .programs import FILLS, Bench, programs_of
@@ -109,7 +109,7 @@ def test_forked_workers(device):
 def test_the_step_after_any_allocation_has_failed(device, fuse_layers):
     """Every output and workspace of a step, in turn."""
     model = fusedlm.patch_model(small_model(device), fuse_layers=fuse_layers)
-    batch, new_empty, allocator = batch_on(device, zoo.padded()), torch.Tensor.new_empty, _script._allocator
+    batch, new_empty, allocator = batch_on(device, zoo.padded()), torch.Tensor.new_empty, halves.allocator
     expected = loss_and_gradients(copy.deepcopy(model), batch)
 
     for doomed in itertools.count(0, 2):
@@ -125,14 +125,14 @@ def test_the_step_after_any_allocation_has_failed(device, fuse_layers):
 
         with (
             mock.patch.object(torch.Tensor, "new_empty", failing(new_empty)),
-            mock.patch.object(_script, "_allocator", lambda beside: failing(allocator(beside))),
+            mock.patch.object(halves, "allocator", lambda beside: failing(allocator(beside))),
             contextlib.suppress(torch.OutOfMemoryError),
         ):
             loss_and_gradients(model, batch)
             break
         with kernel_calls() as calls:
             assert not differing(loss_and_gradients(model, batch), expected)
-        assert calls["attention_half_backward" if fuse_layers else "attention_backward"] == 2
+        assert calls["halves_backward" if fuse_layers else "attention_backward"] == 2
     assert doomed > 10
 
 

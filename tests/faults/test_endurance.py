@@ -22,8 +22,8 @@ from ops.harness import as_tuple, evaluate, kernel_calls
 import fusedlm
 import fusedlm.functional as F
 from fusedlm import _C
+from fusedlm._blocks import halves as _halves
 from fusedlm._fallback import UnsupportedValueError
-from fusedlm._hf.layers import scripts
 from fusedlm._ops.torch_library import TORCH
 
 from .cases import CASES, layer_dtype
@@ -118,12 +118,10 @@ def test_a_hundred_thousand_calls(device):
 
 
 def test_a_decoder_keeps_nothing_of_a_call_that_it_refused():
-    (program,) = programs_of("decoder", torch.device("cpu"), 1)
-    kernel, recorded = program.calls[0]
     handle, x = _C.new_decoder(), torch.ones(3)
     references = sys.getrefcount(x)
     with pytest.raises(ValueError):
-        kernel(x, *(None if isinstance(a, tuple) else a for a in recorded[1:-1]), handle)
+        _C.decoder_begin(x=x, steps=1, decoder=handle)
     assert sys.getrefcount(x) == references
 
 
@@ -169,12 +167,12 @@ def test_patching_and_unpatching(device, count):
 
     with kernel_calls() as calls:
         assert_steady(work, count, [*model.modules(), *model.parameters(), model.config], device)
-    assert calls["mlp_half_backward"] > count // 10
+    assert calls["halves_backward"] > count // 10
 
 
 def test_training_steps_of_ever_other_shapes(device, monkeypatch):
-    """What is kept for a shape, some 200 objects, is given up again."""
-    monkeypatch.setattr(scripts, "_MOST_SCRIPTS", 3)
+    """What is kept for a shape is given up again."""
+    monkeypatch.setattr(_halves, "_MOST_SIZES", 3)
     # In 16 bits, torch's products on the CPU keep megabytes for each shape.
     model = fusedlm.patch_model(zoo.build("llama", num_hidden_layers=1).to(device, layer_dtype(device)))
     lengths = itertools.count(2)
@@ -200,7 +198,11 @@ def cost_of(function, arguments):
         return tensor
 
     makers = {name: partial(counted, getattr(TORCH, name)) for name in ("empty", "empty_like", "workspace")}
-    with mock.patch.multiple(TORCH, **makers):
+    allocator = _halves.allocator
+    with (
+        mock.patch.multiple(TORCH, **makers),
+        mock.patch.object(_halves, "allocator", lambda beside: partial(counted, allocator(beside))),
+    ):
         for _ in range(3):
             sizes.clear()
             start = time.thread_time()

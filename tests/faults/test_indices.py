@@ -25,9 +25,9 @@ def raises_by_the_next_call(device, message):
 
 
 def encode(x, slots):
-    boundaries = torch.arange(0, TOKENS + 1, 50)
+    masks = {"slots": slots.int(), "cu_seqlens": torch.arange(0, TOKENS + 1, 50), "tokens": TOKENS}
     torch.manual_seed(1)
-    return Layer("ffffff", width=16, inner=16, heads=1)(x, masks=(None, None, slots.int(), boundaries, TOKENS))
+    return Layer("ffffff", width=16, inner=16, heads=1)(x, masks=masks)
 
 
 @pytest.fixture

@@ -11,15 +11,15 @@ from zoo import build, left_padded, packed, padded, plain
 
 import fusedlm
 from fusedlm import _C
-from fusedlm._hf.generate.decoder import Decoder
-from fusedlm._hf.layers import scripts
+from fusedlm._blocks.halves import binding_of
+from fusedlm._engine.decoder import Decoder
 from fusedlm._ops.torch_library import TORCH
 
 
 @pytest.fixture(autouse=True)
-def _fresh_scripts(monkeypatch):
-    """A script holds the kernels that it has recorded, so a faulty one must not outlive its test."""
-    monkeypatch.setattr(scripts, "_of_kind", {})
+def _fresh_bindings():
+    """Only a binding's first call of a size asks for its workspace."""
+    binding_of.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -77,13 +77,13 @@ PLACES = {"before": lambda size: -1, "after": lambda size: size, "slack": lambda
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_stray_byte_beside_an_operations_workspace_is_noticed(place, device, monkeypatch):
-    plant(monkeypatch, "mlp_half_forward", "allocate", PLACES[place])
+    plant(monkeypatch, "halves_forward", "allocate", PLACES[place])
     with pytest.raises(AssertionError, match="wrote outside a workspace"), guarded_memory():
         halves.fused(**halves.mlp(device, torch.bfloat16))
 
 
-@pytest.mark.parametrize("target", ["allocate", "workspace", "memory"])
-@pytest.mark.parametrize("name", ["attention_half_forward", "mlp_half_backward"])
+@pytest.mark.parametrize("target", ["allocate", "workspace", "saved"])
+@pytest.mark.parametrize("name", ["halves_forward", "halves_backward"])
 def test_a_stray_byte_beside_a_layers_memory_is_noticed(name, target, device, monkeypatch):
     plant(monkeypatch, name, target, PLACES["after"])
     model = fusedlm.patch_model(build("llama").to(device, torch.bfloat16))

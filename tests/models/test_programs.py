@@ -13,9 +13,9 @@ from zoo import DISTILGPT2, SMOLLM, build, checkpoint, save_on_bytes
 import fusedlm
 from fusedlm import _C
 from fusedlm.__main__ import main
+from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._hf import versions
-from fusedlm._hf.layers import scripts
-from fusedlm._hf.leaves import activations
+from fusedlm._ops.activation import GELU_TANH
 
 FINETUNE = Path(__file__).parents[2] / "examples" / "finetune.py"
 
@@ -39,8 +39,7 @@ def test_check_fails_when_a_kernel_is_wrong(tmp_path, monkeypatch, capsys):
     build("llama").save_pretrained(tmp_path)
     arguments = ["check", str(tmp_path), "--device", "cpu"]
     assert main(arguments) == 0
-    monkeypatch.setitem(activations.KERNEL_CODES, None, activations.KERNEL_CODES["tanh"])
-    monkeypatch.setattr(scripts, "_of_kind", {})  # or the last model's launches are replayed, until it is collected
+    monkeypatch.setattr(Mlp, "named", lambda core, call: core._replace(function=GELU_TANH)._asdict())
     assert main(arguments) == 1
     assert "\nFAILED" in capsys.readouterr().out
 

@@ -1,33 +1,39 @@
-"""Half layers as flat keyword arguments, which is how the harness finds their tensors, and in plain PyTorch."""
+"""Halves as flat keyword arguments, which is how the harness finds their tensors, and in plain PyTorch."""
 
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from fusedlm._ops import layer as _layer
-from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
-from fusedlm._ops.layer import Linear, Lora, Norm
-from fusedlm._ops.library import library_of
+from fusedlm._blocks.cores.attention import GATE_BY_HEAD, QKV_BY_HEAD, Attention
+from fusedlm._blocks.cores.mlp import Mlp
+from fusedlm._blocks.halves import bind, describe_halves
+from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, HalfSpec, Linear, Lora, Norm, Weight
+from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SILU
+from fusedlm._ops.torch_library import TORCH
 
 from . import reference
 from .harness import randn
 
-LLAMA, GEMMA, GPT2 = (1e-3, 0.0, False, True), (1e-3, 1.0, False, False), (1e-3, 0.0, True, False)  # Norm's options
-LINEARS = "in0", "in1", "in2", "out"
+LLAMA, GEMMA, GPT2 = (RMS_NORM, 0.0, True), (RMS_NORM, 1.0, False), (LAYER_NORM, 0.0, False)  # kind, offset, cast first
+LINEARS = "in0", "in1", "in2", "in3", "out"
+TABLES = "cos", "sin", "query_scales"  # floats that get no gradient
+MASKS = "causal", "window", "key_mask", "key_range", "cu_seqlens"
+OF_A_CALL = *TABLES, *MASKS, "returns_state", "attended", "gate", "k_cache", "v_cache"
+OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = 5, 6, 7
 
 
-def draw(on, dtype, inputs, inner, *, shape=(2, 20, 48), biases=(), ranks=None, norms=("norm",), **options):
-    """Arguments for a half whose inputs make these numbers of features, and whose output reads `inner`."""
+def draw(on, dtype, inputs, inner, *, shape=(2, 20, 48), biases=(), ranks=None, norms=("norm",), sizes=(), **options):
+    """Arguments for a half whose inputs make these numbers of features, and whose output, if any, reads `inner`."""
     random, width = partial(randn, on=on, dtype=dtype), shape[-1]
     arguments = {"x": random(*shape, mean=0.3), **options}
     for name in norms:
-        size = width if name.endswith("norm") else inner // options["heads"]
+        size = dict(sizes).get(name, width)
         arguments[f"{name}_weight"] = random(size, mean=1 - options.get("form", LLAMA)[1], std=0.3)
         if options.get("form") == GPT2:
             arguments[f"{name}_bias"] = random(size, std=0.3)
-    sizes = dict(zip(LINEARS, [(cols, width) for cols in inputs], strict=False)) | {"out": (width, inner)}
-    for name, (cols, depth) in sizes.items():
+    linears = dict(zip(LINEARS, [(cols, width) for cols in inputs], strict=False))
+    for name, (cols, depth) in (linears | ({"out": (width, inner)} if inner else {})).items():
         stored = (depth, cols) if options.get("transposed") else (cols, depth)
         arguments[f"{name}_weight"] = random(*stored, std=depth**-0.5)
         if name in biases:
@@ -38,47 +44,117 @@ def draw(on, dtype, inputs, inner, *, shape=(2, 20, 48), biases=(), ranks=None, 
     return arguments
 
 
-def mlp(on, dtype, *, inner=72, parts=(1, 1), function=SILU, **options):
-    return draw(on, dtype, [inner * part for part in parts], inner, function=function, **options)
+def mlp(on, dtype, *, inner=72, parts=(1, 1), function=SILU, gated=True, **options):
+    return draw(on, dtype, [inner * part for part in parts], inner, function=function, gated=gated, **options)
 
 
-def attention(on, dtype, *, heads=4, kv_heads=2, dim=16, rotary=None, fused=False, shape=(2, 20, 48), **options):
-    sizes = [heads * dim, kv_heads * dim, kv_heads * dim]
-    options = {"shape": shape, "heads": heads, "kv_heads": kv_heads, "causal": True} | options
+def attention(
+    on,
+    dtype,
+    *,
+    heads=4,
+    kv_heads=2,
+    dim=16,
+    rotary=None,
+    fused=False,
+    whole_norms=False,
+    has_sinks=False,
+    scales_queries=False,
+    part=None,
+    shape=(2, 20, 48),
+    **options,
+):
+    """`part` is "before" or "after" attention itself. `whole_norms` span all the heads of q, and of k."""
+    random, q_cols, k_cols = partial(randn, on=on, dtype=dtype), heads * dim, kv_heads * dim
+    options = {"shape": shape, "heads": heads, "kv_heads": kv_heads, "dim": dim} | options
+    if part == "after":
+        given = {name: random(*shape[:2], q_cols) for name in ("attended", "gate")[: 1 + options.get("gated", 0)]}
+        return draw(on, dtype, [], q_cols, **{"norms": ()} | options | given)
+
+    inputs = [q_cols, k_cols, k_cols, *[q_cols] * options.get("gated", 0)]
+    if options.get("order") == GATE_BY_HEAD:
+        inputs = [2 * q_cols, k_cols, k_cols]
     if rotary != 0:
-        angles = randn(1, shape[1], rotary or dim, on=on, dtype=torch.float32, std=3)
+        angles = random(1, shape[1], rotary or dim, dtype=torch.float32, std=3)
         options |= {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
-    return draw(on, dtype, [sum(sizes)] if fused else sizes, heads * dim, **options)
+    if has_sinks:
+        options["sinks"] = random(heads)
+    if scales_queries:
+        options["query_scales"] = random(*shape[:2], dtype=torch.float32, mean=1, std=0.3)
+    options = {"causal": True, "sizes": {"q": q_cols, "k": k_cols} if whole_norms else {"q": dim, "k": dim}} | options
+    return draw(on, dtype, [sum(inputs)] if fused else inputs, 0 if part else q_cols, **options)
 
 
-def _structured(x, form=LLAMA, lora_dropout=None, **flat):
+def both(first, second, parallel=False, shares_norm=False):
+    """The arguments of two halves as those of one call, which reads the first one's x."""
+    kept = {key: value for key, value in second.items() if not (shares_norm and key.startswith("norm_"))}
+    renamed = {key if key in ("x", "autocast", *OF_A_CALL) else f"next_{key}": value for key, value in kept.items()}
+    return renamed | first | {"next_parallel": parallel, "shares_norm": shares_norm}
+
+
+def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, residual_dropout=0.0, **flat):
     def norm(name):
-        weight, bias = flat.pop(f"{name}_weight", None), flat.pop(f"{name}_bias", None)
-        return None if weight is None and name != "norm" else Norm(weight, bias, *form)
+        if f"{name}_weight" not in flat:
+            return None
+        return Norm(form[0], flat.pop(f"{name}_weight"), flat.pop(f"{name}_bias", None), 1e-3, *form[1:])
 
     def linear(name):
         weight, bias, a, b = (flat.pop(f"{name}_{part}", None) for part in ("weight", "bias", "a", "b"))
-        scale, dropout = 0.7 + LINEARS.index(name) / 4, (lora_dropout or {}).get(name, 0.0)
-        return Linear(weight, bias, None if a is None else Lora(a, b, scale, dropout))
+        lora = None if a is None else Lora(a, b, 0.7 + LINEARS.index(name) / 4, (lora_dropout or {}).get(name, 0.0))
+        return None if weight is None else Linear(Weight(weight, transposed=transposed), bias, lora)
 
-    inputs = [linear(name) for name in LINEARS[:3] if f"{name}_weight" in flat]
-    arguments = x, norm("norm"), inputs, linear("out")
-    norms = {"post_norm": norm("post_norm")} | ({"q_norm": norm("q"), "k_norm": norm("k")} if "heads" in flat else {})
-    return arguments, flat | norms
+    inputs, output = tuple([linear(name) for name in LINEARS[:-1] if f"{name}_weight" in flat]), linear("out")
+    pre_norm, post_norm, parallel = norm("norm"), norm("post_norm"), flat.pop("parallel", False)
+    if "heads" in flat:
+        norms = {"q_norm": norm("q"), "k_norm": norm("k")}
+        core = Attention(inputs, output, **{"scale": flat["dim"] ** -0.5} | flat, **norms)
+    else:
+        core = Mlp(inputs, output, **flat)
+    return HalfSpec(pre_norm, core, post_norm, residual_scale, residual_dropout, parallel)
 
 
-def taking_flat_arguments(mlp_half, attention_half):
-    def call(autocast=None, **flat):
-        arguments, options = _structured(**flat)
-        with torch.autocast(flat["x"].device.type, autocast, enabled=bool(autocast) and autocast.itemsize == 2):
-            if "heads" not in options:
-                return mlp_half(*arguments, **options)
-            return tuple(output for output in attention_half(*arguments, **options) if output is not None)
+def structured(shares_norm=False, **flat):
+    """The specs, and the call's own inputs and options."""
+    call = {key: flat.pop(key) for key in OF_A_CALL if key in flat}
+    second = {key[len("next_") :]: flat.pop(key) for key in list(flat) if key.startswith("next_")}
+    specs = [_spec(**flat), *([_spec(**second)] if second else [])]
+    if shares_norm:
+        specs[1] = specs[1]._replace(pre_norm=specs[0].pre_norm)
+    return specs, call
 
-    return call
+
+def described(x, autocast=None, **flat):
+    """The key of the binding, and its tensors."""
+    specs, call = structured(**flat)
+    dtype = autocast or (specs[0].core.output or specs[0].core.inputs[0]).weight.data.dtype
+    names = {key: key if isinstance(value, torch.Tensor) else value for key, value in call.items()}
+    key, sources = describe_halves(specs, None, names, dtype)
+    return key, tuple([TORCH.draw_seed(x) if s is None else call[s] if isinstance(s, str) else s for s in sources])
+
+
+def _results(y, heads):
+    """y, then any k and v. With no output Linear: q, k, v and any gate."""
+    return tuple(heads) if y is None else (y, *heads[1:3]) if heads else y
+
+
+def fused(x, autocast=None, **flat):
+    key, tensors = described(x, autocast, **flat)
+    with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
+        y, state = bind(key)(x, tensors)
+    if state is None:
+        return y
+    return _results(y, next(spec.core for spec in structured(**flat)[0] if type(spec.core) is Attention).split(state))
 
 
 # ---- Plain PyTorch. Dropout's masks are those of reference.SEED. ----
+
+FUNCTIONS = {
+    SILU: F.silu,
+    GELU_TANH: partial(F.gelu, approximate="tanh"),
+    GELU_ERF: F.gelu,
+    RELU: F.relu,
+    RELU_SQUARED: lambda x: F.relu(x) ** 2,
+}
 
 
 def _dropout(x, share, site):
@@ -92,56 +168,74 @@ def _dropout(x, share, site):
 def _norm(norm, x):
     if norm is None:
         return x
-    if norm.centered:
+    if norm.kind == LAYER_NORM:
         return reference.layer_norm(x, norm.weight, norm.bias, norm.eps)
     return reference.rms_norm(x, norm.weight, norm.eps, offset=norm.offset, cast_before_weight=norm.cast_before_weight)
 
 
-def _linear(linear, x, transposed, site):
+def _linear(linear, x, site):
     """As PEFT has it."""
-    y = F.linear(x, linear.weight.T if transposed else linear.weight, linear.bias)
+    y = F.linear(x, linear.weight.data.T if linear.weight.transposed else linear.weight.data, linear.bias)
     if linear.lora is None:
         return y
     a, b, scale, dropout = linear.lora
     return (y + F.linear(F.linear(_dropout(x.to(a.dtype), dropout, site), a), b) * scale).to(y.dtype)
 
 
-def _half(core, x, norm, inputs, output, post_norm=None, transposed=False, residual_dropout=0.0, **options):
-    normed = _norm(norm, x)
-    projected = torch.cat([_linear(linear, normed, transposed, 1 + i) for i, linear in enumerate(inputs)], -1)
-    result, *extras = core(projected, **options)
-    branch = _norm(post_norm, _linear(output, result, transposed, 4))
-    return (x + _dropout(branch, residual_dropout, 5)).to(x.dtype), *extras
+def _mlp(core, projected, call):
+    gate, up = projected.chunk(2, -1) if core.gated else (projected, 1)
+    return _dropout(FUNCTIONS[core.function](gate) * up, core.dropout, CORE_SITE), []
 
 
-def _activation(projected, function, gated=True):
-    apply = {SILU: F.silu, GELU_TANH: partial(F.gelu, approximate="tanh"), GELU_ERF: F.gelu}[function]
-    gate, up = projected.chunk(2, -1) if gated else (projected, 1)
-    return (apply(gate) * up,)
+def _heads(core, projected, call):
+    """q, k, v and any gate, as attention reads them."""
+    x, heads, kv_heads = projected.unflatten(-1, (-1, core.dim)), core.heads, core.kv_heads
+    if core.order == QKV_BY_HEAD:
+        q, k, v, gate = x[:, :, 0::3], x[:, :, 1::3], x[:, :, 2::3], None
+    elif core.order == GATE_BY_HEAD:
+        paired, k, v = x.split((2 * heads, kv_heads, kv_heads), 2)
+        q, gate = paired[:, :, 0::2], paired[:, :, 1::2]
+    else:
+        q, k, v, gate = x.split((heads, kv_heads, kv_heads, heads * core.gated), 2)
+    if core.clamp:
+        q, k, v = (each.clamp(-core.clamp, core.clamp) for each in (q, k, v))
+    if core.q_norm and len(core.q_norm.weight) > core.dim:
+        q, k = _norm(core.q_norm, q.flatten(2)).view(q.shape), _norm(core.k_norm, k.flatten(2)).view(k.shape)
+    else:
+        q, k = _norm(core.q_norm, q), _norm(core.k_norm, k)
+    if "cos" in call:
+        q, k = reference.rope(q, k, call["cos"], call["sin"], interleaved=core.interleaved)
+    if "query_scales" in call:
+        q = q * call["query_scales"][..., None, None]
+    return [q.to(v.dtype), k.to(v.dtype), v, *[gate] * core.gated]
 
 
-def _attention(
-    projected, heads, kv_heads, q_norm, k_norm, cos=None, sin=None, interleaved=False, return_kv=False, **options
-):
-    q, k, v = projected.unflatten(-1, (heads + 2 * kv_heads, -1)).split((heads, kv_heads, kv_heads), 2)
-    q, k = _norm(q_norm, q), _norm(k_norm, k)
-    if cos is not None:
-        q, k = reference.rope(q, k, cos, sin, interleaved=interleaved)
-    q, k = q.to(v.dtype), k.to(v.dtype)
-    return reference.attention(q, k, v, **options).flatten(2), *((k, v) if return_kv else ())
+def _attention(core, projected, call):
+    if projected is None:
+        attended, gate, heads = call["attended"], call.get("gate"), []
+    else:
+        heads = _heads(core, projected, call)
+        if core.output is None:
+            return None, heads
+        options = {name: getattr(core, name) for name in ("scale", "softcap", "sinks", "dropout")}
+        attended = reference.attention(*heads[:3], **options, **{key: call[key] for key in MASKS if key in call})
+        attended, gate = attended.flatten(2), heads[-1].flatten(2)
+    return attended * gate.sigmoid() if core.gated else attended, heads if call.get("returns_state") else []
 
 
-def _run(make_call, x, *arguments, **keywords):
-    operation, options, tensors = make_call(x, *arguments, **keywords)
-    results = library_of("x", x).run(operation, options, *tensors)
-    if not keywords.get("return_kv"):
-        return results[:1]
-    return results[0], *_layer.keys_and_values(x, *results[1:3], options.heads, options.kv_heads)
-
-
-def _fused_mlp(*arguments, **keywords):
-    return _run(_layer.mlp_call, *arguments, **keywords)[0]
-
-
-fused = taking_flat_arguments(_fused_mlp, partial(_run, _layer.attention_call))
-plain = taking_flat_arguments(partial(_half, _activation), partial(_half, _attention))
+def plain(x, autocast=None, **flat):
+    (specs, call), stream, heads = structured(**flat), x, []
+    with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
+        for pre_norm, core, post_norm, scale, dropout, parallel in specs:
+            x = x if parallel else stream
+            normed = _norm(pre_norm, x)
+            parts = [_linear(linear, normed, 1 + i) for i, linear in enumerate(core.inputs)]
+            result, own = (_mlp if type(core) is Mlp else _attention)(
+                core, torch.cat(parts, -1) if parts else None, call
+            )
+            heads += own
+            if result is None:
+                return _results(None, heads)
+            branch = _norm(post_norm, _linear(core.output, result, OUTPUT_SITE))
+            stream = (stream + scale * _dropout(branch, dropout, RESIDUAL_SITE)).to(x.dtype)
+    return _results(stream, heads)

@@ -25,8 +25,7 @@ KERNELS = {
     "gelu": ("activation_forward", "activation_backward"),
     "clamped_swiglu": ("clamped_swiglu_forward", "clamped_swiglu_backward"),
     "attention": ("attention_forward", "attention_backward"),
-    "mlp_half": ("mlp_half_forward", "mlp_half_backward"),
-    "attention_half": ("attention_half_forward", "attention_half_backward"),
+    "halves": ("halves_forward", "halves_backward"),
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),
     "linear_logprobs": ("head_forward", "head_backward"),
@@ -114,7 +113,10 @@ def guarded_memory():
         return buffer[start : start + size]
 
     def allocator(beside):
-        return lambda shape, strides, dtype: empty(beside, shape, dtype)
+        """What halves save has the same room to spare as their workspace."""
+        return lambda shape, _, dtype: (
+            workspace(beside, *shape) if dtype == torch.uint8 else empty(beside, shape, dtype)
+        )
 
     def empty_like(model, dtype=None):
         return empty(model, model.shape, dtype or model.dtype)

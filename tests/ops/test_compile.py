@@ -82,6 +82,28 @@ def test_a_schema_has_the_inputs_of_its_kernel():
     assert str(torch.ops.fusedlm.activation.default._schema) == schema
 
 
+@pytest.mark.parametrize("part", [None, "before", "after"])
+def test_the_operators_of_halves_pass_opcheck(device, part):
+    arguments = halves.attention(device, torch.bfloat16, ranks={"in0": 4}, gated=True, part=part)
+    if part is None:
+        arguments = halves.both(arguments | {"returns_state": True}, halves.mlp(device, torch.bfloat16))
+    key, tensors = halves.described(**arguments)
+    x, tensors = arguments["x"], list(tensors)
+    needs = [not any(tensor is arguments.get(name) for name in halves.TABLES) for tensor in (x, *tensors)]
+    x, *tensors = (tensor.requires_grad_(need) for tensor, need in zip((x, *tensors), needs, strict=True))
+
+    def zeroed(beside):  # opcheck would compare the gaps in what is saved
+        return lambda shape, _, dtype: beside.new_zeros(shape, dtype=dtype)
+
+    with mock.patch("fusedlm._blocks.halves.allocator", zeroed):
+        torch.library.opcheck(torch.ops.fusedlm.halves.default, (key, x, tensors, True))
+        x, *tensors = (tensor.detach() for tensor in (x, *tensors))
+        y, state, saved = (each if each.numel() else None for each in torch.ops.fusedlm.halves(key, x, tensors, True))
+        dy, dstate = (None if each is None else random_gradient(each) for each in (y, state))
+        backward = key, dy, dstate, x, state, saved, tensors, needs
+        torch.library.opcheck(torch.ops.fusedlm.halves_backward.default, backward)
+
+
 def test_the_int8_linear_which_has_no_gradient_passes_opcheck(device):
     levels = torch.randint(-128, 128, (5, 1, 16), dtype=torch.int8, device=device)
     tensors = torch.randn(3, 16, device=device), None, levels, torch.ones(5, device=device)

@@ -1,20 +1,30 @@
 """The raw decoder: what it keeps, what it refuses, and its GEMMs. tests/generation compares it with models."""
 
 import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fusedlm import _C
-from fusedlm._hf.leaves.activations import KERNEL_CODES
-from fusedlm._ops.layer import DTYPE_CODES, Linear, Norm, flatten_half
+from fusedlm._blocks.halves import binding_of
+from fusedlm._blocks.spec import RMS_NORM, Linear, Norm, Weight
+from fusedlm._ops.activation import GELU_ERF, SILU
 from fusedlm._ops.torch_library import TORCH
 
-from .harness import assert_accurate, randn
+from . import halves, reference
+from .harness import THREADS, assert_accurate, guarded_memory, randn
+from .test_sample import NEUTRAL
 
 BATCH, WIDTH, VOCAB, STEPS = 2, 16, 24, 3
-NORM = Norm(None, None, 1e-6)
+NORM = Norm(RMS_NORM, None, None, 1e-6)
+
+
+def add(handle, arguments):
+    key, tensors = halves.described(**arguments)
+    TORCH.launch(_C.decoder_add, halves=(binding_of(key).handles, tensors), decoder=handle)
 
 
 class Raw:
@@ -26,24 +36,21 @@ class Raw:
 
     def begin(self, steps=STEPS, vocab=VOCAB):
         table = torch.randn(VOCAB, WIDTH).sign()
-        head = *NORM, table.roll(1, 0), None
-        options = 1.0, 0.0, 1.0, 0, 1.0, 0, 1.0, 0.0, 0
-        sampler = *options, None, torch.zeros(BATCH, vocab, dtype=torch.uint8), self.state, None, None
-        TORCH.launch(_C.decoder_begin, self.x, steps, table, 1.0, None, *head, *sampler, self.handle)
+        ends = {"embedding": table, "embedding_scale": 1.0, "norm": NORM, "head": Linear(Weight(table.roll(1, 0)))}
+        sampler = NEUTRAL | {"marks": torch.zeros(BATCH, vocab, dtype=torch.uint8), "state": self.state}
+        TORCH.launch(_C.decoder_begin, x=self.x, steps=steps, **ends, **sampler, decoder=self.handle)
         return weakref.ref(table)
 
-    def attend(self, x=None, keys=STEPS, kv_heads=1, angles=STEPS):
+    def attend(self, width=WIDTH, keys=STEPS, kv_heads=1, angles=STEPS, **changes):
         """Adds nothing to the residual stream. Returns the values."""
-        linears = [Linear(torch.randn(WIDTH + 16, WIDTH))], Linear(torch.zeros(WIDTH, WIDTH))
-        tensors, _, options = flatten_half(TORCH, self.x if x is None else x, NORM, *linears, None, False, 0.0)
-        cache, rope = torch.zeros(2, BATCH, keys, kv_heads, 8), torch.ones(2, 1, angles, 8)
-        core = None, None, 0.0, 0.0, *rope, False, *cache, None, 0, 1.0, 0.0
-        TORCH.launch(_C.decoder_add_attention, *tensors, 0, False, *options, *core, self.handle)
+        cache, shape = torch.zeros(2, BATCH, keys, kv_heads, 8), (BATCH, angles, width)
+        half = halves.attention("cpu", torch.float32, heads=2, kv_heads=1, dim=8, fused=True, shape=shape, **changes)
+        half.get("out_weight", cache).zero_()
+        add(self.handle, half | {"k_cache": cache[0], "v_cache": cache[1]})
         return cache[1]
 
     def step(self):
-        wanted_bytes = _C.decoder_step(self.handle, matmul=TORCH.matmul)
-        _C.decoder_step(self.handle, workspace=torch.empty(wanted_bytes, dtype=torch.uint8), matmul=TORCH.matmul)
+        TORCH.launch(partial(_C.decoder_step, workspace=torch.empty(1 << 20, dtype=torch.uint8)), decoder=self.handle)
 
 
 def test_it_keeps_its_tensors_for_as_long_as_it_lives():
@@ -73,11 +80,14 @@ def test_no_count_leads_outside_the_cache(count, slot):
         (lambda raw: raw.begin(steps=0), "steps is 0"),
         (lambda raw: raw.begin(vocab=5), "marks has shape"),
         (lambda raw: (raw.begin(), raw.begin()), "has been begun already"),
-        (lambda raw: (raw.begin(), raw.attend(x=raw.x.clone())), "is not what the decoder began with"),
-        (lambda raw: (raw.begin(), raw.attend(keys=2)), "k has room for 2 keys, but there are 3 steps"),
-        (lambda raw: (raw.begin(), raw.attend(kv_heads=2)), "does not fit 2 kv_heads of 8"),
+        (lambda raw: (raw.begin(), raw.attend(width=8)), "does not both read and make the 16 features of x"),
+        (lambda raw: (raw.begin(), raw.attend(part="before")), "does not both read and make"),
+        (lambda raw: (raw.begin(), raw.attend(dropout=0.1)), "dropout is on"),
+        (lambda raw: (raw.begin(), raw.attend(causal=False)), "its attention is not causal"),
+        (lambda raw: (raw.begin(), raw.attend(keys=2)), "k_cache has room for 2 keys, but there are 3 steps"),
+        (lambda raw: (raw.begin(), raw.attend(kv_heads=2)), "k_cache has shape"),
         (lambda raw: (raw.begin(), raw.attend(angles=2)), "cos has shape"),
-        (lambda raw: (raw.begin(), raw.step(), raw.attend()), "can take no more layers"),
+        (lambda raw: (raw.begin(), raw.step(), raw.attend()), "can take no more halves"),
     ],
 )
 def test_misuse_is_named(misuse, message):
@@ -86,12 +96,16 @@ def test_misuse_is_named(misuse, message):
 
 
 def test_it_must_be_a_decoder_and_serves_one_call_at_a_time():
-    with pytest.raises(TypeError, match="decoder is None, but must come from new_decoder"):
-        _C.decoder_step(None)
+    with pytest.raises(TypeError, match="decoder is 3, but must come from new_decoder"):
+        _C.decoder_step(decoder=3)
+    with pytest.raises(ValueError, match="the decoder has not been begun"):
+        _C.decoder_step(decoder=None)
     raw = Raw()
     raw.begin()
     with pytest.raises(RuntimeError, match="decoder is in use by another call"):
-        _C.decoder_step(raw.handle, matmul=TORCH.matmul, allocate=lambda *_: raw.step())
+        _C.decoder_step(
+            decoder=raw.handle, workspace=raw.x.byte()[0], matmul=TORCH.matmul, allocate=lambda *_: raw.step()
+        )
     raw.step()
     assert raw.state[2].tolist() == [1, 1]
 
@@ -101,40 +115,42 @@ def check_gemms(device, dtype, rows, width, inner, vocab, gated=True):
     like, steps = {"on": device, "dtype": dtype}, 4
 
     def linear(outputs, inputs):
-        return Linear(randn(outputs, inputs, **like, std=inputs**-0.5), randn(outputs, **like))
+        return Linear(Weight(randn(outputs, inputs, **like, std=inputs**-0.5)), randn(outputs, **like))
 
     table, gain = randn(rows, width, **like), 1 + randn(width, **like, std=0.2)
     inputs, down, head = [linear(inner, width) for _ in range(1 + gated)], linear(width, inner), linear(vocab, width)
 
-    def reference(dtype):
+    def plain(dtype):
         def project(x, by):
-            return F.linear(x, by.weight.to(dtype), by.bias.to(dtype))
+            return F.linear(x, by.weight.data.to(dtype), by.bias.to(dtype))
 
         def normed(x):
-            return F.rms_norm(x, (width,), gain.to(dtype), 1e-6)
+            return F.rms_norm(x, (width,), gain.to(dtype), 1e-3)
 
         x = table.to(dtype)
         gate, *up = (project(normed(x), each) for each in inputs)
         x = x + project(F.silu(gate) * up[0] if gated else F.gelu(gate), down)
         return x, project(normed(x), head)
 
-    handle, norm, x = _C.new_decoder(), Norm(gain, None, 1e-6), torch.empty_like(table)
+    handle, norm, x = _C.new_decoder(), Norm(RMS_NORM, gain, None, 1e-3), torch.empty_like(table)
     state, logits = torch.zeros(3, rows, dtype=torch.int64, device=device), torch.empty(rows, vocab, device=device)
     marks = torch.zeros_like(logits, dtype=torch.uint8)
-    sampler = 1.0, 0.0, 1.0, 0, 1.0, 0, 1.0, 0.0, 0, None, marks, state, logits, None
-    TORCH.launch(_C.decoder_begin, x, steps, table, 1.0, None, *norm, *head[:2], *sampler, handle)
-    tensors, _, options = flatten_half(TORCH, x, norm, inputs, down, None, False, 0.0)
-    core = KERNEL_CODES[None if gated else "none"], gated
-    TORCH.launch(_C.decoder_add_mlp, *tensors, DTYPE_CODES[dtype], False, *options, *core, handle)
+    ends = {"embedding": table, "embedding_scale": 1.0, "norm": norm, "head": head}
+    sampler = NEUTRAL | {"marks": marks, "state": state, "logits": logits}
+    TORCH.launch(_C.decoder_begin, x=x, steps=steps, **ends, **sampler, decoder=handle)
+    half = {"x": x, "norm_weight": gain, "function": SILU if gated else GELU_ERF, "gated": gated}
+    for name, each in [*zip(halves.LINEARS, inputs, strict=False), ("out", down)]:
+        half |= {f"{name}_weight": each.weight.data, f"{name}_bias": each.bias}
+    add(handle, half)
 
     context = {"matmul": TORCH.matmul, "stream": torch.cuda.current_stream().cuda_stream if x.is_cuda else None}
-    workspace, results = marks.new_empty(_C.decoder_step(handle, **context)), []
+    workspace, results = marks.new_empty(_C.decoder_step(decoder=handle, **context)), []
     for _ in range(steps):
         state[0] = torch.arange(rows)
         x.fill_(torch.nan), logits.fill_(torch.nan), workspace.fill_(255)
-        assert _C.decoder_step(handle, workspace=workspace, **context) == 0
+        assert _C.decoder_step(decoder=handle, workspace=workspace, **context) == 0
         results.append((x.clone(), logits.to(dtype)))
-    for name, *each in zip(("x", "logits"), results[0], reference(dtype), reference(torch.float64), strict=True):
+    for name, *each in zip(("x", "logits"), results[0], plain(dtype), plain(torch.float64), strict=True):
         assert_accurate(name, *each)
     assert all(torch.equal(*pair) for later in results[1:] for pair in zip(later, results[0], strict=True))
 
@@ -154,3 +170,53 @@ def test_gemms_of_either_mlp(device, rows, inner, gated):
 @pytest.mark.parametrize("rows", [8, 9, 16, 17, 32, 33, 64, 65])
 def test_gemms_in_every_tile(gpu_kernels, rows, width, inner, vocab):
     check_gemms(gpu_kernels, torch.float16 if rows in (16, 33) else torch.bfloat16, rows, width, inner, vocab)
+
+
+# ---- Steps from an empty cache, against one causal pass over the tokens that they drew ----
+
+
+def draw_ends(device, dtype, width, vocab):
+    random = partial(randn, on=device, dtype=dtype)
+    ends = {"table": random(vocab, width), "gain": random(width, mean=1, std=0.3)}
+    return ends | {"weight": random(vocab, width, std=width**-0.5)}
+
+
+def check_steps(calls, ends):
+    """`calls` has the arguments of one or two halves for each `decoder_add`. Their x is [batch, steps, width]."""
+    (batch, steps, width), vocab, dtype = calls[0]["x"].shape, len(ends["table"]), ends["table"].dtype
+
+    def plain(dtype, tokens):
+        *layers, e = (
+            {key: t.to(dtype) if torch.is_tensor(t) and t.is_floating_point() else t for key, t in each.items()}
+            for each in (*calls, ends)
+        )
+        x = e["table"][tokens] + (e["positions"][:, :, 0] if "positions" in e else 0)
+        for arguments in layers:
+            x = halves.plain(**arguments | {"x": x})
+        return F.linear(reference.rms_norm(x, e["gain"], 1e-3), e["weight"], e.get("bias"))
+
+    handle, tokens, found = _C.new_decoder(), [], []
+    state = F.pad(torch.randint(vocab, (1, batch)), (0, 0, 0, 2)).to(ends["table"].device)
+    with guarded_memory(), mock.patch.object(TORCH, "threads", return_value=THREADS):
+        empty = partial(TORCH.empty, state)
+        x, logits = empty((batch, width), dtype), empty((batch, vocab), torch.float32)
+        sampler = NEUTRAL | {"marks": empty((batch, vocab), torch.uint8).zero_(), "state": state, "logits": logits}
+        embedding = {"embedding": ends["table"], "embedding_scale": 1.0, "positions": ends.get("positions")}
+        head = {
+            "norm": Norm(RMS_NORM, ends["gain"], None, 1e-3),
+            "head": Linear(Weight(ends["weight"]), ends.get("bias")),
+        }
+        TORCH.launch(_C.decoder_begin, x=x, steps=steps, **embedding, **head, **sampler, decoder=handle)
+        for arguments in calls:
+            own = {name: arguments[name].float() for name in ("cos", "sin") if name in arguments}
+            for name in ("k_cache", "v_cache") if "heads" in arguments else ():
+                own[name] = empty((batch, steps, arguments["kv_heads"], arguments["dim"]), dtype).zero_()
+            add(handle, arguments | own)
+        workspace = TORCH.workspace(state, _C.decoder_step(decoder=handle, threads=THREADS, matmul=TORCH.matmul))
+        stream = torch.cuda.current_stream().cuda_stream if x.is_cuda else None
+        for _ in range(steps):
+            tokens.append(state[0].clone())
+            TORCH.launch(partial(_C.decoder_step, workspace=workspace, stream=stream), decoder=handle)
+            found.append(logits.to(dtype, copy=True))
+    expected = (plain(each, torch.stack(tokens, 1)) for each in (dtype, torch.float64))
+    assert_accurate("logits", torch.stack(found, 1), *expected, max(2e-5, 4 * torch.finfo(dtype).eps))

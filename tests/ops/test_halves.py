@@ -1,4 +1,4 @@
-"""Half a decoder layer in one call."""
+"""Half a decoder layer in one call. test_half_forms.py has the rarer forms, and two halves in one call."""
 
 import re
 from unittest import mock
@@ -6,16 +6,16 @@ from unittest import mock
 import pytest
 import torch
 
+from fusedlm._blocks.halves import Binding
+from fusedlm._fallback import Unsupported
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH
-from fusedlm._ops.layer import layer_obstacle
-from fusedlm._ops.torch_library import TORCH, Torch
+from fusedlm._ops.torch_library import TORCH
 
 from . import halves
-from .halves import GEMMA, GPT2, LINEARS, attention, mlp
+from .halves import GEMMA, GPT2, LINEARS, TABLES, attention, mlp
 from .harness import as_tuple, check, evaluate, misaligned, randn, random_gradient, transposed
 
 BF16 = torch.bfloat16
-TABLES = "cos", "sin"
 HEAD_NORMS = "norm", "q", "k"
 EVERY_RANK = dict.fromkeys(LINEARS, 16)
 MIXED_RANKS = {"in0": 3, "in2": 16, "out": 9}
@@ -49,8 +49,7 @@ def layout(name, device, dtype=BF16, **changes):
 
 
 def check_half(arguments, frozen=(), through=halves.fused):
-    name = "attention_half" if "heads" in arguments else "mlp_half"
-    return check(name, through=through, against=halves.plain, frozen=(*TABLES, *frozen), **arguments)
+    return check("halves", through=through, against=halves.plain, frozen=(*TABLES, *frozen), **arguments)
 
 
 def exact_dtype(device):
@@ -163,12 +162,12 @@ def test_attention_options(device):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_k_and_v_are_returned_and_differentiable(device, name):
-    arguments = layout(name, device, exact_dtype(device), return_kv=True)
+    arguments = layout(name, device, exact_dtype(device), returns_state=True)
     assert check_half(arguments).keys() >= {"out1", "out2"}
 
     frozen = (*TABLES, "in0_weight", "q_weight", "out_weight")  # which k does not depend on
     only_k = {"through": lambda **a: halves.fused(**a)[1], "against": lambda **a: halves.plain(**a)[1]}
-    check("attention_half", frozen=frozen, **only_k, **arguments)
+    check("halves", frozen=frozen, **only_k, **arguments)
 
 
 # ---- LoRA, dropout and dtypes ----
@@ -235,9 +234,11 @@ def test_products_are_few_and_frozen_weights_cost_none():
     assert count_products(short, ["x", *weights]) == 10
 
 
-@pytest.mark.parametrize(("name", "columns"), [("llama-mlp", 2 * 72), ("llama", 128 + 64), ("qwen3", 128 + 64)])
-def test_little_is_saved_and_gradients_are_not_copied(device, name, columns):
-    arguments = layout(name, device)
+@pytest.mark.parametrize(
+    ("name", "columns", "floats"), [("llama-mlp", 2 * 72, 2), ("llama", 128 + 64, 2 + 4), ("qwen3", 128 + 64, 2 + 4)]
+)
+def test_little_is_saved_and_gradients_are_not_copied(device, name, columns, floats):
+    arguments = layout(name, device, shape=(2, 500, 48))
     for key, value in arguments.items():
         if torch.is_tensor(value) and key not in TABLES:
             value.requires_grad_()
@@ -245,7 +246,7 @@ def test_little_is_saved_and_gradients_are_not_copied(device, name, columns):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         y = as_tuple(halves.fused(**arguments))[0]
     made = [tensor for tensor in saved if not any(tensor is value for value in arguments.values())]
-    assert sum(tensor.numel() for tensor in made if tensor.dtype == BF16) == 40 * columns
+    assert 0 <= sum(tensor.nbytes for tensor in made) - 1000 * (2 * columns + 4 * floats) < 2000  # for alignment
 
     y.backward(torch.ones_like(y), retain_graph=True)
     first, second = arguments["in0_weight"].grad, arguments["in1_weight"].grad
@@ -263,7 +264,7 @@ def test_any_layout_of_the_tensors(device, name, change):
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("name", "changes"), [("gpt2-mlp", {}), ("gemma3", {"return_kv": True})])
+@pytest.mark.parametrize(("name", "changes"), [("gpt2-mlp", {}), ("gemma3", {"returns_state": True})])
 def test_one_graph_with_the_same_results(device, name, changes, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(halves.fused, fullgraph=True, backend="aot_eager", dynamic=dynamic)
@@ -279,14 +280,20 @@ def test_one_graph_with_the_same_results(device, name, changes, dynamic):
         ("llama-mlp", {"gated": False}, ValueError, "there are 2 inputs of 144 features in all, but there must be one"),
         ("llama-mlp", {"in1_weight": (70, 48)}, ValueError, "must be a gate and an up of one size"),
         ("llama-mlp", {"out_weight": (48, 70)}, ValueError, "output.weight reads 70 features, but must read 72"),
-        ("llama-mlp", {"out_weight": (40, 72)}, ValueError, "output.weight makes 40 features, but x has 48"),
+        ("llama-mlp", {"out_weight": (40, 72)}, ValueError, "output.weight makes 40 features, but the inputs read 48"),
         ("llama-mlp", {"in0_a": (4, 48), "in0_b": (72, 5)}, ValueError, "inputs[0].lora.b has shape [72, 5]"),
-        ("llama-mlp", {"x": (0, 48)}, ValueError, "x has 0 rows"),
-        ("llama-mlp", {"residual_dropout": 1.0}, ValueError, "residual_dropout is 1, but must be"),
-        ("llama-mlp", {"autocast": torch.float16}, TypeError, "x has dtype bfloat16, but must be float32 or float16"),
-        ("llama", {"kv_heads": 1}, ValueError, "there must be q, k and v, apart or as one, for 4 heads and 1 kv_heads"),
-        ("llama", {"q_weight": (16,)}, ValueError, "q_norm and k_norm must be RMSNorms"),
-        ("llama", {"x": (40, 48)}, ValueError, "must be [batch, seq, width]"),
+        ("llama-mlp", {"x": (2, 0, 48)}, ValueError, "x has 0 rows"),
+        ("llama-mlp", {"residual_dropout": 1.0}, ValueError, "dropout is 1, but must be"),
+        (
+            "llama-mlp",
+            {"autocast": torch.float16},
+            TypeError,
+            "weight has dtype bfloat16, but must be float32 or float16",
+        ),
+        ("llama-mlp", {"x": (2, 20, 40)}, ValueError, "x has shape [2, 20, 40]"),
+        ("llama", {"kv_heads": 1}, ValueError, "make 128 features, but must make 96 for 4 heads and 1 kv_heads"),
+        ("llama", {"q_weight": (16,)}, ValueError, "q and k are normalised in different ways"),
+        ("llama", {"x": (40, 48)}, ValueError, "x has 2 dimensions, but must be [batch, seq, width]"),
     ],
 )
 def test_errors(device, name, changes, error, message):
@@ -295,40 +302,49 @@ def test_errors(device, name, changes, error, message):
         halves.fused(**layout(name, device) | changes | made)
 
 
-def test_keys_have_a_gradient_of_their_own_only_after_a_norm(device):
-    arguments = layout("llama", device)
-    with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
-        evaluate(halves.fused, arguments, [torch.ones_like(arguments["x"])], frozen=TABLES)
-    kernel, dy, _dkeys, *rest = launch.call_args.args
-    with pytest.raises(ValueError, match="dkeys was given without q_norm and k_norm"):
-        TORCH.launch(kernel, dy, dy.new_ones(40, 32), *rest)
-
-
-def test_obstacles(device):
+def test_what_the_kernels_cannot_do_is_unsupported(device):
     arguments = layout("llama", device)
     x = arguments["x"]
-    assert layer_obstacle(x) is None
-    assert "empty" in layer_obstacle(x[:0])
-    assert "float64" in layer_obstacle(x.double())
-    assert (layer_obstacle(x.float()) is None) == (device.type == "cpu")
-    with pytest.raises(ValueError, match="attention_half cannot run: the kernels give no gradient to cos or sin"):
-        halves.fused(**arguments | {"cos": arguments["cos"].requires_grad_()})
+    for wrong, message in [(x[:0], "x has 0 rows"), (x.double(), "float64"), (x.half(), "x has dtype float16")]:
+        with pytest.raises(Unsupported, match=message):
+            halves.fused(**arguments | {"x": wrong})
+    y = halves.fused(**arguments | {"cos": arguments["cos"].requires_grad_()})
+    with pytest.raises(ValueError, match="the kernels give no gradient to a table"):
+        y.sum().backward()
+
+
+def test_attention_on_cuda_has_16_bits(gpu):
+    with pytest.raises(Unsupported, match="attention on CUDA needs bfloat16 or float16"):
+        halves.fused(**attention(gpu, torch.float32))
+
+
+def doubled_in_turn(value):
+    """Copies of a call's argument, each with one of its tensors twice as wide."""
+    if torch.is_tensor(value):
+        yield torch.cat((value, value), -1)
+    elif isinstance(value, tuple):
+        for i, member in enumerate(value):
+            yield from ((*value[:i], wrong, *value[i + 1 :]) for wrong in doubled_in_turn(member))
 
 
 @pytest.mark.parametrize("name", ["gemma-mlp", "gemma3"])
 def test_the_extension_checks_every_tensor_and_writes_nothing_without_workspace(device, name):
-    extras = {"return_kv": True, "sinks": randn(4, on=device, dtype=BF16)} if name == "gemma3" else {}
+    extras = {"returns_state": True, "has_sinks": True} if name == "gemma3" else {}
     options = {"biases": LINEARS, "ranks": EVERY_RANK, "residual_dropout": 0.1, "autocast": BF16}
     arguments = layout(name, device, torch.float32, **options, **extras)
     upstream = [torch.ones_like(output) for output in as_tuple(halves.fused(**arguments))]
-    with mock.patch.object(Torch, "launch", wraps=TORCH.launch) as launch:
+    with mock.patch.object(Binding, "_launch", autospec=True, side_effect=Binding._launch) as launch:
         evaluate(halves.fused, arguments, upstream, frozen=TABLES)
 
     assert launch.call_count == 2
-    for kernel, *values in (call.args for call in launch.call_args_list):
-        tensors = {i: value.detach().fill_(3) for i, value in enumerate(values) if torch.is_tensor(value)}
-        assert kernel(*values, matmul=TORCH.matmul) > 0
-        assert all(tensor.eq(3).all() for tensor in tensors.values())
-        for i, tensor in tensors.items():
+    for (_, kernel, _, x), named in launch.call_args_list:
+        named = {"x": x, **named, "matmul": TORCH.matmul}
+        values = [*named.values(), *named["halves"][1], *named.get("gradients", ((), ()))[1]]
+        tensors = [value.detach().fill_(3) for value in values if torch.is_tensor(value)]
+        assert kernel(**named) > 0
+        assert all(tensor.eq(3).all() for tensor in tensors)
+        changes = [{key: wrong} for key in named.keys() - {"saved"} for wrong in doubled_in_turn(named[key])]
+        assert len(changes) == len(tensors) - 1
+        for change in [*changes, {"saved": named["saved"][: len(named["saved"]) // 2]}]:
             with pytest.raises(ValueError, match=", but"):
-                kernel(*values[:i], torch.cat((tensor, tensor), -1), *values[i + 1 :], matmul=TORCH.matmul)
+                kernel(**named | change)

@@ -77,8 +77,8 @@ def test_attention(random):
 
 
 def test_a_residual_whose_rows_are_far_apart(gpu_kernels, random):
-    arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(2, 48))
-    apart = random(2**31 + 56).as_strided((2, 48), (2**31 + 8, 1)).copy_(arguments["x"])
+    arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(2, 1, 48))
+    apart = random(2**31 + 56).as_strided((2, 1, 48), (2**31 + 8, 48, 1)).copy_(arguments["x"])
     torch.testing.assert_close(halves.fused(**arguments | {"x": apart}), halves.fused(**arguments), rtol=0, atol=0)
 
 

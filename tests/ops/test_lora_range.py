@@ -33,9 +33,8 @@ def check_sizes(name, device, size, **changes):
     plain = evaluate(halves.plain, arguments, [upstream], TABLES)
     unit = torch.finfo(torch.float16).eps
     noise = {key: unit * value.abs().max().item() for key, value in plain.items() if key.endswith(("_a", "_b"))}
-    operation = "attention_half" if "heads" in arguments else "mlp_half"
     how = {"through": halves.fused, "against": halves.plain, "frozen": TABLES, "noise": noise}
-    found = check(operation, upstream=lambda _: upstream, **how, **arguments)
+    found = check("halves", upstream=lambda _: upstream, **how, **arguments)
     assert size == "zero_b" or found["dout_a"].any(1).all()  # the accuracy rule looks only at the largest rank
 
 

@@ -146,7 +146,7 @@ def test_bad_boundaries_give_nan_and_then_one_error(gpu, next_call, boundaries):
 
 
 def test_a_product_is_right_beside_a_kernel_that_holds_multiprocessors(gpu_kernels):
-    arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(9000, 64), inner=4096)
+    arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(1, 9000, 64), inner=4096)
     alone = halves.fused(**arguments)
     streams = [torch.cuda.Stream() for _ in range(4)]
     torch.cuda.synchronize()
