@@ -28,7 +28,8 @@ def kernels_run(model):
 
 
 LEAF_KERNELS = {"norm_forward", "rope", "rope_tables", "attention_forward", "activation_forward", "head_forward"}
-ALL_KERNELS = LEAF_KERNELS - {"rope"} | {"attention_half_forward", "mlp_half_forward"}
+ATTENTION_HALF, MLP_HALF = {"halves_forward", "attention_half_forward"}, {"halves_forward", "mlp_half_forward"}
+ALL_KERNELS = LEAF_KERNELS - {"rope"} | ATTENTION_HALF | MLP_HALF
 
 
 def snapshot(model):
@@ -244,8 +245,12 @@ class TestMonkeyPatch:
         assert kernels_run(llama) == ALL_KERNELS
         fusedlm.remove_monkey_patch(llama.config)
         assert not kernels_run(llama)
-        assert kernels_run(qwen2) == kernels_run(build("qwen2")) == LEAF_KERNELS - {"activation_forward"}
-        assert kernels_run(by_hand) == LEAF_KERNELS - {"rope", "rope_tables"}
+        assert (
+            kernels_run(qwen2)
+            == kernels_run(build("qwen2"))
+            == ALL_KERNELS - {"activation_forward", "mlp_half_forward"}
+        )
+        assert kernels_run(by_hand) == LEAF_KERNELS - {"rope", "rope_tables"} | MLP_HALF
 
     def test_a_config_of_a_derived_class_names_its_type(self):
         class Derived(transformers.LlamaConfig):
@@ -339,7 +344,7 @@ class TestAuto:
         )
         assert type(model) is transformers.LlamaForCausalLM
         assert (model.dtype, model.config.rms_norm_eps, len(loading["missing_keys"])) == (torch.bfloat16, 0.5, 0)
-        assert kernels_run(model) == LEAF_KERNELS - {"rope", "rope_tables"}
+        assert kernels_run(model) == LEAF_KERNELS - {"rope", "rope_tables"} | MLP_HALF
         assert not kernels_run(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
     def test_a_revision(self, tmp_path):

@@ -241,7 +241,7 @@ def test_a_forward_that_takes_another_branch_is_reported(monkeypatch):
         (gpt2, "attention", "its forward chose attention code of its own"),
         (deepseek, "rope", "it called `apply_rotary_pos_emb_interleave`, which has no kernel"),
     ]:
-        (stock, fused), batch = stock_and_fused(model), padded()
+        (stock, fused), batch = stock_and_fused(model), plain(2, 12)
         assert_same(step(fused, batch), step(stock, batch))
         assert fusedlm.report(fused).fallbacks == {operation: {reason: 2}}
 
@@ -348,13 +348,14 @@ def test_the_report():
         "  cross_entropy               1 x GPT2LMHeadModel    fused",
         "  fused_linear_cross_entropy  1 x GPT2LMHeadModel    fused",
         "  gelu                        2 x NewGELUActivation  stock: switched off",
-        "  layer                       2 x GPT2Block          stock: its gelu is not fused",
+        "  half                        2 x GPT2Block          fused",
+        "                                                     stock in 2 calls: it was given a full 4-D mask",
+        "  layer                       2 x GPT2Block          stock: `mlp` is a stock module: its gelu is not fused",
         "  layer_norm                  5 x LayerNorm          fused",
-        "  skip_padding                1 x GPT2LMHeadModel    stock: not every layer is recognised",
+        "  skip_padding                1 x GPT2Model          fused",
         "  tied_embedding              1 x GPT2LMHeadModel    fused",
     ]
     assert [entry.module for entry in report if not entry.fused] == [
-        "",
         "transformer.h.0",
         "transformer.h.0.mlp.act",
         "transformer.h.1",
