@@ -142,7 +142,7 @@ def probe_mask_method(module: Any, stand_in: Forward) -> tuple[list[str], bool] 
         return None
     padding = torch.tensor([[1, 1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 1, 1, 1, 0]])
     given = {"attention_mask": padding, "input_tensor": embeds, "cache_position": torch.arange(past, 8)}
-    actual: Any = method(**{name: given.get(name) for name in parameters})
+    actual = method(**{name: given.get(name) for name in parameters})
     for window in (None, 4):
         if isinstance(actual, Tensor) and actual.equal(
             build("eager", _request(padding, embeds, past, window, may_omit=False))
