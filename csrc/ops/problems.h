@@ -392,7 +392,7 @@ typedef struct {
     fl_rows gain;   /* optional: the weight of an RMSNorm */
     float eps, gain_offset;
     int part_count;
-    fl_weights parts[3];
+    fl_weights parts[4];
     bool activates, gated;
     int function;
 } fl_matvec_problem;

@@ -17,6 +17,7 @@ from fusedlm._ops.operation import OPERATIONS
 from fusedlm.nn import fused_layer_norm_affine
 from fusedlm.quantization._kernels import fake_quantize
 
+from . import halves
 from .examples import check_example, example
 from .harness import as_tuple, evaluate, kernel_calls, labels, randn, random_gradient
 

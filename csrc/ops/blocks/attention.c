@@ -337,6 +337,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
                "there are %" PRId64 " heads and %" PRId64 " kv_heads of %" PRId64
                ", but each must be 1 to %" PRId64,
                p->heads, p->kv_heads, p->dim, most);
+    FL_REQUIRE(call, p->dim % 8 == 0, "q has head dim %" PRId64 ", but it must be a multiple of 8", p->dim);
     FL_REQUIRE(call, p->clamp >= 0, "clamp is %g, but must be positive", p->clamp);
     a->q_cols = p->heads * p->dim, a->k_cols = p->kv_heads * p->dim;
     a->order = (int)p->order, a->gated = p->gated, a->clamp = p->clamp;
@@ -393,6 +394,13 @@ static fl_status check_positions(const fl_sequence *s, fl_pass *h, const paramet
 static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients) {
     const parameters *p = given, *d = gradients;
     attention *a = (attention *)h->own;
+    const bool of_mask = d->options.key_mask || d->options.key_range || d->options.cu_seqlens;
+    FL_REQUIRE(&s->call, !d->cos && !d->sin && !d->query_scales && !of_mask,
+               "the kernels give no gradient to a table or a mask");
+    FL_REQUIRE(&s->call, !p->options.sinks || (h->inputs.count && h->output.count),
+               "sinks was given to a part that does not run attention");
+    FL_REQUIRE(&s->call, (!p->attended || !h->inputs.count) && (!p->gate || (p->attended && a->gated)),
+               "attended or gate was given to a half that does not read it");
     if (!h->inputs.count) {
         const fl_rule gradient = FL_OPTIONAL | FL_OUTPUT;
         FL_TRY(fl_check_activation(s, h, "attended", p->attended, 0, a->q_cols, &a->attended));
@@ -403,7 +411,6 @@ static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, cons
     FL_TRY(check_positions(s, h, p, h->seq, h->seq));
     FL_REQUIRE(&s->call, !a->clamp || a->rope.rotary || a->norms[Q].kind,
                "a clamp needs RoPE or a norm after it");
-    FL_REQUIRE(&s->call, !d->cos && !d->sin && !d->query_scales, "the kernels give no gradient to a table");
     const int64_t cols = h->inputs.whole.cols;
     h->gathers = cols * ROWS_FOR_EACH_GATHERED_COLUMN <= s->rows ||
                  (s->call.device.type == FL_CUDA && cols * h->width <= ALWAYS_GATHERED_ELEMENTS);

@@ -101,6 +101,9 @@ static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves
     for (int i = 0; i < all->count; i++) {
         const fl_half *given = &halves->of[i], *wanted = gradients ? &gradients->of[i] : &no_gradients;
         fl_pass *h = &all->of[i];
+        FL_REQUIRE(call, !gradients || wanted->core.kind == given->core.kind,
+                   "gradients has another core than halves");
+        FL_REQUIRE(call, !wanted->seed, "the kernels give no gradient to a seed");
         FL_TRY(fl_bind(s, given, wanted, &saved, h));
         h->batch = x->shape[0], h->seq = x->shape[1];
         FL_TRY(
@@ -126,6 +129,7 @@ fl_status fl_halves_forward(fl_context *context, const fl_halves_forward_args *a
     FL_TRY(begin(&s, context, a->x, &a->halves, a->allow_tf32));
     FL_TRY(check(&s, a->x, &a->halves, NULL, a->state, a->saved, FL_OPTIONAL | FL_OUTPUT, &all));
     fl_pass *last = &all.of[all.count - 1];
+    FL_REQUIRE(&s.call, last->output.count || !a->y, "y was given, but the half has no output");
     if (last->output.count)
         FL_TRY(fl_check_rows(&s.call, "y", a->y, FL_DTYPE(a->x->dtype) | FL_OUTPUT | FL_CONTIGUOUS,
                              fl_shape_of(a->x), &last->y));
@@ -142,6 +146,8 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
     fl_pass *last = &all.of[all.count - 1];
     const fl_rule like_x = FL_DTYPE(a->x->dtype);
     const bool has_y = last->output.count;
+    FL_REQUIRE(&s.call, (has_y || !a->dy) && (a->state || !a->dstate),
+               "dy or dstate was given, but the halves have no such result");
     if (has_y) FL_TRY(fl_check_rows(&s.call, "dy", a->dy, like_x, fl_shape_of(a->x), &last->dy));
     FL_TRY(fl_check_rows(&s.call, "dx", a->dx, like_x | FL_OPTIONAL | FL_OUTPUT, fl_shape_of(a->x),
                          &all.of[0].dx));

@@ -1,5 +1,8 @@
 #include "ops/decode/projection.h"
 
+_Static_assert(sizeof((fl_matvec_problem *)0)->parts >= FL_HALF_INPUTS * sizeof(fl_weights),
+               "a matvec has a part for each input");
+
 /* False if a matvec problem cannot express it. */
 static bool as_matvec(const fl_sequence *s, const fl_projection_step *p, fl_matvec_problem *m) {
     const fl_group *g = p->group;
