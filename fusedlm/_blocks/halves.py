@@ -19,12 +19,13 @@ from fusedlm import _C
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref
 from fusedlm._compat.torch import alias, allocator, bare_apply
 from fusedlm._fallback import Unsupported, UnsupportedValueError, require, run_while_tracing
-from fusedlm._ops.autograd import can_call_directly
+from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
 
 MOST_HALVES = 2  # in one call
 _MOST_SIZES = 4096  # of workspaces, that a binding remembers
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8, torch.int8
+_PLAIN = frozenset((*PLAIN_TYPES, type(None)))
 Tensors = tuple[Any, ...]  # None stands for an absent one
 
 
@@ -94,11 +95,11 @@ class Binding:
         self.workspace_bytes: dict[tuple[Any, int], int] = {}
         self.gradient_plans: dict[tuple[bool, ...], list[Any]] = {}
 
-    def __call__(self, x: Tensor, tensors: Tensors) -> Tensors:
-        """y and the state, of which either may be None."""
+    def __call__(self, x: Tensor, tensors: Tensors, unchecked: Tensors | None = None) -> Tensors:
+        """y and the state, of which either may be None. Tensors that are not `unchecked` are known to be plain."""
         if x.ndim != 3:
             raise UnsupportedValueError(f"x has {x.ndim} dimensions, but must be [batch, seq, width]")
-        if not can_call_directly((x, *tensors)):
+        if not can_call_directly((x, *(tensors if unchecked is None else unchecked))):
             return _run_through_operator(self.key, self.has_result, self.state_cols > 0, x, tensors)
         if torch.is_grad_enabled():
             for tensor in (x, *tensors):
@@ -192,7 +193,7 @@ def _outline_of(key: str) -> tuple[str, bool, bool]:
     return "", binding.has_result, binding.state_cols > 0
 
 
-def bind(key: str) -> Callable[[Tensor, Tensors], Tensors]:
+def bind(key: str) -> Callable[..., Tensors]:
     if not torch.compiler.is_compiling():
         return binding_of(key)
     reason, has_result, has_state = _outline_of(key)
@@ -200,11 +201,13 @@ def bind(key: str) -> Callable[[Tensor, Tensors], Tensors]:
     return functools.partial(_run_through_operator, key, has_result, has_state)
 
 
-def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, needs: tuple[bool, ...]) -> list[Any]:
+def _gradients(
+    ctx: Any, dy: Tensor | None, dstate: Tensor | None, needs: tuple[bool, ...], was_direct: bool
+) -> list[Any]:
     if torch.is_grad_enabled():
         raise RuntimeError("fusedlm's layer has no second derivative, so create_graph must be False")
-    kept = ctx.saved_tensors
-    if can_call_directly((dy, dstate, *kept)):
+    kept = ctx.saved_tensors  # which hooks may have replaced
+    if was_direct and can_call_directly((dy, dstate)) and _PLAIN.issuperset(map(type, kept)):
         return ctx.binding.backward((dy, dstate), kept, needs, joins=True)
     found = iter(_backward_operator(ctx.binding.key, dy, dstate, *kept[:3], list(kept[3:]), list(needs)))
     return [next(found) if need else None for need in needs]
@@ -225,7 +228,7 @@ class Halves(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dstate: Tensor | None) -> Tensors:
-        return None, *_gradients(ctx, dy, dstate, ctx.needs_input_grad[1:])
+        return None, *_gradients(ctx, dy, dstate, ctx.needs_input_grad[1:], was_direct=True)
 
 
 _apply = bare_apply(Halves)
@@ -275,14 +278,16 @@ def _set_up(ctx: Any, inputs: Tensors, output: Tensors) -> None:
 
 def _differentiate(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _: None) -> Tensors:
     binding = ctx.binding
-    dx, *others = _gradients(ctx, dy if binding.has_result else None, dstate if binding.state_cols else None, ctx.needs)
+    dx, *others = _gradients(
+        ctx, dy if binding.has_result else None, dstate if binding.state_cols else None, ctx.needs, was_direct=False
+    )
     return None, dx, others, None
 
 
 _operator.register_autograd(_differentiate, setup_context=_set_up)
 
 
-def _run_through_operator(key: str, has_result: bool, has_state: bool, x: Tensor, tensors: Tensors) -> Tensors:
+def _run_through_operator(key: str, has_result: bool, has_state: bool, x: Tensor, tensors: Tensors, *_: Any) -> Tensors:
     require(not (reason := obstacle(x, *tensors)), reason or "")
     saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *tensors))
     y, state, _ = _operator(key, x, list(tensors), saves)

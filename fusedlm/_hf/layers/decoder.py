@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -96,13 +96,13 @@ class FusedLayer(Rebinding):
             program, weights = self.programs.find(layer, form)
             pool = [*inputs, *weights, *[TORCH.draw_seed(x) for _ in range(program.seeds)]]
 
-            source, stream, state = x, x, None
+            source, stream, state, unchecked = x, x, None, inputs if program.is_kept else None
             for step in program.steps:
                 if type(step) is Fused:
-                    y, made = step.run(stream, tuple([pool[place] for place in step.places]))
+                    y, made = step.run(stream, tuple([pool[place] for place in step.places]), unchecked)
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
                 elif type(step) is Exchange:
-                    has_called = True
+                    has_called, unchecked = True, None
                     pool[: len(EXCHANGED)] = self._attend_across_ranks(layer, state, given.get(MASK), step.dropout)
                 else:
                     has_called, source = True, source if step.parallel else stream
@@ -117,7 +117,7 @@ class FusedLayer(Rebinding):
             self._store(cache, state, stream, given.get(TABLES))
         return (stream,) if spec.in_tuple else stream
 
-    def _judge(self, layer: Any, x: Any, given: dict[str, Any]) -> tuple[Form, Iterable[Any]]:
+    def _judge(self, layer: Any, x: Any, given: dict[str, Any]) -> tuple[Form, tuple[Any, ...]]:
         """What the arguments mean to the halves, but for x and the cache."""
         self.spec.arguments.require_plain(given)
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
@@ -136,7 +136,7 @@ class FusedLayer(Rebinding):
                 inputs, options = self._mask_inputs(layer, x, mask)
             inputs |= position_inputs(core, given.get(TABLES), given.get(POSITIONS), len(x), autocast or x.dtype)
             options["returns_state"] = given.get(self.cache) is not None
-        return Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), inputs.values()
+        return Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), tuple(inputs.values())
 
     def _mask_inputs(self, layer: Any, x: Tensor, mask: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if mask is None:

@@ -49,6 +49,7 @@ class Program(NamedTuple):
     steps: tuple[Fused | Exchange | HalfSpec, ...]  # the last has an opaque core, and its rate of dropout
     seeds: int
     dtypes: frozenset[torch.dtype]  # of the weights, less any adapters'
+    is_kept: bool = False  # so its weights are plain tensors, or their description would have changed
 
 
 def _split(half: HalfSpec, read: Callable[[Any], Any]) -> list[Any]:
@@ -150,7 +151,7 @@ class Programs:
 
         program, used = _build(layer, self.spec, form, "")
         places = {id(tensor): place for place, tensor in enumerate(seen[1] if seen else ())}
-        if not seen or len(places) < len(seen[1]) or not all(id(tensor) in places for tensor in used):
+        if not seen or len(places) < len(seen[1]) or not all(id(t) in places and not t.is_neg() for t in used):
             return program, tuple(used)  # two modules share a tensor, say, which they may stop doing
         if not is_same:
             self.state = _, _, programs = Description(watched), unprobed_code(layer, self.spec.parts), {}
@@ -159,7 +160,7 @@ class Programs:
         steps = (
             Fused(s.run, tuple(moved.get(p, p) for p in s.places)) if type(s) is Fused else s for s in program.steps
         )
-        programs[form] = program._replace(steps=tuple(steps))
+        programs[form] = program._replace(steps=tuple(steps), is_kept=True)
         return programs[form], seen[1]
 
     def _without_opaque(self, layer: nn.Module) -> Any:
