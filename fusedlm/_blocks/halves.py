@@ -272,7 +272,7 @@ def _(key: str, dy: Any, dstate: Any, x: Tensor, state: Any, saved: Any, tensors
 
 def _set_up(ctx: Any, inputs: Tensors, output: Tensors) -> None:
     key, x, tensors, _ = inputs
-    _keep(ctx, binding_of(key), x, *output[1:], tensors)
+    _keep(ctx, binding_of(key), x, output[1], output[2], tensors)
     ctx.needs = tuple(tensor.requires_grad for tensor in (x, *tensors))
 
 

@@ -55,8 +55,9 @@ try:
     _set_data_ptr_error = torch._C._set_storage_data_ptr_access_error_msg
     assert_async = torch._assert_async
 
-    _allocators = torch._C._dynamo.guards._empty_strided_cpu, torch._C._dynamo.guards._empty_strided_cuda
-    alias = torch._C._dynamo.guards._reinterpret_tensor  # (tensor, sizes, strides, offset); no view to autograd
+    _guards: Any = torch._C._dynamo.guards
+    _allocators = _guards._empty_strided_cpu, _guards._empty_strided_cuda
+    alias = _guards._reinterpret_tensor  # (tensor, sizes, strides, offset); no view to autograd
 
     # Whether cuBLAS may reduce in 16 bits, and whether it may split K
     bfloat16_reduction = torch._C._get_cublas_allow_bf16_reduced_precision_reduction

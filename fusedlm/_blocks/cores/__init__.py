@@ -2,7 +2,8 @@
 
 read(trace, section)    a class method: the core that explains these calls. None if they are another kind's.
 named(call)             its parameters as its C file names them, with those of this call's inputs that it reads
-mixes_tokens            whether a token's result depends on other tokens
+
+Padding is skipped through a core without asking, so one that mixes tokens must read the documents from its call.
 """
 
 import importlib

@@ -48,8 +48,6 @@ class Attention(NamedTuple):
     query_scale: Any = None
     cache_slot: Any = None
 
-    mixes_tokens = True  # type: ignore[misc]
-
     @classmethod
     def read(cls, trace: Trace, section: Section) -> "Attention | None":
         """Works back from what attention was given. That call's subject has the fields that only it knows."""

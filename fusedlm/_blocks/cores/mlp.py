@@ -28,8 +28,6 @@ class Mlp(NamedTuple):
     gated: bool
     dropout: Any = 0.0
 
-    mixes_tokens = False  # type: ignore[misc]
-
     @classmethod
     def read(cls, trace: Trace, section: Section) -> "Mlp | None":
         if not section.roles <= {"dropout"} or len(section.inputs) > 2:

@@ -172,6 +172,7 @@ def is_classifier(model: PreTrainedModel, layers: Collection[nn.Module]) -> bool
     with isolated(), contextlib.suppress(Unsupported), their_errors_refused("", model):
         ids, replace = torch.arange(5, 13).view(2, 4), functools.partial(_replacement, layers, model.config.hidden_size)
         twin = stand_in_tree(model, replace, training=False)
+        require(isinstance(twin, nn.Module), "it is an embedding itself")
         outputs = tree_leaves(twin.forward(input_ids=ids, attention_mask=(ids < 11).long()))
         return bool(outputs) and all(isinstance(x, Tensor) and x.isfinite().all() for x in outputs)
     return False

@@ -45,7 +45,7 @@ class Repadding(NamedTuple):
         vars(view).update({name: functools.partial(self._call, layer._modules[name]) for name in self.mixers})
         return view
 
-    def _call(self, mixer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, mixer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The hidden states come first, by position or as the one keyword that names them."""
         if args:
             args = self.packing.unpack(args[0]), *args[1:]
@@ -152,7 +152,7 @@ class FusedLayer(Rebinding):
         inputs = {name: tensor for name, tensor in masks.items() if tensor is not None}
         return inputs, {"causal": pattern.causal, "window": pattern.window}
 
-    def _attend_across_ranks(self, layer: Any, state: Tensor, mask: Any, dropout: float) -> list[Tensor | None]:
+    def _attend_across_ranks(self, layer: Any, state: Any, mask: Any, dropout: float) -> list[Tensor | None]:
         core: Any = self.spec.attention
         (q, k, v, *gate), module = core.split(state), child(layer, core.module)
         stock = self.dispatcher.table.get(module.config._attn_implementation, self.dispatcher.eager)
@@ -208,7 +208,8 @@ def position_inputs(core: Attention, tables: Any, positions: Any, batch: int, dt
     inputs = {}
     if core.rotates(tables):
         rope = core.rope
-        cos, sin = tables if isinstance(tables, (tuple, list)) and len(tables) == 2 else (None, None)
+        pair: Any = tables if isinstance(tables, (tuple, list)) and len(tables) == 2 else (None, None)
+        cos, sin = pair
         is_usual = isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.dim() == 3
         rotary = cos.size(2) * rope.channels_per_entry if is_usual else 0
         require(

@@ -62,7 +62,7 @@ class EncoderSpec(NamedTuple):
 
 def _read(subject: Subject, training: bool, dtype: torch.dtype) -> EncoderSpec:
     recorder = Recorder(subject, {}, training, dtype)
-    trace, x, cores, norms = recorder.trace, recorder.x, [], []
+    trace, x, cores, norms = recorder.trace, recorder.x, list[Any](), list[Any]()
     for kind in (Attention, Mlp):
         core, branch = read_core(trace, x, [kind]) or (None, x)
         norm, x = trace.reader("norm", x + trace.reader("dropout", branch)[1])
@@ -70,9 +70,8 @@ def _read(subject: Subject, training: bool, dtype: torch.dtype) -> EncoderSpec:
         require(core and form and form.centered and not form.offset and None not in members, "")
         cores, norms = [*cores, core], [*norms, norm]
     attention, mlp = cores
-    plain = Attention(
-        *attention[:6], dropout=attention.dropout, module=attention.module, cache_slot=attention.cache_slot
-    )
+    fields = "inputs", "output", "heads", "kv_heads", "dim", "scale", "dropout", "module", "cache_slot"
+    plain = Attention(**{name: getattr(attention, name) for name in fields})
     is_plain = attention == plain and len(plain.inputs) == 3 and plain.heads == plain.kv_heads
     require(is_plain and recorder.windows == {None} and not (mlp.gated or mlp.dropout), "")
     require(mlp.function in (SILU, GELU_TANH, GELU_ERF) and not trace.calls and trace.same(recorder.result, x), "")

@@ -66,7 +66,8 @@ def read_checked(module: Any) -> Any:
 
 
 def norm_operand(form: Any, members: Any, module: nn.Module) -> Norm:
-    return Norm(LAYER_NORM if form.centered else RMS_NORM, *members.of(module), form.offset, form.cast_before_weight)
+    weight, bias, eps = members.of(module)
+    return Norm(LAYER_NORM if form.centered else RMS_NORM, weight, bias, eps, form.offset, form.cast_before_weight)
 
 
 def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", checks: bool = True) -> Operands:
@@ -83,7 +84,7 @@ def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", check
         require(not (checks and path and is_watched(module)), _HOOKED)
         if checks and (reason := changed_setting(module, settings, unread)):
             raise Unsupported(reason)
-        operands[path] = norm_operand(*norm, module) if norm else module
+        operands[path] = norm_operand(norm[0], norm[1], module) if norm else module
     return operands
 
 

@@ -4,7 +4,6 @@ Training, inference and decoding all get theirs from `Programs.find`, which is t
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -46,7 +45,7 @@ class Exchange(NamedTuple):
 
 
 class Program(NamedTuple):
-    steps: tuple[Fused | Exchange | HalfSpec, ...]  # the last has an opaque core, and its rate of dropout
+    steps: tuple[Any, ...]  # each is Fused, an Exchange, or a HalfSpec with an opaque core, and its rate of dropout
     seeds: int
     dtypes: frozenset[torch.dtype]  # of the weights, less any adapters'
     is_kept: bool = False  # so its weights are plain tensors, or their description would have changed
@@ -63,14 +62,15 @@ def _split(half: HalfSpec, read: Callable[[Any], Any]) -> list[Any]:
 def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
     """The steps, with a list of halves for each call into C."""
     steps: list[Any] = []
-    for half, following in itertools.pairwise((*spec.halves, None)):
-        leads = following is not None and following.parallel and not half.parallel  # so its input must be a call's
+    for place, half in enumerate(spec.halves):
+        # Halves in parallel read a call's input.
+        leads = any(each.parallel for each in spec.halves[place + 1 : place + 2]) and not half.parallel
         is_split = type(half.core) is Attention and EXCHANGED[0] in form.inputs
         for step in _split(half, read) if is_split else [half]:
             if type(step) is Exchange:
                 steps.append(step)
             elif type(step.core) is Opaque:
-                steps.append(HalfSpec(*step[:4], read(step.dropout), step.parallel))
+                steps.append(step._replace(dropout=read(step.dropout)))
             elif steps and type(steps[-1]) is list and len(steps[-1]) < MOST_HALVES and not (leads or is_split):
                 steps[-1].append(step)
             else:

@@ -118,7 +118,7 @@ def _read(
     require(sum(type(half.core) is Attention for half in halves) < 2, "it attends twice")
     spec = LayerSpec(halves, recorder.arguments, in_tuple)
     if core := spec.attention:
-        norms = [subject.parts[norm.path].norm if norm else None for norm in (core.q_norm, core.k_norm)]
+        norms: list[Any] = [subject.parts[norm.path].norm if norm else None for norm in (core.q_norm, core.k_norm)]
         is_rms = all(norm and not norm[0].centered and norm[1].weight for norm in norms) and norms[0][0] == norms[1][0]
         require(is_rms or not any(norms), "its q and k have norms that are not like RMSNorms with a weight")
     return spec
@@ -193,7 +193,7 @@ def _identify(candidate: Candidate) -> tuple[LayerSpec | str, bool]:
                 refusals[path] = refusal.args[0]
         spec = _confirm(subject, opaque)
     except Unsupported as refusal:
-        return refusal.args[0], bool(subject.numbers_read)
+        return next(iter(candidate.refusals.values()), refusal.args[0]), bool(subject.numbers_read)
     reasons = [f"`{core.path[0]}` is a stock module: {refusals[core.path]}" for core in spec.opaque]
     return replace(spec, refusal="; ".join(reasons) or None), bool(subject.numbers_read)
 

@@ -169,7 +169,7 @@ class Recorder(TorchFunctionMode):
         if function not in _CLAMPS:
             return function(*args, **kwargs)
         bounds = dict(zip(("min", "max"), args[1:], strict=False), **kwargs)
-        limit = bounds.get("max")
+        limit: Any = bounds.get("max")
         require(type(limit) in (int, float) and bounds.get("min") == -limit, "it has a clamp of another kind")
         (result,) = self._answer("clamp", float(limit), args[0])
         return args[0].copy_(result) if function is Tensor.clamp_ else result

@@ -97,7 +97,7 @@ class Replay:
         assert self.blueprint is not None
         modules = self.blueprint.build(weights)
         for place, _, padded in self.packing.steps:
-            module = without_wrappers(modules[place])
+            module: Any = without_wrappers(modules[place])
             module.gradient_checkpointing = False
             step = functools.partial(padded, module)
             x = checkpoint(step, x, use_reentrant=False) if torch.is_grad_enabled() else step(x)
