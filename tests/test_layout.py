@@ -117,10 +117,7 @@ def package():
     return Sources({path.relative_to(PACKAGE): path.read_text() for path in sorted(files)})
 
 
-PENDING = pytest.mark.xfail(strict=False, reason="some modules have yet to move to this layout")
-
-
-@pytest.mark.parametrize("rule", [*(pytest.param(rule, marks=PENDING) for rule in RULES[:3]), *RULES[3:]])
+@pytest.mark.parametrize("rule", RULES)
 def test_the_package_keeps_the_rule(rule, package):
     assert "fusedlm._hf.patch" in package.trees
     assert not (faults := rule(package)), "\n".join(faults)
