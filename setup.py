@@ -250,9 +250,10 @@ def c_units(with_cuda: bool, with_hopper: bool) -> list[Unit]:
     x86 = "__x86_64__" in output_of(*CC, "-dM", "-E", "-x", "c", os.devnull)  # CC may be a cross compiler
     instruction_sets = {"portable": [], **(X86_INSTRUCTION_SETS if x86 else {})}
     plain = [*CSRC.glob("ops/**/*.c"), *CSRC.glob("cpu/*.c")]
+    host = [*command, "-fno-strict-aliasing"]  # a core keeps its own types in a half's untyped storage
     return [
-        *(Unit(source, command) for source in sorted(plain) if not (with_cuda and source.name == "no_cuda.c")),
-        *(Unit(source, [*command, *python]) for source in sorted(CSRC.glob("python/*.c"))),
+        *(Unit(source, host) for source in sorted(plain) if not (with_cuda and source.name == "no_cuda.c")),
+        *(Unit(source, [*host, *python]) for source in sorted(CSRC.glob("python/*.c"))),
         *(
             Unit(source, [*command, "-ffp-contract=fast", "-fno-math-errno", f"-DFL_ISA={isa}", *flags], f".{isa}")
             for source in sorted(CSRC.glob("cpu/kernels/*.c"))
