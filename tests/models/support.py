@@ -6,7 +6,10 @@ import re
 from pathlib import Path
 
 import transformers
-from sweep import CAUSAL, StockError, sweep, types_with
+from sweep import CAUSAL, StockError, batch_for, sweep, types_with
+from tiny import tiny
+
+from fusedlm._hf.recognise.mixing import convolves
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 HEADING = "## Causal language models\n"  # everything from here on is generated
@@ -19,7 +22,8 @@ COLUMNS = {
     "Gated MLP": {"swiglu", "geglu"},
     "GELU": {"gelu"},
 }
-DEPTHS = {"Whole layers": "layer", "Skips padding": "skip_padding"}  # some calls of the sweep are not theirs to serve
+# How fast a recurrence forgets: in Mamba and DeltaNet, RecurrentGemma, RWKV and MiniMax's linear attention.
+DECAYS = {"A_log", "recurrent_param", "time_decay", "slope_rate"}
 BASIC = ("Norms", "Attention", "Loss")
 FULL = (*BASIC, "RoPE", "Gated MLP")
 
@@ -43,8 +47,44 @@ def count(columns):
     return sum(wholly_fused(swept(model_type) or []) >= set(columns) for model_type in types_with(CAUSAL))
 
 
-def _has_depth(entries, operation):
-    return {entry.fused for entry in entries if entry.operation == operation} == {True}
+def _mixer_in(module, attends):
+    """`attends`: whether every call of attention ran a kernel."""
+    if any(hasattr(module, name) for name in DECAYS):
+        return "recurrence"
+    if convolves(module):
+        return "convolution"
+    return "latent attention" if hasattr(module, "kv_lora_rank") and not attends else None
+
+
+@functools.cache
+def stock_mixers(model_type):
+    """The kinds of token mixer that run the stock code. The report has no entry for most, so the model is searched."""
+    entries, model, called = swept(model_type), tiny(model_type).eval(), []
+    for module in model.modules():  # an image or audio tower is not called
+        module.register_forward_pre_hook(lambda module, _: called.append(module))
+    model(**batch_for(CAUSAL))
+    attends = not any(entry.reason or entry.fallbacks for entry in entries if entry.operation == "attention")
+    kinds = {_mixer_in(module, attends) for module in called} - {None}
+    if "recurrence" in kinds:  # which has a short convolution before it
+        kinds.discard("convolution")
+    return sorted(kinds or ([] if attends else ["attention"]))
+
+
+def _verdicts(entries, *operations):
+    """Fallbacks do not count, since the sweep makes some calls that only leaves can serve."""
+    return {entry.fused for entry in entries if entry.operation in operations}
+
+
+def whole_layers(model_type):
+    """Whether every half of every layer is in C, or only some are."""
+    entries = swept(model_type)
+    if _verdicts(entries, "layer") == {True} and not stock_mixers(model_type):
+        return "yes"
+    return "partly" if True in _verdicts(entries, "layer", "half") else ""
+
+
+def skips_padding(model_type):
+    return "yes" if _verdicts(swept(model_type), "skip_padding") == {True} else ""
 
 
 def _cell(entries, notes):
@@ -60,19 +100,26 @@ def _cell(entries, notes):
 def table():
     types, notes = types_with(CAUSAL), {}
     compared = [model_type for model_type in types if swept(model_type) is not None]
-    rows = [["Type", *COLUMNS, *DEPTHS], ["---"] * (1 + len(COLUMNS) + len(DEPTHS))]
+    heads = ["Type", *COLUMNS, "Stock mixer", "Whole layers", "Skips padding"]
+    rows = [heads, ["---"] * len(heads)]
     for model_type in compared:
         groups = ([entry for entry in swept(model_type) if entry.operation in group] for group in COLUMNS.values())
-        depths = ("yes" if _has_depth(swept(model_type), operation) else "" for operation in DEPTHS.values())
+        depths = ", ".join(stock_mixers(model_type)), whole_layers(model_type), skips_padding(model_type)
         rows.append([f"`{model_type}`", *(_cell(entries, notes) for entries in groups), *depths])
+    whole, skipping = (sum(row[column] == "yes" for row in rows) for column in (-2, -1))
     lines = [
         HEADING,
         f"Of the {len(types)} types in {RELEASE}, {len(compared)} were compared with stock, and are equal to it.",
         f"{count(BASIC)} have their norms, attention and loss wholly fused, and {count(FULL)} of them RoPE and the "
         "gated MLP too.",
-        "Numbers refer to the reasons below the table. A cell is empty where fusedlm found no such module, or in the",
-        "last two columns, where the type lacks that depth: [whole layers](patching.md#whole-layers) or "
-        "[padding](patching.md#padding).",
+        f"{whole} have every half of every layer in C, and {skipping} skip padding.",
+        "",
+        "- In the first six columns, a number refers to a reason below the table. An empty cell means no such module.",
+        "- **Stock mixer** names a token mixer that runs the stock code, in some layers or calls. It gets no faster.",
+        "  In a hybrid model that is usually the mixer of most layers, whatever the Attention column says.",
+        "- **[Whole layers](patching.md#whole-layers)** is yes if every half of every layer is in C, and partly",
+        "  if some are.",
+        "- **[Skips padding](patching.md#padding)** is yes if the layers do no work for padding in training.",
         "",
         *(f"| {' | '.join(row)} |" for row in rows),
         "",

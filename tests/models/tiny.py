@@ -67,6 +67,7 @@ SPECIAL = {
     "granitemoehybrid": {"layer_types": _HYBRID},
     # Its real tokens read the padding. Where that sees no key, stock's own eager and sdpa attention disagree.
     "kolibri1_1": {"sliding_window": 24},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "mistral4": {"head_dim": 24},
