@@ -108,13 +108,15 @@ bool take_halves(taker *t, const fl_parameter *p, PyObject *pair, fl_halves *hal
 
     for (halves->count = 0; halves->count < Py_SIZE(bindings); halves->count++) {
         const binding *b = PyCapsule_GetPointer(PyTuple_GetItem(bindings, halves->count), capsule_name);
-        if (!b) return false;
+        if (!b) return PyErr_Format(PyExc_TypeError, "each binding in %s must come from bind_half", p->name);
         fl_half *half = memcpy(&halves->of[halves->count], &b->half, sizeof *half);
         for (const slot *s = b->slots; s < b->slots + b->slot_count; s++) {
             fl_parameter tensor = *s->parameter;
             tensor.access |= p->access;
-            PyObject *object = PyTuple_GetItem(tensors, s->place);
-            if (!object || !t->take(t, &tensor, object, member_of(half, s))) return false;
+            if (s->place >= Py_SIZE(tensors))
+                return PyErr_Format(PyExc_TypeError, "%s has %zd tensors, but a binding reads number %zd",
+                                    p->name, Py_SIZE(tensors), s->place);
+            if (!t->take(t, &tensor, PyTuple_GetItem(tensors, s->place), member_of(half, s))) return false;
         }
     }
     return true;

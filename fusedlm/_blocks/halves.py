@@ -88,6 +88,7 @@ class Binding:
         self.key, self.dtype, self.has_result = key, DTYPES[halves[0]["dtype"]], bool(halves[-1]["core"]["output"])
         self.handles, *sizes = zip(*map(_C.bind_half, halves), strict=True)
         self.row_bytes, self.fixed_bytes, self.state_cols = map(sum, sizes)
+        self.streams = sum(not half["parallel"] for half in halves[1:])  # saved, between two halves in sequence
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
         groups = [[each for each in half["core"]["inputs"] if not each["weight"]["transposed"]] for half in halves]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
@@ -109,7 +110,7 @@ class Binding:
 
     def outputs(self, x: Tensor, saves: bool, empty: Callable[..., Tensor]) -> Tensors:
         batch, seq, width = x.shape
-        cols, row_bytes = self.state_cols, self.row_bytes + (len(self.handles) - 1) * width * x.element_size()
+        cols, row_bytes = self.state_cols, self.row_bytes + self.streams * width * x.element_size()
         return (
             empty(tuple(x.shape), (seq * width, width, 1), x.dtype) if self.has_result else None,
             empty((batch, seq, cols), (seq * cols, cols, 1), self.dtype) if cols else None,

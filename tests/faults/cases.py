@@ -14,7 +14,9 @@ from quantization import test_int8_kernels, test_kernels
 from torch.utils._pytree import tree_map
 
 from fusedlm import _C
+from fusedlm._blocks.cores.attention import GATE_BY_HEAD, QKV_BY_HEAD, SIDE_BY_SIDE
 from fusedlm._ops import lm_head as _head
+from fusedlm._ops.activation import RELU
 from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
 from fusedlm._ops.torch_library import TORCH
 
@@ -205,49 +207,103 @@ def attention(dice):
     dice.check("attention", tensors | attention_options(dice, batch, q_len, k_len, heads))
 
 
-def half_options(dice, head_norms=False):
-    form = dice.choice((halves.LLAMA, halves.GEMMA, *[halves.GPT2] * (not head_norms)))
-    return {
+def half_options(dice, head_norms=False, whole_norms=False):
+    form = dice.choice((halves.LLAMA, halves.GEMMA, *[halves.GPT2] * (whole_norms or not head_norms)))
+    pre_norm = ["norm"] * (dice.rich or dice.random() < 0.8)
+    return dice.options(residual_scale=0.6) | {
         "form": form,
-        "norms": ("norm", *["post_norm"] * dice.option(), *["q", "k"] * head_norms),
+        "norms": (*pre_norm, *["post_norm"] * dice.option(), *["q", "k"] * head_norms),
         "biases": [name for name in halves.LINEARS if dice.option()],
         "ranks": dice.options(**{name: dice.size(20) for name in halves.LINEARS}) if dice.option() else None,
         "transposed": dice.random() < 0.25,
     }
 
 
+def dropouts(dice):
+    return dice.options(residual_dropout=0.2, lora_dropout=dice.options(**dict.fromkeys(halves.LINEARS, 0.2)))
+
+
+def maybe_autocast(dice):
+    if dice.dtype == torch.float32 or not dice.option():
+        return {}
+    dice.dtype, autocast = torch.float32, dice.dtype
+    return {"autocast": autocast}
+
+
+def check_halves(dice, arguments):
+    dice.check("halves", arguments, through=halves.fused, against=halves.plain)
+
+
 def check_half(dice, make, **options):
-    options |= dice.options(residual_dropout=0.2, lora_dropout=dice.options(**dict.fromkeys(halves.LINEARS, 0.2)))
-    if dice.dtype != torch.float32 and dice.option():
-        dice.dtype, options["autocast"] = torch.float32, dice.dtype
-    dice.check("halves", make(dice.device, dice.dtype, **options), through=halves.fused, against=halves.plain)
+    options |= dropouts(dice) | maybe_autocast(dice)
+    check_halves(dice, halves.off_the_kinks(make(dice.device, dice.dtype, **options)))
 
 
 def mlp_options(dice):
     parts, gated = dice.choice((((1, 1), True), ((2,), True), ((1,), False)))
-    return {"inner": dice.size(140, 4), "parts": parts, "gated": gated, "function": dice.randrange(3)}
+    function = dice.choice(list(halves.FUNCTIONS))
+    return {"inner": dice.size(140, 4), "parts": parts, "gated": gated, "function": function} | half_options(dice)
 
 
 @case(*both("halves"))
 def mlp_half(dice):
     shape = dice.size(6), dice.size(70), dice.size(140, 8)
-    check_half(dice, halves.mlp, shape=shape, **mlp_options(dice), **half_options(dice))
+    check_half(dice, halves.mlp, shape=shape, **mlp_options(dice), **dice.options(dropout=0.2))
 
 
-def head_options(dice):
+def head_options(dice, has_output=True):
     kv_heads, dim = dice.size(2), 8 * dice.size(2 if dice.rich else 16)
-    sizes = {"heads": kv_heads * dice.size(3), "kv_heads": kv_heads, "dim": dim, "fused": dice.coin()}
+    order = SIDE_BY_SIDE if dice.rich else dice.choice((SIDE_BY_SIDE, SIDE_BY_SIDE, QKV_BY_HEAD, GATE_BY_HEAD))
+    sizes = {"heads": kv_heads * (1 if order == QKV_BY_HEAD else dice.size(3)), "kv_heads": kv_heads, "dim": dim}
     rotary = dice.choice((dim, 2 * dice.size(dim // 2))) if dice.rich or dice.random() < 0.8 else 0
-    return sizes | {"rotary": rotary, "interleaved": dice.coin()} | half_options(dice, head_norms=dice.option())
+    options = sizes | {"order": order, "fused": dice.coin(), "rotary": rotary, "interleaved": dice.coin()}
+    if order != SIDE_BY_SIDE:
+        head_norms = order == GATE_BY_HEAD and has_output and sizes["heads"] > 1 and dice.coin()
+        return options | {"gated": order == GATE_BY_HEAD} | half_options(dice, head_norms)
+    options |= {"gated": dice.option(), "scales_queries": dice.option(), "whole_norms": dice.coin()}
+    if rotary and dice.random() < 0.25:
+        options["clamp"] = halves.LIMIT
+    return options | half_options(dice, dice.option(), options["whole_norms"])
+
+
+def attention_half_options(dice, batch, seq):
+    options = head_options(dice)
+    options |= attention_options(dice, batch, seq, seq, options["heads"]) | dice.options(returns_state=True)
+    options.pop("cu_seqlens_k", None)
+    return options
 
 
 @case(*both("halves"))
 def attention_half(dice):
     dice.needs_16_bits_on_cuda()
-    batch, seq, options = dice.choice((1, 1, 2, 3)), dice.size(100), head_options(dice)
-    options |= attention_options(dice, batch, seq, seq, options["heads"]) | dice.options(returns_state=True)
-    options.pop("cu_seqlens_k", None)
-    check_half(dice, halves.attention, shape=(batch, seq, dice.size(140, 8)), **options)
+    shape = dice.choice((1, 1, 2, 3)), dice.size(100), dice.size(140, 8)
+    check_half(dice, halves.attention, shape=shape, **attention_half_options(dice, *shape[:2]))
+
+
+@case(*both("halves"))
+def attention_part(dice):
+    dice.needs_16_bits_on_cuda()
+    shape, options = (dice.size(3), dice.size(100), dice.size(140, 8)), head_options(dice, has_output=False)
+    part = "after" if dice.coin() else "before"
+    options["norms"] = [name for name in options["norms"] if (name == "post_norm") == (part == "after")]
+    if part == "after":
+        options.pop("clamp", None)
+    check_half(dice, halves.attention, shape=shape, part=part, **options)
+
+
+@case(*both("halves"))
+def two_halves(dice):
+    """Neither has a kink, since what one makes for the other cannot be kept off it."""
+    dice.needs_16_bits_on_cuda()
+    shape = dice.choice((1, 2)), dice.size(50), dice.size(70, 8)
+    options = [attention_half_options(dice, *shape[:2]) | {"clamp": 0.0}, mlp_options(dice)]
+    options[1]["function"] = dice.choice([function for function in halves.FUNCTIONS if function != RELU])
+    shared = {"shape": shape} | maybe_autocast(dice)
+    made = [
+        make(dice.device, dice.dtype, **own | shared | dropouts(dice) | ({"ranks": None} if dice.rich else {}))
+        for make, own in zip((halves.attention, halves.mlp), options, strict=True)
+    ]
+    check_halves(dice, halves.both(*dice.sample(made, 2), parallel=dice.coin(), shares_norm=dice.coin()))
 
 
 def loss_arguments(dice, rows, vocab):
@@ -309,13 +365,14 @@ def decoder(dice):
     dice.needs_16_bits_on_cuda()
     batch, steps, width, vocab = dice.size(10), 2 if dice.rich else dice.size(6), dice.size(140, 8), dice.size(300)
     heads, shape = head_options(dice), (batch, steps, width)
-    masks = dice.options(key_mask=dice.mask(batch, steps), window=dice.size(steps), softcap=4.0)
+    masks = dice.options(key_mask=dice.mask(batch, steps), window=dice.size(steps), softcap=4.0, has_sinks=True)
     first = halves.attention(dice.device, dice.dtype, shape=shape, **heads, **masks)
-    second = halves.mlp(dice.device, dice.dtype, shape=shape, **mlp_options(dice), **half_options(dice))
+    second = halves.mlp(dice.device, dice.dtype, shape=shape, **mlp_options(dice))
     ends = test_decoder.draw_ends(dice.device, dice.dtype, width, vocab)
     ends |= dice.options(bias=dice.floats(vocab), positions=dice.floats(batch, steps, 1, width))
     first, second, ends = ({key: dice.laid_out(t) for key, t in each.items()} for each in (first, second, ends))
-    test_decoder.check_steps([first, second], ends)
+    together = halves.both(first, second, parallel=dice.coin())
+    test_decoder.check_steps([together] if dice.coin() else [first, second], ends)
 
 
 @case(*both("fake_quantize"))

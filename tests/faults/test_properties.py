@@ -43,7 +43,7 @@ def test_many_seeds(kernels, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["attention_half", "mlp_half"])
+@pytest.mark.parametrize("name", ["attention_half", "mlp_half", "attention_part", "two_halves"])
 def test_many_seeds_of_the_small_product(gpu, name):
     """Only the default family takes it."""
     check_seeds(name, gpu, MANY_SEEDS)

@@ -1,5 +1,7 @@
 """Halves as flat keyword arguments, which is how the harness finds their tensors, and in plain PyTorch."""
 
+import math
+import re
 from functools import partial
 
 import torch
@@ -21,6 +23,7 @@ TABLES = "cos", "sin", "query_scales"  # floats that get no gradient
 MASKS = "causal", "window", "key_mask", "key_range", "cu_seqlens"
 OF_A_CALL = *TABLES, *MASKS, "returns_state", "attended", "gate", "k_cache", "v_cache"
 OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = 5, 6, 7
+LIMIT = 1 + 1 / 64  # for a clamp: see off_the_kinks
 
 
 def draw(on, dtype, inputs, inner, *, shape=(2, 20, 48), biases=(), ranks=None, norms=("norm",), sizes=(), **options):
@@ -68,7 +71,8 @@ def attention(
     random, q_cols, k_cols = partial(randn, on=on, dtype=dtype), heads * dim, kv_heads * dim
     options = {"shape": shape, "heads": heads, "kv_heads": kv_heads, "dim": dim} | options
     if part == "after":
-        given = {name: random(*shape[:2], q_cols) for name in ("attended", "gate")[: 1 + options.get("gated", 0)]}
+        names = ("attended", "gate")[: 1 + options.get("gated", 0)]
+        given = {name: random(*shape[:2], q_cols, dtype=options.get("autocast") or dtype) for name in names}
         return draw(on, dtype, [], q_cols, **{"norms": ()} | options | given)
 
     inputs = [q_cols, k_cols, k_cols, *[q_cols] * options.get("gated", 0)]
@@ -83,6 +87,19 @@ def attention(
         options["query_scales"] = random(*shape[:2], dtype=torch.float32, mean=1, std=0.3)
     options = {"causal": True, "sizes": {"q": q_cols, "k": k_cols} if whole_norms else {"q": dim, "k": dim}} | options
     return draw(on, dtype, [sum(inputs)] if fused else inputs, 0 if part else q_cols, **options)
+
+
+def off_the_kinks(arguments):
+    """The gradient of ReLU or a clamp jumps, so in 16 bits one rounding could outweigh every other error.
+
+    Such a half loses its pre-norm, and its inputs' results become multiples of 1/32, which are exact near the jump.
+    """
+    x, has_kinks = arguments["x"], arguments.get("clamp") or arguments.get("function") == RELU
+    if not has_kinks or (arguments.get("autocast") or x.dtype) == torch.float32:
+        return arguments
+    kept = {key: value for key, value in arguments.items() if not re.fullmatch(r"norm_.*|in\d_[ab]", key)}
+    step = max(1 / 32, 2.0 ** -round(math.log2(x.size(-1)) / 2))
+    return kept | {"x": x.round()} | {key: kept[key].sign() * step for key in kept if re.match(r"in\d_", key)}
 
 
 def both(first, second, parallel=False, shares_norm=False):

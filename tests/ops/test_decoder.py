@@ -16,6 +16,8 @@ from fusedlm._ops.torch_library import TORCH
 
 from . import halves, reference
 from .harness import THREADS, assert_accurate, guarded_memory, randn
+from .test_half_forms import DECODED, form
+from .test_halves import EVERY_RANK, exact_dtype
 from .test_sample import NEUTRAL
 
 BATCH, WIDTH, VOCAB, STEPS = 2, 16, 24, 3
@@ -209,8 +211,9 @@ def check_steps(calls, ends):
         TORCH.launch(_C.decoder_begin, x=x, steps=steps, **embedding, **head, **sampler, decoder=handle)
         for arguments in calls:
             own = {name: arguments[name].float() for name in ("cos", "sin") if name in arguments}
-            for name in ("k_cache", "v_cache") if "heads" in arguments else ():
-                own[name] = empty((batch, steps, arguments["kv_heads"], arguments["dim"]), dtype).zero_()
+            for prefix in (prefix for prefix in ("", "next_") if f"{prefix}heads" in arguments):
+                shape = batch, steps, arguments[f"{prefix}kv_heads"], arguments[f"{prefix}dim"]
+                own |= {name: empty(shape, dtype).zero_() for name in ("k_cache", "v_cache")}
             add(handle, arguments | own)
         workspace = TORCH.workspace(state, _C.decoder_step(decoder=handle, threads=THREADS, matmul=TORCH.matmul))
         stream = torch.cuda.current_stream().cuda_stream if x.is_cuda else None
@@ -220,3 +223,41 @@ def check_steps(calls, ends):
             found.append(logits.to(dtype, copy=True))
     expected = (plain(each, torch.stack(tokens, 1)) for each in (dtype, torch.float64))
     assert_accurate("logits", torch.stack(found, 1), *expected, max(2e-5, 4 * torch.finfo(dtype).eps))
+
+
+def check_form(name, device, dtype, batch, width, *sizes, **changes):
+    """Two layers, so that one reads what the other has left."""
+    calls = [form(name, device, dtype, *sizes, shape=(batch, 5, width), **changes) for _ in range(2)]
+    check_steps(calls, draw_ends(device, dtype, width, 50))
+
+
+@pytest.mark.parametrize("changes", [{"biases": halves.LINEARS}, {"ranks": EVERY_RANK}], ids=["biases", "lora"])
+@pytest.mark.parametrize("name", DECODED)
+def test_every_form(device, name, changes):
+    check_form(name, device, exact_dtype(device), 3, 48, **changes)
+
+
+@pytest.mark.parametrize("name", ["gated relu", "squared relu", "gate", "clamp and whole norms", "query scales"])
+def test_forms_on_every_back_end(backend, name):
+    check_form(name, backend, torch.float16, 2, 48)
+
+
+@pytest.mark.parametrize("batch", [1, 24, 70])  # for the matvec, the skinny GEMM and cuBLASLt
+@pytest.mark.parametrize("name", DECODED)
+def test_every_form_at_the_sizes_of_a_real_model(gpu, name, batch):
+    check_form(name, gpu, torch.bfloat16, batch, 1024, {"heads": 8, "dim": 128}, {"inner": 1408})
+
+
+def test_halves_in_parallel_may_be_added_one_by_one(device):
+    dtype, shape = exact_dtype(device), (3, 5, 48)
+    arguments = form("in parallel", device, dtype, shape=shape)
+    launch = TORCH.launch
+
+    def apart(kernel, **named):
+        if kernel is not _C.decoder_add:
+            return launch(kernel, **named)
+        for binding in named["halves"][0]:
+            launch(kernel, **named | {"halves": ((binding,), named["halves"][1])})
+
+    with mock.patch.object(TORCH, "launch", apart):
+        check_steps([arguments], draw_ends(device, dtype, 48, 50))

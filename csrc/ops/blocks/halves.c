@@ -109,7 +109,8 @@ static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves
         FL_TRY(
             fl_check_rows(call, "x", x, fl_sum_dtypes(s->dtype), FL_SHAPE(FL_ANY, FL_ANY, h->width), &h->x));
         if (i > 0) h->x = h->parallel ? h[-1].x : h[-1].y;
-        if (i + 1 < all->count) h->y = fl_save_rows(&saved, h->width, x->dtype), h->y.dtype = x->dtype;
+        if (i + 1 < all->count && !given[1].parallel)
+            h->y = fl_save_rows(&saved, h->width, x->dtype), h->y.dtype = x->dtype;
         FL_REQUIRE(call, h->output.count || all->count == 1, "a half with no output must be the only one");
         if (h->state_cols && states++ == 0)
             FL_TRY(
