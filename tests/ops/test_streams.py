@@ -1,12 +1,14 @@
 """On a GPU: streams, graphs, host synchronisation, and indices that only a kernel can check."""
 
 import contextlib
+import ctypes
 
 import pytest
 import torch
 
 import fusedlm.functional as F
 from fusedlm import _C
+from fusedlm._ops.torch_library import Torch
 
 from . import halves
 from .examples import check_example, example
@@ -53,6 +55,26 @@ def no_synchronising():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", ["attention", "linear_cross_entropy"])
+def test_a_thread_needs_no_cuda_context(gpu_kernels, monkeypatch, name):
+    """A new thread, such as autograd's, has none, and the driver makes no tensor map for TMA without one."""
+    driver, launch, launched = ctypes.CDLL("libcuda.so.1"), Torch.launch, []
+
+    def launch_without_context(*arguments, **named):
+        context = ctypes.c_void_p()
+        assert driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and driver.cuCtxSetCurrent(None) == 0
+        try:
+            launched.append(launch(*arguments, **named))
+        finally:
+            driver.cuCtxSetCurrent(context)
+
+    step = Step(name, gpu_kernels)
+    expected = step()
+    monkeypatch.setattr(Torch, "launch", launch_without_context)
+    torch.testing.assert_close(step(), expected)
+    assert launched
 
 
 def test_side_stream_behind_a_slow_producer(gpu, name):
@@ -145,7 +167,7 @@ def test_bad_boundaries_give_nan_and_then_one_error(gpu, next_call, boundaries):
     next_call()
 
 
-def test_a_product_is_right_beside_a_kernel_that_holds_multiprocessors(gpu_kernels):
+def test_a_gemm_is_right_beside_a_kernel_that_holds_sms(gpu_kernels):
     arguments = halves.mlp(gpu_kernels, torch.bfloat16, shape=(1, 9000, 64), inner=4096)
     alone = halves.fused(**arguments)
     streams = [torch.cuda.Stream() for _ in range(4)]

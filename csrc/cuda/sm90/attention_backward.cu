@@ -19,9 +19,13 @@ namespace {
 constexpr int CONSUMER_WARPS = 8, THREADS = 3 * WARPGROUP, STAGES = 2;
 constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
 
+static_assert(32 * CONSUMER_WARPS == THREADS - WARPGROUP, "all warpgroups but the producer's consume");
+static_assert(registers_fit(3, PRODUCER_REGISTERS + 2 * CONSUMER_REGISTERS));
+
 // How the warpgroups divide a [ROWS, COLS] result: by rows if each can have 64.
 template <int ROWS, int COLS>
 struct Halves {
+    static_assert(ROWS == 64 || ROWS == 128, "a wgmma has 64 rows");
     static constexpr bool BY_ROWS = ROWS == 128;
     static constexpr int WIDTH = BY_ROWS ? COLS : COLS / 2;
     using Part = Accumulator<16, WIDTH>;
@@ -50,6 +54,9 @@ struct Shape {
     static constexpr bool STAGES_DQ = DIM < 256;
     using QueryTile = Tile<QUERIES, DIM>;
     using KeyTile = Tile<KEYS, DIM>;
+
+    static_assert(QUERIES % STRIP == 0, "a step takes whole strips of the workspace");
+    static_assert(KEYS <= 8 * sizeof(Job::kept), "a job has a bit for each key");
 
     struct Shared {
         KeyTile k, v;

@@ -65,6 +65,11 @@ struct Shape {
     using QueryTile = Tile<64, DIM>;
     using KeyTile = Tile<KEYS, DIM>;
 
+    static_assert(KEYS % 16 == 0 && KEYS <= 256 && DIM <= 256,
+                  "S and O are each one wgmma wide, and P whole steps deep");
+    static_assert(JOB_SLOTS > Q_STAGES + 2, "the producer must not overwrite a job that is still read");
+    static_assert(registers_fit(1 + GROUPS, PRODUCER_REGISTERS + GROUPS * CONSUMER_REGISTERS));
+
     struct Shared {
         QueryTile q[GROUPS][Q_STAGES];
         KeyTile k[STAGES], v[STAGES];

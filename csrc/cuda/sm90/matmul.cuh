@@ -28,6 +28,15 @@ namespace fl::sm90::gemm {
 constexpr int DEPTH = 64, STAGES = 4, THREADS = 3 * WARPGROUP, EPILOGUE_WARPS = 3;
 constexpr int HALF = TILE_COLS / 2, PANELS = TILE_COLS / 64;
 constexpr int ROW_LANES = 8, TURN_ROWS = EPILOGUE_WARPS * 32 / ROW_LANES;
+constexpr int PRODUCER_REGISTERS = 136, CONSUMER_REGISTERS = 160, HOLDER_REGISTERS = 208;
+
+static_assert(TILE_ROWS == 2 * 64 && TILE_COLS <= 256,
+              "each consumer's share of a tile is one wgmma's result");
+static_assert(DEPTH == 64, "a stage is one panel deep, so that one box of TMA fills each side");
+static_assert(PANELS == 4 && ROW_LANES * WIDE == 64,
+              "a row's lanes take a pack each from each of four panels");
+static_assert(1 + EPILOGUE_WARPS == WARPGROUP / 32, "the producer and the epilogue make up one warpgroup");
+static_assert(registers_fit(3, PRODUCER_REGISTERS + CONSUMER_REGISTERS + HOLDER_REGISTERS));
 
 // ---- What an epilogue works with ----
 //
@@ -79,6 +88,7 @@ struct Nothing {};
 // One turn does not cover the latency of a busy memory. An epilogue that reads much overloads this, to ask L2
 // for it PREFETCH_TURNS turns ahead.
 constexpr int PREFETCH_TURNS = 3;
+static_assert(PREFETCH_TURNS * TURN_ROWS <= TILE_ROWS, "the epilogue knows only the next tile");
 
 template <typename Epilogue>
 FL_DEVICE void prefetch_inputs(const Epilogue &, int, int) {}
@@ -149,6 +159,7 @@ FL_DEVICE void feed(const Problem &p, Shared<B_TRANSPOSED> &shared) {
                 auto &stage = shared.stages[item % STAGES];
                 Barrier &landed = shared.ring.full[item % STAGES];
                 shared.ring.empty[item % STAGES].wait(item / STAGES - 1);
+                static_assert(sizeof stage == (TILE_ROWS + TILE_COLS) * DEPTH * 2, "TMA brings every byte");
                 landed.arrive_expecting(sizeof stage);
                 load_box(&stage.a, a, {0, 0, corner.x}, k, landed);
                 if constexpr (B_TRANSPOSED)
@@ -264,13 +275,13 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 2) {
-        grow_registers<208>();
+        grow_registers<HOLDER_REGISTERS>();
         multiply<T, true>(p, shared);
     } else if (warpgroup == 1) {
-        shrink_registers<160>();
+        shrink_registers<CONSUMER_REGISTERS>();
         multiply<T, false>(p, shared);
     } else {
-        shrink_registers<136>();
+        shrink_registers<PRODUCER_REGISTERS>();
         if (warp_index() > 0)
             finish<T>(p, shared, epilogue);
         else if (elect_one())

@@ -79,6 +79,7 @@ class Tickets {
 // It takes the named barriers from 1 to GROUPS.
 template <int GROUPS, bool USED = true>
 class Baton {
+    static_assert(GROUPS < 16, "a block has 16 named barriers, and __syncthreads takes the first");
     int group;
 
   public:
@@ -110,7 +111,7 @@ FL_DEVICE void begin_pipeline() {
 
 template <typename Shared>
 Grid persistent_grid(const Gpu &gpu, int64_t jobs, int threads) {
-    static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES);
+    static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "a block has no more shared memory");
     return {fl_min(jobs, gpu.sm_count), dim3(threads), sizeof(Shared), EARLY, 0};
 }
 

@@ -16,6 +16,12 @@ FL_DEVICE bool elect_one() {
     return elected;
 }
 
+// Whether a block's warpgroups can have counts of registers a thread that add up to `total`. They share out
+// what the block starts with, and one that asked for more would wait for ever.
+constexpr bool registers_fit(int warpgroups, int total) {
+    return total <= (64 << 10) / (warpgroups * WARPGROUP) / 8 * 8 * warpgroups;
+}
+
 template <int COUNT>
 FL_DEVICE void shrink_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));

@@ -1,4 +1,5 @@
-// Describes tensors to TMA, through the driver.
+// Describes tensors to TMA, through the driver. That needs a current context, which a new thread, such as
+// autograd's, has only once the back end's `enter` has run.
 #include <cuda.h>
 #include <dlfcn.h>
 

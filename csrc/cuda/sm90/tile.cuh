@@ -9,6 +9,7 @@ namespace fl::sm90 {
 template <int ROWS, int COLS>
 struct alignas(1024) Tile {
     static_assert(ROWS % 8 == 0 && COLS % 64 == 0, "the swizzle repeats every 8 rows of a panel");
+    static_assert(ROWS <= 256, "a panel is one box of TMA");
     static constexpr int PANELS = COLS / 64, PANEL_BYTES = ROWS * 128;
     uint4 chunks[PANELS][ROWS][8];
 

@@ -10,6 +10,8 @@ namespace fl::sm90 {
 template <Reduction REDUCTION, int PANEL_BYTES>
 struct SharedOperand {
     static constexpr int TRANSPOSED = REDUCTION == DOWN_COLUMNS;
+    static_assert(PANEL_BYTES % 1024 == 0, "each panel starts where the swizzle does");
+    static_assert(PANEL_BYTES / 16 < 1 << 14, "a descriptor's fields have 14 bits");
     uint32_t address;
 
     // In a cluster, an address has its block's rank in the high bits, which would spill into the next field.
