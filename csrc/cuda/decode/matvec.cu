@@ -56,11 +56,15 @@ FL_DEVICE Strip strip_of(const fl_matvec_problem &p, int tile, int half) {
 }
 
 // copy_async for what is read once. It is the first to leave L2, where activations and keys then stay.
-FL_DEVICE void stream_async(uint32_t to, const void *from, bool wanted) {
+//
+// ptxas before 13.4 miscompiles a cache hint, however the policy is made, if it can split the shared address
+// into a register plus a uniform one: the SASS reads `[R+UR0], desc[UR1]`, an illegal instruction. So the
+// address ends in an XOR with a `zero` whose value ptxas cannot know.
+FL_DEVICE void stream_async(uint32_t to, const void *from, bool wanted, int zero) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-                 "r"(wanted ? 16 : 0), "l"(policy)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to ^ zero),
+                 "l"(from), "r"(wanted ? 16 : 0), "l"(policy)
                  : "memory");
 }
 
@@ -80,7 +84,7 @@ struct Stream {
                 const int outputs = (int)part.outputs, cols = (int)p.width - col;
                 stage[half].for_each_chunk<FETCHERS>(
                     rest, strip.first, [&](int row, int chunk_col, uint32_t to, const uint16_t *from) {
-                        stream_async(to, from, row < outputs && chunk_col < cols);
+                        stream_async(to, from, row < outputs && chunk_col < cols, tiles >> 31);
                     });
             }
         commit_copies();
