@@ -74,7 +74,6 @@ static fl_status run(fl_sequence *s, const void *job) {
     if (!l->packing.slots) return both_halves(s, l, l->x, l->y);
     fl_pack_rows_problem p = l->packing;
     p.padded = l->x, p.packed = fl_push_activation(s, l->width);
-    p.non_finite = fl_push(&s->arena, p.rows);
     FL_TRY(FL_STEP(s, pack_rows, &p));
     FL_TRY(both_halves(s, l, p.packed, p.packed));
     p.padded = l->y, p.unpack = true;
@@ -124,7 +123,7 @@ static fl_status check_attention(fl_sequence *s, const fl_encoder_layer_args *a,
         FL_REQUIRE(call, !a->key_mask && !a->key_range, "slots was given with key_mask or key_range");
         FL_REQUIRE(call, a->tokens >= 1 && a->tokens <= batch * seq,
                    "tokens is %" PRId64 ", but must be 1 to %" PRId64, a->tokens, batch * seq);
-        l->packing = (fl_pack_rows_problem){batch * seq, a->tokens, l->width, seq, .slots = a->slots->data};
+        l->packing = (fl_pack_rows_problem){batch * seq, a->tokens, l->width, .slots = a->slots->data};
         batch = 1, seq = a->tokens;
     }
     s->rows = batch * seq;

@@ -359,29 +359,26 @@ typedef struct {
 
 /* Copies each row of `padded` to the row of `packed` that its slot names, or back if `unpack`. A row whose
  * slot is not in [0, packed_rows) is left out, or comes back as zeros. Packing also checks that each packed
- * row is named once; on CUDA, one that is not becomes NaN. Operands are aligned as for add_norm.
- *
- * Attention multiplies a neighbouring sequence's values by zero, which NaN and infinity would survive. So a
- * row that holds either is flagged and packed as zeros, and every kept row of its sequence comes back NaN. */
+ * row is named once; on CUDA, one that is not becomes NaN. Operands are aligned as for add_norm. */
 typedef struct {
-    int64_t rows, packed_rows, width, seq; /* `padded` has sequences of `seq` rows */
+    int64_t rows, packed_rows, width;
     const int32_t *slots;
-    uint8_t *non_finite; /* [rows], which packing writes */
     fl_rows padded, packed;
     bool unpack;
 } fl_pack_rows_problem;
-
-/* Not zero if any float in the word is NaN or infinite: only a full exponent carries into the sign. */
-FL_INLINE uint32_t fl_non_finite_bits(uint32_t word, fl_dtype dtype) {
-    const uint32_t signs = dtype == FL_FLOAT32 ? 0x80000000 : 0x80008000;
-    const uint32_t ones = signs >> (dtype == FL_FLOAT16 ? 5 : 8);
-    return ((word & (signs - ones)) + ones) & signs;
-}
 
 typedef struct {
     int64_t outputs;
     fl_rows weight, bias; /* [outputs, width], and optionally [outputs] */
 } fl_weights;
+
+/* The end of the previous half, whose output Linear made x: sum = residual + scale * norm(x). */
+typedef struct {
+    fl_rows residual;
+    fl_rows sum;  /* overlaps no other operand */
+    fl_rows gain; /* optional: the weight of an RMSNorm */
+    float eps, gain_offset, scale;
+} fl_matvec_tail;
 
 /* y = f(norm(x) W^T + bias) + addend for a few rows, all in one dtype. The parts of W fill adjacent columns
  * of y, or if `gated` they are gate and up. */
@@ -395,6 +392,9 @@ typedef struct {
     fl_weights parts[4];
     bool activates, gated;
     int function;
+    bool centered;       /* the norm is a LayerNorm */
+    fl_rows norm_bias;   /* optional, given a gain */
+    fl_matvec_tail tail; /* optional. If it has a residual, its sum takes the place of x above. */
 } fl_matvec_problem;
 
 FL_INLINE int64_t fl_matvec_outputs(const fl_matvec_problem *p) {
@@ -424,6 +424,7 @@ typedef struct {
     int rotary;
     bool interleaved;
     const float *query_scales; /* optional, [batch, steps]: a factor for q */
+    bool norms_whole_rows;     /* each norm spans all heads, which then lie side by side */
 } fl_cached_attention_problem;
 
 /* y = scale * table[tokens] + positions. A token outside the table, like padding, reads the nearest row. */

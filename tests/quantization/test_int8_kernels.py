@@ -194,24 +194,28 @@ def test_a_layer_equals_its_simulation(kernels, kinds, function):
 def test_nan_in_a_token_reaches_its_sequence_and_no_other(kernels, kinds):
     real = (torch.arange(21) < torch.tensor([[21], [6], [13]])).to(kernels)
     layer, x = Layer(kinds, inner=80), torch.randn(3, 21, 48).to(kernels, torch.float16)
-    x[1, 3] = 0  # as packing leaves it, since a warp's rows may affect each other's rounding
     spoilt = x.clone()
     spoilt[1, 3, 40] = torch.nan
     for masks in ({"key_mask": real}, packed(real)):
         y, clean = layer(spoilt, masks=masks), layer(x, masks=masks)
         assert y[1, :6].isnan().all()
-        assert torch.equal(y[::2], clean[::2])
+        if x.is_cuda and "slots" in masks:  # attention recomputes the NaN's neighbours, and rounds them otherwise
+            exact, plain = (layer.simulate(each, real)[::2][real[::2]].float() for each in (x.float(), x))
+            assert torch.dist(y[::2][real[::2]].float(), exact) <= 1.5 * torch.dist(plain, exact)
+        else:
+            assert torch.equal(y[::2], clean[::2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
-def test_packing_tells_infinity_from_a_large_number(device, dtype):
+def test_infinity_is_clipped_for_other_tokens_and_spoils_its_own(device, dtype):
     if device.type == "cuda" and dtype == torch.float32:
         pytest.skip("float32 attention has no CUDA kernel")
     real = (torch.arange(40) < torch.tensor([[40], [35], [13], [3]])).to(device)
     layer, x = Layer("iiiiii"), torch.randn(4, 40, 48).to(device, dtype)
     x[1, 34, 47], x[2, 0, 0], x[3, 1, 5] = torch.inf, -torch.inf, min(torch.finfo(dtype).max, 1e18)
-    expected = real & torch.tensor([[False], [True], [True], [False]], device=device)
-    assert torch.equal(layer(x, masks=packed(real)).isnan(), expected[..., None].expand_as(x))
+    expected = x.isinf().any(-1, keepdim=True).expand_as(x)
+    for masks in ({"key_mask": real}, packed(real)):
+        assert torch.equal(layer(x, masks=masks).isnan(), expected)
 
 
 @pytest.mark.parametrize("source", ["query", "key", "value", "output", "up", "down", "norm"])

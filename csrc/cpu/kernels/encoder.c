@@ -12,15 +12,6 @@ fl_status PER_ISA(add_norm)(const fl_call *call, const fl_add_norm_problem *p) {
     return PER_ISA(quantize)(call, &(fl_quantize_problem){p->rows, p->width, p->y, p->y_levels});
 }
 
-static bool is_finite(const char *row, size_t bytes, fl_dtype dtype) {
-    uint32_t found = 0, word;
-    for (size_t i = 0; i < bytes; i += sizeof word) {
-        memcpy(&word, row + i, sizeof word);
-        found |= fl_non_finite_bits(word, dtype);
-    }
-    return !found;
-}
-
 static void move_rows(const void *job, int64_t begin, int64_t end) {
     const fl_pack_rows_problem *p = job;
     const size_t bytes = p->width * fl_float_bytes(p->padded.dtype);
@@ -29,19 +20,10 @@ static void move_rows(const void *job, int64_t begin, int64_t end) {
         const bool kept = slot >= 0 && slot < p->packed_rows;
         void *padded = fl_rows_from(p->padded, row, 0).data;
         void *packed = kept ? fl_rows_from(p->packed, slot, 0).data : NULL;
-        if (!p->unpack) {
-            p->non_finite[row] = kept && !is_finite(padded, bytes, p->padded.dtype);
-            if (p->non_finite[row])
-                memset(packed, 0, bytes);
-            else if (kept)
-                memcpy(packed, padded, bytes);
-        } else if (!kept) {
+        if (kept)
+            memcpy(p->unpack ? padded : packed, p->unpack ? packed : padded, bytes);
+        else if (p->unpack)
             memset(padded, 0, bytes);
-        } else if (memchr(p->non_finite + row / p->seq * p->seq, 1, p->seq)) {
-            memset(padded, 0xff, bytes); /* NaN in every dtype */
-        } else {
-            memcpy(padded, packed, bytes);
-        }
     }
 }
 

@@ -82,25 +82,10 @@ __global__ void __launch_bounds__(MOVE_THREADS)
     const int lane = threadIdx.x % 32;
     uint4 *padded = (uint4 *)fl_rows_from(p.padded, row, 0).data;
     uint4 *packed = (uint4 *)fl_rows_from(p.packed, slot, 0).data;
-    uint32_t found = 0;
-    if (p.unpack) {
-        const uint8_t *flags = p.non_finite + row / p.seq * p.seq;
-        for (int i = lane; kept && i < (int)p.seq; i += 32) found |= flags[i];
-        const bool spoilt = __any_sync(ALL_LANES, found);
-        const uint32_t fill = spoilt ? 0xffffffff : 0; // NaN in every dtype
-        for (int i = lane; i < chunks; i += 32)
-            padded[i] = kept && !spoilt ? packed[i] : uint4{fill, fill, fill, fill};
-        return;
-    }
-    const auto test = [&](uint32_t word) { return fl_non_finite_bits(word, p.padded.dtype); };
-    for (int i = lane; kept && i < chunks; i += 32) {
-        const uint4 x = padded[i];
-        packed[i] = x;
-        found |= test(x.x) | test(x.y) | test(x.z) | test(x.w);
-    }
-    const bool spoilt = __any_sync(ALL_LANES, found);
-    if (lane == 0) p.non_finite[row] = spoilt;
-    for (int i = lane; spoilt && i < chunks; i += 32) packed[i] = {};
+    if (p.unpack)
+        for (int i = lane; i < chunks; i += 32) padded[i] = kept ? packed[i] : uint4{};
+    else if (kept)
+        for (int i = lane; i < chunks; i += 32) packed[i] = padded[i];
 }
 
 } // namespace
