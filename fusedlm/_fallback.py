@@ -30,6 +30,12 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def refuse(reason: str | None) -> None:
+    """Does nothing if there is no reason."""
+    if reason:
+        raise Unsupported(reason)
+
+
 class FallbackWarning(UserWarning):
     """Stock PyTorch code ran where a kernel was expected. Results are right, but slower."""
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from fusedlm import _C
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref
 from fusedlm._compat.torch import alias, allocator, bare_apply
-from fusedlm._fallback import Unsupported, UnsupportedValueError, require, run_while_tracing
+from fusedlm._fallback import Unsupported, UnsupportedValueError, refuse, run_while_tracing
 from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
 
@@ -198,7 +198,7 @@ def bind(key: str) -> Callable[..., Tensors]:
     if not torch.compiler.is_compiling():
         return binding_of(key)
     reason, has_result, has_state = _outline_of(key)
-    require(not reason, reason)
+    refuse(reason)
     return functools.partial(_run_through_operator, key, has_result, has_state)
 
 
@@ -289,7 +289,7 @@ _operator.register_autograd(_differentiate, setup_context=_set_up)
 
 
 def _run_through_operator(key: str, has_result: bool, has_state: bool, x: Tensor, tensors: Tensors, *_: Any) -> Tensors:
-    require(not (reason := obstacle(x, *tensors)), reason or "")
+    refuse(obstacle(x, *tensors))
     saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *tensors))
     y, state, _ = _operator(key, x, list(tensors), saves)
     return y if has_result else None, state if has_state else None

@@ -27,8 +27,6 @@ from fusedlm._ops.torch_library import KERNEL_DTYPES, float_obstacle, obstacle
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"
-# How a kernel turns down shapes and dtypes, before it does anything. Stock code may broadcast or promote them.
-REFUSALS = (TypeError, ValueError)
 
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.
@@ -78,13 +76,21 @@ class Fusion:
 
     def lacks_kernels(self, operation: str, *tensors: Any) -> bool:
         """Whether these tensors must go to the stock code. If so, counts that and warns once."""
-        reason = obstacle(*tensors) if tensors[0].dtype in KERNEL_DTYPES else float_obstacle(tensors[0])
-        if reason is None:
-            return False
-        self.count_fallback(operation, reason)
+        try:
+            require_kernels(*tensors)
+        except Unsupported as refusal:
+            self.count_fallback(operation, refusal.args[0])
+            return True
+        return False
+
+
+def require_kernels(*tensors: Any) -> None:
+    """Refuses tensors that no kernel takes, with one warning. The first holds floats."""
+    reason = obstacle(*tensors) if tensors[0].dtype in KERNEL_DTYPES else float_obstacle(tensors[0])
+    if reason:
         if not isinstance(tensors[0], Deferred):  # the stock code will compute it
             warn_of_fallback(reason)
-        return True
+        raise Unsupported(reason)
 
 
 class Guard:
@@ -102,7 +108,7 @@ class Plan:
     findings: dict[str, str | None] = field(default_factory=dict)  # by operation: None if fused, or why not
     encloses_patches: bool = False  # it is a transformers model, and so may reset the forwards inside it
     guard: Guard | None = None  # runs round the fusion, or round the class's forward
-    layout: Any = None  # of a layer that has one, whether or not it is fused
+    spec: Any = None  # the LayerSpec of a layer that is recognised, whether or not it is fused
     attributes: dict[str, Any] = field(default_factory=dict)  # to set on the module, whether or not it is fused
     methods: dict[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, to be handed the module first
 
@@ -259,7 +265,7 @@ class Patch:
         self.undo_log |= {name: Method(self, name, function) for name, function in methods.items()}
         state.update(self.undo_log)
 
-        if self.undo_log or plan.findings or plan.layout:
+        if self.undo_log or plan.findings or plan.spec:
             state[RECORD] = self
         else:
             state.pop(RECORD, None)

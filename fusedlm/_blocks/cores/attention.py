@@ -83,11 +83,8 @@ class Attention(NamedTuple):
             q, k, v, *gate = (x.flatten(2) for x in core.split(projected))
             factor = trace.factor(qkv[0], q) if trace.same(qkv[1], k) and trace.same(qkv[2], v) else None
             can_fold = factor == 1 or (factor and factor > 0 and not (core.q_norm or core.clamp))
-            if (
-                factor
-                and can_fold
-                and trace.same(section.output.given[0], attended * gate[0].sigmoid() if gate else attended)
-            ):
+            gated = attended * gate[0].sigmoid() if gate else attended
+            if factor and can_fold and trace.same(section.output.given[0], gated):
                 return core._replace(scale=core.scale * factor)
         raise Unsupported(_UNLIKE)
 

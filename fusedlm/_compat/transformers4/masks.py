@@ -144,8 +144,7 @@ def probe_mask_method(module: Any, stand_in: Forward) -> tuple[list[str], bool] 
     given = {"attention_mask": padding, "input_tensor": embeds, "cache_position": torch.arange(past, 8)}
     actual = method(**{name: given.get(name) for name in parameters})
     for window in (None, 4):
-        if isinstance(actual, Tensor) and actual.equal(
-            build("eager", _request(padding, embeds, past, window, may_omit=False))
-        ):
+        expected: Any = build("eager", _request(padding, embeds, past, window, may_omit=False))
+        if isinstance(actual, Tensor) and actual.equal(expected):
             return parameters, window is not None
     return None

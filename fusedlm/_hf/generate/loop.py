@@ -237,7 +237,7 @@ def _has_stock_generate(model: nn.Module) -> bool:
 
 def plan_generation(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
     """Whether a call can be served is decided when it is made."""
-    if not switches.fuse_layers or not any(plan.layout for plan in plans.values()):
+    if not switches.fuse_layers or not any(plan.spec for plan in plans.values()):
         return
     if not since(_OLDEST_TRANSFORMERS):
         return

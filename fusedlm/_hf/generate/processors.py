@@ -53,7 +53,6 @@ def sampler_of(processors: Any, stops: set[int], config: Any, input_ids: Tensor,
     wanted = config.do_sample, reports and config.output_logits, reports and config.output_scores
     sampler = Sampler(options._replace(pad_token=0 if pad is None else int(pad)), stops, input_ids, vocab, *wanted)
     if options.repetition_penalty != 1:  # releases differ on which of the prompt's tokens count, so ask
-        sampler.marks |= (
-            SEEN * (processors[0](input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1).byte()
-        )
+        penalised = processors[0](input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1
+        sampler.marks |= SEEN * penalised.byte()
     return sampler

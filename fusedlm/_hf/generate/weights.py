@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusedlm._blocks.halves import named
 from fusedlm._blocks.spec import Linear, Weight
 from fusedlm._engine.decoder import KeysAndValues
-from fusedlm._fallback import require
+from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
 from fusedlm._hf.hooks import is_idle_in_generation, is_watched
 from fusedlm._hf.layers.decoder import position_inputs
@@ -33,7 +33,7 @@ def _alias(value: Any) -> Any:
 
 def _fusion_of(module: nn.Module) -> Any:
     fusion: Any = patch_of(module).plan.fusion  # type: ignore[union-attr]
-    require(not (reason := fusion.change(module)), reason)
+    refuse(fusion.change(module))
     return fusion
 
 
@@ -61,20 +61,13 @@ class Weights:
         self.norm = norm_operand(fusion.form, fusion.members, parts.norm)
         self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
 
-        outermost = [
-            self.embedding,
-            self.learned and self.learned.weight,
-            parts.head.weight,
-            parts.head.bias,
-            *self.norm[1:3],
-        ]
-        require(not (reason := obstacle(*outermost)), reason or "")
+        learned = self.learned and self.learned.weight
+        outermost = self.embedding, learned, parts.head.weight, parts.head.bias, self.norm.weight, self.norm.bias
+        refuse(obstacle(*outermost))
         alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost)
         require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), _MIXED)
-        require(
-            dtype in KERNEL_DTYPES and (dtype != torch.float32 or device.type == "cpu"),
-            f"it is {dtype} on {device.type}",
-        )
+        has_kernels = dtype in KERNEL_DTYPES and (dtype != torch.float32 or device.type == "cpu")
+        require(has_kernels, f"it is {dtype} on {device.type}")
         entries = [getattr(entry, "sliding_window", None) for entry in cache.layers] + [None] * len(parts.layers)
         windows = [min(filter(None, pair), default=0) for pair in zip(stack.windows, entries, strict=False)]
         self.layers = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
@@ -88,8 +81,7 @@ class Weights:
         program, weights = fusion.programs.find(layer, Form(like.dtype, None, names, (("window", window),)))
         require(not program.seeds, "dropout is on")
         require(program.dtypes == {like.dtype} and all(weight.device == like.device for weight in weights), _MIXED)
-        reason = fusion.dispatcher.implementation_obstacle(child(layer, core.module).config._attn_implementation)
-        require(not reason, reason)
+        fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         return core, names, program.steps, list(map(_alias, weights))
 
     def resume(self, cache: Any, mask: Tensor | None, positions: Tensor | None) -> None:

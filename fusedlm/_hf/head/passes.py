@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fusedlm._compat.peft import copy_in_use
 from fusedlm._compat.reflection import Amended, Forward
 from fusedlm._compat.torch import FSDP_CHILD, is_fsdp_managed, saved_tensors_hooks
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.head.logits import Inputs, LazyLogits, Projection, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
@@ -177,8 +177,7 @@ def find_head(module: Any, path: list[str]) -> tuple[dict[str, Any], str]:
     if type(module).forward is not nn.Linear.forward:
         raise Unsupported(f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear")
     require(is_plain(type(module)), "other code has changed the head's class, or a function that it calls")
-    if reason := mode_obstacle():
-        raise Unsupported(reason)
+    refuse(mode_obstacle())
     return modules, name
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
@@ -121,7 +121,7 @@ class FusedLayer(Rebinding):
         """What the arguments mean to the halves, but for x and the cache."""
         self.spec.arguments.require_plain(given)
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
-        require(not (reason := float_obstacle(x)), reason or "")
+        refuse(float_obstacle(x))
         require(x.numel(), "the layer's input is empty")
         inputs: dict[str, Any] = {}
         options: dict[str, Any] = {}
@@ -144,8 +144,7 @@ class FusedLayer(Rebinding):
             name = getattr(getattr(attention, "config", None), "_attn_implementation", None)
             require(name == "sdpa", "it has no mask, and its attention is not sdpa")
         pattern = require_pattern(mask, x)
-        reason = self.dispatcher.implementation_obstacle(pattern.implementation if pattern else "sdpa")
-        require(not reason, reason or "")
+        self.dispatcher.require_implementation(pattern.implementation if pattern else "sdpa")
         if pattern is None:
             return {}, {}
         masks = {"key_mask": pattern.key_mask, "key_range": pattern.key_range}
@@ -243,5 +242,5 @@ def plan_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Swit
         plan = Plan(FusedLayer(spec=spec), {LAYER: spec.refusal} | ({HALF: None} if is_partly else {}))
         for findings in (plans[child(layer, part.path)].findings for part in spec.parts[1:]):
             findings |= {name: None for name in ACTIVATIONS if name in findings}
-    plan.layout = spec
+    plan.spec = spec
     return plan

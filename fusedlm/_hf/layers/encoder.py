@@ -20,7 +20,7 @@ from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._blocks.spec import Path
 from fusedlm._blocks.trace import read_core
 from fusedlm._compat.torch import is_any_autocast_enabled
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.layers import classifiers, recognition
 from fusedlm._hf.layers.decoder import require_pattern
 from fusedlm._hf.layers.operands import Operands, operands_of
@@ -205,7 +205,7 @@ class FusedEncoderLayer(classifiers.LayerFusion):
             self.accepted = None
             for linear in map(operands.__getitem__, self.spec.operands[:6]):
                 require(not linear.lora, "it has adapters")
-                require(not (reason := obstacle(linear.weight.data, linear.bias)), reason or "")
+                refuse(obstacle(linear.weight.data, linear.bias))
             self.accepted = Description(layer, by_form=False), recognition.unprobed_code(layer, self.spec.parts)
 
     def _pattern_of(self, given: dict[str, Any], x: Any) -> Any:
@@ -216,7 +216,7 @@ class FusedEncoderLayer(classifiers.LayerFusion):
         require(can_call_directly((x,)) and not is_any_autocast_enabled(), "it is being traced, or runs under autocast")
         require(not holds_one_block(given.get(MASK)), "the sequence is shared among ranks")
         require(not (x.is_cuda and x.dtype == torch.float32), "float32 attention has no CUDA kernel")
-        require(not (reason := obstacle(x)), reason or "")
+        refuse(obstacle(x))
         pattern = require_pattern(given.get(MASK), x)
         require(pattern is None or isinstance(pattern, TwoWayPattern), "its mask is causal")
         return pattern
@@ -230,4 +230,4 @@ class FusedEncoderLayer(classifiers.LayerFusion):
         require(dispatcher, "its attention is no longer fused")
         name = pattern.implementation if pattern else attention.config._attn_implementation
         require(pattern or name == "sdpa", "it has no mask, and its attention is not sdpa")
-        require(not (reason := dispatcher.implementation_obstacle(name)), reason)
+        dispatcher.require_implementation(name)

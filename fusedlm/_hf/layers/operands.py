@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, Linear, Lora, Norm, Path, Rate, Ref
 from fusedlm._blocks.weights import Read, float_linear, reader_of, reads
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import refuse, require
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, is_watched
 from fusedlm._hf.layers.spec import Part
 from fusedlm._hf.patch import RECORD
@@ -82,8 +82,8 @@ def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", check
             require(not features or type(operands[path]) is Linear, _REPLACED)
             continue
         require(not (checks and path and is_watched(module)), _HOOKED)
-        if checks and (reason := changed_setting(module, settings, unread)):
-            raise Unsupported(reason)
+        if checks:
+            refuse(changed_setting(module, settings, unread))
         operands[path] = norm_operand(norm[0], norm[1], module) if norm else module
     return operands
 

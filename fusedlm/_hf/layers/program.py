@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.halves import MOST_HALVES, Tensors, bind, describe_halves
 from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
-from fusedlm._fallback import require
+from fusedlm._fallback import refuse, require
 from fusedlm._hf.layers.operands import Operands, operands_of, resolve
 from fusedlm._hf.layers.recognition import unprobed_code
 from fusedlm._hf.layers.snapshots import Description, describe
@@ -106,17 +106,14 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
             key, sources = describe_halves(step, read, _call_of(step[0], call), form.autocast or form.x_dtype)
             places = []
             for source in sources:
-                seeds += source is None
-                weights += [source] * isinstance(source, Tensor)
-                is_input = isinstance(source, str)
-                places.append(
-                    form.inputs.index(source)
-                    if is_input
-                    else -seeds
-                    if source is None
-                    else len(form.inputs) + len(weights) - 1
-                )
-            require(not (reason := obstacle(*weights)), reason or "")
+                if isinstance(source, str):
+                    places.append(form.inputs.index(source))
+                elif source is None:
+                    places.append(-(seeds := seeds + 1))
+                else:
+                    places.append(len(form.inputs) + len(weights))
+                    weights.append(source)
+            refuse(obstacle(*weights))
             step = Fused(bind(key), tuple(places))
         steps.append(step)
     return Program(tuple(steps), seeds, dtypes), weights

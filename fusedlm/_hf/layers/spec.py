@@ -87,7 +87,7 @@ class LayerSpec:
 
 def spec_of(layer: nn.Module) -> LayerSpec | None:
     patch = patch_of(layer)
-    return patch.plan.layout if patch else None
+    return patch.plan.spec if patch else None
 
 
 def child(layer: nn.Module, path: Path) -> Any:

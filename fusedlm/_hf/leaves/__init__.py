@@ -9,22 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlm._fallback import Unsupported, require, warn_of_fallback
-from fusedlm._hf.deferred import Deferred
-from fusedlm._ops.torch_library import KERNEL_DTYPES, float_obstacle, obstacle
+from fusedlm._fallback import require
 
 # Torch's operators run their backward pass without Python, which saves the host tens of microseconds. Where a leaf
 # replaces only one or two, it wins that back on a GPU from about this many elements. Our GELU is only as fast.
 FEWEST_ELEMENTS = {"layer_norm": 2**23, "rms_norm": 2**23, "swiglu": 2**22, "geglu": 2**22, "gelu": math.inf}
-
-
-def require_kernels(*tensors: Any) -> None:
-    """Refuses tensors that no kernel takes, with one warning. The first holds floats."""
-    reason = obstacle(*tensors) if tensors[0].dtype in KERNEL_DTYPES else float_obstacle(tensors[0])
-    if reason:
-        if not isinstance(tensors[0], Deferred):  # the stock code will compute it
-            warn_of_fallback(reason)
-        raise Unsupported(reason)
 
 
 def require_gain(operation: str, x: Tensor) -> None:

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from fusedlm._fallback import Unsupported
 from fusedlm._hf.hooks import GLOBAL_HOOKS, has_hooks
-from fusedlm._hf.leaves import only_argument, require_gain, require_kernels
-from fusedlm._hf.patch import Fusion, Plan, unpatched_state
+from fusedlm._hf.leaves import only_argument, require_gain
+from fusedlm._hf.patch import Fusion, Plan, require_kernels, unpatched_state
 from fusedlm._hf.recognise.evidence import Evidence, require_probeable, why_unmatched
 from fusedlm._hf.recognise.probe import agree, has_weights, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches

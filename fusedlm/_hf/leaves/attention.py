@@ -14,11 +14,11 @@ from fusedlm._compat.transformers import Attend, StockFunctions
 from fusedlm._compat.transformers4.masks import additive
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.hooks import output_is_watched
-from fusedlm._hf.leaves import require_kernels, rope
+from fusedlm._hf.leaves import rope
 from fusedlm._hf.leaves.attention_weights import lazy_weights
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, pattern_of, require_shard, shard_of
-from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Plan
+from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Plan, require_kernels
 from fusedlm._hf.rebind import Rebinding, can_rebind, rebind
 from fusedlm._hf.recognise.evidence import Evidence, is_plain
 from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
@@ -140,23 +140,21 @@ class Dispatcher:
             k, v = k[:, :q_len], v[:, :q_len]
         return attention(q, k, v, causal=causal, **options)
 
-    def implementation_obstacle(self, name: str) -> str | None:
-        """Why a caller may not bypass the function that the module would look up under this name."""
-        if self.table is None:
-            return "its attention is not fused through transformers' table"
-        return self._function_obstacle(self.table.get(name, self.eager))
+    def require_implementation(self, name: str) -> None:
+        """For a caller that bypasses the function which the module would look up under this name."""
+        require(self.table is not None, "its attention is not fused through transformers' table")
+        self._require_stock(self.table.get(name, self.eager))
 
-    def _function_obstacle(self, stock: Attend) -> str | None:
+    def _require_stock(self, stock: Attend) -> None:
         """Goes by identity, since other libraries register an "sdpa" of their own, or replace torch's."""
-        if stock is not self.sdpa:
-            return None if stock is self.eager else "the model uses neither the stock eager nor the stock sdpa function"
-        if F.scaled_dot_product_attention is not stock_sdpa:
-            return "other code has replaced torch's scaled_dot_product_attention"
-        return None
+        if stock is self.sdpa:
+            is_torchs = F.scaled_dot_product_attention is stock_sdpa
+            require(is_torchs, "other code has replaced torch's scaled_dot_product_attention")
+        else:
+            require(stock is self.eager, "the model uses neither the stock eager nor the stock sdpa function")
 
     def _require_understood(self, stock: Attend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if reason := self._function_obstacle(stock):
-            raise Unsupported(reason)
+        self._require_stock(stock)
         require(not args, "its options were passed by position")
         for name, value in kwargs.items():
             if name in self.foreign_keywords and value is not None and value is not False:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm._fallback import require
-from fusedlm._hf.leaves import only_argument, require_gain, require_kernels
-from fusedlm._hf.patch import Fusion, Plan
+from fusedlm._hf.leaves import only_argument, require_gain
+from fusedlm._hf.patch import Fusion, Plan, require_kernels
 from fusedlm._hf.recognise.evidence import Evidence, why_unmatched
 from fusedlm._hf.recognise.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches

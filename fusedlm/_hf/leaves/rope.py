@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlm._fallback import Unsupported, require
-from fusedlm._hf.leaves import require_kernels
-from fusedlm._hf.patch import Fusion
+from fusedlm._hf.patch import Fusion, require_kernels
 from fusedlm._hf.recognise.probe import agree, probe, random
 from fusedlm._ops.rope import rope, stock_rotation
 

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from fusedlm import _C
 from fusedlm._fallback import Unsupported, require
-from fusedlm._hf.leaves import require_kernels
-from fusedlm._hf.patch import Fusion, Plan
+from fusedlm._hf.patch import Fusion, Plan, require_kernels
 from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise.code import is_stock
 from fusedlm._hf.recognise.evidence import Evidence

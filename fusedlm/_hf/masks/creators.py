@@ -188,16 +188,13 @@ def _create_local_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *a
         return request
     if (padding := request["attention_mask"]) is not None and padding.shape[:-1] != (request["batch_size"],):
         return stock(**given)
-    pattern, window = (
-        TwoWayPattern(compat.implementation_of(given["config"]), request, None, None),
-        request["local_size"],
-    )
+    pattern = TwoWayPattern(compat.implementation_of(given["config"]), request, None, None)
+    window = request["local_size"]
     if pattern.key_mask is None and pattern.k_len <= window + 1 and pattern.dense(pattern.implementation, True) is None:
         return None
     own_key = torch.arange(pattern.q_len, dtype=torch.int32, device=request["device"])[None]
-    pattern.key_range = torch.stack(
-        ((own_key - window).clamp(min=0), (own_key + window + 1).clamp(max=pattern.k_len)), -1
-    )
+    first, end = (own_key - window).clamp(min=0), (own_key + window + 1).clamp(max=pattern.k_len)
+    pattern.key_range = torch.stack((first, end), -1)
     return mask_of(pattern, weights_wanted)
 
 

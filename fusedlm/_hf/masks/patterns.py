@@ -108,9 +108,8 @@ class TwoWayPattern(Pattern):
     def __init__(self, implementation: str, request: Request, positions: Tensor | None, shard: Shard | None) -> None:
         super().__init__(implementation, request, None, None, shard)
         self.causal, self.key_range = False, None
-        if positions is not None and request["mask_function"] is not compat.masking_member(
-            "bidirectional_mask_function"
-        ):
+        sees_all = request["mask_function"] is compat.masking_member("bidirectional_mask_function")
+        if positions is not None and not sees_all:
             starts = starts_of(jumps(positions.to(request["device"])))
             self.key_range = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).int()
 

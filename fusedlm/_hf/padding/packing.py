@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._compat.torch import bare_apply, without_dispatch_modes
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.deferred import Deferred, keeps_whole
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.decoder import Repadding, require_pattern
@@ -229,7 +229,7 @@ class PackedLayer(_StandIn):
         hidden, cached, core = spec.arguments.positional[0], spec.arguments.cache or "", spec.attention
         x, cache = given[hidden], given.get(cached)
         try:
-            require(not packing.reason, packing.reason or "")
+            refuse(packing.reason)
             _require_packable(spec, given, packing)
         except Unsupported as refusal:
             packing.give_up(refusal.args[0])
@@ -280,17 +280,13 @@ def _require_packable(spec: LayerSpec, given: dict[str, Any], packing: Packing) 
     if cache is not None and core.cache_slot is not None:
         caches.require_empty(cache, core.cache_slot)
     pattern = require_pattern(given.get(MASK), x)
-    require(
-        pattern and pattern.causal and pattern.key_mask is not None,
-        "its mask is not a causal one that fusedlm has made",
-    )
-    tables = [
-        *(given[TABLES] if core.rotates(given.get(TABLES)) else ()),
-        *([given[POSITIONS][..., None]] if core.query_scale else ()),
-    ]
+    is_ours = pattern and pattern.causal and pattern.key_mask is not None
+    require(is_ours, "its mask is not a causal one that fusedlm has made")
+    tables = [*given[TABLES]] if core.rotates(given.get(TABLES)) else []
+    tables += [given[POSITIONS][..., None]] if core.query_scale else []
     require(all(t.shape[:-1] in (shape, (1, shape[1])) for t in tables), "RoPE's tables do not have the usual shape")
     require(not any(table.requires_grad for table in tables), "RoPE's tables are being trained")
     if not packing.steps:  # stock attention would compare every token of the batch with every other
         heads = torch.empty(0, 0, 0, core.dim, dtype=x.dtype, device=x.device)
-        require(not (reason := float_obstacle(heads)), reason or "")
+        refuse(float_obstacle(heads))
         require_heads(heads, heads, heads)

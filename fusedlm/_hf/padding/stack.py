@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedlm._blocks.spec import Given, Opaque, Path, X
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.head.loss import FusedLoss
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, any_looks, tokens_are_watched
@@ -67,9 +67,8 @@ def _require_causal(layer: nn.Module, spec: LayerSpec, core: Opaque) -> None:
     for module in child(layer, core.path).modules():
         if linear_features(module):
             require_tokenwise(module)
-        require(
-            all(map(is_plain, roots_of(module))), f"a layer has a {type(module).__name__}, which may read the padding"
-        )
+        is_theirs = all(map(is_plain, roots_of(module)))
+        require(is_theirs, f"a layer has a {type(module).__name__}, which may read the padding")
 
 
 def _mixers_of(layer: nn.Module) -> frozenset[str]:
@@ -82,8 +81,8 @@ def _mixers_of(layer: nn.Module) -> frozenset[str]:
         require(module is not None and (part.features or inherits(type(module), part.kind, "forward")), _REPLACED)
         if part.features:
             require_tokenwise(module)
-        elif reason := changed_setting(module, part.settings):
-            raise Unsupported(reason)
+        else:
+            refuse(changed_setting(module, part.settings))
     for core in spec.opaque:
         require(layer._modules.get(core.path[0]) is not None, _REPLACED)
         if _may_mix(core):
@@ -228,13 +227,13 @@ class PackingStack(CompactMasking):
         if verdict is None:
             verdict = _Verdict(modules, len(layers), seen[1])
             self.verdicts = [verdict, *self.verdicts][:_MOST_STATES]
-        require(not verdict.refusal, verdict.refusal)
+        refuse(verdict.refusal)
         require(not _output_is_watched(stack, layers), "the stack or a module after its layers has hooks")
 
         attention = None
         for layer in map(without_wrappers, layers):
             spec: Any = spec_of(layer)
-            require(not (reason := spec.evidence.change(layer)), reason)
+            refuse(spec.evidence.change(layer))
             attention = child(layer, spec.attention.module) if spec.attention else attention
         checkpoints = getattr(stack, "gradient_checkpointing", False)
         require(not checkpoints or hasattr(layer, "gradient_checkpointing"), "the stack checkpoints its layers itself")
@@ -244,7 +243,7 @@ class PackingStack(CompactMasking):
         if attention is not None:  # other libraries' sequence parallelism needs equal lengths on all ranks
             dispatcher: Any = getattr(patch_of(attention).plan.fusion, "dispatcher", None)  # type: ignore[union-attr]
             require(dispatcher, "its attention is no longer fused")
-            require(not (reason := dispatcher.implementation_obstacle(attention.config._attn_implementation)), reason)
+            dispatcher.require_implementation(attention.config._attn_implementation)
         return verdict, seen[1]
 
 
@@ -275,11 +274,7 @@ def _find_layers(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> tuple[nn.
     mixers = {m for m in model.modules() if "attention" in plans[m].findings or isinstance(m, (nn.Conv1d, nn.RNNBase))}
     for stack in model.modules():
         for name, layers in stack.named_children() if isinstance(plans[stack].fusion, CompactMasking) else ():
-            if (
-                type(layers) is nn.ModuleList
-                and len(layers)
-                and all(plans[layer].layout for layer in layers.children())
-            ):
+            if type(layers) is nn.ModuleList and len(layers) and all(plans[layer].spec for layer in layers.children()):
                 require(mixers <= set(layers.modules()), "a module outside its layers may read the padding")
                 return stack, name
     raise Unsupported("not every layer is recognised")
