@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from fusedlm import _C
 from fusedlm._blocks.cores.attention import GATE_BY_HEAD, QKV_BY_HEAD, SIDE_BY_SIDE
 from fusedlm._ops import lm_head as _head
-from fusedlm._ops.activation import RELU
+from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
 from fusedlm._ops.torch_library import TORCH
 
@@ -293,11 +293,11 @@ def attention_part(dice):
 
 @case(*both("halves"))
 def two_halves(dice):
-    """Neither has a kink, since what one makes for the other cannot be kept off it."""
+    """No clamp or ReLU: what one half makes cannot be kept off a kink, and a square magnifies its rounding."""
     dice.needs_16_bits_on_cuda()
     shape = dice.choice((1, 2)), dice.size(50), dice.size(70, 8)
     options = [attention_half_options(dice, *shape[:2]) | {"clamp": 0.0}, mlp_options(dice)]
-    options[1]["function"] = dice.choice([function for function in halves.FUNCTIONS if function != RELU])
+    options[1]["function"] = dice.choice((SILU, GELU_TANH, GELU_ERF))
     shared = {"shape": shape} | maybe_autocast(dice)
     made = [
         make(dice.device, dice.dtype, **own | shared | dropouts(dice) | ({"ranks": None} if dice.rich else {}))

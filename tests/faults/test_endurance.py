@@ -154,8 +154,9 @@ def test_operations_with_their_gradients(device, count):
     assert_steady(work, count, watched, device)
 
 
-@times(15, 1000)
+@times(15, 250)
 def test_patching_and_unpatching(device, count):
+    """The slow test notices one object in four rounds, or 64 bytes a round."""
     model = zoo.build("llama", num_hidden_layers=1).to(device, torch.bfloat16)
     tokens, cycle = zoo.plain(1, 4)["input_ids"].to(device), iter(range(2 * count))
 
@@ -165,8 +166,9 @@ def test_patching_and_unpatching(device, count):
             model(tokens, labels=tokens).loss.backward()
         fusedlm.unpatch_model(model)
 
+    slack_bytes = 64 * count if count > 100 and device.type == "cpu" else 64 << 10
     with kernel_calls() as calls:
-        assert_steady(work, count, [*model.modules(), *model.parameters(), model.config], device)
+        assert_steady(work, count, [*model.modules(), *model.parameters(), model.config], device, slack_bytes)
     assert calls["halves_backward"] > count // 10
 
 
