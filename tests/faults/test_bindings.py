@@ -113,6 +113,7 @@ def other(make=halves.mlp, **changes):
         (lambda c: c.forward(halves=((*c.handles, other(dtype=1)), c.tensors)), "in every half"),
         (lambda c: c.forward(halves=(c.handles * 2, c.tensors)), "saved has"),
         (lambda c: c.forward(saved=c.saved[:4096]), "saved has 4096 bytes"),
+        (lambda c: c.forward(saved=c.saved[1:]), "must start on a multiple of 16 bytes"),
         (lambda c: c.forward(state=c.y.clone()), "0 halves have a state, but there is room for 1"),
         (lambda c: c.forward(y=c.x), "y is read-only or overlaps another argument"),
         (lambda c: c.backward(saved=None), "saved must be a tensor"),

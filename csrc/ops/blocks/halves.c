@@ -94,7 +94,8 @@ static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves
     static const fl_half no_gradients;
     const fl_call *call = &s->call;
     FL_TRY(fl_check(call, "saved", buffer, FL_DTYPE(FL_UINT8) | FL_CONTIGUOUS | flags, FL_SHAPE(FL_ANY)));
-    if (buffer) FL_TRY(fl_check_aligned(call, "saved", buffer));
+    if ((uintptr_t)fl_data(buffer) % 16) /* on the CPU too, since it holds floats */
+        return fl_fail_layout(call, "saved", buffer, "start on a multiple of 16 bytes");
     fl_saved saved = {.base = fl_data(buffer), .rows = s->rows};
     int states = 0;
     all->count = halves->count;
