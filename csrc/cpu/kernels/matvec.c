@@ -56,15 +56,70 @@ static void multiply_range(const void *job, int64_t begin, int64_t end) {
     WITH_DTYPE(p->x.dtype, multiply_blocks, p, begin, end);
 }
 
-/* With no launches to save, the norm and the activation are best left to their own kernels. */
-bool PER_ISA(suits_matvec)(const fl_call *call, const fl_matvec_problem *p) {
-    (void)call;
-    return p->rows <= MAX_ROWS && !p->gain.data && !p->activates;
-}
-
-fl_status PER_ISA(matvec)(const fl_call *call, const fl_matvec_problem *p) {
+static void multiply(const fl_call *call, const fl_matvec_problem *p) {
     int64_t blocks = 0;
     for (int i = 0; i < p->part_count; i++) blocks += fl_ceil_div(p->parts[i].outputs, OUTPUTS);
     fl_parallel_ranges(call, blocks, OUTPUTS * p->width, multiply_range, p);
-    return FL_OK;
+}
+
+/* ---- The steps round it. With no launches to save, they are left to their own kernels. ---- */
+
+static fl_status run_tail(const fl_call *call, const fl_matvec_problem *p) {
+    const fl_matvec_tail *tail = &p->tail;
+    const fl_norm_forward_problem norm = {p->rows,
+                                          p->width,
+                                          p->x,
+                                          .weight = tail->gain,
+                                          .y = tail->sum,
+                                          .eps = tail->eps,
+                                          .weight_offset = tail->gain_offset};
+    if (tail->gain.data) FL_TRY(PER_ISA(norm_forward)(call, &norm));
+    const fl_rows branch = tail->gain.data ? tail->sum : p->x;
+    return PER_ISA(dropout)(call, &(fl_dropout_problem){p->rows, p->width, branch, tail->residual, tail->sum,
+                                                        .dropout.gain = tail->scale});
+}
+
+static fl_status normalise(const fl_call *call, const fl_matvec_problem *p, fl_rows x, fl_rows y) {
+    const fl_norm_forward_problem norm = {p->rows,
+                                          p->width,
+                                          x,
+                                          .weight = p->gain,
+                                          p->norm_bias,
+                                          y,
+                                          .eps = p->eps,
+                                          .weight_offset = p->gain_offset,
+                                          .centered = p->centered};
+    return PER_ISA(norm_forward)(call, &norm);
+}
+
+bool PER_ISA(suits_matvec)(const fl_call *call, const fl_matvec_problem *p) {
+    (void)call;
+    return p->rows <= MAX_ROWS && !(p->activates && p->addend.data);
+}
+
+fl_status PER_ISA(matvec)(const fl_call *call, const fl_matvec_problem *p) {
+    const fl_dtype dtype = p->x.dtype;
+    const int64_t outputs = fl_matvec_outputs(p), cols = (1 + p->gated) * outputs;
+    const size_t col_bytes = p->rows * fl_float_bytes(dtype);
+    const size_t bytes[] = {p->gain.data ? p->width * col_bytes : 0, p->activates ? cols * col_bytes : 0};
+    void *pieces[2];
+    FL_TRY(fl_reserve(call, 2, bytes, pieces));
+    const fl_rows normed = {pieces[0], p->width, dtype}, gate = {pieces[1], cols, dtype};
+
+    fl_matvec_problem bare = *p;
+    if (p->tail.residual.data) {
+        FL_TRY(run_tail(call, p));
+        bare.x = p->tail.sum;
+    }
+    if (p->gain.data) {
+        FL_TRY(normalise(call, p, bare.x, normed));
+        bare.x = normed;
+    }
+    if (p->activates) bare.y = gate;
+    multiply(call, &bare);
+    if (!p->activates) return FL_OK;
+
+    fl_activation_problem activation = {p->rows, outputs, gate, .y = p->y, .function = p->function};
+    if (p->gated) activation.up = fl_rows_from(gate, 0, outputs);
+    return PER_ISA(activation)(call, &activation);
 }

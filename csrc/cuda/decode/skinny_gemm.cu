@@ -224,7 +224,7 @@ fl_status run(const fl_call *call, const fl_matvec_problem &p, int tile_outputs)
 bool suits_skinny_gemm(const fl_call *call, const fl_matvec_problem &p) {
     constexpr int MOST_NEEDED = MIN_STAGES * sizeof(Shape<MAX_ROWS, 32>::Stage); // of any shape
     if (p.addend.data && (p.activates || !is_aligned(p.addend) || fl_matvec_outputs(&p) % 2)) return false;
-    return p.rows <= MAX_ROWS && !p.gain.data &&
+    return p.rows <= MAX_ROWS && !p.gain.data && !p.tail.residual.data &&
            MOST_NEEDED + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
 }
 

@@ -31,7 +31,7 @@ typedef struct {
 } fl_norm;
 
 /* One half in one call. */
-typedef struct {
+typedef struct fl_pass {
     const fl_core *core;
     int64_t batch, seq, width;
     fl_rows x, residual, y;
@@ -42,9 +42,10 @@ typedef struct {
     const fl_tensor *seed;   /* while the arguments are checked */
     bool parallel, deterministic;
     bool gathers;              /* the core's choice: whether the inputs' weights are worth copying together */
-    fl_rows projected, branch; /* what the two groups make; the latter only before a post-norm */
+    fl_rows projected, branch; /* what the two groups make; the latter only before a tail */
     int64_t state_cols;        /* the core's choice. If any, `projected` is the state's first columns. */
     fl_rows dstate;
+    const struct fl_pass *unfinished; /* in a decoder: the previous half, if its tail has yet to make x */
     max_align_t own[FL_MAX_CORE_BYTES / sizeof(max_align_t)]; /* the core's, zero at first */
 } fl_pass;
 

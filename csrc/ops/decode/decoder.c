@@ -19,23 +19,36 @@ struct fl_decoder {
 
 /* ---- The step ---- */
 
+/* A half's tail is left to the next GEMM that reads its result, unless that is not the very next.
+ *
+ * The residual stream lives in two buffers. A half works in place, unless its successor has yet to read its
+ * x, or it has a tail: the blocks of that GEMM still read the residual when one of them stores the sum. */
 static fl_status step(fl_sequence *s, const void *job) {
     const fl_decoder *d = job;
     FL_TRY(FL_STEP(s, embed, &d->embed));
-    /* Halves work on x in place, but for one whose successor has yet to read it. */
-    const fl_rows x = d->embed.y, spare = fl_push_activation(s, d->embed.width);
-    fl_rows stream = x;
+    const fl_rows buffers[] = {d->embed.y, fl_push_activation(s, d->embed.width)};
+    const fl_rows branch = fl_push_activation(s, d->embed.width);
+    int input = 0, stream = 0; /* among the buffers */
+    fl_pass passes[2];         /* this half's, and the previous one's */
+    const fl_pass *unfinished = NULL;
     for (int i = 0; i < d->half_count; i++) {
         const size_t mark = fl_mark(s);
-        fl_pass h = d->halves[i];
-        h.x = x, h.residual = stream;
-        h.y = stream = i + 1 < d->half_count && d->halves[i + 1].parallel ? spare : x;
-        FL_TRY(h.core->decode(s, &h));
+        fl_pass *h = &passes[i % 2];
+        *h = d->halves[i];
+        const bool shares_x = i + 1 < d->half_count && d->halves[i + 1].parallel;
+        if (!h->parallel) input = stream;
+        h->x = buffers[input], h->residual = buffers[stream], h->branch = branch, h->unfinished = unfinished;
+        stream = shares_x ? !input : fl_has_tail(h) ? !stream : stream;
+        h->y = buffers[stream];
+        FL_TRY(h->core->decode(s, h));
+        if (fl_has_tail(h) && shares_x) FL_TRY(fl_run_tail(s, h, branch));
+        unfinished = fl_has_tail(h) && !shares_x ? h : NULL;
         fl_pop(s, mark);
     }
     fl_sample_problem sample = d->sample;
     sample.raw_logits = fl_push_activation(s, fl_round_up(sample.vocab, FL_LOGITS_ALIGNMENT));
-    FL_TRY(fl_project_step(s, (fl_projection_step){&d->norm, &d->head, .x = x, .y = sample.raw_logits}));
+    FL_TRY(fl_project_step(s, (fl_projection_step){&d->norm, &d->head, .x = buffers[stream],
+                                                   .y = sample.raw_logits, unfinished}));
     return FL_RESERVING_STEP(s, sample, &sample);
 }
 

@@ -3,14 +3,24 @@
 _Static_assert(sizeof((fl_matvec_problem *)0)->parts >= FL_HALF_INPUTS * sizeof(fl_weights),
                "a matvec has a part for each input");
 
-/* False if a matvec problem cannot express it. */
+/* These are false if a matvec problem cannot express it. */
+static bool as_matvec_tail(const fl_sequence *s, const fl_pass *h, fl_matvec_problem *m) {
+    const fl_norm *norm = &h->post_norm;
+    m->x = h->branch;
+    m->tail = (fl_matvec_tail){h->residual, h->y, norm->weight, norm->eps, norm->offset, h->dropout.gain};
+    return !norm->kind || fl_is_plain_rms_norm(norm, s->dtype);
+}
+
 static bool as_matvec(const fl_sequence *s, const fl_projection_step *p, fl_matvec_problem *m) {
     const fl_group *g = p->group;
     *m = (fl_matvec_problem){s->rows, g->width, p->x, p->y, p->addend, .part_count = g->count};
+    if (p->unfinished && !as_matvec_tail(s, p->unfinished, m)) return false;
     if (p->norm) {
-        if (p->norm->kind != FL_RMS_NORM || p->norm->bias.data || !p->norm->weight.data) return false;
-        m->gain = p->norm->weight, m->eps = p->norm->eps, m->gain_offset = p->norm->offset;
-        if (m->gain.dtype != s->dtype) return false;
+        m->gain = p->norm->weight, m->norm_bias = p->norm->bias, m->centered = p->norm->kind == FL_LAYER_NORM;
+        m->eps = p->norm->eps, m->gain_offset = p->norm->offset;
+        if (!m->gain.data || m->gain.dtype != s->dtype ||
+            (m->norm_bias.data && m->norm_bias.dtype != s->dtype))
+            return false;
     }
     if (p->f) m->activates = true, m->gated = p->f->gated, m->function = p->f->function;
     const bool halved = m->gated && g->count == 1;
@@ -42,7 +52,12 @@ static fl_status multiply(fl_sequence *s, const fl_projection_step *p) {
 fl_status fl_project_step(fl_sequence *s, fl_projection_step p) {
     fl_matvec_problem fused;
     if (as_matvec(s, &p, &fused) && s->call.backend->suits_matvec(&s->call, &fused))
-        return FL_STEP(s, matvec, &fused);
+        return FL_RESERVING_STEP(s, matvec, &fused);
+    if (p.unfinished) {
+        FL_TRY(fl_run_tail(s, p.unfinished, p.unfinished->branch));
+        p.unfinished = NULL;
+        return fl_project_step(s, p);
+    }
     if (p.norm) {
         const fl_rows normed = fl_push_activation(s, p.group->width);
         FL_TRY(fl_normalise(s, p.group->width, *p.norm, p.x, (fl_rows){0}, normed));
@@ -62,13 +77,11 @@ fl_status fl_project_step(fl_sequence *s, fl_projection_step p) {
 
 fl_status fl_project_inputs(fl_sequence *s, const fl_pass *h, const fl_nonlinearity *f, fl_rows out) {
     const fl_norm *norm = h->pre_norm.kind ? &h->pre_norm : NULL;
-    return fl_project_step(s, (fl_projection_step){norm, &h->inputs, f, .x = h->x, .y = out});
+    return fl_project_step(s, (fl_projection_step){norm, &h->inputs, f, .x = h->x, .y = out, h->unfinished});
 }
 
 fl_status fl_project_output(fl_sequence *s, const fl_pass *h, fl_rows core) {
     fl_projection_step p = {.group = &h->output, .x = core, .addend = h->residual, .y = h->y};
-    if (!fl_has_tail(h)) return fl_project_step(s, p);
-    p.addend = (fl_rows){0}, p.y = fl_push_activation(s, h->width);
-    FL_TRY(fl_project_step(s, p));
-    return fl_run_tail(s, h, p.y);
+    if (fl_has_tail(h)) p.addend = (fl_rows){0}, p.y = h->branch;
+    return fl_project_step(s, p);
 }
