@@ -15,10 +15,26 @@ static void copy_token(const fl_attention_problem *p, fl_heads from, fl_heads to
                    p->dim * fl_float_bytes(from.dtype));
 }
 
+/* Of all the heads of q (side 0) or of k, where they lie. */
+static fl_status normalise_whole_rows(const fl_call *call, const fl_cached_attention_problem *p, int side) {
+    const fl_attention_problem *a = &p->attention;
+    const fl_heads heads = side ? p->k : a->q;
+    const fl_rows x = {heads.data, heads.batch_stride, heads.dtype};
+    const fl_norm_forward_problem norm = {a->batch,
+                                          (int64_t)(side ? a->kv_heads : a->heads) * a->dim,
+                                          x,
+                                          .weight = p->gains[side],
+                                          .y = x,
+                                          .eps = p->eps,
+                                          .weight_offset = p->gain_offset};
+    return call->backend->norm_forward(call, &norm);
+}
+
 /* q is normed and rotated where it lies, and k in the KV cache. */
 static fl_status append(const fl_call *call, const fl_cached_attention_problem *p, int step, int slot) {
     const fl_attention_problem *a = &p->attention;
     const fl_heads k = from_position(a->k, slot);
+    for (int side = 0; p->norms_whole_rows && side < 2; side++) FL_TRY(normalise_whole_rows(call, p, side));
     copy_token(a, p->k, k);
     copy_token(a, p->v, from_position(a->v, slot));
     fl_rope_problem rope = {.batch = a->batch, .seq = 1, .q_heads = a->heads, .k_heads = a->kv_heads};
@@ -27,7 +43,7 @@ static fl_status append(const fl_call *call, const fl_cached_attention_problem *
     if (p->rotary) rope.cos = from_position(p->cos, step), rope.sin = from_position(p->sin, step);
     const fl_qk_norm_problem norm = {
         rope, {p->gains[0], p->gains[1]}, .eps = p->eps, .weight_offset = p->gain_offset};
-    if (p->gains[0].data)
+    if (p->gains[0].data && !p->norms_whole_rows)
         FL_TRY(call->backend->qk_norm(call, &norm));
     else if (p->rotary)
         FL_TRY(call->backend->rope(call, &rope));

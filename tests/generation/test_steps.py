@@ -22,6 +22,7 @@ MODELS = {
     "gemma3_two_ropes": ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
     "glm4_packed_partial_interleaved": ("glm4", {"head_dim": 72}),
     "granite_scaled": ("granite", {"embedding_multiplier": 3.3, "logits_scaling": 3.0, "attention_multiplier": 0.4}),
+    "olmo2_post_norms": ("olmo2", {}),
     "smollm3_without_rope": ("smollm3", {"no_rope_layers": [1, 0], "hidden_size": 1024, "head_dim": 128}),
     "gpt2_learned_positions": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "starcoder2_ungated_layer_norm": ("starcoder2", {"sliding_window": 5}),

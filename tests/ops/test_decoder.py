@@ -1,5 +1,6 @@
 """The raw decoder: what it keeps, what it refuses, and its GEMMs. tests/generation compares it with models."""
 
+import re
 import weakref
 from functools import partial
 from unittest import mock
@@ -261,3 +262,43 @@ def test_halves_in_parallel_may_be_added_one_by_one(device):
 
     with mock.patch.object(TORCH, "launch", apart):
         check_steps([arguments], draw_ends(device, dtype, 48, 50))
+
+
+# ---- The norms and tails that a matvec or attention absorbs ----
+
+SANDWICH = {"form": halves.GEMMA, "norms": ("norm", "post_norm"), "residual_scale": 0.6}
+ABSORBED = {
+    "post-norms": ("post-norms in sequence", {}),
+    "sandwich norms": ("in sequence", SANDWICH),
+    "scaled layer norms": ("in sequence", {"form": halves.GPT2, "norms": ("norm",), "residual_scale": 0.3}),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 17])  # the second is too many rows for a matvec to take a tail
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [*ABSORBED.values(), ("in parallel", SANDWICH), ("post-norms in sequence", {"form": halves.GPT2})],
+    ids=[*ABSORBED, "in parallel", "layer norms after"],
+)
+def test_a_tail_reaches_the_next_half(device, name, changes, batch):
+    check_form(name, device, exact_dtype(device), batch, 72, **changes)
+
+
+@pytest.mark.parametrize(("batch", "width"), [(1, 2048), (1, 4360), (2, 2312), (5, 1032), (8, 2048)])
+@pytest.mark.parametrize(("name", "changes"), ABSORBED.values(), ids=list(ABSORBED))
+def test_a_thread_prepares_several_packs_of_x(gpu, name, changes, batch, width):
+    check_form(name, gpu, torch.float16 if batch == 2 else torch.bfloat16, batch, width, **changes)
+
+
+@pytest.mark.parametrize("heads", [(1, 1, 24), (16, 16, 128), (18, 1, 72), (40, 2, 64), (6, 3, 256)], ids=str)
+def test_norms_over_all_heads(device, heads):
+    sizes = dict(zip(("heads", "kv_heads", "dim"), heads, strict=True))
+    check_form("whole norms", device, exact_dtype(device), 2, 48, sizes)
+
+
+@pytest.mark.parametrize(("name", "changes"), ABSORBED.values(), ids=list(ABSORBED))
+def test_no_norm_or_tail_has_a_kernel_of_its_own(gpu, profiled_kernels, name, changes):
+    with profiled_kernels() as kernels:
+        check_form(name, gpu, torch.bfloat16, 1, 72, **changes)
+    ours = {found for kernel in kernels if "fl::" in kernel for found in re.findall(r"(\w+)_kernel", kernel)}
+    assert "matvec" in ours and not ours & {"resident_forward", "general_forward", "dropout"}

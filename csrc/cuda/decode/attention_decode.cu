@@ -57,7 +57,9 @@ struct Job {
 
 // Brings the job's queries into shared memory and, in a decode step, the new k and v, as rows -2 and -1. A
 // thread keeps its columns, so it can prepare everything else before the heads exist.
-template <typename T, typename S>
+//
+// With WHOLE_ROWS the norms span all heads, so every block reads all of its token's q and k.
+template <typename T, typename S, bool WHOLE_ROWS>
 struct Intake {
     int col = threadIdx.x % S::ROW_THREADS * WIDE, first_row;
     const Pack<T, WIDE> *first_source;
@@ -78,7 +80,9 @@ struct Intake {
             cos[i] = 1, partners[i] = own < p.rotary ? other : own;
             if (own < p.rotary) cos[i] = cosines[i], sin[i] = sines[i];
         }
-        if (p.gains[0].data && col < p.attention.dim)
+        if constexpr (WHOLE_ROWS)
+            gains[0] = gain_of(p, job, first_row + threadIdx.x / S::ROW_THREADS);
+        else if (p.gains[0].data && col < p.attention.dim)
             UNROLLED (j, 2)
                 UNROLLED (i, WIDE) gains[j][i] = load<T, 1>(p.gains[j], 0, col + i)[0] + p.gain_offset;
         if (p.query_scales) query_scale = p.query_scales[job.batch * p.clock.steps + step];
@@ -93,6 +97,39 @@ struct Intake {
         const T *at = (const T *)from.data + job.batch * from.batch_stride + head * from.head_stride +
                       query * from.seq_stride + col;
         return row < job.rows && col < p.attention.dim ? (const Pack<T, WIDE> *)at : nullptr;
+    }
+
+    // With WHOLE_ROWS, each head has weights of its own.
+    FL_DEVICE Vec<WIDE> gain_of(const fl_cached_attention_problem &p, const Job &job, int row) const {
+        const int first = (row < 0 ? job.kv_head : job.head(row)) * p.attention.dim + col;
+        Vec<WIDE> gain = {};
+        if (row < job.rows && col < p.attention.dim)
+            UNROLLED (i, WIDE) gain[i] = load<T, 1>(p.gains[row < 0], 0, first + i)[0] + p.gain_offset;
+        return gain;
+    }
+
+    // The reciprocal RMS of all of q, and of all of k. The whole block calls it.
+    static FL_DEVICE Vec<2> whole_row_factors(const fl_cached_attention_problem &p, const Job &job) {
+        constexpr int STEP = S::THREADS * WIDE, IN_FLIGHT = 2;
+        const int widths[] = {p.attention.heads * p.attention.dim, p.attention.kv_heads * p.attention.dim};
+        Vec<2> squares = {};
+#pragma unroll 1
+        for (int first = threadIdx.x * WIDE; first < widths[0]; first += IN_FLIGHT * STEP) {
+            Pack<T, WIDE> packs[2][IN_FLIGHT] = {};
+            UNROLLED (side, 2)
+                UNROLLED (j, IN_FLIGHT)
+                    if (first + j * STEP < widths[side])
+                        packs[side][j] = pack_at<T, WIDE>(
+                            fl_head_rows(side ? p.k : p.attention.q, job.batch, 0), 0, first + j * STEP);
+            UNROLLED (side, 2)
+                UNROLLED (j, IN_FLIGHT) {
+                    const Vec<WIDE> x = unpack(packs[side][j]);
+                    UNROLLED (i, WIDE) squares[side] += x[i] * x[i];
+                }
+        }
+        squares = reduce_row(squares);
+        UNROLLED (side, 2) squares[side] = rsqrtf(__fdividef(squares[side], widths[side]) + p.eps);
+        return squares;
     }
 
     // Whole warps call these two.
@@ -114,13 +151,24 @@ struct Intake {
 
     FL_DEVICE void run(const fl_cached_attention_problem &p, const Job &job,
                        typename S::Shared &shared) const {
+        Pack<T, WIDE> early = {}; // asked for first, it arrives with the whole rows
+        Vec<2> factors = {};
+        if constexpr (WHOLE_ROWS) {
+            if (first_source) early = *first_source;
+            factors = whole_row_factors(p, job);
+        }
 #pragma unroll 1
         for (int first = first_row; first < job.rows; first += S::THREADS / S::ROW_THREADS) {
             const int row = first + threadIdx.x / S::ROW_THREADS;
             const Pack<T, WIDE> *from = first == first_row ? first_source : source(p, job, row);
-            Pack<T, WIDE> stored = from ? *from : Pack<T, WIDE>{};
+            Pack<T, WIDE> stored = WHOLE_ROWS && first == first_row ? early : from ? *from : Pack<T, WIDE>{};
             Vec<WIDE> x = unpack(stored);
-            if (p.gains[0].data) normalise(p, x, row == -2);
+            if constexpr (WHOLE_ROWS) {
+                const Vec<WIDE> gain = first == first_row ? gains[0] : gain_of(p, job, row);
+                UNROLLED (i, WIDE) x[i] *= (row < 0 ? factors[1] : factors[0]) * gain[i];
+            } else if (p.gains[0].data) {
+                normalise(p, x, row == -2);
+            }
             if (p.rotary > 0) rotate(x, shared.unrotated);
             if (row >= 0)
                 UNROLLED (i, WIDE) x[i] *= query_scale;
@@ -297,7 +345,7 @@ struct Fetcher {
     }
 };
 
-template <typename T, typename S>
+template <typename T, typename S, bool WHOLE_ROWS>
 __global__ void __launch_bounds__(S::THREADS, 3)
     attention_kernel(const __grid_constant__ fl_cached_attention_problem cached, const ScoreScale scale,
                      Part<S::DIM> *parts, int splits) {
@@ -320,7 +368,7 @@ __global__ void __launch_bounds__(S::THREADS, 3)
 #pragma unroll 1
     for (int stage = 0, first = share.keys.first; stage < S::STAGES; stage++, first += S::KEYS)
         fetch(stage, first, share.bits_read(first));
-    const Intake<T, S> intake(cached, job, step);
+    const Intake<T, S, WHOLE_ROWS> intake(cached, job, step);
     wait_for_previous_kernel();
     intake.run(cached, job, shared);
 
@@ -389,7 +437,8 @@ fl_status run(const fl_call *call, const fl_cached_attention_problem &cached) {
     Part<DIM> *parts;
     FL_TRY(fl_reserve(call, 1, &bytes, (void **)&parts));
 
-    FL_TRY(launch(call, attention_kernel<T, S>,
+    FL_TRY(launch(call,
+                  cached.norms_whole_rows ? attention_kernel<T, S, true> : attention_kernel<T, S, false>,
                   {jobs * splits, dim3(S::THREADS), sizeof(typename S::Shared), EARLY}, cached, ScoreScale(p),
                   parts, splits));
     if (splits == 1) return FL_OK;

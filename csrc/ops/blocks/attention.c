@@ -291,7 +291,7 @@ static fl_status decode(fl_sequence *s, fl_pass *h) {
     a->attended = fl_push_activation(s, a->q_cols);
     FL_TRY(fl_project_inputs(s, h, NULL, h->projected));
     FL_TRY(clamp(s, h, none));
-    for (int part = Q; norms_whole_rows(a) && part <= K; part++) {
+    for (int part = Q; norms_whole_rows(a) && !a->cached.norms_whole_rows && part <= K; part++) {
         const fl_rows own = rows_of(a, h->projected, part);
         FL_TRY(fl_normalise(s, cols_of(a, part), a->norms[part], own, none, own));
     }
@@ -439,7 +439,11 @@ static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *give
     cached->clock = clock, cached->query_scales = a->query_scales;
     cached->cos = a->rope.cos, cached->sin = a->rope.sin;
     cached->rotary = (int)a->rope.rotary, cached->interleaved = p->interleaved;
-    for (int part = Q; a->norms_each_head && part <= K; part++) {
+    const fl_norm *q = &a->norms[Q], *k = &a->norms[K];
+    cached->norms_whole_rows = norms_whole_rows(a) && fl_is_plain_rms_norm(q, s->dtype) &&
+                               fl_is_plain_rms_norm(k, s->dtype) && q->eps == k->eps &&
+                               q->offset == k->offset;
+    for (int part = Q; (a->norms_each_head || cached->norms_whole_rows) && part <= K; part++) {
         FL_REQUIRE(call, a->norms[part].weight.dtype == s->dtype, "it mixes dtypes");
         cached->gains[part] = a->norms[part].weight;
         cached->eps = a->norms[part].eps, cached->gain_offset = a->norms[part].offset;
