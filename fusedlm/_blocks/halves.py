@@ -23,6 +23,7 @@ from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
 
 MOST_HALVES = 2  # in one call
+_ALIGNMENT = 128  # elements, at which GEMMs write fastest
 _MOST_SIZES = 4096  # of workspaces, that a binding remembers
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8, torch.int8
 _PLAIN = frozenset((*PLAIN_TYPES, type(None)))
@@ -112,7 +113,7 @@ class Binding:
         batch, seq, width = x.shape
         cols, row_bytes = self.state_cols, self.row_bytes + self.streams * width * x.element_size()
         return (
-            empty(tuple(x.shape), (seq * width, width, 1), x.dtype) if self.has_result else None,
+            empty((batch, seq, width), (seq * width, width, 1), x.dtype) if self.has_result else None,
             empty((batch, seq, cols), (seq * cols, cols, 1), self.dtype) if cols else None,
             empty((batch * seq * row_bytes + self.fixed_bytes,), (1,), torch.uint8) if saves else None,
         )
@@ -120,7 +121,8 @@ class Binding:
     def forward(self, x: Tensor, tensors: Tensors, saves: bool) -> Tensors:
         empty = allocator(x)
         y, state, saved = outputs = self.outputs(x, saves, empty)
-        self._launch(_C.halves_forward, empty, x, halves=(self.handles, tensors), y=y, state=state, saved=saved)
+        arguments = {"halves": (self.handles, tensors), "y": y, "state": state, "saved": saved}
+        self._launch(_C.halves_forward, empty, x, arguments)
         return outputs
 
     def backward(self, incoming: Tensors, kept: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
@@ -128,41 +130,41 @@ class Binding:
         (dy, dstate), (x, state, saved), tensors, empty = incoming, kept[:3], kept[3:], allocator(kept[0])
         gradients: list[Any] = [None] * len(tensors)
         plan = self.gradient_plans.get(needs) if joins else None
-        for outline, parts in plan or self._plan_gradients(tensors, needs, joins):
-            whole = empty(*outline)
-            for place, *view in parts:
-                gradients[place] = alias(whole, *view) if view else whole
-        dx = empty(tuple(x.shape), (x.size(1) * x.size(2), x.size(2), 1), x.dtype) if needs[0] else None
-        self._launch(
-            *(_C.halves_backward, empty, x),
-            halves=(self.handles, tensors),
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            state=state,
-            saved=saved,
-            dy=torch.zeros_like(x) if dy is None and self.has_result else dy,  # only the state was used
-            dstate=dstate,
-            dx=dx,
-            gradients=(self.handles, tuple(gradients)),
-        )
+        for size, dtype, views in plan or self._plan_gradients(tensors, needs, joins):
+            whole = empty((size,), (1,), dtype)
+            for place, shape, strides, start in views:
+                gradients[place] = alias(whole, shape, strides, start)
+        batch, seq, width = x.shape
+        dx = empty((batch, seq, width), (seq * width, width, 1), x.dtype) if needs[0] else None
+        if dy is None and self.has_result:  # only the state was used
+            dy = torch.zeros_like(x)
+        arguments = {"halves": (self.handles, tensors), "state": state, "saved": saved, "dy": dy, "dstate": dstate}
+        arguments["dx"], arguments["gradients"] = dx, (self.handles, tuple(gradients))
+        arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
+        self._launch(_C.halves_backward, empty, x, arguments)
         return [dx, *gradients]
 
     def _plan_gradients(self, tensors: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
-        """For each allocation: its sizes, strides and dtype, and the place and the view of each gradient in it."""
+        """For each allocation: its size and dtype, and the place, shape, strides and start of each gradient in it.
+
+        An alias costs the host a third of an allocation. Vectors are kept apart, since a user may hold on to those.
+        """
         wanted = {place: tensor for place, tensor in enumerate(tensors) if needs[1 + place]}
-        runs = [[place for place in places if place in wanted] for places in self.neighbours if joins]
-        runs = [run for run in runs if len(run) > 1 and len({wanted[place].dtype for place in run}) == 1]
-        plan = []
+        runs = [[place for place in places if place in wanted] for places in self.neighbours]
+        pools: dict[Any, list[Any]] = {}
         for run in runs + [[place] for place in wanted if not any(place in run for run in runs)]:
-            shapes = [tuple(wanted[place].shape) for place in run]
-            strides = tuple(math.prod(shapes[0][axis + 1 :]) for axis in range(len(shapes[0])))
-            starts = itertools.accumulate(map(math.prod, shapes), initial=0)
-            parts = [*zip(run, shapes, itertools.repeat(strides), starts)] if len(run) > 1 else [run]
-            plan.append((((sum(shape[0] for shape in shapes), *shapes[0][1:]), strides, wanted[run[0]].dtype), parts))
+            for place in run:
+                shape, dtype = tuple(wanted[place].shape), wanted[place].dtype
+                pool = pools.setdefault((dtype, len(shape)) if joins and len(shape) < 3 else place, [0, dtype, []])
+                start = pool[0] + (-pool[0] % _ALIGNMENT if place == run[0] else 0)
+                pool[0] = start + math.prod(shape)
+                pool[2].append((place, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), start))
+        plan = list(pools.values())
         if joins and all(tensor.dim() < 3 for tensor in wanted.values()):  # an activation's size may change
             self.gradient_plans[needs] = plan
         return plan
 
-    def _launch(self, kernel: Any, empty: Callable[..., Tensor], x: Tensor, **arguments: Any) -> None:
+    def _launch(self, kernel: Any, empty: Callable[..., Tensor], x: Tensor, arguments: dict[str, Any]) -> None:
         """Knowing the size of the workspace spares C a dry run."""
         form = kernel, x.numel()
         size = self.workspace_bytes.get(form)
@@ -173,12 +175,14 @@ class Binding:
             self.workspace_bytes[form] = size
             return empty((size,), (1,), torch.uint8)
 
-        if x.is_cuda:
-            arguments.update(TORCH.gemm_switches(), allow_tf32=self.dtype == torch.float32 and TORCH.allows_tf32(x))
-        else:
+        if not x.is_cuda:
             arguments.update(threads=TORCH.threads(), matmul=TORCH.matmul)
+        elif self.dtype is torch.float32:
+            arguments["allow_tf32"] = TORCH.allows_tf32(x)
+        else:
+            arguments |= TORCH.gemm_switches()
         workspace = empty((size,), (1,), torch.uint8) if size else None
-        kernel(x=x, **arguments, workspace=workspace, allocate=allocate, copy=TORCH.copy)
+        kernel(x=x, workspace=workspace, allocate=allocate, copy=TORCH.copy, **arguments)
 
 
 binding_of = functools.lru_cache(1024)(Binding)

@@ -105,7 +105,7 @@ class Torch(Library):
         if not direct:
             self.check_types(operation, given)
         if torch.is_grad_enabled():
-            needs = [name for name, value in given.items() if getattr(value, "requires_grad", False)]
+            needs = [name for name, value in given.items() if isinstance(value, Tensor) and value.requires_grad]
             for name in needs:
                 if name in forward.scalars:  # the kernels would read it as a number, and give it no gradient
                     raise UnsupportedTypeError(f"{name} is a tensor that requires a gradient, but must be a number")

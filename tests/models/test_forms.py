@@ -6,6 +6,7 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
 from tiny import tiny
 from zoo import left_padded, packed, padded, plain
@@ -48,6 +49,8 @@ PARTLY = {  # how many attention halves and MLP halves run in C
 
 
 def pair(model_type, settings, *_):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
     torch.manual_seed(0)
     stock = tiny(model_type, **settings).eval()
     return stock, fusedlm.patch_model(copy.deepcopy(stock))
@@ -84,7 +87,7 @@ def test_a_whole_layer_trains_and_generates_as_stock(form):
 @pytest.mark.parametrize("form", [*WHOLE, *PARTLY])
 def test_sixteen_bits_on_a_gpu(form, gpu):
     model_type, settings, *counts = (WHOLE | PARTLY)[form]
-    model = tiny(model_type, **settings).eval().to(gpu, torch.bfloat16)
+    model = pair(model_type, settings)[0].to(gpu, torch.bfloat16)
     exact, (stock, fused), batch = eager_twin(model).float(), stock_and_fused(model), right_padded()
     with launches() as ran:
         actual = step(fused, batch)
@@ -92,7 +95,10 @@ def test_sixteen_bits_on_a_gpu(form, gpu):
         assert_same(actual["loss"], step(exact, batch)["loss"], 3e-2)
         assert bool(ran["attention_half_backward"]) == bool(counts[0])
         return
-    assert_as_accurate(actual, step(stock, batch), step(exact, batch), torch.bfloat16)
+    results = actual, step(stock, batch), step(exact, batch)
+    if "clip_qkv" in settings:  # a rounding at the limit turns a gradient on or off; test_half_forms.py has those
+        results = [{name: result[name] for name in ("loss", "output")} for result in results]
+    assert_as_accurate(*results, torch.bfloat16)
     prompts = to(gpu, left_padded())
     output = fused.generate(
         **prompts, max_new_tokens=5, min_new_tokens=5, output_logits=True, return_dict_in_generate=True

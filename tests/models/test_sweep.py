@@ -47,7 +47,7 @@ def test_a_task_head(model_type, head, device):
     assert wholly_fused(sweep(model_type, head, device)) == expected
 
 
-@pytest.mark.parametrize("model_type", ["opt", "phimoe"])
+@pytest.mark.parametrize("model_type", ["opt", "deepseek_v3"])
 def test_a_kernel_that_errs_once_fails_the_16_bit_sweep(model_type, device, monkeypatch):
     sweep(model_type, device=device, dtype=torch.bfloat16)
     kernel, factors = _C.attention_backward, iter([1.1])

@@ -18,7 +18,7 @@ from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Program
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
 from fusedlm._hf.layers.spec import HIDDEN, MASK, POSITIONS, TABLES, LayerSpec, child
 from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
-from fusedlm._hf.masks.patterns import pattern_of
+from fusedlm._hf.masks.patterns import CompactMask, pattern_of
 from fusedlm._hf.patch import SWITCHED_OFF, Plan
 from fusedlm._hf.rebind import Argument, Rebinding
 from fusedlm._hf.recognise.probe import Disguised
@@ -56,6 +56,8 @@ class Repadding(NamedTuple):
 
 
 class FusedLayer(Rebinding):
+    reading = ""  # layers that have the same one make the same of a mask and of RoPE's tables
+
     def bind(self, spec: LayerSpec) -> None:
         self.spec, self.programs, self.name = spec, Programs(spec), HALF if spec.opaque else LAYER
         kinds = {part.path: part.kind for part in spec.parts}
@@ -67,6 +69,8 @@ class FusedLayer(Rebinding):
             functions: Any = routes.stock_functions(kinds[core.module].forward)
             self.dispatcher = Dispatcher(self, functions, has_sinks=core.sinks is not None)
             self.cache = "" if core.cache_slot is None else spec.arguments.cache or ""
+            if not core.query_scale and not (core.rope and core.rope.angle_per_pair):  # which make tensors of their own
+                self.reading = repr((kinds[core.module], core.rope, core.rotary, core.needs_tables))
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.spec.evidence
@@ -94,12 +98,12 @@ class FusedLayer(Rebinding):
                 caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
             form, inputs = self._judge(layer, x, given)
             program, weights = self.programs.find(layer, form)
-            pool = [*inputs, *weights, *[TORCH.draw_seed(x) for _ in range(program.seeds)]]
+            pool = [*inputs, *weights, *map(TORCH.draw_seed, [x] * program.seeds)]
 
             source, stream, state, unchecked = x, x, None, inputs if program.is_kept else None
             for step in program.steps:
                 if type(step) is Fused:
-                    y, made = step.run(stream, tuple([pool[place] for place in step.places]), unchecked)
+                    y, made = step.run(stream, tuple(map(pool.__getitem__, step.places)), unchecked)
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
                 elif type(step) is Exchange:
                     has_called, unchecked = True, None
@@ -121,12 +125,22 @@ class FusedLayer(Rebinding):
         """What the arguments mean to the halves, but for x and the cache."""
         self.spec.arguments.require_plain(given)
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
+        autocast, mask, tables = TORCH.autocast_dtype(x), given.get(MASK), given.get(TABLES)
+        is_shared = type(mask) is CompactMask and mask.pattern.filled is None and type(tables) is not list
+        if not (self.reading and is_shared):
+            return self._form(layer, x, given, autocast)
+        # A small step is bound by the host, so only the first layer to be given this mask works it out.
+        key = self.reading, id(tables), x.shape, x.dtype, x.get_device(), autocast, given.get(self.cache) is None
+        if key not in mask.readings:
+            mask.readings[key] = self._form(layer, x, given, autocast), tables
+        return mask.readings[key][0]
+
+    def _form(self, layer: Any, x: Tensor, given: dict[str, Any], autocast: Any) -> tuple[Form, tuple[Any, ...]]:
         refuse(float_obstacle(x))
         require(x.numel(), "the layer's input is empty")
         inputs: dict[str, Any] = {}
         options: dict[str, Any] = {}
-        autocast, core = TORCH.autocast_dtype(x), self.spec.attention
-        if core:
+        if core := self.spec.attention:
             is_narrow = (autocast or x.dtype) != torch.float32
             require(is_narrow or not x.is_cuda, "attention on CUDA needs bfloat16 or float16, but the layer is float32")
             mask = given.get(MASK)

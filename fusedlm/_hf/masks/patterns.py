@@ -119,11 +119,12 @@ class CompactMask(Deferred):
 
     pattern: Pattern
     weights_wanted: bool  # the caller asked for output_attentions
+    readings: dict[Any, Any]  # what layers have made of it
 
     @classmethod
     def of(cls, pattern: Pattern, weights_wanted: bool) -> "CompactMask":
         shape, device = (pattern.request["batch_size"], 1, pattern.q_len, pattern.k_len), pattern.request["device"]
-        return cls.shell(shape, pattern.dtype, device, pattern=pattern, weights_wanted=weights_wanted)
+        return cls.shell(shape, pattern.dtype, device, pattern=pattern, weights_wanted=weights_wanted, readings={})
 
     def compute(self) -> Tensor:
         if self.pattern.filled is None:
