@@ -1,4 +1,4 @@
-"""Times `linear_logprobs`, both directions, beside its four bare matrix products and plain PyTorch."""
+"""Times `linear_logprobs`, both directions, beside its four bare GEMMs and plain PyTorch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fusedlm.functional import linear_logprobs
 
 Step = Callable[[], tuple[Tensor, ...]]
 TEMPERATURE = 0.8
-PRODUCTS = "four bare products"
+GEMMS = "four bare GEMMs"
 
 
 def stock_logprobs(hidden: Tensor, weight: Tensor, target: Tensor, *, temperature: float) -> tuple[Tensor, Tensor]:
@@ -39,14 +39,14 @@ def make_steps(options: argparse.Namespace) -> dict[str, Step]:
         return *outputs, *torch.autograd.grad(outputs, (hidden, weight), upstream)
 
     @torch.no_grad()
-    def products() -> tuple[Tensor, ...]:
+    def gemms() -> tuple[Tensor, ...]:
         """The logits for each direction, and a product for each gradient."""
         F.linear(hidden, weight)
         logits = F.linear(hidden, weight)
         return logits @ weight, logits.T @ hidden
 
     return {
-        PRODUCTS: products,
+        GEMMS: gemms,
         "fusedlm": lambda: both_directions(linear_logprobs),
         "fusedlm, with the argmax": lambda: both_directions(linear_logprobs, return_argmax=True),
         "fusedlm, 512 MiB budget": lambda: both_directions(linear_logprobs, memory_budget=512 << 20),
@@ -92,14 +92,14 @@ def main() -> None:
     require_agreement(steps["fusedlm"](), steps["stock"]())
     seconds = interleaved(steps, device=options.device, inner=3 if on_gpu else 1)
     print_table(
-        [f"Log-probs, {' x '.join(map(str, options.shape))}", "ms", "over the products", "peak MiB"],
+        [f"Log-probs, {' x '.join(map(str, options.shape))}", "ms", "over the GEMMs", "peak MiB"],
         [
-            [name, f"{time * 1e3:.1f}", f"{time / seconds[PRODUCTS]:.2f}", peak_mebibytes(steps[name], options.device)]
+            [name, f"{time * 1e3:.1f}", f"{time / seconds[GEMMS]:.2f}", peak_mebibytes(steps[name], options.device)]
             for name, time in seconds.items()
         ],
     )
     if options.profile:
-        for name in ("fusedlm", PRODUCTS):
+        for name in ("fusedlm", GEMMS):
             print_kernels(name, steps[name])
 
 

@@ -9,7 +9,7 @@ import torch
 
 Kernel = tuple[str, int, float]  # its name, launches and seconds
 
-# Inductor names its elementwise kernels and reductions after their neighbours, which may be products.
+# Inductor names its elementwise kernels and reductions after their neighbours, which may be GEMMs.
 _PRODUCT = re.compile(
     r"(?!triton_(poi|red|per)_).*(gemm|gemv|nvjet|cutlass|cublas|matmul|attention|flash|fmha|sdpa|cudnn|triton_tem_"
     r"|(notes|round_sums|mask_prepass)_kernel)",  # these prepare and finish fusedlm's attention
@@ -42,5 +42,5 @@ def kernels_of(step: Callable[[], object]) -> list[Kernel]:
 
 
 def product_seconds(kernels: Iterable[Kernel]) -> float:
-    """The time in matrix products and attention."""
+    """The time in GEMMs and attention."""
     return sum(seconds for name, _, seconds in kernels if _PRODUCT.match(name))

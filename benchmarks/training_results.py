@@ -159,7 +159,7 @@ def summaries(results: Results) -> Iterator[Table]:
             ["Seconds, over all rows", *(LABELS[name] for name in _COLUMNS)],
             [[title, *(_range(rows, name, figure) for name in _COLUMNS)] for title, figure in starts.items()],
         )
-        header, lines = _table(rows, "Share outside products and attention", _outside, _COLUMNS)
+        header, lines = _table(rows, "Share outside GEMMs and attention", _outside, _COLUMNS)
         yield header, [line for line in lines if any(line[1:])]
     if "context" in results:
         figures = ("estimated_tokens", "tokens", "too_many_tokens", "seconds")

@@ -60,7 +60,7 @@ class Workload:
     packed: bool = False  # four times 4 + 2 + 1 + 1 thirty-seconds of `length`
     varying: bool = False  # no two steps have the same length
     lora: bool = False
-    float32: bool = False  # the weights; products are in bfloat16 all the same
+    float32: bool = False  # the weights; GEMMs are in bfloat16 all the same
     checkpointing: bool = False
     extras: tuple[str, ...] = ()  # contenders that are shown for information
     fills_the_card: bool = False  # so it waits until the other rows' processes have gone

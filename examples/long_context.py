@@ -82,8 +82,7 @@ def main() -> None:
     say(f"{'P':>2}{'loss':>10}{'gradient':>10}  activations of each rank, MiB")
     for size in range(1, ranks + 1):
         if ranks % size == 0 and heads % size == 0:
-            # Ranks that share a sequence run layers at leaf depth, so one rank alone is measured at that depth too.
-            fusedlm.patch_model(model, ulysses_sp_size=size, fuse_layers=False)
+            fusedlm.patch_model(model, ulysses_sp_size=size)
             loss, norm, sizes = step(wrapped, {"input_ids": ids, "labels": ids})
             say(f"{size:2}{loss:10.5f}{norm:10.5f}  " + " ".join(f"{each:7.1f}" for each in sizes))
     dist.destroy_process_group()

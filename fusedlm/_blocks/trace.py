@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlm._blocks.spec import HalfSpec, Opaque
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported
 
 NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
 
@@ -85,9 +85,15 @@ def read_core(trace: Trace, x: Tensor, cores: Iterable[Any]) -> tuple[Any, Tenso
         return found if found[0] else None
     if (section := trace.section(x)) is None:
         return None
-    core = next(filter(None, (kind.read(trace, section) for kind in cores)), None)
-    require(core, "it holds a core of no known kind")
-    return core, section.output.results[0].view(x.shape)
+    calls, reasons = trace.calls, []
+    for kind in cores:
+        trace.calls = list(calls)  # a reading that fails may have taken some
+        try:
+            if core := kind.read(trace, section):
+                return core, section.output.results[0].view(x.shape)
+        except Unsupported as refusal:
+            reasons.append(refusal.args[0])
+    raise Unsupported(reasons[0] if reasons else "it holds a core of no known kind")
 
 
 def read_halves(trace: Trace, x: Tensor, result: Any, cores: Iterable[Any]) -> tuple[HalfSpec, ...]:

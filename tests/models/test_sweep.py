@@ -47,17 +47,19 @@ def test_a_task_head(model_type, head, device):
     assert wholly_fused(sweep(model_type, head, device)) == expected
 
 
-@pytest.mark.parametrize("model_type", ["opt", "deepseek_v3"])
-def test_a_kernel_that_errs_once_fails_the_16_bit_sweep(model_type, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("model_type", "name", "output"), [("opt", "attention_backward", "dk"), ("phimoe", "halves_backward", "dx")]
+)
+def test_a_kernel_that_errs_once_fails_the_16_bit_sweep(model_type, name, output, device, monkeypatch):
     sweep(model_type, device=device, dtype=torch.bfloat16)
-    kernel, factors = _C.attention_backward, iter([1.1])
+    kernel, factors = getattr(_C, name), iter([1.1])
 
-    def faulty(given, **keywords):
-        result = kernel(given, **keywords)
-        given["dk"].mul_(next(factors, 1.0))
+    def faulty(*given, **keywords):
+        result = kernel(*given, **keywords)
+        dict(*given, **keywords)[output].mul_(next(factors, 1.0))
         return result
 
-    monkeypatch.setattr(_C, "attention_backward", faulty)
+    monkeypatch.setattr(_C, name, faulty)
     with pytest.raises(AssertionError, match="against stock's"):
         sweep(model_type, device=device, dtype=torch.bfloat16)
 

@@ -277,7 +277,8 @@ def _find_layers(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> tuple[nn.
             if type(layers) is nn.ModuleList and len(layers) and all(plans[layer].spec for layer in layers.children()):
                 require(mixers <= set(layers.modules()), "a module outside its layers may read the padding")
                 return stack, name
-    raise Unsupported("not every layer is recognised")
+    makes_masks = any(isinstance(plans[stack].fusion, CompactMasking) for stack in model.modules())
+    raise Unsupported("not every layer is recognised" if makes_masks else "fusedlm does not make its masks")
 
 
 def plan_padding(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
