@@ -60,6 +60,15 @@ class Report:
             totals.setdefault(entry.operation, Counter()).update(entry.fallbacks)
         return {operation: dict(counts) for operation, counts in totals.items() if counts}
 
+    @property
+    def summary(self) -> str:
+        """A few lines on what is fused and what is not."""
+        if not self.entries:
+            return f"{self.model_class} is not patched"
+        groups = {"fused": self.fused, "stock": self.declined, "stock in some calls": self.fallbacks}
+        lines = [f"  {label}: {', '.join(sorted(names))}" for label, names in groups.items() if names]
+        return "\n".join([self.model_class, *lines])
+
     def __str__(self) -> str:
         if not self.entries:
             return f"{self.model_class} is not patched"
