@@ -1,4 +1,4 @@
-"""`python -m fusedlm`: what was built, and whether it gives a model's stock results."""
+"""The `fusedlm` command: runs another with its models patched, says what was built, or checks a model's results."""
 
 import argparse
 import importlib.metadata
@@ -6,9 +6,10 @@ import os
 import platform
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import fusedlm
-from fusedlm import _C
+from fusedlm import _C, _run
 from fusedlm._hf.versions import UnsupportedVersionError
 
 
@@ -58,9 +59,17 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage."""
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m fusedlm", description="Fused kernels for HuggingFace models.")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser = _Parser(prog="fusedlm", description="Fused kernels for HuggingFace models.")
+    commands = parser.add_subparsers(dest="command", metavar="{run,info,check}", required=True)
+    running = commands.add_parser("run", help="run a command with every transformers model in it patched")
+    _run.add_arguments(running)
     commands.add_parser("info", help="print what was built, the devices and the versions")
     checking = commands.add_parser("check", help="compare a fused training step with the stock one")
     checking.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or folder (default: a small Llama)")
@@ -68,7 +77,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     checking.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
     checking.add_argument("--batch", type=_positive, help="sequences in the batch (default: 4 on a GPU, else 1)")
     checking.add_argument("--length", type=_positive, help="tokens in a sequence (default: 2048 on a GPU, else 512)")
-    options = parser.parse_args(argv)
+    options, unknown = parser.parse_known_args(argv)
+    if options.command == "run":
+        return _run.run(running, options, unknown)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.command == "info":
         return info()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "fusedlm"
-PUBLIC = {"", "__main__", "_check", "_checkpoint_guard", "functional", "nn", "quantization", "ulysses"}
+PUBLIC = {"", "__main__", "_check", "_checkpoint_guard", "_run", "functional", "nn", "quantization", "ulysses"}
 LAYERS = [{"_compat", "_fallback"}, {"_C"}, {"_ops"}, {"_blocks"}, {"_engine"}, {"_hf"}, PUBLIC]  # from the bottom
 LIBRARIES = {"torch", "transformers", "peft", "trl"}
 WITHOUT_TRANSFORMERS = {"_ops", "_blocks", "_engine"}

@@ -1,5 +1,6 @@
 """Patching one model. Every module is planned before any is touched, so a failure leaves the model as it was."""
 
+import contextlib
 from typing import Any, TypeVar
 
 from torch import nn
@@ -24,7 +25,7 @@ from fusedlm._hf.patch import SWITCHED_OFF, Patch, Plan, has_foreign_forward, pa
 from fusedlm._hf.recognise.probe import probing
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 from fusedlm._hf.versions import check_transformers_version
-from fusedlm._ops.group import request_size
+from fusedlm._ops.group import UlyssesError, request_size
 from fusedlm._ops.torch_library import require_module
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -97,16 +98,32 @@ def _add_masking(plans: Plans) -> None:
             plan.attributes |= generation_attributes(module)
 
 
+def _can_fuse(plans: Plans) -> bool:
+    return any(reason in (None, SWITCHED_OFF) for plan in plans.values() for reason in plan.findings.values())
+
+
 def plan_checked(model: nn.Module, switches: Switches, name: str) -> Plans:
     """For a model that the caller named. Also sets the group that `ulysses_sp_size` asks for."""
     plans = plan_model(model, switches)
     if switches.ulysses_sp_size > 1:
         require_parallel(model, plans, switches.ulysses_sp_size)  # first, so that no rank waits for another
         request_size(switches.ulysses_sp_size)
-    findings = {(type(module).__name__, reason) for module, plan in plans.items() for reason in plan.findings.values()}
-    if not any(reason in (None, SWITCHED_OFF) for _, reason in findings):
+    if not _can_fuse(plans):
+        findings = {(type(module).__name__, why) for module, plan in plans.items() for why in plan.findings.values()}
         details = "".join(f"\n  {kind}: {reason}" for kind, reason in sorted(findings))
         raise NotImplementedError(f"fusedlm found nothing to fuse in {name}{details}")
+    return plans
+
+
+def plan_unnamed(model: nn.Module, switches: Switches) -> Plans:
+    """For a model that the caller did not name. No plans if `patch_model` has patched it, or it has nothing to fuse."""
+    if any(patch and patch.monkey_type is None and patch.plan.findings for patch in map(patch_of, model.modules())):
+        return {}
+    plans = plan_model(model, switches)
+    if switches.ulysses_sp_size == 1:
+        return plans if _can_fuse(plans) else {}
+    with contextlib.suppress(UlyssesError):  # it says so when it is called as sequence-parallel
+        require_parallel(model, plans, switches.ulysses_sp_size)  # now, before anything flattens its weights
     return plans
 
 
@@ -116,6 +133,11 @@ def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
     if any(FUSED_LOSS in plan.findings for plan in plans.values()):
         install_dispatcher(serve_trl)
+
+
+def patch_unnamed(model: nn.Module, switches: Switches, monkey_type: str) -> None:
+    check_transformers_version()
+    apply_plans(plan_unnamed(model, switches), monkey_type)
 
 
 def patch_model(model: Model, **switches: Any) -> Model:

@@ -1,11 +1,8 @@
-"""Patching every model of a type: those alive now, and those built later."""
+"""Patching every model of a type, or of every type: those alive now, and those built later."""
 
-import contextlib
 import copy
-import functools
 import gc
-import threading
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
@@ -13,62 +10,14 @@ import transformers
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fusedlm._hf.model import Plans, apply_plans, plan_checked, plan_model
-from fusedlm._hf.parallel.guards import require_parallel
+from fusedlm._hf.building import EVERY_TYPE, type_of, update_wrappers, watched
+from fusedlm._hf.model import Plans, apply_plans, plan_checked, plan_unnamed
 from fusedlm._hf.patch import Plan, patch_of
 from fusedlm._hf.switches import Switches, without_verl_keywords
 from fusedlm._hf.versions import check_transformers_version
-from fusedlm._ops.group import UlyssesError
+from fusedlm._ops.group import request_size
 
 Kind = TypeVar("Kind")
-
-_watched: dict[str, Switches] = {}  # the model types to patch as they are built
-
-
-class Wrapper:
-    """Replaces a method of PreTrainedModel with `wrap(method)` while `is_needed()`, and must be harmless otherwise."""
-
-    def __init__(self, name: str, wrap: Callable[[Any], Any], is_needed: Callable[[], object]) -> None:
-        self.name, self.wrap, self.is_needed = name, wrap, is_needed
-        self.stock: Any = None
-        self.installed: Any = None
-        self.lock = threading.Lock()
-
-    def update(self) -> None:
-        with self.lock:
-            current = vars(PreTrainedModel)[self.name]
-            if self.is_needed():
-                if self.installed is None:
-                    self.stock, self.installed = current, self.wrap(current)
-                    setattr(PreTrainedModel, self.name, self.installed)
-            elif current is self.installed:  # if other code has wrapped it since, it has to stay
-                setattr(PreTrainedModel, self.name, self.stock)
-                self.installed = None
-
-
-def _plan_another(model: nn.Module, switches: Switches) -> Plans:
-    """For a model that the caller did not name. If it cannot be sequence-parallel, it says so when called as such."""
-    plans = plan_model(model, switches)
-    if switches.ulysses_sp_size > 1:
-        with contextlib.suppress(UlyssesError):
-            require_parallel(model, plans, switches.ulysses_sp_size)  # now, before anything flattens its weights
-    return plans
-
-
-def _wrap_post_init(stock: Any) -> Any:
-    """`post_init` ends every model's constructor."""
-
-    @functools.wraps(stock)
-    def post_init(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        stock(model, *args, **kwargs)
-        model_type = model.config.model_type
-        if switches := _watched.get(model_type):
-            apply_plans(_plan_another(model, switches), model_type)
-
-    return post_init
-
-
-_POST_INIT = Wrapper("post_init", _wrap_post_init, lambda: _watched)
 
 
 def alive(kind: type[Kind]) -> list[Kind]:
@@ -83,6 +32,13 @@ def _model_type(subject: object) -> str:
     if not model_type or not isinstance(model_type, str):
         raise TypeError(f"expected a config with a model_type, or a model that has one, not {type(subject).__name__}")
     return model_type
+
+
+def _types_of(subject: Any) -> set[str]:
+    """Its own, and that of the text model which a causal Auto class loads from a checkpoint that also has vision."""
+    own, config = _model_type(subject), subject.config if isinstance(subject, nn.Module) else subject
+    text = config.get_text_config(decoder=True) if isinstance(config, PretrainedConfig) else config
+    return {own, getattr(text, "model_type", None) or own}
 
 
 def _skeleton(config: Any) -> nn.Module:
@@ -105,16 +61,20 @@ def _skeleton(config: Any) -> nn.Module:
     )
 
 
-def _has_own_switches(model: nn.Module) -> bool:
-    """Whether `patch_model` or an Auto class has patched it."""
-    return any(patch and patch.monkey_type is None and patch.plan.findings for patch in map(patch_of, model.modules()))
+def _plan_alive(types: Collection[str], switches: Switches, planned: Plans) -> list[tuple[Plans, str]]:
+    """The plans and the type of each outermost model of these types, other than those that are planned already."""
+    gc.collect()  # or the stand-ins that probes have left behind would be planned too
+    models = {model: kind for model in alive(PreTrainedModel) if (kind := type_of(model)) is not None}
+    models = {model: kind for model, kind in models.items() if kind in types or EVERY_TYPE in types}
+    covered = {part for model in models for part in model.modules() if part is not model} | planned.keys()
+    return [(plan_unnamed(model, switches), kind) for model, kind in models.items() if model not in covered]
 
 
 def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any = None, **switches: Any) -> bool:
     """Fuses every model of this config's type, built before or after. A model may take its place.
 
-    Other models that `patch_model` has patched keep their own switches. Returns True, or raises NotImplementedError
-    if the type has nothing to fuse.
+    With neither, it fuses models of every type. Other models that `patch_model` has patched keep their own switches.
+    Returns True, or raises NotImplementedError if the one type has nothing to fuse.
     """
     check_transformers_version()
     if not isinstance(verbose, bool):
@@ -122,32 +82,38 @@ def apply_monkey_patch(config: Any = None, verbose: bool = True, *, model: Any =
     if config is not None and model is not None:
         raise TypeError("apply_monkey_patch takes a config or a model, not both")
     config = model if config is None else config
-    chosen, model_type = Switches.parse(without_verl_keywords(switches)), _model_type(config)
+    chosen = Switches.parse(without_verl_keywords(switches))
 
-    subject = config if isinstance(config, nn.Module) else _skeleton(config)
-    example = plan_checked(subject, chosen, f"the model type {model_type!r}")
-    plans: Plans = dict(example) if isinstance(config, nn.Module) else {}
-    gc.collect()  # or the stand-ins that probes have left behind would be planned too
-    for other in alive(PreTrainedModel):
-        of_this_type = getattr(vars(other).get("config"), "model_type", None) == model_type
-        if of_this_type and other not in plans and other not in example and not _has_own_switches(other):
-            plans.update(_plan_another(other, chosen))
-
-    apply_plans(plans, model_type)
-    _watched[model_type] = chosen
-    _POST_INIT.update()
-    if verbose:
+    if config is None:
+        types, message = {EVERY_TYPE}, "every transformers model is now fused where it can be"
+        found = _plan_alive(types, chosen, {})
+        if chosen.ulysses_sp_size > 1:
+            request_size(chosen.ulysses_sp_size)
+        watched.clear()
+    else:
+        model_type, types, is_model = _model_type(config), _types_of(config), isinstance(config, nn.Module)
+        subject = config if is_model else _skeleton(config)
+        example = plan_checked(subject, chosen, f"the model type {model_type!r}")
+        found = _plan_alive(types, chosen, example) + [(example, model_type)] * is_model
         fused = {operation for plan in example.values() for operation, reason in plan.findings.items() if not reason}
-        print(f"fusedlm: {model_type} models now fuse {', '.join(sorted(fused)) or 'nothing'}")
+        message = f"{model_type} models now fuse {', '.join(sorted(fused)) or 'nothing'}"
+
+    for plans, kind in found:
+        apply_plans(plans, kind)
+    watched.update(dict.fromkeys(types, chosen))
+    update_wrappers()
+    if verbose:
+        print(f"fusedlm: {message}")
     return True
 
 
 def remove_monkey_patch(config: Any = None) -> None:
     """Undoes `apply_monkey_patch` for this config's or model's type, or for every type."""
-    chosen = None if config is None else _model_type(config)
-    for model_type in [name for name in _watched if chosen in (None, name)]:
-        del _watched[model_type]
-    _POST_INIT.update()
+    types = None if config is None else _types_of(config)
+    watched.update(dict.fromkeys(watched if types is None else types))
+    if not any(watched.values()):
+        watched.clear()
+    update_wrappers()
     for patch in map(patch_of, alive(nn.Module)):
-        if patch and patch.monkey_type is not None and chosen in (None, patch.monkey_type):
+        if patch and patch.monkey_type is not None and (types is None or patch.monkey_type in types):
             patch.apply(Plan())

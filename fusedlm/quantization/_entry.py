@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 
 from fusedlm._checkpoint_guard import allow_training, left_ranges_behind
 from fusedlm._compat.loading import LOADER, around_loader, stored_keys
+from fusedlm._hf.building import Wrapper
 from fusedlm._hf.model import Model
-from fusedlm._hf.monkey import Wrapper, alive
+from fusedlm._hf.monkey import alive
 from fusedlm.quantization._checkpoint import after_loading, before_loading
 from fusedlm.quantization._int8 import int8_linears
 from fusedlm.quantization._model import check_version, qdq_patches, quantize_model, remove_quantizers
