@@ -28,6 +28,7 @@ class Selection:
     def __init__(self, wanted: NDArray[np.bool_], length: int) -> None:
         index = np.flatnonzero(wanted)
         self.count, self.total = len(index), wanted.size
+        self.skipped = self.total - length
         self._index = torch.from_numpy(np.concatenate((index, np.flatnonzero(~wanted)[: length - self.count])))
 
     @classmethod

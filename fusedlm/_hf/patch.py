@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -24,6 +24,8 @@ from fusedlm._fallback import Unsupported, warn_of_fallback
 from fusedlm._hf.deferred import Deferred
 from fusedlm._hf.recognise.evidence import Evidence, mode_obstacle
 from fusedlm._ops.torch_library import KERNEL_DTYPES, float_obstacle, obstacle
+
+_Result = TypeVar("_Result")
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"
@@ -43,6 +45,9 @@ class Fusion:
 
     def __init__(self) -> None:
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # calls that ran stock code, by operation and reason
+        self.served: Counter[str] = Counter()  # calls that ran the kernels, by operation
+        self.tokens: Counter[str] = Counter()  # given to each operation that can skip some
+        self.skipped: Counter[str] = Counter()  # of those
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -69,6 +74,20 @@ class Fusion:
     def count_fallback(self, operation: str, reason: str) -> None:
         if not torch.compiler.is_compiling():  # a counter that changes would recompile every call
             self.fallbacks[operation, reason] += 1
+
+    def count_served(self, operation: str) -> None:
+        if not torch.compiler.is_compiling():
+            self.served[operation] += 1
+
+    def counted(self, operation: str, result: _Result) -> _Result:
+        """Passes on a kernel's result. A call that was refused never gets here."""
+        self.count_served(operation)
+        return result
+
+    def count_tokens(self, operation: str, given: int = 0, skipped: int = 0) -> None:
+        if not torch.compiler.is_compiling():
+            self.tokens[operation] += given
+            self.skipped[operation] += skipped
 
     def count_refusal(self, operation: str, error: Exception) -> None:
         prefix = "the kernel refused its arguments: " if isinstance(error, (TypeError, ValueError)) else ""

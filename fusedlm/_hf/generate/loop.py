@@ -213,6 +213,7 @@ class FusedGenerate(Fusion):
         except Unsupported as reason:
             self.count_fallback(GENERATE, str(reason))
         else:
+            self.count_served(GENERATE)
             given.pop("synced_gpus", None)
             given.pop("tokenizer", None)
             return loop.run(model, streamer, given, owns_cache)

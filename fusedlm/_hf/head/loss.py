@@ -159,7 +159,7 @@ class FusedLoss(FusedHead):
         def of_built(logits: Tensor) -> tuple[Tensor, ...]:
             options = logprob_options(temperature, ignore_index)
             if self.switches.cross_entropy and not self.lacks_kernels(PLAIN_LOSS, logits):
-                return as_logprobs(losses_of_logits(TORCH, options, logits, target))
+                return as_logprobs(self.counted(PLAIN_LOSS, losses_of_logits(TORCH, options, logits, target)))
             return as_logprobs(stock_losses(options, logits, target))
 
         if not (unbuilt := unbuilt_operands(logits)):
@@ -168,6 +168,8 @@ class FusedLoss(FusedHead):
         # A position that has no label gets zeros, whatever its hidden state.
         hidden = readable(hidden) if current_live_tokens() is None else known_part(hidden)
         options: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, **transform}
+        self.count_served(FUSED_LOSS)
+        self.count_tokens(FUSED_LOSS, target.numel())
         return bypassing(logits, of_built, *linear_logprobs(hidden, weight, target, bias, **options))
 
     def loss(self, model: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -195,15 +197,17 @@ class FusedLoss(FusedHead):
 
         def of_built(logits: Tensor) -> tuple[Tensor]:
             rows = logits.reshape(-1, vocab_size)  # this computes lazy logits
-            is_fused = self.switches.cross_entropy and not self.lacks_kernels(PLAIN_LOSS, rows)
-            loss: Forward = cross_entropy if is_fused else stock_loss
-            return (loss(rows, target.to(rows.device), **options),)
+            if self.switches.cross_entropy and not self.lacks_kernels(PLAIN_LOSS, rows):
+                return (self.counted(PLAIN_LOSS, cross_entropy(rows, target.to(rows.device), **options)),)
+            return (stock_loss(rows, target.to(rows.device), **options),)
 
         if not (unbuilt := unbuilt_operands(logits)) or unbuilt[0][1].size(0) != vocab_size:
             return of_built(logits)[0]
         (hidden, weight, bias), transform = unbuilt
         source = shift_labels if is_shifted else labels, is_shifted, ignore_index
         rows, live = live_rows(hidden, target.to(weight.device), *source)
+        self.count_served(FUSED_LOSS)
+        self.count_tokens(FUSED_LOSS, target.numel(), target.numel() - live.numel())
         return bypassing(logits, of_built, linear_cross_entropy(rows, weight, live, bias, **options, **transform))[0]
 
 

@@ -4,6 +4,7 @@ Eager code gets lazy logits from a detour on the head's `forward`. Under torch.c
 returns traced logits.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -68,13 +69,15 @@ class LazyPass:
         if dtype is None or saved_tensors_hooks(False) != self.saving:
             return F.linear(hidden, weight, bias)
         if self.tie is not None and weight is self.tie.weight:
+            if self.tie.alias is not weight:  # a lookup has gone through the tie
+                self.owner.count_served(TIED)
             weight = self.tie.alias
         if is_fsdp_managed(self.head) and not torch.is_grad_enabled():
             # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         logits = lazy_linear(hidden, weight, bias, dtype)
         projection = logits.recipe.projection
-        projection.cross_entropy = _cross_entropy if self.serves_torch_loss else None
+        projection.cross_entropy = functools.partial(_cross_entropy, self.owner) if self.serves_torch_loss else None
         projection.on_reading = self.on_reading
         self.projections.append(projection)
         return logits
@@ -196,7 +199,13 @@ def unbuilt_operands(logits: Tensor | TracedLogits) -> tuple[Inputs, dict[str, A
 
 
 def _cross_entropy(
-    logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
+    owner: Fusion,
+    logits: LazyLogits,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    **others: Any,
 ) -> Tensor | None:
     """Torch's, of rows of logits. None for class weights, soft targets and whatever torch has an error for."""
     is_usual = logits.dim() == 2 and target.dtype == torch.int64 and reduction in ("none", "sum", "mean")
@@ -211,5 +220,7 @@ def _cross_entropy(
         loss = linear_cross_entropy(rows, weight, live, bias, **options, **transform)
     except Unsupported:
         return None
+    owner.count_served(FUSED_LOSS)
+    owner.count_tokens(FUSED_LOSS, target.numel(), target.numel() - live.numel())
     (loss,) = bypassing(logits, lambda built: (F.cross_entropy(built.float(), target, **options),), loss)
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)

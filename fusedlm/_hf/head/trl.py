@@ -25,6 +25,8 @@ def serve_trl(model: nn.Module, call: HeadCall) -> dict[str, Tensor]:
     except Unsupported as refusal:
         owner.count_fallback(FUSED_LOSS, refusal.args[0])
         return {}
+    if results:
+        owner.count_served(FUSED_LOSS)
     if results and (missing := [name for name in call.outputs if name not in results]):
         owner.count_fallback(FUSED_LOSS, f"TRL's head runs too, for `{missing[0]}`")
     return results

@@ -117,6 +117,7 @@ class FusedLayer(Rebinding):
             self.count_fallback(self.name, refusal.args[0])
             return self.stock(modules, *args, **kwargs)
 
+        self.count_served(self.name)
         if cache is not None:
             self._store(cache, state, stream, given.get(TABLES))
         return (stream,) if spec.in_tuple else stream

@@ -190,7 +190,9 @@ class FusedEncoderLayer(classifiers.LayerFusion):
         TORCH.launch(
             _C.encoder_layer, x=x, **named, heads=spec.heads, scale=spec.scale, function=spec.function, **masks, y=y
         )
-        return y
+        tokens = x.size(0) * x.size(1)
+        self.count_tokens(OPERATION, tokens, tokens - masks.get("tokens", tokens))
+        return self.counted(OPERATION, y)
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.spec.evidence

@@ -67,7 +67,7 @@ class FusedGate(Fusion):
         try:
             require_gain(self.operation, gate)
             require_kernels(gate, up)
-            return gated(KERNEL_CODES[self.approximate], gate, up)
+            return self.counted(self.operation, gated(KERNEL_CODES[self.approximate], gate, up))
         except Unsupported as refusal:
             self.count_refusal(self.operation, refusal)
         return (ACTIVATIONS[self.approximate] if stock is None else stock)(gate) * up
@@ -126,7 +126,7 @@ class FusedExperts(FusedGate):
                 return self.activate(gate, up, None)
             try:
                 require_kernels(gate_up)
-                return clamped_swiglu(gate_up, self.clamp)
+                return self.counted(self.operation, clamped_swiglu(gate_up, self.clamp))
             except Unsupported as refusal:
                 self.count_refusal(self.operation, refusal)
         return getattr(type(module), _APPLY_GATE)(module, gate_up)
@@ -149,7 +149,7 @@ class FusedGelu(Fusion):
         if self.is_one_operator:
             require_gain("gelu", x)
         require_kernels(x)
-        return gelu(x, approximate=self.approximate)
+        return self.counted(self.operation, gelu(x, approximate=self.approximate))
 
 
 def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class Dispatcher:
 
     def _attend_here(self, call: _Call) -> tuple[Tensor, Tensor | None]:
         try:
-            out = self._launch(call)
+            out = self.owner.counted("attention", self._launch(call))
         except Unsupported as refusal:
             self.owner.count_refusal("attention", refusal)
         else:

@@ -93,7 +93,7 @@ class FusedNorm(_FusedAnyNorm):
         dtype = form.dtype(x, weight)
         if form.centered and x.is_cuda and isinstance(module, nn.LayerNorm) and torch.is_autocast_enabled("cuda"):
             dtype = torch.float32  # as CUDA's autocast does for torch's own
-        return normalise(TORCH, x, weight, bias, dtype, eps=eps, **form.options())
+        return self.counted(self.operation, normalise(TORCH, x, weight, bias, dtype, eps=eps, **form.options()))
 
 
 class FusedGatedNorm(_FusedAnyNorm):
@@ -110,7 +110,7 @@ class FusedGatedNorm(_FusedAnyNorm):
         require_kernels(x, gate, weight)
         gate = gate.float() if x.dtype == torch.float32 else gate
         y = normalise(TORCH, swiglu(gate, x) if self.gates_input else x, weight, None, None, eps=eps)
-        return (y if self.gates_input else swiglu(gate, y)).to(self.form.dtype(x, weight))
+        return self.counted(self.operation, y if self.gates_input else swiglu(gate, y)).to(self.form.dtype(x, weight))
 
 
 def _inputs(module: nn.Module, members: Members) -> Tensor:

@@ -77,7 +77,7 @@ class FusedRope:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._rotate(args, kwargs)
+            return self.owner.counted("rope", self._rotate(args, kwargs))
         except Unsupported as refusal:
             self.owner.count_refusal("rope", refusal)
         return self.stock(*args, **kwargs)

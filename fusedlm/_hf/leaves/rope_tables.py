@@ -51,7 +51,7 @@ class FusedRopeTables(Fusion):
         require(not frequencies.requires_grad, "its frequencies are being trained")
         require(can_call_directly((frequencies, positions)), "something is recording the call")
         require_kernels(frequencies, positions)
-        return rope_tables(frequencies, positions, scale, x.dtype)
+        return self.counted(ROPE_TABLES, rope_tables(frequencies, positions, scale, x.dtype))
 
 
 def _try(module: Any, positions: Tensor, dtype: torch.dtype) -> tuple[Any, list[Tensor]]:

@@ -43,6 +43,7 @@ class Replay:
         self.packing, self.conditions, self.blueprint, self.weights = packing, packing.conditions, blueprint, weights
         self.x, self.x_is_trained, self.y = packing.first.detach().clone(), packing.first.requires_grad, y.detach()
         self.on_read: Callable[[], None] = lambda: None
+        self.on_computed: Callable[[], None] = lambda: None  # once, if the skipped positions are
         self.may_be_read_late: Callable[[], bool] = lambda: False  # asked before an optimizer's step
         self.reached: list[int] = []  # the places of the weights that are inputs of its autograd node
         self.versions = None if is_exact else list(map(version_of, weights))
@@ -70,6 +71,7 @@ class Replay:
             self.value = self.known()
         if self.value is None:
             self._verify()
+            self.on_computed()
             with self.conditions.restored(differentiable=False):
                 padded = self._run_padded(self.x, self.weights)
                 # With dropout the two passes differ, and the loss came from the first.

@@ -123,10 +123,14 @@ class PackingStack(CompactMasking):
         self.layers, self.expects_padding, self.reads_padding = layers, False, False
         self.mask, self.outputs = Argument(forward, MASK), [Argument(forward, name) for name in _OUTPUTS]
         self.others = [Argument(forward, name) for name in positional_names(forward) if name not in _OF_TEXT]
+        self.inputs = Argument(forward, "input_ids"), Argument(forward, "inputs_embeds")
         self.verdicts: list[_Verdict] = []
         self.chooser = Chooser()
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for given in self.inputs:
+            if isinstance(x := given.find(args, kwargs), Tensor) and not torch.compiler.is_compiling():
+                self.count_tokens(PADDING, x.shape[:2].numel())
         live = None if torch.compiler.is_compiling() else context.current().live_tokens
         if live is not None and live.is_of_mask(self.mask.find(args, kwargs)):
             if (head_pass := context.current().head_pass) is not None:
@@ -185,6 +189,7 @@ class PackingStack(CompactMasking):
                 return packed.unpacked(field)
             replay = Replay(packing, verdict.blueprint, weights, field.packed, verdict.is_exact)
             replay.on_read = functools.partial(self._note_reading, habits, verdict.has_dropout)
+            replay.on_computed = functools.partial(self.count_tokens, PADDING, skipped=-packing.selection.skipped)
             replay.may_be_read_late = habits.may_read_late
             if verdict.blueprint and field.packed.requires_grad:
                 if verdict.reached is None:
@@ -199,6 +204,9 @@ class PackingStack(CompactMasking):
         if packing.reason:
             self.reads_padding |= packing.reason == packed.READS_PADDING
             self.count_fallback(PADDING, packing.reason)
+        elif packing.skips:
+            self.count_served(PADDING)
+            self.count_tokens(PADDING, skipped=packing.selection.skipped)
         return output
 
     def _note_reading(self, habits: Habits, has_dropout: bool) -> None:
