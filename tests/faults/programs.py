@@ -119,9 +119,9 @@ def programs_of(name, device, seed):
         record(function, arguments, named)
         launch(kernel, *arguments, **named)
 
-    def recording_halves(binding, kernel, empty, x, **named):
+    def recording_halves(binding, kernel, empty, x, named):
         record(kernel, (), {"x": x} | named)
-        launch_halves(binding, kernel, empty, x, **named)
+        launch_halves(binding, kernel, empty, x, named)
 
     def binding(half):
         bound = bind_half(half)

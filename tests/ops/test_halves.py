@@ -337,7 +337,7 @@ def test_the_extension_checks_every_tensor_and_writes_nothing_without_workspace(
         evaluate(halves.fused, arguments, upstream, frozen=TABLES)
 
     assert launch.call_count == 2
-    for (_, kernel, _, x), named in launch.call_args_list:
+    for (_, kernel, _, x, named), _ in launch.call_args_list:
         named = {"x": x, **named, "matmul": TORCH.matmul}
         values = [*named.values(), *named["halves"][1], *named.get("gradients", ((), ()))[1]]
         tensors = [value.detach().fill_(3) for value in values if torch.is_tensor(value)]
