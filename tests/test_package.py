@@ -169,7 +169,7 @@ ACTIVATION = """
 
     def activation(threads):
         y = numpy.zeros_like(x)
-        _C.activation_forward(x, None, 0, y, threads=threads)
+        _C.activation_forward(gate=x, function=0, y=y, threads=threads)
         return y
 
     expected = activation(1)

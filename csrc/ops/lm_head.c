@@ -259,8 +259,8 @@ static fl_status check_saved(const head *h, const fl_head_inputs *in, const fl_h
     FL_REQUIRE(call, in->bias || !saved->dbias_sum, "dbias_sum was given without bias");
     FL_TRY(fl_check_rows(call, "dbias_sum", saved->dbias_sum, sum, FL_SHAPE(h->loss.vocab), &sums->dbias));
     const bool any = saved->dlogits || saved->dhidden_sum || saved->dweight_sum || saved->dbias_sum;
-    FL_REQUIRE(call, !any || h->loss.options.reduction != FL_REDUCE_NONE,
-               "gradients can be saved only for a reduced loss, but reduction is 0 (none)");
+    FL_REQUIRE(call, !any || flags & FL_OUTPUT || h->loss.options.reduction != FL_REDUCE_NONE,
+               "saved gradients serve only a reduced loss, but reduction is 0 (none)");
     /* A weight of any size could overflow a saved float16 gradient. */
     FL_REQUIRE(call, !any || !in->loss.class_weight, "gradients cannot be saved when class_weight is given");
     return FL_OK;

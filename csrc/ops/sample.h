@@ -50,7 +50,7 @@ FL_INLINE float fl_logit_of(const fl_sample_options *options, float raw) {
 
 /* Before the temperature. */
 FL_INLINE float fl_penalised(const fl_sample_options *options, float logit, unsigned mark, int64_t count) {
-    if ((mark & FL_MARK_STOP) && count < options->min_tokens) return -INFINITY;
+    if ((mark & FL_MARK_BANNED) || ((mark & FL_MARK_STOP) && count < options->min_tokens)) return -INFINITY;
     if (!(mark & FL_MARK_SEEN)) return logit;
     return logit < 0 ? logit * options->repetition_penalty : logit / options->repetition_penalty;
 }

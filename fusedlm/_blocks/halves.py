@@ -46,14 +46,15 @@ def _key_of(halves: list[Any]) -> str:
 
 
 def describe_halves(
-    specs: Sequence[HalfSpec], read: Callable[[Any], Any], call: Mapping[str, Any], dtype: torch.dtype
+    specs: Sequence[HalfSpec], read: Callable[[Any], Any], call: Mapping[str, Any], dtype: torch.dtype, are_cast: bool
 ) -> tuple[str, list[Any]]:
     """The key of a binding, and the source of each of its tensors: a name in `call`, a weight, or None for a seed.
 
     `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
+    `are_cast`: the binding will be given copies of the weights in `dtype`.
     """
     sources: list[Any] = []
-    halves, leaf = [], functools.partial(_slot, read, sources)
+    halves, leaf = [], functools.partial(_slot, read, sources, dtype if are_cast else None)
     for spec in specs:
         half = named({**spec._asdict(), "core": spec.core.named(call), "dtype": DTYPES.index(dtype)}, leaf)
         half["core"]["kind"] = type(spec.core).__name__
@@ -64,14 +65,14 @@ def describe_halves(
     return _key_of(halves), sources
 
 
-def _slot(read: Callable[[Any], Any], sources: list[Any], value: Any) -> Any:
+def _slot(read: Callable[[Any], Any], sources: list[Any], dtype: torch.dtype | None, value: Any) -> Any:
     """A value as `bind_half` takes it. A compiled graph is made for the numbers' present values."""
     if isinstance(value, (Ref, Rate)):
-        return named(read(value), functools.partial(_slot, read, sources))
+        return named(read(value), functools.partial(_slot, read, sources, dtype))
     if not isinstance(value, (Tensor, str)):
         return None if value is None else guard_scalar(value)
     sources.append(value)
-    outline = [] if isinstance(value, str) else [DTYPES.index(value.dtype), *map(guard_scalar, value.shape)]
+    outline = [] if isinstance(value, str) else [DTYPES.index(dtype or value.dtype), *map(guard_scalar, value.shape)]
     return [len(sources) - 1, *outline]
 
 

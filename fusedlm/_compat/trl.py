@@ -1,21 +1,27 @@
 """The private names of TRL, whose trainers compute the head themselves.
 
-They wrap a model's forward with one that calls the layers, and hands the head's weights to an autograd function among
-its globals.
+They give a model a forward that calls the layers, and hands the head's weights to an autograd function among its
+globals. Its arguments do not say whose head that is, nor do the layers get the labels, so both are read from its frame.
 """
 
-import contextlib
-import importlib
+import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-_FUNCTION = "_ChunkedLogProbFunction"
+from fusedlm._compat.loading import after_import
+
+KNOWN_RELEASES = ("1.20", "1.21")  # whose forward has been read, and scores nothing but labelled positions
+
+_HOME, _FORWARD, _FUNCTION = "trl.trainer.utils", "_fused_forward", "_ChunkedLogProbFunction"
 _RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
+_GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.", "deepspeed.")
+_IGNORED = -100
 
 
 class HeadCall(NamedTuple):
@@ -35,16 +41,64 @@ class HeadCall(NamedTuple):
     vocab_size: int | None = None  # from TRL 1.21: the rows of a padded head that are scored
 
 
+Serve = Callable[[Any, HeadCall], dict[str, Tensor]]  # of a model: the results that it can give, by name
+
+
+def _is_known() -> bool:
+    return ".".join(getattr(sys.modules.get("trl"), "__version__", "").split(".")[:2]) in KNOWN_RELEASES
+
+
+def _callers() -> Iterator[tuple[FrameType, str, str]]:
+    """Each frame, with the names of its module and its function."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame, frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        frame = frame.f_back
+
+
+def scoring() -> tuple[Any, Any, bool, Any] | None:
+    """If the caller's result goes to TRL's forward: the model, its labels, whether those are shifted, and the mask."""
+    for frame, home, name in _callers() if _HOME in sys.modules and _is_known() else ():
+        if (home, name) == (_HOME, _FORWARD):
+            given = frame.f_locals
+            shifted, mask = given["shift_labels"], given["kwargs"].get("attention_mask")
+            labels = given["labels"] if shifted is None else shifted
+            return (given["self"], labels, shifted is not None, mask) if given["fused_lm_head"] else None
+        if not home.startswith(_GO_BETWEENS):
+            break
+    return None
+
+
+def averages_tokens() -> bool:
+    """Whether the trainer that is calling will take the plain mean of the tokens' losses."""
+    for frame, home, name in _callers() if _is_known() else ():
+        if (home, name) == ("trl.trainer.sft_trainer", "compute_loss"):
+            return frame.f_locals["self"].args.loss_type != "dft"
+    return False
+
+
+def without_head(forward: Any) -> Any:
+    """What TRL's forward passes an ordinary call on to. Any other forward is returned as it is."""
+    function: Any = getattr(forward, "__func__", forward)
+    if not inspect.isfunction(function) or function.__code__.co_name != _FORWARD or not _is_known():
+        return forward
+    return inspect.getclosurevars(function).nonlocals.get("original_forward", forward)
+
+
 class _Dispatcher(NamedTuple):
-    """Takes the place of the function. What `serve(model, call)` does not return by name is left to that."""
+    """Takes the place of the function, and leaves it what `serve` does not give."""
 
     stock: Any
-    serve: Callable[[Any, HeadCall], dict[str, Tensor]]
+    serve: Serve
 
     def apply(self, *args: Any) -> Any:
-        # The arguments do not tell whose head this is, but the caller is that model's forward.
-        model, call = None if torch.compiler.is_compiling() else sys._getframe(1).f_locals.get("self"), HeadCall(*args)
-        if not isinstance(model, nn.Module) or not (results := self.serve(model, call)):
+        caller, call = {} if torch.compiler.is_compiling() else sys._getframe(1).f_locals, HeadCall(*args)
+        if not isinstance(model := caller.get("self"), nn.Module):
+            return self.stock.apply(*args)
+        scored = call
+        if _is_known() and not caller["compact"]:  # on a CPU it passes the ignored positions too, and drops the results
+            scored = call._replace(targets=call.targets.where(caller["mask"].flatten(), _IGNORED))
+        if not (results := self.serve(model, scored)):
             return self.stock.apply(*args)
         # The log-probs stay ours even so: a reference model asks for less, and must round as the policy does.
         if missing := tuple(name for name in call.outputs if name not in results):
@@ -54,21 +108,51 @@ class _Dispatcher(NamedTuple):
         return tuple(results[name] if name in ("log_probs", *call.outputs) else None for name in _RESULTS)
 
 
-def install_dispatcher(serve: Callable[[Any, HeadCall], dict[str, Tensor]]) -> None:
-    """Once, and only in a process that has imported TRL."""
-    if sys.modules.get("trl") is None:
-        return
-    with contextlib.suppress(ImportError, AttributeError):  # it has no such function, or ours is there already
-        scope = importlib.import_module("trl.trainer.utils")
-        stock = getattr(scope, _FUNCTION)
-        if tuple(inspect.signature(stock.forward).parameters)[1:] in (HeadCall._fields, HeadCall._fields[:-1]):
-            setattr(scope, _FUNCTION, _Dispatcher(stock, serve))
+class _Reference:
+    """A trainer's `ref_model`, which calls `match(policy, reference)` whenever the trainer reaches for it."""
+
+    def __init__(self, match: Callable[[nn.Module, nn.Module], None]) -> None:
+        self.match = match
+
+    def __get__(self, trainer: Any, kind: type | None = None) -> Any:
+        state = {} if trainer is None else vars(trainer)
+        if "ref_model" not in state:
+            raise AttributeError("ref_model")
+        if isinstance(state.get("model"), nn.Module) and isinstance(state["ref_model"], nn.Module):
+            self.match(state["model"], state["ref_model"])
+        return state["ref_model"]
+
+    def __set__(self, trainer: Any, model: Any) -> None:
+        vars(trainer)["ref_model"] = model
+
+    def __delete__(self, trainer: Any) -> None:
+        del vars(trainer)["ref_model"]
 
 
-def why_bypassed(model: nn.Module) -> str | None:
-    """The reason, if TRL has given this model a head that does not reach the kernels."""
+def _replace_function(serve: Serve, scope: ModuleType) -> None:
+    stock = getattr(scope, _FUNCTION, None)
+    parameters = tuple(inspect.signature(stock.forward).parameters)[1:] if hasattr(stock, "forward") else ()
+    if parameters in (HeadCall._fields, HeadCall._fields[:-1]):
+        setattr(scope, _FUNCTION, _Dispatcher(stock, serve))
+
+
+def _watch_references(match: Callable[[nn.Module, nn.Module], None], scope: Any) -> None:
+    if hasattr(scope, "_BaseTrainer"):
+        scope._BaseTrainer.ref_model = _Reference(match)
+
+
+@functools.cache
+def install(serve: Serve, match: Callable[[nn.Module, nn.Module], None]) -> None:
+    """Now, or when TRL is imported. A model that is not patched sees no change."""
+    after_import(_HOME, functools.partial(_replace_function, serve))
+    after_import("trl.trainer.base_trainer", functools.partial(_watch_references, match))
+
+
+def why_bypassed(model: nn.Module, is_head: bool) -> str | None:
+    """The reason, if TRL has given this model a forward that does without our head, or else without our index."""
     for name in ("forward", "_original_forward"):  # accelerate keeps what it wraps under the second
         scope = getattr(vars(model).get(name), "__globals__", {})
-        if scope.get("__name__", "").startswith("trl.") and not isinstance(scope.get(_FUNCTION), _Dispatcher):
-            return "TRL computes the head itself: it was imported after patching, or is of an unknown release"
+        is_served = isinstance(scope.get(_FUNCTION), _Dispatcher) if is_head else _is_known()
+        if scope.get("__name__", "").startswith("trl.") and not is_served:
+            return f"TRL's own code runs, since this release of it is not one of {' and '.join(KNOWN_RELEASES)}"
     return None

@@ -19,6 +19,7 @@ class Model(Protocol):
     """What a decoder runs. It owns the KV cache between segments."""
 
     embedding: Tensor
+    seeds: Tensor | None  # of LoRA's dropout, which each step draws anew
     logit_transform: dict[str, float]
 
     def ends(self, start: int, end: int) -> dict[str, Any]:
@@ -48,6 +49,8 @@ class Decoder:
             self.store(self.taken)
             self._begin_segment()
         self.sampler.renew_noise()
+        if self.model.seeds is not None:
+            self.model.seeds.random_()
         while wanted_bytes := _C.decoder_step(
             decoder=self.handle,
             workspace=self.workspace,

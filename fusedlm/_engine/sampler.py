@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedlm import _C
 from fusedlm._ops.torch_library import TORCH
 
-SEEN, STOP = 1, 2  # a token's marks
+SEEN, STOP, BANNED = 1, 2, 4  # a token's marks
 RUNNING, FINISHED, INVALID = range(3)  # a row's status
 
 

@@ -62,6 +62,11 @@ def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = records_atten
     state = module.__dict__
     if "forward" in state and state["forward"] is not state.get(RECORD):
         return has_hooks(module)
+    return has_active_hooks(module, is_idle)
+
+
+def has_active_hooks(module: nn.Module, is_idle: Callable[[Any], bool]) -> bool:
+    state = module.__dict__
     if state["_forward_hooks"] and not all(map(is_idle, state["_forward_hooks"].values())):
         return True
     return bool(state["_forward_pre_hooks"] or state["_backward_hooks"] or state["_backward_pre_hooks"])

@@ -75,6 +75,8 @@ def put_rows(x: Tensor, index: Tensor, count: int) -> Tensor:
 class LiveTokens:
     """One call's targets, and its mask if the layers may skip what that hides."""
 
+    is_all_that_is_read = False  # the caller is known to ignore the other positions, so zeros may stand there
+
     def __init__(self, labels: Tensor, are_shifted: bool, ignore_index: int, mask: Tensor | None) -> None:
         self.labels, self.are_shifted, self.ignore_index, self._mask = labels, are_shifted, ignore_index, mask
         self._versions = version_of(labels), None if mask is None else version_of(mask)

@@ -1,12 +1,13 @@
 """Patching one model. Every module is planned before any is touched, so a failure leaves the model as it was."""
 
 import contextlib
+import weakref
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusedlm._compat.trl import install_dispatcher
+from fusedlm._compat import trl
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.guards import plan_documents
 from fusedlm._hf.generate.loop import plan_generation
@@ -30,6 +31,8 @@ from fusedlm._ops.torch_library import require_module
 
 Model = TypeVar("Model", bound=nn.Module)
 Plans = dict[nn.Module, Plan]
+
+_matched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the reference models that follow their policies
 
 # Of single modules. The first answer counts.
 _PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu, plan_rope_tables)
@@ -132,7 +135,23 @@ def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
     for module, plan in plans.items():
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
     if any(FUSED_LOSS in plan.findings for plan in plans.values()):
-        install_dispatcher(serve_trl)
+        trl.install(serve_trl, _match_reference)
+
+
+def _head_of(model: nn.Module) -> Any:
+    """The fusion of the language model inside any wrappers."""
+    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+    return patch.plan.fusion if (patch := patch_of(inner)) and isinstance(patch.plan.fusion, FusedHead) else None
+
+
+def _match_reference(policy: nn.Module, reference: nn.Module) -> None:
+    """A trainer subtracts their log-probs, which must be equal while their weights are."""
+    ours, theirs = _head_of(policy), _head_of(reference)
+    if ours and not theirs and reference not in _matched:
+        _matched.add(reference)
+        apply_plans(plan_model(reference, ours.switches))
+    elif not ours and reference in _matched:
+        _matched.discard(unpatch_model(reference))
 
 
 def patch_unnamed(model: nn.Module, switches: Switches, monkey_type: str) -> None:

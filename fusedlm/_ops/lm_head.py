@@ -11,6 +11,7 @@ from fusedlm._ops.cross_entropy import (
     NONE,
     REQUESTS,
     RESULTS,
+    SUM,
     Losses,
     LossOptions,
     empty_losses,
@@ -71,7 +72,8 @@ def _planned(library: Library, needs: Needs, given: Named) -> tuple[Plan, list[s
     wanted = [
         name for name in ("hidden", "weight", "bias") if name in needs or (name == "weight" and "master" in needs)
     ]
-    by_row = given["reduction"] == NONE or given["class_weight"] is not None  # served only by rebuilding the logits
+    # These are served only by rebuilding the logits.
+    by_row = (given["reduction"] == NONE and not given["is_averaged"]) or given["class_weight"] is not None
     plan, chunk_bytes = choose_plan(wanted, given["hidden"], given["weight"], by_row, given["memory_budget"])
     return plan, wanted, {"chunk_bytes": max(chunk_bytes, 1), "allow_tf32": library.allows_tf32(given["hidden"])}
 
@@ -90,7 +92,19 @@ def _outputs(library: Library, needs: Needs, given: Named) -> Named:
     return arguments
 
 
+def _as_sum(library: Library, given: Named) -> Named:
+    """The backward pass of losses that were expected to be averaged. Waits for the device, to learn if they were."""
+    dloss, dentropy = given["dloss"], given["dentropy"]
+    if type(dloss) is library.array_type:  # and no fake
+        live = dloss[given["target"] != given["ignore_index"]]
+        if len(live) and (live == live[0]).all() and (dentropy is None or not dentropy.any()):
+            return {"reduction": SUM, "dloss": live[0], "dentropy": None}
+    return dict.fromkeys(("dlogits", "dhidden_sum", "dweight_sum", "dbias_sum")) | {"is_averaged": False}
+
+
 def _gradients(library: Library, needs: Needs, given: Named) -> Named:
+    if given["is_averaged"]:
+        given |= _as_sum(library, given)
     _, wanted, arguments = _planned(library, needs, given)
     for name in wanted:
         dtype = library.float32 if name == "weight" and "master" in needs else None
@@ -109,8 +123,8 @@ def _reference(hidden: Array, weight: Array, bias: Array | None, master: Array |
 # `master` is the float32 weight that autocast has cast, and takes the gradient without that rounding.
 _HEAD = Operation(
     "head",
-    Pass("head_forward", _outputs, master="Tensor", memory_budget="int", **REQUESTS),
-    Pass("head_backward", _gradients, memory_budget="int"),
+    Pass("head_forward", _outputs, master="Tensor", memory_budget="int", is_averaged="bool", **REQUESTS),
+    Pass("head_backward", _gradients, memory_budget="int", is_averaged="bool"),
     RESULTS,
     _reference,
     DETAILS,
@@ -127,8 +141,12 @@ def losses_of_head(
     target: Array,
     class_weight: Array | None = None,
     memory_budget: int | None = None,
+    is_averaged: bool = False,
 ) -> Losses:
-    """`losses_of_logits` for the logits `hidden @ weight.T + bias`."""
+    """`losses_of_logits` for the logits `hidden @ weight.T + bias`.
+
+    `is_averaged`: the caller will probably weigh the rows' losses alike. That saves a GEMM if so, and else wastes two.
+    """
     library.require("weight", weight)
     if options.details:
         library.require("target", target)
@@ -140,7 +158,7 @@ def losses_of_head(
     given = {"target": target, "class_weight": class_weight, "master": weight if is_cast else None}
     hidden, weight, bias = library.autocast(hidden, weight.detach() if is_cast else weight, bias)
     given |= {"hidden": hidden, "weight": weight, "bias": bias, **named(options), "memory_budget": memory_budget}
-    return Losses(*library.run(_HEAD, given))
+    return Losses(*library.run(_HEAD, given | {"is_averaged": is_averaged}))
 
 
 def linear_cross_entropy(

@@ -1,15 +1,18 @@
 """TRL's trainers give a patched model the losses, metrics and updates that they give the stock one."""
 
 import inspect
+from collections import Counter
 
 import pytest
 import torch
 import transformers
 from parity import assert_same, launches, stock_and_fused, to
 from trainers import SETTINGS, update
-from zoo import SOFTCAPPED, build, plain, save_on_bytes
+from zoo import SOFTCAPPED, build, padded, plain, save_on_bytes
 
 import fusedlm
+from fusedlm._hf.padding.packing import Packing
+from fusedlm._ops.torch_library import Torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("monkey_patches")]
 
@@ -19,17 +22,24 @@ PROMPTS = [{"prompt": text} for text in TEXTS]
 PAIRS = [{"prompt": text, "chosen": " Yes, it is.", "rejected": " No" + text} for text in TEXTS]
 
 
+def fused_layers_of(ran):
+    return ran["mlp_half_backward"] or ran["activation_backward"]
+
+
 @pytest.fixture
 def trl(accelerate):
     return pytest.importorskip("trl")
 
 
 @pytest.fixture
-def compare(trl, tmp_path, device):
+def compare(trl, tmp_path, device, monkeypatch):
     """Trains from a folder, so that TRL builds the model and any reference model. Returns the kernels that ran."""
     folder = str(tmp_path / "model")
     save_on_bytes("llama", folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<pad>", eos_token="<end>")
+
+    packed, pack_mask = [], Packing.pack_mask
+    monkeypatch.setattr(Packing, "pack_mask", lambda *args: packed.append(1) or pack_mask(*args))
 
     def run(trainer_class, config_class, rows, parts, settings):
         from datasets import Dataset
@@ -39,20 +49,23 @@ def compare(trl, tmp_path, device):
         data = Dataset.from_list(rows)
         torch.manual_seed(0)
         trainer = trainer_class(folder, args=config, train_dataset=data, processing_class=tokenizer, **parts)
+        compare.model, compare.vocab = trainer.model, trainer.model.config.vocab_size
         return update(trainer), trainer.state.log_history[:-1]
 
-    def compare(trainer_class, config_class, rows, fused_class=None, parts=None, **settings):
+    def compare(trainer_class, config_class, rows, parts=None, **settings):
         expected, stock_log = run(trainer_class, config_class, rows, parts or {}, settings)
         fusedlm.apply_monkey_patch(transformers.AutoConfig.from_pretrained(folder))
         with launches() as ran:
-            actual, log = run(fused_class or trainer_class, config_class, rows, parts or {}, settings)
+            actual, log = run(trainer_class, config_class, rows, parts or {}, settings)
         assert_same(actual, expected, 1e-3)
         assert len(log) == 2
         for step, stock_step in zip(log, stock_log, strict=True):
             metrics = {name: value for name, value in step.items() if "time" not in name and "second" not in name}
             assert metrics == pytest.approx({name: stock_step[name] for name in metrics}, rel=1e-3, abs=1e-4)
-        assert ran["norm_backward"] and ran["activation_backward"]
-        assert ran["attention_backward"] or device.type == "cuda"  # where float32 has no kernel
+        assert ran["head_backward"]
+        if device.type == "cpu":  # on a GPU float32 has no attention kernel
+            assert fused_layers_of(ran) and set(fusedlm.report(compare.model).fallbacks) <= {HEAD}
+            assert packed or "padding_free" in settings or "packing" in settings
         return ran
 
     return compare
@@ -63,15 +76,26 @@ SFT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("loss", ["trl", "model"])
-def test_sft(loss, layout, trl, compare):
-    class FusedSFTTrainer(trl.SFTTrainer):
-        compute_loss = transformers.Trainer.compute_loss
+def test_sft(layout, trl, compare):
+    ran = compare(trl.SFTTrainer, trl.SFTConfig, [{"text": text} for text in TEXTS], **SFT | LAYOUTS[layout])
+    assert ran["head_backward"] == fused_layers_of(ran) / 2  # once for each batch
 
-    fused_class, settings = (FusedSFTTrainer, {"loss_type": "nll"}) if loss == "model" else (None, {})
-    rows = [{"text": text} for text in TEXTS]
-    ran = compare(trl.SFTTrainer, trl.SFTConfig, rows, fused_class, **SFT | LAYOUTS[layout] | settings)
-    assert ran["head_backward"] == ran["activation_backward"] / 2  # once for each batch
+
+@pytest.mark.parametrize(("loss_type", "gemms"), [("nll", 3), ("dft", 4)])
+def test_sft_multiplies_by_the_head_three_times(loss_type, gemms, trl, compare, monkeypatch, device):
+    if device.type != "cpu":
+        pytest.skip("only the CPU's GEMMs pass through Python")
+    sizes, matmul = Counter(), Torch.matmul
+
+    def counting(library, a, b, c, *options):
+        (rows, depth), (_, cols) = a[2], b[2]
+        sizes[rows * depth * cols] += compare.vocab in (rows, depth, cols)
+        matmul(library, a, b, c, *options)
+
+    monkeypatch.setattr(Torch, "matmul", counting)
+    settings = {"per_device_train_batch_size": 4, "max_length": None, "loss_type": loss_type}
+    compare(trl.SFTTrainer, trl.SFTConfig, [{"text": text} for text in TEXTS], **settings)
+    assert sizes.total() == 2 * gemms
 
 
 def test_sft_with_lora(trl, compare):
@@ -105,18 +129,74 @@ def test_a_model_that_is_passed_in(patch_first, trl, tmp_path):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_dpo(weighted, trl, compare):
     ran = compare(trl.DPOTrainer, trl.DPOConfig, PAIRS, per_device_train_batch_size=2, use_weighting=weighted)
-    assert ran["activation_forward"] == 3 * ran["activation_backward"]  # the policy, its checkpoints and the reference
+    forward = ran["mlp_half_forward"] or ran["activation_forward"]
+    assert forward == 3 * fused_layers_of(ran)  # the policy, its checkpoints and the reference
     assert (ran["head_forward"], ran["head_backward"]) == (4, 2)
 
 
-def test_grpo(trl, compare):
-    def reward(completion_ids, **_):
-        return [sum(tokens) / 1000 for tokens in completion_ids]
+def test_kto(trl, compare):
+    rows = [{"prompt": text, "completion": " No" + text, "label": len(text) % 2 == 0} for text in TEXTS]
+    compare(trl.KTOTrainer, trl.KTOConfig, rows, per_device_train_batch_size=4)
 
-    settings = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 5}
-    parts = {"reward_funcs": reward}
-    ran = compare(trl.GRPOTrainer, trl.GRPOConfig, PROMPTS, parts=parts, beta=0.1, temperature=0.8, **settings)
+
+def reward(completion_ids, **_):
+    return [sum(tokens) / 1000 for tokens in completion_ids]
+
+
+ROLLOUTS = {"per_device_train_batch_size": 8, "num_generations": 2, "max_completion_length": 5}
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_rollouts(name, trl, compare, device):
+    classes = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
+    ran = compare(*classes, PROMPTS, parts={"reward_funcs": reward}, beta=0.1, temperature=0.8, **ROLLOUTS)
     assert ran["head_forward"] > ran["head_backward"] == 2
+    assert ran["decoder_step"] == 2 * 4 or device.type == "cuda"
+
+
+@pytest.fixture
+def parts(trl, tmp_path, device):
+    """A folder with a model, and a function that gives a trainer's arguments."""
+    from datasets import Dataset
+
+    save_on_bytes("llama", tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, pad_token="<pad>", eos_token="<end>")
+
+    def arguments(config_class, rows, **settings):
+        config = config_class(tmp_path / "out", use_cpu=device.type == "cpu", logging_steps=1, **SETTINGS | settings)
+        return {"args": config, "train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+
+    return str(tmp_path), arguments
+
+
+def lora(**settings):
+    return pytest.importorskip("peft").LoraConfig(r=8, target_modules="all-linear", **settings)
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["float32_under_autocast", "lora_with_dropout"])
+def test_rollouts_with_trls_defaults_are_served(adapted, trl, parts):
+    folder, arguments = parts
+    model = fusedlm.AutoFusedForCausalLM.from_pretrained(folder, dtype=torch.bfloat16 if adapted else torch.float32)
+    arguments = arguments(trl.GRPOConfig, PROMPTS, generation_kwargs={"suppress_tokens": [7]}, **ROLLOUTS)
+    trainer = trl.GRPOTrainer(model, reward, **arguments, peft_config=lora(lora_dropout=0.05) if adapted else None)
+    with launches() as ran:
+        trainer.train()
+    assert ran["decoder_step"] == 4 and not fusedlm.report(model).fallbacks
+
+
+@pytest.mark.parametrize("reference", ["built", "precomputed", "adapter"])
+def test_dpo_starts_with_a_margin_of_zero(reference, trl, parts):
+    folder, arguments = parts
+    model = fusedlm.AutoFusedForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    settings = {"per_device_train_batch_size": 4, "precompute_ref_log_probs": reference == "precomputed"}
+    arguments = arguments(trl.DPOConfig, PAIRS, **settings)
+    trainer = trl.DPOTrainer(model, **arguments, peft_config=lora() if reference == "adapter" else None)
+    trainer.train()
+    assert trainer.state.log_history[0]["rewards/margins"] == 0
+    if reference == "built":
+        assert fusedlm.report(trainer.ref_model).fused == fusedlm.report(model).fused
+        fusedlm.unpatch_model(model)
+        assert not fusedlm.report(trainer.ref_model).fused
 
 
 def with_trls_head(model, *outputs):
@@ -181,10 +261,25 @@ def test_a_subset_of_the_vocabulary_is_left_to_trl(trl):
     assert "subset" in str(fusedlm.report(fused).fallbacks[HEAD])
 
 
-def test_the_report_tells_when_trl_keeps_the_head(trl, monkeypatch):
-    model = with_trls_head(fusedlm.patch_model(build("llama")))
-    assert HEAD in fusedlm.report(model).fused
-    utils = trl.trainer.utils  # as if it had been imported only now
+@pytest.mark.parametrize("weighing", ["even", "uneven", "entropy"])
+def test_a_head_that_expects_an_average_is_right_whatever_comes(weighing, trl, device, monkeypatch):
+    monkeypatch.setattr("fusedlm._hf.head.trl.averages_tokens", lambda: True)
+    batch, results = to(device, padded()), []
+    for model in stock_and_fused(build("phi").to(device)):
+        output = with_trls_head(model)(**batch, fused_lm_head=True)
+        extra = {"even": 0, "uneven": output.log_probs[0].sum(), "entropy": output.entropy.sum()}[weighing]
+        (output.loss + extra).backward()
+        results.append({name: weight.grad for name, weight in model.named_parameters()})
+    assert_same(*results[::-1])
+
+
+def test_an_unknown_release_keeps_its_code(trl, monkeypatch):
+    (stock, fused), batch = map(with_trls_head, stock_and_fused(build("llama"))), padded() | {"fused_lm_head": True}
+    assert {HEAD, "skip_padding"} <= fusedlm.report(fused).fused.keys()
+    utils = trl.trainer.utils
+    monkeypatch.setattr(trl, "__version__", "9.0.0")
     monkeypatch.setattr(utils, "_ChunkedLogProbFunction", utils._ChunkedLogProbFunction.stock)
-    assert "TRL computes the head itself" in str(fusedlm.report(model).declined[HEAD])
-    assert HEAD in fusedlm.report(fusedlm.patch_model(model)).fused
+    monkeypatch.setattr(Packing, "pack_mask", None)
+    assert_same(fused(**batch).log_probs, stock(**batch).log_probs)
+    declined = fusedlm.report(fused).declined
+    assert "TRL's own code runs" in str(declined[HEAD]) and "TRL's own code runs" in str(declined["skip_padding"])

@@ -52,6 +52,8 @@ def stop_tokens(model, inputs):
         {"repetition_penalty": 1.7},
         {"do_sample": True, "temperature": 0.6, "top_k": 30, "top_p": 0.8, "min_p": 0.1, "num_return_sequences": 2},
         {"prefill_chunk_size": 4},
+        {"suppress_tokens": [*range(0, VOCAB, 2)]},
+        {"suppress_tokens": [*range(9, VOCAB + 5)], "do_sample": True, "top_k": 4, "repetition_penalty": 1.2},
     ],
     ids=lambda options: "-".join(options),
 )
@@ -354,10 +356,10 @@ def test_a_hook_is_obeyed(name):
 
 
 @pytest.mark.parametrize("rate", [0.5, 1])
-def test_dropout_and_autocast_are_declined(rate):
+def test_dropout_and_float16_autocast_are_declined(rate):
     stock, fused = models("llama", {"attention_dropout": rate})
     assert not generate(fused.train(), prompts())[1]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.float16):
         assert not generate(fused.eval(), prompts())[1]
     assert set(fusedlm.report(fused).fallbacks["generate"]) == {"dropout is on", "it mixes dtypes or devices"}
     assert_like_stock(stock, fused, prompts())

@@ -145,7 +145,7 @@ def described(x, autocast=None, **flat):
     specs, call = structured(**flat)
     dtype = autocast or (specs[0].core.output or specs[0].core.inputs[0]).weight.data.dtype
     names = {key: key if isinstance(value, torch.Tensor) else value for key, value in call.items()}
-    key, sources = describe_halves(specs, None, names, dtype)
+    key, sources = describe_halves(specs, None, names, dtype, are_cast=False)
     return key, tuple([TORCH.draw_seed(x) if s is None else call[s] if isinstance(s, str) else s for s in sources])
 
 

@@ -135,7 +135,7 @@ bool fuses_loss(const fl_call *call, const fl_matmul_loss_problem *p) {
     // A gradient made before its row's sum is known must be a multiple of the softmax, and needs bfloat16's
     // range.
     if (loss.loss && loss.dlogits.data &&
-        (loss.dlogits.dtype != FL_BFLOAT16 || o.z_loss > 0 || o.token_scaling || loss.argmax))
+        (loss.dlogits.dtype != FL_BFLOAT16 || o.z_loss > 0 || o.token_scaling))
         return false;
     return pays(call, p->gemm, {2, 0});
 }

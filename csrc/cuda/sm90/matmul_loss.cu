@@ -31,9 +31,8 @@ struct Tallies {
     int tiles;
 };
 
-template <typename T, bool GRADIENT>
+template <typename T, bool GRADIENT, int EXTRAS = ENTROPY | ARGMAX>
 struct Count {
-    static constexpr int EXTRAS = GRADIENT ? NO_EXTRAS : ENTROPY | ARGMAX;
     fl_loss_problem p;
     Tallies out;
 
@@ -148,8 +147,10 @@ fl_status forward(const fl_call *call, const fl_matmul_problem &gemm, const fl_l
     const int tiles = (int)fl_ceil_div(p.cols, TILE_COLS);
     auto *scratch = (Tallies::Tile *)gemm.scratch;
     const Tallies parts = {scratch, (float *)(scratch + p.rows * tiles), tiles};
-    if (p.dlogits.data)
+    if (p.dlogits.data && (p.entropy || p.argmax))
         FL_TRY((run<nv_bfloat16, true>(call, Count<nv_bfloat16, true>{p, parts}, gemm)));
+    else if (p.dlogits.data)
+        FL_TRY((run<nv_bfloat16, true>(call, Count<nv_bfloat16, true, NO_EXTRAS>{p, parts}, gemm)));
     else
         FL_TRY((run<T, true>(call, Count<T, false>{p, parts}, gemm)));
     return launch(call, merge_kernel, {p.rows, dim3(MERGE_THREADS), 0, EARLY}, p, parts, gpu_of(call).fault);

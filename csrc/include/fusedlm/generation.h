@@ -6,11 +6,12 @@
 
 /* ---- Sampling the next token ----
  * Logits are softcap(logit_scale * raw_logits). They become scores as in transformers, by these steps in
- * turn: the repetition penalty, the ban on stopping early, the temperature, top-k, top-p and min-p. The token
- * is the first largest of scores - log(noise), which with exponential noise is a sample from softmax(scores).
+ * turn: the repetition penalty, the bans on marked tokens and on stopping early, the temperature, top-k,
+ * top-p and min-p. The token is the first largest of scores - log(noise), which with exponential noise is a
+ * sample from softmax(scores).
  */
 
-enum { FL_MARK_SEEN = 1, FL_MARK_STOP = 2 };
+enum { FL_MARK_SEEN = 1, FL_MARK_STOP = 2, FL_MARK_BANNED = 4 };
 enum { FL_ROW_RUNNING, FL_ROW_FINISHED, FL_ROW_INVALID /* it was sampled, but had NaN or no finite score */ };
 
 typedef struct {
@@ -60,8 +61,8 @@ typedef struct {
 } fl_decoder_begin_args;
 
 typedef struct {
-    fl_halves
-        halves; /* in x's dtype, with no dropout, and with whatever state their cores keep in decoding */
+    fl_halves halves; /* in x's dtype, with no dropout but LoRA's, and with whatever state their cores keep in
+                         decoding */
     fl_decoder *decoder;
 } fl_decoder_add_args;
 

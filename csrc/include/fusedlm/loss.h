@@ -74,7 +74,8 @@ FL_API fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_e
  *   dlogits     all rows at once; the backward pass only multiplies.
  *   the sums    rows in chunks, gradients summed in float32 on the way; the backward pass only scales.
  *   nothing     the backward pass rebuilds the logits, a slice of the vocabulary at a time.
- * The last costs a fourth GEMM, and is the only way that serves FL_REDUCE_NONE or class weights. */
+ * The last costs a fourth GEMM, and is the only way that serves class weights, or rows whose losses differ in
+ * their gradients. What FL_REDUCE_NONE has saved serves the backward pass of FL_REDUCE_SUM. */
 
 #define FL_LOGITS_ALIGNMENT 64
 

@@ -423,6 +423,7 @@ static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *give
     attention *a = (attention *)h->own;
     fl_cached_attention_problem *cached = &a->cached;
     const fl_rule rule = FL_DTYPE(s->dtype) | FL_OUTPUT;
+    FL_REQUIRE(call, !p->options.dropout, "dropout is on");
     FL_TRY(fl_check_heads(call, "k_cache", p->k_cache, rule, FL_SHAPE(s->rows, FL_ANY, p->kv_heads, p->dim),
                           16, &cached->attention.k));
     FL_TRY(

@@ -98,6 +98,12 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     return fl_finish_half_backward(s, h, dprojected);
 }
 
+static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
+    (void)h, (void)clock;
+    FL_REQUIRE(&s->call, !((const parameters *)given)->dropout, "dropout is on");
+    return FL_OK;
+}
+
 static fl_status decode(fl_sequence *s, fl_pass *h) {
     const fl_rows core = fl_push_activation(s, h->output.width);
     FL_TRY(fl_project_inputs(s, h, &((const mlp *)h->own)->f, core));
@@ -106,4 +112,4 @@ static fl_status decode(fl_sequence *s, fl_pass *h) {
 
 #define FL_ARGS parameters
 static const fl_parameter table[] = FL_TABLE(FL_LINEARS, FL_IN(function), FL_IN(gated), FL_IN(dropout));
-FL_CORE(mlp, "Mlp", table, bind, .forward = forward, .backward = backward, .decode = decode)
+FL_CORE(mlp, "Mlp", table, bind, .forward = forward, .backward = backward, check_decode, decode)

@@ -72,7 +72,7 @@ class _Loop:
     def __init__(
         self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
     ) -> None:
-        require(input_ids.device == weights.embedding.device, "the prompt and the model are on different devices")
+        require(input_ids.device == weights.source.device, "the prompt and the model are on different devices")
         for each in (processors, *processors):
             is_changed = is_stock(type(each)) and not is_plain(type(each), "__call__")
             require(not is_changed, f"other code has changed {type(each).__name__}")

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from fusedlm._engine.sampler import SEEN, Options, Sampler
+from fusedlm._engine.sampler import BANNED, SEEN, Options, Sampler
 from fusedlm._fallback import require
 
 # In the kernel's order, which is transformers': each processor's option, and the attribute that holds it.
@@ -16,11 +16,13 @@ _PROCESSORS = {
     transformers.RepetitionPenaltyLogitsProcessor: ("repetition_penalty", "penalty"),
     transformers.MinLengthLogitsProcessor: ("min_tokens", "min_length"),
     transformers.MinNewTokensLengthLogitsProcessor: ("min_tokens", "min_new_tokens"),
+    transformers.SuppressTokensLogitsProcessor: ("", ""),  # which marks tokens
     transformers.TemperatureLogitsWarper: ("temperature", "temperature"),
     transformers.TopKLogitsWarper: ("top_k", "top_k"),
     transformers.TopPLogitsWarper: ("top_p", "top_p"),
     transformers.MinPLogitsWarper: ("min_p", "min_p"),
 }
+_MARKS = {transformers.RepetitionPenaltyLogitsProcessor: SEEN, transformers.SuppressTokensLogitsProcessor: BANNED}
 _USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 
 
@@ -39,6 +41,8 @@ def _options_of(processors: Sequence[Any], prompt_length: int, stops: set[int]) 
         if (ignored := getattr(processor, "prompt_ignore_length", None)) is not None:
             require(torch.as_tensor(ignored).max() <= prompt_length, f"its {name} ignores more than the prompt")
         option, attribute = _PROCESSORS[type(processor)]
+        if not option:
+            continue
         value = getattr(processor, attribute)
         if option == "min_tokens":
             require(stop_tokens(processor) == stops, f"its {name} bans other tokens than those that stop it")
@@ -52,7 +56,8 @@ def sampler_of(processors: Any, stops: set[int], config: Any, input_ids: Tensor,
     reports = config.return_dict_in_generate
     wanted = config.do_sample, reports and config.output_logits, reports and config.output_scores
     sampler = Sampler(options._replace(pad_token=0 if pad is None else int(pad)), stops, input_ids, vocab, *wanted)
-    if options.repetition_penalty != 1:  # releases differ on which of the prompt's tokens count, so ask
-        penalised = processors[0](input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1
-        sampler.marks |= SEEN * penalised.byte()
+    for processor in processors:  # releases differ on which tokens count, so ask
+        if mark := _MARKS.get(type(processor)):
+            changed = processor(input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1
+            sampler.marks |= mark * changed.byte()
     return sampler

@@ -1,7 +1,9 @@
 """A stack of whole layers and its DynamicCache, as the engine's Model."""
 
 import functools
+import itertools
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -10,10 +12,12 @@ from torch import Tensor, nn
 
 from fusedlm._blocks.halves import named
 from fusedlm._blocks.spec import Linear, Weight
+from fusedlm._compat.accelerate import without_autocast
+from fusedlm._compat.trl import without_head
 from fusedlm._engine.decoder import KeysAndValues
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
-from fusedlm._hf.hooks import is_idle_in_generation, is_watched
+from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
 from fusedlm._hf.layers.decoder import position_inputs
 from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.layers.program import Form
@@ -24,11 +28,16 @@ from fusedlm._ops.group import parallel_group
 from fusedlm._ops.torch_library import KERNEL_DTYPES, TORCH, obstacle
 
 _MIXED = "it mixes dtypes or devices"
+_WATCHED = "a module has hooks, or another forward"
 
 
-def _alias(value: Any) -> Any:
-    """It keeps its memory if the parameter is given other data."""
-    return value.detach() if isinstance(value, Tensor) else value
+def _autocast_of(model: Any, weight: Tensor) -> torch.dtype | None:
+    """Of its forward, which accelerate and TRL may have wrapped. Refuses a model that anything else watches."""
+    forward, dtype = without_autocast(model)
+    forward = without_head(forward)
+    is_unwrapped = forward in (None, patch_of(model), MethodType(type(model).forward, model))
+    require(is_unwrapped and not has_active_hooks(model, is_idle_in_generation), _WATCHED)
+    return dtype or TORCH.autocast_dtype(weight)
 
 
 def _fusion_of(module: nn.Module) -> Any:
@@ -41,52 +50,67 @@ class Weights:
     """Making one raises Unsupported if reading the modules' tensors differs from calling them."""
 
     cache: Any
+    embedding: Tensor
     mask: Tensor | None
     position: Tensor  # of the first step's token
 
     def __init__(self, model: Any, parts: Parts, stack: Stack, cache: Any) -> None:
-        self.backbone, self.stack, self.embedding = parts.backbone, stack, parts.embedding.weight
+        self.backbone, self.stack, self.source = parts.backbone, stack, parts.embedding.weight
         self.logit_transform = {"logit_scale": stack.logit_scale, "softcap": stack.softcap}
-        dtype, device = self.embedding.dtype, self.embedding.device
-        # accelerate's wrapper only turns autocast on.
-        is_autocast = dtype == torch.bfloat16 and vars(model).get("_original_forward", model) is patch_of(model)
-        outer = [parts.backbone, *parts.backbone.children(), *parts.layers, parts.head, *[model] * (not is_autocast)]
-        require(not any(is_watched(m, is_idle_in_generation) for m in outer), "a module has hooks, or another forward")
+        stored, device, autocast = self.source.dtype, self.source.device, _autocast_of(model, self.source)
+        # Autocast would round the weights at every step. bfloat16 also has the range for the residual stream.
+        self.dtype = dtype = torch.bfloat16 if (stored, autocast) == (torch.float32, torch.bfloat16) else stored
+        self.copies: dict[Tensor, Tensor] = {}
+        outer = parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
+        require(not any(is_watched(module, is_idle_in_generation) for module in outer), _WATCHED)
         require(parallel_group() is None, "the sequence is shared among ranks")
         require_kind(type(parts.head) is nn.Linear, "head", parts.head)
         require(is_plain(nn.Linear), "other code has changed nn.Linear, or a function that it calls")
         self.vocab, self.head = len(parts.head.weight), Linear(Weight(parts.head.weight), parts.head.bias)
-        require(len(self.embedding) <= self.vocab, "the head lacks some of the embedding's tokens")
+        require(len(self.source) <= self.vocab, "the head lacks some of the embedding's tokens")
         fusion = _fusion_of(parts.norm)
         self.norm = norm_operand(fusion.form, fusion.members, parts.norm)
         self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
 
         learned = self.learned and self.learned.weight
-        outermost = self.embedding, learned, parts.head.weight, parts.head.bias, self.norm.weight, self.norm.bias
+        outermost = self.source, learned, parts.head.weight, parts.head.bias, self.norm.weight, self.norm.bias
         refuse(obstacle(*outermost))
-        alike = all(t is None or (t.dtype == dtype and t.device == device) for t in outermost)
-        require(alike and TORCH.autocast_dtype(self.embedding) in (None, dtype), _MIXED)
+        alike = all(t is None or (t.dtype == stored and t.device == device) for t in outermost)
+        require(alike and autocast in (None, dtype), _MIXED)
         has_kernels = dtype in KERNEL_DTYPES and (dtype != torch.float32 or device.type == "cpu")
         require(has_kernels, f"it is {dtype} on {device.type}")
         entries = [getattr(entry, "sliding_window", None) for entry in cache.layers] + [None] * len(parts.layers)
         windows = [min(filter(None, pair), default=0) for pair in zip(stack.windows, entries, strict=False)]
         self.layers = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
+        seeds = sum(program.seeds for _, _, program, _ in self.layers)
+        self.seeds = self.source.new_empty(seeds, 1, dtype=torch.int64) if seeds else None
+
+    def _taken(self, value: Any) -> Any:
+        """A weight as the decoder takes it, which keeps its memory if the parameter is given other data."""
+        if isinstance(value, Tensor) and value not in self.copies:
+            # A float16 adapter's terms are scaled at each step, lest they underflow.
+            self.copies[value] = value.detach().to(self.dtype if self.dtype == torch.bfloat16 else value.dtype)
+        return self.copies[value] if isinstance(value, Tensor) else value
 
     def _read(self, layer: Any, window: int) -> tuple[Any, ...]:
-        """Its attention core, the names of its program's inputs, that program's steps, and their weights."""
-        fusion, like = _fusion_of(layer), self.embedding
+        """Its attention core, the names of its program's inputs, that program, and their weights."""
+        fusion, like, casts = _fusion_of(layer), self.source, self.dtype == torch.bfloat16
         core = fusion.spec.attention
         require(core.causal, "its attention is not causal")
         names = "k_cache", "v_cache", "key_mask", "cos", "sin", "query_scales"
-        program, weights = fusion.programs.find(layer, Form(like.dtype, None, names, (("window", window),)))
-        require(not program.seeds, "dropout is on")
+        form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)
+        program, weights = fusion.programs.find(layer, form)
+        require(not program.drops_outside_adapters, "dropout is on")
         require(program.dtypes == {like.dtype} and all(weight.device == like.device for weight in weights), _MIXED)
         fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
-        return core, names, program.steps, list(map(_alias, weights))
+        return core, names, program, weights
 
     def resume(self, cache: Any, mask: Tensor | None, positions: Tensor | None) -> None:
         """After the prompt. `mask` and `positions` include the next token."""
-        self.cache, self.mask = cache, mask
+        self.cache, self.mask, self.embedding = cache, mask, self._taken(self.source)
+        self.layers = [(*rest, [*map(self._taken, weights)]) for *rest, weights in self.layers]
+        self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
+        self.cached_dtypes = [(entry.keys.dtype, entry.values.dtype) for entry in cache.layers[: len(self.layers)]]
         self.position = cache.get_seq_length() if positions is None else positions[:, -1:]
 
     def _positions(self, start: int, end: int) -> Tensor:
@@ -95,21 +119,25 @@ class Weights:
     def ends(self, start: int, end: int) -> dict[str, Any]:
         batch = len(self.cache.layers[0].keys)
         learned = self.learned and self.learned(self._positions(start, end)).expand(batch, -1, -1)[:, :, None]
+        learned = None if learned is None else learned.detach().to(self.dtype)
         embedding = {"embedding": self.embedding, "embedding_scale": self.stack.embedding_scale, "positions": learned}
-        return named(embedding | {"norm": self.norm, "head": self.head}, _alias)
+        return embedding | {"norm": self.norm, "head": self.head}
 
     def halves(self, start: int, end: int, buffers: list[KeysAndValues]) -> Iterator[tuple[Any, Any]]:
         like, positions = self.embedding, self._positions(start, end)
+        seeds = iter(() if self.seeds is None else self.seeds)
         mask = None if self.mask is None else F.pad(self.mask.bool(), (0, end - 1), value=True)
         zeros = functools.cache(lambda batch, heads, dim: like.new_zeros(batch, heads, end - start, dim))
 
         @functools.cache
         def of_positions(rotary: Any, batch: int, core: Any) -> dict[str, Tensor]:
             """The model's own tables, for the segment's positions."""
-            tables = rotary and getattr(self.backbone, rotary.child)(like[:batch, None], positions, *rotary.extras)
+            tables = rotary and getattr(self.backbone, rotary.child)(
+                self.source[:batch, None], positions, *rotary.extras
+            )
             return {name: x.float() for name, x in position_inputs(core, tables, positions, batch, like.dtype).items()}
 
-        for entry, rotary, (core, names, steps, weights) in zip(
+        for entry, rotary, (core, names, program, weights) in zip(
             self.cache.layers, self.stack.rotaries, self.layers, strict=False
         ):
             # The entry becomes a view of the buffer, so that its tokens are not held twice.
@@ -122,8 +150,10 @@ class Weights:
             inputs = {"k_cache": keys.transpose(1, 2), "v_cache": values.transpose(1, 2)}
             inputs["key_mask"] = None if mask is None else mask[:, -keys.size(2) :]  # type: ignore[assignment]
             inputs |= of_positions(rotary, batch, core._replace(cache_slot=None, dropout=0.0))
-            pool = [*map(inputs.get, names), *weights]
-            yield from ((step.run.handles, tuple(pool[place] for place in step.places)) for step in steps)
+            pool = [*map(inputs.get, names), *weights, *itertools.islice(seeds, program.seeds)]
+            yield from ((step.run.handles, tuple(pool[place] for place in step.places)) for step in program.steps)
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self.cache.update(keys, values, layer)
+        entry, dtypes = self.cache.layers[layer], self.cached_dtypes[layer]  # under autocast, RoPE widens the keys
+        entry.keys, entry.values = map(Tensor.to, (entry.keys, entry.values), dtypes)

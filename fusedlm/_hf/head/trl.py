@@ -1,16 +1,16 @@
 """The head of TRL's trainers, run by the kernels for a patched model."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from fusedlm._compat.trl import HeadCall
+from fusedlm._compat.trl import HeadCall, averages_tokens
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.head.logits import is_scale
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.switches import FUSED_LOSS
-from fusedlm._ops.logprobs import linear_logprobs
+from fusedlm._ops.lm_head import losses_of_head
+from fusedlm._ops.logprobs import as_logprobs, logprob_options
+from fusedlm._ops.torch_library import TORCH
 
 
 def serve_trl(model: nn.Module, call: HeadCall) -> dict[str, Tensor]:
@@ -37,8 +37,9 @@ def _score(call: HeadCall) -> dict[str, Tensor]:
     require(all(map(is_scale, (temperature, scale, 1 if softcap is None else softcap))), "a scale is not positive")
     if (rows := call.vocab_size) not in (None, len(weight)):
         weight, bias = weight[:rows], None if bias is None else bias[:rows]
-    options: dict[str, Any] = {"temperature": temperature, "softcap": softcap, "logit_scale": scale}
-    log_probs, entropy, argmax = linear_logprobs(hidden, weight, targets, bias, return_argmax=True, **options)
+    options = logprob_options(temperature, -100, softcap, scale, argmax=True)
+    losses = losses_of_head(TORCH, options, hidden, weight, bias, targets, is_averaged=averages_tokens())
+    log_probs, entropy, argmax = as_logprobs(losses)
     results = {"log_probs": log_probs, "entropy": entropy, "is_top1": argmax == targets}
     if "mean_logits" in call.outputs and softcap is None:  # which is then the logit of the head's mean row
         with torch.no_grad():

@@ -31,6 +31,7 @@ class Form(NamedTuple):
     autocast: torch.dtype | None
     inputs: tuple[str, ...]  # the names of the cores' tensors. With those of EXCHANGED, ranks share the sequence.
     options: tuple[tuple[str, Any], ...]
+    casts_weights: bool = False  # the caller makes copies in x's dtype, for many calls
 
 
 class Fused(NamedTuple):
@@ -47,6 +48,7 @@ class Exchange(NamedTuple):
 class Program(NamedTuple):
     steps: tuple[Any, ...]  # each is Fused, an Exchange, or a HalfSpec with an opaque core, and its rate of dropout
     seeds: int
+    drops_outside_adapters: bool
     dtypes: frozenset[torch.dtype]  # of the weights, less any adapters'
     is_kept: bool = False  # so its weights are plain tensors, or their description would have changed
 
@@ -86,9 +88,8 @@ def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozense
     for half in spec.halves:
         form_of_norm = half.post_norm and next(part.norm[0] for part in spec.parts if part.path == half.post_norm.path)
         if form_of_norm and form_of_norm.promotes and form.x_dtype != torch.float32 and type(half.core) is not Opaque:
-            require(
-                operands[half.post_norm.path].weight.dtype == form.x_dtype, "a norm would widen the residual stream"
-            )
+            keeps_dtype = form.casts_weights or operands[half.post_norm.path].weight.dtype == form.x_dtype
+            require(keeps_dtype, "a norm would widen the residual stream")
     tensors = [tensor for linear in linears for tensor in (linear.weight.data, linear.bias)]
     tensors += [tensor for norm in operands.values() if type(norm) is Norm for tensor in (norm.weight, norm.bias)]
     return frozenset([tensor.dtype for tensor in tensors if tensor is not None])
@@ -103,7 +104,8 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
     steps, seeds = [], 0
     for step in _runs(spec, form, read):
         if type(step) is list:
-            key, sources = describe_halves(step, read, _call_of(step[0], call), form.autocast or form.x_dtype)
+            dtype = form.autocast or form.x_dtype
+            key, sources = describe_halves(step, read, _call_of(step[0], call), dtype, form.casts_weights)
             places = []
             for source in sources:
                 if isinstance(source, str):
@@ -116,7 +118,8 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
             refuse(obstacle(*weights))
             step = Fused(bind(key), tuple(places))
         steps.append(step)
-    return Program(tuple(steps), seeds, dtypes), weights
+    rates = [rate for half in spec.halves for rate in (half.dropout, getattr(half.core, "dropout", 0.0))]
+    return Program(tuple(steps), seeds, any(map(read, rates)), dtypes), weights
 
 
 def _call_of(first: HalfSpec, call: Mapping[str, Any]) -> dict[str, Any]:

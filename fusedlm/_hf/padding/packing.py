@@ -73,7 +73,9 @@ class Step(NamedTuple):
 class Packing:
     """One call's correspondence between [batch, seq, ...] and [1, tokens, ...], and what has run on the second."""
 
-    def __init__(self, selection: Selection, shape: torch.Size, holds_masked: bool) -> None:
+    def __init__(self, selection: Selection, shape: torch.Size, holds_masked: bool, leaves_zeros: bool) -> None:
+        """`leaves_zeros`: no one will read the skipped positions."""
+        self.leaves_zeros = leaves_zeros
         self.selection, self.shape, self.holds_masked = selection, shape, holds_masked
         self.skips = selection.count < shape.numel()  # otherwise it only shows whether skipping would be noticed
         self.index = functools.cache(selection.on)  # by device

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedlm._blocks.spec import Given, Opaque, Path, X
+from fusedlm._compat import trl
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.head.loss import FusedLoss
@@ -23,7 +24,7 @@ from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, any_looks, tokens_are_wa
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.spec import HIDDEN, MASK, LayerSpec, child, spec_of
 from fusedlm._hf.leaves.norms import FusedNorm
-from fusedlm._hf.live_tokens import LiveTokens
+from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.padding import packing as packed
 from fusedlm._hf.padding.habits import Chooser, Habits, has_dropout
@@ -52,6 +53,18 @@ def _output_is_watched(stack: nn.Module, layers: nn.Module) -> bool:
         for part in stack.children()
         if part is not layers
     )
+
+
+def _index_for_trl(stack: nn.Module) -> LiveTokens | None:
+    """TRL's trainers call the layers themselves, and keep the labels."""
+    if (found := trl.scoring()) is None:
+        return None
+    model, labels, are_shifted, mask = found
+    if model.base_model is not stack and tokens_are_watched(model.base_model):
+        return None
+    if (live := index_tokens(labels, are_shifted, -100, mask, head_size=0)) is not None:
+        live.is_all_that_is_read = True
+    return live
 
 
 def _may_mix(core: Opaque) -> bool:
@@ -131,7 +144,7 @@ class PackingStack(CompactMasking):
         for given in self.inputs:
             if isinstance(x := given.find(args, kwargs), Tensor) and not torch.compiler.is_compiling():
                 self.count_tokens(PADDING, x.shape[:2].numel())
-        live = None if torch.compiler.is_compiling() else context.current().live_tokens
+        live = None if torch.compiler.is_compiling() else context.current().live_tokens or _index_for_trl(stack)
         if live is not None and live.is_of_mask(self.mask.find(args, kwargs)):
             if (head_pass := context.current().head_pass) is not None:
                 head_pass.on_reading = self.chooser.habits.note_reading
@@ -139,7 +152,7 @@ class PackingStack(CompactMasking):
             # If the last batch had padding, the modules are checked while the index arrives.
             judged = None
             try:
-                judged = self._judge(stack, args, kwargs) if self.expects_padding or live.for_layers else None
+                judged = self._judge(stack, live, args, kwargs) if self.expects_padding or live.for_layers else None
             except Unsupported as refusal:
                 if live.for_layers:
                     self.count_fallback(PADDING, refusal.args[0])
@@ -153,18 +166,22 @@ class PackingStack(CompactMasking):
         wanted = live.for_causal_mixers if any(verdict.mixers) else live.for_layers
         if wanted is None:
             return None
+        selection: Selection | None
         start = packed.Conditions(weights[0].device) if verdict.has_dropout else None
         # Under DDP a weight behind a reentrant checkpoint cannot be given a second gradient.
         is_final = verdict.is_sharded or (dist.is_initialized() and getattr(stack, "gradient_checkpointing", False))
-        selection, reason = self.chooser.choose(wanted, start, is_final)
-        if verdict.is_sharded and not torch.is_grad_enabled():  # an evaluation may be followed by a prediction
+        if live.is_all_that_is_read:
+            selection, reason = wanted, None
+        elif verdict.is_sharded and not torch.is_grad_enabled():  # an evaluation may be followed by a prediction
             selection, reason = None, "it is sharded, and takes no gradient"
+        else:
+            selection, reason = self.chooser.choose(wanted, start, is_final)
         if reason:
             self.count_fallback(PADDING, reason)
         if selection is None:
             return None
         holds_masked = selection is not live.for_layers or live.holds_masked
-        packing = packed.Packing(selection, self.mask.find(*call).shape, holds_masked)
+        packing = packed.Packing(selection, self.mask.find(*call).shape, holds_masked, live.is_all_that_is_read)
         try:
             return (self._run_packed(stack, packing, verdict, weights, *call),)
         except packed.PaddingNeededError as need:
@@ -187,6 +204,8 @@ class PackingStack(CompactMasking):
         def finished(field: Any) -> Any:
             if not packing.continues(field):
                 return packed.unpacked(field)
+            if packing.leaves_zeros:
+                return packing.unpack(field.packed)
             replay = Replay(packing, verdict.blueprint, weights, field.packed, verdict.is_exact)
             replay.on_read = functools.partial(self._note_reading, habits, verdict.has_dropout)
             replay.on_computed = functools.partial(self.count_tokens, PADDING, skipped=-packing.selection.skipped)
@@ -215,11 +234,11 @@ class PackingStack(CompactMasking):
         is_by_the_forward = now.live_tokens is not None and now.head_pass is not None  # which then always will
         self.reads_padding |= is_by_the_forward and not has_dropout
 
-    def _judge(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Verdict, Any]:
+    def _judge(self, stack: Any, live: LiveTokens, args: Any, kwargs: Any) -> tuple[_Verdict, Any]:
         """The verdict, and the modules' weights."""
         layers, now = stack._modules[self.layers], context.current()
         require(now.shard is None, "the sequence is shared among ranks")
-        require(now.head_pass is not None, "its logits are built in the forward pass")
+        require(now.head_pass is not None or live.is_all_that_is_read, "its logits are built in the forward pass")
         require(not self.reads_padding, "its forward reads the hidden states")
         for output in self.outputs:
             is_wanted = output.find(args, kwargs)
