@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._compat.loading import after_import
+from fusedlm._fallback import require
 
 KNOWN_RELEASES = ("1.20", "1.21")  # whose forward has been read, and scores nothing but labelled positions
+UNKNOWN = f"TRL's own code runs, since its release is not {' or '.join(KNOWN_RELEASES)}"
 
 _HOME, _FORWARD, _FUNCTION = "trl.trainer.utils", "_fused_forward", "_ChunkedLogProbFunction"
 _RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
@@ -58,8 +60,9 @@ def _callers() -> Iterator[tuple[FrameType, str, str]]:
 
 def scoring() -> tuple[Any, Any, bool, Any] | None:
     """If the caller's result goes to TRL's forward: the model, its labels, whether those are shifted, and the mask."""
-    for frame, home, name in _callers() if _HOME in sys.modules and _is_known() else ():
-        if (home, name) == (_HOME, _FORWARD):
+    for frame, home, name in _callers() if _HOME in sys.modules else ():
+        if home == _HOME:
+            require(name == _FORWARD and _is_known(), UNKNOWN)
             given = frame.f_locals
             shifted, mask = given["shift_labels"], given["kwargs"].get("attention_mask")
             labels = given["labels"] if shifted is None else shifted
@@ -130,7 +133,7 @@ class _Reference:
 
 
 def _replace_function(serve: Serve, scope: ModuleType) -> None:
-    stock = getattr(scope, _FUNCTION, None)
+    stock: Any = getattr(scope, _FUNCTION, None)
     parameters = tuple(inspect.signature(stock.forward).parameters)[1:] if hasattr(stock, "forward") else ()
     if parameters in (HeadCall._fields, HeadCall._fields[:-1]):
         setattr(scope, _FUNCTION, _Dispatcher(stock, serve))
@@ -148,11 +151,10 @@ def install(serve: Serve, match: Callable[[nn.Module, nn.Module], None]) -> None
     after_import("trl.trainer.base_trainer", functools.partial(_watch_references, match))
 
 
-def why_bypassed(model: nn.Module, is_head: bool) -> str | None:
-    """The reason, if TRL has given this model a forward that does without our head, or else without our index."""
+def why_bypassed(model: nn.Module) -> str | None:
+    """The reason, if TRL has given this model a head that does not reach the kernels."""
     for name in ("forward", "_original_forward"):  # accelerate keeps what it wraps under the second
         scope = getattr(vars(model).get(name), "__globals__", {})
-        is_served = isinstance(scope.get(_FUNCTION), _Dispatcher) if is_head else _is_known()
-        if scope.get("__name__", "").startswith("trl.") and not is_served:
-            return f"TRL's own code runs, since this release of it is not one of {' and '.join(KNOWN_RELEASES)}"
+        if scope.get("__name__", "").startswith("trl.") and not isinstance(scope.get(_FUNCTION), _Dispatcher):
+            return UNKNOWN
     return None

@@ -32,7 +32,7 @@ from fusedlm._ops.torch_library import require_module
 Model = TypeVar("Model", bound=nn.Module)
 Plans = dict[nn.Module, Plan]
 
-_matched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the reference models that follow their policies
+_followers = weakref.WeakKeyDictionary[nn.Module, Switches]()  # reference models that were patched as their policies
 
 # Of single modules. The first answer counts.
 _PLANNERS = (plan_loss, plan_attention, plan_norm, plan_mlp, plan_gelu, plan_rope_tables)
@@ -147,11 +147,11 @@ def _head_of(model: nn.Module) -> Any:
 def _match_reference(policy: nn.Module, reference: nn.Module) -> None:
     """A trainer subtracts their log-probs, which must be equal while their weights are."""
     ours, theirs = _head_of(policy), _head_of(reference)
-    if ours and not theirs and reference not in _matched:
-        _matched.add(reference)
-        apply_plans(plan_model(reference, ours.switches))
-    elif not ours and reference in _matched:
-        _matched.discard(unpatch_model(reference))
+    if ours and (reference in _followers or not theirs) and _followers.get(reference) != ours.switches:
+        apply_plans(plan_unnamed(reference, ours.switches))
+        _followers[reference] = ours.switches
+    elif not ours and reference in _followers:
+        del _followers[unpatch_model(reference)]
 
 
 def patch_unnamed(model: nn.Module, switches: Switches, monkey_type: str) -> None:

@@ -98,7 +98,7 @@ def report(model: nn.Module) -> Report:
             removed = "other code has removed the patch" if patch.plan.fusion and not patch.in_call_path else None
             for operation, reason in patch.plan.findings.items():
                 fallbacks = {why: calls for (fallen, why), calls in counts if fallen == operation}
-                bypassed = why_bypassed(module, is_head=True) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
+                bypassed = why_bypassed(module) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
                 entries.append(Entry(name, type(module).__name__, operation, reason or removed or bypassed, fallbacks))
             if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
                 fallbacks = {why: calls for (_, why), calls in generate.fallbacks.items()}

@@ -275,11 +275,11 @@ def test_a_head_that_expects_an_average_is_right_whatever_comes(weighing, trl, d
 
 def test_an_unknown_release_keeps_its_code(trl, monkeypatch):
     (stock, fused), batch = map(with_trls_head, stock_and_fused(build("llama"))), padded() | {"fused_lm_head": True}
-    assert {HEAD, "skip_padding"} <= fusedlm.report(fused).fused.keys()
+    assert HEAD in fusedlm.report(fused).fused
     utils = trl.trainer.utils
     monkeypatch.setattr(trl, "__version__", "9.0.0")
     monkeypatch.setattr(utils, "_ChunkedLogProbFunction", utils._ChunkedLogProbFunction.stock)
     monkeypatch.setattr(Packing, "pack_mask", None)
     assert_same(fused(**batch).log_probs, stock(**batch).log_probs)
-    declined = fusedlm.report(fused).declined
-    assert "TRL's own code runs" in str(declined[HEAD]) and "TRL's own code runs" in str(declined["skip_padding"])
+    report = fusedlm.report(fused)
+    assert "TRL's own code runs" in str(report.declined[HEAD]) and "TRL's own" in str(report.fallbacks["skip_padding"])

@@ -18,7 +18,7 @@ def forced_logits(model, inputs, sequences):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "olmo2"])
 @torch.no_grad()
 def test_float32_weights_under_autocast(model_type, device):
-    (stock, fused), inputs = (model.to(device) for model in models(model_type)), to(device, prompts())
+    (stock, fused), inputs = (model.to(device) for model in models(model_type, {})), to(device, prompts())
     for _ in range(2):  # the second call must see the weights' new values
         with torch.autocast(device.type, torch.bfloat16):
             output, steps, *_ = generate(fused, inputs)
@@ -36,7 +36,7 @@ def test_an_adapters_dropout_is_drawn_at_each_step(device):
     """Each step reads the same token, and attention adds nothing. So only the masks tell steps apart."""
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=8, target_modules=["down_proj"], lora_dropout=0.5, init_lora_weights=False)
-    model = peft.get_peft_model(models("llama")[1].to(device, torch.bfloat16), config)
+    model = peft.get_peft_model(models("llama", {})[1].to(device, torch.bfloat16), config)
     for layer in model.base_model.model.model.layers:
         torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
     inputs = {"input_ids": torch.full((1, 3), 5, device=device)}

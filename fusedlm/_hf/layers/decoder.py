@@ -126,7 +126,8 @@ class FusedLayer(Rebinding):
         """What the arguments mean to the halves, but for x and the cache."""
         self.spec.arguments.require_plain(given)
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
-        autocast, mask, tables = TORCH.autocast_dtype(x), given.get(MASK), given.get(TABLES)
+        mask: Any = given.get(MASK)
+        autocast, tables = TORCH.autocast_dtype(x), given.get(TABLES)
         is_shared = type(mask) is CompactMask and mask.pattern.filled is None and type(tables) is not list
         if not (self.reading and is_shared):
             return self._form(layer, x, given, autocast)

@@ -40,6 +40,7 @@ from fusedlm._hf.switches import Switches
 PADDING = "skip_padding"
 
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
+_OUTPUT_IS_WATCHED = "the stack or a module after its layers has hooks"
 _OF_TEXT = {"input_ids", "inputs_embeds", MASK, "position_ids", "token_type_ids", "cache_position"}
 _OUTPUTS = ("output_hidden_states", "output_router_logits")  # these have a row for each position
 _MOST_STATES = 4  # such as training and evaluation, with an adapter and without
@@ -53,18 +54,6 @@ def _output_is_watched(stack: nn.Module, layers: nn.Module) -> bool:
         for part in stack.children()
         if part is not layers
     )
-
-
-def _index_for_trl(stack: nn.Module) -> LiveTokens | None:
-    """TRL's trainers call the layers themselves, and keep the labels."""
-    if (found := trl.scoring()) is None:
-        return None
-    model, labels, are_shifted, mask = found
-    if model.base_model is not stack and tokens_are_watched(model.base_model):
-        return None
-    if (live := index_tokens(labels, are_shifted, -100, mask, head_size=0)) is not None:
-        live.is_all_that_is_read = True
-    return live
 
 
 def _may_mix(core: Opaque) -> bool:
@@ -144,7 +133,7 @@ class PackingStack(CompactMasking):
         for given in self.inputs:
             if isinstance(x := given.find(args, kwargs), Tensor) and not torch.compiler.is_compiling():
                 self.count_tokens(PADDING, x.shape[:2].numel())
-        live = None if torch.compiler.is_compiling() else context.current().live_tokens or _index_for_trl(stack)
+        live = None if torch.compiler.is_compiling() else context.current().live_tokens or self._index_for_trl(stack)
         if live is not None and live.is_of_mask(self.mask.find(args, kwargs)):
             if (head_pass := context.current().head_pass) is not None:
                 head_pass.on_reading = self.chooser.habits.note_reading
@@ -160,6 +149,20 @@ class PackingStack(CompactMasking):
             if judged and (output := self._run_if_it_pays(stack, live, *judged, args, kwargs)):
                 return output[0]
         return CompactMasking.__call__(self, stack, *args, **kwargs)
+
+    def _index_for_trl(self, stack: nn.Module) -> LiveTokens | None:
+        """TRL's trainers call the layers themselves, and keep the labels."""
+        try:
+            if (found := trl.scoring()) is None:
+                return None
+            model, labels, are_shifted, mask = found
+            require(model.base_model is stack or not tokens_are_watched(model.base_model), _OUTPUT_IS_WATCHED)
+        except Unsupported as refusal:
+            self.count_fallback(PADDING, refusal.args[0])
+            return None
+        if (live := index_tokens(labels, are_shifted, -100, mask, head_size=0)) is not None:
+            live.is_all_that_is_read = True
+        return live
 
     def _run_if_it_pays(self, stack: Any, live: LiveTokens, verdict: _Verdict, weights: Any, *call: Any) -> Any:
         """The output of a packed pass in a tuple, or None once the reason for a padded one has been counted."""
@@ -255,7 +258,7 @@ class PackingStack(CompactMasking):
             verdict = _Verdict(modules, len(layers), seen[1])
             self.verdicts = [verdict, *self.verdicts][:_MOST_STATES]
         refuse(verdict.refusal)
-        require(not _output_is_watched(stack, layers), "the stack or a module after its layers has hooks")
+        require(not _output_is_watched(stack, layers), _OUTPUT_IS_WATCHED)
 
         attention = None
         for layer in map(without_wrappers, layers):
