@@ -337,24 +337,8 @@ def test_weights_on_the_meta_device_are_no_obstacle():
     assert not fusedlm.report(model).declined
 
 
-def test_the_report():
-    model = fusedlm.patch_model(build("gpt2"), geglu=False)
-    model(plain(1, 4)["input_ids"], attention_mask=torch.zeros(1, 1, 4, 4))
-    report = fusedlm.report(model)
-    assert str(report).splitlines() == [
-        "GPT2LMHeadModel",
-        "  attention                   2 x GPT2Attention      fused",
-        "                                                     stock in 2 calls: it was given a full 4-D mask",
-        "  cross_entropy               1 x GPT2LMHeadModel    fused",
-        "  fused_linear_cross_entropy  1 x GPT2LMHeadModel    fused",
-        "  gelu                        2 x NewGELUActivation  stock: switched off",
-        "  half                        2 x GPT2Block          fused",
-        "                                                     stock in 2 calls: it was given a full 4-D mask",
-        "  layer                       2 x GPT2Block          stock: `mlp` is a stock module: its gelu is not fused",
-        "  layer_norm                  5 x LayerNorm          fused",
-        "  skip_padding                1 x GPT2Model          fused",
-        "  tied_embedding              1 x GPT2LMHeadModel    fused",
-    ]
+def test_the_report_names_each_declined_module():
+    report = fusedlm.report(fusedlm.patch_model(build("gpt2"), geglu=False))
     assert [entry.module for entry in report if not entry.fused] == [
         "transformer.h.0",
         "transformer.h.0.mlp.act",

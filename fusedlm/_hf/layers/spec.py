@@ -84,6 +84,14 @@ class LayerSpec:
         object.__setattr__(self, "attention", next((core for core in cores if type(core) is Attention), None))
         object.__setattr__(self, "opaque", tuple(core for core in cores if type(core) is Opaque))
 
+    def paths_in_c(self) -> set[Path]:
+        """Of the parts that are not called as modules, as the norms round an opaque core are."""
+        called, fused = set[Path](), set[Path]()
+        for half in self.halves:
+            norms = (norm.path for norm in (half.pre_norm, half.post_norm) if norm)
+            (called if type(half.core) is Opaque else fused).update(norms)
+        return {part.path for part in self.parts} - (called - fused)
+
 
 def spec_of(layer: nn.Module) -> LayerSpec | None:
     patch = patch_of(layer)
