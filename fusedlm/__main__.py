@@ -72,11 +72,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     _run.add_arguments(running)
     commands.add_parser("info", help="print what was built, the devices and the versions")
     checking = commands.add_parser("check", help="compare a fused training step with the stock one")
-    checking.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or folder (default: a small Llama)")
+    checking.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a model or an adapter, by hub name or folder (default: a small Llama)",
+    )
     checking.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
     checking.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
     checking.add_argument("--batch", type=_positive, help="sequences in the batch (default: 4 on a GPU, else 1)")
     checking.add_argument("--length", type=_positive, help="tokens in a sequence (default: 2048 on a GPU, else 512)")
+    checking.add_argument("--layers", type=_positive, help="cut the model to this depth (default: as many as fit)")
     options, unknown = parser.parse_known_args(argv)
     if options.command == "run":
         return _run.run(running, options, unknown)
@@ -88,15 +94,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences torch's profiler, which measures memory on the CPU
     import torch
 
-    from fusedlm._check import CheckError, check
+    from fusedlm._check import check
+    from fusedlm._check.errors import CheckError
 
     _note_missing_kernels()
     try:
-        return 0 if check(options.model, options.device, options.dtype, options.batch, options.length) else 1
+        sizes = options.batch, options.length, options.layers
+        return 0 if check(options.model, options.device, options.dtype, *sizes) else 1
     except (CheckError, UnsupportedVersionError) as error:
         problem = str(error).partition("\n")[0]  # other libraries go on to list advice
     except torch.OutOfMemoryError:
-        problem = "the GPU is out of memory; try a smaller --batch or --length"
+        problem = "the GPU is out of memory; try a smaller --batch, --length or --layers"
     print(f"fusedlm check: {problem}", file=sys.stderr)
     return 2
 

@@ -61,7 +61,7 @@ def test_check_names_a_transformers_that_it_cannot_use(release, message, monkeyp
 
 
 def test_check_tells_a_lack_of_memory_from_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr("fusedlm._check._load", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr("fusedlm._check.Checkpoint.load", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert main(["check", "--device", "cpu"]) == 2
     assert "smaller --batch" in capsys.readouterr().err
 
