@@ -106,10 +106,6 @@ def test_trl(block, checkpoints, monkeypatch):
     settings = SETTINGS | {"output_dir": "out", "use_cpu": True, "bf16": False}
     pairs = datasets.Dataset.from_list([{"prompt": a, "chosen": b, "rejected": a} for a, b in SENTENCES])
     names = run(block, common_names() | {"trl": trl, "config": trl.DPOConfig(**settings), "pairs": pairs})
-    if "trainer" not in names:
-        texts = datasets.Dataset.from_dict({"text": SENTENCES[0]})
-        model = fusedlm.AutoFusedForCausalLM.from_pretrained(SMOLLM)
-        names["trainer"] = names["FusedSFTTrainer"](model, trl.SFTConfig(**settings, loss_type="nll"), None, texts)
     with launches() as ran:
         names["trainer"].train()
     assert ran["norm_backward"]

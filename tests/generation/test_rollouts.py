@@ -15,7 +15,7 @@ def forced_logits(model, inputs, sequences):
     return {"logits": output.logits[:, -TOKENS:].float()}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "olmo2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "olmo2", "phi", "gpt_neox", "cohere", "glm4"])
 @torch.no_grad()
 def test_float32_weights_under_autocast(model_type, device):
     (stock, fused), inputs = (model.to(device) for model in models(model_type, {})), to(device, prompts())

@@ -197,7 +197,7 @@ class FusedLayer(Rebinding):
 
     def _store(self, cache: Any, state: Any, y: Tensor, tables: Any) -> None:
         core: Any = self.spec.attention
-        is_widened = core.rotates(tables) and core.rotary == core.dim and tables[0].dtype == y.dtype
+        is_widened = core.rotates(tables) and core.rope.promotes and tables[0].dtype == y.dtype
         make = functools.partial(_keys_and_values, core, state, y.dtype if is_widened else state.dtype)
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 

@@ -35,6 +35,7 @@ class Layout:
     regroups: bool = False  # pairs are neighbours in the input, and in the two halves of the output
     heads_axis: int = 1
     partial: bool = False  # given narrow tables, it rotates the first channels and keeps the rest
+    promotes: bool = False  # its results have the tables' dtype, if that is the wider
 
     @property
     def channels_per_entry(self) -> int:
@@ -122,10 +123,15 @@ def _identify(function: Rotate, call: Call, heads_axis: int) -> Layout | None:
             return all(agree(y, layout.evaluate(x, cos, sin)) for x, y in zip(operands, results, strict=True))
         return None
 
+    def promotes(layout: Layout) -> bool:
+        tables = torch.ones(2, *(2, 5, _DIM // layout.channels_per_entry)[-table_dims:])
+        actual = function(*(x.bfloat16() for x in operands), *tables, **options)
+        return (actual if count == 1 else actual[-1]).dtype == torch.float32
+
     for layout in (replace(layout, heads_axis=heads_axis) for layout in LAYOUTS):
         if matches(layout, _DIM):
             partial = matches(layout, _DIM // 2)
-            return None if partial is False else replace(layout, partial=bool(partial))
+            return None if partial is False else replace(layout, partial=bool(partial), promotes=promotes(layout))
     return None
 
 
