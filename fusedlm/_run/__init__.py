@@ -12,7 +12,7 @@ import signal
 import sys
 from pathlib import Path
 
-from fusedlm._hf.switches import NAMES, Switches, nearest_switch
+from fusedlm._hf.switches import Switches, nearest_switch
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
 _SWITCHES, _REPORTS = "FUSEDLM_RUN", "FUSEDLM_RUN_REPORTS"  # the variables that `sitecustomize` reads
@@ -44,7 +44,8 @@ def _hint(flag: str) -> str:
 def run(parser: argparse.ArgumentParser, options: argparse.Namespace, unknown: list[str]) -> int:
     """Becomes the command, which so has this process's signals, streams and exit status. Returns if it cannot."""
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
-    switches = {name: value for name in NAMES if (value := getattr(options, name)) is not None}
+    switches = {field.name: getattr(options, field.name) for field in dataclasses.fields(Switches)}
+    switches = {name: value for name, value in switches.items() if value is not None}
     if unknown:
         parser.error(f"unknown flag {unknown[0]}. {_hint(unknown[0])}")
     if not words or not words[0]:
