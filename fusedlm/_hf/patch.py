@@ -19,7 +19,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
+from transformers import PreTrainedModel
 
+from fusedlm._compat.accelerate import ORIGINAL_FORWARD, autocasting
+from fusedlm._compat.trl import without_head
 from fusedlm._fallback import Unsupported, warn_of_fallback
 from fusedlm._hf.deferred import Deferred
 from fusedlm._hf.recognise.evidence import Evidence, mode_obstacle
@@ -290,9 +293,25 @@ class Patch:
             state.pop(RECORD, None)
 
     def _enter_call_path(self) -> None:
-        if not self.in_call_path:
-            state, slot = vars(self.__self__), _slot(self.__self__)
-            self.displaced, state[slot], self.entered = state.get(slot), self, True
+        if self.in_call_path:
+            return
+        state, slot = vars(self.__self__), _slot(self.__self__)
+        if found := _innermost_wrapper(self.__self__):
+            self._go_under(*found)
+        else:
+            self.displaced, state[slot] = state.get(slot), self
+        self.entered = True
+
+    def _go_under(self, wrapper: Any, stock: Any) -> None:
+        """Leaves the wrapper as it would be had it wrapped this patch."""
+        state, ours = vars(self.__self__), self if hasattr(stock, "__self__") else self.__func__
+        for cell in wrapper.__closure__:
+            if cell.cell_contents is stock:
+                cell.cell_contents = ours
+        if wrapper.__wrapped__ is stock:
+            wrapper.__wrapped__ = ours
+        if state.get(ORIGINAL_FORWARD) == _class_forward(self.__self__):
+            state[ORIGINAL_FORWARD] = self
 
     def _leave_call_path(self) -> None:
         """Steps out, unless other code has wrapped this patch: then it stays, and passes calls through."""
@@ -377,6 +396,23 @@ def has_own_forward(module: nn.Module) -> bool:
     return forward is not None and not isinstance(forward, Detour)
 
 
+def _innermost_wrapper(module: nn.Module) -> tuple[Any, Any] | None:
+    """If only accelerate and TRL have wrapped a model's forward: their innermost function, and what that calls."""
+    forward: Any = vars(module).get(_slot(module)) if isinstance(module, PreTrainedModel) else None
+    wrapper = None
+    while getattr(forward, "__self__", module) is module:  # a copy of the model may still call the original's
+        function = getattr(forward, "__func__", forward)
+        if (inner := without_head(forward)) is not forward:
+            wrapper, forward = function, inner
+        elif autocast := autocasting(forward):
+            wrapper, forward = autocast, autocast.__wrapped__
+        else:
+            # Copies of a model share their wrappers, and a patch's unbound form serves each with its own plan.
+            is_ours = getattr(function, "__globals__", None) is globals()
+            return (wrapper, forward) if wrapper and (is_ours or function is type(module).forward) else None
+    return None
+
+
 def patch_of(module: nn.Module) -> Patch | None:
     """A shallow copy that still has the original's is given its own."""
     patch = vars(module).get(RECORD)
@@ -395,4 +431,4 @@ def unpatched_state(module: nn.Module) -> dict[str, Any]:
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether other code has replaced this instance's forward, so that its class no longer tells what it does."""
     patch = patch_of(module)
-    return has_own_forward(module) and not (patch and patch.in_call_path)
+    return has_own_forward(module) and not (patch and patch.in_call_path) and not _innermost_wrapper(module)

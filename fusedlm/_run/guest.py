@@ -41,7 +41,7 @@ class _Reporter:
             from fusedlm._hf.report import report
 
             found = report(model)
-            part = len(found.entries), found.model_class, found.summary
+            part = sum(entry.fused_calls + entry.stock_calls for entry in found), found.model_class, found.summary
             self.parts[found.model_class] = max(part, self.parts.get(found.model_class, part))
             self._note_rank()
 

@@ -220,6 +220,32 @@ class TestMonkeyPatch:
         assert not kernels_run(earlier) | kernels_run(later) | kernels_run(build("llama"))
         assert snapshot(earlier) == before
 
+    def test_no_config_covers_every_type_and_is_undone(self, capsys):
+        stock = dict(vars(transformers.PreTrainedModel))
+        earlier, by_hand = build("gpt2"), fusedlm.patch_model(build("llama"), fuse_layers=False)
+        before = snapshot(earlier)
+        assert fusedlm.apply_monkey_patch() is True
+        assert len(capsys.readouterr().out.splitlines()) == 1
+        later = build("qwen2")
+        assert kernels_run(earlier) | {"rope_tables"} == kernels_run(later) == ALL_KERNELS
+        assert kernels_run(by_hand) == LEAF_KERNELS
+
+        fusedlm.remove_monkey_patch(later.config)
+        assert not kernels_run(later) | kernels_run(build("qwen2"))
+        assert kernels_run(earlier) and kernels_run(build("llama")) == ALL_KERNELS
+        fusedlm.remove_monkey_patch()
+        assert not kernels_run(earlier) | kernels_run(build("llama")) and kernels_run(by_hand)
+        assert snapshot(earlier) == before and vars(transformers.PreTrainedModel) == stock
+
+    @pytest.mark.filterwarnings("error")
+    def test_no_config_leaves_a_model_with_nothing_to_fuse_alone(self):
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+        earlier = transformers.ResNetModel(config)
+        names = [set(vars(module)) for module in earlier.modules()]
+        fusedlm.apply_monkey_patch(verbose=False)
+        for model in (earlier, transformers.ResNetModel(config)):
+            assert [set(vars(module)) for module in model.modules()] == names
+
     def test_a_model_loaded_afterwards_has_stock_results(self, tmp_path):
         model, batch = build("gpt2"), padded()
         model.save_pretrained(tmp_path)
