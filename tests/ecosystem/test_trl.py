@@ -123,7 +123,7 @@ def test_a_model_that_is_passed_in(patch_first, trl, tmp_path):
     with launches() as ran:
         assert_same(update(trainer), update(make(stock)), 0.1)
     assert (ran["attention_backward"], ran["norm_backward"]) == (2, 5)
-    assert ran["head_backward"] == (HEAD in fusedlm.report(model).fused) == patch_first
+    assert ran["head_backward"] == 1 and HEAD in fusedlm.report(model).fused
 
 
 @pytest.mark.parametrize("weighted", [False, True])
