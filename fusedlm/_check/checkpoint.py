@@ -112,7 +112,13 @@ class Checkpoint:
             for name, weight in peft.load_peft_weights(self.adapter, device="cpu").items():
                 if name.endswith(_CLASSIFIERS):  # the base model's config does not know
                     config.num_labels = len(weight)
-            return peft.PeftModel.from_pretrained(self._load_base(config, dtype), self.adapter, is_trainable=True)
+            is_prompt = peft.PeftConfig.from_pretrained(self.adapter).is_prompt_learning  # which loads only frozen
+            model = peft.PeftModel.from_pretrained(
+                self._load_base(config, dtype), self.adapter, is_trainable=not is_prompt
+            )
+        if is_prompt:
+            model.prompt_encoder.requires_grad_()
+        return model
 
     def _load_base(self, config: Any, dtype: torch.dtype) -> Any:
         with explained(f"cannot load {self.subject}"):

@@ -20,7 +20,7 @@ from fusedlm._check.errors import CheckError
 
 _DEPTH = re.compile(r"n_layers?|num_(hidden_|encoder_|decoder_)?layers|(en|de)coder_layers|depth")
 _PER_LAYER = re.compile(r"layer|block|pattern|intermediate_size|heads")  # in the name of a list that may be
-_USABLE = 0.9  # of the free memory
+_USABLE = 0.8  # of the free memory: the estimate leaves out the allocator's waste
 _ACTIVATIONS = 32  # times its width: about as many floats as a stock layer saves for a token, besides attention's
 _LOGIT_COPIES = 4  # the logits, their log-softmax, and a gradient of each
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

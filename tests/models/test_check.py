@@ -71,6 +71,13 @@ def test_an_adapter_is_put_on_its_base_model(task, check, tmp_path_factory, monk
     assert all(torch.equal(weight, saved.get_parameter(name)) for name, weight in trained.items())
 
 
+def test_a_soft_prompt(check, tmp_path_factory):
+    peft, base = pytest.importorskip("peft"), tmp_path_factory.mktemp("base")
+    build("llama").save_pretrained(base)
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    assert "\nOK" in check(peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), prompt))
+
+
 def test_an_adapter_without_its_base_model(check, tmp_path):
     for base, words in ((None, "does not name its base model"), (str(tmp_path / "gone"), "no such folder")):
         (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
