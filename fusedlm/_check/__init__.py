@@ -158,8 +158,10 @@ def check(
         batch = make_batch(_base_of(model), rows, length)
         reference = _reference(model, batch)
         stock = _measure(model, batch, reference)
+    with explained("cannot patch the model"):
+        fusedlm.patch_model(model)
     with explained("the fused model cannot run"):
-        fused = _measure(fusedlm.patch_model(model), batch, reference)
+        fused = _measure(model, batch, reference)
 
     agrees = _agrees(fused, stock, reference)
     print(fusedlm.report(model), end="\n\n")

@@ -96,7 +96,8 @@ def _with_images(model: Any, takes: Any, text: dict[str, Any]) -> dict[str, Any]
 def make_batch(model: Any, batch: int, length: int) -> Batch:
     """For a transformers model, by the arguments that its forward takes."""
     takes, config, main = inspect.signature(model.forward).parameters, model.config, model.main_input_name
-    inputs: dict[str, Any] = {"use_cache": False} if "use_cache" in takes or model.can_generate() else {}
+    has_cache = "use_cache" in takes or ("kwargs" in takes and model.can_generate())
+    inputs: dict[str, Any] = {"use_cache": False} if has_cache else {}
     has_text, has_decoder = "input_ids" in takes, "decoder_input_ids" in takes
     parts = [f"{batch} x {length} tokens"] if has_text or has_decoder else []
     if parts:
