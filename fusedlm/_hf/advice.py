@@ -65,7 +65,7 @@ REASONS = {
     'load the model with experts_implementation="grouped_mm"': (
         "its experts implementation applies the activation itself",
     ),
-    "call eval() before generate, or set the dropout rates to 0": ("dropout is on",),
+    "call eval() before generate, or set TRL's disable_dropout": ("dropout is on",),
     "call eval() before generate, and leave use_cache on": ("it uses no cache",),
     "keep the weights on one device, in one dtype": ("it mixes dtypes or devices",),
     "leave cache_implementation unset, or pass a DynamicCache": (
@@ -80,6 +80,7 @@ REASONS = {
     ),
     "lower max_new_tokens": ("it may run past the model's last position",),
     "in inference, cast the model and leave autocast off": ("it is being traced, or runs under autocast",),
+    "install one of those releases of TRL, or upgrade fusedlm": ("TRL's own code runs, since its release is not {}",),
     "leave the switch on": ("switched off",),
 }
 

@@ -46,7 +46,7 @@ class Quantizer(FixedDtypeBuffers):
     While it calibrates, it gathers statistics instead and changes nothing.
     """
 
-    comes_and_goes = True  # a layer is recognised with it or without
+    _comes_and_goes = True  # a layer is recognised with it or without
     _amax: Tensor
     _settings: Tensor
 

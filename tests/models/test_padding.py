@@ -65,7 +65,7 @@ def work():
         return call(module, *args, **kwargs)
 
     def scoring(*args, **kwargs):
-        seen["head"].append(len(args[0] if args else kwargs["hidden"]))
+        seen["head"].append(dict(*args, **kwargs)["hidden"].shape[:-1].numel())
         return loss(*args, **kwargs)
 
     def unpacking(packing, x):
