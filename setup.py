@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +41,14 @@ LENIENT = os.environ.get("FUSEDLM_WERROR") == "0"
 # At 255 registers a thread, ptxas parks a few addresses in memory in the widest portable kernels. More than this
 # means that part of a tile has followed them.
 MOST_SPILLED_BYTES = 32
+# glibc's libraries, and how the names begin that each held until 2.34 had moved them all into libc.
+GLIBC_LIBRARIES = {
+    "libpthread.so.0": ("pthread_", "sem_"),
+    "libdl.so.2": ("dl",),
+    "librt.so.1": ("shm_",),
+    "libm.so.6": (),
+    "libc.so.6": (),
+}
 CC = shlex.split(os.environ.get("CC", "cc"))
 INCLUDES = [f"-I{CSRC}", f"-I{CSRC / 'include'}"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", *(["-Werror"] if WERROR else [])]
@@ -275,8 +285,72 @@ def plan() -> tuple[list[Unit], list[str]]:
     return units, cuda_libraries(nvcc) + libraries
 
 
+def numbers_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def oldest_glibc() -> str:
+    """The release to link for, or nothing for this machine's."""
+    release = os.environ.get("FUSEDLM_GLIBC", "")
+    if release and not re.fullmatch(r"2\.\d+", release):
+        raise SystemExit(f"fusedlm: FUSEDLM_GLIBC is {release!r}, but must be a release such as 2.28")
+    return release
+
+
+def glibc_symbols(library: str | Path, which: str) -> list[tuple[str, str, str]]:
+    """The kind, name and version of each."""
+    listing = output_of("nm", "--dynamic", "--with-symbol-versions", which, str(library))
+    return re.findall(r"(\w) (\w+)@+GLIBC_([\d.]+)", listing)
+
+
+def glibc_stubs(extension: Path, release: str, directory: Path) -> list[str]:
+    """Libraries that define what the extension takes from glibc, at the versions and in the files of that release.
+
+    glibc keeps every old version of a symbol, but the linker takes the newest that it sees. Linked before glibc's own
+    libraries, these hide them, as they have the same sonames.
+    """
+    offered = defaultdict(list)
+    for library in GLIBC_LIBRARIES:
+        path = output_of(*CC, f"-print-file-name={library}").strip()
+        for kind, name, version in glibc_symbols(path, "--defined-only"):
+            offered[name].append((version, kind, library))
+
+    sources, versions = defaultdict(str), defaultdict(lambda: defaultdict(str))
+    for _, name, linked in glibc_symbols(extension, "--undefined-only"):
+        if name not in offered:  # it is the dynamic linker's
+            continue
+        old_enough = [symbol for symbol in offered[name] if numbers_of(symbol[0]) <= numbers_of(release)]
+        if not old_enough:
+            raise SystemExit(f"fusedlm: FUSEDLM_GLIBC is {release}, but {name} needs glibc {linked}")
+        version, kind, library = max(old_enough, key=lambda symbol: numbers_of(symbol[0]))
+        if version != linked:
+            library = next((old for old, starts in GLIBC_LIBRARIES.items() if name.startswith(starts)), library)
+        sources[library] += f"void {name}(void) {{}}\n" if kind in "TWi" else f"char {name} = 1;\n"
+        versions[library][version] += f"{name}; "
+
+    for library, source in sources.items():
+        code, script = directory / "stub.c", directory / "stub.map"
+        code.write_text(source)
+        script.write_text("".join(f"GLIBC_{version} {{ {names}}};\n" for version, names in versions[library].items()))
+        flags = ["-shared", "-fPIC", "-nostdlib", "-fno-builtin", f"-Wl,-soname={library},--version-script={script}"]
+        run([*CC, *flags, str(code), "-o", str(directory / library)])
+    return [str(directory / library) for library in sources]
+
+
+def link(objects: list[str], libraries: list[str], target: Path, glibc: str) -> None:
+    # Torch's own CUDA runtime and the static one must not see each other's symbols.
+    linker = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,--exclude-libs,ALL"]
+    flags = [*linker, *libraries, *shlex.split(os.environ.get("LDFLAGS", "")), "-o", str(target)]
+    run([*CC, "-shared", *objects, *flags])
+    if glibc:
+        with tempfile.TemporaryDirectory() as directory:
+            stubs = glibc_stubs(target, glibc, Path(directory))
+            run([*CC, "-shared", *objects, "-Wl,--push-state,--no-as-needed", *stubs, "-Wl,--pop-state", *flags])
+
+
 class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        glibc = oldest_glibc()
         units, libraries = plan()
         # Not build_temp, which editable installs throw away.
         directory = Path(os.environ.get("FUSEDLM_BUILD_DIR", "build/objects"))
@@ -285,10 +359,7 @@ class BuildExtension(build_ext):
 
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        # Torch's own CUDA runtime and the static one must not see each other's symbols.
-        linker = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,--exclude-libs,ALL"]
-        flags = [*linker, *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
-        run([*CC, "-shared", *objects, *flags, "-o", str(target)])
+        link(objects, libraries, target, glibc)
         # Python run from the checkout imports the sources rather than the installed package, so they need it too.
         self.copy_file(target, Path("fusedlm", target.name))
 

@@ -1,7 +1,10 @@
 """What setup.py chooses and refuses. .ci/install runs whole builds."""
 
 import contextlib
+import ctypes
+import math
 import os
+import platform
 import re
 import runpy
 import shutil
@@ -205,3 +208,44 @@ def test_a_build_for_an_impossible_architecture_names_the_setting(architectures,
     )
     assert result.returncode != 0
     assert f"FUSEDLM_CUDA_ARCHS is {architectures!r}" in result.stderr
+
+
+@pytest.fixture
+def link_for(run_setup, monkeypatch, tmp_path):
+    """Links C source for a release of glibc. Returns the library."""
+    if platform.libc_ver()[0] != "glibc" or platform.machine() != "x86_64":
+        pytest.skip("the versions are those of glibc on x86-64")
+    path, link = os.environ["PATH"], run_setup()["link"]
+    monkeypatch.setenv("PATH", path)
+
+    def link_for(release, source):
+        (tmp_path / "a.c").write_text(source)
+        link([str(tmp_path / "a.c")], ["-fPIC", "-lm", "-ldl", "-lpthread"], tmp_path / "a.so", release)
+        return tmp_path / "a.so"
+
+    return link_for
+
+
+def test_a_link_for_an_old_glibc_takes_each_symbol_from_where_that_release_has_it(link_for):
+    headers = "".join(f"#include <{name}.h>\n" for name in ("dlfcn", "math", "pthread", "stdio"))
+    source = "double e(double x) { return exp(x); } void *used[] = {expf, dlopen, pthread_create, &stderr};"
+    library = link_for("2.28", headers + source)
+    listing = subprocess.check_output(["objdump", "--private-headers", library], text=True)
+    needs = re.findall(r"required from (\w+)\S+\n((?: +0x.*\n)+)", listing)
+    assert {name: set(re.findall(r"GLIBC_(\S+)", versions)) for name, versions in needs} == {
+        "libc": {"2.2.5"},
+        "libdl": {"2.2.5"},
+        "libm": {"2.2.5", "2.27"},
+        "libpthread": {"2.2.5"},
+    }
+    assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("e", ctypes.CDLL(library)))(1) == math.e
+
+
+def test_a_function_that_an_old_glibc_lacks_is_named(link_for):
+    with pytest.raises(SystemExit, match=r"FUSEDLM_GLIBC is 2\.17, but getrandom needs glibc 2\.25"):
+        link_for("2.17", "#include <sys/random.h>\nvoid *used = getrandom;")
+
+
+def test_an_impossible_glibc_is_named(run_setup):
+    with pytest.raises(SystemExit, match="FUSEDLM_GLIBC is '2_28', but must be"):
+        run_setup(FUSEDLM_GLIBC="2_28")["oldest_glibc"]()

@@ -1,8 +1,9 @@
 """The shell blocks of the manual.
 
-.ci/install runs those that call pip, as they are written, and `.ci/run` is CI itself. The others run here on the CPU,
-in a scratch folder where the names on the Hub are tiny checkpoints, with the arguments of SHRINK added. pytest runs
-only the first test that it selects, and torchrun starts two ranks. compute-sanitizer needs a GPU, so it has a stand-in.
+.ci/install runs those that call pip, as they are written, and CI is `.ci/run`, which calls `.ci/wheel`. The others run
+here on the CPU, in a scratch folder where the names on the Hub are tiny checkpoints, with the arguments of SHRINK
+added. pytest runs only the first test that it selects, and torchrun starts two ranks. compute-sanitizer needs a GPU, so
+it has a stand-in.
 """
 
 import itertools
@@ -40,7 +41,8 @@ SHRINK = {
 }
 TORCHRUN = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 NEEDS_A_GPU = {"Longest context"}  # of the tables
-SHELL = [block for block in BLOCKS if block.language == "sh" and not block.installs and block.code != ".ci/run\n"]
+IN_CI = {".ci/run\n", ".ci/wheel\n"}
+SHELL = [block for block in BLOCKS if block.language == "sh" and not block.installs and block.code not in IN_CI]
 (SANITIZED,) = (block for block in SHELL if block.code.startswith(".ci/sanitize-cuda"))
 HERE = [block for block in SHELL if block is not SANITIZED]
 STAND_IN = """#!/bin/sh
