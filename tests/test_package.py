@@ -7,7 +7,9 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -82,6 +84,39 @@ def test_the_stub_declares_what_the_extension_holds():
     assert declared == {name: kind(value) for name, value in vars(_C).items() if not name.startswith("_")}
     script = runpy.run_path(str(ROOT / "csrc/python/write_stub.py"))
     assert script["STUB"].read_text() == script["current_stub"](), "run csrc/python/write_stub.py"
+
+
+# ---- The wheel ----
+
+WHEEL = os.environ.get("FUSEDLM_TEST_WHEEL")
+from_a_wheel = pytest.mark.skipif(not WHEEL, reason="FUSEDLM_TEST_WHEEL names no wheel; see .ci/run")
+
+
+@from_a_wheel
+def test_the_tests_and_their_processes_import_the_installed_wheel():
+    installed = Path(sysconfig.get_path("platlib")).resolve()
+    of_a_process = subprocess.check_output([sys.executable, "-c", "import fusedlm; print(fusedlm.__file__)"], cwd=ROOT)
+    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "fusedlm"]
+    assert _C in modules
+    with zipfile.ZipFile(WHEEL) as wheel:
+        for file in [of_a_process.decode().strip(), *filter(None, (module.__file__ for module in modules))]:
+            path = Path(file).resolve()
+            assert path.is_relative_to(installed)
+            assert path.read_bytes() == wheel.read(path.relative_to(installed).as_posix()), path
+
+
+@from_a_wheel
+def test_the_wheel_serves_the_glibc_of_torchs_and_bundles_no_library():
+    assert "-cp310-abi3-manylinux_2_28_" in Path(WHEEL).name
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", inspect_extension("readelf", "--version-info")))) <= 28
+    with zipfile.ZipFile(WHEEL) as wheel:
+        assert [name for name in wheel.namelist() if ".so" in name] == ["fusedlm/_C.abi3.so"]
+
+
+@from_a_wheel
+def test_the_wheel_installs_the_command():
+    command = [Path(sysconfig.get_path("scripts"), "fusedlm"), "run", sys.executable, "-c", "raise SystemExit(7)"]
+    assert subprocess.run(command).returncode == 7
 
 
 # ---- Importing ----
