@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,6 +55,13 @@ def set_implementation(config: Any, name: str) -> None:
 def implementation_of(config: Any) -> Any:
     """Of attention, such as "sdpa"."""
     return getattr(config, "_attn_implementation", None)
+
+
+def chosen_functions(config: Any) -> list[Any]:
+    """Those of attention and of experts that the config names, if they are in the tables that anyone may add to."""
+    experts = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", {})
+    chosen = getattr(modeling_utils, TABLE, {}).get(implementation_of(config))
+    return [*filter(None, (chosen, experts.get(getattr(config, "_experts_implementation", None))))]
 
 
 # Attention. A forward finds its function with `TABLE.get_interface(name, eager_attention_forward)`. From 4.48 until the

@@ -79,7 +79,7 @@ class Packing:
         self.selection, self.shape, self.holds_masked = selection, shape, holds_masked
         self.skips = selection.count < shape.numel()  # otherwise it only shows whether skipping would be noticed
         self.index = functools.cache(selection.on)  # by device
-        self.shared: dict[int, tuple[Any, Any]] = {}  # by the id of what the layers share: itself, and its packed form
+        self.shared: dict[Any, tuple[Any, Any]] = {}  # what the layers share, and what `once` has made of it
         self.first: Tensor | None = None  # the first layer's input
         self.conditions: Conditions | None = None  # as it started
         self.steps: list[Step] = []
@@ -96,11 +96,11 @@ class Packing:
     def unpack(self, x: Tensor) -> Tensor:
         return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
 
-    def once(self, pack: Callable[[Any], Any], value: Any) -> Any:
-        """`pack(value)`, computed for the first layer and reused by the rest."""
-        if id(value) not in self.shared:
-            self.shared[id(value)] = value, pack(value)
-        return self.shared[id(value)][1]
+    def once(self, make: Callable[[Any], Any], value: Any) -> Any:
+        """`make(value)`, computed for the first layer and reused by the rest."""
+        if (key := (make.__name__, id(value))) not in self.shared:
+            self.shared[key] = value, make(value)
+        return self.shared[key][1]
 
     def pack_mask(self, pattern: Pattern) -> CompactMask:
         """Each query's first key is found in the padded batch, where holes count towards a window."""
@@ -240,6 +240,11 @@ class PackedLayer(_StandIn):
         if not packing.steps:
             packing.first, packing.conditions = x, Conditions(x.device)
         given |= dict.fromkeys({hidden, cached} & given.keys())
+        for name in (MASK, POSITIONS) if not core or core.query_scale else ():
+            if (
+                type(given.get(name)) is Tensor
+            ):  # the caller's own, which may hold the next batch when a replay needs it
+                given[name] = packing.once(Tensor.clone, given[name])
         slot: Any = core.cache_slot if core and cache is not None else None
         call = _LayerCall(spec, given | self._packed(core, given), len(args), 0 if slot is None else slot + 1)
         scratch = None if slot is None else caches.scratch(slot + 1)  # for packed keys and values

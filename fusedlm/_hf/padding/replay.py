@@ -2,7 +2,8 @@
 
 It runs copies of the modules as they were, so leaving `disable_adapter()` or calling `train()` in between does no harm.
 The weights' values are not kept. That they are still the same is shown by repeating the packed pass bit for bit.
-An opaque core may add in no fixed order. Then it need only come close, and the weights' version counters must agree.
+An opaque core may add in no fixed order. If a second repetition shows that, the pass need only come as close as those
+two do to each other, and the weights' version counters must agree.
 """
 
 import functools
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fusedlm._compat.torch import bare_apply, version_of
+from fusedlm._compat.torch import WRAPPED_CHILDREN, bare_apply, version_of
 from fusedlm._hf.layers.snapshots import Blueprint
 from fusedlm._hf.padding.packing import Packing
 from fusedlm._hf.partial import PartialHidden
@@ -21,7 +22,7 @@ from fusedlm._hf.recognise.mixing import without_wrappers
 from fusedlm._ops.autograd import released
 from fusedlm._ops.operation import Arrays
 
-_CLOSE = 0.02
+_SPREAD = 4  # times as far as two repetitions are from each other
 _CHANGED = (
     "the padding was skipped in the forward pass, and cannot be computed now: the model's weights have since changed, "
     "or all modules have been hooked. Read the logits before that, or call the model with skip_logits=False."
@@ -85,21 +86,28 @@ class Replay:
     def _verify(self) -> None:
         if self.blueprint is None:
             raise RuntimeError(_SHARDED)
+        again = self._run_packed()
+        if _is_identical(again, self.y):
+            return
+        other = self._run_packed() if self.versions == list(map(version_of, self.weights)) else again
+        if _is_identical(again, other) or _distance(again, self.y) > _SPREAD * _distance(again, other):
+            raise RuntimeError(_CHANGED)
+
+    def _run_packed(self) -> Tensor:
+        assert self.blueprint is not None
         with self.conditions.restored(self.conditions.differentiable):
             modules, x = self.blueprint.build(self.weights), self.x.detach().requires_grad_(self.x_is_trained)
             x = self.packing.pack(x)
             for place, packed, _ in self.packing.steps:
                 x = packed(modules[place], x)
                 x = x.detach().requires_grad_(x.requires_grad)
-        is_close = self.versions == list(map(version_of, self.weights)) and _is_mostly_close(x.detach(), self.y)
-        if not is_close and not torch.allclose(x, self.y, rtol=0, atol=0, equal_nan=True):
-            raise RuntimeError(_CHANGED)
+        return x.detach()
 
     def _run_padded(self, x: Tensor, weights: Arrays) -> Tensor:
         assert self.blueprint is not None
         modules = self.blueprint.build(weights)
         for place, _, padded in self.packing.steps:
-            module: Any = without_wrappers(modules[place])
+            module: Any = without_wrappers(modules[place], WRAPPED_CHILDREN)
             module.gradient_checkpointing = False
             step = functools.partial(padded, module)
             x = checkpoint(step, x, use_reentrant=False) if torch.is_grad_enabled() else step(x)
@@ -123,9 +131,14 @@ class Replay:
         return [x.grad, *(weights[place].grad for place in self.reached)]
 
 
-def _is_mostly_close(x: Tensor, y: Tensor) -> bool:
-    """A token whose router was near a tie may be far off."""
-    return bool(((x - y).float().norm(dim=-1) / y.float().norm(dim=-1)).nanmedian() < _CLOSE)
+def _is_identical(x: Tensor, y: Tensor) -> bool:
+    return torch.allclose(x, y, rtol=0, atol=0, equal_nan=True)
+
+
+def _distance(x: Tensor, y: Tensor) -> float:
+    """The mean over tokens, less the furthest tenth: one whose router was near a tie may be far off."""
+    errors = ((x - y).float().norm(dim=-1) / y.float().norm(dim=-1)).flatten().nan_to_num(0).sort().values
+    return float(errors[: len(errors) - len(errors) // 10].mean())
 
 
 class _Completed(torch.autograd.Function):

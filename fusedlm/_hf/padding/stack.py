@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fusedlm._blocks.spec import Given, Opaque, Path, X
 from fusedlm._compat import trl
+from fusedlm._compat.transformers import chosen_functions
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.head.loss import FusedLoss
@@ -267,6 +268,8 @@ class PackingStack(CompactMasking):
             attention = child(layer, spec.attention.module) if spec.attention else attention
         checkpoints = getattr(stack, "gradient_checkpointing", False)
         require(not checkpoints or hasattr(layer, "gradient_checkpointing"), "the stack checkpoints its layers itself")
+        is_theirs = verdict.is_exact or all(map(is_stock, chosen_functions(stack.config)))
+        require(is_theirs, "its attention or its experts run a function from outside transformers")
         if any(verdict.mixers):  # which write to a cache at once, so that the stack could not start again
             given = (value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length"))
             require(next(given, None) is None, "it was given a cache")

@@ -58,9 +58,10 @@ def _identity(forward: Any) -> str:
     return f"{full_name(forward)}:{getattr(getattr(forward, '__code__', None), 'co_firstlineno', 0)}"
 
 
-def without_wrappers(module: nn.Module) -> nn.Module:
-    inner = next((module._modules[name] for name in _WRAPPED if module._modules.get(name) is not None), None)
-    return module if inner is None else without_wrappers(inner)
+def without_wrappers(module: nn.Module, names: tuple[str, ...] = _WRAPPED) -> nn.Module:
+    """By default PEFT's go too, and with them the adapters and the trained copies."""
+    inner = next((module._modules[name] for name in names if module._modules.get(name) is not None), None)
+    return module if inner is None else without_wrappers(inner, names)
 
 
 def convolves(module: nn.Module) -> bool:
@@ -190,7 +191,7 @@ class _Projection(nn.Module):
 
     def __init__(self, outputs: int, inputs: int) -> None:
         super().__init__()
-        self.sources, self.scales = torch.randint(inputs, (outputs,)), random(outputs)
+        self.sources, self.scales = torch.randint(max(inputs, 1), (outputs,)), random(outputs)
         self.weight, self.bias = _random(outputs, inputs), None
 
     def forward(self, x: Tensor) -> Tensor:
