@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlm._blocks.spec import HalfSpec, Opaque
-from fusedlm._fallback import Unsupported
+from fusedlm._fallback import Unsupported, require
 
 NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
 
@@ -85,6 +85,7 @@ def read_core(trace: Trace, x: Tensor, cores: Iterable[Any]) -> tuple[Any, Tenso
         return found if found[0] else None
     if (section := trace.section(x)) is None:
         return None
+    require(section.output.results[0].numel() == x.numel(), "one of its projections feeds another")
     calls, reasons = trace.calls, []
     for kind in cores:
         trace.calls = list(calls)  # a reading that fails may have taken some

@@ -30,7 +30,8 @@ class Mlp(NamedTuple):
 
     @classmethod
     def read(cls, trace: Trace, section: Section) -> "Mlp | None":
-        if not section.roles <= {"dropout"} or len(section.inputs) > 2:
+        shapes = {call.results[0].shape for call in section.inputs}
+        if not section.roles <= {"dropout"} or len(section.inputs) > 2 or len(shapes) > 1:
             return None
         dropout, activated = trace.source("dropout", section.output.given[0])
         for inputs in itertools.permutations(section.inputs):

@@ -119,7 +119,7 @@ class _DryRun:
     def advance(self, x: Tensor) -> Tensor:
         if not self.scale:
             self.scale = float((x.double() * self.latest).sum() / self.latest.double().square().sum())
-            _expect(agree(x.float(), self.scale * self.latest.float(), 2 * torch.finfo(x.dtype).eps))
+            _expect(self.scale and agree(x.float(), self.scale * self.latest.float(), 2 * torch.finfo(x.dtype).eps))
         else:
             _expect(torch.equal(x, self.latest))
         _expect(x.dtype == self.latest.dtype)

@@ -82,7 +82,10 @@ def _checksums(weight: Tensor, *bias: Tensor) -> tuple[Tensor, Tensor]:
     weight = weight.contiguous()
     word = torch.int16 if (weight.size(1) | weight.storage_offset()) % 4 else torch.int64
     # The sums miss a permutation of the columns, and may miss a row's change of sign.
-    return weight.view(word).sum(1), torch.cat((weight.select(0, 0), weight.select(1, 0), *bias))
+    samples = weight.select(0, 0), weight.select(1, 0), *bias
+    if weight.is_cpu:  # whose autocast refuses to join tensors of the other 16-bit type
+        samples = tuple(sample.double() for sample in samples)
+    return weight.view(word).sum(1), torch.cat(samples)
 
 
 class Projection:

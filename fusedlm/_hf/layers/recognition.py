@@ -50,6 +50,7 @@ class Candidate:
 
 def _part_of(module: nn.Module, plan: Plan, path: Path) -> Part:
     if features := linear_features(module._modules.get("base_layer", module)):  # less PEFT's wrapper
+        require(all(features), "a projection in it is empty")
         return Part(path, type(module), features=features)
     if type(module) is nn.Dropout:  # whose rate is read at each call
         return Part(path, nn.Dropout)

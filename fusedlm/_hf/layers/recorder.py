@@ -170,7 +170,8 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         bounds = dict(zip(("min", "max"), args[1:], strict=False), **kwargs)
         limit: Any = bounds.get("max")
-        require(type(limit) in (int, float) and bounds.get("min") == -limit, "it has a clamp of another kind")
+        is_usual = type(limit) in (int, float) and limit > 0 and bounds.get("min") == -limit
+        require(is_usual, "it has a clamp of another kind")
         (result,) = self._answer("clamp", float(limit), args[0])
         return args[0].copy_(result) if function is Tensor.clamp_ else result
 
@@ -221,9 +222,8 @@ class Recorder(TorchFunctionMode):
         require(is_plain, "it gives attention a mask or an option of its own")
         require_heads(q, k, v)
         scale, rate, causal = options.get("scaling"), options.get("dropout", 0.0), options.get("is_causal")
-        require(
-            isinstance(scale or 0, (int, float)) and isinstance(rate, (int, float, _Sealed)), "its scale is no number"
-        )
+        is_positive = scale is None or (isinstance(scale, (int, float)) and scale > 0)
+        require(is_positive and isinstance(rate, (int, float, _Sealed)), "its scale is no positive number")
         rate = rate.meaning if isinstance(rate, _Sealed) else float(rate)
         self.windows.add(options.get("sliding_window"))
         fields = {

@@ -63,7 +63,8 @@ def linear_features(module: Any) -> tuple[int, int] | None:
     """(out, in) if it is any kind of Linear: torch's, GPT-2's, an adapter's or a quantised one."""
     if isinstance(module, Conv1D):
         return module.nf, module.nx
-    is_linear = hasattr(module, "in_features") and not type(module).forward.__module__.startswith("transformers.models")
+    has_features = hasattr(module, "in_features") and hasattr(module, "out_features")
+    is_linear = has_features and not type(module).forward.__module__.startswith("transformers.models")
     return (module.out_features, module.in_features) if is_linear else None
 
 
