@@ -14,6 +14,7 @@ class Context(NamedTuple):
     splits_mixers: bool = False  # the batch is packed, and every mixer must be told its documents
     shard: Any = None  # Shard: the whole sequence, under sequence parallelism
     classifier: Any = None  # only each row's first token is read
+    refusals: Any = None  # by fusion, in a checkpointed layer's first pass. The second repeats them.
 
 
 _current = ContextVar("fusedlm_context", default=Context())  # noqa: B039  # it is immutable

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedlm._compat.torch import GLOBAL_HOOKS as GLOBAL_HOOKS
 from fusedlm._compat.torch import tree_leaves
+from fusedlm._hf import context
 from fusedlm._hf.patch import RECORD, has_foreign_forward, has_own_forward
 from fusedlm._hf.recognise.evidence import is_plain
 
@@ -88,6 +89,12 @@ def output_is_watched(module: Any) -> bool:
         return False
     is_wrapped = state.get("_old_forward", state.get("forward")) is not state[RECORD]
     return is_wrapped or any_looks(state["_forward_hooks"], GLOBAL_HOOKS[0])
+
+
+def now_or_at_first(fusion: object, is_hooked: bool) -> bool:
+    """A checkpointed layer must save the same tensors in its second pass, by when a hook may be gone."""
+    refusals = None if torch.compiler.is_compiling() else context.current().refusals
+    return (refusals is not None and refusals.setdefault(fusion, is_hooked)) or is_hooked
 
 
 def _runs_other_code(module: nn.Module) -> bool:

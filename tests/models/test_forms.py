@@ -12,6 +12,7 @@ from tiny import tiny
 from zoo import left_padded, packed, padded, plain
 
 import fusedlm
+from fusedlm._hf.layers.decoder import _checkpoints
 
 _LATE_SCALING = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
 WHOLE = {
@@ -219,3 +220,119 @@ def test_generate_says_which_core_it_cannot_serve():
     outputs = [model.generate(**prompts, max_new_tokens=3, do_sample=False) for model in (fused, stock)]
     assert torch.equal(*outputs)
     assert "`mlp` is a stock module" in str(fusedlm.report(fused).fallbacks["generate"])
+
+
+@pytest.mark.parametrize("saved", ["norm", "layers.1"])
+def test_the_padding_is_computed_with_pefts_trained_copies(saved):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=[saved])
+    (stock, fused), batch = [peft.get_peft_model(model, config) for model in pair("granite", {})], right_padded()
+    for name, weight in (*stock.named_parameters(), *fused.named_parameters()):
+        weight.data += 0.1 * ("modules_to_save" in name)
+    assert_same(fused(**batch).logits, stock(**batch).logits)
+    assert skips(fused)
+
+
+def test_an_adapter_with_half_of_a_linears_members():
+    config = peft.OFTConfig(oft_block_size=8, target_modules=["q_proj"], init_weights=False)
+    stock, fused = stock_and_fused(peft.get_peft_model(tiny("granite"), config))
+    batch = right_padded()
+    assert_same(step(fused, batch), step(stock, batch))
+
+
+@pytest.mark.parametrize(("model_type", "reused"), [("qwen3_5_text", "attention_mask"), ("ministral3", "position_ids")])
+def test_an_input_may_be_overwritten_before_the_padding_is_read(model_type, reused):
+    stock, fused = pair(model_type, {})
+    batch = right_padded() | {"position_ids": torch.arange(50_000, 50_024).repeat(3, 1)}
+    actual, expected = fused(**batch), stock(**batch)
+    batch[reused].zero_()
+    assert_same(actual.logits, expected.logits)
+    assert skips(fused)
+
+
+def test_a_small_unversioned_write_to_an_opaque_core_is_noticed():
+    _, fused = pair("qwen3_moe", {})
+    output = fused(**right_padded())
+    fused.model.layers[1].mlp.experts.down_proj.data *= 1.01
+    with pytest.raises(RuntimeError, match="weights have since changed"):
+        output.logits.sum()
+
+
+def test_the_padding_is_computed_round_a_core_that_adds_in_no_fixed_order(monkeypatch):
+    (stock, fused), run, noise = pair("qwen3_moe", {}), torch.sum, torch.Generator().manual_seed(0)
+
+    def noisy(x, *args, **kwargs):
+        return run(x * (1 + 1e-6 * torch.randn(x.shape, generator=noise)), *args, **kwargs)
+
+    batch = right_padded()
+    expected = stock(**batch)
+    monkeypatch.setattr(torch.Tensor, "sum", lambda x, *a, **k: (noisy if x.dim() == 3 else run)(x, *a, **k))
+    actual = fused(**batch)
+    assert not torch.equal(fused(**batch).logits, actual.logits)
+    assert_same(actual.logits, expected.logits)
+
+
+def test_experts_that_run_a_registered_function_are_given_the_padded_batch(monkeypatch):
+    table = pytest.importorskip("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
+    monkeypatch.setitem(
+        table, "centred", lambda experts, x, *routes: table["grouped_mm"](experts, x - x.mean(0), *routes)
+    )
+    stock, fused = pair("qwen3_moe", {})
+    stock.config._experts_implementation = fused.config._experts_implementation = "centred"
+    batch = right_padded()
+    assert_same(step(fused, batch), step(stock, batch))
+
+
+def test_a_mixers_hook_may_hook_the_next_half():
+    logits, batch = [], plain()
+    for model in pair("lfm2", {}):
+        layer = model.model.layers[0]
+
+        def double_the_mlp(*_, mlp=layer.feed_forward):
+            mlp.register_forward_hook(lambda module, args, y: 2 * y)
+
+        layer.conv.register_forward_hook(double_the_mlp)  # which a second call of the mixer would do twice
+        logits.append(model(**batch).logits)
+    assert_same(*logits)
+
+
+@pytest.mark.parametrize("model_type", ["granite", "gpt_oss"])
+def test_hooks_may_be_gone_when_a_checkpointed_layer_runs_again(model_type):
+    gradients, batch = [], right_padded()
+    for model in pair(model_type, {}):
+        if not _checkpoints(type(model.model.layers[0]).forward):
+            pytest.skip("this transformers checkpoints the whole call")
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        hooks = [part.register_forward_hook(lambda *_: None) for part in model.model.layers.modules()]
+        loss = model(**batch).loss
+        for hook in hooks:
+            hook.remove()
+        gradients.append(torch.autograd.grad(loss, model.get_input_embeddings().weight)[0])
+    assert_same(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("olmo", {"clip_qkv": 0.0}), ("granite", {"attention_multiplier": 0.0}), ("granite", {"embedding_multiplier": 0})],
+    ids=str,
+)
+def test_a_setting_of_zero_is_not_taken_for_none(model_type, settings):
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options |= left_padded()
+    assert_same(*(torch.stack(m.generate(**options).logits) for m in pair(model_type, settings)))
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize(("path", "rank"), [("self_attn.k_proj", 8), ("mlp.down_proj", 8), ("mlp.down_proj", 0)])
+def test_a_projection_may_be_factored(path, rank):
+    model = tiny("granite")
+    for layer in model.model.layers:
+        outputs, inputs = layer.get_submodule(path).weight.shape
+        layer.set_submodule(path, torch.nn.Sequential(torch.nn.Linear(inputs, rank), torch.nn.Linear(rank, outputs)))
+    (stock, fused), batch = stock_and_fused(model), right_padded()
+    assert_same(fused(**batch).logits, stock(**batch).logits)
+
+
+def test_bfloat16_weights_under_float16_autocast():
+    models, batch = pair("granite", {}), plain()
+    with torch.autocast("cpu", torch.float16):
+        assert_same(*(model.bfloat16()(**batch).loss for model in models), tolerance=1e-2)

@@ -13,6 +13,7 @@ from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
 from fusedlm._fallback import Unsupported, refuse, require
+from fusedlm._hf import context
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
@@ -77,23 +78,34 @@ class FusedLayer(Rebinding):
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (self.checkpoints and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
-            return self._run(layer, args, kwargs)
+            return self._run(layer, args, kwargs, {})
         if kwargs.get(self.spec.arguments.cache or "") is not None:  # transformers takes it away, and says so
             self.count_fallback(self.name, "it was given a cache under gradient checkpointing")
             return type(layer).forward(layer, *args, **kwargs)
-        return layer._gradient_checkpointing_func(lambda *args: self._run(layer, args, kwargs), *args)
+        if torch.compiler.is_compiling():
+            return layer._gradient_checkpointing_func(lambda *args: self._run(layer, args, kwargs, {}), *args)
+        refusals: dict[Any, Any] = {}  # a hook may be gone by the backward pass
 
-    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def run(*args: Any) -> Any:
+            with context.scope(refusals=refusals):
+                return self._run(layer, args, kwargs, refusals)
+
+        return layer._gradient_checkpointing_func(run, *args)
+
+    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], refusals: dict[Any, Any]) -> Any:
         """Inside the checkpoint, if there is one."""
         spec, given = self.spec, dict(zip(self.spec.arguments.positional, args, strict=False), **kwargs)
         x: Any = given.get(spec.arguments.positional[0])
-        cache, has_called, modules = given.get(self.cache), False, layer
+        cache, has_exchanged, modules = given.get(self.cache), False, layer
+        answers: list[tuple[str, Any]] = []  # of the opaque cores so far
         if spec.opaque and type(repadding := given.get(MASK)) is Repadding:
             args, kwargs = self.mask.replace(args, kwargs, repadding.mask)
             given[MASK], modules = repadding.mask, repadding.view(layer)
         if len(spec.opaque) == len(spec.halves):
             return self.stock(modules, *args, **kwargs)
         try:
+            if refusals:
+                refuse(refusals.get(self))
             if cache is not None:
                 caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
             form, inputs = self._judge(layer, x, given)
@@ -106,14 +118,20 @@ class FusedLayer(Rebinding):
                     y, made = step.run(stream, tuple(map(pool.__getitem__, step.places)), unchecked)
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
                 elif type(step) is Exchange:
-                    has_called, unchecked = True, None
+                    has_exchanged, unchecked = True, None
                     pool[: len(EXCHANGED)] = self._attend_across_ranks(layer, state, given.get(MASK), step.dropout)
                 else:
-                    has_called, source = True, source if step.parallel else stream
-                    stream = stream + self._stock_branch(modules, step, source, given)
+                    source = source if step.parallel else stream
+                    stream = stream + self._stock_branch(modules, step, source, given, answers)
+                    if program.is_kept and step is not program.steps[-1]:  # a hook of the core's may add another
+                        require(self.programs.find(layer, form)[0] is program, "it changed during the call")
         except Unsupported as refusal:
-            if has_called:  # a module that may have changed its cache, or other ranks
+            if has_exchanged:  # other ranks would not start again
                 raise
+            if answers:
+                modules = _answering(layer, modules, answers)
+            elif not torch.compiler.is_compiling():
+                refusals[self] = refusal.args[0]
             self.count_fallback(self.name, refusal.args[0])
             return self.stock(modules, *args, **kwargs)
 
@@ -175,7 +193,7 @@ class FusedLayer(Rebinding):
         out, _ = self.dispatcher.attend(stock, module, *(x.transpose(1, 2) for x in (q, k, v)), mask, **options)
         return [out.flatten(2), gate[0].flatten(2) if gate else None]
 
-    def _stock_branch(self, layer: Any, half: HalfSpec, x: Tensor, given: dict[str, Any]) -> Tensor:
+    def _stock_branch(self, layer: Any, half: HalfSpec, x: Tensor, given: dict[str, Any], answers: list[Any]) -> Tensor:
         core, arguments = half.core, self.spec.arguments
         values = (
             dict(arguments.defaults) | given | {X.name: child(layer, half.pre_norm.path)(x) if half.pre_norm else x}
@@ -190,6 +208,7 @@ class FusedLayer(Rebinding):
             is_named = {*arguments.positional, *arguments.understood, *dict(arguments.defaults)}.__contains__
             named |= {name: value for name, value in given.items() if not is_named(name)}
         y = getattr(layer, core.path[0])(*args, **named)
+        answers.append((core.path[0], y))
         y = y[0] if isinstance(y, (tuple, list)) else y
         y = child(layer, half.post_norm.path)(y) if half.post_norm else y
         y = F.dropout(y, half.dropout) if half.dropout else y
@@ -200,6 +219,18 @@ class FusedLayer(Rebinding):
         is_widened = core.rotates(tables) and core.rope.promotes and tables[0].dtype == y.dtype
         make = functools.partial(_keys_and_values, core, state, y.dtype if is_widened else state.dtype)
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
+
+
+def _answering(layer: nn.Module, modules: Any, answers: list[tuple[str, Any]]) -> Any:
+    """For the layer's own forward to start again with. A core that has run may have changed its cache."""
+
+    def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return answers.pop(0)[1] if answers and answers[0][0] == name else getattr(modules, name)(*args, **kwargs)
+
+    view = Disguised(layer, {})
+    vars(view).update(vars(modules) if modules is not layer else {})
+    vars(view).update({name: functools.partial(call, name) for name, _ in answers})
+    return view
 
 
 def _keys_and_values(core: Attention, state: Tensor, angles: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fusedlm._fallback import Unsupported
-from fusedlm._hf.hooks import GLOBAL_HOOKS, has_hooks
+from fusedlm._hf.hooks import GLOBAL_HOOKS, has_hooks, now_or_at_first
 from fusedlm._hf.leaves import only_argument, require_gain
 from fusedlm._hf.patch import Fusion, Plan, require_kernels, unpatched_state
 from fusedlm._hf.recognise.evidence import Evidence, require_probeable, why_unmatched
@@ -58,9 +58,10 @@ class FusedGate(Fusion):
     def change(self, module: Any) -> str | None:
         """Or skipping the activation child would be noticed."""
         reason = Fusion.change(self, module)
-        if not reason and self.child is not None and (has_hooks(module._modules[self.child]) or any(GLOBAL_HOOKS)):
-            return "its activation has hooks"
-        return reason
+        if reason or self.child is None:
+            return reason
+        is_hooked = has_hooks(module._modules[self.child]) or any(GLOBAL_HOOKS)
+        return "its activation has hooks" if now_or_at_first(self, is_hooked) else None
 
     def activate(self, gate: Tensor, up: Tensor, stock: Callable[[Tensor], Tensor] | None) -> Tensor:
         """The projections have run by now, so a refusal ends here."""

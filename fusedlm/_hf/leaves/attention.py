@@ -13,7 +13,7 @@ from fusedlm._compat.torch import backward_pass_id, stock_sdpa
 from fusedlm._compat.transformers import Attend, StockFunctions
 from fusedlm._compat.transformers4.masks import additive
 from fusedlm._fallback import Unsupported, require
-from fusedlm._hf.hooks import output_is_watched
+from fusedlm._hf.hooks import now_or_at_first, output_is_watched
 from fusedlm._hf.leaves import rope
 from fusedlm._hf.leaves.attention_weights import lazy_weights
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
@@ -118,7 +118,8 @@ class Dispatcher:
         self._require_understood(stock, args, kwargs)
         require_heads(query, key, value)
         pattern = _required_pattern(mask, query, key, stock is self.eager)
-        require(stock is not self.eager or not output_is_watched(module), "a hook may read the attention weights")
+        if stock is self.eager:
+            require(not now_or_at_first(self, output_is_watched(module)), "a hook may read the attention weights")
         require_kernels(query, key, value, sinks)
 
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
