@@ -32,6 +32,10 @@ class Block(NamedTuple):
         return self.language == "sh" and re.search(r"\bpip ", self.code) is not None
 
     @property
+    def runs_another(self):
+        return self.language == "sh" and self.code.startswith("fusedlm run ")
+
+    @property
     def shown_output(self):
         """What the page says that it prints, if it does."""
         match = FENCED.match(self.after.lstrip("\n"))

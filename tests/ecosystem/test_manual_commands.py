@@ -3,7 +3,7 @@
 .ci/install runs those that call pip, as they are written, and CI is `.ci/run`, which calls `.ci/wheel`. The others run
 here on the CPU, in a scratch folder where the names on the Hub are tiny checkpoints, with the arguments of SHRINK
 added. pytest runs only the first test that it selects, and torchrun starts two ranks. compute-sanitizer needs a GPU, so
-it has a stand-in.
+it has a stand-in. test_command_lines.py runs those of `fusedlm run`.
 """
 
 import itertools
@@ -44,7 +44,7 @@ NEEDS_A_GPU = {"Longest context"}  # of the tables
 IN_CI = {".ci/run\n", ".ci/wheel\n"}
 SHELL = [block for block in BLOCKS if block.language == "sh" and not block.installs and block.code not in IN_CI]
 (SANITIZED,) = (block for block in SHELL if block.code.startswith(".ci/sanitize-cuda"))
-HERE = [block for block in SHELL if block is not SANITIZED]
+HERE = [block for block in SHELL if block is not SANITIZED and not block.runs_another]
 STAND_IN = """#!/bin/sh
 while [ "$1" != --log-file ]; do shift; done
 echo "========= $SUMMARY" >"$2"
