@@ -75,6 +75,21 @@ def decoder_begin(arguments: _Struct = ..., /, *, x: _Out = ..., steps: int | No
     min_p: float | None = ..., pad_token: int | None = ..., noise: _In = ..., marks: _InOut = ..., state: _InOut = ...,
     logits: _Out = ..., scores: _Out = ..., decoder: object = ..., **context: Any) -> int: ...
 def decoder_step(arguments: _Struct = ..., /, *, decoder: object = ..., **context: Any) -> int: ...
+def divergence_backward(arguments: _Struct = ..., /, *, dloss: _In = ..., stats: _In = ..., comparison: _In = ...,
+    dhidden_sum: _In = ..., dweight_sum: _In = ..., dbias_sum: _In = ..., hidden: _In = ..., weight: _In = ...,
+    bias: _In = ..., softcap: float | None = ..., logit_scale: float | None = ..., teacher_hidden: _In = ...,
+    teacher_weight: _In = ..., teacher_bias: _In = ..., teacher_softcap: float | None = ...,
+    teacher_logit_scale: float | None = ..., ignored: _In = ..., beta: float | None = ..., reduction: int | None = ...,
+    float32_logits: bool | None = ..., chunk_bytes: int | None = ..., logits_bytes: int | None = ...,
+    allow_tf32: bool | None = ..., dhidden: _Out = ..., dweight: _Out = ..., dbias: _Out = ...,
+    **context: Any) -> int: ...
+def divergence_forward(arguments: _Struct = ..., /, *, hidden: _In = ..., weight: _In = ..., bias: _In = ...,
+    softcap: float | None = ..., logit_scale: float | None = ..., teacher_hidden: _In = ..., teacher_weight: _In = ...,
+    teacher_bias: _In = ..., teacher_softcap: float | None = ..., teacher_logit_scale: float | None = ...,
+    ignored: _In = ..., beta: float | None = ..., reduction: int | None = ..., float32_logits: bool | None = ...,
+    chunk_bytes: int | None = ..., logits_bytes: int | None = ..., allow_tf32: bool | None = ..., loss: _Out = ...,
+    entropy: _Out = ..., stats: _Out = ..., comparison: _Out = ..., dhidden_sum: _Out = ..., dweight_sum: _Out = ...,
+    dbias_sum: _Out = ..., **context: Any) -> int: ...
 def embedding_backward(arguments: _Struct = ..., /, *, dy: _In = ..., ids: _In = ..., order: _In = ...,
     padding_id: int | None = ..., dweight: _InOut = ..., **context: Any) -> int: ...
 def encoder_layer(arguments: _Struct = ..., /, *, x: _In = ..., query: _Struct = ..., key: _Struct = ...,

@@ -3,6 +3,7 @@
 from fusedlm._ops.activation import geglu, gelu, swiglu
 from fusedlm._ops.attention import attention
 from fusedlm._ops.cross_entropy import cross_entropy
+from fusedlm._ops.divergence import linear_divergence
 from fusedlm._ops.lm_head import linear_cross_entropy
 from fusedlm._ops.logprobs import linear_logprobs
 from fusedlm._ops.norm import layer_norm, rms_norm
@@ -15,6 +16,7 @@ __all__ = [
     "gelu",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_logprobs",
     "rms_norm",
     "rope",

@@ -23,6 +23,7 @@
     X(fl_status, attention_backward, const fl_attention_problem *)                                           \
     X(fl_status, loss, const fl_loss_problem *)                                                              \
     X(fl_status, loss_total, const fl_loss_total_problem *)                                                  \
+    X(fl_status, divergence, const fl_divergence_problem *)                                                  \
     X(fl_status, rescale, const fl_scale_problem *)                                                          \
     X(fl_status, column_sum, const fl_scale_problem *)                                                       \
     X(fl_status, fake_quantize, const fl_fake_quantize_problem *)                                            \

@@ -176,6 +176,15 @@ FL_INLINE fl_loss_problem fl_loss_of_rows(fl_loss_problem p, int64_t first, int6
     return p;
 }
 
+/* The same for the divergence between two heads' logits, which have one dtype. `student` says what is read
+ * and written, with `comparisons` in the role of `stats`. Its dlogits may be narrower than float32 logits. Of
+ * `teacher`, only the logits, the bias, the columns, the scale and the softcap count. */
+typedef struct {
+    fl_loss_problem student, teacher;
+    float beta;
+    fl_comparison *comparisons;
+} fl_divergence_problem;
+
 /* *total = scale * sum(values), divided under FL_REDUCE_MEAN by the number of live labels. A `gradient` is
  * zero instead, whatever the values, if no label is live or one is outside the vocabulary; and without values
  * its sum is one. */

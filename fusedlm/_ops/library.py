@@ -12,6 +12,7 @@ from fusedlm._ops.operation import SEEDS, Array, Arrays, DType, Library, Matrix,
 class NumPy(Library):
     array_type = numpy.ndarray
     float32 = numpy.float32
+    int32 = numpy.int32
     uint8 = numpy.uint8
 
     def run(self, operation: Operation, given: Named) -> Arrays:

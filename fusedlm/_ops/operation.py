@@ -89,6 +89,7 @@ class Operation:
 class Library(ABC):
     array_type: type[Any]
     float32: DType
+    int32: DType
     uint8: DType
 
     @abstractmethod

@@ -96,6 +96,7 @@ def run_reference(operation: Operation, given: Named, reason: str) -> Arrays:
 class Torch(Library):
     array_type = Tensor
     float32 = torch.float32
+    int32 = torch.int32
     uint8 = torch.uint8
 
     def run(self, operation: Operation, given: Named) -> Arrays:

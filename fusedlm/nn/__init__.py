@@ -1,5 +1,6 @@
-"""Modules with the arguments of apex's norms and of Liger's cross-entropy losses, on fusedlm's kernels."""
+"""Modules with the arguments of apex's norms and of Liger's losses, on fusedlm's kernels."""
 
+from fusedlm.nn._distillation import FusedLinearJSD, FusedLinearJSDLoss, LigerFusedLinearJSD, LigerFusedLinearJSDLoss
 from fusedlm.nn._loss import (
     CrossEntropyOutput,
     FusedCrossEntropyLoss,
@@ -28,9 +29,13 @@ __all__ = [
     "FusedCrossEntropyLoss",
     "FusedLayerNorm",
     "FusedLinearCrossEntropyLoss",
+    "FusedLinearJSD",
+    "FusedLinearJSDLoss",
     "FusedRMSNorm",
     "LigerCrossEntropyLoss",
     "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearJSD",
+    "LigerFusedLinearJSDLoss",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
     "fused_layer_norm",

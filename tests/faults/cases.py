@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from ops import halves, test_clamped_swiglu, test_decoder, test_embedding, test_rope_tables, test_sample
-from ops.examples import head_noise
+from ops.examples import divergence_noise, head_noise
 from ops.harness import assert_accurate, check, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
 from torch.utils._pytree import tree_map
@@ -340,6 +340,23 @@ def head(dice):
         else:
             arguments |= reduction_options(dice)
             dice.check("linear_cross_entropy", arguments, head_noise(**arguments))
+
+
+@case(*both("divergence"))
+def divergence(dice):
+    rows, vocab, arguments = dice.leading(70), dice.size(300), {}
+    for prefix in ("", "teacher_"):
+        width = dice.size(70)
+        head = {"hidden": dice.floats(*rows, width), "weight": dice.floats(vocab, width, std=width**-0.5)}
+        head |= dice.options(bias=dice.floats(vocab), softcap=5.0, logit_scale=0.7)
+        arguments |= {prefix + name: value for name, value in head.items()}
+    mask = dice.mask(*rows)
+    mask.view(-1)[0] = True  # the mean of no rows is NaN
+    arguments |= {"beta": dice.choice((0, 0.3, 1)), "reduction": dice.choice(("none", "sum", "mean"))}
+    arguments |= dice.options(
+        mask=mask, return_entropy=True, float32_logits=True, memory_budget=dice.choice((1, 50_000))
+    )
+    dice.check("linear_divergence", arguments, divergence_noise(**arguments))
 
 
 @case("sample")

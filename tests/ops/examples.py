@@ -27,6 +27,10 @@ def example(name, device, dtype, length=12):
     if name == "cross_entropy":
         return {"logits": random(2, length, 50), **loss}
     head = {"hidden": random(2, length, 32), "weight": random(50, 32, std=0.2), "bias": random(50)}
+    if name == "linear_divergence":
+        teacher = {"teacher_hidden": random(2, length, 24), "teacher_weight": random(50, 24, std=0.2)}
+        options = {"beta": 0.3, "temperature": 0.7, "softcap": 9.0, "return_entropy": True}
+        return head | teacher | {"teacher_bias": random(50), "mask": loss["target"] != -100} | options
     if name == "linear_logprobs":
         return head | {"target": loss["target"], "temperature": 0.7, "softcap": 9.0}
     assert name == "linear_cross_entropy"
@@ -35,6 +39,8 @@ def example(name, device, dtype, length=12):
 
 def check_example(name, arguments, **settings):
     noise = head_noise(**arguments) if name == "linear_cross_entropy" else None
+    if name == "linear_divergence":
+        noise = divergence_noise(**arguments)
     return check(name, noise=noise, **settings, **arguments)
 
 
@@ -43,3 +49,9 @@ def head_noise(hidden, target, reduction="mean", **_):
     rows = max(int(target.ne(-100).sum()), 1)
     spread = {"none": 0, "sum": rows**0.5, "mean": rows**-0.5}[reduction]
     return {"out0": 2 * torch.finfo(hidden.dtype).eps * spread}
+
+
+def divergence_noise(hidden, mask=None, reduction="mean", **_):
+    """Likewise, for two heads."""
+    live = torch.ones(hidden.shape[:-1]) if mask is None else mask
+    return {"out0": 2 * head_noise(hidden, torch.where(live.bool(), 0, -100), reduction)["out0"]}

@@ -28,8 +28,10 @@ KERNELS = {
     "halves": ("halves_forward", "halves_backward"),
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),
+    "linear_divergence": ("divergence_forward", "divergence_backward"),
     "linear_logprobs": ("head_forward", "head_backward"),
 }
+TEACHER = "teacher_hidden", "teacher_weight", "teacher_bias"  # which never get a gradient
 THREADS = 3  # for the CPU kernels, whatever torch has
 GUARD_BYTES = 512
 WORKSPACE_ALIGNMENT = 256  # FL_WORKSPACE_ALIGNMENT
@@ -153,7 +155,7 @@ def evaluate(function, arguments, upstream=None, frozen=()):
     leaves = {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()
-        if upstream and torch.is_tensor(value) and value.is_floating_point() and name not in frozen
+        if upstream and torch.is_tensor(value) and value.is_floating_point() and name not in (*frozen, *TEACHER)
     }
     outputs = as_tuple(function(**arguments | leaves))
     results = {f"out{i}": output.detach() for i, output in enumerate(outputs)}

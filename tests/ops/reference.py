@@ -4,6 +4,7 @@ Given float64 these are the truth. Given another dtype they set the error that a
 """
 
 import itertools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -167,3 +168,37 @@ def linear_logprobs(
     log_p, live = (z / temperature).log_softmax(-1), target != ignore_index
     log_probs = log_p.gather(-1, (target.long() * live).unsqueeze(-1)).squeeze(-1)
     return log_probs * live, -(log_p.exp() * log_p).sum(-1) * live
+
+
+def linear_divergence(
+    mask=None,
+    *,
+    beta=0.5,
+    temperature=1.0,
+    reduction="mean",
+    num_items_in_batch=None,
+    return_entropy=False,
+    float32_logits=False,
+    memory_budget=None,
+    **heads,
+):
+    def log_probs(hidden, weight, bias=None, softcap=None, logit_scale=1.0):
+        operands = [widen(t) if float32_logits and t is not None else t for t in (hidden, weight, bias)]
+        z = widen(F.linear(*operands)) * logit_scale
+        return ((softcap * torch.tanh(z / softcap) if softcap else z) / temperature).log_softmax(-1)
+
+    def kl(log_a, log_b):
+        return F.kl_div(log_b, log_a, reduction="none", log_target=True).sum(-1)
+
+    log_q = log_probs(**{key: value for key, value in heads.items() if "teacher" not in key})
+    log_p = log_probs(**{key.removeprefix("teacher_"): value for key, value in heads.items() if "teacher" in key})
+    if beta in (0, 1):
+        losses = kl(log_q, log_p) if beta else kl(log_p, log_q)
+    else:
+        log_m = torch.stack((log_p + math.log(beta), log_q + math.log(1 - beta))).logsumexp(0)
+        losses = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+    live = torch.ones_like(losses) if mask is None else mask
+    loss = losses * live
+    if reduction != "none":
+        loss = loss.sum() / (num_items_in_batch or (live.sum() if reduction == "mean" else 1))
+    return (loss, -(log_q.exp() * log_q).sum(-1).detach() * live) if return_entropy else loss

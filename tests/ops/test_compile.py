@@ -60,6 +60,7 @@ def opcheck_call(operator, device):
     if operator == "clamped_swiglu":
         return clamped_swiglu, {"x": x, "options": ClampOptions(1.0, 1.7, 1.0, True, True)}
     name = {"norm": "layer_norm", "activation": "swiglu", "head": "linear_cross_entropy"}.get(operator, operator)
+    name = "linear_divergence" if operator == "divergence" else name
     arguments = example(name, device, torch.bfloat16)
     if operator == "head":  # opcheck would compare the padding of the logits, which nothing writes or reads
         arguments |= {"weight": randn(64, 32, on=device, dtype=torch.bfloat16, std=0.2), "bias": None}

@@ -24,7 +24,9 @@ def as_numpy(arguments, order="C"):
 def test_arrays_give_what_tensors_give(name, dtype, order):
     arguments = example(name, "cpu", dtype)
     if name.startswith("linear"):  # the products come from another BLAS, but these sums are exact in any order
-        arguments |= {key: (arguments[key] * 32).round() / 32 for key in ("hidden", "weight")}
+        arguments |= {
+            key: (arguments[key] * 32).round() / 32 for key in arguments if key.endswith(("hidden", "weight"))
+        }
     with kernel_calls() as calls:
         results = as_tuple(getattr(F, name)(**as_numpy(arguments, order)))
     assert calls.total() == 1

@@ -35,6 +35,19 @@ FL_INLINE vec exponential(vec x) {
     return if_below(x, EXP_FLOOR, splat(0), value * power);
 }
 
+/* log(x), for a normal x > 0. Near one it reads `less_one`, which is x - 1 without the rounding of x. */
+FL_INLINE vec logarithm(vec x, vec less_one) {
+    /* x = 2^exponent (1 + f), where 1 + f is between sqrt(1/2) and sqrt(2). */
+    const ivec exponent = ((ivec)x - 0x3f3504f3) >> 23;
+    const vec f = choose(exponent == 0, less_one, (vec)((uvec)x - ((uvec)exponent << 23)) - 1);
+    /* log(1 + f) = 2 atanh(s), by its series, to 2e-9 */
+    const vec s = f / (2 + f), square = s * s;
+    vec y = (2.0f / 9) * square + 2.0f / 7;
+    y = y * square + 2.0f / 5;
+    y = y * square + 2.0f / 3;
+    return (y * square + 2) * s + FL_LN2 * __builtin_convertvector(exponent, vec);
+}
+
 /* What a softmax subtracts from its scores: the largest, unless they are all -inf, which would give NaN. */
 FL_INLINE vec softmax_shift(vec largest) { return choose(largest == -INFINITY, splat(0), largest); }
 
