@@ -21,6 +21,7 @@ KNOWN_RELEASES = ("1.20", "1.21")  # whose forward has been read, and scores not
 UNKNOWN = f"TRL's own code runs, since its release is not {' or '.join(KNOWN_RELEASES)}"
 
 _HOME, _FORWARD, _FUNCTION = "trl.trainer.utils", "_fused_forward", "_ChunkedLogProbFunction"
+_DISTILLATION, _DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
 _RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
 _GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.", "deepspeed.")
 _IGNORED = -100
@@ -43,7 +44,29 @@ class HeadCall(NamedTuple):
     vocab_size: int | None = None  # from TRL 1.21: the rows of a padded head that are scored
 
 
+class DivergenceCall(NamedTuple):
+    """The parameters of DistillationTrainer's loss, which also returns the summed entropy and the token count."""
+
+    student_hidden_states: Tensor
+    teacher_hidden_states: Tensor
+    student_lm_head_weight: Tensor
+    teacher_lm_head_weight: Tensor
+    completion_mask: Tensor
+    beta: float
+    num_items_in_batch: Tensor | int | None = None
+    student_lm_head_bias: Tensor | None = None
+    teacher_lm_head_bias: Tensor | None = None
+    student_logit_scale: float = 1.0
+    teacher_logit_scale: float = 1.0
+    student_final_logit_softcapping: float | None = None
+    teacher_final_logit_softcapping: float | None = None
+    temperature: float = 1.0
+    vocab_size: int | None = None
+
+
 Serve = Callable[[Any, HeadCall], dict[str, Tensor]]  # of a model: the results that it can give, by name
+# Of a student: all the results, or None. The call is None in a release whose loss has not been read.
+Distil = Callable[[nn.Module, DivergenceCall | None], tuple[Tensor, ...] | None]
 
 
 def _is_known() -> bool:
@@ -139,15 +162,32 @@ def _replace_function(serve: Serve, scope: ModuleType) -> None:
         setattr(scope, _FUNCTION, _Dispatcher(stock, serve))
 
 
+def _replace_divergence(distil: Distil, scope: ModuleType) -> None:
+    if not inspect.isfunction(stock := getattr(scope, _DIVERGENCE, None)):
+        return
+    is_same = tuple(inspect.signature(stock).parameters) in (DivergenceCall._fields, DivergenceCall._fields[:-1])
+
+    @functools.wraps(stock)
+    def divergence(*args: Any, **kwargs: Any) -> Any:
+        caller = {} if torch.compiler.is_compiling() else sys._getframe(1).f_locals
+        if not isinstance(student := caller.get("unwrapped_student"), nn.Module):
+            return stock(*args, **kwargs)
+        call = DivergenceCall(*args, **kwargs) if is_same and _is_known() else None
+        return distil(student, call) or stock(*args, **kwargs)
+
+    setattr(scope, _DIVERGENCE, divergence)
+
+
 def _watch_references(match: Callable[[nn.Module, nn.Module], None], scope: Any) -> None:
     if hasattr(scope, "_BaseTrainer"):
         scope._BaseTrainer.ref_model = _Reference(match)
 
 
 @functools.cache
-def install(serve: Serve, match: Callable[[nn.Module, nn.Module], None]) -> None:
+def install(serve: Serve, distil: Distil, match: Callable[[nn.Module, nn.Module], None]) -> None:
     """Now, or when TRL is imported. A model that is not patched sees no change."""
     after_import(_HOME, functools.partial(_replace_function, serve))
+    after_import(_DISTILLATION, functools.partial(_replace_divergence, distil))
     after_import("trl.trainer.base_trainer", functools.partial(_watch_references, match))
 
 
