@@ -27,6 +27,7 @@ SHRINK = {
     "pytest": "-n 0",
     "benchmarks/attention.py": "--tiny",
     "benchmarks/cpu.py": "--tiny --threads 1",
+    "benchmarks/distillation.py": "--tiny",
     "benchmarks/encoder.py": "--tiny",
     "benchmarks/generation.py": "--tiny --repeats 1",
     "benchmarks/leaves.py": "--tiny",

@@ -1,11 +1,13 @@
 """TRL's DistillationTrainer gives a patched student the losses, metrics and updates that it gives the stock one."""
 
+import importlib
+
 import pytest
 import torch
 import transformers
 from parity import assert_same, launches
 from trainers import SETTINGS, update
-from zoo import save_on_bytes
+from zoo import build, save_on_bytes
 
 import fusedlm
 
@@ -84,3 +86,27 @@ def test_an_unknown_release_keeps_its_loss_and_the_report_says_so(train, trl, mo
     assert metrics["loss"] > 0
     assert not ran["divergence_forward"]
     assert any("TRL's own code runs" in reason for reason in fusedlm.report(student).fallbacks[HEAD])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("live", [0, 5])
+def test_every_argument_of_the_loss(trl, device, autocast, live):
+    """Float32 heads on bfloat16 hidden states, padded beyond the vocabulary."""
+    unwrapped_student = fusedlm.patch_model(build("llama"))  # noqa: F841 (the loss finds it among its caller's locals)
+    ours = importlib.import_module("trl.trainer.distillation_trainer")._chunked_divergence_loss
+    hidden, teacher_hidden = (torch.randn(2, 4, width, device=device).bfloat16() for width in (16, 24))
+    weight, teacher_weight = (torch.randn(40, width, device=device) / 4 for width in (16, 24))
+    bias, teacher_bias = torch.randn(2, 40, device=device).bfloat16().float()
+    mask = (torch.arange(8, device=device) < live).long().view(2, 4)
+    leaves = [tensor.requires_grad_() for tensor in (hidden, weight, bias)]
+    arguments = hidden, teacher_hidden, weight, teacher_weight, mask, 0.3, None, bias, teacher_bias, 0.5, 2.0, 3.0, 4.0
+
+    results = []
+    for function in (ours, ours.__wrapped__):
+        with launches() as ran, torch.autocast(device.type, torch.bfloat16, autocast):
+            loss, entropy, count = function(*arguments, temperature=0.7, vocab_size=33)
+        assert ran["divergence_forward"] == (function is ours)
+        results.append((loss, entropy, count, *torch.autograd.grad(loss, leaves)))
+    torch.testing.assert_close(results[0][:3], results[1][:3])
+    for gradient, expected in zip(results[0][3:], results[1][3:], strict=True):
+        assert torch.dist(gradient, expected) <= 0.01 * expected.norm()

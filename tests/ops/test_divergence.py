@@ -130,6 +130,18 @@ def test_autocast(device):
         assert torch.dist(fused[name], exact) < 0.02 * exact.norm()
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_one_graph_serves_every_length(device, reduction):
+    torch.compiler.reset()
+    compiled = torch.compile(F.linear_divergence, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in (9, "default"), (17, "fail_on_recompile"):
+        arguments = heads(device, torch.bfloat16, (rows,)) | {"mask": None, "reduction": reduction}
+        upstream = [0.5] * rows if reduction == "none" else 0.5
+        with torch.compiler.set_stance(stance):
+            results = results_of(compiled, arguments, upstream)
+        torch.testing.assert_close(results, results_of(F.linear_divergence, arguments, upstream), rtol=0, atol=0)
+
+
 def test_the_teacher_and_the_entropy_have_no_gradient(device):
     arguments = {name: t.requires_grad_(name != "mask") for name, t in heads(device, torch.float32).items()}
     loss, entropy = F.linear_divergence(**arguments, return_entropy=True)

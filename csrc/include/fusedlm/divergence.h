@@ -40,7 +40,7 @@ typedef struct {
 typedef struct {
     float largest[2], log_sum[2]; /* as in fl_row_stats */
     float log_ratio;              /* the first log_sum less the second, without their rounding */
-    float pull;                   /* the sum of the terms whose excess over q times it is the gradient */
+    float pull;                   /* a sum over the row; ops/divergence_row.h defines it */
 } fl_comparison;
 
 typedef struct {
