@@ -194,8 +194,8 @@ def test_tokens_that_both_heads_forbid(backend, dtype, beta):
 @BETAS
 def test_distributions_far_apart(backend, dtype, beta):
     student, teacher = (randn(6, 200, on=backend, dtype=dtype, std=60) for _ in range(2))
-    student[:, :3] = teacher[:, 3:6] = 250  # each is sure of other tokens
-    check_divergence(**of_logits(student, teacher), beta=beta, return_entropy=True)
+    student[:, :3] = teacher[:, 2:6] = 250  # with no token in common, the JSD would have no gradient to compare
+    check_divergence(**of_logits(student, teacher), beta=beta, return_entropy=True, frozen=["hidden"])
 
 
 @BETAS
