@@ -336,3 +336,10 @@ def test_bfloat16_weights_under_float16_autocast():
     models, batch = pair("granite", {}), plain()
     with torch.autocast("cpu", torch.float16):
         assert_same(*(model.bfloat16()(**batch).loss for model in models), tolerance=1e-2)
+
+
+def test_a_child_may_be_called_module():
+    model = tiny("granite").eval()
+    model.model.layers[0].module = torch.nn.Identity()
+    (stock, fused), batch = stock_and_fused(model), plain()
+    assert_same(step(fused, batch), step(stock, batch))

@@ -158,7 +158,7 @@ class _DryRun:
         return lazy_linear(self.advance(x), self.weight, None, x.dtype)
 
 
-def _twin(module: nn.Module, forward: Callable[..., Any] | None = None, **members: Any) -> nn.Module:
+def _twin(module: nn.Module, forward: Callable[..., Any] | None = None, /, **members: Any) -> nn.Module:
     twin = stand_in(module, **members, training=module.training, gradient_checkpointing=False)
     if forward:
         vars(twin)["forward"] = forward

@@ -97,7 +97,7 @@ def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switch
         parts = list(recognition.parts_of(layer, plans))
     except Unsupported:
         return None
-    candidate = recognition.candidate_of(layer, plans, parts, numbered=False)
+    candidate = recognition.candidate_of(layer, plans, parts, False)
     spec = _identify(candidate) if sum(part.features is not None for part in parts) == 6 else None
     if spec is None or not (switches.swiglu if spec.function == SILU else switches.geglu):
         return None

@@ -94,7 +94,7 @@ def evidence_of(subject: Subject, parts: Iterable[Part]) -> Evidence:
 
 
 def candidate_of(
-    layer: nn.Module, plans: Mapping[nn.Module, Plan], parts: Iterable[Part], numbered: bool, **refusals: str
+    layer: nn.Module, plans: Mapping[nn.Module, Plan], parts: Iterable[Part], numbered: bool, /, **refusals: str
 ) -> Candidate:
     by_path, key = {part.path: part for part in parts}, list[Any](refusals.items())
     for path, part in by_path.items():

@@ -74,7 +74,7 @@ def _slots(module: nn.Module) -> dict[str, Any]:
     return {**module._parameters, **module._buffers, **module._modules, **tensors}
 
 
-def stand_in(module: nn.Module, **members: Any) -> nn.Module:
+def stand_in(module: nn.Module, /, **members: Any) -> nn.Module:
     """A module of the same class and settings with no hooks, whose only weights and children are `members`.
 
     Using any other raises, even behind a `hasattr`. Outside a probe it is in training mode, so that dropout shows.
