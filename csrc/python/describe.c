@@ -2,8 +2,8 @@
 
 #include "python/intake.h"
 
-/* Beyond these, the tree has a cycle or holds someone's data. */
-enum { MAX_DEPTH = 24, MAX_WORDS = 1 << 16 };
+/* Beyond these, the tree has a cycle or holds someone's data. A layer with LoRA takes 4000 words. */
+enum { MAX_DEPTH = 24, MAX_WORDS = 1 << 22 };
 enum { MAX_NAMES = 8 };
 /* No object has such an address. */
 enum { EMPTY_DICT = 1, OPEN_DICT, OPEN_SEQUENCE, OPEN_MODULE, CLOSE, TENSOR };
@@ -32,7 +32,7 @@ bool describe_init(void) {
 
 static bool grow(description *d) {
     if (d->capacity >= MAX_WORDS) return false;
-    const size_t capacity = d->capacity ? 32 * d->capacity : 64;
+    const size_t capacity = d->capacity ? 4 * d->capacity : 1024;
     uintptr_t *words = PyMem_Realloc(d->words, capacity * sizeof *words);
     if (words) d->words = words, d->capacity = capacity;
     return words != NULL;

@@ -66,7 +66,8 @@ except (ImportError, AttributeError) as error:
     raise ImportError(f"this fusedlm does not support torch {torch.__version__}: {error}. Upgrade fusedlm.") from error
 
 FSDP_CHILD = "_fsdp_wrapped_module"  # the name under which FSDP's wrapper holds its module
-WRAPPED_CHILDREN = (FSDP_CHILD, "_checkpoint_wrapped_module", "_orig_mod")  # with a checkpoint's, and torch.compile's
+COMPILED_CHILD = "_orig_mod"  # and torch.compile's
+WRAPPED_CHILDREN = (FSDP_CHILD, COMPILED_CHILD, "_checkpoint_wrapped_module")
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"  # where torch.compile's wrapper of a function holds it
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fusedlm import _C
 from fusedlm._blocks.spec import INT8, Linear, Weight
 from fusedlm._blocks.weights import reads
-from fusedlm._compat.torch import is_copy_on_write, lazy_clone, version_of
+from fusedlm._compat.torch import assert_async, is_copy_on_write, lazy_clone, version_of
 from fusedlm._ops.operation import Library, Named, Needs, Operation, Pass
 from fusedlm._ops.torch_library import TORCH, obstacle
 from fusedlm.quantization._kernels import step_of
@@ -37,8 +37,10 @@ def host_copy(scalar: Tensor) -> float:
     known = vars(scalar.untyped_storage()).setdefault("_fusedlm_values", {})
     key = scalar.storage_offset(), version_of(scalar)
     # Taking the address drops the mark too, as torch.compile does just before a capture, which cannot wait.
-    is_current = is_copy_on_write(scalar) or (scalar.is_cuda and torch.cuda.is_current_stream_capturing())
-    if is_current and (value := known.get(key)) is not None:
+    is_captured = scalar.is_cuda and torch.cuda.is_current_stream_capturing()
+    if (is_captured or is_copy_on_write(scalar)) and (value := known.get(key)) is not None:
+        if is_captured:
+            assert_async(scalar == value, "an int8 Linear's input_step has changed: capture the CUDA graph again")
         return value
     with _marking:
         if not is_copy_on_write(scalar):

@@ -98,7 +98,7 @@ def trained(tools, folder, patch=None, place=None):
         case(prepare, lora, kernels=WHOLE_STEP - {"embedding_backward"}, slow=True),
         case(lora, prepare, kernels=WHOLE_STEP - {"embedding_backward"}),
         case(trainer, slow=True),
-        case(prepare, regions, kernels={"halves_backward", "cross_entropy_backward"}, slow=True),
+        case(prepare, regions, kernels={"halves_backward", "head_backward"}, slow=True),
         case(sft_trainer, prepare, slow=True),
         case(prepare, sft_trainer, slow=True),
     ],

@@ -192,7 +192,9 @@ def test_dpo_starts_with_a_margin_of_zero(reference, trl, parts):
     arguments = arguments(trl.DPOConfig, PAIRS, **settings)
     trainer = trl.DPOTrainer(model, **arguments, peft_config=lora() if reference == "adapter" else None)
     trainer.train()
-    assert trainer.state.log_history[0]["rewards/margins"] == 0
+    # Precomputing batches the rows otherwise, and on a GPU a packed row's place affects its rounding.
+    bound = 2e-3 if reference == "precomputed" and model.device.type == "cuda" else 0
+    assert abs(trainer.state.log_history[0]["rewards/margins"]) <= bound
     if reference == "built":
         assert fusedlm.report(trainer.ref_model).fused == fusedlm.report(model).fused
         fusedlm.unpatch_model(model)

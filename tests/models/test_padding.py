@@ -482,3 +482,11 @@ def test_float32_on_a_gpu_is_not_packed(gpu):
     fused = fusedlm.patch_model(build("llama").to(gpu))
     fused(**to(gpu, padded()))
     assert "float32 attention" in reasons(fused)
+
+
+def test_a_deep_stack_with_lora_on_every_linear():
+    peft = pytest.importorskip("peft")
+    model = fusedlm.patch_model(build("llama", num_hidden_layers=48))
+    with work() as seen:
+        peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))(**padded())
+    assert seen["layers"] == [PACKED] * 48

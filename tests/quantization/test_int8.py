@@ -449,3 +449,16 @@ def test_a_damaged_checkpoint_is_refused(edit, message, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=message):
         from_pretrained(CLASSIFIER, tmp_path)
+
+
+def test_a_graph_checks_the_step_that_it_was_captured_with(gpu, monkeypatch):
+    """The assertion itself would end this process's use of the GPU, so its condition is read instead."""
+    step, conditions, graph = torch.tensor(0.5, device=gpu), [], torch.cuda.CUDAGraph()
+    monkeypatch.setattr(_int8, "assert_async", lambda condition, message: conditions.append(condition))
+    host_copy(step)
+    with torch.cuda.graph(graph):
+        assert host_copy(step) == 0.5
+    for value in (0.5, 0.25):
+        step.fill_(value)
+        graph.replay()
+        assert conditions[0].item() == (value == 0.5)

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from fusedlm._compat.peft import copy_in_use
 from fusedlm._compat.reflection import Amended, Forward
-from fusedlm._compat.torch import FSDP_CHILD, is_fsdp_managed, saved_tensors_hooks
+from fusedlm._compat.torch import COMPILED_CHILD, FSDP_CHILD, is_fsdp_managed, saved_tensors_hooks
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.head.logits import Inputs, LazyLogits, Projection, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
 from fusedlm._hf.head.tying import TIED, Tie, require_plain
-from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_hooks
+from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_active_hooks, has_hooks
 from fusedlm._hf.live_tokens import live_rows
 from fusedlm._hf.partial import is_unread, readable
 from fusedlm._hf.patch import Detour, Fusion
@@ -124,6 +124,7 @@ class _PassDetour(Detour):
             return current.project(*args, **kwargs)
         if current is not None and current.tie is not None and module in current.embeddings:
             return current.tie.run(module, *args, **kwargs)
+        module = module._modules.get(COMPILED_CHILD, module)
         return type(module).forward(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -145,7 +146,7 @@ class _PassDetour(Detour):
             self.passes -= 1
             if not self.passes:
                 vars(self.module()).pop("forward", None)
-                if self.displaced is not None:  # a hub kernel
+                if self.displaced is not None:  # a hub kernel, or torch.compile's
                     vars(self.module())["forward"], self.displaced = self.displaced, None
 
 
@@ -175,6 +176,9 @@ def find_head(module: Any, path: list[str]) -> tuple[dict[str, Any], str]:
         modules, name = module._modules, path[0]
         module = modules.get(name)
         require(module is not None and name != FSDP_CHILD, "the head has been moved, or is inside a wrapper")
+        if COMPILED_CHILD in module._modules and not torch.compiler.is_compiling():  # as `compile_regions` leaves it
+            require(not has_active_hooks(module, lambda hook: False), "the head has hooks")
+            module = module._modules[COMPILED_CHILD]
         require(not has_hooks(module), "the head has hooks")  # which may free or offload the weights inside it
         path = path[1:] or copy_in_use(module)
     if type(module).forward is not nn.Linear.forward:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fusedlm._blocks.spec import Given, Opaque, Path, X
 from fusedlm._compat import trl
+from fusedlm._compat.torch import COMPILED_CHILD, is_fsdp_managed
 from fusedlm._compat.transformers import chosen_functions
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
@@ -104,12 +105,14 @@ class _Verdict:
         try:
             require(not any(GLOBAL_HOOKS), ALL_HOOKED)
             require(not any(map(tokens_are_watched, parts)), "a layer or a module in it has hooks")
-            is_compiled = any(vars(part).get("_compiled_call_impl") or "_orig_mod" in part._modules for part in parts)
+            is_compiled = any(
+                vars(part).get("_compiled_call_impl") or COMPILED_CHILD in part._modules for part in parts
+            )
             require(not is_compiled, "a layer or a module in it is compiled")
             self.mixers = [_mixers_of(without_wrappers(layer)) for layer in modules[:layers]]
         except Unsupported as refusal:
             self.refusal = refusal.args[0]
-        is_sharded = any(getattr(part, "_is_fsdp_managed_module", False) for part in parts)
+        is_sharded = any(map(is_fsdp_managed, parts))
         self.is_sharded = is_sharded or any(hasattr(weight, "ds_id") for weight in weights)
         self.blueprint = None if self.refusal or self.is_sharded else Blueprint(modules, weights)
         self.has_dropout = any(map(has_dropout, parts))
