@@ -91,6 +91,8 @@ class Binding:
         self.handles, *sizes = zip(*map(_C.bind_half, halves), strict=True)
         self.row_bytes, self.fixed_bytes, self.state_cols = map(sum, sizes)
         self.streams = sum(not half["parallel"] for half in halves[1:])  # saved, between two halves in sequence
+        # Where the state is the only result, just a norm's or a clamp's gradient depends on it.
+        self.reads_state = self.has_result or any(map(halves[0]["core"].get, ("q_norm", "k_norm", "clamp")))
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
         groups = [[each for each in half["core"]["inputs"] if not each["weight"]["transposed"]] for half in halves]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
@@ -139,6 +141,7 @@ class Binding:
         dx = empty((batch, seq, width), (seq * width, width, 1), x.dtype) if needs[0] else None
         if dy is None and self.has_result:  # only the state was used
             dy = torch.zeros_like(x)
+        state = state if self.reads_state else dstate  # which has its shape
         arguments = {"halves": (self.handles, tensors), "state": state, "saved": saved, "dy": dy, "dstate": dstate}
         arguments["dx"], arguments["gradients"] = dx, (self.handles, tuple(gradients))
         arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
@@ -222,7 +225,7 @@ def _gradients(
 def _keep(ctx: Any, binding: Binding, x: Tensor, state: Any, saved: Tensor, tensors: Sequence[Tensor]) -> None:
     ctx.binding = binding
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, state if binding.state_cols else None, saved, *tensors)
+    ctx.save_for_backward(x, state if binding.state_cols and binding.reads_state else None, saved, *tensors)
 
 
 class Halves(torch.autograd.Function):

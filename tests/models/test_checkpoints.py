@@ -30,7 +30,7 @@ def test_an_auto_class_loads_what_the_stock_one_does_and_patches_it(name, tmp_pa
     batch = {name: batch[name][:2] for name in ("input_ids", "attention_mask")}
     assert type(fused) is type(stock)
     assert_same(fused(**batch)[0], stock(**batch)[0])
-    assert set(fusedlm.report(fused).fused) == {"rms_norm", "attention", "swiglu"}
+    assert set(fusedlm.report(fused).fused) == {"rms_norm", "attention", "swiglu", "half"}
     assert type(built := fused_class.from_config(stock.config)) is type(stock) and fusedlm.report(built).fused
 
 

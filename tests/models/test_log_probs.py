@@ -183,7 +183,7 @@ def test_compiled():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"temperature": 0.0}, ValueError, "temperature is 0.0, but must be positive"),
+        ({"temperature": 0.0}, ValueError, "temperature is 0, but must be positive"),
         ({"temperature": torch.ones(2, 19)}, TypeError, "temperature is of type Tensor, but must be a number"),
         ({"return_log_probs": "yes"}, TypeError, "return_log_probs must be True or False"),
         ({"return_dict": False}, ValueError, "needs return_dict=True"),

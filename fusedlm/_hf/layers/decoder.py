@@ -119,7 +119,8 @@ class FusedLayer(Rebinding):
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
                 elif type(step) is Exchange:
                     has_exchanged, unchecked = True, None
-                    pool[: len(EXCHANGED)] = self._attend_across_ranks(layer, state, given.get(MASK), step.dropout)
+                    exchanged = self._attend_across_ranks(layer, state, given.get(MASK), step.dropout)
+                    pool[: len(exchanged)] = exchanged
                 else:
                     source = source if step.parallel else stream
                     stream = stream + self._stock_branch(modules, step, source, given, answers)
@@ -165,7 +166,7 @@ class FusedLayer(Rebinding):
             require(is_narrow or not x.is_cuda, "attention on CUDA needs bfloat16 or float16, but the layer is float32")
             mask = given.get(MASK)
             if holds_one_block(mask):
-                inputs = dict.fromkeys(EXCHANGED)
+                inputs = dict.fromkeys(EXCHANGED[: 1 + core.gated])
             else:
                 inputs, options = self._mask_inputs(layer, x, mask)
             inputs |= position_inputs(core, given.get(TABLES), given.get(POSITIONS), len(x), autocast or x.dtype)
@@ -185,13 +186,13 @@ class FusedLayer(Rebinding):
         inputs = {name: tensor for name, tensor in masks.items() if tensor is not None}
         return inputs, {"causal": pattern.causal, "window": pattern.window}
 
-    def _attend_across_ranks(self, layer: Any, state: Any, mask: Any, dropout: float) -> list[Tensor | None]:
+    def _attend_across_ranks(self, layer: Any, state: Any, mask: Any, dropout: float) -> list[Tensor]:
         core: Any = self.spec.attention
         (q, k, v, *gate), module = core.split(state), child(layer, core.module)
         stock = self.dispatcher.table.get(module.config._attn_implementation, self.dispatcher.eager)
         options = {"scaling": core.scale, "dropout": dropout} | ({"softcap": core.softcap} if core.softcap else {})
         out, _ = self.dispatcher.attend(stock, module, *(x.transpose(1, 2) for x in (q, k, v)), mask, **options)
-        return [out.flatten(2), gate[0].flatten(2) if gate else None]
+        return [x.flatten(2) for x in (out, *gate)]
 
     def _stock_branch(self, layer: Any, half: HalfSpec, x: Tensor, given: dict[str, Any], answers: list[Any]) -> Tensor:
         core, arguments = half.core, self.spec.arguments
