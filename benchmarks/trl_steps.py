@@ -9,6 +9,7 @@ import gc
 import itertools
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -105,6 +106,7 @@ def measure(row: str, contender: str, workload: Workload, everyone: Any, turn: A
         seconds = statistics.median(end - start for start, end in itertools.pairwise(clock.ends[warm_up - 1 :]))
         peak = torch.cuda.max_memory_allocated() if on_gpu else 0
         result = Result(seconds, peak, trainer.state.log_history[0], str(fusedlm.report(trainer.model)))
+        print(f"{ROWS[row]}, {contender}: {seconds * 1e3:.0f} ms", file=sys.stderr, flush=True)
         del trainer
         gc.collect()
         torch.cuda.empty_cache()  # for the next in turn

@@ -37,6 +37,7 @@ SHRINK = {
     "benchmarks/training.py": "--tiny --in-process --repeats 1",
     "benchmarks/training_chart.py": "",
     "benchmarks/training_curves.py": "--tiny --steps 20",
+    "benchmarks/trl_steps.py": "--tiny sft --only fusedlm",
     "examples/long_context.py": "--length 16",
     "examples/quantize.py": "--text=text.txt --calibration=8 --evaluation=8 --float-sites=1 --min-agreement=0",
 }

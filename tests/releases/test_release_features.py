@@ -79,7 +79,8 @@ def _training(name, data, settings):
         model.gradient_checkpointing_enable({"use_reentrant": True})
     with launches() as ran:
         assert_same(across_ranks(model, ddp, [batch]), {"loss": loss.detach(), **gradients(stock)})
-    assert (ran["attention_backward"], ran["head_backward"]) == (2, 1)
+    exchanged = ran["attention_backward"] - ran["attention_half_backward"]  # a half's two parts count too
+    assert (exchanged, ran["head_backward"]) == (2, 1)
 
 
 @pytest.mark.parametrize("data", [plain, padded, packed])

@@ -147,8 +147,8 @@ class FusedLayer(Rebinding):
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
         mask: Any = given.get(MASK)
         autocast, tables = TORCH.autocast_dtype(x), given.get(TABLES)
-        is_shared = type(mask) is CompactMask and mask.pattern.filled is None and type(tables) is not list
-        if not (self.reading and is_shared):
+        is_shared = self.reading and type(mask) is CompactMask and not torch.compiler.is_compiling()
+        if not is_shared or mask.pattern.filled is not None or type(tables) is list:
             return self._form(layer, x, given, autocast)
         # A small step is bound by the host, so only the first layer to be given this mask works it out.
         key = self.reading, id(tables), x.shape, x.dtype, x.get_device(), autocast, given.get(self.cache) is None
