@@ -4,7 +4,8 @@ import inspect
 from typing import Any
 
 import torch
-from torch import nn
+
+from fusedlm._fallback import require
 
 ORIGINAL_FORWARD = "_original_forward"  # the attribute in which `prepare` keeps what it has wrapped
 
@@ -17,11 +18,10 @@ def autocasting(forward: Any) -> Any:
     return function if is_torchs else None
 
 
-def without_autocast(module: nn.Module) -> tuple[Any, torch.dtype | None]:
-    """The instance's forward from before `prepare` wrapped it for mixed precision, and that autocast's dtype."""
-    forward = vars(module).get("forward")
-    if (function := autocasting(forward)) is None or ORIGINAL_FORWARD not in vars(module):
-        return forward, None
-    cells = inspect.getclosurevars(function).nonlocals.values()
-    autocast = next((cell for cell in cells if isinstance(cell, torch.autocast) and cell._enabled), None)
-    return (vars(module)[ORIGINAL_FORWARD], autocast.fast_dtype) if autocast else (forward, None)
+def autocast_in(wrapper: Any) -> torch.dtype | None:
+    """The dtype of a function from `autocasting`, and None for any other."""
+    cells = inspect.getclosurevars(wrapper).nonlocals.values()
+    if (autocast := next((cell for cell in cells if isinstance(cell, torch.autocast)), None)) is None:
+        return None
+    require(autocast._enabled, "its forward turns autocast off")
+    return autocast.fast_dtype

@@ -264,7 +264,12 @@ class Patch:
     @property
     def in_call_path(self) -> bool:
         """Whether calls reach this patch, directly or through whatever has wrapped it since."""
-        return self.entered and has_own_forward(self.__self__)
+        module = self.__self__
+        if not (self.entered and has_own_forward(module)):
+            return False
+        # accelerate takes its wrapper off by following __wrapped__, which leads from TRL's past this patch.
+        forward = vars(module)[_slot(module)]
+        return not (isinstance(forward, MethodType) and forward.__func__ is inspect.unwrap(type(module).forward))
 
     def apply(self, plan: Plan, monkey_type: str | None = None) -> None:
         """Replaces the plan in force. It only writes attributes, so it cannot fail half-way."""
@@ -396,21 +401,29 @@ def has_own_forward(module: nn.Module) -> bool:
     return forward is not None and not isinstance(forward, Detour)
 
 
-def _innermost_wrapper(module: nn.Module) -> tuple[Any, Any] | None:
-    """If only accelerate and TRL have wrapped a model's forward: their innermost function, and what that calls."""
-    forward: Any = vars(module).get(_slot(module)) if isinstance(module, PreTrainedModel) else None
-    wrapper = None
+def known_wrappers(module: nn.Module, forward: Any) -> tuple[list[Any], Any] | None:
+    """accelerate's and TRL's functions round the module's own forward, outermost first, and what the last calls.
+
+    Each trainer that is given the model adds its own. None if anything else has wrapped or replaced the forward.
+    """
+    wrappers: list[Any] = []
     while getattr(forward, "__self__", module) is module:  # a copy of the model may still call the original's
         function = getattr(forward, "__func__", forward)
         if (inner := without_head(forward)) is not forward:
-            wrapper, forward = function, inner
+            wrappers, forward = [*wrappers, function], inner
         elif autocast := autocasting(forward):
-            wrapper, forward = autocast, autocast.__wrapped__
+            wrappers, forward = [*wrappers, autocast], autocast.__wrapped__
         else:
             # Copies of a model share their wrappers, and a patch's unbound form serves each with its own plan.
             is_ours = getattr(function, "__globals__", None) is globals()
-            return (wrapper, forward) if wrapper and (is_ours or function is type(module).forward) else None
+            return (wrappers, forward) if is_ours or function is type(module).forward else None
     return None
+
+
+def _innermost_wrapper(module: nn.Module) -> tuple[Any, Any] | None:
+    """If only accelerate and TRL have wrapped a model's forward: their innermost function, and what that calls."""
+    found = known_wrappers(module, vars(module).get(_slot(module))) if isinstance(module, PreTrainedModel) else None
+    return (found[0][-1], found[1]) if found and found[0] else None
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -184,6 +184,28 @@ def test_rollouts_with_trls_defaults_are_served(adapted, trl, parts):
     assert ran["decoder_step"] == 4 and not fusedlm.report(model).fallbacks
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_rollouts_are_served_after_another_trainer(mixed, trl, parts):
+    """Each wraps the forward again."""
+    folder, arguments = parts
+    model = fusedlm.AutoFusedForCausalLM.from_pretrained(folder, dtype=torch.float32 if mixed else torch.bfloat16)
+    trl.SFTTrainer(model, **arguments(trl.SFTConfig, [{"text": text} for text in TEXTS], bf16=mixed)).train()
+    with launches() as ran:
+        trl.GRPOTrainer(model, reward, **arguments(trl.GRPOConfig, PROMPTS, bf16=mixed, **ROLLOUTS)).train()
+    assert ran["decoder_step"] == 4 and not fusedlm.report(model).fallbacks
+
+
+def test_the_report_says_if_unwrapping_took_the_head_off(trl, parts):
+    folder, arguments = parts
+    model = fusedlm.AutoFusedForCausalLM.from_pretrained(folder)
+    trainer = trl.SFTTrainer(model, **arguments(trl.SFTConfig, [{"text": text} for text in TEXTS], bf16=True))
+    trainer.train()
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    with launches() as ran:
+        model(**to(model.device, plain()))
+    assert bool(ran["head_forward"]) == (HEAD in fusedlm.report(model).fused)
+
+
 @pytest.mark.parametrize("reference", ["built", "precomputed", "adapter"])
 def test_dpo_starts_with_a_margin_of_zero(reference, trl, parts):
     folder, arguments = parts
@@ -237,6 +259,27 @@ def test_trls_head_runs_the_kernels_in_a_patched_model_alone(model_type, setting
     assert_same(actual, expected)
     assert not stock_ran and ran["head_backward"] == 1
     assert fusedlm.report(fused).fallbacks.get(HEAD) == (fallback and {fallback: 1})
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
+def test_padding_is_skipped_with_a_balancing_loss(model_type, trl):
+    """A reference model is asked for none, and must be given the same rows as its policy."""
+    batch, results = padded() | {"output_router_logits": True, "router_aux_loss_coef": 1.0}, []
+    batch["labels"][2, 7] = batch["labels"][3, 8] = -100  # which a masked position would predict
+    for model in map(with_trls_head, stock_and_fused(build(model_type, num_local_experts=4, num_experts_per_tok=2))):
+        for _ in range(2):  # the first call hooks the routers
+            (output := model(**batch, fused_lm_head=True)).loss.backward()
+        results.append({"aux": output.aux_loss} | {name: weight.grad for name, weight in model.named_parameters()})
+    assert_same(*results[::-1])
+    assert fusedlm.report(model).fused_calls["skip_padding"] == 2
+
+
+def test_the_report_says_when_a_hybrid_computes_its_left_padding(trl):
+    model = with_trls_head(fusedlm.patch_model(build("lfm2", layer_types=["conv", "full_attention"])))
+    batch = {name: rows[2:3] for name, rows in padded().items()}
+    batch["labels"][0, 7] = -100
+    model(**batch, fused_lm_head=True)
+    assert "on the left" in str(fusedlm.report(model).fallbacks["skip_padding"])
 
 
 def test_the_rows_that_pad_a_head_are_not_scored(trl):

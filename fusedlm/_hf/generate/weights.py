@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from torch import Tensor, nn
 
 from fusedlm._blocks.halves import named
 from fusedlm._blocks.spec import Linear, Weight
-from fusedlm._compat.accelerate import without_autocast
-from fusedlm._compat.trl import without_head
+from fusedlm._compat.accelerate import autocast_in
 from fusedlm._engine.decoder import KeysAndValues
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
@@ -22,7 +20,7 @@ from fusedlm._hf.layers.decoder import position_inputs
 from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.layers.program import Form
 from fusedlm._hf.layers.spec import child
-from fusedlm._hf.patch import patch_of
+from fusedlm._hf.patch import known_wrappers, patch_of
 from fusedlm._hf.recognise.evidence import is_plain
 from fusedlm._ops.group import parallel_group
 from fusedlm._ops.torch_library import KERNEL_DTYPES, TORCH, obstacle
@@ -33,11 +31,10 @@ _WATCHED = "a module has hooks, or another forward"
 
 def _autocast_of(model: Any, weight: Tensor) -> torch.dtype | None:
     """Of its forward, which accelerate and TRL may have wrapped. Refuses a model that anything else watches."""
-    forward, dtype = without_autocast(model)
-    forward = without_head(forward)
-    is_unwrapped = forward in (None, patch_of(model), MethodType(type(model).forward, model))
-    require(is_unwrapped and not has_active_hooks(model, is_idle_in_generation), _WATCHED)
-    return dtype or TORCH.autocast_dtype(weight)
+    found: Any = known_wrappers(model, model.forward)
+    require(found and not has_active_hooks(model, is_idle_in_generation), _WATCHED)
+    dtypes = [*filter(None, map(autocast_in, found[0]))]
+    return dtypes[-1] if dtypes else TORCH.autocast_dtype(weight)
 
 
 def _fusion_of(module: nn.Module) -> Any:

@@ -96,6 +96,11 @@ class Packing:
     def unpack(self, x: Tensor) -> Tensor:
         return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
 
+    def unpack_rows(self, x: Tensor) -> Tensor:
+        """For what a module in a layer gives, with a row for each token. It may have been given the padded batch."""
+        index, rows = self.index(x.device), x.flatten(0, -2)
+        return put_rows(rows, index, self.shape.numel()) if len(rows) == len(index) else x
+
     def once(self, make: Callable[[Any], Any], value: Any) -> Any:
         """`make(value)`, computed for the first layer and reused by the rest."""
         if (key := (make.__name__, id(value))) not in self.shared:

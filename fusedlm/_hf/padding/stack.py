@@ -44,7 +44,8 @@ PADDING = "skip_padding"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 _OUTPUT_IS_WATCHED = "the stack or a module after its layers has hooks"
 _OF_TEXT = {"input_ids", "inputs_embeds", MASK, "position_ids", "token_type_ids", "cache_position"}
-_OUTPUTS = ("output_hidden_states", "output_router_logits")  # these have a row for each position
+_ROUTERS = "router_logits"
+_OUTPUTS = ("output_hidden_states", f"output_{_ROUTERS}")  # these have a row for each position
 _MOST_STATES = 4  # such as training and evaluation, with an adapter and without
 
 
@@ -172,6 +173,8 @@ class PackingStack(CompactMasking):
         """The output of a packed pass in a tuple, or None once the reason for a padded one has been counted."""
         wanted = live.for_causal_mixers if any(verdict.mixers) else live.for_layers
         if wanted is None:
+            if live.for_layers:
+                self.count_fallback(PADDING, "a stock module in a layer reads the padding on the left")
             return None
         selection: Selection | None
         start = packed.Conditions(weights[0].device) if verdict.has_dropout else None
@@ -224,6 +227,8 @@ class PackingStack(CompactMasking):
             return partial_hidden(replay, field.packed)
 
         output = _map_fields(finished, CompactMasking.__call__(self, view, *args, **kwargs))
+        if packing.leaves_zeros and packing.steps and (routers := getattr(output, _ROUTERS, None)):
+            output[_ROUTERS] = tuple(map(packing.unpack_rows, routers))
         stores, packing.stores, packing.first = packing.stores, [], None  # which hold the graph
         for store in stores:
             store()
@@ -247,7 +252,8 @@ class PackingStack(CompactMasking):
         require(now.shard is None, "the sequence is shared among ranks")
         require(now.head_pass is not None or live.is_all_that_is_read, "its logits are built in the forward pass")
         require(not self.reads_padding, "its forward reads the hidden states")
-        for output in self.outputs:
+        # TRL gives the routers' logits only to the balancing loss, which ignores the masked positions.
+        for output in self.outputs[:1] if live.is_all_that_is_read else self.outputs:
             is_wanted = output.find(args, kwargs)
             is_wanted = getattr(stack.config, output.name, None) if is_wanted is None else is_wanted
             require(is_wanted is None or is_wanted is False, f"it was given `{output.name}`")
