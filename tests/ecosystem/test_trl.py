@@ -206,13 +206,14 @@ def test_the_report_says_if_unwrapping_took_the_head_off(trl, parts):
     assert bool(ran["head_forward"]) == (HEAD in fusedlm.report(model).fused)
 
 
-@pytest.mark.parametrize("reference", ["built", "precomputed", "adapter"])
+@pytest.mark.parametrize("reference", ["built", "precomputed", "adapter", "unfused_adapter"])
 def test_dpo_starts_with_a_margin_of_zero(reference, trl, parts):
     folder, arguments = parts
     model = fusedlm.AutoFusedForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     settings = {"per_device_train_batch_size": 4, "precompute_ref_log_probs": reference == "precomputed"}
     arguments = arguments(trl.DPOConfig, PAIRS, **settings)
-    trainer = trl.DPOTrainer(model, **arguments, peft_config=lora() if reference == "adapter" else None)
+    adapter = lora(lora_bias=reference == "unfused_adapter") if "adapter" in reference else None
+    trainer = trl.DPOTrainer(model, **arguments, peft_config=adapter)
     trainer.train()
     # Precomputing batches the rows otherwise, and on a GPU a packed row's place affects its rounding.
     bound = 2e-3 if reference == "precomputed" and model.device.type == "cuda" else 0

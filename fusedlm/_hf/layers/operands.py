@@ -36,7 +36,7 @@ def _read_lora(module: Any, read: Read) -> Linear:
     base = read(children["base_layer"])
     require(not (module.disable_adapters and module.merged), "an adapter is disabled, but still merged")
     names = [name for name in module.active_adapters if name in children["lora_A"]._modules]
-    if module.disable_adapters or module.merged or not names:
+    if module.merged or not names:
         return base
     require(len(names) == 1, "several adapters are active")
     name = names[0]
@@ -46,6 +46,8 @@ def _read_lora(module: Any, read: Read) -> Linear:
     is_linear = type(a) is nn.Linear and type(b) is nn.Linear and a.bias is None and b.bias is None
     require(is_linear and not is_variant and not base.lora, "an adapter is not plain LoRA")
     require(type(dropout) in (nn.Dropout, nn.Identity), _HOOKED)
+    if module.disable_adapters:  # only now: as a trainer's reference it must round as the policy does, fused or not
+        return base
     return Linear(base.weight, base.bias, Lora(read(a).weight.data, read(b).weight.data, scale, read(dropout)))
 
 
