@@ -90,10 +90,9 @@ def make_trainer(row: str, workload: Workload, **settings: Any) -> Any:
     return trl.GRPOTrainer(reward_funcs=reward, args=config, train_dataset=data, **parts)
 
 
-def measure(row: str, contender: str, workload: Workload, everyone: Any, turn: Any) -> Result:
+def measure(row: str, contender: str, workload: Workload) -> Result:
     datasets.disable_progress_bars()
-    everyone.wait()  # has finished importing
-    with turn, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         if contender == "fusedlm":
             fusedlm.apply_monkey_patch(verbose=False)
         (warm_up, timed), on_gpu = STEPS[row], workload.device == "cuda"
@@ -105,12 +104,27 @@ def measure(row: str, contender: str, workload: Workload, everyone: Any, turn: A
         trainer.train()
         seconds = statistics.median(end - start for start, end in itertools.pairwise(clock.ends[warm_up - 1 :]))
         peak = torch.cuda.max_memory_allocated() if on_gpu else 0
-        result = Result(seconds, peak, trainer.state.log_history[0], str(fusedlm.report(trainer.model)))
-        print(f"{ROWS[row]}, {contender}: {seconds * 1e3:.0f} ms", file=sys.stderr, flush=True)
-        del trainer
+        return Result(seconds, peak, trainer.state.log_history[0], str(fusedlm.report(trainer.model)))
+
+
+def measure_in_turn(row: str, contender: str, workload: Workload, everyone: Any, turn: Any) -> Result:
+    everyone.wait()  # has finished importing
+    with turn:
+        result = measure(row, contender, workload)
+        print(f"{ROWS[row]}, {contender}: {result.seconds * 1e3:.0f} ms", file=sys.stderr, flush=True)
         gc.collect()
-        torch.cuda.empty_cache()  # for the next in turn
-        return result
+        torch.cuda.empty_cache()  # for the next
+    return result
+
+
+def measure_all(runs: list[tuple[str, str]], workload: Workload) -> dict[tuple[str, str], Result]:
+    if len(runs) == 1:  # here, where a profiler can see it
+        return {runs[0]: measure(*runs[0], workload)}
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(runs), context) as pool:
+        shared = workload, manager.Barrier(len(runs)), manager.Lock()
+        futures = {run: pool.submit(measure_in_turn, *run, *shared) for run in runs}
+        return {run: future.result() for run, future in futures.items()}
 
 
 def main() -> None:
@@ -130,13 +144,10 @@ def main() -> None:
         for row, name in itertools.product(options.rows or ROWS, options.only)
         if name != "Liger" or (row != "grpo" and not options.tiny and find_spec("liger_kernel"))  # it does not decode
     ]
+    if not runs:
+        parser.error("Liger is not installed, or has no part in these rows")
 
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(runs), context) as pool:
-        shared = workload, manager.Barrier(len(runs)), manager.Lock()
-        futures = {run: pool.submit(measure, *run, *shared) for run in runs}
-        results = {run: future.result() for run, future in futures.items()}
-
+    results = measure_all(runs, workload)
     print(f"{describe_machine(workload.device)}, TRL {trl.__version__}\n")
     lines = []
     for (row, name), (seconds, peak, log, report) in results.items():

@@ -184,6 +184,7 @@ def test_models_are_patched_in_every_process_and_reported_once(run, tmp_path):
         cyclic.itself = [cyclic]
         del cyclic
         gc.collect()
+        torch.set_num_threads(1)  # torch's OpenMP threads do not survive a fork
         for kind in ("llama", "mistral"):
             fork = multiprocessing.get_context("fork").Process(target=train, args=[kind])
             fork.start()

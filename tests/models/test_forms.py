@@ -343,3 +343,12 @@ def test_a_child_may_be_called_module():
     model.model.layers[0].module = torch.nn.Identity()
     (stock, fused), batch = stock_and_fused(model), plain()
     assert_same(step(fused, batch), step(stock, batch))
+
+
+def test_a_routers_jitter_is_stocks():
+    results = []
+    for model in pair("mixtral", {"router_jitter_noise": 0.3}):
+        torch.manual_seed(0)
+        results.append(step(model.train(), right_padded()))
+    assert_same(*results[::-1])
+    assert "noise" in str(fusedlm.report(model).fallbacks["skip_padding"])

@@ -18,14 +18,13 @@ _READ = "its logits have been read lately"
 _LEARNING = "it could not compute the padding later, and has yet to see that its logits go unread"
 
 
-def has_dropout(module: nn.Module) -> bool:
-    """Whether this module itself may draw a mask, or a router its noise."""
+def draws(module: nn.Module, noise: str) -> bool:
+    """Whether this module itself may draw random numbers, by a rate whose name has `noise` in it."""
     if not module.training:
         return False
     if isinstance(module, nn.Dropout):
-        return module.p > 0
-    rates = (value for name, value in vars(module).items() if "drop" in name or "jitter" in name)
-    return any(type(rate) is float and rate > 0 for rate in rates)
+        return noise == "drop" and module.p > 0
+    return any(type(rate) is float and rate > 0 for name, rate in vars(module).items() if noise in name)
 
 
 class Habits:

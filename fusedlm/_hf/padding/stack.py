@@ -29,7 +29,7 @@ from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.padding import packing as packed
-from fusedlm._hf.padding.habits import Chooser, Habits, has_dropout
+from fusedlm._hf.padding.habits import Chooser, Habits, draws
 from fusedlm._hf.padding.replay import Replay, partial_hidden, reached_weights
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of
 from fusedlm._hf.rebind import Argument, positional_names
@@ -106,9 +106,8 @@ class _Verdict:
         try:
             require(not any(GLOBAL_HOOKS), ALL_HOOKED)
             require(not any(map(tokens_are_watched, parts)), "a layer or a module in it has hooks")
-            is_compiled = any(
-                vars(part).get("_compiled_call_impl") or COMPILED_CHILD in part._modules for part in parts
-            )
+            require(not any(draws(part, "jitter") for part in parts), "a router draws noise for every position")
+            is_compiled = any(vars(p).get("_compiled_call_impl") or COMPILED_CHILD in p._modules for p in parts)
             require(not is_compiled, "a layer or a module in it is compiled")
             self.mixers = [_mixers_of(without_wrappers(layer)) for layer in modules[:layers]]
         except Unsupported as refusal:
@@ -116,7 +115,7 @@ class _Verdict:
         is_sharded = any(map(is_fsdp_managed, parts))
         self.is_sharded = is_sharded or any(hasattr(weight, "ds_id") for weight in weights)
         self.blueprint = None if self.refusal or self.is_sharded else Blueprint(modules, weights)
-        self.has_dropout = any(map(has_dropout, parts))
+        self.has_dropout = any(draws(part, "drop") for part in parts)
         self.is_exact = not any(spec.opaque for spec in map(spec_of, parts) if spec)
         self.reached: list[int] | None = None  # as in Replay
 
@@ -240,7 +239,7 @@ class PackingStack(CompactMasking):
             self.count_tokens(PADDING, skipped=packing.selection.skipped)
         return output
 
-    def _note_reading(self, habits: Habits, has_dropout: bool) -> None:
+    def _note_reading(self, habits: Habits, draws: bool) -> None:
         habits.note_reading()
         now = context.current()
         is_by_the_forward = now.live_tokens is not None and now.head_pass is not None  # which then always will
