@@ -9,6 +9,7 @@ import transformers
 from sweep import CAUSAL, StockError, batch_for, sweep, types_with
 from tiny import tiny
 
+import fusedlm
 from fusedlm._hf.recognise.mixing import convolves
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -75,16 +76,29 @@ def _verdicts(entries, *operations):
     return {entry.fused for entry in entries if entry.operation in operations}
 
 
+@functools.cache
+def trained(model_type):
+    """The report after two training calls, of which the first may find that the forward reads the padding."""
+    model = fusedlm.patch_model(tiny(model_type).train())
+    for _ in range(2):
+        model(**batch_for(CAUSAL), use_cache=False)
+    return fusedlm.report(model)
+
+
 def whole_layers(model_type):
-    """Whether every half of every layer is in C, or only some are."""
+    """Whether every half of every layer runs in C, or only some do."""
     entries = swept(model_type)
-    if _verdicts(entries, "layer") == {True} and not stock_mixers(model_type):
+    if True not in _verdicts(entries, "layer", "half"):
+        return ""
+    report = trained(model_type)
+    if _verdicts(entries, "layer") == {True} and not stock_mixers(model_type) and "layer" not in report.fallbacks:
         return "yes"
-    return "partly" if True in _verdicts(entries, "layer", "half") else ""
+    return "partly" if report.fused_calls.get("layer") or report.fused_calls.get("half") else ""
 
 
 def skips_padding(model_type):
-    return "yes" if _verdicts(swept(model_type), "skip_padding") == {True} else ""
+    is_planned = _verdicts(swept(model_type), "skip_padding") == {True}
+    return "yes" if is_planned and trained(model_type).fused_calls.get("skip_padding") == 2 else ""
 
 
 def _cell(entries, notes):

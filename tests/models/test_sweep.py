@@ -147,6 +147,9 @@ def test_every_type_under_every_other_head(head, subtests):
 def test_how_many_types_are_fused():
     assert support.count(BASIC) >= 100
     assert support.count(FULL) >= 70
+    compared = [model_type for model_type in support.types_with(support.CAUSAL) if support.swept(model_type)]
+    assert [*map(support.whole_layers, compared)].count("yes") >= 50
+    assert [*map(support.skips_padding, compared)].count("yes") >= 95
 
 
 @pytest.mark.slow

@@ -239,7 +239,7 @@ class PackingStack(CompactMasking):
             self.count_tokens(PADDING, skipped=packing.selection.skipped)
         return output
 
-    def _note_reading(self, habits: Habits, draws: bool) -> None:
+    def _note_reading(self, habits: Habits, has_dropout: bool) -> None:
         habits.note_reading()
         now = context.current()
         is_by_the_forward = now.live_tokens is not None and now.head_pass is not None  # which then always will
