@@ -1,6 +1,7 @@
 """Patching one model. Every module is planned before any is touched, so a failure leaves the model as it was."""
 
 import contextlib
+import sys
 import weakref
 from typing import Any, TypeVar
 
@@ -69,11 +70,18 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
     return plans
 
 
+def _is_global(module: nn.Module) -> bool:
+    """As the `gelu` of `transformers.activations` is, which XLM holds as a child."""
+    home = type(module).__module__
+    return home.startswith("transformers.") and any(value is module for value in vars(sys.modules[home]).values())
+
+
 def _plan_leaf(module: nn.Module, switches: Switches) -> Plan:
     plan = next(filter(None, (planner(module, switches) for planner in _PLANNERS)), Plan())
     try:
         if plan.fusion:
             require(not has_foreign_forward(module), "other code has replaced its forward")
+            require(not _is_global(module), "it is a global of its package, which other models call too")
             plan.fusion.witness(module)
             replaced = plan.fusion.evidence and plan.fusion.evidence.code.replaced
             require(not replaced, f"other code has replaced {replaced}")

@@ -78,6 +78,15 @@ def test_another_model_with_the_same_config_is_untouched():
     assert all(torch.equal(value, before[name]) for name, value in step(other, batch).items())
 
 
+def test_an_activation_that_all_of_transformers_shares_is_untouched():
+    config = transformers.XLMConfig(vocab_size=64, emb_dim=32, n_layers=1, n_heads=2)
+    model = fusedlm.patch_model(transformers.XLMWithLMHeadModel(config))
+    assert any(module is transformers.activations.gelu for module in model.modules())
+    assert "forward" not in vars(transformers.activations.gelu)
+    assert "other models call too" in str(fusedlm.report(model))
+    fusedlm.unpatch_model(model)
+
+
 def test_unpatching_restores_everything():
     model, batch = build("llama"), padded()
     results = step(model, batch)
