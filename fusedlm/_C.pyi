@@ -57,6 +57,13 @@ def clamped_swiglu_backward(arguments: _Struct = ..., /, *, dy: _In = ..., x: _I
 def clamped_swiglu_forward(arguments: _Struct = ..., /, *, x: _In = ..., limit: float | None = ...,
     sharpness: float | None = ..., up_offset: float | None = ..., interleaved: bool | None = ...,
     inclusive: bool | None = ..., y: _Out = ..., **context: Any) -> int: ...
+def conv_backward(arguments: _Struct = ..., /, *, dy: _In = ..., dfinal_state: _In = ..., x: _In = ...,
+    weight: _In = ..., bias: _In = ..., initial_state: _In = ..., cu_seqlens: _In = ..., restarts: _In = ...,
+    activates: bool | None = ..., dx: _Out = ..., dweight: _Out = ..., dbias: _Out = ..., dinitial_state: _Out = ...,
+    **context: Any) -> int: ...
+def conv_forward(arguments: _Struct = ..., /, *, x: _In = ..., weight: _In = ..., bias: _In = ...,
+    initial_state: _In = ..., cu_seqlens: _In = ..., restarts: _In = ..., activates: bool | None = ..., y: _Out = ...,
+    final_state: _Out = ..., **context: Any) -> int: ...
 def cross_entropy_backward(arguments: _Struct = ..., /, *, dloss: _In = ..., dentropy: _In = ..., stats: _In = ...,
     logits: _In = ..., target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ...,
     reduction: int | None = ..., label_smoothing: float | None = ..., z_loss: float | None = ...,
@@ -75,6 +82,16 @@ def decoder_begin(arguments: _Struct = ..., /, *, x: _Out = ..., steps: int | No
     min_p: float | None = ..., pad_token: int | None = ..., noise: _In = ..., marks: _InOut = ..., state: _InOut = ...,
     logits: _Out = ..., scores: _Out = ..., decoder: object = ..., **context: Any) -> int: ...
 def decoder_step(arguments: _Struct = ..., /, *, decoder: object = ..., **context: Any) -> int: ...
+def delta_rule_backward(arguments: _Struct = ..., /, *, dout: _In = ..., dfinal_state: _In = ..., q: _In = ...,
+    k: _In = ..., v: _In = ..., g: _In = ..., beta: _In = ..., A_log: _In = ..., dt_bias: _In = ...,
+    initial_state: _In = ..., cu_seqlens: _In = ..., restarts: _In = ..., scale: float | None = ...,
+    beta_limit: float | None = ..., l2_norm: bool | None = ..., dq: _Out = ..., dk: _Out = ..., dv: _Out = ...,
+    dg: _Out = ..., dbeta: _Out = ..., dA_log: _Out = ..., ddt_bias: _Out = ..., dinitial_state: _Out = ...,
+    **context: Any) -> int: ...
+def delta_rule_forward(arguments: _Struct = ..., /, *, q: _In = ..., k: _In = ..., v: _In = ..., g: _In = ...,
+    beta: _In = ..., A_log: _In = ..., dt_bias: _In = ..., initial_state: _In = ..., cu_seqlens: _In = ...,
+    restarts: _In = ..., scale: float | None = ..., beta_limit: float | None = ..., l2_norm: bool | None = ...,
+    out: _Out = ..., final_state: _Out = ..., **context: Any) -> int: ...
 def divergence_backward(arguments: _Struct = ..., /, *, dloss: _In = ..., stats: _In = ..., comparison: _In = ...,
     dhidden_sum: _In = ..., dweight_sum: _In = ..., dbias_sum: _In = ..., hidden: _In = ..., weight: _In = ...,
     bias: _In = ..., softcap: float | None = ..., logit_scale: float | None = ..., teacher_hidden: _In = ...,

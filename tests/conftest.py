@@ -6,6 +6,7 @@ import os
 
 import pytest
 import torch
+from ops import CPU_ONLY
 
 from fusedlm import _C
 from fusedlm import _fallback as _fallback
@@ -55,6 +56,13 @@ def backend(request):
         yield device
 
 
+@pytest.fixture(params=_C.cpu_isas())
+def cpu_kernels(request):
+    """Like `backend`, for an operation that has no CUDA kernel."""
+    with _using(request.param) as device:
+        yield device
+
+
 @pytest.fixture(params=[*_C.cpu_isas(), *EACH_GPU_FAMILY])
 def kernels(request):
     """Like `backend`, with the GPU once for each family of attention kernels."""
@@ -80,6 +88,14 @@ def _independent_tests():
     """Gives each test the same random numbers and the same warnings, whatever ran before it."""
     torch.manual_seed(0)
     _fallback._announced.clear()
+
+
+@pytest.fixture(autouse=True)
+def _only_kernels_that_exist(request):
+    """For the tests that every operation gets. tests/ops/test_delta_rule.py has what these do on a GPU."""
+    parameters = getattr(request.node, "callspec", None) and request.node.callspec.params
+    if parameters and "cuda" in request.node.name and any(parameters.get(n) in CPU_ONLY for n in ("name", "benches")):
+        pytest.skip("it has no CUDA kernel")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,6 +14,7 @@
 extern "C" {
 #endif
 
+#include "fusedlm/delta.h"
 #include "fusedlm/divergence.h"
 #include "fusedlm/generation.h"
 #include "fusedlm/layer.h"

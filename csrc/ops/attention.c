@@ -13,8 +13,8 @@ static fl_status check_like(const fl_call *call, const char *name, const fl_tens
                           head_alignment(call), view);
 }
 
-static fl_status check_boundaries(const fl_call *call, const char *name, const fl_tensor *t, int64_t count,
-                                  int length, fl_indices *view) {
+fl_status fl_check_boundaries(const fl_call *call, const char *name, const fl_tensor *t, int64_t count,
+                              int length, fl_indices *view) {
     FL_TRY(fl_check(call, name, t, FL_INTEGERS | FL_CONTIGUOUS, FL_SHAPE(count)));
     FL_REQUIRE(call, t->shape[0] >= 1 && t->shape[0] <= FL_MAX_COUNT,
                "%s has %" PRId64 " entries, but must have one more than there are sequences", name,
@@ -60,12 +60,12 @@ static fl_status check_mask(const fl_call *call, const fl_attention_inputs *in, 
     FL_REQUIRE(call, in->cu_seqlens_k || mask->q_len == mask->k_len,
                "there are %d queries and %d keys, so cu_seqlens needs cu_seqlens_k too", mask->q_len,
                mask->k_len);
-    FL_TRY(check_boundaries(call, "cu_seqlens", in->cu_seqlens, FL_ANY, mask->q_len, &mask->cu_seqlens_q));
+    FL_TRY(fl_check_boundaries(call, "cu_seqlens", in->cu_seqlens, FL_ANY, mask->q_len, &mask->cu_seqlens_q));
     mask->sequences = (int)in->cu_seqlens->shape[0] - 1;
     mask->cu_seqlens_k = mask->cu_seqlens_q;
     if (!in->cu_seqlens_k) return FL_OK;
-    return check_boundaries(call, "cu_seqlens_k", in->cu_seqlens_k, mask->sequences + 1, mask->k_len,
-                            &mask->cu_seqlens_k);
+    return fl_check_boundaries(call, "cu_seqlens_k", in->cu_seqlens_k, mask->sequences + 1, mask->k_len,
+                               &mask->cu_seqlens_k);
 }
 
 fl_status fl_check_dropout(const fl_call *call, const char *name, float share, const fl_tensor *seed,

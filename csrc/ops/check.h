@@ -80,6 +80,13 @@ fl_status fl_check_angles(const fl_call *call, const fl_tensor *cos, const fl_te
                           fl_rope_problem *p);
 fl_status fl_check_dropout(const fl_call *call, const char *name, float share, const fl_tensor *seed,
                            fl_dropout *dropout);
+/* `count` offsets into `length` tokens. Their values are checked here on the CPU, and by the kernel on CUDA.
+ */
+fl_status fl_check_boundaries(const fl_call *call, const char *name, const fl_tensor *t, int64_t count,
+                              int length, fl_indices *view);
+/* Starts a call of the convolution or the delta rule, on tokens [batch, seq, ...] of `ndim` dimensions. */
+fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *name, const fl_tensor *tokens,
+                             int ndim, const fl_sequence_inputs *in, fl_sequences *s);
 /* Everything in `in` but q, k and v. */
 fl_status fl_check_attention_options(const fl_call *call, const fl_attention_inputs *in,
                                      fl_attention_sizes sizes, fl_attention_problem *p);

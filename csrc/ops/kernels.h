@@ -44,6 +44,12 @@
     X(fl_status, matmul, const fl_matmul_problem *)                                                          \
     X(fl_status, cached_attention, const fl_cached_attention_problem *)
 
+/* Only the CPU has these, and they are null in other back ends. */
+#define FL_EACH_CPU_KERNEL(X)                                                                                \
+    X(fl_status, conv, const fl_conv_problem *)                                                              \
+    X(fl_status, delta_forward, const fl_delta_problem *)                                                    \
+    X(fl_status, delta_backward, const fl_delta_problem *)
+
 /* Null in other back ends. Each `fuses` accepts the problems that the kernel after it serves. is_host_bound
  * says whether launches set the pace of a layer of this size; if so, matmul needs just one. */
 #define FL_EACH_HOPPER_KERNEL(X)                                                                             \

@@ -142,6 +142,43 @@ typedef struct {
     const fl_rope_problem *then_rope; /* optional: what to do last, to dq and dk where they lie */
 } fl_attention_problem;
 
+/* How a convolution or a recurrence cuts up [batch, seq] tokens. fusedlm/delta.h defines sequences and
+ * documents, and ops/delta.h finds them. */
+typedef struct {
+    int batch, seq, count;
+    fl_indices cu_seqlens;   /* optional, [count + 1] */
+    const uint8_t *restarts; /* optional, contiguous [batch, seq] */
+} fl_sequences;
+
+/* The causal convolution of fusedlm/delta.h. x, y, dy and dx are one head each, and have one dtype. */
+typedef struct {
+    fl_sequences sequences;
+    int channels, taps;
+    bool activates, backward;
+    fl_heads x, y;
+    fl_rows weight, bias;   /* contiguous [channels, taps], and optionally [channels] */
+    fl_rows initial, final; /* each optional, [sequences, channels * taps] */
+    /* Backward only, which writes neither y nor `final`. */
+    fl_heads dy, dx;
+    fl_rows dweight, dbias, dinitial, dfinal; /* each optional */
+} fl_conv_problem;
+
+/* The gated delta rule of fusedlm/delta.h. Each key head serves `group` value heads. q, k, v, out and their
+ * gradients have one dtype. The backward pass computes all that it needs again. */
+typedef struct {
+    fl_sequences sequences;
+    int key_heads, group, key_dim, value_dim;
+    float scale, beta_limit;
+    bool l2_norm;
+    fl_heads q, k, v, out;
+    fl_heads g, beta;       /* one channel for each value head */
+    fl_rows a_log, dt_bias; /* each optional, [value heads] */
+    fl_rows initial, final; /* each optional: float32 [sequences * value heads * key_dim, value_dim] */
+    /* Backward only, which writes neither `out` nor `final`. */
+    fl_heads dout, dq, dk, dv, dg, dbeta;
+    fl_rows da_log, ddt_bias, dinitial, dfinal; /* each optional */
+} fl_delta_problem;
+
 /* Columns [first_col, first_col + cols) of some rows of logits.
  * With `loss` (whole rows only), fills it, `stats`, and `entropy` and `argmax` if given; without, reads
  * `stats`. With `dlogits`, which may be `logits` itself, then writes grad_scale times the gradient of

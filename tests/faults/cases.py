@@ -207,6 +207,43 @@ def attention(dice):
     dice.check("attention", tensors | attention_options(dice, batch, q_len, k_len, heads))
 
 
+def sequence_options(dice, batch, length):
+    """And how many sequences they make."""
+    restarts = (torch.rand(batch, length) < dice.choice((0.03, 0.5))).to(dice.device)
+    options = dice.options(restarts=restarts, output_final_state=True)
+    if batch > 1 or not dice.option():
+        return options, batch
+    count = dice.randint(1, 5)
+    options["cu_seqlens"] = boundaries(dice, count, length)
+    options["cu_seqlens"][-1] = length
+    return options, count
+
+
+@case(*both("conv"))
+def causal_conv1d(dice):
+    batch, length, channels, taps = dice.choice((1, 1, 3)), dice.size(70), dice.size(600), dice.randint(1, 4)
+    options, count = sequence_options(dice, batch, length)
+    other = partial(dice.floats, dtype=dice.choice(FLOATS))
+    options |= dice.options(bias=other(channels), initial_state=other(count, channels, taps), activation="silu")
+    dice.check("causal_conv1d", {"x": dice.floats(batch, length, channels), "weight": other(channels, taps)} | options)
+
+
+@case(*both("delta_rule"))
+def chunk_gated_delta_rule(dice):
+    batch, length, key_heads = dice.choice((1, 1, 3)), dice.size(80), dice.size(3)
+    heads, key_dim, value_dim = key_heads * dice.size(3), dice.size(40, 2), dice.size(40)
+    options, count = sequence_options(dice, batch, length)
+    gate = partial(dice.floats, dtype=dice.choice(FLOATS))
+    tensors = {name: dice.floats(batch, length, key_heads, key_dim, std=0.5 * key_dim**-0.5) for name in "qk"}
+    tensors |= {"v": dice.floats(batch, length, heads, value_dim, std=0.5)}
+    tensors |= {"g": -gate(batch, length, heads).abs(), "beta": gate(batch, length, heads).sigmoid()}
+    state = dice.floats(count, heads, key_dim, value_dim, dtype=torch.float32, std=0.5)
+    options |= dice.options(initial_state=state, use_qk_l2norm_in_kernel=True, use_beta_sigmoid_in_kernel=True)
+    if dice.option():
+        options |= {"A_log": gate(heads)} | dice.options(dt_bias=gate(heads))
+    dice.check("chunk_gated_delta_rule", tensors | options)
+
+
 def half_options(dice, head_norms=False, whole_norms=False):
     form = dice.choice((halves.LLAMA, halves.GEMMA, *[halves.GPT2] * (whole_norms or not head_norms)))
     pre_norm = ["norm"] * (dice.rich or dice.random() < 0.8)

@@ -23,6 +23,15 @@ def example(name, device, dtype, length=12):
     if name == "attention":
         heads = {"q": random(2, length, 4, 16), "k": random(2, length, 2, 16), "v": random(2, length, 2, 16)}
         return {**heads, "key_mask": (torch.rand(2, length) < 0.8).to(device), "causal": True, "window": 7}
+    stateful = {"restarts": (torch.rand(2, length) < 0.1).to(device), "output_final_state": True}
+    if name == "causal_conv1d":
+        filters = {"weight": random(40, 4), "bias": random(40), "activation": "silu"}
+        return {"x": random(2, length, 40), **filters, "initial_state": random(2, 40, 4), **stateful}
+    if name == "chunk_gated_delta_rule":
+        heads = {"q": random(2, length, 2, 16), "k": random(2, length, 2, 16), "v": random(2, length, 4, 24)}
+        gates = {"g": random(2, length, 4), "beta": random(2, length, 4), "A_log": random(4), "dt_bias": random(4)}
+        options = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+        return heads | gates | {"initial_state": random(2, 4, 16, 24).float()} | options | stateful
     loss = {"target": labels(2, length, vocab=50, on=device), "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 9.0}
     if name == "cross_entropy":
         return {"logits": random(2, length, 50), **loss}

@@ -14,7 +14,7 @@ from fusedlm._blocks import halves as _halves
 from fusedlm._ops import torch_library as _torch
 from fusedlm._ops.torch_library import TORCH
 
-from . import reference
+from . import CPU_ONLY, reference
 
 KERNELS = {
     "rms_norm": ("norm_forward", "norm_backward"),
@@ -25,6 +25,8 @@ KERNELS = {
     "gelu": ("activation_forward", "activation_backward"),
     "clamped_swiglu": ("clamped_swiglu_forward", "clamped_swiglu_backward"),
     "attention": ("attention_forward", "attention_backward"),
+    "causal_conv1d": ("conv_forward", "conv_backward"),
+    "chunk_gated_delta_rule": ("delta_rule_forward", "delta_rule_backward"),
     "halves": ("halves_forward", "halves_backward"),
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),
@@ -58,7 +60,11 @@ def transposed(tensor):
 
 
 def as_tuple(outputs):
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+    return tuple(output for output in outputs if output is not None) if isinstance(outputs, tuple) else (outputs,)
+
+
+def has_kernel(name, device):
+    return device.type == "cpu" or name not in CPU_ONLY
 
 
 @contextlib.contextmanager

@@ -202,3 +202,79 @@ def linear_divergence(
     if reduction != "none":
         loss = loss.sum() / (num_items_in_batch or (live.sum() if reduction == "mean" else 1))
     return (loss, -(log_q.exp() * log_q).sum(-1).detach() * live) if return_entropy else loss
+
+
+def token_by_token(step, zeros, length, initial_state, cu_seqlens, restarts):
+    """`step(state, token)` gives an output and the next state. Returns all outputs, and the final states."""
+    spans = [(0, length)] if cu_seqlens is None else list(itertools.pairwise(cu_seqlens.tolist()))
+    outputs, finals = [], []
+    for index, span in enumerate(spans):
+        state = zeros if initial_state is None else initial_state.to(zeros.dtype)
+        state = state if cu_seqlens is None or initial_state is None else state[index : index + 1]
+        for token in range(*span):
+            if restarts is not None:
+                state = state.masked_fill(restarts[:, token].view(-1, *[1] * (state.ndim - 1)), 0)
+            output, state = step(state, token)
+            outputs.append(output)
+        finals.append(state)
+    return torch.stack(outputs, 1), torch.cat(finals)
+
+
+def causal_conv1d(
+    x,
+    weight,
+    bias=None,
+    *,
+    activation=None,
+    initial_state=None,
+    output_final_state=False,
+    cu_seqlens=None,
+    restarts=None,
+):
+    inputs, weight, bias = widen(x), widen(weight), 0 if bias is None else widen(bias)
+
+    def step(state, token):
+        state = torch.cat((state[..., 1:], inputs[:, token, :, None]), -1)
+        return (state * weight).sum(-1) + bias, state
+
+    zeros = inputs.new_zeros(len(x), *weight.shape)
+    y, final = token_by_token(step, zeros, x.size(1), initial_state, cu_seqlens, restarts)
+    return (F.silu(y) if activation else y).to(x.dtype), final.to(x.dtype) if output_final_state else None
+
+
+def chunk_gated_delta_rule(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    *,
+    use_qk_l2norm_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    A_log=None,
+    dt_bias=None,
+    cu_seqlens=None,
+    restarts=None,
+):
+    dtype, (q, k, v, g, beta) = v.dtype, map(widen, (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid() * (2 if allow_neg_eigval else 1)
+    if A_log is not None:
+        g = -widen(A_log).exp() * F.softplus(g + (0 if dt_bias is None else widen(dt_bias)), threshold=50)
+    q, k = (x.repeat_interleave(v.size(2) // x.size(2), 2)[..., None] for x in (q * (scale or q.size(3) ** -0.5), k))
+    q, k, v, decay, beta = (x.unbind(1) for x in (q, k, v, g.exp()[..., None, None], beta[..., None]))
+
+    def step(state, token):
+        state = state * decay[token]
+        state = state + k[token] * (beta[token] * (v[token] - (k[token] * state).sum(2)))[:, :, None]
+        return (q[token] * state).sum(2), state
+
+    zeros = v[0].new_zeros(*k[0].shape[:3], v[0].size(2))
+    out, final = token_by_token(step, zeros, len(v), initial_state, cu_seqlens, restarts)
+    return out.to(dtype), final if output_final_state else None

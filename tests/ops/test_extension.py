@@ -73,7 +73,9 @@ def test_any_tensor_may_be_none(device, name):
             except TypeError as error:
                 errors.append(str(error))
             except ValueError as error:
-                assert re.fullmatch(r"(sum|dup|dbias|dbias_sum) was given without (residual|up|bias)", str(error))
+                assert re.fullmatch(
+                    r"(sum|dup|d\w*bias\w*|dA_log) was given without (residual|up|bias|A_log)", str(error)
+                )
         assert len(errors) >= 2
         assert all(re.fullmatch(r"\w+ must be a tensor, but none was given", error) for error in errors)
 

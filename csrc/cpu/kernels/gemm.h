@@ -1,4 +1,4 @@
-/* The float32 GEMM under attention, for operands that are already in cache. */
+/* The float32 GEMM under attention and the delta rule, for operands that are already in cache. */
 #ifndef FUSEDLM_CPU_GEMM_H
 #define FUSEDLM_CPU_GEMM_H
 
