@@ -42,6 +42,13 @@ class Selection:
     def of_all(cls, count: int) -> "Selection":
         return cls(np.ones(count, dtype=np.bool_), count)
 
+    def restarts(self, row_length: int) -> Tensor | None:
+        """[1, length]: True where a row or the rounding starts. None if a token is skipped between two of a row's."""
+        index = self._index.numpy()
+        starts = np.diff(index // row_length, prepend=-1) != 0
+        starts[self.count :] = True
+        return torch.from_numpy(starts)[None] if (starts[1:] | (np.diff(index) == 1)).all() else None
+
     def digest(self) -> int:
         return hash((self.count, self._index.numpy().tobytes()))
 
@@ -110,7 +117,7 @@ class LiveTokens:
 
     def is_of(self, labels: Any, are_shifted: bool, ignore_index: int) -> bool:
         """Whether a loss has been given the indexed targets, flattened or not, and unchanged."""
-        is_same = labels is self.labels or (are_shifted and _is_flattened(labels, self.labels))
+        is_same = labels is self.labels or (are_shifted and is_flattened(labels, self.labels))
         is_alike = (are_shifted, ignore_index) == (self.are_shifted, self.ignore_index)
         return is_same and is_alike and version_of(self.labels) == self._versions[0]
 
@@ -118,7 +125,7 @@ class LiveTokens:
         return mask is self._mask and mask is not None and version_of(mask) == self._versions[1]
 
 
-def _is_flattened(view: Any, base: Tensor) -> bool:
+def is_flattened(view: Any, base: Tensor) -> bool:
     if type(view) is not Tensor or not (view.is_contiguous() and base.is_contiguous()):
         return False
     return (view.data_ptr(), view.dtype, view.numel()) == (base.data_ptr(), base.dtype, base.numel())

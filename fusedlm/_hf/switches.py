@@ -23,6 +23,7 @@ class Switches:
     fuse_layers: bool = True  # where every operation in the layer is fused
     skip_padding: bool = True  # and the head's rows whose label is ignored
     ulysses_sp_size: int = 1
+    delta_rule: bool = True  # and its convolution
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Switches:

@@ -6,12 +6,12 @@ from fusedlm._ops.sequences import each_sequence, on_the_cpu, require_ndim, sequ
 
 
 def _state_shape(given: Named) -> tuple[int, ...]:
-    return sequence_count(given["x"], given["cu_seqlens"]), *given["weight"].shape
+    return sequence_count(given["x"], given.get("cu_seqlens")), *given["weight"].shape
 
 
 def _outputs(library: Library, needs: Needs, given: Named) -> Named:
     x = given["x"]
-    final_state = library.empty(x, _state_shape(given), x.dtype) if given["output_final_state"] else None
+    final_state = library.empty(x, _state_shape(given), x.dtype) if given.get("output_final_state") else None
     return {"y": library.empty_like(x), "final_state": final_state}
 
 
@@ -19,11 +19,11 @@ def _gradients(library: Library, needs: Needs, given: Named) -> Named:
     return {f"d{name}": library.empty_like(given[name]) for name in {"x", *needs}}
 
 
-def _reference(**given: Array) -> Arrays:
+def stock_conv(**given: Array) -> Arrays:
     import torch
     import torch.nn.functional as F
 
-    x, bias, state, restarts = given["x"], given["bias"], given["initial_state"], given["restarts"]
+    x, bias, state, restarts = given["x"], given.get("bias"), given.get("initial_state"), given.get("restarts")
     weight, taps = widened(given["weight"]), given["weight"].shape[1]
 
     def run(x: Array, restarts: Array, state: Array) -> Arrays:
@@ -35,12 +35,12 @@ def _reference(**given: Array) -> Arrays:
             seen = slice(tap + 1, tap + 1 + length)
             y = y + weight[:, tap] * inputs[:, seen].where(document[:, seen] == document[:, taps:], 0)
         final = inputs[:, length:].where(document[:, length:] == document[:, -1:], 0)
-        return (F.silu(y) if given["activates"] else y).to(x.dtype), final.mT.to(x.dtype).contiguous()
+        return (F.silu(y) if given.get("activates") else y).to(x.dtype), final.mT.to(x.dtype).contiguous()
 
     restarts = x.new_zeros(x.shape[:2], dtype=torch.bool) if restarts is None else restarts
     state = x.new_zeros(_state_shape(given)) if state is None else state
-    y, final_state = each_sequence(run, (x, restarts), state, given["cu_seqlens"])
-    return y, final_state if given["output_final_state"] else None
+    y, final_state = each_sequence(run, (x, restarts), state, given.get("cu_seqlens"))
+    return y, final_state if given.get("output_final_state") else None
 
 
 _CONV = Operation(
@@ -48,7 +48,7 @@ _CONV = Operation(
     Pass("conv_forward", _outputs, output_final_state="bool"),
     Pass("conv_backward", _gradients),
     results={"y": "dy", "final_state": "dfinal_state"},
-    reference=_reference,
+    reference=stock_conv,
     require=on_the_cpu("x", "the causal convolution"),
 )
 

@@ -12,18 +12,18 @@ _L2_EPS = 1e-6  # FL_L2_EPS
 
 
 def _scale(given: Named) -> float:
-    scale = given["scale"]
+    scale = given.get("scale")
     return (given["q"].shape[3] or 1) ** -0.5 if scale is None else scale  # the kernel rejects a head dim of 0
 
 
 def _state_shape(given: Named) -> tuple[int, ...]:
     q, v = given["q"], given["v"]
-    return sequence_count(q, given["cu_seqlens"]), v.shape[2], q.shape[3], v.shape[3]
+    return sequence_count(q, given.get("cu_seqlens")), v.shape[2], q.shape[3], v.shape[3]
 
 
 def _outputs(library: Library, needs: Needs, given: Named) -> Named:
     v = given["v"]
-    final_state = library.empty(v, _state_shape(given), library.float32) if given["output_final_state"] else None
+    final_state = library.empty(v, _state_shape(given), library.float32) if given.get("output_final_state") else None
     return {"scale": _scale(given), "out": library.empty_like(v), "final_state": final_state}
 
 
@@ -51,25 +51,25 @@ def _in_chunks(q: Array, k: Array, v: Array, g: Array, beta: Array, restarts: Ar
     return torch.cat(outs, 1), state
 
 
-def _reference(**given: Array) -> Arrays:
+def stock_delta_rule(**given: Array) -> Arrays:
     import torch
     import torch.nn.functional as F
 
     q, k, v, g, beta = (widened(given[name]) for name in ("q", "k", "v", "g", "beta"))
-    state, restarts = given["initial_state"], given["restarts"]
-    if given["l2_norm"]:
+    state, restarts = given.get("initial_state"), given.get("restarts")
+    if given.get("l2_norm"):
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _L2_EPS) for x in (q, k))
-    if given["A_log"] is not None:
-        g = -widened(given["A_log"]).exp() * F.softplus(g if given["dt_bias"] is None else g + given["dt_bias"])
-    if given["beta_limit"]:
+    if given.get("A_log") is not None:
+        g = -widened(given["A_log"]).exp() * F.softplus(g if given.get("dt_bias") is None else g + given["dt_bias"])
+    if given.get("beta_limit"):
         beta = given["beta_limit"] * beta.sigmoid()
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q * _scale(given), k))
     restarts = q.new_zeros(q.shape[:2], dtype=torch.bool) if restarts is None else restarts
     state = v.new_zeros(_state_shape(given)) if state is None else state
     with contextlib.nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False):
         tokens = q, k, v, g.unsqueeze(-1), beta.unsqueeze(-1), restarts
-        out, final_state = each_sequence(_in_chunks, tokens, state, given["cu_seqlens"])
-    return out.to(given["v"].dtype), final_state if given["output_final_state"] else None
+        out, final_state = each_sequence(_in_chunks, tokens, state, given.get("cu_seqlens"))
+    return out.to(given["v"].dtype), final_state if given.get("output_final_state") else None
 
 
 _DELTA_RULE = Operation(
@@ -77,7 +77,7 @@ _DELTA_RULE = Operation(
     Pass("delta_rule_forward", _outputs, output_final_state="bool"),
     Pass("delta_rule_backward", _gradients),
     results={"out": "dout", "final_state": "dfinal_state"},
-    reference=_reference,
+    reference=stock_delta_rule,
     require=on_the_cpu("q", "the gated delta rule"),
 )
 

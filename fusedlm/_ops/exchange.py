@@ -145,3 +145,13 @@ def scatter_heads(q: Tensor, k: Tensor, v: Tensor, group: ProcessGroup) -> list[
 def gather_heads(out: Tensor, group: ProcessGroup) -> Tensor:
     """The way back, for attention's output."""
     return SeqAllToAll.apply(group, out, 1, 2)
+
+
+def preceding_tokens(x: Tensor, count: int, group: ProcessGroup) -> Tensor:
+    """Of a [batch, seq, ...] tensor: the `count` tokens before this rank's block, or as many as there are.
+
+    Every rank gets every block's end, so that each has a part in the backward pass too.
+    """
+    own = min(count, x.size(1))
+    ends = SeqAllToAll.apply(group, torch.cat([x[:, x.size(1) - own :]] * group.size()), 0, 1)
+    return ends[:, max(group.rank() * own - count, 0) : group.rank() * own]

@@ -85,6 +85,37 @@ def test_the_exchanges_lie_between_the_two_parts_of_a_half(two, model_type, sett
     two.run(_whole_layers, model_type, settings)
 
 
+def _delta_net(model_type, data, size, wrap, checkpoints):
+    torch.manual_seed(0)
+    model = tiny(model_type).train()
+    for net in (module for module in model.modules() if hasattr(module, "A_log")):
+        net.A_log.data -= 4  # so that a block's state lasts through the next
+    fusedlm.patch_model(model, ulysses_sp_size=size)
+    # Only a patched model keeps a delta net's documents apart.
+    reference = copy.deepcopy(model) if data in (packed, packed_and_padded) else eager_twin(model)
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    ran = assert_same_step(reference, model, data, wrap)
+    assert ran["delta_rule_backward"] and ran["conv_backward"] and ran["attention_backward"]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "olmo_hybrid"])
+def test_delta_nets_share_their_heads(two, model_type):
+    two.run(_delta_net, model_type, padded, 2, fsdp2, False)
+
+
+def padded_blocks_of_one_token():
+    batch = plain(length=4) | {"attention_mask": torch.tensor([[0, 1, 1, 1], [1, 1, 1, 1]])}
+    batch["labels"][0, :2] = -100
+    return batch
+
+
+@pytest.mark.parametrize("data", [packed, packed_and_padded, shorter_than_the_group, padded_blocks_of_one_token])
+def test_a_delta_nets_convolution_reaches_into_earlier_blocks(four, data):
+    """There are fewer key heads than ranks."""
+    four.run(_delta_net, "qwen3_5_text", data, 4, ddp, True)
+
+
 @WRAPPERS
 @pytest.mark.parametrize("data", [padded, packed, labelled_at_the_start])
 def test_every_kind_of_batch(layout, wrap, data):

@@ -19,6 +19,8 @@ KERNELS = {
     "geglu": "activation",
     "gelu": "activation",
     "attention": "attention",
+    "causal_conv1d": "conv",
+    "delta_rule": "delta_rule",
     "fused_linear_cross_entropy": "head",
 }
 HALVES = {"attention_half": "attention", "mlp_half": "activation"}

@@ -22,17 +22,21 @@ from fusedlm._compat.torch import FSDP_CHILD, assert_async, is_one_graph, jit_tr
 from fusedlm._fallback import Unsupported
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries, caches
-from fusedlm._hf.documents.probe import DOCUMENTS, Verdict, is_mixer, probe_packing
-from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, refusal
+from fusedlm._hf.documents.probe import Verdict, is_mixer, probe_packing
+from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, refusal, without_boundaries
 from fusedlm._hf.head.loss import FusedHead
+from fusedlm._hf.leaves.delta_net import DOCUMENTS, FusedDeltaNet, Spans
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.parallel.shard import Shard, current_shard, option
 from fusedlm._hf.patch import Guard, Plan, has_foreign_forward
 from fusedlm._hf.rebind import Argument, positional_names
+from fusedlm._ops.exchange import slice_input_tensor
 from fusedlm._ops.group import UlyssesError
 from fusedlm._ops.torch_library import is_capturing
+
+_UNTOLD = "its layer was called without the model's keyword arguments"
 
 
 def _assert_unpacked(module: nn.Module, positions: Tensor, real: Tensor | None) -> None:
@@ -94,7 +98,8 @@ class StackGuard(Guard):
         if verdict is not None and verdict.allowed.stranger(stack) is not None:
             verdict = None
         if (shard := current_shard()) is not None:
-            return forward(stack, **_for_block(stack, call, verdict, shard))
+            spans = {DOCUMENTS: _spans_of(shard, call.rows)} if self.verdict and self.verdict.mixers else {}
+            return forward(stack, **_for_block(stack, call, verdict, shard), **spans)
 
         if verdict is not None and not self._masks_suffice(forward, stack, call, verdict):
             verdict = None
@@ -183,6 +188,11 @@ def _for_block(stack: Any, call: _Call, verdict: Verdict | None, shard: Shard) -
     return call.inputs | {POSITIONS: call.positions.expand(4, -1, -1)}
 
 
+def _spans_of(shard: Shard, rows: int) -> Spans:
+    is_start = None if shard.positions is None else boundaries.restarts(shard.positions, shard.real())
+    return Spans(is_start.expand(rows, -1) if is_start is not None and is_start.any() else None, shard)
+
+
 def _uses_cache(stack: Any, call: _Call) -> bool:
     return call.cache is not None or option(stack.config, call.inputs, "use_cache")
 
@@ -232,8 +242,11 @@ def _find_documents(stack: nn.Module, call: _Call) -> Documents | None:
         return None
     if call.callers_mask and _is_finished(mask) and any(_joins_documents(each, is_start) for each in _masks_in(mask)):
         return None
-    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return Documents(is_start, stack, together=has_peers)
+    return Documents(is_start, stack, together=_has_peers())
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class MixerGuard(Guard):
@@ -246,15 +259,27 @@ class MixerGuard(Guard):
         if DOCUMENTS in kwargs:
             return self._run_apart(forward, mixer, *args, **kwargs)
         if not torch.compiler.is_compiling() and context.current().splits_mixers:
-            raise ValueError(refusal(mixer, "its layer was called without the model's keyword arguments"))
+            raise ValueError(refusal(mixer, _UNTOLD))
+        if current_shard() is not None:
+            raise UlyssesError(f"{type(mixer).__name__} cannot be sequence-parallel: {_UNTOLD}")
         return forward(mixer, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_apart(self, forward: Forward, mixer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        """A mixer is causal, so padding on the right needs no mask."""
-        documents = copy.copy(kwargs.pop(DOCUMENTS))
-        documents.together = documents.together and any(map(_may_communicate, list(mixer.modules())[1:]))
+        """The keyword holds Documents or Spans. A mixer is causal, so padding on the right needs no mask."""
+        told = kwargs.pop(DOCUMENTS)
         inputs = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
+        spans, is_fused = told if type(told) is Spans else Spans(told.is_start), type(forward) is FusedDeltaNet
+        if (shard := spans.shard) is not None:
+            if not is_fused:
+                raise UlyssesError(f"{type(mixer).__name__} has changed since the model was patched: patch it again")
+            if shard.padding is not None:  # the stack drops the mask of a block of one token
+                inputs[MASK] = slice_input_tensor(shard.padding, 1, group=shard.group)
+        if shard is not None or (is_fused and inputs[self.parameters[0]].is_cpu):
+            return forward(mixer, **without_boundaries(inputs), **{DOCUMENTS: spans})
+
+        documents = Documents(spans.restarts, mixer, _has_peers()) if told is spans else copy.copy(told)
+        documents.together = documents.together and any(map(_may_communicate, list(mixer.modules())[1:]))
         return documents.merge("hidden states", [forward(mixer, **call) for call in documents.calls(inputs)])
 
 

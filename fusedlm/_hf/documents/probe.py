@@ -19,6 +19,7 @@ from transformers.utils import ModelOutput
 from fusedlm._compat import transformers as routes
 from fusedlm._compat.reflection import names_used
 from fusedlm._fallback import Unsupported, require
+from fusedlm._hf.leaves.delta_net import DOCUMENTS, FusedDeltaNet
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.masks.stack import masking_of
@@ -26,8 +27,6 @@ from fusedlm._hf.patch import Plan
 from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise import mixing
 from fusedlm._hf.recognise.probe import agree, isolated, linear_features, their_errors_refused
-
-DOCUMENTS = "fusedlm_documents"  # the keyword that carries them from a stack to its mixers
 
 _FIRST, _SECOND = 5, 7  # the documents' lengths
 _MIXES = "something other than its masks and its mixers may join documents"
@@ -48,7 +47,7 @@ def is_mixer(module: nn.Module, plan: Plan) -> bool:
     """Whether it is built round a convolution over tokens, as Mamba and gated delta nets are, and has no attention."""
     if not mixing.convolves(module) or any(routes.stock_functions(type(part).forward) for part in module.modules()):
         return False
-    return bool(positional_names(type(module).forward)) and plan.fusion is None
+    return bool(positional_names(type(module).forward)) and (plan.fusion is None or type(plan.fusion) is FusedDeltaNet)
 
 
 @isolated()

@@ -31,12 +31,18 @@ def refusal(module: nn.Module, reason: str) -> str:
     )
 
 
+def without_boundaries(inputs: Inputs) -> Inputs:
+    """For a module that is told its documents in another way. No cache could hold their states."""
+    return {name: None if name in caches.NAMES else x for name, x in inputs.items() if name not in _BOUNDARIES}
+
+
 class Documents:
     """The documents of a stack's [rows, length] batch, in order. Padding belongs to the document that it adjoins."""
 
     def __init__(self, is_start: Tensor, stack: nn.Module, together: bool) -> None:
         """Waits for the device."""
         (self.rows, self.length), self.stack, self.together = is_start.shape, stack, together
+        self.is_start = is_start
         bounds = {*is_start.flatten().nonzero()[:, 0].tolist(), *range(0, is_start.numel() + 1, self.length)}
         pairs = list(itertools.pairwise(sorted(bounds)))
         self.lengths = [stop - start for start, stop in pairs]
@@ -58,13 +64,11 @@ class Documents:
 
     def calls(self, inputs: Inputs) -> list[Inputs]:
         """The arguments of each run, without a cache."""
-        pieces = {name: iter(self._pieces(name, value)) for name, value in inputs.items() if name not in _BOUNDARIES}
+        pieces = {name: iter(self._pieces(name, value)) for name, value in without_boundaries(inputs).items()}
         runs = range(1 if self.together else len(self.spans))
         return [{name: next(each) for name, each in pieces.items()} for _ in runs]
 
     def _pieces(self, name: str, value: Any) -> Any:
-        if name in caches.NAMES:
-            return itertools.repeat(None)
         if isinstance(value, dict) and name == MASK:
             by_kind = [self._pieces(name, mask) for mask in value.values()]
             return (dict(zip(value, masks, strict=True)) for masks in zip(*by_kind, strict=False))

@@ -19,7 +19,8 @@ from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.decoder import Repadding, require_pattern
 from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
 from fusedlm._hf.leaves.attention import require_heads
-from fusedlm._hf.live_tokens import Selection, put_rows, take_rows
+from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans
+from fusedlm._hf.live_tokens import Selection, is_flattened, put_rows, take_rows
 from fusedlm._hf.masks.patterns import CompactMask, Pattern
 from fusedlm._hf.recognise.mixing import without_wrappers
 from fusedlm._ops.torch_library import float_obstacle
@@ -84,6 +85,8 @@ class Packing:
         self.conditions: Conditions | None = None  # as it started
         self.steps: list[Step] = []
         self.stores: list[Callable[[], None]] = []  # these fill the caller's cache, if the stack gets to its end
+        self.mask: Tensor | None = None  # the caller's, if the skipping counts on the mixers being given it
+        self.restarts: Tensor | None = None  # of the packed row, if the mixers can take that
         self.reason: str | None = None  # why the layers run on the padded batch after all
 
     def kept(self, device: torch.device) -> Tensor:
@@ -238,6 +241,10 @@ class PackedLayer(_StandIn):
         try:
             refuse(packing.reason)
             _require_packable(spec, given, packing)
+            if self._mixers and packing.mask is not None and packing.skips:
+                require(
+                    _is_same_mask(given.get(MASK), packing.mask), "a delta net is given another mask than the model"
+                )
         except Unsupported as refusal:
             packing.give_up(refusal.args[0])
             return self._module(*map(unpacked, args), **{name: unpacked(value) for name, value in kwargs.items()})
@@ -251,7 +258,12 @@ class PackedLayer(_StandIn):
             ):  # the caller's own, which may hold the next batch when a replay needs it
                 given[name] = packing.once(Tensor.clone, given[name])
         slot: Any = core.cache_slot if core and cache is not None else None
-        call = _LayerCall(spec, given | self._packed(core, given), len(args), 0 if slot is None else slot + 1)
+        call = _LayerCall(
+            spec,
+            given | self._packed(core, given, cache is None and x.is_cpu),
+            len(args),
+            0 if slot is None else slot + 1,
+        )
         scratch = None if slot is None else caches.scratch(slot + 1)  # for packed keys and values
         y = call.run(self._module, x.packed if packing.steps else packing.pack(x), scratch if core else cache)
         packing.steps.append(Step(self._place, call.again, _LayerCall(spec, given, len(args), 0).again))
@@ -265,15 +277,27 @@ class PackedLayer(_StandIn):
         y = _unpack(y, packing)
         return (y,) if spec.in_tuple else y
 
-    def _packed(self, core: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that differ on the packed row."""
+    def _packed(self, core: Any, given: dict[str, Any], has_kernels: bool) -> dict[str, Any]:
+        """The arguments that differ on the packed row. `has_kernels`: a delta net's would keep its rows apart."""
         packing = self._packing
+        if core is None and self._mixers and has_kernels and (restarts := packing.restarts) is not None:
+            if DOCUMENTS in given:
+                restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].is_start)
+            mask = None if given.get(MASK) is None else packing.once(packing.pack, given[MASK])
+            return {MASK: mask, DOCUMENTS: Spans(restarts)}
         if core is None:
             return {MASK: Repadding(given.get(MASK), self._mixers, packing)} if self._mixers else {}
         packed = {MASK: packing.once(packing.pack_mask, given[MASK].pattern)}
         if core.rotates(given.get(TABLES)):
             packed[TABLES] = tuple(packing.once(packing.pack, table) for table in given[TABLES])
         return packed | ({POSITIONS: packing.once(packing.pack, given[POSITIONS])} if core.query_scale else {})
+
+
+def _is_same_mask(given: Any, mask: Tensor) -> bool:
+    """Without waiting for a GPU. Transformers slices the mask, which copies one that is not contiguous."""
+    if type(given) is not Tensor or given.shape != mask.shape:
+        return False
+    return is_flattened(given, mask) or (given.is_cpu and mask.is_cpu and torch.equal(given, mask))
 
 
 def _unpack_cache(packing: Packing, scratch: Any, slot: int) -> tuple[Tensor, Tensor]:

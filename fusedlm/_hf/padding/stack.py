@@ -3,11 +3,13 @@
 The stack's own forward runs on the padded batch, so embeddings, positions and masks are what they always were. It is
 shown stand-ins for its layers, which pack their arguments. Its result computes the skipped positions if it is read.
 
-An opaque core that mixes tokens is given the padded batch again. It is only known to be causal, not to heed the mask,
-so then each row keeps all its tokens up to the last wanted one.
+An opaque core that mixes tokens is given the padded batch again. Most are only known to be causal, not to heed the
+mask, and then each row keeps all its tokens up to the last wanted one. A fused delta net does heed it, and can often
+take the packed row too.
 """
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +27,7 @@ from fusedlm._hf.head.loss import FusedLoss
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, any_looks, tokens_are_watched
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.spec import HIDDEN, MASK, LayerSpec, child, spec_of
+from fusedlm._hf.leaves.delta_net import delta_net_of
 from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens
 from fusedlm._hf.masks.stack import CompactMasking
@@ -97,6 +100,12 @@ def _mixers_of(layer: nn.Module) -> frozenset[str]:
     return frozenset(core.path[0] for core in spec.opaque if _may_mix(core))
 
 
+def _heeds_mask(layer: nn.Module, name: str) -> bool:
+    """Whether this mixer is given the layer's mask and keywords, and reads no token that the mask hides."""
+    core = next(core for core in spec_of(layer).opaque if core.path[0] == name)  # type: ignore[union-attr]
+    return (MASK, Given(MASK)) in core.kwargs and core.passes_kwargs and bool(delta_net_of(child(layer, (name,))))
+
+
 class _Verdict:
     """On the layers and the stack's norms in one state. The GPU may be idle meanwhile, so a state is judged once."""
 
@@ -109,7 +118,13 @@ class _Verdict:
             require(not any(draws(part, "jitter") for part in parts), "a router draws noise for every position")
             is_compiled = any(vars(p).get("_compiled_call_impl") or COMPILED_CHILD in p._modules for p in parts)
             require(not is_compiled, "a layer or a module in it is compiled")
-            self.mixers = [_mixers_of(without_wrappers(layer)) for layer in modules[:layers]]
+            bare = [*map(without_wrappers, modules[:layers])]
+            self.mixers = [*map(_mixers_of, bare)]
+            found = [(layer, name) for layer, names in zip(bare, self.mixers, strict=True) for name in names]
+            self.heed_mask = all(itertools.starmap(_heeds_mask, found))  # so also if there are none
+            inner = (part for layer, name in found for part in child(layer, (name,)).modules())
+            # Masked tokens before a row's first then leave a state of zeros.
+            self.take_packed = self.heed_mask and all(getattr(part, "bias", None) is None for part in inner)
         except Unsupported as refusal:
             self.refusal = refusal.args[0]
         is_sharded = any(map(is_fsdp_managed, parts))
@@ -170,7 +185,7 @@ class PackingStack(CompactMasking):
 
     def _run_if_it_pays(self, stack: Any, live: LiveTokens, verdict: _Verdict, weights: Any, *call: Any) -> Any:
         """The output of a packed pass in a tuple, or None once the reason for a padded one has been counted."""
-        wanted = live.for_causal_mixers if any(verdict.mixers) else live.for_layers
+        wanted = live.for_layers if verdict.heed_mask else live.for_causal_mixers
         if wanted is None:
             if live.for_layers:
                 self.count_fallback(PADDING, "a stock module in a layer reads the padding on the left")
@@ -191,6 +206,10 @@ class PackingStack(CompactMasking):
             return None
         holds_masked = selection is not live.for_layers or live.holds_masked
         packing = packed.Packing(selection, self.mask.find(*call).shape, holds_masked, live.is_all_that_is_read)
+        if any(verdict.mixers) and verdict.heed_mask:
+            is_trailing = live.for_causal_mixers is not None and live.for_causal_mixers.count == selection.count
+            packing.mask = None if is_trailing else self.mask.find(*call)
+            packing.restarts = selection.restarts(packing.shape[1]) if verdict.take_packed else None
         try:
             return (self._run_packed(stack, packing, verdict, weights, *call),)
         except packed.PaddingNeededError as need:

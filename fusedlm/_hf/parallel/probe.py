@@ -1,7 +1,7 @@
 """The sharding probe, which learns whether a model can run on a block of a sequence.
 
-Sequence parallelism is right only if attention is the one thing that looks across tokens. So a light stand-in for the
-model, in which attention does not, must give each half of a short sequence what it gives that half of the whole. A
+Sequence parallelism is right only if nothing but attention and delta nets looks across tokens. So a light stand-in for
+the model, in which they do not, must give each half of a short sequence what it gives that half of the whole. Another
 recurrence, a pooled head or a position taken from the tensor's length all fail that test.
 """
 
@@ -18,6 +18,7 @@ from fusedlm._compat.transformers import has_rope
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf import context
 from fusedlm._hf.head.loss import FusedHead, custom_loss
+from fusedlm._hf.leaves.delta_net import FusedDeltaNet
 from fusedlm._hf.masks.patterns import require_shard
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.parallel.shard import IGNORE_INDEX, Shard
@@ -37,7 +38,7 @@ class Verdict(NamedTuple):
     """What is known of a model that has passed."""
 
     allowed: mixing.AllowList
-    heads: tuple[int, ...]  # of each attention call, in order
+    heads: tuple[int, ...]  # of each call of attention or of a delta net, in order
     counts_from_zero: bool  # without position_ids, the model numbers its tokens 0, 1, 2...
     custom_loss: object  # the loss function that the user had set, if any
     loss_adds_up: bool  # given shift_labels and num_items_in_batch, the blocks' losses sum to the whole's
@@ -53,7 +54,7 @@ def probe_sharding(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
         heads.append(query.size(1))
 
     batch = _batch(model.config.get_text_config())
-    twin = mixing.light_stand_in(model, lambda module, twin: _equip(module, twin, plan_of(module), check))
+    twin = mixing.light_stand_in(model, lambda module, twin: _equip(module, twin, plan_of(module), check, heads))
     whole, calls = _per_token(twin, batch), tuple(heads)
     require(calls, "it has no fused attention")
     joined = torch.cat([_per_token(twin, batch, half) for half in _HALVES], 1)
@@ -72,10 +73,12 @@ def probe_sharding(model: Any, plan_of: Callable[[nn.Module], Plan]) -> Verdict:
     return Verdict(allowed, calls, counts_from_zero, custom_loss(model), _loss_adds_up(twin, batch))
 
 
-def _equip(module: nn.Module, twin: nn.Module, plan: Plan, check: mixing.AttentionCheck) -> None:
+def _equip(module: nn.Module, twin: nn.Module, plan: Plan, check: mixing.AttentionCheck, heads: list[int]) -> None:
     """A layer keeps its stock forward. What is forbidden counts only if called: a vision tower is not, on text."""
     state, name, forward = vars(twin), type(module).__name__, type(module).forward
-    if mixing.convolves(module):  # running it would tell too, but Mamba's takes a minute
+    if type(plan.fusion) is FusedDeltaNet and plan.guard and not plan.fusion.change(module):
+        state["forward"] = functools.partial(_as_delta_net, plan.fusion, twin, heads)
+    elif mixing.convolves(module):  # running it would tell too, but Mamba's takes a minute
         mixing.forbid(twin, f"{name} has a convolution, which looks across tokens")
     elif reason := plan.findings.get("attention"):
         mixing.forbid(twin, f"{name} is not fused: {reason}")
@@ -91,6 +94,13 @@ def _equip(module: nn.Module, twin: nn.Module, plan: Plan, check: mixing.Attenti
         state["forward"] = functools.partial(plan.fusion.run_stock, twin)
         for name, method in plan.fusion.other_methods().items():
             state.setdefault(name, functools.partial(method, twin))
+
+
+def _as_delta_net(fusion: FusedDeltaNet, twin: Any, heads: list[int], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Its own probe has shown that it mixes tokens only where it exchanges them. It has a decay for each head."""
+    require(isinstance(getattr(twin, "A_log", None), Tensor), f"{type(twin).__name__} has no `A_log`")
+    heads.append(twin.A_log.numel())
+    return (args[0] if args else kwargs[fusion.input]).tanh()
 
 
 def _batch(config: Any) -> dict[str, Tensor]:

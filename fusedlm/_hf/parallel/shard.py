@@ -32,7 +32,7 @@ class Shard:
     highest_position: Tensor
     pads: int = 0  # how many tokens shard_batch has appended
     cached: bool = False  # one process would have made a cache, which changes the rule for where documents start
-    exchanges: int = 0  # attention calls so far
+    exchanges: int = 0  # calls of attention and of delta nets so far
 
     def real(self) -> Tensor | None:
         """[rows, length], given the positions: False at padding, the caller's or `shard_batch`'s. None without any."""

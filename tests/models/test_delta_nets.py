@@ -1,0 +1,262 @@
+"""Gated delta nets, whose convolution and rule are fused in the stock module's forward."""
+
+import copy
+import functools
+import pickle
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from parity import assert_as_accurate, assert_same, launches, step, stock_and_fused
+from tiny import tiny
+from zoo import left_padded, packed, padded, plain
+
+import fusedlm
+
+each_family = pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "olmo_hybrid"])
+KERNELS = "conv_forward", "conv_backward", "delta_rule_forward", "delta_rule_backward"
+
+
+def nets_of(model):
+    return [module for module in model.modules() if hasattr(module, "A_log")]
+
+
+def hybrid(model_type="qwen3_5_text", **settings):
+    """Its decays are weak, so that what leaks from one token shows in all the later ones."""
+    model = tiny(model_type, **settings)
+    for net in nets_of(model):
+        net.A_log.data -= 4
+    return model
+
+
+def conv_inputs(monkeypatch):
+    """A list that gets the [rows, tokens] of each call of the convolution."""
+    seen, conv = [], fusedlm._hf.leaves.delta_net.causal_conv1d
+
+    def spy(x, *args, **kwargs):
+        seen.append(tuple(x.shape[:2]))
+        return conv(x, *args, **kwargs)
+
+    monkeypatch.setattr("fusedlm._hf.leaves.delta_net.causal_conv1d", spy)
+    return seen
+
+
+def padded_at_the_ends():
+    batch = plain(3, 40) | {"attention_mask": torch.ones(3, 40, dtype=torch.long), "use_cache": False}
+    batch["attention_mask"][1, :17] = batch["attention_mask"][2, 9:] = batch["attention_mask"][2, :2] = 0
+    batch["labels"][(batch["attention_mask"] == 0) | (batch["attention_mask"].roll(1, 1) == 0)] = -100
+    return batch
+
+
+def each_alone(model, batch):
+    """`step`, with a call for each document."""
+    count, logits, loss = int(batch["labels"][:, 1:].ne(-100).sum()), [], 0
+    model.zero_grad()
+    for row, positions in enumerate(batch["position_ids"]):
+        starts = positions.eq(0).nonzero()[1:, 0].tolist()
+        for ids, labels in zip(*(batch[n][row].tensor_split(starts) for n in ("input_ids", "labels")), strict=True):
+            output = model(ids[None], labels=labels[None], num_items_in_batch=count)
+            logits, loss = [*logits, output.logits[0].detach()], loss + output.loss
+    loss.backward()
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    return {"loss": loss.detach(), "output": torch.cat(logits).view(*batch["labels"].shape, -1), **gradients}
+
+
+@each_family
+def test_a_step_runs_the_kernels(model_type):
+    (stock, fused), batch = stock_and_fused(hybrid(model_type)), plain(length=70)
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    report, nets = fusedlm.report(fused), len(nets_of(fused))
+    assert nets and [ran[kernel] for kernel in KERNELS] == [nets] * 4
+    assert report.fused_calls["delta_rule"] == report.fused_calls["causal_conv1d"] == nets
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
+def test_bfloat16(autocast):
+    exact, batch = hybrid(), plain(length=70)
+    stock, fused = stock_and_fused(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
+    with launches() as ran:
+        results = [step(model, batch, autocast=torch.bfloat16 if autocast else None) for model in (fused, stock)]
+    assert_as_accurate(*results, step(exact, batch), torch.bfloat16)
+    assert ran["delta_rule_backward"]
+
+
+def test_a_gpu_runs_the_stock_functions_and_the_report_says_so(gpu):
+    exact, batch = hybrid().to(gpu), padded_at_the_ends()
+    stock, fused = stock_and_fused(copy.deepcopy(exact).bfloat16())
+    assert_as_accurate(step(fused, batch), step(stock, batch), step(exact, batch), torch.bfloat16)
+    report = fusedlm.report(fused)
+    assert set(report.fallbacks["delta_rule"]) == {"there is no CUDA kernel for it"} and report.skipped["skip_padding"]
+
+
+@each_family
+def test_packed_documents_take_one_call(model_type):
+    (stock, fused), batch = stock_and_fused(hybrid(model_type)), packed()
+    with launches() as ran:
+        assert_same(step(fused, batch), each_alone(stock, batch))
+    assert [ran[kernel] for kernel in KERNELS] == [len(nets_of(fused))] * 4
+
+
+def test_a_flattening_collators_other_keywords():
+    stock, fused = stock_and_fused(hybrid())
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collate([{"input_ids": plain(1, length)["input_ids"][0].tolist()} for length in (7, 1, 40, 2)])
+    assert_same(step(fused, batch), each_alone(stock, batch))
+
+
+@each_family
+def test_padding_at_either_end_never_reaches_the_kernels(model_type, monkeypatch):
+    (stock, fused), batch = stock_and_fused(hybrid(model_type)), padded_at_the_ends()
+    seen = conv_inputs(monkeypatch)
+    assert_same(step(fused, batch), step(stock, batch))
+    assert seen[0] == (1, 72)
+
+
+def test_a_label_on_a_rows_first_token_and_the_logits_at_padding():
+    (stock, fused), batch = stock_and_fused(hybrid()), padded_at_the_ends()
+    batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), -100)
+    stock.set_attn_implementation("sdpa")  # whose queries with no key get zeros
+    actual, expected = fused(**batch), stock(**batch)
+    assert fusedlm.report(fused).skipped["skip_padding"] > 0.3
+    assert_same({"loss": actual.loss, "all": actual.logits}, {"loss": expected.loss, "all": expected.logits})
+
+
+@pytest.mark.parametrize("cause", ["a hole", "a cache", "an adapter's bias"])
+def test_where_masked_tokens_count_the_net_gets_the_padded_batch(cause, monkeypatch):
+    model, batch = hybrid(), padded() | {"use_cache": False} if cause == "a hole" else padded_at_the_ends()
+    batch["use_cache"] = cause == "a cache"
+    if cause == "an adapter's bias":
+        adapter = peft.LoraConfig(target_modules=["in_proj_qkv"], lora_bias=True, init_lora_weights=False)
+        model = peft.get_peft_model(model, adapter)
+    (stock, fused), seen = stock_and_fused(model), conv_inputs(monkeypatch)
+    assert_same(step(fused, batch), step(stock, batch))
+    assert seen[0] == batch["labels"].shape and fusedlm.report(fused).fused_calls["skip_padding"]
+
+
+def test_packed_rows_with_padding():
+    (stock, fused), batch = stock_and_fused(hybrid()), packed()
+    expected = each_alone(stock, batch)
+    pad = functools.partial(torch.nn.functional.pad, pad=(5, 8))
+    batch |= {name: pad(batch[name]) for name in ("input_ids", "position_ids")}
+    batch |= {"attention_mask": pad(torch.ones_like(batch["labels"])), "labels": pad(batch["labels"], value=-100)}
+    assert_same(step(fused, batch), expected | {"output": expected["output"].flatten(0, 1)})
+    assert fusedlm.report(fused).fused_calls["skip_padding"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("data", [packed, padded_at_the_ends])
+def test_lora_under_checkpointing(data, reentrant):
+    adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    (stock, fused), batch = stock_and_fused(peft.get_peft_model(hybrid(), adapter).train()), data()
+    fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(step(fused, batch), (each_alone if data is packed else step)(stock, batch))
+    assert not fusedlm.report(fused).fallbacks.keys() & {"delta_rule", "causal_conv1d"}
+
+
+@each_family
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_generation(model_type, options):
+    stock, fused = stock_and_fused(hybrid(model_type).eval())
+    prompt = {"input_ids": plain(1, 4)["input_ids"].repeat(1, 3)} if "prompt_lookup_num_tokens" in options else None
+    call = (prompt or left_padded()) | {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    try:
+        expected = stock.generate(**call, **options)
+    except ValueError:
+        pytest.skip("this release of transformers cannot roll a recurrent state back")
+    actual = fused.generate(**call, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert not fusedlm.report(fused).fallbacks.keys() & {"delta_rule", "causal_conv1d"}
+
+
+def test_stock_and_fused_continue_each_others_cache():
+    (stock, fused), ids = stock_and_fused(hybrid().eval()), plain(2, 45)["input_ids"]
+    cache, pieces = transformers.DynamicCache(config=stock.config), []
+    with torch.no_grad():
+        for model, piece in zip((fused, stock, fused, fused, stock), ids.split([2, 3, 1, 38, 1], 1), strict=True):
+            pieces.append(model(piece, past_key_values=cache).logits)
+        assert_same(torch.cat(pieces, 1), stock(ids).logits)
+
+
+def test_one_graph():
+    (stock, fused), batch = stock_and_fused(hybrid()), plain() | {"use_cache": False, "skip_logits": False}
+    torch.compiler.reset()
+    fused.compile(fullgraph=True, backend="aot_eager")
+    with launches() as ran:
+        actual = step(fused, batch)
+    del batch["skip_logits"]
+    assert_same(actual, step(stock, batch))
+    assert ran["delta_rule_backward"] == len(nets_of(fused))
+
+
+def test_copies():
+    (stock, fused), batch = stock_and_fused(hybrid()), packed()
+    for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert_same(step(twin, batch), each_alone(stock, batch))
+        assert fusedlm.report(twin).fused_calls["delta_rule"]
+
+
+def test_the_switch():
+    (stock, fused), batch = stock_and_fused(hybrid(), delta_rule=False), packed()
+    with launches() as ran:
+        assert_same(step(fused, batch), each_alone(stock, batch))
+    assert not any(map(ran.get, KERNELS)) and fusedlm.report(fused).declined["delta_rule"] == {"switched off"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "operation"), [({"hidden_act": "gelu"}, None), ({"linear_conv_kernel_dim": 5}, "causal_conv1d")]
+)
+def test_other_convolutions(settings, operation):
+    (stock, fused), batch = stock_and_fused(hybrid(**settings)), packed()
+    assert_same(step(fused, batch), each_alone(stock, batch))
+    assert fusedlm.report(fused).fallbacks.keys() & {"delta_rule", "causal_conv1d"} == {operation} - {None}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("name", ["torch_chunk_gated_delta_rule", "causal_conv1d_fn", "l2norm"])
+def test_a_replaced_function_takes_effect(name, when, monkeypatch):
+    model, batch = hybrid(), padded_at_the_ends()
+    models, home = stock_and_fused(model) if when == "after" else None, sys.modules[type(model).__module__]
+    original = getattr(home, name)
+
+    @functools.wraps(original)
+    def shifted(x, *args, **kwargs):
+        return original(x + 0.25, *args, **kwargs)
+
+    monkeypatch.setattr(home, name, shifted)
+    stock, fused = models or stock_and_fused(model)
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert not ran["delta_rule_forward"]
+
+
+def test_a_net_that_also_shifts_tokens_is_declined(monkeypatch):
+    model = hybrid()
+    home = sys.modules[type(model).__module__]
+    monkeypatch.setattr(home, "apply_mask_to_padding_states", lambda x, mask: x + x.roll(1, 1))
+    (reason,) = fusedlm.report(fusedlm.patch_model(model)).declined["delta_rule"]
+    assert "mixes tokens outside its convolution and its rule" in reason
+
+
+def test_the_loss_curve_under_trainer(tmp_path):
+    rows = [{"input_ids": plain(1, length)["input_ids"][0]} for length in torch.randint(5, 70, (24,)).tolist()]
+
+    def collate(rows):
+        ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+        return {"input_ids": ids, "attention_mask": ids.ne(0).long(), "labels": ids.where(ids != 0, -100)}
+
+    def curve(model):
+        settings = {"per_device_train_batch_size": 4, "learning_rate": 2e-3, "logging_steps": 1, "use_cpu": True}
+        arguments = transformers.TrainingArguments(tmp_path, num_train_epochs=4, save_strategy="no", **settings)
+        trainer = transformers.Trainer(model, arguments, collate, rows)
+        trainer.train()
+        return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:-1]])
+
+    stock, fused = stock_and_fused(hybrid())
+    expected = curve(stock)
+    assert_same(curve(fused), expected, tolerance=1e-3)
+    report = fusedlm.report(fused)
+    assert expected[-1] < expected[0] - 1 and report.fused_calls["delta_rule"] >= 24 and report.skipped["skip_padding"]
