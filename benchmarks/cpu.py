@@ -1,4 +1,4 @@
-"""Forward and backward on the CPU, beside stock PyTorch and transformers, at the shapes of SmolLM2-135M.
+"""Forward and backward on the CPU, beside the stock code, at the shapes of SmolLM2-135M and Qwen3.5-0.8B.
 
 python benchmarks/cpu.py [ROW ...] [--threads N] [--dtype bfloat16] [--compile]
 """
@@ -9,19 +9,22 @@ import argparse
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from timing import TINY_HELP, describe_machine, interleaved, print_table
 from torch import Tensor
 from training_workloads import MODELS
-from transformers import AutoConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import fusedlm
 from fusedlm import functional as fused
 
 CONFIG = AutoConfig.for_model(**MODELS["SmolLM2-135M"])
+HYBRID = AutoConfig.for_model(**MODELS["Qwen3.5-0.8B"])
 HIDDEN, MLP, HEAD_DIM = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.head_dim
 HEADS, KV_HEADS = CONFIG.num_attention_heads, CONFIG.num_key_value_heads
 
@@ -33,7 +36,6 @@ class Workload:
     stock: Callable[[], Sequence[Tensor]]
     fused: Callable[[], Sequence[Tensor]]
     leaves: Sequence[Tensor]
-    fused_leaves: Sequence[Tensor] | None = None
     inner: int = 20
 
 
@@ -75,22 +77,48 @@ def swiglu(length: int) -> Workload:
     return Workload(lambda: [activation(gate) * up], lambda: [fused.swiglu(gate, up)], [gate, up])
 
 
-def step(length: int) -> Workload:
-    stock = LlamaForCausalLM(copy.deepcopy(CONFIG))
-    patched = fusedlm.patch_model(copy.deepcopy(stock))
-    tokens = torch.randint(CONFIG.vocab_size, (1, length))
-    batch = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+def conv(length: int) -> Workload:
+    channels = 3 * HYBRID.linear_num_value_heads * HYBRID.linear_value_head_dim
+    x, weight = leaf(1, length, channels), leaf(channels, HYBRID.linear_conv_kernel_dim)
     return Workload(
-        lambda: [stock(**batch).loss],
-        lambda: [patched(**batch).loss],
-        list(stock.parameters()),
-        list(patched.parameters()),
+        lambda: [qwen.causal_conv1d_fn(x.mT, weight, activation="silu").mT],
+        lambda: [fused.causal_conv1d(x, weight, activation="silu")[0]],
+        [x, weight],
+        inner=3,
+    )
+
+
+def delta_rule(length: int) -> Workload:
+    shape = 1, length, HYBRID.linear_num_value_heads
+    gates = -torch.rand(shape, dtype=torch.float32), torch.rand(shape)
+    inputs = [*(leaf(*shape, HYBRID.linear_value_head_dim) for _ in "qkv"), *(x.requires_grad_() for x in gates)]
+    return Workload(
+        lambda: [qwen.torch_chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True)[0]],
+        lambda: [fused.chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True)[0]],
+        inputs,
         inner=1,
     )
 
 
-ROWS = {row.__name__: row for row in (attention, rms_norm, rope, swiglu, step)}
+def step(length: int, config: Any = CONFIG) -> Workload:
+    stock = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.get_default_dtype())
+    patched = fusedlm.patch_model(copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}))
+    tokens = torch.randint(config.vocab_size, (1, length))
+    batch = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    return Workload(lambda: [stock(**batch).loss], lambda: [patched(**batch).loss], list(stock.parameters()), inner=1)
+
+
+def hybrid_step(length: int) -> Workload:
+    return step(length, HYBRID)
+
+
+ROWS = {row.__name__: row for row in (attention, rms_norm, rope, swiglu, step, conv, delta_rule, hybrid_step)}
 TITLES = {"attention": "Attention", "rms_norm": "RMSNorm", "rope": "RoPE", "swiglu": "SwiGLU", "step": "A whole step"}
+TITLES |= {
+    "conv": "Causal convolution",
+    "delta_rule": "Gated delta rule",
+    "hybrid_step": "A whole step of Qwen3.5-0.8B",
+}
 
 
 def measure(work: Workload, *, repeats: int, with_compile: bool) -> dict[str, float]:
@@ -104,7 +132,7 @@ def measure(work: Workload, *, repeats: int, with_compile: bool) -> dict[str, fl
         return run
 
     contenders = {
-        "fusedlm": both_passes(work.fused, work.fused_leaves or work.leaves),
+        "fusedlm": both_passes(work.fused, work.leaves),
         "stock": both_passes(work.stock, work.leaves),
     }
     if with_compile:
@@ -130,6 +158,7 @@ def main() -> None:
         parser.error(f"unknown rows {sorted(unknown)}; choose from {list(ROWS)}")
     if args.tiny:
         args.length, args.repeats, CONFIG.num_hidden_layers, CONFIG.vocab_size = 16, 1, 1, 256
+        HYBRID.num_hidden_layers, HYBRID.layer_types, HYBRID.vocab_size = 2, HYBRID.layer_types[2:4], 256
 
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)

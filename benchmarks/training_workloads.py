@@ -30,12 +30,15 @@ def _decoder(
     }
 
 
+_DELTA_NETS = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 MODELS: dict[str, dict[str, Any]] = {
     "Llama-3.2-1B": _decoder("llama", 2048, 8192, 16, 32, 8, 128256),
     "Qwen2.5-0.5B": _decoder("qwen2", 896, 4864, 24, 14, 2, 151936),
     "Qwen3-1.7B": _decoder("qwen3", 2048, 6144, 28, 16, 8, 151936),
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, 32, 8, 128256, tied=False),
     "OLMo-2-1B": _decoder("olmo2", 2048, 8192, 16, 16, 16, 100352, tied=False),
+    "Qwen3.5-0.8B": _decoder("qwen3_5_text", 1024, 3584, 24, 8, 2, 248320) | _DELTA_NETS,
+    "Qwen3.5-2B": _decoder("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320) | _DELTA_NETS,
     "SmolLM2-135M": _decoder("llama", 576, 1536, 30, 9, 3, 49152),
     "Gemma-2-2B": {"model_type": "gemma2"},
     "GPT-2": {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
