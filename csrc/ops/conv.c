@@ -26,6 +26,14 @@ fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *nam
                    end, s->seq);
 }
 
+fl_status fl_check_taps(const fl_call *call, const char *name, const fl_tensor *weight, int *taps) {
+    const int64_t count = fl_last_size(weight);
+    FL_REQUIRE(call, count >= 1 && count <= FL_MAX_TAPS, "%s has %" PRId64 " taps, but must have 1 to %d",
+               name, count, FL_MAX_TAPS);
+    *taps = (int)count;
+    return FL_OK;
+}
+
 static fl_status check_like_x(const fl_call *call, const char *name, const fl_tensor *t, const fl_tensor *x,
                               fl_rule flags, fl_heads *view) {
     return fl_check_heads(call, name, t, FL_DTYPE(x->dtype) | flags, fl_shape_of(x), 1, view);
@@ -47,10 +55,7 @@ static fl_status check_inputs(fl_call *call, fl_context *context, const fl_conv_
     p->channels = (int)in->x->shape[2];
     FL_TRY(fl_check_rows(call, "weight", in->weight, FL_FLOATS | FL_CONTIGUOUS, FL_SHAPE(p->channels, FL_ANY),
                          &p->weight));
-    const int64_t taps = in->weight->shape[1];
-    FL_REQUIRE(call, taps >= 1 && taps <= FL_MAX_TAPS, "weight has %" PRId64 " taps, but must have 1 to %d",
-               taps, FL_MAX_TAPS);
-    p->taps = (int)taps;
+    FL_TRY(fl_check_taps(call, "weight", in->weight, &p->taps));
     FL_TRY(fl_check_rows(call, "bias", in->bias, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(p->channels), &p->bias));
     return check_state(call, "initial_state", in->initial_state, 0, p, &p->initial);
 }

@@ -1,6 +1,6 @@
 """The C decoder, made anew for each segment of a call, so that nothing about it can go stale."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +12,7 @@ from fusedlm._ops.torch_library import TORCH
 
 SEGMENT_STEPS = 512  # the KV cache grows by this many tokens at a time
 
-KeysAndValues = tuple[Tensor, Tensor]  # each [batch, kv_heads, keys, dim]
+Store = Callable[[int], None]  # leaves a layer's cache as it would be after this many of a segment's steps
 
 
 class Model(Protocol):
@@ -25,11 +25,8 @@ class Model(Protocol):
     def ends(self, start: int, end: int) -> dict[str, Any]:
         """The embedding, the norm and the head, as `decoder_begin` names them, for the steps from start to end."""
 
-    def halves(self, start: int, end: int, buffers: list[KeysAndValues]) -> Iterable[tuple[Any, Any]]:
-        """The bindings and their tensors. It adds each layer's cache to `buffers`, with room for those steps."""
-
-    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Appends to a layer's cache."""
+    def halves(self, start: int, end: int, stores: list[Store]) -> Iterable[tuple[Any, Any]]:
+        """The bindings and their tensors. Each layer's state gets room for those steps, and an entry in `stores`."""
 
 
 class Decoder:
@@ -40,7 +37,7 @@ class Decoder:
         self.x = model.embedding.new_empty(len(sampler.tokens), model.embedding.size(1))  # the residual stream
         self.stream = torch.cuda.current_stream(self.x.device).cuda_stream if self.x.is_cuda else None
         self.taken = self.start = self.end = 0  # steps, and the segment that they are in
-        self.buffers: list[KeysAndValues] = []
+        self.stores: list[Store] = []
         self.handle: object = None
         self.workspace: Tensor | None = None
 
@@ -65,15 +62,15 @@ class Decoder:
     def store(self, steps: int) -> None:
         """Ends the segment, and leaves the cache as it would be after this many steps in all."""
         self.handle = self.workspace = None
-        while self.buffers:
-            keys, values = (buffer[:, :, self.start - self.end :] for buffer in self.buffers.pop())
-            if (count := steps - self.start) > 0:
-                self.model.store(len(self.buffers), keys[:, :, :count], values[:, :, :count])
+        while self.stores:
+            store = self.stores.pop()  # which frees a layer's buffers before the next one's are copied
+            if steps > self.start:
+                store(steps - self.start)
 
     def _begin_segment(self) -> None:
         start, end = self.start, self.end = self.taken, min(self.taken + SEGMENT_STEPS, self.steps)
         sampler, self.handle = self.sampler.restart(start + 1, **self.model.logit_transform), _C.new_decoder()
         ends = self.model.ends(start, end)
         TORCH.launch(_C.decoder_begin, x=self.x, steps=end - start, **ends, **sampler, decoder=self.handle)
-        for halves in self.model.halves(start, end, self.buffers):
+        for halves in self.model.halves(start, end, self.stores):
             TORCH.launch(_C.decoder_add, halves=halves, decoder=self.handle)

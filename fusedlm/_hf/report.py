@@ -165,18 +165,20 @@ def _verdicts(entries: list[Entry]) -> Iterator[str]:
             yield f"  -> {advice}"
 
 
-def _enclosing_layers(model: nn.Module) -> dict[str, tuple[Fusion, str]]:
-    """By module name: the whole layer that does the module's work without calling it, and that layer's operation."""
-    layers: dict[str, tuple[Fusion, str]] = {}
+def _enclosing_layers(model: nn.Module) -> dict[str, tuple[Fusion, set[str]]]:
+    """By module name: the whole layer that does the module's work without calling it, and in which operations."""
+    layers: dict[str, tuple[Fusion, set[str]]] = {}
     for name, module in model.named_modules():
         fusion = patch.plan.fusion if (patch := patch_of(module)) else None
         if isinstance(fusion, FusedLayer):
-            paths, operation = fusion.spec.paths_in_c(), fusion.name
+            forms = [(each.spec.paths_in_c(), each.name) for each in (fusion, fusion.without_net) if each]
         elif isinstance(fusion, FusedEncoderLayer):
-            paths, operation = {part.path for part in fusion.spec.parts}, ENCODER_LAYER
+            forms = [({part.path for part in fusion.spec.parts}, ENCODER_LAYER)]
         else:
             continue
-        layers |= {".".join(filter(None, (name, *path))): (fusion, operation) for path in paths if path}
+        for paths, operation in forms:
+            for path in filter(None, paths):
+                layers.setdefault(".".join(filter(None, (name, *path))), (fusion, set()))[1].add(operation)
     return layers
 
 
@@ -186,14 +188,14 @@ def _fallbacks(fusion: Fusion, operation: str) -> Counter[str]:
 
 
 def _counts(
-    operation: str, fusion: Fusion, enclosing: tuple[Fusion, str] | None
+    operation: str, fusion: Fusion, enclosing: tuple[Fusion, set[str]] | None
 ) -> tuple[dict[str, int], int, int, int]:
     """An Entry's."""
     fallbacks, calls = _fallbacks(fusion, operation), fusion.served[operation]
     if enclosing:
-        layer, whole = enclosing
+        layer, wholes = enclosing
         refused = _fallbacks(layer, operation)  # a layer that exchanges heads calls attention itself
-        fallbacks, calls = fallbacks + refused, calls + layer.served[whole] - refused.total()
+        fallbacks, calls = fallbacks + refused, calls + sum(layer.served[whole] for whole in wholes) - refused.total()
     return dict(fallbacks), calls, fusion.tokens[operation], fusion.skipped[operation]
 
 

@@ -283,6 +283,16 @@ def mlp_options(dice):
 
 
 @case(*both("halves"))
+def delta_net_half(dice):
+    (batch, length, _), key_heads = (shape := (dice.size(3), dice.size(70), dice.size(70, 8))), dice.size(3)
+    options = {"key_heads": key_heads, "heads": key_heads * dice.size(2), "key_dim": dice.size(20, 4)}
+    options |= {"value_dim": dice.size(20, 4), "taps": dice.randint(2, 4), "inputs": dice.choice((2, 4, 6))}
+    options |= dice.options(restarts=~dice.mask(batch, length), token_scales=dice.mask(batch, length).float())
+    options |= half_options(dice) | {"form": dice.choice((halves.LLAMA, halves.GEMMA)), "biases": ["out"]}
+    check_half(dice, halves.delta_net, shape=shape, **options)
+
+
+@case(*both("halves"))
 def mlp_half(dice):
     shape = dice.size(6), dice.size(70), dice.size(140, 8)
     check_half(dice, halves.mlp, shape=shape, **mlp_options(dice), **dice.options(dropout=0.2))

@@ -42,7 +42,7 @@ def with_output(data):
         (lambda half: half | {"pre_norm": half["pre_norm"] | {"kind": 0}}, "kind is 0, but it was given a tensor"),
         (with_core(kind="Mamba"), "must be a dict with a known kind"),
         (with_core(kind="Attention"), "Attention has no member 'function'"),
-        (with_core(inputs=[{}] * 5), "inputs must be a list of at most 4 dicts"),
+        (with_core(inputs=[{}] * 7), "inputs must be a list of at most 6 dicts"),
         (with_core(inputs=[]), "there are 0 inputs"),
         (with_core(output=None), "output.weight reads 0 features"),
         (with_core(function=5), "function is 5"),

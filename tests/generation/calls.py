@@ -37,6 +37,15 @@ def generate(model, inputs, **options):
     return output, ran["decoder_step"], torch.rand(())
 
 
+def assert_same_entry(ours, theirs):
+    if hasattr(theirs, "get_seq_length"):
+        assert ours.get_seq_length() == theirs.get_seq_length()
+    if hasattr(theirs, "recurrent_states"):
+        assert_same(*({"conv": each.conv_states[0], "rule": each.recurrent_states[0]} for each in (ours, theirs)))
+    else:
+        assert ours.keys.shape == ours.values.shape == theirs.keys.shape
+
+
 def assert_same_output(actual, expected):
     assert type(actual) is type(expected) and actual.keys() == expected.keys()
     assert torch.equal(actual.sequences, expected.sequences)
@@ -44,8 +53,7 @@ def assert_same_output(actual, expected):
     assert_same(*(torch.stack(output.scores).nan_to_num(neginf=-1.0) for output in (actual, expected)))
     if "cache" in expected or "past_key_values" in expected:
         for ours, theirs in zip(cache_of(actual).layers, cache_of(expected).layers, strict=True):
-            assert ours.get_seq_length() == theirs.get_seq_length()
-            assert ours.keys.shape == ours.values.shape == theirs.keys.shape
+            assert_same_entry(ours, theirs)
 
 
 def assert_like_stock(stock, fused, inputs, declined=None, **options):

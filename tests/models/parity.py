@@ -69,8 +69,9 @@ def launches():
     counts, before = Counter(), counts_so_far() - _uncounted
     yield counts
     counts.update(counts_so_far() - _uncounted - before)
-    for (half, core), direction in itertools.product(HALVES.items(), ("forward", "backward")):
-        counts += dict.fromkeys((f"{core}_{direction}", f"norm_{direction}"), counts[f"{half}_{direction}"])
+    kernels = {half: [core] for half, core in HALVES.items()} | {"deltanet_half": ["conv", "delta_rule"]}
+    for (half, cores), direction in itertools.product(kernels.items(), ("forward", "backward")):
+        counts += dict.fromkeys((f"{name}_{direction}" for name in (*cores, "norm")), counts[f"{half}_{direction}"])
 
 
 def fused_layers(ran):

@@ -48,10 +48,10 @@ def count(columns):
     return sum(wholly_fused(swept(model_type) or []) >= set(columns) for model_type in types_with(CAUSAL))
 
 
-def _mixer_in(module, attends):
-    """`attends`: whether every call of attention ran a kernel."""
+def _mixer_in(module, attends, has_delta_rule):
+    """Whether every call of attention ran a kernel, and every call of the delta rule."""
     if any(hasattr(module, name) for name in DECAYS):
-        return "recurrence"
+        return "delta net, on a GPU" if has_delta_rule else "recurrence"
     if convolves(module):
         return "convolution"
     return "latent attention" if hasattr(module, "kv_lora_rank") and not attends else None
@@ -65,8 +65,9 @@ def stock_mixers(model_type):
         module.register_forward_pre_hook(lambda module, _: called.append(module))
     model(**batch_for(CAUSAL))
     attends = not any(entry.reason or entry.fallbacks for entry in entries if entry.operation == "attention")
-    kinds = {_mixer_in(module, attends) for module in called} - {None}
-    if "recurrence" in kinds:  # which has a short convolution before it
+    rules = [not entry.reason and not entry.fallbacks for entry in entries if entry.operation == "delta_rule"]
+    kinds = {_mixer_in(module, attends, rules and all(rules)) for module in called} - {None}
+    if "recurrence" in kinds or rules:  # which has a short convolution before it
         kinds.discard("convolution")
     return sorted(kinds or ([] if attends else ["attention"]))
 
@@ -131,8 +132,9 @@ def table():
         "- In the first six columns, a number refers to a reason below the table. An empty cell means no such module.",
         "- **Stock mixer** names a token mixer that runs the stock code, in some layers or calls. It gets no faster.",
         "  In a hybrid model that is usually the mixer of most layers, whatever the Attention column says.",
+        "  A [delta net](hybrids.md) has kernels for the CPU alone.",
         "- **[Whole layers](patching.md#whole-layers)** is yes if every half of every layer is in C, and partly",
-        "  if some are.",
+        "  if some are, or if they all are only on the CPU.",
         "- **[Skips padding](patching.md#padding)** is yes if the layers do no work for padding in training.",
         "",
         *(f"| {' | '.join(row)} |" for row in rows),

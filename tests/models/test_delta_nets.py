@@ -1,4 +1,4 @@
-"""Gated delta nets, whose convolution and rule are fused in the stock module's forward."""
+"""Gated delta nets: as halves, and as stock modules whose convolution and rule are fused."""
 
 import copy
 import functools
@@ -14,8 +14,11 @@ from tiny import tiny
 from zoo import left_padded, packed, padded, plain
 
 import fusedlm
+from fusedlm._hf.layers import decoder
+from fusedlm._hf.leaves import delta_net
 
 each_family = pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "olmo_hybrid"])
+each_depth = pytest.mark.parametrize("fuse_layers", [True, False], ids=["half", "leaf"])
 KERNELS = "conv_forward", "conv_backward", "delta_rule_forward", "delta_rule_backward"
 
 
@@ -32,14 +35,15 @@ def hybrid(model_type="qwen3_5_text", **settings):
 
 
 def conv_inputs(monkeypatch):
-    """A list that gets the [rows, tokens] of each call of the convolution."""
-    seen, conv = [], fusedlm._hf.leaves.delta_net.causal_conv1d
+    """A list that gets the [rows, tokens] of each call of the convolution, in the leaf or in a half."""
+    seen = []
 
-    def spy(x, *args, **kwargs):
+    def spy(function, x, *args, **kwargs):
         seen.append(tuple(x.shape[:2]))
-        return conv(x, *args, **kwargs)
+        return function(x, *args, **kwargs)
 
-    monkeypatch.setattr("fusedlm._hf.leaves.delta_net.causal_conv1d", spy)
+    for home, name in ((delta_net, "causal_conv1d"), (decoder, "_delta_net_inputs")):
+        monkeypatch.setattr(home, name, functools.partial(spy, getattr(home, name)))
     return seen
 
 
@@ -65,18 +69,48 @@ def each_alone(model, batch):
 
 
 @each_family
-def test_a_step_runs_the_kernels(model_type):
-    (stock, fused), batch = stock_and_fused(hybrid(model_type)), plain(length=70)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_step_runs_the_kernels(model_type, use_cache):
+    (stock, fused), batch = stock_and_fused(hybrid(model_type)), plain(length=70) | {"use_cache": use_cache}
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
     report, nets = fusedlm.report(fused), len(nets_of(fused))
     assert nets and [ran[kernel] for kernel in KERNELS] == [nets] * 4
     assert report.fused_calls["delta_rule"] == report.fused_calls["causal_conv1d"] == nets
+    assert ran["deltanet_half_backward"] == (0 if use_cache else nets)
+
+
+def test_every_half_of_a_vision_models_text_is_in_c():
+    stock, fused = stock_and_fused(tiny("qwen3_5", transformers.AutoModelForImageTextToText))
+    batch = padded_at_the_ends()
+    batch["input_ids"] = batch["input_ids"].clamp(min=8)  # the lowest ids stand for images
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert [ran[f"{core}_half_backward"] for core in ("deltanet", "attention", "mlp")] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("part", ["", ".conv1d", ".norm", ".in_proj_z"])
+def test_a_hook_in_a_net_leaves_the_mlp_in_c(part):
+    (stock, fused), batch = stock_and_fused(hybrid()), plain() | {"use_cache": False}
+    for model in (stock, fused):
+        model.get_submodule(f"model.layers.0.linear_attn{part}").register_forward_hook(lambda _, __, y: 2 * y)
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert (ran["deltanet_half_backward"], ran["delta_rule_backward"], ran["mlp_half_backward"]) == (0, 1, 2)
+
+
+def test_a_weight_that_is_replaced_is_read():
+    (stock, fused), batch = stock_and_fused(hybrid()), plain() | {"use_cache": False}
+    step(fused, batch)
+    for net in (*nets_of(stock), *nets_of(fused)):
+        net.A_log, net.conv1d.weight = (torch.nn.Parameter(-x.detach()) for x in (net.A_log, net.conv1d.weight))
+    assert_same(step(fused, batch), step(stock, batch))
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
-def test_bfloat16(autocast):
-    exact, batch = hybrid(), plain(length=70)
+@pytest.mark.parametrize("use_cache", [False, True], ids=["half", "leaf"])
+def test_bfloat16(autocast, use_cache):
+    exact, batch = hybrid(), plain(length=70) | {"use_cache": use_cache}
     stock, fused = stock_and_fused(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
     with launches() as ran:
         results = [step(model, batch, autocast=torch.bfloat16 if autocast else None) for model in (fused, stock)]
@@ -93,15 +127,17 @@ def test_a_gpu_runs_the_stock_functions_and_the_report_says_so(gpu):
 
 
 @each_family
-def test_packed_documents_take_one_call(model_type):
-    (stock, fused), batch = stock_and_fused(hybrid(model_type)), packed()
+@each_depth
+def test_packed_documents_take_one_call(model_type, fuse_layers):
+    (stock, fused), batch = stock_and_fused(hybrid(model_type), fuse_layers=fuse_layers), packed()
     with launches() as ran:
         assert_same(step(fused, batch), each_alone(stock, batch))
     assert [ran[kernel] for kernel in KERNELS] == [len(nets_of(fused))] * 4
 
 
-def test_a_flattening_collators_other_keywords():
-    stock, fused = stock_and_fused(hybrid())
+@each_depth
+def test_a_flattening_collators_other_keywords(fuse_layers):
+    stock, fused = stock_and_fused(hybrid(), fuse_layers=fuse_layers)
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     batch = collate([{"input_ids": plain(1, length)["input_ids"][0].tolist()} for length in (7, 1, 40, 2)])
     assert_same(step(fused, batch), each_alone(stock, batch))
@@ -153,7 +189,7 @@ def test_lora_under_checkpointing(data, reentrant):
     (stock, fused), batch = stock_and_fused(peft.get_peft_model(hybrid(), adapter).train()), data()
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(step(fused, batch), (each_alone if data is packed else step)(stock, batch))
-    assert not fusedlm.report(fused).fallbacks.keys() & {"delta_rule", "causal_conv1d"}
+    assert not fusedlm.report(fused).fallbacks.keys() & {"delta_rule", "causal_conv1d", "layer"}
 
 
 @each_family
@@ -181,8 +217,10 @@ def test_stock_and_fused_continue_each_others_cache():
         assert_same(torch.cat(pieces, 1), stock(ids).logits)
 
 
-def test_one_graph():
-    (stock, fused), batch = stock_and_fused(hybrid()), plain() | {"use_cache": False, "skip_logits": False}
+@each_depth
+def test_one_graph(fuse_layers):
+    stock, fused = stock_and_fused(hybrid(), fuse_layers=fuse_layers)
+    batch = plain() | {"use_cache": False, "skip_logits": False}
     torch.compiler.reset()
     fused.compile(fullgraph=True, backend="aot_eager")
     with launches() as ran:

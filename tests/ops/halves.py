@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedlm._blocks.cores.attention import GATE_BY_HEAD, QKV_BY_HEAD, Attention
+from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._blocks.halves import bind, describe_halves
 from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, HalfSpec, Linear, Lora, Norm, Weight
@@ -19,10 +20,11 @@ from .harness import randn
 
 LLAMA, GEMMA, GPT2 = (RMS_NORM, 0.0, True), (RMS_NORM, 1.0, False), (LAYER_NORM, 0.0, False)  # kind, offset, cast first
 LINEARS = "in0", "in1", "in2", "in3", "out"
-TABLES = "cos", "sin", "query_scales"  # floats that get no gradient
+INPUTS = *LINEARS[:-1], "in4", "in5"  # only a delta net has the last two
+TABLES = "cos", "sin", "query_scales", "token_scales"  # floats that get no gradient
 MASKS = "causal", "window", "key_mask", "key_range", "cu_seqlens"
-OF_A_CALL = *TABLES, *MASKS, "returns_state", "attended", "gate", "k_cache", "v_cache"
-OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = 5, 6, 7
+OF_A_CALL = *TABLES, *MASKS, "returns_state", "attended", "gate", "k_cache", "v_cache", "restarts"
+OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = 7, 8, 9
 LIMIT = 1 + 1 / 64  # for a clamp: see off_the_kinks
 
 
@@ -35,7 +37,7 @@ def draw(on, dtype, inputs, inner, *, shape=(2, 20, 48), biases=(), ranks=None, 
         arguments[f"{name}_weight"] = random(size, mean=1 - options.get("form", LLAMA)[1], std=0.3)
         if options.get("form") == GPT2:
             arguments[f"{name}_bias"] = random(size, std=0.3)
-    linears = dict(zip(LINEARS, [(cols, width) for cols in inputs], strict=False))
+    linears = dict(zip(INPUTS, [(cols, width) for cols in inputs], strict=False))
     for name, (cols, depth) in (linears | ({"out": (width, inner)} if inner else {})).items():
         stored = (depth, cols) if options.get("transposed") else (cols, depth)
         arguments[f"{name}_weight"] = random(*stored, std=depth**-0.5)
@@ -89,6 +91,22 @@ def attention(
     return draw(on, dtype, [sum(inputs)] if fused else inputs, 0 if part else q_cols, **options)
 
 
+def delta_net(on, dtype, *, key_heads=2, heads=4, key_dim=8, value_dim=12, taps=4, inputs=4, **options):
+    """With 2 `inputs` they are in Qwen3-Next's order, with 4 in Qwen3.5's, and with 6 in OLMo Hybrid's."""
+    random, keys, values = partial(randn, on=on, dtype=dtype), key_heads * key_dim, heads * value_dim
+    cols = {
+        2: [2 * keys + 2 * values, 2 * heads],
+        4: [2 * keys + values, values, heads, heads],
+        6: [keys, keys, values, values, heads, heads],
+    }
+    sizes = {"key_heads": key_heads, "heads": heads, "key_dim": key_dim, "value_dim": value_dim}
+    weights = {"conv_weight": random(2 * keys + values, 1, taps, std=0.5), "A_log": random(heads, mean=-2)}
+    options |= {"norms": (*options.get("norms", ["norm"]), "head"), "sizes": {"head": value_dim}}
+    return draw(
+        on, dtype, cols[inputs], values, by_key_head=inputs == 2, dt_bias=random(heads), **sizes | weights | options
+    )
+
+
 def off_the_kinks(arguments):
     """The gradient of ReLU or a clamp jumps, so in 16 bits one rounding could outweigh every other error.
 
@@ -117,12 +135,18 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
 
     def linear(name):
         weight, bias, a, b = (flat.pop(f"{name}_{part}", None) for part in ("weight", "bias", "a", "b"))
-        lora = None if a is None else Lora(a, b, 0.7 + LINEARS.index(name) / 4, (lora_dropout or {}).get(name, 0.0))
+        lora = (
+            None
+            if a is None
+            else Lora(a, b, 0.7 + (*LINEARS, *INPUTS).index(name) % 7 / 4, (lora_dropout or {}).get(name, 0.0))
+        )
         return None if weight is None else Linear(Weight(weight, transposed=transposed), bias, lora)
 
-    inputs, output = tuple([linear(name) for name in LINEARS[:-1] if f"{name}_weight" in flat]), linear("out")
+    inputs, output = tuple([linear(name) for name in INPUTS if f"{name}_weight" in flat]), linear("out")
     pre_norm, post_norm, parallel = norm("norm"), norm("post_norm"), flat.pop("parallel", False)
-    if "heads" in flat:
+    if "key_heads" in flat:
+        core = DeltaNet(inputs, output, norm=norm("head"), **flat)
+    elif "heads" in flat:
         norms = {"q_norm": norm("q"), "k_norm": norm("k")}
         core = Attention(inputs, output, **{"scale": flat["dim"] ** -0.5} | flat, **norms)
     else:
@@ -240,6 +264,21 @@ def _attention(core, projected, call):
     return attended * gate.sigmoid() if core.gated else attended, heads if call.get("returns_state") else []
 
 
+def _delta_net(core, projected, call):
+    if "token_scales" in call:
+        projected = (projected * call["token_scales"][..., None]).to(projected.dtype)
+    (q, k, v, z, b, a), restarts = core.split(projected), call.get("restarts")
+    mixed, _ = reference.causal_conv1d(
+        torch.cat((q, k, v), 2), core.conv_weight[:, 0], activation="silu", restarts=restarts
+    )
+    q, k, v = mixed.split([x.size(2) for x in (q, k, v)], 2)
+    heads = (x.unflatten(2, (-1, dim)) for x, dim in ((q, core.key_dim), (k, core.key_dim), (v, core.value_dim)))
+    gates = {"A_log": core.A_log, "dt_bias": core.dt_bias, "allow_neg_eigval": core.beta_limit == 2}
+    in_kernel = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    out, _ = reference.chunk_gated_delta_rule(*heads, a, b, **gates, **in_kernel, restarts=restarts)
+    return (_norm(core.norm, out).flatten(2) * F.silu(z)).to(z.dtype), []
+
+
 def plain(x, autocast=None, **flat):
     (specs, call), stream, heads = structured(**flat), x, []
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
@@ -247,7 +286,7 @@ def plain(x, autocast=None, **flat):
             x = x if parallel else stream
             normed = _norm(pre_norm, x)
             parts = [_linear(linear, normed, 1 + i) for i, linear in enumerate(core.inputs)]
-            result, own = (_mlp if type(core) is Mlp else _attention)(
+            result, own = {Mlp: _mlp, Attention: _attention, DeltaNet: _delta_net}[type(core)](
                 core, torch.cat(parts, -1) if parts else None, call
             )
             heads += own

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     const fl_delta_problem *p;
-    int64_t chunks; /* in the longest document */
+    int64_t chunks; /* in the longest sequence */
     vec *memory;
     int64_t vectors; /* for each worker */
     gate_sums *sums; /* [sequences, value heads] */
@@ -221,20 +221,20 @@ static void run_task(const void *data, int64_t task, int worker) {
     }
 }
 
-static int longest_document(const fl_sequences *s) {
+/* Not the longest document: a half's workspace may not depend on what `restarts` holds. */
+static int longest_sequence(const fl_sequences *s) {
     int64_t longest = 0;
-    for (int i = 0; i < s->count; i++)
-        for (fl_span rest = fl_sequence_span(s, i); rest.first < rest.end;) {
-            const int end = fl_first_document(s, rest).end;
-            longest = fl_max(longest, end - rest.first), rest.first = end;
-        }
+    for (int i = 0; i < s->count; i++) {
+        const fl_span span = fl_sequence_span(s, i);
+        longest = fl_max(longest, span.end - span.first);
+    }
     return (int)longest;
 }
 
 fl_status PER_ISA(delta_backward)(const fl_call *call, const fl_delta_problem *p) {
     const int workers = worker_count(call, p), sequences = p->sequences.count;
     const int64_t heads = (int64_t)p->key_heads * p->group;
-    backward_job job = {p, .chunks = fl_ceil_div(longest_document(&p->sequences), CHUNK)};
+    backward_job job = {p, .chunks = fl_ceil_div(longest_sequence(&p->sequences), CHUNK)};
     backward sizes;
     job.vectors = cut_backward(&sizes, &job, NULL);
     const size_t bytes[] = {workers * job.vectors * sizeof(vec), sequences * heads * sizeof(gate_sums)};

@@ -65,7 +65,8 @@ fl_status fl_check_core_width(const fl_sequence *s, const fl_pass *h, int64_t co
 
 fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *given,
                           const fl_linears *gradients) {
-    static const char *const names[] = {"inputs[0]", "inputs[1]", "inputs[2]", "inputs[3]", "output"};
+    static const char *const names[] = {"inputs[0]", "inputs[1]", "inputs[2]", "inputs[3]",
+                                        "inputs[4]", "inputs[5]", "output"};
     _Static_assert(sizeof names / sizeof *names == FL_OUTPUT_SITE, "each Linear has a name");
     int count = FL_HALF_INPUTS;
     while (count > 0 && !given->inputs[count - 1].weight.data) count--;

@@ -9,8 +9,8 @@
 
 /* Of a weight, a bias, A and B. */
 #define COPIES_OF_A_LINEAR 4
-_Static_assert(COPIES_OF_A_LINEAR *FL_HALF_INPUTS <= FL_MAX_COPIES, "a group is staged by one kernel");
-_Static_assert(2 * FL_HALF_INPUTS <= FL_MAX_GAINS, "and its gains are found by one");
+_Static_assert(2 * (FL_HALF_INPUTS + 1) <= FL_MAX_COPIES,
+               "the queue holds a half's weights and biases, or its adapters' gradients");
 
 /* The part of a weight that makes the output columns from `first` on. */
 static fl_rows weight_from(const fl_group *g, fl_rows weight, int64_t first) {
@@ -78,10 +78,10 @@ bool fl_is_cast(const fl_sequence *s, const fl_group *g) {
 
 /* ---- Staging ---- */
 
-/* Makes room in the queues for this group. */
-static fl_status make_room(fl_sequence *s, const fl_group *g) {
-    const bool fits = s->copies.count + COPIES_OF_A_LINEAR * g->count <= FL_MAX_COPIES &&
-                      s->gains.count + 2 * g->count <= FL_MAX_GAINS;
+/* Empties the queues, unless they have room for these copies and for the gains of this many adapters. */
+static fl_status make_room(fl_sequence *s, int copies, int adapters) {
+    const bool fits =
+        s->copies.count + copies <= FL_MAX_COPIES && s->gains.count + 2 * adapters <= FL_MAX_GAINS;
     return fits ? FL_OK : fl_run_copies(s);
 }
 
@@ -130,12 +130,13 @@ static void find_gains(fl_sequence *s, const fl_group *g, fl_linear *l, bool bac
         l->b_gains = fl_queue_gains(s, (fl_gains){l->b, rank, (int32_t)l->cols, true, .scale = l->scale});
 }
 
-static void stage_lora(fl_sequence *s, fl_group *g, bool backward) {
+static fl_status stage_lora(fl_sequence *s, fl_group *g, bool backward) {
     const int64_t ranks = g->whole.padded_rank;
-    if (!ranks) return;
+    if (!ranks) return FL_OK;
     g->whole.a = fl_push_matrix(s, ranks, g->width, s->dtype);
     g->whole.b = fl_push_matrix(s, g->whole.cols, ranks, s->dtype);
     EACH_LINEAR (l, g) {
+        FL_TRY(make_room(s, 2, 1)); /* only a group of more than four can need it */
         fl_copy a = fl_whole_copy(l->a, fl_rows_from(g->whole.a, l->first_rank, 0), l->padded_rank, g->width);
         fl_copy b = fl_whole_copy(l->b, fl_rows_from(g->whole.b, l->first, 0), l->cols, ranks);
         a.in_rows = b.in_cols = (int32_t)l->rank;
@@ -147,23 +148,24 @@ static void stage_lora(fl_sequence *s, fl_group *g, bool backward) {
         fl_queue_copy(s, b);
         l->a = a.out;
     }
+    return FL_OK;
 }
 
 fl_status fl_stage_forward(fl_sequence *s, fl_group *g, bool gather, fl_dtype output_dtype) {
     if (!g->count) return FL_OK;
-    FL_TRY(make_room(s, g));
+    FL_TRY(make_room(s, COPIES_OF_A_LINEAR * g->count, g->count));
     FL_TRY(stage_weights(s, g, gather, false));
     stage_biases(s, g, output_dtype);
-    stage_lora(s, g, false);
+    FL_TRY(stage_lora(s, g, false));
     g->t = fl_given_or_pushed(s, g->t, g->whole.padded_rank);
     return FL_OK;
 }
 
 fl_status fl_stage_backward(fl_sequence *s, fl_group *g, bool gather) {
     if (!g->count) return FL_OK;
-    FL_TRY(make_room(s, g));
+    FL_TRY(make_room(s, COPIES_OF_A_LINEAR * g->count, g->count));
     FL_TRY(stage_weights(s, g, gather, g->saved_weights != NULL));
-    stage_lora(s, g, true);
+    FL_TRY(stage_lora(s, g, true));
     fl_linear *whole = &g->whole;
     EACH_LINEAR (l, g) {
         if (l->da.data && !whole->da.data)

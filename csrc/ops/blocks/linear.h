@@ -14,7 +14,7 @@
 
 #include "ops/weight.h"
 
-#define FL_HALF_INPUTS 4
+#define FL_HALF_INPUTS 6
 
 typedef struct {
     int64_t first, cols;             /* its place in the group's output */

@@ -1,8 +1,5 @@
 #include "ops/decode/projection.h"
 
-_Static_assert(sizeof((fl_matvec_problem *)0)->parts >= FL_HALF_INPUTS * sizeof(fl_weights),
-               "a matvec has a part for each input");
-
 /* These are false if a matvec problem cannot express it. */
 static bool as_matvec_tail(const fl_sequence *s, const fl_pass *h, fl_matvec_problem *m) {
     const fl_norm *norm = &h->post_norm;
@@ -14,6 +11,7 @@ static bool as_matvec_tail(const fl_sequence *s, const fl_pass *h, fl_matvec_pro
 static bool as_matvec(const fl_sequence *s, const fl_projection_step *p, fl_matvec_problem *m) {
     const fl_group *g = p->group;
     *m = (fl_matvec_problem){s->rows, g->width, p->x, p->y, p->addend, .part_count = g->count};
+    if (g->count * sizeof *m->parts > sizeof m->parts) return false;
     if (p->unfinished && !as_matvec_tail(s, p->unfinished, m)) return false;
     if (p->norm) {
         m->gain = p->norm->weight, m->norm_bias = p->norm->bias, m->centered = p->norm->kind == FL_LAYER_NORM;

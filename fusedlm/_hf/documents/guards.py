@@ -269,7 +269,7 @@ class MixerGuard(Guard):
         """The keyword holds Documents or Spans. A mixer is causal, so padding on the right needs no mask."""
         told = kwargs.pop(DOCUMENTS)
         inputs = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
-        spans, is_fused = told if type(told) is Spans else Spans(told.is_start), type(forward) is FusedDeltaNet
+        spans, is_fused = told if type(told) is Spans else Spans(told.restarts), type(forward) is FusedDeltaNet
         if (shard := spans.shard) is not None:
             if not is_fused:
                 raise UlyssesError(f"{type(mixer).__name__} has changed since the model was patched: patch it again")

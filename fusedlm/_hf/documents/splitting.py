@@ -42,7 +42,7 @@ class Documents:
     def __init__(self, is_start: Tensor, stack: nn.Module, together: bool) -> None:
         """Waits for the device."""
         (self.rows, self.length), self.stack, self.together = is_start.shape, stack, together
-        self.is_start = is_start
+        self.restarts = is_start
         bounds = {*is_start.flatten().nonzero()[:, 0].tolist(), *range(0, is_start.numel() + 1, self.length)}
         pairs = list(itertools.pairwise(sorted(bounds)))
         self.lengths = [stop - start for start, stop in pairs]

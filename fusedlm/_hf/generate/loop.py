@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 import sys
 from collections.abc import Mapping
@@ -31,7 +32,8 @@ GENERATE = "generate"
 
 _OLDEST_TRANSFORMERS = "5.17"
 _CACHES = ("cache", "past_key_values")
-_CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer")
+_UPDATES = ("update", "update_conv_state", "update_recurrent_state")
 _UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
 _UNDERSTOOD |= {"tokenizer"}  # for `stop_strings` and `token_healing`, which are dealt with before the loop
 _KNOWN_CRITERIA = ((MaxLengthCriteria,), (MaxLengthCriteria, EosTokenCriteria))
@@ -58,7 +60,8 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> Any:
     plain = (type(e).__name__ in _CACHE_ENTRIES and not getattr(e, "record_past", False) for e in cache.layers)
     require(all(plain) and not cache.offloading, "its cache does more than hold keys and values")
     kinds = {DynamicCache, *map(type, cache.layers)}
-    require(all(is_plain(kind, "update") for kind in kinds), "other code has changed its cache's `update`")
+    updates = [(kind, name) for kind in kinds for name in _UPDATES if hasattr(kind, name)]
+    require(all(itertools.starmap(is_plain, updates)), "other code has changed its cache's `update`")
     return cache
 
 
@@ -101,7 +104,8 @@ class _Loop:
 
         cache_name = next(name for name in _CACHES if name in given)
         require_continuable(given[cache_name])
-        self.weights.resume(given[cache_name], given["attention_mask"] if padded else None, given.get("position_ids"))
+        mask = given["attention_mask"] if padded else None
+        self.weights.resume(given[cache_name], len(self.sequences), mask, given.get("position_ids"))
         decoder = Decoder(self.weights, sampler, self.budget - 1)
         tokens: list[Tensor] = []
         try:

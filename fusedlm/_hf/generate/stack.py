@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from fusedlm._fallback import require
 from fusedlm._hf.head.logits import lazy_linear, loss_options
-from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, spec_of
+from fusedlm._hf.layers.decoder import FusedLayer
+from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, child, spec_of
 from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.masks.patterns import CompactMask
 from fusedlm._hf.patch import patch_of
@@ -41,6 +42,7 @@ class Rotary(NamedTuple):
 
     child: str  # of the backbone
     extras: tuple[Any, ...]  # after the hidden states and the positions
+    axes: tuple[int, ...]  # before the positions' rows: M-RoPE's, which for text are all equal
 
 
 class Stack(NamedTuple):
@@ -54,6 +56,12 @@ class Stack(NamedTuple):
     softcap: float = 0.0
 
 
+def _deepest_spec(layer: nn.Module) -> Any:
+    """With any delta net as a core."""
+    fusion = patch.plan.fusion if (patch := patch_of(layer)) else None
+    return fusion.spec if isinstance(fusion, FusedLayer) else spec_of(layer)
+
+
 class Parts(NamedTuple):
     backbone: Any
     embedding: Any
@@ -65,14 +73,15 @@ class Parts(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Parts":
         backbone, embedding = model.base_model, model.get_input_embeddings()
-        lists = [child for child in backbone.children() if isinstance(child, nn.ModuleList)]
+        lists = [part for part in backbone.children() if isinstance(part, nn.ModuleList)]
         patches = filter(None, map(patch_of, backbone.children()))
         norms = [patch.__self__ for patch in patches if isinstance(patch.plan.fusion, FusedNorm)]
         require(len(lists) == len(norms) == 1, "the model is not one stack of layers and one fused norm")
-        specs: list[Any] = list(map(spec_of, lists[0]))
+        specs: list[Any] = list(map(_deepest_spec, lists[0]))
         require(all(specs), "a layer is not recognised")
         for spec in specs:
-            require(spec.attention and not spec.opaque, f"in a layer, {spec.refusal or 'there is no attention'}")
+            mixer = spec.attention or spec.delta_net
+            require(mixer and not spec.opaque, f"in a layer, {spec.refusal or 'there is no attention'}")
         require_kind(isinstance(embedding, nn.Embedding), "embedding", embedding)
         return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), specs)
 
@@ -84,7 +93,7 @@ def _scalar_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 def _outer_kinds(model: Any, parts: Parts) -> list[type]:
     """The classes of the modules round the layers, but for the norm, which has been probed."""
-    others = [child for child in parts.backbone.children() if child is not parts.layers and child is not parts.norm]
+    others = [part for part in parts.backbone.children() if part is not parts.layers and part is not parts.norm]
     return [type(module) for module in (model, parts.backbone, *others)]
 
 
@@ -127,21 +136,25 @@ class _DryRun:
         return self.latest.clone()
 
     def layer(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        spec: Any = spec_of(layer)
+        spec, window, rotary = _deepest_spec(layer), None, None
         given, core = dict(zip(spec.arguments.positional, args, strict=False), **kwargs), spec.attention
-        _expect(core.cache_slot == len(self.windows) and not self.normed)
+        slot = core.cache_slot if core else getattr(child(layer, spec.delta_net.module), NUMBER, None)
+        _expect(slot == len(self.windows) and not self.normed)
         _expect(all(given.get(name) in (None, False) for name in spec.arguments.foreign))
-        _expect(isinstance(given[MASK], CompactMask) and given[MASK].pattern.causal)
-        _expect(not (rotates := core.rotates(given.get(TABLES))) or isinstance(given[TABLES], Rotary))
-        _expect(not core.query_scale or torch.equal(given[POSITIONS], self.positions))
-        self.windows.append(given[MASK].pattern.window)
-        self.rotaries.append(given[TABLES] if rotates else None)
+        if core:
+            _expect(isinstance(given[MASK], CompactMask) and given[MASK].pattern.causal)
+            _expect(not (rotates := core.rotates(given.get(TABLES))) or isinstance(given[TABLES], Rotary))
+            _expect(not core.query_scale or torch.equal(given[POSITIONS], self.positions))
+            window, rotary = given[MASK].pattern.window, given[TABLES] if rotates else None
+        self.windows.append(window)
+        self.rotaries.append(rotary)
         y = self.advance(given[spec.arguments.positional[0]])
         return (y,) if spec.in_tuple else y
 
     def rotary(self, name: str, x: Tensor, position_ids: Tensor, *extras: Any) -> Rotary:
-        _expect(torch.equal(position_ids, self.positions))
-        return Rotary(name, extras)
+        axes = tuple(position_ids.shape[:-2])
+        _expect(torch.equal(position_ids, self.positions.expand(*axes, -1, -1)))
+        return Rotary(name, extras, axes)
 
     def learned_positions(self, name: str, position_ids: Tensor) -> Tensor:
         _expect(torch.equal(position_ids, self.positions) and not self.learned and not self.scale)
@@ -175,12 +188,12 @@ def _run_dry(model: Any, parts: Parts) -> Stack:
         parts.norm: _twin(parts.norm, dry_run.norm),
         parts.head: _twin(parts.head, dry_run.head),
     }
-    for name, child in parts.backbone.named_children():
-        role = dry_run.learned_positions if type(child) is nn.Embedding else dry_run.rotary
-        twins.setdefault(child, child if type(child) is nn.Dropout else _twin(child, functools.partial(role, name)))
+    for name, part in parts.backbone.named_children():
+        role = dry_run.learned_positions if type(part) is nn.Embedding else dry_run.rotary
+        twins.setdefault(part, part if type(part) is nn.Dropout else _twin(part, functools.partial(role, name)))
 
     def with_twins(module: nn.Module) -> nn.Module:
-        return _twin(module, **{name: twins[child] for name, child in module.named_children() if child in twins})
+        return _twin(module, **{name: twins[part] for name, part in module.named_children() if part in twins})
 
     backbone = twins[parts.backbone] = with_twins(parts.backbone)
     vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedlm._blocks.halves import named
 from fusedlm._blocks.spec import Linear, Weight
 from fusedlm._compat.accelerate import autocast_in
-from fusedlm._engine.decoder import KeysAndValues
+from fusedlm._engine.decoder import Store
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
 from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
@@ -25,6 +25,8 @@ from fusedlm._hf.recognise.evidence import is_plain
 from fusedlm._ops.group import parallel_group
 from fusedlm._ops.torch_library import KERNEL_DTYPES, TORCH, obstacle
 
+_ATTENTION_INPUTS = "k_cache", "v_cache", "key_mask", "cos", "sin", "query_scales"
+_RECURRENT_INPUTS = "conv_states", "recurrent_states"  # as a cache's entry names them too
 _MIXED = "it mixes dtypes or devices"
 _WATCHED = "a module has hooks, or another forward"
 
@@ -49,7 +51,8 @@ class Weights:
     cache: Any
     embedding: Tensor
     mask: Tensor | None
-    position: Tensor  # of the first step's token
+    batch: int
+    position: Tensor | int  # of the first step's token
 
     def __init__(self, model: Any, parts: Parts, stack: Stack, cache: Any) -> None:
         self.backbone, self.stack, self.source = parts.backbone, stack, parts.embedding.weight
@@ -79,6 +82,9 @@ class Weights:
         entries = [getattr(entry, "sliding_window", None) for entry in cache.layers] + [None] * len(parts.layers)
         windows = [min(filter(None, pair), default=0) for pair in zip(stack.windows, entries, strict=False)]
         self.layers = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
+        recurrent = [slot for slot, entry in enumerate(cache.layers) if hasattr(entry, "recurrent_states")]
+        nets = [slot for slot, spec in enumerate(parts.specs) if spec.delta_net]
+        require(recurrent == nets, "its cache has entries for other kinds of layer")
         seeds = sum(program.seeds for _, _, program, _ in self.layers)
         self.seeds = self.source.new_empty(seeds, 1, dtype=torch.int64) if seeds else None
 
@@ -90,67 +96,92 @@ class Weights:
         return self.copies[value] if isinstance(value, Tensor) else value
 
     def _read(self, layer: Any, window: int) -> tuple[Any, ...]:
-        """Its attention core, the names of its program's inputs, that program, and their weights."""
+        """Its attention core if it has one, the names of its program's inputs, that program, and their weights."""
         fusion, like, casts = _fusion_of(layer), self.source, self.dtype == torch.bfloat16
         core = fusion.spec.attention
-        require(core.causal, "its attention is not causal")
-        names = "k_cache", "v_cache", "key_mask", "cos", "sin", "query_scales"
+        if core:
+            require(core.causal, "its attention is not causal")
+            fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
+        else:
+            require(like.is_cpu, "there is no CUDA kernel for its delta nets")
+            is_theirs = is_plain(type(child(layer, fusion.spec.delta_net.module)))  # no probe shows its use of a cache
+            require(is_theirs, "a delta net runs code from outside transformers")
+        names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
         form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)
         program, weights = fusion.programs.find(layer, form)
         require(not program.drops_outside_adapters, "dropout is on")
         require(program.dtypes == {like.dtype} and all(weight.device == like.device for weight in weights), _MIXED)
-        fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         return core, names, program, weights
 
-    def resume(self, cache: Any, mask: Tensor | None, positions: Tensor | None) -> None:
+    def resume(self, cache: Any, batch: int, mask: Tensor | None, positions: Tensor | None) -> None:
         """After the prompt. `mask` and `positions` include the next token."""
-        self.cache, self.mask, self.embedding = cache, mask, self._taken(self.source)
+        self.cache, self.batch, self.mask, self.embedding = cache, batch, mask, self._taken(self.source)
         self.layers = [(*rest, [*map(self._taken, weights)]) for *rest, weights in self.layers]
         self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
-        self.cached_dtypes = [(entry.keys.dtype, entry.values.dtype) for entry in cache.layers[: len(self.layers)]]
-        self.position = cache.get_seq_length() if positions is None else positions[:, -1:]
+        self.position = int(cache.get_seq_length()) if positions is None else positions[:, -1:]
 
     def _positions(self, start: int, end: int) -> Tensor:
         return self.position + torch.arange(start, end, device=self.embedding.device)[None]
 
     def ends(self, start: int, end: int) -> dict[str, Any]:
-        batch = len(self.cache.layers[0].keys)
-        learned = self.learned and self.learned(self._positions(start, end)).expand(batch, -1, -1)[:, :, None]
+        learned = self.learned and self.learned(self._positions(start, end)).expand(self.batch, -1, -1)[:, :, None]
         learned = None if learned is None else learned.detach().to(self.dtype)
         embedding = {"embedding": self.embedding, "embedding_scale": self.stack.embedding_scale, "positions": learned}
         return embedding | {"norm": self.norm, "head": self.head}
 
-    def halves(self, start: int, end: int, buffers: list[KeysAndValues]) -> Iterator[tuple[Any, Any]]:
-        like, positions = self.embedding, self._positions(start, end)
+    def halves(self, start: int, end: int, stores: list[Store]) -> Iterator[tuple[Any, Any]]:
+        like, positions, batch = self.embedding, self._positions(start, end), self.batch
         seeds = iter(() if self.seeds is None else self.seeds)
         mask = None if self.mask is None else F.pad(self.mask.bool(), (0, end - 1), value=True)
-        zeros = functools.cache(lambda batch, heads, dim: like.new_zeros(batch, heads, end - start, dim))
+        zeros = functools.cache(lambda heads, dim: like.new_zeros(batch, heads, end - start, dim))
 
         @functools.cache
-        def of_positions(rotary: Any, batch: int, core: Any) -> dict[str, Tensor]:
+        def of_positions(rotary: Any, core: Any) -> dict[str, Tensor]:
             """The model's own tables, for the segment's positions."""
             tables = rotary and getattr(self.backbone, rotary.child)(
-                self.source[:batch, None], positions, *rotary.extras
+                self.source[:batch, None], positions.expand(*rotary.axes, -1, -1), *rotary.extras
             )
             return {name: x.float() for name, x in position_inputs(core, tables, positions, batch, like.dtype).items()}
 
-        for entry, rotary, (core, names, program, weights) in zip(
-            self.cache.layers, self.stack.rotaries, self.layers, strict=False
+        inputs: dict[str, Any]
+        for slot, (rotary, (core, names, program, weights)) in enumerate(
+            zip(self.stack.rotaries, self.layers, strict=True)
         ):
-            # The entry becomes a view of the buffer, so that its tokens are not held twice.
-            batch, heads, length, dim = entry.keys.shape
-            keys, values = (
-                torch.cat((old, zeros(batch, heads, dim)), 2).to(like.dtype) for old in (entry.keys, entry.values)
-            )
-            entry.keys, entry.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
-            buffers.append((keys, values))
-            inputs = {"k_cache": keys.transpose(1, 2), "v_cache": values.transpose(1, 2)}
-            inputs["key_mask"] = None if mask is None else mask[:, -keys.size(2) :]  # type: ignore[assignment]
-            inputs |= of_positions(rotary, batch, core._replace(cache_slot=None, dropout=0.0))
+            entry = self.cache.layers[slot]
+            if core is None:
+                inputs = _recurrent_inputs(entry, stores)
+            else:
+                inputs = self._kv_inputs(slot, zeros(entry.keys.size(1), entry.keys.size(3)), stores)
+                inputs["key_mask"] = None if mask is None else mask[:, -inputs["k_cache"].size(1) :]
+                inputs |= of_positions(rotary, core._replace(cache_slot=None, dropout=0.0))
             pool = [*map(inputs.get, names), *weights, *itertools.islice(seeds, program.seeds)]
             yield from ((step.run.handles, tuple(pool[place] for place in step.places)) for step in program.steps)
 
-    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self.cache.update(keys, values, layer)
-        entry, dtypes = self.cache.layers[layer], self.cached_dtypes[layer]  # under autocast, RoPE widens the keys
-        entry.keys, entry.values = map(Tensor.to, (entry.keys, entry.values), dtypes)
+    def _kv_inputs(self, slot: int, room: Tensor, stores: list[Store]) -> dict[str, Any]:
+        """The entry becomes a view of the buffers, so that its tokens are not held twice."""
+        cache, entry = self.cache, self.cache.layers[slot]
+        length, dtypes = entry.keys.size(2), (entry.keys.dtype, entry.values.dtype)  # under autocast, RoPE widens keys
+        keys, values = (torch.cat((old, room), 2).to(room.dtype) for old in (entry.keys, entry.values))
+        entry.keys, entry.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
+
+        def store(steps: int) -> None:
+            cache.update(keys.narrow(2, length, steps), values.narrow(2, length, steps), slot)
+            entry.keys, entry.values = map(Tensor.to, (entry.keys, entry.values), dtypes)
+
+        stores.append(store)
+        return {"k_cache": keys.transpose(1, 2), "v_cache": values.transpose(1, 2)}
+
+
+def _recurrent_inputs(entry: Any, stores: list[Store]) -> dict[str, Any]:
+    """Steps alternate between two copies of each state, so a step that is interrupted or unwanted leaves no trace."""
+    conv_state, state = (getattr(entry, name)[0] for name in _RECURRENT_INPUTS)
+    copies = torch.stack([conv_state] * 2), torch.stack([state.float()] * 2)
+
+    def store(steps: int) -> None:
+        conv_state.copy_(copies[0][steps % 2])
+        state.copy_(copies[1][steps % 2])
+        if hasattr(entry, "cumulative_length_linear"):
+            entry.cumulative_length_linear.add_(steps)
+
+    stores.append(store)
+    return dict(zip(_RECURRENT_INPUTS, copies, strict=True))

@@ -14,11 +14,13 @@ from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
+from fusedlm._hf.documents.splitting import without_boundaries
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
 from fusedlm._hf.layers.spec import HIDDEN, MASK, POSITIONS, TABLES, LayerSpec, child
 from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
+from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans
 from fusedlm._hf.masks.patterns import CompactMask, pattern_of
 from fusedlm._hf.patch import SWITCHED_OFF, Plan
 from fusedlm._hf.rebind import Argument, Rebinding
@@ -59,8 +61,12 @@ class Repadding(NamedTuple):
 class FusedLayer(Rebinding):
     reading = ""  # layers that have the same one make the same of a mask and of RoPE's tables
 
-    def bind(self, spec: LayerSpec) -> None:
+    def bind(self, spec: LayerSpec, without_net: LayerSpec | None = None) -> None:
+        """`without_net` has the delta net as an opaque core. It serves the calls that only that net's leaf can."""
         self.spec, self.programs, self.name = spec, Programs(spec), HALF if spec.opaque else LAYER
+        self.without_net = without_net and FusedLayer(spec=without_net)
+        if self.without_net:
+            self.without_net.served, self.without_net.fallbacks = self.served, self.fallbacks
         kinds = {part.path: part.kind for part in spec.parts}
         self.kind = kinds[()]
         self.stock = inspect.unwrap(self.kind.forward, stop=lambda forward: not _checkpoints(forward))
@@ -98,6 +104,11 @@ class FusedLayer(Rebinding):
         x: Any = given.get(spec.arguments.positional[0])
         cache, has_exchanged, modules = given.get(self.cache), False, layer
         answers: list[tuple[str, Any]] = []  # of the opaque cores so far
+        if self.without_net:
+            if reason := _why_only_the_leaf(x, given, spec):
+                self.count_fallback(self.name, reason)
+                return self.without_net._run(layer, args, kwargs, refusals)
+            given = without_boundaries(given) if DOCUMENTS in given else given
         if spec.opaque and type(repadding := given.get(MASK)) is Repadding:
             args, kwargs = self.mask.replace(args, kwargs, repadding.mask)
             given[MASK], modules = repadding.mask, repadding.view(layer)
@@ -134,6 +145,8 @@ class FusedLayer(Rebinding):
             elif not torch.compiler.is_compiling():
                 refusals[self] = refusal.args[0]
             self.count_fallback(self.name, refusal.args[0])
+            if self.without_net and not answers:
+                return self.without_net._run(layer, args, kwargs, refusals)
             return self.stock(modules, *args, **kwargs)
 
         self.count_served(self.name)
@@ -171,6 +184,8 @@ class FusedLayer(Rebinding):
                 inputs, options = self._mask_inputs(layer, x, mask)
             inputs |= position_inputs(core, given.get(TABLES), given.get(POSITIONS), len(x), autocast or x.dtype)
             options["returns_state"] = given.get(self.cache) is not None
+        if self.spec.delta_net:
+            inputs = _delta_net_inputs(x, given)
         return Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), tuple(inputs.values())
 
     def _mask_inputs(self, layer: Any, x: Tensor, mask: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -220,6 +235,29 @@ class FusedLayer(Rebinding):
         is_widened = core.rotates(tables) and core.rope.promotes and tables[0].dtype == y.dtype
         make = functools.partial(_keys_and_values, core, state, y.dtype if is_widened else state.dtype)
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
+
+
+def _why_only_the_leaf(x: Any, given: dict[str, Any], spec: LayerSpec) -> str | None:
+    """What a delta net's half cannot serve. Packed documents leave no state in a cache."""
+    told = given.get(DOCUMENTS)
+    if isinstance(x, Tensor) and x.is_cuda:
+        return "there is no CUDA kernel for its delta net"
+    if type(told) is Spans and told.shard is not None:
+        return "its delta net exchanges heads among ranks"
+    if told is None and given.get(spec.arguments.cache or "") is not None:
+        return "it was given a cache" if torch.is_grad_enabled() else "its delta net fills a cache"
+    return "its delta net needs the padded batch" if type(given.get(MASK)) is Repadding else None
+
+
+def _delta_net_inputs(x: Tensor, given: dict[str, Any]) -> dict[str, Tensor]:
+    inputs = {}
+    if (mask := given.get(MASK)) is not None:
+        is_usual = type(mask) is Tensor and mask.shape == x.shape[:2] and not mask.requires_grad
+        require(is_usual, "its delta net's mask is not [batch, seq]")
+        inputs["token_scales"] = mask.float()
+    if (told := given.get(DOCUMENTS)) is not None:
+        inputs["restarts"] = told.restarts
+    return inputs
 
 
 def _answering(layer: nn.Module, modules: Any, answers: list[tuple[str, Any]]) -> Any:
@@ -281,14 +319,19 @@ def layers_in(plans: Mapping[nn.Module, Plan]) -> set[nn.Module]:
 def plan_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan:
     """`plans` has the verdicts on the leaves."""
     try:
-        spec = recognise(layer, plans, switches)
+        spec = usual = recognise(layer, plans, switches)
+        if spec.delta_net:
+            usual = recognise(layer, plans, switches, **{spec.delta_net.module[0]: "its leaf serves this call"})
     except Unsupported as refusal:
         return Plan.decline(LAYER, refusal.args[0])
     plan = Plan.decline(LAYER, SWITCHED_OFF)
     if switches.fuse_layers:
-        is_partly = 0 < len(spec.opaque) < len(spec.halves)
-        plan = Plan(FusedLayer(spec=spec), {LAYER: spec.refusal} | ({HALF: None} if is_partly else {}))
+        is_partly = any(0 < len(each.opaque) < len(each.halves) for each in (spec, usual))
+        plan = Plan(
+            FusedLayer(spec=spec, without_net=None if usual is spec else usual),
+            {LAYER: spec.refusal} | ({HALF: None} if is_partly else {}),
+        )
         for findings in (plans[child(layer, part.path)].findings for part in spec.parts[1:]):
             findings |= {name: None for name in ACTIVATIONS if name in findings}
-    plan.spec = spec
+    plan.spec = usual  # padding treats a delta net as a mixer, whichever runs it
     return plan

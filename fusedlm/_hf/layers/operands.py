@@ -76,7 +76,7 @@ def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", check
     """`unread` names a setting that this call ignores. A layer that is as it was when accepted needs no `checks`."""
     require(not any(GLOBAL_HOOKS), ALL_HOOKED)
     operands: Operands = {}
-    for path, kind, settings, features, norm in parts:
+    for path, kind, settings, features, norm, _ in parts:
         module: Any = operands[path[:-1]]._modules.get(path[-1]) if path else layer
         require(module is not None and (features or not path or type(module) is kind), _REPLACED)
         if features or kind is nn.Dropout:

@@ -15,6 +15,7 @@ from torch import nn
 
 from fusedlm._blocks.cores import CORES
 from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._blocks.spec import Given, HalfSpec, Opaque, Path, Ref
 from fusedlm._blocks.trace import NOT_BRANCHES, read_halves
@@ -24,7 +25,8 @@ from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.layers.recorder import Recorder, Subject
 from fusedlm._hf.layers.spec import MASK, NUMBER, LayerSpec, Part, child
 from fusedlm._hf.leaves.attention import FusedAttention
-from fusedlm._hf.leaves.norms import FusedNorm
+from fusedlm._hf.leaves.delta_net import FusedDeltaNet
+from fusedlm._hf.leaves.norms import FusedGatedNorm, FusedNorm
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, has_foreign_forward
 from fusedlm._hf.recognise.code import Code
 from fusedlm._hf.recognise.evidence import Evidence, code_of, require_probeable, roots_of, settings_of
@@ -65,8 +67,9 @@ def _part_of(module: nn.Module, plan: Plan, path: Path) -> Part:
     functions = fusion.skipped_functions() if isinstance(fusion, FusedAttention) else ()
     is_reachable = not functions or routes.uses_table(type(module).forward)
     require(is_reachable, "this release of transformers has an attention class for each back end")
-    norm = (fusion.form, fusion.members) if isinstance(fusion, FusedNorm) else None
-    return Part(path, type(module), settings_of(module, code_of(*roots_of(module), *functions)), norm=norm)
+    gates = isinstance(fusion, FusedGatedNorm) and not fusion.gates_input
+    norm = (fusion.form, fusion.members) if isinstance(fusion, FusedNorm) or gates else None  # type: ignore[union-attr]
+    return Part(path, type(module), settings_of(module, code_of(*roots_of(module), *functions)), norm=norm, gates=gates)
 
 
 def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
@@ -102,7 +105,8 @@ def candidate_of(
         key += part._replace(settings=()), *((n, fingerprint(v)) for n, v in own.items() if numbered or n != NUMBER)
     fusions = {path: plans[child(layer, path)].fusion for path in by_path}
     attentions = {path: fusion for path, fusion in fusions.items() if isinstance(fusion, FusedAttention)}
-    subject = Subject(layer, by_path, attentions, numbered, [])
+    nets = [path for path, fusion in fusions.items() if isinstance(fusion, FusedDeltaNet) and len(path) == 1]
+    subject = Subject(layer, by_path, attentions, numbered, [], nets)
     return Candidate((numbered, *key), subject, {(name,): reason for name, reason in refusals.items()})
 
 
@@ -117,6 +121,9 @@ def _read(
     halves = read_halves(recorder.trace, recorder.x, recorder.result[0] if in_tuple else recorder.result, CORES)
     require(halves, "it has no branch")
     require(sum(type(half.core) is Attention for half in halves) < 2, "it attends twice")
+    if any(type(half.core) is DeltaNet for half in halves):
+        is_usual = len(halves) == 2 and type(halves[1].core) in (Mlp, Opaque) and not halves[1].parallel
+        require(is_usual, "its delta net is not followed by just one MLP")
     spec = LayerSpec(halves, recorder.arguments, in_tuple)
     if core := spec.attention:
         norms: list[Any] = [subject.parts[norm.path].norm if norm else None for norm in (core.q_norm, core.k_norm)]
@@ -199,9 +206,9 @@ def _identify(candidate: Candidate) -> tuple[LayerSpec | str, bool]:
     return replace(spec, refusal="; ".join(reasons) or None), bool(subject.numbers_read)
 
 
-def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> LayerSpec:
-    """`plans` has the verdicts on the leaves."""
-    parts, refusals = [_part_of(layer, plans[layer], ())], {}
+def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches, /, **refusals: str) -> LayerSpec:
+    """`plans` has the verdicts on the leaves. The children in `refusals` are made opaque, for those reasons."""
+    parts = [_part_of(layer, plans[layer], ())]
     for name, inner in layer.named_children():
         try:
             parts += list(parts_of(inner, plans, (name,)))

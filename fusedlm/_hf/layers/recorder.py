@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,11 +16,13 @@ from fusedlm._blocks.trace import Call, Trace
 from fusedlm._compat import transformers as routes
 from fusedlm._compat.reflection import globals_used
 from fusedlm._fallback import require
-from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, Arguments, Part
+from fusedlm._hf.documents.caches import NAMES as CACHE_NAMES
+from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, Arguments, Part, child
 from fusedlm._hf.leaves.attention import FusedAttention, require_heads
+from fusedlm._hf.leaves.delta_net import SILU, redirected
 from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.code import SCALARS, is_stock
-from fusedlm._hf.recognise.probe import agree, rows, stand_in, their_errors_refused
+from fusedlm._hf.recognise.probe import agree, random, rows, stand_in, their_errors_refused
 
 _BATCH = 2, 12  # as `rows` has
 _TOLERANCES = {torch.float64: 1e-6, torch.bfloat16: 3e-2}  # the two GELUs differ by about 1e-4
@@ -37,6 +39,7 @@ class Subject(NamedTuple):
     attentions: Mapping[Path, FusedAttention]
     numbered: bool  # its modules may read their place in the stack
     numbers_read: list[Path]  # otherwise, those that have tried
+    delta_nets: Collection[Path] = ()
 
 
 class QueryScale(NamedTuple):
@@ -91,7 +94,9 @@ class Recorder(TorchFunctionMode):
         inner = {path: fusion for path, fusion in subject.attentions.items() if path[:1] not in opaque}
         keywords = [name for fusion in inner.values() for name in fusion.dispatcher.foreign_keywords]  # type: ignore[union-attr]
         keywords += ["is_causal", "output_attentions", "softcap"] * bool(inner)
-        arguments = Arguments.of(type(subject.layer), [subject.parts[path].kind.forward for path in inner], keywords)
+        nets = [path for path in subject.delta_nets if path[:1] not in opaque]
+        forwards = [subject.parts[path].kind.forward for path in (*inner, *nets)]
+        arguments = Arguments.of(type(subject.layer), forwards, keywords + ["seq_idx"] * bool(nets))
 
         self.arguments, self.tables = arguments, (_Sealed(), _Sealed())
         self.given: dict[str, Any] = {name: _Sealed() for name in arguments.understood - {arguments.positional[0]}}
@@ -136,6 +141,8 @@ class Recorder(TorchFunctionMode):
         part = subject.parts[path]
         if features := part.features:
             return _Stub(lambda x: self._answer("projection", Ref(path), x, shape=(*x.shape[:-1], features[0]))[0])
+        if part.gates:
+            return _Stub(lambda x, gate: self._answer("gated_norm", Ref(path), x, gate, shape=x.shape)[0])
         if part.norm:
             return _Stub(lambda x: self._answer("norm", Ref(path), x)[0])
         if part.kind is nn.Dropout:
@@ -155,7 +162,41 @@ class Recorder(TorchFunctionMode):
             overrides |= routes.redirections(part.kind, functools.partial(self._attend, path, fusion))
             forward = functools.partial(rebind(part.kind.forward, overrides), twin)
             vars(twin).update(forward=forward, _kernel_funcs=vars(module).get("_kernel_funcs"))
+        if path in subject.delta_nets:
+            self._equip_delta_net(module, twin, path)
         return twin
+
+    def _equip_delta_net(self, module: nn.Module, twin: nn.Module, path: Path) -> None:
+        """It gets random weights, by which the calls of its convolution and its rule show where theirs come from."""
+        weights: dict[Ref, Tensor] = {}
+        for inner in ((), *((name,) for name, each in module.named_children() if type(each) is nn.Conv1d)):
+            for name, weight in child(module, inner).named_parameters(recurse=False):
+                values = random(*getattr(weight, "ds_shape", weight.shape)).to(self.dtype)
+                vars(child(twin, inner))[name] = weights[Ref((*path, *inner), name)] = values
+
+        def conv(_: Any, x: Tensor, weight: Tensor, bias: Any = None, activation: Any = None, **options: Any) -> Tensor:
+            source = next((ref for ref, each in weights.items() if each.equal(weight[:, None])), None)
+            is_usual = source and bias is None and activation in SILU and options.get("dilation", 1) == 1
+            require(is_usual, "its convolution has a bias, or another activation than SiLU")
+            return self._answer("conv", source, x.mT)[0].mT
+
+        def rule(_: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+            is_usual = options.get("use_qk_l2norm_in_kernel") is True and options.get("initial_state") is None
+            require(is_usual, "its rule has no l2 norm, or a state of its own")
+            own = {ref: each for ref, each in weights.items() if each.shape == g.shape[2:]}
+            return self._answer("rule", (path, own), q, k, v, g, beta, shape=v.shape)[0], None
+
+        forward = functools.partial(redirected(type(module).forward, rule, conv, conv), twin)
+        vars(twin).update(
+            forward=functools.partial(self._call_delta_net, forward), _kernel_funcs=vars(module).get("_kernel_funcs")
+        )
+
+    def _call_delta_net(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        """The leaf's probe has shown what it does with the mask and the keywords, if it is given them."""
+        caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
+        is_given_all = caches == [self.given.get(self.arguments.cache or "")] and _OTHERS in kwargs
+        require(is_given_all and kwargs.pop(MASK, self) is self.given.get(MASK), _READS_MORE)
+        return forward(*args, **kwargs)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """No number that a trace could show tells a rate of dropout, or a clamp's limit."""

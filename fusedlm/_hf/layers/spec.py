@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.spec import HalfSpec, Opaque, Path
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import patch_of
@@ -30,6 +31,7 @@ class Part(NamedTuple):
     settings: Settings = ()
     features: tuple[int, int] | None = None  # of a projection: out and in
     norm: Any = None  # of a norm: its Form and its Members
+    gates: bool = False  # that norm's result is multiplied by silu(gate)
 
 
 class Arguments(NamedTuple):
@@ -67,7 +69,7 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Outside its opaque cores, such a layer mixes tokens in its attention function alone, and reads no mask."""
+    """Outside its opaque cores, such a layer mixes tokens only in its attention function or its delta net."""
 
     halves: tuple[HalfSpec, ...]
     arguments: Arguments
@@ -77,11 +79,13 @@ class LayerSpec:
     numbered: bool = False  # it may read its place in the stack, other than as its cache's slot
     evidence: Evidence | None = field(default=None, compare=False)
     attention: Attention | None = field(init=False)  # the core that runs it in C
+    delta_net: DeltaNet | None = field(init=False)  # likewise
     opaque: tuple[Opaque, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         cores = [half.core for half in self.halves]
         object.__setattr__(self, "attention", next((core for core in cores if type(core) is Attention), None))
+        object.__setattr__(self, "delta_net", next((core for core in cores if type(core) is DeltaNet), None))
         object.__setattr__(self, "opaque", tuple(core for core in cores if type(core) is Opaque))
 
     def paths_in_c(self) -> set[Path]:

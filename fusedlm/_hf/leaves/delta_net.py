@@ -34,8 +34,8 @@ DOCUMENTS = "fusedlm_documents"  # the keyword that carries them from a stack to
 # The globals of a modeling file. The last, in newer releases, chooses between the two before it.
 _RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 _CONV, _CONV_STEP, _CACHED_CONV = "causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_forward"
-_NO_CUDA = "there is no CUDA kernel for it"
-_SILU = "silu", "swish"
+NO_CUDA = "there is no CUDA kernel for it"
+SILU = "silu", "swish"
 
 
 class Spans(NamedTuple):
@@ -62,6 +62,15 @@ def _functions_of(forward: Forward) -> dict[str, Any]:
     return {name: used[name] for name in (*_RULES, _CONV, _CONV_STEP, _CACHED_CONV) if name in used}
 
 
+def redirected(forward: Forward, rule: Forward, conv: Forward, conv_step: Forward) -> Forward:
+    """A copy that calls these, each with the function that it replaces before that function's arguments."""
+    stock, ours = _functions_of(forward), {**dict.fromkeys(_RULES, rule), _CONV: conv, _CONV_STEP: conv_step}
+    overrides: dict[str, Any] = {name: functools.partial(ours[name], stock[name]) for name in ours.keys() & stock}
+    if _CACHED_CONV in stock:
+        overrides[_CACHED_CONV] = rebind(_torch_form(stock[_CACHED_CONV]), overrides)
+    return rebind(forward, overrides)
+
+
 def _kept_for_backward(state: Tensor | None) -> Tensor | None:
     """A cache overwrites its states in place."""
     return state.clone() if state is not None and torch.is_grad_enabled() else state
@@ -71,12 +80,8 @@ class FusedDeltaNet(Rebinding):
     """Its methods have the signatures of transformers' functions, after the one that each replaces."""
 
     def bind(self, module_class: type[nn.Module]) -> None:
-        stock = _functions_of(module_class.forward)
-        ours: dict[str, Any] = {**dict.fromkeys(_RULES, self._rule), _CONV: self._conv, _CONV_STEP: self._conv_step}
-        overrides: dict[str, Any] = {name: functools.partial(ours[name], stock[name]) for name in ours.keys() & stock}
-        if _CACHED_CONV in stock:
-            overrides[_CACHED_CONV] = rebind(_torch_form(stock[_CACHED_CONV]), overrides)
-        self.forward, self.input = rebind(module_class.forward, overrides), positional_names(module_class.forward)[0]
+        self.forward = redirected(module_class.forward, self._rule, self._conv, self._conv_step)
+        self.input = positional_names(module_class.forward)[0]
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module, live=("layer_idx",))
@@ -85,7 +90,7 @@ class FusedDeltaNet(Rebinding):
         x = args[0] if args else kwargs.get(self.input)
         if isinstance(x, Tensor) and x.is_cuda and DOCUMENTS not in kwargs:
             for operation in (CONV, RULE):
-                self.count_fallback(operation, _NO_CUDA)
+                self.count_fallback(operation, NO_CUDA)
             return type(module).forward(module, *args, **kwargs)
         return self.forward(module, *args, **kwargs)
 
@@ -93,7 +98,7 @@ class FusedDeltaNet(Rebinding):
         self, operation: str, tensors: tuple[Any, ...], fused: Callable[[], Any], stock: Callable[[], Any]
     ) -> Any:
         try:
-            require(not tensors[0].is_cuda, _NO_CUDA)
+            require(not tensors[0].is_cuda, NO_CUDA)
             require_kernels(*tensors)
             return self.counted(operation, fused())
         except Unsupported as refusal:
@@ -121,7 +126,7 @@ class FusedDeltaNet(Rebinding):
         def fused() -> Tensor:
             require(kwargs.get("seq_idx") is None, "it was given `seq_idx`, but no position_ids that restart")
             require(kwargs.get("dilation", 1) == 1, "it was given `dilation`")
-            silu = "silu" if activation in _SILU else None
+            silu = "silu" if activation in SILU else None
             y = causal_conv1d(x, weight, bias, activation=silu, restarts=restarts)[0]
             return y if silu else _activated(y, activation)
 
@@ -146,7 +151,7 @@ class FusedDeltaNet(Rebinding):
         """The same, after the inputs in `conv_state`, which it moves on."""
 
         def fused() -> Tensor:
-            silu = "silu" if activation in _SILU else None
+            silu = "silu" if activation in SILU else None
             states: dict[str, Any] = {"initial_state": _kept_for_backward(conv_state), "output_final_state": True}
             y, final = causal_conv1d(hidden_states.mT, weight, bias, activation=silu, **states)
             assert final is not None
@@ -247,7 +252,7 @@ class _Alike:
 
 @probe
 def _follows_spans(subject: _Alike) -> bool:
-    """Whether a document is the same alone, after another, and after masked tokens of any value.
+    """Whether a document is the same alone, after another and after masked tokens, and the mask multiplies the input.
 
     The stand-in's Linears have no biases. With one, masked tokens would still count.
     """
@@ -262,8 +267,13 @@ def _follows_spans(subject: _Alike) -> bool:
         return forward(twin, x, attention_mask=mask, **{DOCUMENTS: Spans(places[:, : x.size(1)] == start)})
 
     first, second = run(x[:, :4], -1), run(x[:, 4:], -1)
-    masked = run(x, -1, places >= 4)[:, 4:]
-    return agree(run(x, 4), torch.cat((first, second), 1), mixing.TOLERANCE) and agree(masked, second, mixing.TOLERANCE)
+    mask = places % 3 != 1
+    pairs = (
+        (run(x, 4), torch.cat((first, second), 1)),
+        (run(x, -1, places >= 4)[:, 4:], second),
+        (run(x, -1, mask), run(x * mask[..., None], -1)),
+    )
+    return all(agree(actual, expected, mixing.TOLERANCE) for actual, expected in pairs)
 
 
 def plan_delta_net(module: nn.Module, switches: Switches) -> Plan | None:

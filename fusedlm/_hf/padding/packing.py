@@ -282,7 +282,7 @@ class PackedLayer(_StandIn):
         packing = self._packing
         if core is None and self._mixers and has_kernels and (restarts := packing.restarts) is not None:
             if DOCUMENTS in given:
-                restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].is_start)
+                restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].restarts)
             mask = None if given.get(MASK) is None else packing.once(packing.pack, given[MASK])
             return {MASK: mask, DOCUMENTS: Spans(restarts)}
         if core is None:

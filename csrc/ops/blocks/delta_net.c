@@ -1,0 +1,327 @@
+/* The core output(norm(rule(conv(q, k, v), a, b)) * silu(z)): a gated delta net.
+ *
+ * The inputs make q, k, v, z, b and a. The rule's decay comes from a and its beta from b, and the norm is
+ * over each head. What the inputs make and the rule's output are saved: the backward pass runs the
+ * convolution and the norm again. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "ops/decode/projection.h"
+
+typedef struct {
+    fl_linears linears;
+    int64_t key_heads, heads, key_dim, value_dim;
+    bool by_key_head; /* the inputs make each key head's q, k, v and z in turn, then each one's b and a */
+    const fl_tensor *conv_weight;     /* [q's, k's and v's channels, 1, taps] */
+    const fl_tensor *A_log, *dt_bias; /* [heads] */
+    float beta_limit;
+    fl_norm_parameters norm;
+    const fl_tensor *token_scales; /* optional, float32 [batch, seq]: the mask, which multiplies the input */
+    const fl_tensor *restarts;     /* optional, bool [batch, seq] */
+    /* In a decoder. Step i reads entry i % 2 of each and writes the other, so the last step can be undone. */
+    const fl_tensor *conv_states;      /* [2, batch, channels, taps] */
+    const fl_tensor *recurrent_states; /* float32 [2, batch, heads, key_dim, value_dim] */
+} parameters;
+
+enum { Q, K, V, Z, B, A, PARTS };
+
+typedef struct {
+    int64_t first[PARTS + 1]; /* each part's first column, when they lie side by side */
+    bool by_key_head;
+    fl_conv_problem conv;
+    fl_delta_problem rule;
+    fl_norm norm;
+    fl_rows out; /* the rule's */
+    const float *token_scales;
+    fl_clock clock;
+} delta_net;
+
+static int64_t cols_of(const delta_net *d, int part) { return d->first[part + 1] - d->first[part]; }
+static int64_t head_count(const delta_net *d) { return cols_of(d, B); }
+
+/* ---- Arguments ---- */
+
+static fl_status bind_sizes(const fl_sequence *s, const fl_pass *h, const parameters *p, delta_net *d) {
+    const int64_t most = FL_MAX_DELTA_DIM, cols = h->inputs.whole.cols;
+    FL_REQUIRE(&s->call, p->key_dim >= 1 && p->key_dim <= most && p->value_dim >= 1 && p->value_dim <= most,
+               "key_dim and value_dim are %" PRId64 " and %" PRId64 ", but must be 1 to %" PRId64, p->key_dim,
+               p->value_dim, most);
+    FL_REQUIRE(&s->call, p->key_heads > 0 && p->heads > 0 && p->heads <= cols && p->heads % p->key_heads == 0,
+               "heads is %" PRId64 ", but must be a positive multiple of key_heads, %" PRId64, p->heads,
+               p->key_heads);
+    const int64_t keys = p->key_heads * p->key_dim, values = p->heads * p->value_dim;
+    const int64_t widths[PARTS] = {keys, keys, values, values, p->heads, p->heads};
+    for (int part = 0; part < PARTS; part++) d->first[part + 1] = d->first[part] + widths[part];
+    FL_REQUIRE(&s->call, cols == d->first[PARTS] && cols <= FL_MAX_COUNT,
+               "the inputs make %" PRId64 " features, but must make %" PRId64, cols, d->first[PARTS]);
+    return fl_check_core_width(s, h, values);
+}
+
+static fl_status bind_weights(const fl_call *call, const parameters *p, const parameters *gradients,
+                              delta_net *d) {
+    const fl_rule gradient = FL_FLOATS | FL_OPTIONAL | FL_OUTPUT | FL_CONTIGUOUS;
+    FL_TRY(fl_check_rows(call, "conv_weight", p->conv_weight, FL_FLOATS | FL_CONTIGUOUS,
+                         FL_SHAPE(d->conv.channels, 1, FL_ANY), &d->conv.weight));
+    FL_TRY(fl_check_taps(call, "conv_weight", p->conv_weight, &d->conv.taps));
+    FL_TRY(fl_check_rows(call, "dconv_weight", gradients->conv_weight, gradient, fl_shape_of(p->conv_weight),
+                         &d->conv.dweight));
+    FL_TRY(fl_check_rows(call, "A_log", p->A_log, FL_FLOATS, FL_SHAPE(p->heads), &d->rule.a_log));
+    FL_TRY(fl_check_rows(call, "dt_bias", p->dt_bias, FL_FLOATS, FL_SHAPE(p->heads), &d->rule.dt_bias));
+    FL_TRY(fl_check_rows(call, "dA_log", gradients->A_log, gradient, FL_SHAPE(p->heads), &d->rule.da_log));
+    FL_TRY(
+        fl_check_rows(call, "ddt_bias", gradients->dt_bias, gradient, FL_SHAPE(p->heads), &d->rule.ddt_bias));
+    FL_REQUIRE(call, p->norm.kind == FL_RMS_NORM, "norm is not an RMSNorm");
+    return fl_bind_norm(call, "norm", &p->norm, &gradients->norm, p->value_dim, NULL, &d->norm);
+}
+
+static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
+                      fl_saved *saved) {
+    const parameters *p = given;
+    delta_net *d = (delta_net *)h->own;
+    FL_TRY(fl_bind_linears(s, h, &p->linears, &((const parameters *)gradients)->linears));
+    FL_TRY(bind_sizes(s, h, p, d));
+    for (int i = 0; i < h->inputs.count; i++) /* so the mask can multiply their results instead */
+        FL_REQUIRE(&s->call, !h->inputs.linears[i].bias.data, "inputs[%d] has a bias", i);
+    FL_REQUIRE(&s->call, p->beta_limit > 0 && isfinite(p->beta_limit),
+               "beta_limit is %g, but must be positive and finite", p->beta_limit);
+    d->by_key_head = p->by_key_head;
+    d->conv = (fl_conv_problem){.channels = (int)d->first[Z], .activates = true};
+    d->rule = (fl_delta_problem){.key_heads = (int)p->key_heads,
+                                 .group = (int)(p->heads / p->key_heads),
+                                 .key_dim = (int)p->key_dim,
+                                 .value_dim = (int)p->value_dim,
+                                 .scale = 1 / sqrtf((float)p->key_dim),
+                                 .beta_limit = p->beta_limit,
+                                 .l2_norm = true};
+    d->out = fl_save_rows(saved, cols_of(d, V), s->dtype);
+    return bind_weights(&s->call, p, gradients, d);
+}
+
+static fl_status set_sequences(const fl_sequence *s, fl_pass *h, const uint8_t *restarts) {
+    delta_net *d = (delta_net *)h->own;
+    FL_REQUIRE(&s->call, s->call.backend->delta_forward, "there is no CUDA kernel for a delta net");
+    FL_REQUIRE(&s->call, s->rows <= FL_MAX_COUNT, "x has more than 2^30 rows");
+    d->conv.sequences = (fl_sequences){(int)h->batch, (int)h->seq, (int)h->batch, .restarts = restarts};
+    d->rule.sequences = d->conv.sequences;
+    return FL_OK;
+}
+
+static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients) {
+    const parameters *p = given, *wanted = gradients;
+    const fl_rule flags = FL_OPTIONAL | FL_CONTIGUOUS;
+    FL_REQUIRE(&s->call, !wanted->token_scales && !wanted->restarts,
+               "the kernels give no gradient to a mask");
+    FL_TRY(fl_check(&s->call, "token_scales", p->token_scales, FL_DTYPE(FL_FLOAT32) | flags,
+                    FL_SHAPE(h->batch, h->seq)));
+    FL_TRY(
+        fl_check(&s->call, "restarts", p->restarts, FL_DTYPE(FL_BOOL) | flags, FL_SHAPE(h->batch, h->seq)));
+    ((delta_net *)h->own)->token_scales = fl_data(p->token_scales);
+    return set_sequences(s, h, fl_data(p->restarts));
+}
+
+static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
+    const parameters *p = given;
+    delta_net *d = (delta_net *)h->own;
+    const fl_rule flags = FL_OUTPUT | FL_CONTIGUOUS;
+    FL_TRY(fl_check_rows(&s->call, "conv_states", p->conv_states, FL_FLOATS | flags,
+                         FL_SHAPE(2, s->rows, d->conv.channels, d->conv.taps), &d->conv.initial));
+    FL_TRY(fl_check_rows(&s->call, "recurrent_states", p->recurrent_states, FL_DTYPE(FL_FLOAT32) | flags,
+                         FL_SHAPE(2, s->rows, p->heads, p->key_dim, p->value_dim), &d->rule.initial));
+    d->conv.initial.stride = (int64_t)d->conv.channels * d->conv.taps, d->clock = clock;
+    return set_sequences(s, h, NULL);
+}
+
+/* ---- Steps ---- */
+
+/* Copies between the parts side by side and the inputs' order by key head, in either direction. */
+static fl_status regroup(fl_sequence *s, const delta_net *d, fl_rows parts, fl_rows grouped, bool to_parts) {
+    const int key_heads = d->rule.key_heads, runs[] = {Q, B, PARTS};
+    int64_t col = 0;
+    for (int run = 0; run < 2; run++)
+        for (int head = 0; head < key_heads; head++)
+            for (int part = runs[run]; part < runs[run + 1]; part++) {
+                const int64_t cols = cols_of(d, part) / key_heads;
+                const fl_rows apart = fl_rows_from(parts, 0, d->first[part] + head * cols);
+                const fl_rows among = fl_rows_from(grouped, 0, col);
+                if (s->copies.count == FL_MAX_COPIES) FL_TRY(fl_run_copies(s));
+                fl_queue_copy(
+                    s, fl_whole_copy(to_parts ? among : apart, to_parts ? apart : among, s->rows, cols));
+                col += cols;
+            }
+    return fl_run_copies(s);
+}
+
+/* Where the inputs' GEMMs are to write `parts`, or to read their gradient. */
+static fl_rows in_inputs_order(fl_sequence *s, const delta_net *d, fl_rows parts) {
+    return d->by_key_head ? fl_push_activation(s, d->first[PARTS]) : parts;
+}
+
+static fl_status apply_mask(fl_sequence *s, const delta_net *d, fl_rows x) {
+    const fl_scale_problem p = {s->rows, d->first[PARTS], x, x, d->token_scales, .factor_stride = 1};
+    return d->token_scales ? FL_STEP(s, rescale, &p) : FL_OK;
+}
+
+static fl_heads heads_of(const fl_pass *h, fl_rows x, int part) {
+    const delta_net *d = (const delta_net *)h->own;
+    const int64_t dim = part >= B ? 1 : part == V ? d->rule.value_dim : d->rule.key_dim;
+    return fl_heads_from(x, d->first[part], h->seq, dim);
+}
+
+static fl_heads value_heads(const fl_pass *h, fl_rows x) {
+    return fl_heads_from(x, 0, h->seq, ((const delta_net *)h->own)->rule.value_dim);
+}
+
+/* Runs the convolution into a matrix that it pushes, and points the rule at its inputs. */
+static fl_status convolve(fl_sequence *s, fl_pass *h) {
+    delta_net *d = (delta_net *)h->own;
+    const fl_rows mixed = fl_push_activation(s, d->conv.channels);
+    d->conv.x = heads_of(h, h->projected, Q), d->conv.y = heads_of(h, mixed, Q);
+    d->rule.q = heads_of(h, mixed, Q), d->rule.k = heads_of(h, mixed, K), d->rule.v = heads_of(h, mixed, V);
+    d->rule.g = heads_of(h, h->projected, A), d->rule.beta = heads_of(h, h->projected, B);
+    return FL_STEP(s, conv, &d->conv);
+}
+
+/* A matrix with no gaps between its rows, as one with a row for each head. */
+static fl_rows by_head(const delta_net *d, fl_rows x) {
+    return (fl_rows){x.data, d->rule.value_dim, x.dtype};
+}
+
+static fl_status normalise_heads(fl_sequence *s, const delta_net *d, fl_rows normed) {
+    s->rows *= head_count(d);
+    const fl_status status =
+        fl_normalise(s, d->rule.value_dim, d->norm, by_head(d, d->out), (fl_rows){0}, by_head(d, normed));
+    s->rows /= head_count(d);
+    return status;
+}
+
+/* dnormed becomes the gradient of the rule's output. */
+static fl_status normalise_heads_backward(fl_sequence *s, const delta_net *d, fl_rows dnormed) {
+    const fl_norm_backward_problem p = {
+        .dy = by_head(d, dnormed), .x = by_head(d, d->out), .dx = by_head(d, dnormed)};
+    s->rows *= head_count(d);
+    const fl_status status = fl_normalise_backward(s, d->rule.value_dim, d->norm, p);
+    s->rows /= head_count(d);
+    return status;
+}
+
+static fl_activation_problem gate_of(const fl_sequence *s, const fl_pass *h, fl_rows normed) {
+    const delta_net *d = (const delta_net *)h->own;
+    const fl_rows z = fl_rows_from(h->projected, 0, d->first[Z]);
+    return (fl_activation_problem){s->rows, cols_of(d, Z), z, normed, .function = FL_SILU};
+}
+
+/* From what the inputs have made, in their own order, to what the output reads. */
+static fl_status mix(fl_sequence *s, fl_pass *h, fl_rows made, fl_rows *core) {
+    delta_net *d = (delta_net *)h->own;
+    if (d->by_key_head) FL_TRY(regroup(s, d, h->projected, made, true));
+    FL_TRY(apply_mask(s, d, h->projected));
+    d->out = fl_given_or_pushed(s, d->out, cols_of(d, V));
+    d->rule.out = value_heads(h, d->out);
+
+    const size_t mark = fl_mark(s);
+    FL_TRY(convolve(s, h));
+    FL_TRY(FL_RESERVING_STEP(s, delta_forward, &d->rule));
+    fl_pop(s, mark);
+
+    fl_activation_problem gate = gate_of(s, h, fl_push_activation(s, cols_of(d, V)));
+    FL_TRY(normalise_heads(s, d, gate.up));
+    *core = gate.y = gate.up;
+    return FL_STEP(s, activation, &gate);
+}
+
+/* ---- Passes ---- */
+
+static fl_status forward(fl_sequence *s, fl_pass *h) {
+    const fl_group *g = &h->inputs;
+    fl_rows normed, core;
+    FL_TRY(fl_begin_half(s, h, &normed));
+    const fl_rows made = in_inputs_order(s, (delta_net *)h->own, h->projected);
+    const bool at_once = g->whole.weight.data;
+    for (int i = 0; i < (at_once ? 1 : g->count); i++)
+        FL_TRY(fl_multiply(s, fl_forward_gemm(s, g, at_once ? &g->whole : &g->linears[i], normed, made)));
+    FL_TRY(mix(s, h, made, &core));
+    return fl_finish_half(s, h, core);
+}
+
+/* Fills z's gradient and that of the rule's output, if there is room for them, and the output Linear's. */
+static fl_status through_output(fl_sequence *s, fl_pass *h, fl_rows dparts, fl_rows dout) {
+    delta_net *d = (delta_net *)h->own;
+    fl_rows dbranch;
+    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    d->norm.stats = fl_push_matrix(s, s->rows * head_count(d), 2, FL_FLOAT32).data;
+    fl_activation_problem gate = gate_of(s, h, fl_push_activation(s, cols_of(d, V)));
+    gate.y = fl_push_activation(s, gate.cols);
+    if (dparts.data) {
+        fl_matmul_problem gemm;
+        gate.dy = gate.y, gate.dgate = fl_rows_from(dparts, 0, d->first[Z]), gate.dup = dout;
+        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, (fl_rows){0}, gate.dy, &gemm));
+        FL_TRY(fl_multiply(s, gemm));
+    }
+    FL_TRY(normalise_heads(s, d, gate.up));
+    FL_TRY(FL_STEP(s, activation, &gate));
+    FL_TRY(fl_parameter_gradients(s, &h->output, dbranch, gate.y));
+    FL_TRY(fl_run_copies(s)); /* while what they read is still on the stack */
+    return dparts.data ? normalise_heads_backward(s, d, dout) : FL_OK;
+}
+
+static fl_status through_rule(fl_sequence *s, fl_pass *h, fl_rows dout, fl_rows dparts) {
+    delta_net *d = (delta_net *)h->own;
+    fl_delta_problem *rule = &d->rule;
+    FL_TRY(convolve(s, h));
+    const fl_rows dmixed = fl_push_activation(s, d->conv.channels);
+    rule->dout = value_heads(h, dout), rule->dg = heads_of(h, dparts, A),
+    rule->dbeta = heads_of(h, dparts, B);
+    rule->dq = heads_of(h, dmixed, Q), rule->dk = heads_of(h, dmixed, K), rule->dv = heads_of(h, dmixed, V);
+    FL_TRY(FL_RESERVING_STEP(s, delta_backward, rule));
+    d->conv.backward = true, d->conv.dy = heads_of(h, dmixed, Q), d->conv.dx = heads_of(h, dparts, Q);
+    FL_TRY(FL_STEP(s, conv, &d->conv));
+    return apply_mask(s, d, dparts);
+}
+
+static fl_status backward(fl_sequence *s, fl_pass *h) {
+    const delta_net *d = (const delta_net *)h->own;
+    const bool has_trained_weights = d->conv.dweight.data || d->rule.da_log.data || d->rule.ddt_bias.data ||
+                                     d->norm.dweight.data || d->norm.dbias.data;
+    const bool goes_through = fl_wants_dprojected(h) || has_trained_weights;
+    FL_TRY(fl_begin_half_backward(s, h));
+    const fl_rows dparts = fl_push_activation(s, goes_through ? d->first[PARTS] : 0);
+
+    const size_t before_dout = fl_mark(s);
+    const fl_rows dout = fl_push_activation(s, goes_through ? cols_of(d, V) : 0);
+    const size_t after_dout = fl_mark(s);
+    FL_TRY(through_output(s, h, dparts, dout));
+    fl_pop(s, after_dout);
+    if (goes_through) FL_TRY(through_rule(s, h, dout, dparts));
+    fl_pop(s, before_dout);
+
+    const fl_rows dmade = goes_through ? in_inputs_order(s, d, dparts) : dparts;
+    if (goes_through && d->by_key_head) FL_TRY(regroup(s, d, dparts, dmade, false));
+    return fl_finish_half_backward(s, h, dmade);
+}
+
+/* Points a problem at the two entries of its states, each of `rows` rows. */
+static void alternate(int step, int64_t rows, fl_rows *initial, fl_rows *final) {
+    *final = fl_rows_from(*initial, step % 2 ? 0 : rows, 0);
+    *initial = fl_rows_from(*initial, step % 2 ? rows : 0, 0);
+}
+
+static fl_status decode(fl_sequence *s, fl_pass *h) {
+    delta_net *d = (delta_net *)h->own;
+    const int step = fl_current_step(d->clock); /* which on the CPU the host can read */
+    alternate(step, s->rows, &d->conv.initial, &d->conv.final);
+    alternate(step, s->rows * head_count(d) * d->rule.key_dim, &d->rule.initial, &d->rule.final);
+
+    fl_rows core;
+    h->projected = fl_push_activation(s, d->first[PARTS]);
+    const fl_rows made = in_inputs_order(s, d, h->projected);
+    FL_TRY(fl_project_inputs(s, h, NULL, made));
+    FL_TRY(mix(s, h, made, &core));
+    return fl_project_output(s, h, core);
+}
+
+#define FL_ARGS parameters
+static const fl_parameter table[] = FL_TABLE(
+    FL_LINEARS, FL_IN(key_heads), FL_IN(heads), FL_IN(key_dim), FL_IN(value_dim), FL_IN(by_key_head),
+    FL_IN(conv_weight), FL_IN(A_log), FL_IN(dt_bias), FL_IN(beta_limit), FL_STRUCT(norm, fl_norm_table),
+    FL_IN(token_scales), FL_IN(restarts), FL_IN_OUT(conv_states), FL_IN_OUT(recurrent_states));
+FL_CORE(delta_net, "DeltaNet", table, .bind = bind, check, forward, backward, check_decode, decode)

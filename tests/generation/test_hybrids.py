@@ -1,0 +1,98 @@
+"""Stacks in which some layers are gated delta nets."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from calls import assert_like_stock, assert_same_entry, assert_same_output, cache_of, generate, prompts
+from parity import assert_as_accurate, stock_and_fused
+from tiny import tiny
+
+import fusedlm
+from fusedlm._engine import decoder
+
+
+def hybrid(model_type="qwen3_5_text", **settings):
+    model = tiny(model_type, **settings).eval()
+    model.generation_config.eos_token_id = None
+    for net in (module for module in model.modules() if hasattr(module, "A_log")):
+        net.A_log.data -= 4  # so that the state lasts
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "num_return_sequences": 2}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("qwen3_5_text", {}), ("olmo_hybrid", {}), ("qwen3_next", {"mlp_only_layers": [0, 1]})]
+)
+def test_every_step_is_fused(model_type, settings, options):
+    assert_like_stock(*stock_and_fused(hybrid(model_type, **settings)), prompts(), **options)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (1, 2), (20, 5)])
+def test_prompts_shorter_than_the_filter_and_many_rows(batch, length):
+    assert_like_stock(*stock_and_fused(hybrid()), prompts(batch, length))
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_states_pass_from_one_segment_to_the_next(monkeypatch, steps):
+    monkeypatch.setattr(decoder, "SEGMENT_STEPS", steps)
+    assert_like_stock(*stock_and_fused(hybrid()), prompts(), max_new_tokens=9)
+
+
+def test_unmerged_lora():
+    adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    assert_like_stock(*stock_and_fused(peft.get_peft_model(hybrid(), adapter).eval()), prompts())
+
+
+def test_each_continues_the_others_cache():
+    models, inputs = stock_and_fused(hybrid()), prompts(1)
+    results = []
+    for first, second in (models, reversed(models)):
+        output = generate(first, inputs)[0]
+        ids = torch.cat((output.sequences, inputs["input_ids"][:, :3]), 1)
+        results.append(generate(second, {"input_ids": ids}, past_key_values=cache_of(output))[:2])
+    assert_same_output(results[0][0], results[1][0])
+    assert [steps for _, steps in results] == [6, 0]
+
+
+def test_a_step_that_is_interrupted_leaves_no_trace(monkeypatch):
+    (stock, fused), inputs, step = stock_and_fused(hybrid()), prompts(), decoder.Decoder.step
+
+    def interrupted(self):
+        step(self)
+        if self.taken == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(decoder.Decoder, "step", interrupted)
+    cache = transformers.DynamicCache(config=fused.config)
+    with pytest.raises(KeyboardInterrupt):
+        generate(fused, inputs, past_key_values=cache)
+    for entries in zip(cache.layers, cache_of(generate(stock, inputs, max_new_tokens=4)[0]).layers, strict=True):
+        assert_same_entry(*entries)
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
+def test_bfloat16(autocast):
+    exact, inputs = hybrid().bfloat16().float(), prompts()
+    stock, fused = stock_and_fused(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        output, steps, _ = generate(fused, inputs)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
+    whole = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(0)}
+
+    @torch.no_grad()
+    def logits_of(model, autocast):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return {"logits": model(output.sequences[:, :-1], **whole).logits[:, -steps - 1 :].float()}
+
+    actual = {"logits": torch.stack(output.logits, 1)}
+    assert_as_accurate(actual, logits_of(stock, autocast), logits_of(exact, False), torch.bfloat16)
+    assert steps == 6
+
+
+def test_a_gpu_is_left_to_transformers_loop(gpu):
+    fused = fusedlm.patch_model(hybrid().to(gpu, torch.bfloat16))
+    assert generate(fused, prompts(device=gpu))[1] == 0
+    assert set(fusedlm.report(fused).fallbacks["generate"]) == {"there is no CUDA kernel for its delta nets"}

@@ -1,0 +1,80 @@
+from functools import partial
+
+import pytest
+import torch
+
+from . import halves
+from .harness import check
+
+check_half = partial(check, "halves", through=halves.fused, against=halves.plain, frozen=halves.TABLES)
+each_order = pytest.mark.parametrize("inputs", [2, 4, 6])
+ALL_ADAPTERS = dict.fromkeys((*halves.INPUTS, "out"), 4)
+# With a few small heads, plain PyTorch's largest error in 16 bits is often small by luck.
+LARGER = {"key_heads": 8, "heads": 16, "key_dim": 16, "value_dim": 16, "shape": (2, 40, 48)}
+
+
+@each_order
+def test_orders_of_the_inputs(cpu_kernels, dtype, inputs):
+    check_half(**halves.delta_net(cpu_kernels, dtype, inputs=inputs, shape=(2, 40, 48), beta_limit=2.0))
+
+
+def test_more_key_heads_than_one_copy_can_regroup():
+    check_half(**halves.delta_net("cpu", torch.float32, inputs=2, key_heads=7, heads=14))
+
+
+@each_order
+def test_a_mask_and_documents(inputs):
+    masks = {"token_scales": (torch.rand(2, 20) < 0.7).float(), "restarts": torch.rand(2, 20) < 0.2}
+    check_half(**halves.delta_net("cpu", torch.float32, inputs=inputs, **masks))
+
+
+@each_order
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
+def test_lora_with_dropout_on_every_linear(inputs, autocast):
+    options = {"ranks": ALL_ADAPTERS, "lora_dropout": dict.fromkeys(ALL_ADAPTERS, 0.2), "autocast": autocast}
+    check_half(**halves.delta_net("cpu", torch.float32, inputs=inputs, **LARGER, **options))
+
+
+def test_with_a_post_norm_and_an_mlp_in_one_call(dtype):
+    first = halves.delta_net("cpu", dtype, norms=["post_norm"], residual_scale=0.6, **LARGER)
+    check_half(**halves.both(first, halves.mlp("cpu", dtype, shape=LARGER["shape"])))
+
+
+@pytest.mark.parametrize("inputs", [2, 4])
+def test_any_one_tensor_may_be_the_only_one_trained(inputs):
+    arguments = halves.delta_net("cpu", torch.float32, inputs=inputs, ranks={"in1": 3, "out": 2})
+    tensors = {name for name, value in arguments.items() if torch.is_tensor(value)}
+    for name in sorted(tensors):
+        assert f"d{name}" in check_half(**arguments, frozen=tensors - {name})
+
+
+def test_batches_of_one_size_and_other_shapes():
+    """They share a binding, which remembers the size of its workspace."""
+    for shape in ((16, 8, 48), (1, 128, 48)):
+        arguments = halves.delta_net("cpu", torch.float32, shape=shape)
+        x = arguments.pop("x").requires_grad_()
+        actual, expected = (torch.autograd.grad(f(x, **arguments).sum(), x) for f in (halves.fused, halves.plain))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gpu_is_refused(gpu):
+    with pytest.raises(ValueError, match="no CUDA kernel for a delta net"):
+        halves.fused(**halves.delta_net(gpu, torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"heads": 3}, "heads is 3, but must be a positive multiple of key_heads, 2"),
+        ({"key_dim": 9}, "the inputs make 136 features, but must make 140"),
+        ({"value_dim": 513}, "must be 1 to 512"),
+        ({"conv_weight": torch.ones(80, 1, 5)}, "conv_weight has 5 taps"),
+        ({"A_log": torch.ones(2)}, r"A_log has shape \[2\]"),
+        ({"in0_bias": torch.ones(80)}, r"inputs\[0\] has a bias"),
+        ({"beta_limit": 0.0}, "beta_limit is 0"),
+        ({"restarts": torch.ones(2, 19, dtype=torch.bool)}, r"restarts has shape \[2, 19\]"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        halves.fused(**halves.delta_net("cpu", torch.float32) | change)
