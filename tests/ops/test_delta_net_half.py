@@ -32,7 +32,9 @@ def test_a_mask_and_documents(inputs):
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
 def test_lora_with_dropout_on_every_linear(inputs, autocast):
     options = {"ranks": ALL_ADAPTERS, "lora_dropout": dict.fromkeys(ALL_ADAPTERS, 0.2), "autocast": autocast}
-    check_half(**halves.delta_net("cpu", torch.float32, inputs=inputs, **LARGER, **options))
+    # These gradients are float32 and reach 5, but their floor is a unit in autocast's last place.
+    noise = autocast and dict.fromkeys(("ddt_bias", "dA_log"), 5 * torch.finfo(autocast).eps)
+    check_half(**halves.delta_net("cpu", torch.float32, inputs=inputs, **LARGER, **options), noise=noise)
 
 
 def test_with_a_post_norm_and_an_mlp_in_one_call(dtype):
