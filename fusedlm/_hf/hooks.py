@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from fusedlm._compat.torch import GLOBAL_HOOKS as GLOBAL_HOOKS
 from fusedlm._compat.torch import tree_leaves
 from fusedlm._hf import context
-from fusedlm._hf.patch import RECORD, has_foreign_forward, has_own_forward
+from fusedlm._hf.patch import RECORD, has_own_forward
 from fusedlm._hf.recognise.evidence import is_plain
+from fusedlm._hf.recognise.mixing import is_replaced
 
 ALL_HOOKED = "there are hooks on all modules"
 _RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
@@ -76,7 +77,7 @@ def has_active_hooks(module: nn.Module, is_idle: Callable[[Any], bool]) -> bool:
 def tokens_are_watched(module: nn.Module) -> bool:
     """Whether other code would notice that the module was called with fewer tokens."""
     state = module.__dict__
-    if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or has_foreign_forward(module)):
+    if state.get("forward") is not state.get(RECORD) and ("_old_forward" in state or is_replaced(module)):
         return True
     has_backward_hooks = bool(state["_backward_hooks"] or state["_backward_pre_hooks"])
     return has_backward_hooks or any_looks(state["_forward_pre_hooks"], state["_forward_hooks"])
@@ -119,7 +120,7 @@ def masks_are_watched(stack: nn.Module) -> bool:
         examples[type(module)], state = module, module.__dict__
         if not state.get("is_causal", True) or state["_forward_hooks_with_kwargs"]:
             return True
-        if state.get("forward") is not state.get(RECORD) and has_foreign_forward(module):
+        if state.get("forward") is not state.get(RECORD) and is_replaced(module):
             return True
         if state["_forward_pre_hooks"] and any_looks(state["_forward_pre_hooks"]):
             return True

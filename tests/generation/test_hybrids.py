@@ -41,6 +41,19 @@ def test_states_pass_from_one_segment_to_the_next(monkeypatch, steps):
     assert_like_stock(*stock_and_fused(hybrid()), prompts(), max_new_tokens=9)
 
 
+def test_positions_with_several_axes_are_declined():
+    inputs = prompts(2, 8) | {"position_ids": torch.arange(8).repeat(3, 2, 1)}
+    assert_like_stock(*stock_and_fused(hybrid()), inputs, "its positions have several axes")
+
+
+def test_a_convolution_of_another_length_than_the_configs_is_declined():
+    model = hybrid()
+    net = model.model.layers[0].linear_attn
+    net.conv1d = torch.nn.Conv1d(net.conv_dim, net.conv_dim, 2, groups=net.conv_dim, bias=False)
+    reason = "a delta net's state has another length than its convolution"
+    assert_like_stock(*stock_and_fused(model), prompts(), reason)
+
+
 def test_unmerged_lora():
     adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     assert_like_stock(*stock_and_fused(peft.get_peft_model(hybrid(), adapter).eval()), prompts())

@@ -1,5 +1,6 @@
 """Gated delta nets: as halves, and as stock modules whose convolution and rule are fused."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -123,7 +124,8 @@ def test_a_gpu_runs_the_stock_functions_and_the_report_says_so(gpu):
     stock, fused = stock_and_fused(copy.deepcopy(exact).bfloat16())
     assert_as_accurate(step(fused, batch), step(stock, batch), step(exact, batch), torch.bfloat16)
     report = fusedlm.report(fused)
-    assert set(report.fallbacks["delta_rule"]) == {"there is no CUDA kernel for it"} and report.skipped["skip_padding"]
+    assert set(report.fallbacks["delta_rule"]) == {"there is no CUDA kernel for it"}
+    assert report.fused_calls["skip_padding"]
 
 
 @each_family
@@ -170,6 +172,36 @@ def test_where_masked_tokens_count_the_net_gets_the_padded_batch(cause, monkeypa
     (stock, fused), seen = stock_and_fused(model), conv_inputs(monkeypatch)
     assert_same(step(fused, batch), step(stock, batch))
     assert seen[0] == batch["labels"].shape and fusedlm.report(fused).fused_calls["skip_padding"]
+
+
+@pytest.mark.parametrize("path", ["model.layers.0", "model.layers.0.linear_attn"])
+def test_a_wrapper_that_drops_keywords_does_not_join_rows(path):
+    (stock, fused), batch = stock_and_fused(hybrid()), padded_at_the_ends()
+
+    def without_keywords(forward, *args, **kwargs):
+        kept = ("hidden_states", "position_embeddings", "attention_mask")
+        return forward(*args, **{name: kwargs[name] for name in kept if name in kwargs})
+
+    for module in (stock.get_submodule(path), fused.get_submodule(path)):
+        module.forward = functools.partial(without_keywords, module.forward)
+    assert_same(step(fused, batch), step(stock, batch))
+
+
+@pytest.mark.parametrize("name", ["seq_idx", "cu_seq_lens_q"])
+def test_boundaries_without_positions_reach_transformers_functions(name):
+    fused, batch = fusedlm.patch_model(hybrid()), padded_at_the_ends()
+    batch[name] = torch.zeros(3, 40, dtype=torch.int32) if name == "seq_idx" else torch.tensor([0, 9, 40])
+    with contextlib.suppress(ValueError):  # newer releases refuse them without flash-linear-attention
+        fused(**batch)
+    assert f"it was given `{name}`, but no position_ids that restart" in str(fusedlm.report(fused))
+
+
+def test_the_gradient_of_a_float_mask():
+    batch, gradients = padded_at_the_ends(), []
+    for model in stock_and_fused(hybrid()):
+        mask = batch["attention_mask"].float().requires_grad_()
+        gradients += torch.autograd.grad(model(**batch | {"attention_mask": mask}).loss, mask)
+    assert_same(*gradients)
 
 
 def test_packed_rows_with_padding():

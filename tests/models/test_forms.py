@@ -39,7 +39,6 @@ PARTLY = {  # how many attention halves and MLP halves run in C
     "a gate, and a dense first layer": ("afmoe", {}, 2, 1),
     "shared experts beside the others": ("granitemoeshared", {"residual_multiplier": 0.3}, 2, 2),
     "experts beside attention": ("cohere2_moe", {}, 2, None),
-    "a delta net, and a gate by head": ("qwen3_5_text", {}, 1, 2),
     "a delta net and experts": ("qwen3_next", {}, 1, 0),
     "a state space": ("jamba", {}, 1, None),
     "a convolution": ("lfm2_moe", {}, 1, None),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 from unittest import mock
@@ -490,3 +491,20 @@ def test_a_deep_stack_with_lora_on_every_linear():
     with work() as seen:
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))(**padded())
     assert seen["layers"] == [PACKED] * 48
+
+
+@pytest.mark.parametrize("path", ["layers.0", "layers.0.mlp", "layers.1.self_attn", "layers.1.input_layernorm", "norm"])
+def test_a_forward_that_is_wrapped_after_patching_sees_the_padded_batch(path):
+    (stock, fused), batch, seen = stock_and_fused(build("llama")), padded(), []
+    stock.set_attn_implementation("sdpa")  # whose queries with no key get zeros
+    fused(**batch)
+
+    def capture(forward, *args, **kwargs):
+        seen.append((args[0] if args else kwargs["hidden_states"]).detach())
+        return forward(*args, **kwargs)
+
+    for model in (fused, stock):
+        module = model.model.get_submodule(path)
+        module.forward = functools.partial(capture, module.forward)
+        model(**batch)
+    assert_same(*seen)

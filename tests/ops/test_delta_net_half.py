@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from . import halves
-from .harness import check
+from .harness import check, evaluate
 
 check_half = partial(check, "halves", through=halves.fused, against=halves.plain, frozen=halves.TABLES)
 each_order = pytest.mark.parametrize("inputs", [2, 4, 6])
@@ -32,9 +32,10 @@ def test_a_mask_and_documents(inputs):
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
 def test_lora_with_dropout_on_every_linear(inputs, autocast):
     options = {"ranks": ALL_ADAPTERS, "lora_dropout": dict.fromkeys(ALL_ADAPTERS, 0.2), "autocast": autocast}
-    # These gradients are float32 and reach 5, but their floor is a unit in autocast's last place.
-    noise = autocast and dict.fromkeys(("ddt_bias", "dA_log"), 5 * torch.finfo(autocast).eps)
-    check_half(**halves.delta_net("cpu", torch.float32, inputs=inputs, **LARGER, **options), noise=noise)
+    arguments = halves.delta_net("cpu", torch.float32, inputs=inputs, **LARGER, **options)
+    # The results are float32, but their floor is a unit in the last place of autocast's dtype.
+    sizes = evaluate(halves.plain, arguments, [torch.randn(LARGER["shape"])]) if autocast else {}
+    check_half(**arguments, noise={name: torch.finfo(autocast).eps * x.abs().max().item() for name, x in sizes.items()})
 
 
 def test_with_a_post_norm_and_an_mlp_in_one_call(dtype):

@@ -23,7 +23,15 @@ from fusedlm._fallback import Unsupported
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries, caches
 from fusedlm._hf.documents.probe import Verdict, is_mixer, probe_packing
-from fusedlm._hf.documents.splitting import MASK, POSITIONS, Documents, Inputs, refusal, without_boundaries
+from fusedlm._hf.documents.splitting import (
+    MASK,
+    POSITIONS,
+    Documents,
+    Inputs,
+    has_boundaries,
+    refusal,
+    without_boundaries,
+)
 from fusedlm._hf.head.loss import FusedHead
 from fusedlm._hf.leaves.delta_net import DOCUMENTS, FusedDeltaNet, Spans
 from fusedlm._hf.masks.creators import IMPLEMENTATIONS
@@ -273,6 +281,8 @@ class MixerGuard(Guard):
         if (shard := spans.shard) is not None:
             if not is_fused:
                 raise UlyssesError(f"{type(mixer).__name__} has changed since the model was patched: patch it again")
+            if shard.positions is None and has_boundaries(inputs):
+                raise UlyssesError("under sequence parallelism, only position_ids can mark a delta net's documents")
             if shard.padding is not None:  # the stack drops the mask of a block of one token
                 inputs[MASK] = slice_input_tensor(shard.padding, 1, group=shard.group)
         if shard is not None or (is_fused and inputs[self.parameters[0]].is_cpu):

@@ -31,6 +31,10 @@ def refusal(module: nn.Module, reason: str) -> str:
     )
 
 
+def has_boundaries(inputs: Inputs) -> bool:
+    return any(inputs.get(name) is not None for name in _BOUNDARIES)
+
+
 def without_boundaries(inputs: Inputs) -> Inputs:
     """For a module that is told its documents in another way. No cache could hold their states."""
     return {name: None if name in caches.NAMES else x for name, x in inputs.items() if name not in _BOUNDARIES}

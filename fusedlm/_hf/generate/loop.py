@@ -53,6 +53,8 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> Any:
     given = given | {name: getattr(config, name) for name in _FLAGS}
     for name, value in given.items():
         require(name in _UNDERSTOOD or value is None or value is False, f"it was given `{name}`")
+    positions = given.get("position_ids")
+    require(positions is None or positions.dim() == 2, "its positions have several axes")
     checkpoints = model.training and any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     require(given["use_cache"] and not checkpoints, "it uses no cache")
     cache: Any = next((given[name] for name in _CACHES if name in given), None)

@@ -45,6 +45,14 @@ def _fusion_of(module: nn.Module) -> Any:
     return fusion
 
 
+def _require_usual_state(layer: nn.Module, core: Any) -> None:
+    """No probe shows what a delta net keeps in a cache."""
+    net, conv = child(layer, core.module), child(layer, core.conv_weight.path)
+    require(is_plain(type(net)), "a delta net runs code from outside transformers")
+    taps = {conv.weight.size(-1), *conv.kernel_size, getattr(net, "conv_kernel_size", None)}
+    require(len(taps) == 1, "a delta net's state has another length than its convolution")
+
+
 class Weights:
     """Making one raises Unsupported if reading the modules' tensors differs from calling them."""
 
@@ -104,8 +112,7 @@ class Weights:
             fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         else:
             require(like.is_cpu, "there is no CUDA kernel for its delta nets")
-            is_theirs = is_plain(type(child(layer, fusion.spec.delta_net.module)))  # no probe shows its use of a cache
-            require(is_theirs, "a delta net runs code from outside transformers")
+            _require_usual_state(layer, fusion.spec.delta_net)
         names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
         form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)
         program, weights = fusion.programs.find(layer, form)

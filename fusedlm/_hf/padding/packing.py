@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fusedlm._compat.torch import bare_apply, without_dispatch_modes
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.deferred import Deferred, keeps_whole
+from fusedlm._hf.documents.splitting import has_boundaries
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.decoder import Repadding, require_pattern
 from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
@@ -280,7 +281,8 @@ class PackedLayer(_StandIn):
     def _packed(self, core: Any, given: dict[str, Any], has_kernels: bool) -> dict[str, Any]:
         """The arguments that differ on the packed row. `has_kernels`: a delta net's would keep its rows apart."""
         packing = self._packing
-        if core is None and self._mixers and has_kernels and (restarts := packing.restarts) is not None:
+        restarts = packing.restarts if has_kernels and (DOCUMENTS in given or not has_boundaries(given)) else None
+        if core is None and self._mixers and restarts is not None:
             if DOCUMENTS in given:
                 restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].restarts)
             mask = None if given.get(MASK) is None else packing.once(packing.pack, given[MASK])

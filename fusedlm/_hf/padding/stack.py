@@ -300,6 +300,7 @@ class PackingStack(CompactMasking):
         if any(verdict.mixers):  # which write to a cache at once, so that the stack could not start again
             given = (value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length"))
             require(next(given, None) is None, "it was given a cache")
+            require(not self.mask.find(args, kwargs).requires_grad, "its mask requires a gradient")
         if attention is not None:  # other libraries' sequence parallelism needs equal lengths on all ranks
             dispatcher: Any = getattr(patch_of(attention).plan.fusion, "dispatcher", None)  # type: ignore[union-attr]
             require(dispatcher, "its attention is no longer fused")

@@ -79,7 +79,7 @@ def _has_unknown_variant(lora: Any) -> bool:
     return not all(full_name(type(variant)).startswith(_LORA_VARIANTS) for variant in lora.lora_variant.values())
 
 
-def _is_replaced(module: nn.Module) -> bool:
+def is_replaced(module: nn.Module) -> bool:
     """Whether the instance has a forward that may compute something else. accelerate's hooks call `_old_forward`."""
     if isinstance(module, PreTrainedModel):  # trainers wrap these
         return has_foreign_forward(module)
@@ -119,7 +119,7 @@ class AllowList:
             if module is not None:
                 state, kinds[type(module)] = module.__dict__, module
                 modules += state["_modules"].values()
-                if state.get("forward") is not state.get(RECORD) and _is_replaced(module):
+                if state.get("forward") is not state.get(RECORD) and is_replaced(module):
                     return module
                 if state.get("lora_variant") and _has_unknown_variant(module):
                     return module
@@ -141,7 +141,7 @@ def require_tokenwise(module: nn.Module) -> None:
         is_stock = name.startswith(("transformers.models.", "torch.nn.modules.normalization."))
         needs_probe |= is_stock and not _is_stock_experts(part)
         is_known = (is_stock or name.startswith(_TOKENWISE)) and all(map(is_plain, roots_of(part)))
-        is_changed = _is_replaced(part) or (state.get("lora_variant") and _has_unknown_variant(part))
+        is_changed = is_replaced(part) or (state.get("lora_variant") and _has_unknown_variant(part))
         is_quantised = RECORD in state and linear_features(part)  # for nothing else is a projection patched
         drops_tokens = any("capacity" in setting for setting in state)  # as only a long batch would show
         unknown: list[object] = [part] if not is_known or is_changed or is_quantised or drops_tokens else []
