@@ -34,8 +34,10 @@ def bytes_a_step(model: Any, batch: int, length: float) -> float:
     weights = model.base_model.num_parameters(exclude_embeddings=True) + head.numel()
     heads = config.num_attention_heads
     kv_width = getattr(config, "num_key_value_heads", heads) * getattr(config, "head_dim", config.hidden_size // heads)
-    cache = 2 * config.num_hidden_layers * kv_width * batch * length
-    return (weights + cache) * head.element_size()
+    nets = [module for module in model.modules() if hasattr(module, "A_log")]
+    cache = 2 * (config.num_hidden_layers - len(nets)) * kv_width * batch * length
+    states = sum(net.value_dim * net.head_k_dim for net in nets) * batch  # in float32, read and written
+    return (weights + cache) * head.element_size() + 8 * states
 
 
 def build(name: str, device: str, tiny: bool) -> nn.Module:

@@ -9,7 +9,7 @@ from torch import nn
 from fusedlm._compat.trl import why_bypassed
 from fusedlm._hf.advice import REASONS, advice_for
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
-from fusedlm._hf.layers.decoder import FusedLayer
+from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
 from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER
 from fusedlm._hf.layers.encoder import FusedEncoderLayer
 from fusedlm._hf.padding.stack import PADDING
@@ -114,6 +114,8 @@ class Report:
             return f"{self.model_class} is not patched"
         fused, stock, declined = self.fused_calls, self.stock_calls, self._totals(lambda entry: not entry.fused)
         planned = self.fused.keys() - fused.keys() - stock.keys()
+        if LAYER in fused:  # a whole layer with a delta net falls back to its other half
+            planned.discard(HALF)
         if FUSED_LOSS in fused:  # which takes the loss too
             planned.discard(PLAIN_LOSS)
             declined.pop(PLAIN_LOSS, None)
