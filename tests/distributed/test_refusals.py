@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from parity import assert_same, eager_twin
+from tiny import tiny
 from torch import nn
 from training import average, stock_and_parallel
 from zoo import build, padded, plain
@@ -281,6 +282,10 @@ def with_cross_attention():
     return build("gpt2", add_cross_attention=True)
 
 
+def with_delta_nets():
+    return tiny("qwen3_5_text")
+
+
 @pytest.mark.parametrize(
     ("make", "inputs", "message"),
     [
@@ -291,6 +296,7 @@ def with_cross_attention():
         (dropping_layers, {}, "LayerDrop"),
         (with_neftune, {}, "NEFTune"),
         (with_cross_attention, {"encoder_hidden_states": torch.zeros(2, 3, 64)}, "cannot take encoder_hidden_states"),
+        (with_delta_nets, {"position_ids": None, "cu_seq_lens_q": torch.tensor([0, 4, 20])}, "only position_ids can"),
     ],
 )
 def test_calls_that_this_model_cannot_get_right(two, make, inputs, message):
