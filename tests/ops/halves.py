@@ -24,7 +24,7 @@ INPUTS = *LINEARS[:-1], "in4", "in5"  # only a delta net has the last two
 TABLES = "cos", "sin", "query_scales", "token_scales"  # floats that get no gradient
 MASKS = "causal", "window", "key_mask", "key_range", "cu_seqlens"
 OF_A_CALL = *TABLES, *MASKS, "returns_state", "attended", "gate", "k_cache", "v_cache", "restarts"
-OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = 7, 8, 9
+INPUT_SITES, OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = (1, 2, 3, 4, 8, 9), 5, 6, 7
 LIMIT = 1 + 1 / 64  # for a clamp: see off_the_kinks
 
 
@@ -285,7 +285,7 @@ def plain(x, autocast=None, **flat):
         for pre_norm, core, post_norm, scale, dropout, parallel in specs:
             x = x if parallel else stream
             normed = _norm(pre_norm, x)
-            parts = [_linear(linear, normed, 1 + i) for i, linear in enumerate(core.inputs)]
+            parts = [_linear(linear, normed, INPUT_SITES[i]) for i, linear in enumerate(core.inputs)]
             result, own = {Mlp: _mlp, Attention: _attention, DeltaNet: _delta_net}[type(core)](
                 core, torch.cat(parts, -1) if parts else None, call
             )

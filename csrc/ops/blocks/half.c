@@ -65,17 +65,20 @@ fl_status fl_check_core_width(const fl_sequence *s, const fl_pass *h, int64_t co
 
 fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *given,
                           const fl_linears *gradients) {
-    static const char *const names[] = {"inputs[0]", "inputs[1]", "inputs[2]", "inputs[3]",
-                                        "inputs[4]", "inputs[5]", "output"};
-    _Static_assert(sizeof names / sizeof *names == FL_OUTPUT_SITE, "each Linear has a name");
+    static const struct {
+        const char *name;
+        int site;
+    } inputs[] = {{"inputs[0]", 1}, {"inputs[1]", 2}, {"inputs[2]", 3},
+                  {"inputs[3]", 4}, {"inputs[4]", 8}, {"inputs[5]", 9}};
+    _Static_assert(sizeof inputs / sizeof *inputs == FL_HALF_INPUTS, "each input has a name and a site");
     int count = FL_HALF_INPUTS;
     while (count > 0 && !given->inputs[count - 1].weight.data) count--;
-    h->inputs.first_site = 1, h->output.first_site = FL_OUTPUT_SITE;
     for (int i = 0; i < count; i++)
-        FL_TRY(fl_add_linear(s, names[i], &given->inputs[i], &gradients->inputs[i], h->seed, &h->inputs));
+        FL_TRY(fl_add_linear(s, inputs[i].name, inputs[i].site, &given->inputs[i], &gradients->inputs[i],
+                             h->seed, &h->inputs));
     if (given->output.weight.data || !count)
-        FL_TRY(
-            fl_add_linear(s, names[FL_HALF_INPUTS], &given->output, &gradients->output, h->seed, &h->output));
+        FL_TRY(fl_add_linear(s, "output", FL_OUTPUT_SITE, &given->output, &gradients->output, h->seed,
+                             &h->output));
     h->width = count ? h->inputs.width : h->output.whole.cols;
     FL_REQUIRE(&s->call, !h->output.count || h->output.whole.cols == h->width,
                "output.weight makes %" PRId64 " features, but the inputs read %" PRId64, h->output.whole.cols,

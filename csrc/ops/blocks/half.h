@@ -81,8 +81,9 @@ extern fl_core *fl_cores;
         core.next = fl_cores, fl_cores = &core;                                                              \
     }
 
-/* Attention's dropout is site 0 of a half's seed, and the Linears come next. */
-enum { FL_OUTPUT_SITE = FL_HALF_INPUTS + 1, FL_RESIDUAL_SITE, FL_CORE_SITE };
+/* Each dropout of a half is a site of its seed. Attention's is 0, and the inputs take the numbers that are
+ * free. To renumber one is to change the masks of every seeded run. */
+enum { FL_OUTPUT_SITE = 5, FL_RESIDUAL_SITE, FL_CORE_SITE };
 
 /* ---- Arguments ---- */
 

@@ -61,11 +61,11 @@ static fl_status check_linear(const fl_sequence *s, const fl_linear_parameters *
     return check_lora(call, &given->lora, &gradients->lora, seed, w->in, l);
 }
 
-fl_status fl_add_linear(const fl_sequence *s, const char *name, const fl_linear_parameters *given,
+fl_status fl_add_linear(const fl_sequence *s, const char *name, int site, const fl_linear_parameters *given,
                         const fl_linear_parameters *gradients, const fl_tensor *seed, fl_group *g) {
     fl_linear *l = &g->linears[g->count++];
     FL_TRY(fl_within(&s->call, name, check_linear(s, given, gradients, seed, g, l)));
-    l->first = g->whole.cols, l->first_rank = g->whole.padded_rank;
+    l->site = site, l->first = g->whole.cols, l->first_rank = g->whole.padded_rank;
     g->whole.cols += l->cols, g->whole.padded_rank += l->padded_rank;
     g->width = l->stored.in, g->transposed = l->stored.transposed;
     g->has_dropout |= l->dropout.seed != NULL;
@@ -180,8 +180,8 @@ fl_status fl_stage_backward(fl_sequence *s, fl_group *g, bool gather) {
 
 static fl_status drop(fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows in, fl_rows addend,
                       fl_rows out) {
-    const int site = g->first_site + (int)(l - g->linears);
-    return FL_STEP(s, dropout, &(fl_dropout_problem){s->rows, g->width, in, addend, out, l->dropout, site});
+    return FL_STEP(s, dropout,
+                   &(fl_dropout_problem){s->rows, g->width, in, addend, out, l->dropout, l->site});
 }
 
 typedef fl_matmul_problem input_gemm(const fl_sequence *s, const fl_group *g, const fl_linear *l, fl_rows x);

@@ -26,12 +26,13 @@ typedef struct {
     float scale;
     const float *a_gains, *b_gains; /* in float16: as fl_gains leaves them */
     fl_dropout dropout;
+    int site;               /* of its dropout */
     fl_rows dweight, dbias; /* each if wanted */
     fl_rows da, db;         /* each if wanted */
 } fl_linear;
 
 typedef struct {
-    int count, first_site; /* of dropout */
+    int count;
     fl_linear linears[FL_HALF_INPUTS];
     fl_linear whole; /* all as one, with the staged a and b. It has a weight if theirs lie together. */
     int64_t width;   /* of the input */
@@ -43,8 +44,8 @@ typedef struct {
 /* What a GEMM of `dtype` can add to, and write. */
 static inline fl_rule fl_sum_dtypes(fl_dtype dtype) { return FL_DTYPE(dtype) | FL_DTYPE(FL_FLOAT32); }
 
-/* Checks one more Linear of a group, which starts as zeros but for its first_site. */
-fl_status fl_add_linear(const fl_sequence *s, const char *name, const fl_linear_parameters *given,
+/* Checks one more Linear of a group, which starts as zeros. */
+fl_status fl_add_linear(const fl_sequence *s, const char *name, int site, const fl_linear_parameters *given,
                         const fl_linear_parameters *gradients, const fl_tensor *seed, fl_group *g);
 
 /* Whether its weights are floats of another dtype than the GEMMs'. */

@@ -127,7 +127,7 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
     static const fl_linear_parameters no_gradients;
     const fl_sequence s = {d.call, .dtype = a->x->dtype};
     FL_TRY(fl_bind_norm(call, "norm", &a->norm, NULL, width, NULL, &d.norm));
-    FL_TRY(fl_add_linear(&s, "head", &a->head, &no_gradients, NULL, &d.head));
+    FL_TRY(fl_add_linear(&s, "head", FL_OUTPUT_SITE, &a->head, &no_gradients, NULL, &d.head));
     FL_REQUIRE(call, d.norm.kind && d.head.width == width, "there is no norm, or the head does not read x");
     FL_TRY(fl_check_sampler(call, &a->sampler, rows, d.head.whole.cols, &d.sample));
 
