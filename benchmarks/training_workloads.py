@@ -44,6 +44,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "GPT-2": {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
 }
 _SHALLOW = {"num_hidden_layers": 2, "vocab_size": 1024, "bos_token_id": 1, "eos_token_id": 2}
+_SHALLOW |= {"full_attention_interval": 2}  # so that a hybrid has a layer of each kind
 _NARROW = {
     "hidden_size": 32,
     "intermediate_size": 64,
