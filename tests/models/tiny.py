@@ -70,6 +70,7 @@ SPECIAL = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {"swiglu_limit": 2.5},  # one of the sweep's values is an ulp from 2, where its gradient jumps
     "mistral4": {"head_dim": 24},
     "mobilebert": {"embedding_size": 32},
     "nemotron_h": {"layers_block_type": [*_HYBRID, "moe", "mlp"]},
