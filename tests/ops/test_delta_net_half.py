@@ -31,7 +31,7 @@ def test_a_mask_and_documents(inputs):
 @each_order
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=str)
 def test_lora_with_dropout_on_every_linear(inputs, autocast):
-    options = {"ranks": ALL_ADAPTERS, "lora_dropout": dict.fromkeys(ALL_ADAPTERS, 0.2), "autocast": autocast}
+    options = {"ranks": ALL_ADAPTERS, "lora_dropout": dict.fromkeys(ALL_ADAPTERS, 0.25), "autocast": autocast}
     arguments = halves.delta_net("cpu", torch.float32, inputs=inputs, **LARGER, **options)
     # The results are float32, but their floor is a unit in the last place of autocast's dtype.
     sizes = evaluate(halves.plain, arguments, [torch.randn(LARGER["shape"])]) if autocast else {}
