@@ -333,10 +333,12 @@ def test_the_returned_cache(use):
     compare(program, plain())
 
 
-@pytest.mark.parametrize(("name", "autocast"), [("olmo", False), ("llama", False), ("llama", True)])
-def test_the_cache_has_stocks_dtypes(name, autocast):
-    stock, dtypes = build(name).to(torch.float32 if autocast else torch.bfloat16), []
-    for model in (stock, fusedlm.patch_model(copy.deepcopy(stock))):
+@pytest.mark.parametrize("name", ["olmo", "llama"])
+@pytest.mark.parametrize(("weights", "autocast"), [(torch.bfloat16, False), (torch.float32, True), (torch.half, True)])
+@pytest.mark.parametrize("fuse_layers", [True, False])
+def test_the_cache_has_stocks_dtypes(name, weights, autocast, fuse_layers):
+    stock, dtypes = build(name).to(weights), []
+    for model in (stock, fusedlm.patch_model(copy.deepcopy(stock), fuse_layers=fuse_layers)):
         with torch.autocast("cpu", enabled=autocast):
             entry = cache_of(model(**plain())).layers[0]
         dtypes.append((entry.keys.dtype, entry.values.dtype))

@@ -102,6 +102,8 @@ class FusedRope:
         q, lone = layout.operand(q), len(args) == 3
         k = q.new_empty(q.size(0), q.size(1), 0, q.size(3)) if lone else layout.operand(k)
         q, k = rope(q, k, layout.table(cos), layout.table(sin), interleaved=layout.interleaved)
+        if layout.promotes and cos.dtype != q.dtype:  # as under autocast. A cache keeps the keys in this dtype.
+            q, k = (x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k))
         q = q.transpose(layout.heads_axis, 2)
         return q if lone else (q, k.transpose(layout.heads_axis, 2))
 
