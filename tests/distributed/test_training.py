@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from parity import assert_as_accurate, assert_same, eager_twin, launches
-from tiny import tiny
+from tiny import hybrid, tiny
 from training import (
     across_ranks,
     assert_matches_one_process,
@@ -87,9 +87,7 @@ def test_the_exchanges_lie_between_the_two_parts_of_a_half(two, model_type, sett
 
 def _delta_net(model_type, data, size, wrap, checkpoints):
     torch.manual_seed(0)
-    model = tiny(model_type).train()
-    for net in (module for module in model.modules() if hasattr(module, "A_log")):
-        net.A_log.data -= 4  # so that a block's state lasts through the next
+    model = hybrid(model_type).train()
     fusedlm.patch_model(model, ulysses_sp_size=size)
     # Only a patched model keeps a delta net's documents apart.
     reference = copy.deepcopy(model) if data in (packed, packed_and_padded) else eager_twin(model)

@@ -4,21 +4,19 @@ import copy
 
 import peft
 import pytest
+import tiny
 import torch
 import transformers
 from calls import assert_like_stock, assert_same_entry, assert_same_output, cache_of, generate, prompts
 from parity import assert_as_accurate, stock_and_fused
-from tiny import tiny
 
 import fusedlm
 from fusedlm._engine import decoder
 
 
 def hybrid(model_type="qwen3_5_text", **settings):
-    model = tiny(model_type, **settings).eval()
+    model = tiny.hybrid(model_type, **settings).eval()
     model.generation_config.eos_token_id = None
-    for net in (module for module in model.modules() if hasattr(module, "A_log")):
-        net.A_log.data -= 4  # so that the state lasts
     return model
 
 

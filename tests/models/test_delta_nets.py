@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from parity import assert_as_accurate, assert_same, launches, step, stock_and_fused
-from tiny import tiny
+from tiny import hybrid, nets_of, tiny
 from zoo import left_padded, packed, padded, plain
 
 import fusedlm
@@ -21,18 +21,6 @@ from fusedlm._hf.leaves import delta_net
 each_family = pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "olmo_hybrid"])
 each_depth = pytest.mark.parametrize("fuse_layers", [True, False], ids=["half", "leaf"])
 KERNELS = "conv_forward", "conv_backward", "delta_rule_forward", "delta_rule_backward"
-
-
-def nets_of(model):
-    return [module for module in model.modules() if hasattr(module, "A_log")]
-
-
-def hybrid(model_type="qwen3_5_text", **settings):
-    """Its decays are weak, so that what leaks from one token shows in all the later ones."""
-    model = tiny(model_type, **settings)
-    for net in nets_of(model):
-        net.A_log.data -= 4
-    return model
 
 
 def conv_inputs(monkeypatch):

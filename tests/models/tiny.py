@@ -127,3 +127,15 @@ def tiny(model_type, auto=transformers.AutoModelForCausalLM, sizes=SETTINGS, **s
         if "lambda_" in name:  # DiffLlama takes exp of their products, which at e^10 would magnify every rounding
             parameter.data.mul_(0.2)
     return model
+
+
+def nets_of(model):
+    return [module for module in model.modules() if hasattr(module, "A_log")]
+
+
+def hybrid(model_type="qwen3_5_text", **settings):
+    """Its decays are weak, so that what leaks from one token shows in all the later ones."""
+    model = tiny(model_type, **settings)
+    for net in nets_of(model):
+        net.A_log.data -= 4
+    return model

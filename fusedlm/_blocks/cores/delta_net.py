@@ -57,16 +57,16 @@ class DeltaNet(NamedTuple):
 
         sizes = key_heads, heads, key_dim, value_dim
         core = cls((), section.output.subject, *sizes, conv.subject, norm.subject, module=module)
-        core, b, a = core._with_inputs(trace, section, conv, norm, beta)
+        core, a = core._with_inputs(trace, section, conv, norm, beta)
         for (A_log, rates), (dt_bias, offsets) in itertools.permutations(weights.items(), 2):
             if trace.same(g.to(a.dtype), (-rates.float().exp() * F.softplus(a.float() + offsets)).to(a.dtype)):
-                return core._replace(A_log=A_log, dt_bias=dt_bias, beta_limit=_limit_of(trace, beta, b) or 0.0)
+                return core._replace(A_log=A_log, dt_bias=dt_bias)
         raise Unsupported(_UNLIKE)
 
     def _with_inputs(
         self, trace: Trace, section: Section, conv: Call, norm: Call, beta: Tensor
-    ) -> tuple["DeltaNet", Tensor, Tensor]:
-        """With b and a."""
+    ) -> tuple["DeltaNet", Tensor]:
+        """With its inputs, their order and beta's limit. Also returns a."""
         cols = sum(call.results[0].size(-1) for call in section.inputs)
         require(cols == conv.given[0].size(2) + self.heads * (self.value_dim + 2), _UNLIKE)
         # Those that make q, k, v and z side by side show their order. Only the others need a search.
@@ -84,8 +84,9 @@ class DeltaNet(NamedTuple):
             core = self._replace(inputs=tuple(call.subject for call in inputs), by_key_head=by_key_head)
             q, k, v, z, b, a = core.split(torch.cat([call.results[0] for call in inputs], -1))
             is_convolved = trace.same(conv.given[0], torch.cat((q, k, v), -1))
-            if is_convolved and trace.same(norm.given[1], z.reshape(-1, self.value_dim)) and _limit_of(trace, beta, b):
-                return core, b, a
+            is_gated = is_convolved and trace.same(norm.given[1], z.reshape(-1, self.value_dim))
+            if is_gated and (limit := _limit_of(trace, beta, b)):
+                return core._replace(beta_limit=limit), a
         raise Unsupported(_UNLIKE)
 
     def split(self, projected: Tensor) -> list[Tensor]:

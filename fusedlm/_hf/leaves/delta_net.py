@@ -34,7 +34,7 @@ DOCUMENTS = "fusedlm_documents"  # the keyword that carries them from a stack to
 # The globals of a modeling file. The last, in newer releases, chooses between the two before it.
 _RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 _CONV, _CONV_STEP, _CACHED_CONV = "causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_forward"
-NO_CUDA = "there is no CUDA kernel for it"
+_NO_CUDA = "there is no CUDA kernel for it"
 SILU = "silu", "swish"
 
 
@@ -90,7 +90,7 @@ class FusedDeltaNet(Rebinding):
         x = args[0] if args else kwargs.get(self.input)
         if isinstance(x, Tensor) and x.is_cuda and DOCUMENTS not in kwargs:
             for operation in (CONV, RULE):
-                self.count_fallback(operation, NO_CUDA)
+                self.count_fallback(operation, _NO_CUDA)
             return type(module).forward(module, *args, **kwargs)
         return self.forward(module, *args, **kwargs)
 
@@ -98,7 +98,7 @@ class FusedDeltaNet(Rebinding):
         self, operation: str, tensors: tuple[Any, ...], fused: Callable[[], Any], stock: Callable[[], Any]
     ) -> Any:
         try:
-            require(not tensors[0].is_cuda, NO_CUDA)
+            require(not tensors[0].is_cuda, _NO_CUDA)
             require_kernels(*tensors)
             return self.counted(operation, fused())
         except Unsupported as refusal:

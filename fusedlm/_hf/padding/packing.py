@@ -281,8 +281,8 @@ class PackedLayer(_StandIn):
     def _packed(self, core: Any, given: dict[str, Any], has_kernels: bool) -> dict[str, Any]:
         """The arguments that differ on the packed row. `has_kernels`: a delta net's would keep its rows apart."""
         packing = self._packing
-        restarts = packing.restarts if has_kernels and (DOCUMENTS in given or not has_boundaries(given)) else None
-        if core is None and self._mixers and restarts is not None:
+        restarts = packing.restarts if core is None and self._mixers and has_kernels else None
+        if restarts is not None and (DOCUMENTS in given or not has_boundaries(given)):
             if DOCUMENTS in given:
                 restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].restarts)
             mask = None if given.get(MASK) is None else packing.once(packing.pack, given[MASK])
