@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torch.utils.deterministic
-from contest import Call, Operation, Run, passes_of, require_agreement, run_rows
+from contest import Call, Operation, Run, passes_of, portable_kernels, require_agreement, run_rows
 from timing import print_table
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
-from fusedlm import _C, functional
+from fusedlm import functional
 
 TOKENS = 16384
 LAYOUTS = {"32/8 heads of 64": (32, 8, 64), "32/8 heads of 128": (32, 8, 128), "8/4 heads of 256": (8, 4, 256)}
@@ -38,13 +38,6 @@ def heads_first(function: Callable[..., Tensor], **options: Any) -> Operation:
 def sdpa(run: Run, backend: SDPBackend, **options: Any) -> Operation:
     backend = SDPBackend.MATH if run.tiny else backend
     return sdpa_kernel(backend)(heads_first(F.scaled_dot_product_attention, is_causal=True, **options))
-
-
-@contextmanager
-def portable_kernels() -> Iterator[None]:
-    previous = _C.set_cuda_kernel_family("portable")
-    yield
-    _C.set_cuda_kernel_family(previous)
 
 
 @contextmanager

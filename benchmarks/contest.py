@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from random import Random
 from typing import TypeVar
@@ -14,6 +14,8 @@ import torch
 import torch._functorch.config
 from timing import TINY_HELP, describe_machine, interleaved
 from torch import Tensor
+
+from fusedlm import _C
 
 Operation = Callable[..., Tensor | Sequence[Tensor]]
 Call = Callable[[], object]
@@ -44,6 +46,13 @@ class Run:
     def both_directions(self, passes: Mapping[str, tuple[Call, Call]], inner: int) -> list[dict[str, float]]:
         """Each contender's seconds for the forward pass, and for the backward pass."""
         return [self.seconds({name: calls[i] for name, calls in passes.items()}, inner) for i in range(2)]
+
+
+@contextmanager
+def portable_kernels() -> Iterator[None]:
+    previous = _C.set_cuda_kernel_family("portable")
+    yield
+    _C.set_cuda_kernel_family(previous)
 
 
 def as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:

@@ -138,6 +138,8 @@ WORKLOADS = {
     "11": Workload("Qwen2.5-0.5B", 1, 512, extras=("compile-graph",)),
     "11v": Workload("Qwen2.5-0.5B", 1, 512, "varying", varying=True),
     "12": Workload("OLMo-2-1B", 4, 2048),
+    "13": Workload("Qwen3.5-2B", 4, 2048),
+    "14": Workload("Qwen3.5-2B", 8, 2048, "padded", padded=True, fills_the_card=True),
     "trainer": Workload("Llama-3.2-1B", 4, 2048, "Trainer", float32=True, checkpointing=True),
     "context": Workload("Llama-3.2-1B", 1, 8192, checkpointing=True),
 }

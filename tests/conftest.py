@@ -6,14 +6,13 @@ import os
 
 import pytest
 import torch
-from ops import CPU_ONLY
 
 from fusedlm import _C
 from fusedlm import _fallback as _fallback
 
 # Tests run on a GPU even if the build has no kernels for it: the fallback's warning then fails them, as it should.
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
-# Each family of attention kernels, and its cap on shared memory. 99 KB is what sm_86, sm_89 and sm_120 have.
+# Each family of kernels, and its cap on shared memory. 99 KB is what sm_86, sm_89 and sm_120 have.
 GPU_KERNELS = {"cuda_portable": ("portable", 0), "cuda_99KB": ("portable", 99 << 10), "cuda_hopper": ("hopper", 0)}
 _IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 EACH_GPU_FAMILY = [
@@ -56,16 +55,9 @@ def backend(request):
         yield device
 
 
-@pytest.fixture(params=_C.cpu_isas())
-def cpu_kernels(request):
-    """Like `backend`, for an operation that has no CUDA kernel."""
-    with _using(request.param) as device:
-        yield device
-
-
 @pytest.fixture(params=[*_C.cpu_isas(), *EACH_GPU_FAMILY])
 def kernels(request):
-    """Like `backend`, with the GPU once for each family of attention kernels."""
+    """Like `backend`, with the GPU once for each family of kernels."""
     with _using(request.param) as device:
         yield device
 
@@ -88,14 +80,6 @@ def _independent_tests():
     """Gives each test the same random numbers and the same warnings, whatever ran before it."""
     torch.manual_seed(0)
     _fallback._announced.clear()
-
-
-@pytest.fixture(autouse=True)
-def _only_kernels_that_exist(request):
-    """For the tests that every operation gets. tests/ops/test_delta_rule.py has what these do on a GPU."""
-    parameters = getattr(request.node, "callspec", None) and request.node.callspec.params
-    if parameters and "cuda" in request.node.name and any(parameters.get(n) in CPU_ONLY for n in ("name", "benches")):
-        pytest.skip("it has no CUDA kernel")
 
 
 @pytest.fixture(autouse=True, scope="session")

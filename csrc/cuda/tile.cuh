@@ -11,6 +11,13 @@ FL_DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 FL_DEVICE int lane_index() { return threadIdx.x % 32; }
 FL_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
+// threadIdx.x, where addresses that were hoisted out of the caller's loop would be spilled.
+FL_DEVICE unsigned fresh_thread_index() {
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 // Waits for the whole block's copies. As a barrier, it also ends all earlier reads of shared memory.
 FL_DEVICE void wait_for_copies() {
     wait_for_own_copies();
@@ -56,9 +63,7 @@ struct alignas(128) Tile {
     FL_DEVICE void for_each_chunk(fl_rows matrix, int first, Visit visit) const {
         constexpr int STEP = THREADS / CHUNKS;
         static_assert(THREADS % CHUNKS == 0 && ROWS % STEP == 0, "a thread keeps its column");
-        // Read afresh: addresses hoisted out of the caller's loop would be spilled.
-        unsigned thread;
-        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+        const unsigned thread = fresh_thread_index();
         const int row = thread / CHUNKS, col = thread % CHUNKS * WIDE;
         uint16_t *global = (uint16_t *)matrix.data + (first + row) * matrix.stride + col;
         UNROLLED (i, ROWS / STEP) {
@@ -220,6 +225,23 @@ FL_DEVICE auto left_operand(const Accumulator<ROWS, COLS> &x) {
         return f;
     };
 }
+
+// A left side in registers: a warp's [16, COLS], rounded to 16 bits.
+template <int COLS>
+struct Rounded {
+    Fragment fragments[COLS / 16];
+
+    template <typename T>
+    FL_DEVICE void assign(const Accumulator<16, COLS> &x) {
+        UNROLLED (step, COLS / 16) fragments[step] = left_operand<T>(x)(0, step);
+    }
+
+    // The accumulator's elements (r, 2 j) and (r, 2 j + 1).
+    FL_DEVICE uint32_t &pair(int r, int j) { return fragments[j / 2].r[j % 2 * 2 + r]; }
+
+    // Of the accumulator's element (r, c).
+    FL_DEVICE void zero(int r, int c) { pair(r, c / 2) &= c % 2 ? 0xffff : 0xffff0000; }
+};
 
 #define FL_MMA(type)                                                                                         \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \

@@ -39,7 +39,7 @@ struct fl_backend {
 #define FL_DECLARE(result, name, ...) result (*name)(const fl_call *, __VA_ARGS__);
     FL_EACH_KERNEL(FL_DECLARE)
     FL_EACH_COMPOSITE_KERNEL(FL_DECLARE)
-    FL_EACH_CPU_KERNEL(FL_DECLARE)
+    FL_EACH_GPU_KERNEL(FL_DECLARE)
     FL_EACH_HOPPER_KERNEL(FL_DECLARE)
 #undef FL_DECLARE
     /* fl_matmul_then_activation, unless the back end has something better. */

@@ -5,7 +5,6 @@
 fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *name, const fl_tensor *tokens,
                              int ndim, const fl_sequence_inputs *in, fl_sequences *s) {
     FL_TRY(fl_begin(call, context, name, tokens, 0));
-    FL_REQUIRE(call, call->device.type == FL_CPU, "%s is on a GPU, but only the CPU has this kernel", name);
     const int64_t any[] = {FL_ANY, FL_ANY, FL_ANY, FL_ANY}, *shape = tokens->shape;
     FL_TRY(fl_check(call, name, tokens, FL_FLOATS, (fl_shape){ndim, any}));
     for (int i = 0; i < ndim; i++)
@@ -20,6 +19,7 @@ fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *nam
                s->batch);
     FL_TRY(fl_check_boundaries(call, "cu_seqlens", in->cu_seqlens, FL_ANY, s->seq, &s->cu_seqlens));
     s->count = (int)in->cu_seqlens->shape[0] - 1;
+    if (call->device.type != FL_CPU) return FL_OK; /* a kernel checks */
     const int64_t end = fl_index_at(s->cu_seqlens, s->count);
     if (end == s->seq) return FL_OK;
     return fl_fail(context, FL_ERROR_INDEX, "cu_seqlens ends at %" PRId64 ", but must end at the length %d",

@@ -21,6 +21,9 @@
     X(fl_status, clamped_swiglu, const fl_clamped_swiglu_problem *)                                          \
     X(fl_status, attention_forward, const fl_attention_problem *)                                            \
     X(fl_status, attention_backward, const fl_attention_problem *)                                           \
+    X(fl_status, conv, const fl_conv_problem *)                                                              \
+    X(fl_status, delta_forward, const fl_delta_problem *)                                                    \
+    X(fl_status, delta_backward, const fl_delta_problem *)                                                   \
     X(fl_status, loss, const fl_loss_problem *)                                                              \
     X(fl_status, loss_total, const fl_loss_total_problem *)                                                  \
     X(fl_status, divergence, const fl_divergence_problem *)                                                  \
@@ -44,11 +47,8 @@
     X(fl_status, matmul, const fl_matmul_problem *)                                                          \
     X(fl_status, cached_attention, const fl_cached_attention_problem *)
 
-/* Only the CPU has these, and they are null in other back ends. */
-#define FL_EACH_CPU_KERNEL(X)                                                                                \
-    X(fl_status, conv, const fl_conv_problem *)                                                              \
-    X(fl_status, delta_forward, const fl_delta_problem *)                                                    \
-    X(fl_status, delta_backward, const fl_delta_problem *)
+/* Null on the CPU, where launches cost nothing, and so the separate kernels serve as well. */
+#define FL_EACH_GPU_KERNEL(X) X(fl_status, delta_step, const fl_delta_step_problem *)
 
 /* Null in other back ends. Each `fuses` accepts the problems that the kernel after it serves. is_host_bound
  * says whether launches set the pace of a layer of this size; if so, matmul needs just one. */

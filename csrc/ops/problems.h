@@ -473,6 +473,19 @@ typedef struct {
     bool norms_whole_rows;     /* each norm spans all heads, which then lie side by side */
 } fl_cached_attention_problem;
 
+/* All of a delta net between its GEMMs, for one new token of each sequence: the convolution, the rule on its
+ * results, and y = norm(out) silu(z), with an RMSNorm of each head. Each `initial` holds two entries of all
+ * the sequences' states. Step i reads entry i % 2, and writes the other. */
+typedef struct {
+    fl_conv_problem conv;
+    fl_delta_problem rule; /* with its l2 norm and A_log. q, k, v and out are unused. */
+    fl_clock clock;
+    fl_rows z, y;
+    fl_rows gain, norm_bias; /* each optional */
+    float eps, gain_offset;
+    bool cast_before_weight;
+} fl_delta_step_problem;
+
 /* y = scale * table[tokens] + positions. A token outside the table, like padding, reads the nearest row. */
 typedef struct {
     int64_t rows, width, vocab;

@@ -2,7 +2,7 @@
 
 from fusedlm._ops.library import library_of
 from fusedlm._ops.operation import Array, Arrays, ArrayT, Library, Named, Needs, Operation, Pass, widened
-from fusedlm._ops.sequences import each_sequence, on_the_cpu, require_ndim, sequence_count
+from fusedlm._ops.sequences import each_sequence, require_ndim, sequence_count
 
 
 def _state_shape(given: Named) -> tuple[int, ...]:
@@ -49,7 +49,6 @@ _CONV = Operation(
     Pass("conv_backward", _gradients),
     results={"y": "dy", "final_state": "dfinal_state"},
     reference=stock_conv,
-    require=on_the_cpu("x", "the causal convolution"),
 )
 
 

@@ -5,7 +5,7 @@ import contextlib
 from fusedlm._fallback import UnsupportedValueError
 from fusedlm._ops.library import library_of
 from fusedlm._ops.operation import Array, Arrays, ArrayT, Library, Named, Needs, Operation, Pass, widened
-from fusedlm._ops.sequences import each_sequence, on_the_cpu, require_ndim, sequence_count
+from fusedlm._ops.sequences import each_sequence, require_ndim, sequence_count
 
 _CHUNK = 64  # the reference's
 _L2_EPS = 1e-6  # FL_L2_EPS
@@ -78,7 +78,6 @@ _DELTA_RULE = Operation(
     Pass("delta_rule_backward", _gradients),
     results={"out": "dout", "final_state": "dfinal_state"},
     reference=stock_delta_rule,
-    require=on_the_cpu("q", "the gated delta rule"),
 )
 
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable
 
-from fusedlm._fallback import UnsupportedValueError, require
-from fusedlm._ops.operation import Array, Arrays, Named, Needs
+from fusedlm._fallback import UnsupportedValueError
+from fusedlm._ops.operation import Array, Arrays
 
 
 def require_ndim(name: str, x: Array, layout: str) -> None:
@@ -14,11 +14,6 @@ def require_ndim(name: str, x: Array, layout: str) -> None:
 
 def sequence_count(tokens: Array, cu_seqlens: Array | None) -> int:
     return tokens.shape[0] if cu_seqlens is None else max(sum(cu_seqlens.shape[:1]) - 1, 0)
-
-
-def on_the_cpu(name: str, what: str) -> Callable[[Needs, Named], None]:
-    """An Operation's `require`."""
-    return lambda needs, given: require(not given[name].is_cuda, f"there is no CUDA kernel for {what}")
 
 
 def each_sequence(run: Callable[..., Arrays], tokens: Arrays, state: Array, cu_seqlens: Array | None) -> Arrays:

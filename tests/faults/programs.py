@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from ops.harness import GUARD_BYTES, POISON, THREADS, has_kernel, keywords_of
+from ops.harness import GUARD_BYTES, POISON, THREADS, keywords_of
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fusedlm import _C
@@ -128,8 +128,6 @@ def programs_of(name, device, seed):
         descriptions[bound[0]] = described(half)
         return bound
 
-    if not has_kernel(name, device):
-        return []
     binding_of.cache_clear()
     with (
         mock.patch.object(TORCH, "launch", recording),

@@ -17,7 +17,7 @@ import torch
 import zoo
 from ops import halves
 from ops.examples import example
-from ops.harness import as_tuple, evaluate, has_kernel, kernel_calls
+from ops.harness import as_tuple, evaluate, kernel_calls
 
 import fusedlm
 import fusedlm.functional as F
@@ -151,8 +151,7 @@ def test_the_workspace_lives_as_long_as_an_interrupted_product_can_be_seen():
 
 @times(20, 500)
 def test_operations_with_their_gradients(device, count):
-    names = [name for name in F.__all__ if has_kernel(name, device)]
-    examples = {name: example(name, device, torch.bfloat16, length=2) for name in names}
+    examples = {name: example(name, device, torch.bfloat16, length=2) for name in F.__all__}
     upstream = {name: list(map(torch.ones_like, as_tuple(getattr(F, name)(**examples[name])))) for name in examples}
 
     def work():

@@ -10,7 +10,6 @@ import transformers
 from calls import assert_like_stock, assert_same_entry, assert_same_output, cache_of, generate, prompts
 from parity import assert_as_accurate, stock_and_fused
 
-import fusedlm
 from fusedlm._engine import decoder
 
 
@@ -85,25 +84,21 @@ def test_a_step_that_is_interrupted_leaves_no_trace(monkeypatch):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
-def test_bfloat16(autocast):
-    exact, inputs = hybrid().bfloat16().float(), prompts()
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(16, 16), (128, 128), (136, 260), (12, 18)])
+def test_bfloat16(device, autocast, key_dim, value_dim):
+    exact = hybrid(linear_key_head_dim=key_dim, linear_value_head_dim=value_dim).bfloat16().to(device, torch.float32)
+    inputs = prompts(device=device)
     stock, fused = stock_and_fused(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         output, steps, _ = generate(fused, inputs)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
     whole = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(0)}
 
     @torch.no_grad()
     def logits_of(model, autocast):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             return {"logits": model(output.sequences[:, :-1], **whole).logits[:, -steps - 1 :].float()}
 
     actual = {"logits": torch.stack(output.logits, 1)}
     assert_as_accurate(actual, logits_of(stock, autocast), logits_of(exact, False), torch.bfloat16)
     assert steps == 6
-
-
-def test_a_gpu_is_left_to_transformers_loop(gpu):
-    fused = fusedlm.patch_model(hybrid().to(gpu, torch.bfloat16))
-    assert generate(fused, prompts(device=gpu))[1] == 0
-    assert set(fusedlm.report(fused).fallbacks["generate"]) == {"there is no CUDA kernel for its delta nets"}

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from parity import assert_as_accurate, assert_same, launches, step, stock_and_fused
+from parity import assert_as_accurate, assert_same, launches, step, stock_and_fused, to
 from tiny import hybrid, nets_of, tiny
 from zoo import left_padded, packed, padded, plain
 
@@ -98,8 +98,8 @@ def test_a_weight_that_is_replaced_is_read():
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
 @pytest.mark.parametrize("use_cache", [False, True], ids=["half", "leaf"])
-def test_bfloat16(autocast, use_cache):
-    exact, batch = hybrid(), plain(length=70) | {"use_cache": use_cache}
+def test_bfloat16(device, autocast, use_cache):
+    exact, batch = hybrid().to(device), plain(length=70) | {"use_cache": use_cache}
     stock, fused = stock_and_fused(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
     with launches() as ran:
         results = [step(model, batch, autocast=torch.bfloat16 if autocast else None) for model in (fused, stock)]
@@ -107,13 +107,16 @@ def test_bfloat16(autocast, use_cache):
     assert ran["delta_rule_backward"]
 
 
-def test_a_gpu_runs_the_stock_functions_and_the_report_says_so(gpu):
-    exact, batch = hybrid().to(gpu), padded_at_the_ends()
-    stock, fused = stock_and_fused(copy.deepcopy(exact).bfloat16())
-    assert_as_accurate(step(fused, batch), step(stock, batch), step(exact, batch), torch.bfloat16)
-    report = fusedlm.report(fused)
-    assert set(report.fallbacks["delta_rule"]) == {"there is no CUDA kernel for it"}
-    assert report.fused_calls["skip_padding"]
+@each_family
+@pytest.mark.parametrize("data", [packed, padded_at_the_ends])
+def test_documents_and_padding_on_a_gpu(gpu, model_type, data):
+    exact, run = hybrid(model_type).to(gpu), each_alone if data is packed else step
+    (stock, fused), batch = stock_and_fused(copy.deepcopy(exact).bfloat16()), to(gpu, data())
+    with launches() as ran:
+        actual = step(fused, batch)
+    assert_as_accurate(actual, run(stock, batch), run(exact, batch), torch.bfloat16)
+    assert ran["deltanet_half_backward"] == len(nets_of(fused))
+    assert data is packed or fusedlm.report(fused).fused_calls["skip_padding"]
 
 
 @each_family
@@ -299,7 +302,9 @@ def test_a_net_that_also_shifts_tokens_is_declined(monkeypatch):
     assert "mixes tokens outside its convolution and its rule" in reason
 
 
-def test_the_loss_curve_under_trainer(tmp_path):
+def test_the_loss_curve_under_trainer(device, tmp_path):
+    """On a GPU, under bfloat16 autocast."""
+    on_gpu = device.type == "cuda"
     rows = [{"input_ids": plain(1, length)["input_ids"][0]} for length in torch.randint(5, 70, (24,)).tolist()]
 
     def collate(rows):
@@ -307,7 +312,8 @@ def test_the_loss_curve_under_trainer(tmp_path):
         return {"input_ids": ids, "attention_mask": ids.ne(0).long(), "labels": ids.where(ids != 0, -100)}
 
     def curve(model):
-        settings = {"per_device_train_batch_size": 4, "learning_rate": 2e-3, "logging_steps": 1, "use_cpu": True}
+        settings = {"per_device_train_batch_size": 4, "learning_rate": 2e-3, "logging_steps": 1, "bf16": on_gpu}
+        settings["use_cpu"] = not on_gpu
         arguments = transformers.TrainingArguments(tmp_path, num_train_epochs=4, save_strategy="no", **settings)
         trainer = transformers.Trainer(model, arguments, collate, rows)
         trainer.train()
@@ -315,6 +321,6 @@ def test_the_loss_curve_under_trainer(tmp_path):
 
     stock, fused = stock_and_fused(hybrid())
     expected = curve(stock)
-    assert_same(curve(fused), expected, tolerance=1e-3)
+    assert_same(curve(fused), expected, tolerance=1e-2 if on_gpu else 1e-3)
     report = fusedlm.report(fused)
     assert expected[-1] < expected[0] - 1 and report.fused_calls["delta_rule"] >= 24 and report.skipped["skip_padding"]

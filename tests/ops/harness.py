@@ -14,7 +14,7 @@ from fusedlm._blocks import halves as _halves
 from fusedlm._ops import torch_library as _torch
 from fusedlm._ops.torch_library import TORCH
 
-from . import CPU_ONLY, reference
+from . import reference
 
 KERNELS = {
     "rms_norm": ("norm_forward", "norm_backward"),
@@ -61,10 +61,6 @@ def transposed(tensor):
 
 def as_tuple(outputs):
     return tuple(output for output in outputs if output is not None) if isinstance(outputs, tuple) else (outputs,)
-
-
-def has_kernel(name, device):
-    return device.type == "cpu" or name not in CPU_ONLY
 
 
 @contextlib.contextmanager
@@ -222,8 +218,15 @@ def check(
     assert fused.keys() == exact.keys()
     for prefix, results in (("", fused), ("no_grad ", inferred)):
         for key, value in results.items():
-            assert_accurate(prefix + key, value, plain[key], exact[key], (noise or {}).get(key, 0.0))
+            pair = (to_precision_of(name, arguments, x) for x in (value, plain[key]))
+            assert_accurate(prefix + key, *pair, exact[key], (noise or {}).get(key, 0.0))
     return fused
+
+
+def to_precision_of(name, arguments, result):
+    """A GPU's delta rule multiplies in q's dtype, so its float32 states and gates' gradients are judged in that."""
+    is_narrowed = name == "chunk_gated_delta_rule" and result.is_cuda and result.dtype == torch.float32
+    return result.to(arguments["q"].dtype) if is_narrowed else result
 
 
 def plain_copy(value):

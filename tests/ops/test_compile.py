@@ -19,7 +19,7 @@ from fusedlm.quantization._kernels import fake_quantize
 
 from . import halves
 from .examples import check_example, example
-from .harness import as_tuple, evaluate, has_kernel, kernel_calls, labels, randn, random_gradient
+from .harness import as_tuple, evaluate, kernel_calls, labels, randn, random_gradient
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +61,6 @@ def opcheck_call(operator, device):
         return clamped_swiglu, {"x": x, "options": ClampOptions(1.0, 1.7, 1.0, True, True)}
     name = {"norm": "layer_norm", "activation": "swiglu", "head": "linear_cross_entropy"}.get(operator, operator)
     name = {"divergence": "linear_divergence", "gated_delta_rule": "chunk_gated_delta_rule"}.get(name, name)
-    if not has_kernel(name, device):
-        pytest.skip("it has no CUDA kernel")
     arguments = example(name, device, torch.bfloat16)
     if operator == "head":  # opcheck would compare the padding of the logits, which nothing writes or reads
         arguments |= {"weight": randn(64, 32, on=device, dtype=torch.bfloat16, std=0.2), "bias": None}

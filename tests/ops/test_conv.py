@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedlm import FallbackWarning
 from fusedlm.functional import causal_conv1d
 
 from .harness import check, randn, stock_code
@@ -20,9 +19,9 @@ def arguments_of(on, dtype, batch=2, length=9, channels=20, taps=4, sequences=No
 
 
 @pytest.mark.parametrize("taps", [1, 2, 3, 4])
-def test_sequences_shorter_and_longer_than_the_filter(cpu_kernels, dtype, taps):
-    for length, channels in ((1, 3), (2, 256), (3, 257), (5, 16), (70, 530)):
-        check_conv(**arguments_of(cpu_kernels, dtype, length=length, channels=channels, taps=taps))
+def test_sequences_shorter_and_longer_than_the_filter(backend, dtype, taps):
+    for length, channels in ((1, 3), (2, 256), (3, 257), (5, 16), (70, 530), (130, 1032)):
+        check_conv(**arguments_of(backend, dtype, length=length, channels=channels, taps=taps))
 
 
 def test_it_is_torchs_convolution():
@@ -48,27 +47,34 @@ def packed(device, dtype):
     return arguments_of(device, dtype, batch=1, length=20, sequences=4) | boundaries
 
 
-def test_packed_sequences_and_documents(cpu_kernels, dtype):
-    check_conv(**packed(cpu_kernels, dtype))
+def test_packed_sequences_and_documents(backend, dtype):
+    check_conv(**packed(backend, dtype))
 
 
-def test_nan_stays_in_its_document():
-    x = torch.randn(1, 8, 5).index_fill(1, torch.tensor([3, 4]), torch.nan).requires_grad_()
-    y, _ = causal_conv1d(x, torch.randn(5, 4), activation="silu", restarts=torch.tensor([[0, 0, 0, 1, 0, 1, 0, 0]]) > 0)
+@pytest.mark.parametrize("restart", range(60, 69))
+def test_a_document_that_starts_near_a_chunks_edge(device, restart):
+    restarts = torch.arange(69, device=device).repeat(2, 1) == restart
+    check_conv(**arguments_of(device, torch.bfloat16, length=69, channels=16), restarts=restarts)
+
+
+def test_nan_stays_in_its_document(device):
+    x = torch.randn(1, 8, 5).index_fill(1, torch.tensor([3, 4]), torch.nan).to(device).requires_grad_()
+    restarts = torch.tensor([[0, 0, 0, 1, 0, 1, 0, 0]], device=device) > 0
+    y, _ = causal_conv1d(x, torch.randn(5, 4, device=device), activation="silu", restarts=restarts)
     y.sum().backward()
     assert y.isnan().any(2).tolist() == x.grad.isnan().any(2).tolist() == [[i in (3, 4) for i in range(8)]]
 
 
-def test_the_weights_gradient_over_many_tokens():
-    x, weight = torch.rand(1, 100_000, 8), torch.randn(8, 4, requires_grad=True)
+def test_the_weights_gradient_over_many_tokens(device):
+    x, weight = torch.rand(1, 100_000, 8, device=device), torch.randn(8, 4, device=device, requires_grad=True)
     causal_conv1d(x, weight)[0].sum().backward()
     torch.testing.assert_close(weight.grad[:, 3], x.double().sum((0, 1)).float(), rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 8), (2, 0, 8), (2, 5, 0)])
-def test_empty_inputs(shape):
-    x, weight = torch.ones(shape, requires_grad=True), torch.ones(shape[2], 4, requires_grad=True)
-    state = torch.randn(shape[0], shape[2], 4, requires_grad=True)
+def test_empty_inputs(device, shape):
+    random = partial(torch.randn, device=device, requires_grad=True)
+    x, weight, state = random(shape), random(shape[2], 4), random(shape[0], shape[2], 4)
     y, final = causal_conv1d(x, weight, initial_state=state, output_final_state=True)
     (y.sum() + final.sum()).backward()
     assert y.shape == shape and torch.equal(final, state) and state.grad.eq(1).all() and not weight.grad.any()
@@ -79,9 +85,12 @@ def test_stock_code_with_packed_sequences(dtype):
         check_conv(fallback=True, **packed("cpu", dtype))
 
 
-def test_a_gpu_runs_stock_code_and_says_so(gpu):
-    with pytest.warns(FallbackWarning, match="no CUDA kernel for the causal convolution"):
-        check_conv(fallback=True, **packed(gpu, torch.bfloat16))
+@pytest.mark.parametrize("boundaries", [[0, 4, 8], [0, 10, 9], [1, 4, 9], [0, -(2**40), 9]], ids=str)
+def test_a_gpu_reports_bad_boundaries_at_the_next_call(gpu, boundaries):
+    x, weight = torch.ones(1, 9, 8, device=gpu), torch.ones(8, 4, device=gpu)
+    assert causal_conv1d(x, weight, cu_seqlens=torch.tensor(boundaries, device=gpu))[0].isfinite().all()
+    with pytest.raises(IndexError, match="must rise from 0 to the length 9"):
+        causal_conv1d(x, weight)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ LARGER = {"key_heads": 8, "heads": 16, "key_dim": 16, "value_dim": 16, "shape": 
 
 
 @each_order
-def test_orders_of_the_inputs(cpu_kernels, dtype, inputs):
-    check_half(**halves.delta_net(cpu_kernels, dtype, inputs=inputs, shape=(2, 40, 48), beta_limit=2.0))
+def test_orders_of_the_inputs(backend, dtype, inputs):
+    check_half(**halves.delta_net(backend, dtype, inputs=inputs, shape=(2, 40, 48), beta_limit=2.0))
 
 
 def test_more_key_heads_than_one_copy_can_regroup():
@@ -60,9 +60,10 @@ def test_batches_of_one_size_and_other_shapes():
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_gpu_is_refused(gpu):
-    with pytest.raises(ValueError, match="no CUDA kernel for a delta net"):
-        halves.fused(**halves.delta_net(gpu, torch.bfloat16))
+def test_published_heads_with_documents(gpu_kernels):
+    sizes = {"key_heads": 2, "heads": 4, "key_dim": 128, "value_dim": 128, "shape": (2, 150, 64)}
+    restarts = (torch.rand(2, 150) < 0.03).to(gpu_kernels)
+    check_half(**halves.delta_net(gpu_kernels, torch.bfloat16, restarts=restarts, **sizes))
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from fusedlm import FallbackWarning
 from fusedlm.functional import chunk_gated_delta_rule
 
+from . import reference
 from .harness import check, evaluate, randn, stock_code
 
 check_rule = partial(check, "chunk_gated_delta_rule")
@@ -20,57 +20,93 @@ def arguments_of(on, dtype, batch=2, length=40, heads=(2, 4), dims=(16, 24), seq
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 32, 33, 63, 64, 65, 130])
-def test_lengths_round_a_chunks_edge(cpu_kernels, dtype, length):
-    check_rule(**arguments_of(cpu_kernels, dtype, length=length))
+def test_lengths_round_a_chunks_edge(kernels, dtype, length):
+    check_rule(**arguments_of(kernels, dtype, length=length))
 
 
 @pytest.mark.parametrize(
     ("heads", "dims"), [((2, 2), (128, 128)), ((1, 3), (96, 192)), ((3, 3), (5, 1)), ((1, 1), (512, 511))]
 )
-def test_sizes_of_heads(cpu_kernels, heads, dims):
-    check_rule(**arguments_of(cpu_kernels, torch.float32, batch=1, heads=heads, dims=dims))
+def test_sizes_of_heads(kernels, heads, dims):
+    check_rule(**arguments_of(kernels, torch.float32, batch=1, heads=heads, dims=dims))
 
 
-def test_no_norm_no_state_and_a_scale(cpu_kernels, dtype):
-    arguments = arguments_of(cpu_kernels, dtype)
+@pytest.mark.parametrize(
+    ("heads", "dims"), [((2, 4), (128, 128)), ((1, 3), (96, 192)), ((2, 2), (72, 8)), ((1, 1), (256, 72))]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sizes_of_16_bit_heads(gpu_kernels, dtype, heads, dims):
+    check_rule(**arguments_of(gpu_kernels, dtype, length=200, heads=heads, dims=dims))
+
+
+def test_more_slices_than_a_gpu_has_sms(gpu_kernels):
+    check_rule(**arguments_of(gpu_kernels, torch.bfloat16, batch=5, length=130, heads=(2, 10), dims=(16, 136)))
+
+
+@pytest.mark.parametrize("packing", [None, "restarts", "cu_seqlens"])
+def test_a_long_sequence_is_cut_into_pieces(gpu_kernels, packing):
+    """Its decay is weak, so each piece needs the summaries of all before it."""
+    sequences = 3 if packing == "cu_seqlens" else 1
+    arguments = arguments_of(gpu_kernels, torch.bfloat16, 1, 1100, (1, 2), (128, 72), sequences)
+    arguments["g"], arguments["beta"] = arguments["g"] / 200, arguments["beta"] / 8
+    boundaries = {"restarts": torch.arange(1100)[None] == 700, "cu_seqlens": torch.tensor([0, 70, 70, 1100])}
+    check_rule(**arguments | ({packing: boundaries[packing].to(gpu_kernels)} if packing else {}))
+
+
+def test_a_gpu_repeats_its_results(gpu_kernels):
+    arguments = arguments_of(gpu_kernels, torch.bfloat16, 2, 3000, (8, 16), (128, 128))
+    upstream = [torch.randn_like(x) for x in (arguments["v"], arguments["initial_state"])]
+    first, *others = (evaluate(chunk_gated_delta_rule, arguments, upstream) for _ in range(4))
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+def test_no_norm_no_state_and_a_scale(kernels, dtype):
+    arguments = arguments_of(kernels, dtype)
     check_rule(**{name: arguments[name] for name in ("q", "v", "g", "beta")}, k=arguments["k"] / 4, scale=0.7)
 
 
 @pytest.mark.parametrize("doubled", [False, True])
-def test_gates_that_the_kernel_applies(cpu_kernels, dtype, doubled):
-    random = partial(randn, on=cpu_kernels, dtype=dtype)
+def test_gates_that_the_kernel_applies(kernels, dtype, doubled):
+    random = partial(randn, on=kernels, dtype=dtype)
     gates = {"g": random(2, 40, 4, std=15), "beta": random(2, 40, 4, std=3), "A_log": random(4), "dt_bias": random(4)}
-    check_rule(**arguments_of(cpu_kernels, dtype) | gates, use_beta_sigmoid_in_kernel=True, allow_neg_eigval=doubled)
+    check_rule(**arguments_of(kernels, dtype) | gates, use_beta_sigmoid_in_kernel=True, allow_neg_eigval=doubled)
 
 
 @pytest.mark.parametrize("beta", [0.9, 1.0, 1.9])
 @pytest.mark.parametrize("g", [0.0, -1e-4])
-def test_equal_keys(cpu_kernels, beta, g):
+def test_equal_keys(kernels, dtype, beta, g):
     """A series for the triangle's inverse would be wrong by many orders here.
 
     With beta near 2 the written values alternate in sign. Any form in chunks then sums the gates' gradients from terms
     that cancel. In float32 they are off by up to 70 units in the last place, where the recurrence is off by 20.
+
+    A GPU rounds each written value to 16 bits. With equal keys a chunk's 64 errors all meet, and so grow eightfold.
     """
-    arguments = arguments_of(cpu_kernels, torch.float32, length=130)
+    arguments = arguments_of(kernels, dtype, length=130)
     arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"])
-    gates = {"g": torch.full((2, 130, 4), g), "beta": torch.full((2, 130, 4), beta)}
-    check_rule(**arguments | gates, noise={"dg": 3e-4, "dbeta": 3e-4} if beta > 1 else None)
+    gates = {"g": torch.full_like(arguments["g"], g), "beta": torch.full_like(arguments["beta"], beta)}
+    noise = {"dg": 3e-4, "dbeta": 3e-4} if beta > 1 else {}
+    if kernels.type == "cuda" and dtype != torch.float32:
+        upstream = [torch.randn_like(x) for x in (arguments["v"], arguments["initial_state"])]
+        sizes = evaluate(reference.chunk_gated_delta_rule, arguments | gates, upstream)
+        noise = {name: 8 * max(beta, 1) * torch.finfo(dtype).eps * x.abs().max().item() for name, x in sizes.items()}
+    check_rule(**arguments | gates, noise=noise)
 
 
-def test_strong_decay(cpu_kernels, dtype):
+def test_strong_decay(kernels, dtype):
     """Every gradient of g is then about 1e-9, and must still have its leading digits."""
-    arguments = arguments_of(cpu_kernels, dtype, length=70)
+    arguments = arguments_of(kernels, dtype, length=70)
     assert 0 < check_rule(**arguments | {"g": arguments["g"] - 20})["dg"].abs().max() < 1e-6
 
 
-def test_strong_and_weak_decay_in_one_chunk(cpu_kernels):
-    arguments = arguments_of(cpu_kernels, torch.float32, length=70)
+def test_strong_and_weak_decay_in_one_chunk(kernels, dtype):
+    arguments = arguments_of(kernels, dtype, length=70)
     arguments["g"][:, 3], arguments["g"][:, 36], arguments["g"][:, 50] = -1e4, -300, -torch.inf
     check_rule(**arguments)
 
 
-def test_keys_and_queries_of_zeros(cpu_kernels):
-    arguments = arguments_of(cpu_kernels, torch.float32)
+def test_keys_and_queries_of_zeros(kernels, dtype):
+    arguments = arguments_of(kernels, dtype)
     arguments["k"][:, :5], arguments["q"][:, 4:7] = 0, 0
     check_rule(**arguments)
 
@@ -83,8 +119,8 @@ def packed(device, dtype):
     return arguments_of(device, dtype, batch=1, length=160, sequences=5) | boundaries
 
 
-def test_packed_sequences_and_documents(cpu_kernels, dtype):
-    check_rule(**packed(cpu_kernels, dtype))
+def test_packed_sequences_and_documents(kernels, dtype):
+    check_rule(**packed(kernels, dtype))
 
 
 def test_a_document_is_what_it_would_be_alone_even_beside_nan():
@@ -111,9 +147,9 @@ def test_a_final_state_continues_the_sequence():
 
 
 @pytest.mark.parametrize(("batch", "length"), [(0, 5), (2, 0)])
-def test_empty_inputs(batch, length):
-    arguments = arguments_of("cpu", torch.float32, batch, length) | {"A_log": torch.ones(4)}
-    upstream = [torch.ones(batch, length, 4, 24), torch.randn(batch, 4, 16, 24)]
+def test_empty_inputs(device, dtype, batch, length):
+    arguments = arguments_of(device, dtype, batch, length) | {"A_log": torch.ones(4, device=device)}
+    upstream = [torch.randn_like(x) for x in (arguments["v"], arguments["initial_state"])]
     results = evaluate(chunk_gated_delta_rule, arguments, upstream)
     assert torch.equal(results["out1"], arguments["initial_state"]) and not results["dA_log"].any()
     assert torch.equal(results["dinitial_state"], upstream[1])
@@ -124,9 +160,17 @@ def test_stock_code_with_packed_sequences(dtype):
         check_rule(fallback=True, **packed("cpu", dtype))
 
 
-def test_a_gpu_runs_stock_code_and_says_so(gpu):
-    with pytest.warns(FallbackWarning, match="no CUDA kernel for the gated delta rule"):
-        check_rule(fallback=True, **packed(gpu, torch.bfloat16))
+def test_which_kernels_a_gpu_runs(gpu, profiled_kernels):
+    for dtype, dims, expected in (
+        (torch.bfloat16, (128, 128), "outputs_kernel"),
+        (torch.float16, (96, 192), "outputs_kernel"),
+        (torch.bfloat16, (136, 128), "recurrence_kernel"),
+        (torch.float32, (128, 128), "recurrence_kernel"),
+    ):
+        arguments = arguments_of(gpu, dtype, dims=dims)
+        with profiled_kernels() as names:
+            chunk_gated_delta_rule(**arguments)
+        assert any(expected in name for name in names), (dtype, dims)
 
 
 @pytest.mark.parametrize(

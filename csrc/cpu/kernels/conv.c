@@ -179,6 +179,7 @@ static void backward_task(const void *job, int64_t block, int worker) {
 }
 
 fl_status PER_ISA(conv)(const fl_call *call, const fl_conv_problem *p) {
+    FL_TRY(fl_reserve(call, 0, NULL, NULL));
     const fl_sequences *s = &p->sequences;
     const int64_t tasks = fl_ceil_div(p->channels, BLOCK) * (p->backward ? 1 : s->count);
     const double elements = ((double)s->batch * s->seq + (double)s->count * p->taps) * p->channels;

@@ -112,6 +112,9 @@ fl_status take_fault(fl_context *context) {
         return EARLIER("cu_seqlens held %" PRId64
                        ", but boundaries must start at 0, never fall, and not pass the length %" PRId64
                        "; that attention is NaN, or zero if it has a gradient");
+    case Fault::SEQUENCE_BOUNDARY:
+        return EARLIER("cu_seqlens held %" PRId64 ", but must rise from 0 to the length %" PRId64
+                       "; the result of that convolution or delta rule is wrong");
     case Fault::SLOT:
         return EARLIER("slots held %" PRId64
                        " for no token or for several, but must hold each number below %" PRId64
@@ -260,6 +263,7 @@ static fl_backend make_backend() {
 #define SET(result, name, ...) table.name = name;
     FL_EACH_KERNEL(SET)
     FL_EACH_COMPOSITE_KERNEL(SET)
+    FL_EACH_GPU_KERNEL(SET)
 #ifdef FL_HOPPER
     FL_EACH_HOPPER_KERNEL(SET)
     table.activated_matmul = activated_matmul;

@@ -12,7 +12,7 @@ namespace fl {
 // Where kernels report an index that the host could not check. It lives in mapped host memory, so the next
 // call reads it without synchronising.
 struct Fault {
-    enum Kind { NONE, LABEL, BOUNDARY, SLOT, UNSORTED_ID };
+    enum Kind { NONE, LABEL, BOUNDARY, SEQUENCE_BOUNDARY, SLOT, UNSORTED_ID };
     int64_t value, limit; // the index, and what it was compared with
     int kind;
 };
@@ -144,6 +144,7 @@ fl_status sum_partials(const fl_call *call, float *partials, int64_t blocks, int
 #define FL_DECLARE(result, name, ...) result name(const fl_call *, __VA_ARGS__);
 FL_EACH_KERNEL(FL_DECLARE)
 FL_EACH_COMPOSITE_KERNEL(FL_DECLARE)
+FL_EACH_GPU_KERNEL(FL_DECLARE)
 FL_EACH_HOPPER_KERNEL(FL_DECLARE)
 #undef FL_DECLARE
 fl_status activated_matmul(const fl_call *, const fl_activated_matmul_problem *);

@@ -178,4 +178,11 @@ FL_DEVICE void store_fragment(uint32_t address, Fragment f) {
                  : "memory");
 }
 
+// The inverse of a transposing ldmatrix with the same addresses.
+FL_DEVICE void store_transposed_fragment(uint32_t address, Fragment f) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(f.r[0]), "r"(f.r[1]), "r"(f.r[2]), "r"(f.r[3])
+                 : "memory");
+}
+
 } // namespace fl::sm90

@@ -26,22 +26,6 @@ struct SharedOperand {
     }
 };
 
-// A left side in registers: a warp's [16, COLS], rounded to 16 bits.
-template <int COLS>
-struct Rounded {
-    Fragment fragments[COLS / 16];
-
-    template <typename T>
-    FL_DEVICE void assign(const Accumulator<16, COLS> &x) {
-        UNROLLED (step, COLS / 16) fragments[step] = left_operand<T>(x)(0, step);
-    }
-
-    // Of the accumulator's element (r, c).
-    FL_DEVICE void zero(int r, int c) {
-        fragments[c / 4].r[c / 2 % 2 * 2 + r] &= c % 2 ? 0xffff : 0xffff0000;
-    }
-};
-
 // ---- One instruction for each width ----
 
 // clang-format off

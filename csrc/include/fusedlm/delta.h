@@ -1,4 +1,4 @@
-/* The causal convolution and the gated delta rule, on the CPU. A part of fusedlm.h. */
+/* The causal convolution and the gated delta rule. A part of fusedlm.h. */
 #ifndef FUSEDLM_API_DELTA_H
 #define FUSEDLM_API_DELTA_H
 

@@ -99,7 +99,6 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
 
 static fl_status set_sequences(const fl_sequence *s, fl_pass *h, const uint8_t *restarts) {
     delta_net *d = (delta_net *)h->own;
-    FL_REQUIRE(&s->call, s->call.backend->delta_forward, "there is no CUDA kernel for a delta net");
     FL_REQUIRE(&s->call, s->rows <= FL_MAX_COUNT, "x has more than 2^30 rows");
     d->conv.sequences = (fl_sequences){(int)h->batch, (int)h->seq, (int)h->batch, .restarts = restarts};
     d->rule.sequences = d->conv.sequences;
@@ -171,14 +170,20 @@ static fl_heads value_heads(const fl_pass *h, fl_rows x) {
     return fl_heads_from(x, 0, h->seq, ((const delta_net *)h->own)->rule.value_dim);
 }
 
+static void point_at_projected(fl_pass *h) {
+    delta_net *d = (delta_net *)h->own;
+    d->conv.x = heads_of(h, h->projected, Q);
+    d->rule.g = heads_of(h, h->projected, A), d->rule.beta = heads_of(h, h->projected, B);
+}
+
 /* Runs the convolution into a matrix that it pushes, and points the rule at its inputs. */
 static fl_status convolve(fl_sequence *s, fl_pass *h) {
     delta_net *d = (delta_net *)h->own;
     const fl_rows mixed = fl_push_activation(s, d->conv.channels);
-    d->conv.x = heads_of(h, h->projected, Q), d->conv.y = heads_of(h, mixed, Q);
+    point_at_projected(h);
+    d->conv.y = heads_of(h, mixed, Q);
     d->rule.q = heads_of(h, mixed, Q), d->rule.k = heads_of(h, mixed, K), d->rule.v = heads_of(h, mixed, V);
-    d->rule.g = heads_of(h, h->projected, A), d->rule.beta = heads_of(h, h->projected, B);
-    return FL_STEP(s, conv, &d->conv);
+    return FL_RESERVING_STEP(s, conv, &d->conv);
 }
 
 /* A matrix with no gaps between its rows, as one with a row for each head. */
@@ -210,10 +215,9 @@ static fl_activation_problem gate_of(const fl_sequence *s, const fl_pass *h, fl_
     return (fl_activation_problem){s->rows, cols_of(d, Z), z, normed, .function = FL_SILU};
 }
 
-/* From what the inputs have made, in their own order, to what the output reads. */
-static fl_status mix(fl_sequence *s, fl_pass *h, fl_rows made, fl_rows *core) {
+/* From `projected` to what the output reads. */
+static fl_status mix(fl_sequence *s, fl_pass *h, fl_rows *core) {
     delta_net *d = (delta_net *)h->own;
-    if (d->by_key_head) FL_TRY(regroup(s, d, h->projected, made, true));
     FL_TRY(apply_mask(s, d, h->projected));
     d->out = fl_given_or_pushed(s, d->out, cols_of(d, V));
     d->rule.out = value_heads(h, d->out);
@@ -232,14 +236,16 @@ static fl_status mix(fl_sequence *s, fl_pass *h, fl_rows made, fl_rows *core) {
 /* ---- Passes ---- */
 
 static fl_status forward(fl_sequence *s, fl_pass *h) {
+    const delta_net *d = (const delta_net *)h->own;
     const fl_group *g = &h->inputs;
     fl_rows normed, core;
     FL_TRY(fl_begin_half(s, h, &normed));
-    const fl_rows made = in_inputs_order(s, (delta_net *)h->own, h->projected);
+    const fl_rows made = in_inputs_order(s, d, h->projected);
     const bool at_once = g->whole.weight.data;
     for (int i = 0; i < (at_once ? 1 : g->count); i++)
         FL_TRY(fl_multiply(s, fl_forward_gemm(s, g, at_once ? &g->whole : &g->linears[i], normed, made)));
-    FL_TRY(mix(s, h, made, &core));
+    if (d->by_key_head) FL_TRY(regroup(s, d, h->projected, made, true));
+    FL_TRY(mix(s, h, &core));
     return fl_finish_half(s, h, core);
 }
 
@@ -274,7 +280,7 @@ static fl_status through_rule(fl_sequence *s, fl_pass *h, fl_rows dout, fl_rows 
     rule->dq = heads_of(h, dmixed, Q), rule->dk = heads_of(h, dmixed, K), rule->dv = heads_of(h, dmixed, V);
     FL_TRY(FL_RESERVING_STEP(s, delta_backward, rule));
     d->conv.backward = true, d->conv.dy = heads_of(h, dmixed, Q), d->conv.dx = heads_of(h, dparts, Q);
-    FL_TRY(FL_STEP(s, conv, &d->conv));
+    FL_TRY(FL_RESERVING_STEP(s, conv, &d->conv));
     return apply_mask(s, d, dparts);
 }
 
@@ -305,17 +311,36 @@ static void alternate(int step, int64_t rows, fl_rows *initial, fl_rows *final) 
     *initial = fl_rows_from(*initial, step % 2 ? rows : 0, 0);
 }
 
-static fl_status decode(fl_sequence *s, fl_pass *h) {
+/* On the CPU, where the host can read the clock. */
+static fl_status step_in_parts(fl_sequence *s, fl_pass *h, fl_rows *core) {
     delta_net *d = (delta_net *)h->own;
-    const int step = fl_current_step(d->clock); /* which on the CPU the host can read */
+    const int step = fl_current_step(d->clock);
     alternate(step, s->rows, &d->conv.initial, &d->conv.final);
     alternate(step, s->rows * head_count(d) * d->rule.key_dim, &d->rule.initial, &d->rule.final);
+    return mix(s, h, core);
+}
 
+static fl_status step_at_once(fl_sequence *s, fl_pass *h, fl_rows *core) {
+    const delta_net *d = (const delta_net *)h->own;
+    const fl_norm *norm = &d->norm;
+    point_at_projected(h);
+    *core = fl_push_activation(s, cols_of(d, V));
+    const fl_delta_step_problem p = {d->conv,      d->rule,
+                                     d->clock,     fl_rows_from(h->projected, 0, d->first[Z]),
+                                     *core,        norm->weight,
+                                     norm->bias,   norm->eps,
+                                     norm->offset, norm->cast_before_weight};
+    return FL_STEP(s, delta_step, &p);
+}
+
+static fl_status decode(fl_sequence *s, fl_pass *h) {
+    const delta_net *d = (const delta_net *)h->own;
     fl_rows core;
     h->projected = fl_push_activation(s, d->first[PARTS]);
     const fl_rows made = in_inputs_order(s, d, h->projected);
     FL_TRY(fl_project_inputs(s, h, NULL, made));
-    FL_TRY(mix(s, h, made, &core));
+    if (d->by_key_head) FL_TRY(regroup(s, d, h->projected, made, true));
+    FL_TRY((s->call.backend->delta_step ? step_at_once : step_in_parts)(s, h, &core));
     return fl_project_output(s, h, core);
 }
 

@@ -1,4 +1,4 @@
-"""The core `output(norm(rule(conv(q, k, v), a, b)) * silu(z))`: a gated delta net. Only the CPU has its kernels.
+"""The core `output(norm(rule(conv(q, k, v), a, b)) * silu(z))`: a gated delta net.
 
 A decoder keeps the convolution's last inputs and the rule's state. Other calls start from zeros, and return neither.
 """

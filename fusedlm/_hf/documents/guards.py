@@ -285,7 +285,7 @@ class MixerGuard(Guard):
                 raise UlyssesError("under sequence parallelism, only position_ids can mark a delta net's documents")
             if shard.padding is not None:  # the stack drops the mask of a block of one token
                 inputs[MASK] = slice_input_tensor(shard.padding, 1, group=shard.group)
-        if shard is not None or (is_fused and inputs[self.parameters[0]].is_cpu):
+        if is_fused:
             return forward(mixer, **without_boundaries(inputs), **{DOCUMENTS: spans})
 
         documents = Documents(spans.restarts, mixer, _has_peers()) if told is spans else copy.copy(told)

@@ -111,7 +111,6 @@ class Weights:
             require(core.causal, "its attention is not causal")
             fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         else:
-            require(like.is_cpu, "there is no CUDA kernel for its delta nets")
             _require_usual_state(layer, fusion.spec.delta_net)
         names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
         form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)

@@ -105,7 +105,7 @@ class FusedLayer(Rebinding):
         cache, has_exchanged, modules = given.get(self.cache), False, layer
         answers: list[tuple[str, Any]] = []  # of the opaque cores so far
         if self.without_net:
-            if reason := _why_only_the_leaf(x, given, spec):
+            if reason := _why_only_the_leaf(given, spec):
                 self.count_fallback(self.name, reason)
                 return self.without_net._run(layer, args, kwargs, refusals)
             given = without_boundaries(given) if DOCUMENTS in given else given
@@ -237,11 +237,9 @@ class FusedLayer(Rebinding):
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 
 
-def _why_only_the_leaf(x: Any, given: dict[str, Any], spec: LayerSpec) -> str | None:
+def _why_only_the_leaf(given: dict[str, Any], spec: LayerSpec) -> str | None:
     """What a delta net's half cannot serve. Packed documents leave no state in a cache."""
     told = given.get(DOCUMENTS)
-    if isinstance(x, Tensor) and x.is_cuda:
-        return "there is no CUDA kernel for its delta net"
     if type(told) is Spans and told.shard is not None:
         return "its delta net exchanges heads among ranks"
     if told is None and given.get(spec.arguments.cache or "") is not None:

@@ -34,7 +34,6 @@ DOCUMENTS = "fusedlm_documents"  # the keyword that carries them from a stack to
 # The globals of a modeling file. The last, in newer releases, chooses between the two before it.
 _RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 _CONV, _CONV_STEP, _CACHED_CONV = "causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_forward"
-_NO_CUDA = "there is no CUDA kernel for it"
 SILU = "silu", "swish"
 
 
@@ -81,24 +80,17 @@ class FusedDeltaNet(Rebinding):
 
     def bind(self, module_class: type[nn.Module]) -> None:
         self.forward = redirected(module_class.forward, self._rule, self._conv, self._conv_step)
-        self.input = positional_names(module_class.forward)[0]
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module, live=("layer_idx",))
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(self.input)
-        if isinstance(x, Tensor) and x.is_cuda and DOCUMENTS not in kwargs:
-            for operation in (CONV, RULE):
-                self.count_fallback(operation, _NO_CUDA)
-            return type(module).forward(module, *args, **kwargs)
         return self.forward(module, *args, **kwargs)
 
     def _serve(
         self, operation: str, tensors: tuple[Any, ...], fused: Callable[[], Any], stock: Callable[[], Any]
     ) -> Any:
         try:
-            require(not tensors[0].is_cuda, _NO_CUDA)
             require_kernels(*tensors)
             return self.counted(operation, fused())
         except Unsupported as refusal:

@@ -261,7 +261,7 @@ class PackedLayer(_StandIn):
         slot: Any = core.cache_slot if core and cache is not None else None
         call = _LayerCall(
             spec,
-            given | self._packed(core, given, cache is None and x.is_cpu),
+            given | self._packed(core, given, cache is None),
             len(args),
             0 if slot is None else slot + 1,
         )
@@ -278,10 +278,10 @@ class PackedLayer(_StandIn):
         y = _unpack(y, packing)
         return (y,) if spec.in_tuple else y
 
-    def _packed(self, core: Any, given: dict[str, Any], has_kernels: bool) -> dict[str, Any]:
-        """The arguments that differ on the packed row. `has_kernels`: a delta net's would keep its rows apart."""
+    def _packed(self, core: Any, given: dict[str, Any], has_no_cache: bool) -> dict[str, Any]:
+        """The arguments that differ on the packed row. With a cache, a delta net needs the padded batch."""
         packing = self._packing
-        restarts = packing.restarts if core is None and self._mixers and has_kernels else None
+        restarts = packing.restarts if core is None and self._mixers and has_no_cache else None
         if restarts is not None and (DOCUMENTS in given or not has_boundaries(given)):
             if DOCUMENTS in given:
                 restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].restarts)

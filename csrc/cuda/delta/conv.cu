@@ -1,0 +1,237 @@
+// The causal convolution, in float32 and rounded once. A thread takes a pack of channels down one chunk, with
+// the last inputs in registers. The backward pass keeps a gradient beside each of them, which is complete
+// when the input leaves, and so walks HALO tokens past its chunk.
+//
+// A second kernel sees to the states, which only the ends of a sequence touch.
+#include "cuda/delta/chunks.cuh"
+
+namespace fl::delta {
+namespace {
+
+constexpr int THREADS = 128;
+constexpr int TAPS = FL_MAX_TAPS, HALO = TAPS - 1;
+constexpr int SUMS = TAPS + 1; // of a channel: its taps' gradients, and its bias's
+
+// The input at a token of the sequence, or at one of the `taps` before it, which the initial state has.
+template <int N>
+FL_DEVICE Vec<N> input_at(const fl_conv_problem &p, const Chunk &chunk, int token, int channel) {
+    if (token >= chunk.span.first) return load_any<N>(fl_head_rows(p.x, chunk.span.batch, 0), token, channel);
+    const int tap = p.taps + token - chunk.span.first;
+    Vec<N> x{};
+    if (p.initial.data && tap >= 0)
+        UNROLLED (i, N)
+            x[i] = load_any<1>(p.initial, chunk.sequence, (int64_t)(channel + i) * p.taps + tap)[0];
+    return x;
+}
+
+// N channels' filters, and their inputs at the newest token and the HALO before it.
+template <int N>
+struct Window {
+    Vec<N> weights[TAPS], bias{}, x[TAPS]; // by age, so [0] is the newest token's
+    int reach;                             // the greatest age that the newest token sees
+
+    // Just before `token`.
+    FL_DEVICE Window(const fl_conv_problem &p, const Chunk &chunk, int token, int channel)
+        : reach(p.taps - 1) {
+        UNROLLED (age, TAPS)
+            UNROLLED (i, N) {
+                const int64_t index = (int64_t)(channel + i + 1) * p.taps - 1 - age;
+                weights[age][i] = age < p.taps ? load_any<1>(p.weight, 0, index)[0] : 0;
+            }
+        if (p.bias.data)
+            UNROLLED (i, N) bias[i] = load_any<1>(p.bias, 0, channel + i)[0];
+        UNROLLED (age, HALO) {
+            const int earlier = token - 1 - age;
+            x[age] = input_at<N>(p, chunk, earlier, channel);
+            if (earlier >= chunk.span.first && fl_restarts_at(&p.sequences, chunk.span.batch, earlier))
+                reach = min(reach, age);
+        }
+    }
+
+    // Takes in a token, and returns its sums before the activation.
+    FL_DEVICE Vec<N> step(const fl_conv_problem &p, Vec<N> newest, bool restarts) {
+        UNROLLED (i, HALO) x[HALO - i] = x[HALO - i - 1];
+        x[0] = newest, reach = restarts ? 0 : min(reach + 1, p.taps - 1);
+        Vec<N> sums = bias;
+        UNROLLED (age, TAPS)
+            if (age <= reach)
+                UNROLLED (i, N) sums[i] += weights[age][i] * x[age][i];
+        return sums;
+    }
+};
+
+template <int N>
+FL_DEVICE Vec<N> through_activation(const fl_conv_problem &p, Vec<N> sums, Vec<N> dy) {
+    if (p.activates)
+        UNROLLED (i, N) {
+            const float share = sigmoid(sums[i]);
+            dy[i] *= share + sums[i] * share * (1 - share);
+        }
+    return dy;
+}
+
+FL_INLINE int blocks_across(const fl_conv_problem &p, int pack) {
+    return (int)fl_ceil_div(p.channels, pack * THREADS);
+}
+
+struct Place {
+    Chunk chunk;
+    int channel;
+};
+
+FL_DEVICE Place own_place(const fl_conv_problem &p, int pack) {
+    const unsigned across = blocks_across(p, pack);
+    return {chunk_in(p.sequences, blockIdx.x / across),
+            (int)(blockIdx.x % across * THREADS + threadIdx.x) * pack};
+}
+
+template <typename T, int N>
+__global__ void __launch_bounds__(THREADS) conv_forward_kernel(const __grid_constant__ fl_conv_problem p) {
+    constexpr int BATCH = 8; // rows in flight
+    const auto [chunk, channel] = own_place(p, N);
+    if (channel >= p.channels || chunk.rows == 0) return;
+    const fl_rows x = chunk.of(p.x, 0, channel), y = chunk.of(p.y, 0, channel);
+    Window<N> window(p, chunk, chunk.first, channel);
+    for (int first = 0; first < chunk.rows; first += BATCH) {
+        Pack<T, N> inputs[BATCH];
+        bool restarts[BATCH];
+        UNROLLED (i, BATCH) {
+            const int row = min(first + i, chunk.rows - 1);
+            inputs[i] = pack_at<T, N>(x, row, 0);
+            restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
+        }
+        UNROLLED (i, BATCH) {
+            Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i]);
+            if (p.activates)
+                UNROLLED (c, N) sums[c] *= sigmoid(sums[c]);
+            if (first + i < chunk.rows) store<T>(y, first + i, 0, sums);
+        }
+    }
+}
+
+// Each slot leaves its sums in `dweights`, which is [slots, channels, taps], and in `dbiases`.
+template <typename T, int N>
+__global__ void __launch_bounds__(THREADS)
+    conv_backward_kernel(const __grid_constant__ fl_conv_problem p, float *dweights, float *dbiases) {
+    constexpr int BATCH = TAPS; // after which the window's registers are back in their places
+    const auto [chunk, channel] = own_place(p, N);
+    if (channel >= p.channels) return;
+    Vec<N> totals[SUMS] = {};
+    if (chunk.rows > 0) {
+        const fl_rows x = chunk.of(p.x, 0, channel), dy = chunk.of(p.dy, 0, channel);
+        const fl_rows dx = chunk.of(p.dx, 0, channel);
+        const int rest = chunk.span.end - chunk.first;
+        Window<N> window(p, chunk, chunk.first, channel);
+        Vec<N> pending[TAPS] = {}; // the gradients of the window's inputs
+        for (int first = 0; first < chunk.rows + HALO; first += BATCH) {
+            Pack<T, N> inputs[BATCH], gradients[BATCH];
+            bool restarts[BATCH];
+            UNROLLED (i, BATCH) {
+                const int row = min(first + i, rest - 1);
+                inputs[i] = pack_at<T, N>(x, row, 0), gradients[i] = pack_at<T, N>(dy, row, 0);
+                restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
+            }
+            UNROLLED (i, BATCH) {
+                const int row = first + i;
+                const Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i]);
+                const Vec<N> dsums = through_activation(p, sums, unpack(gradients[i]));
+                UNROLLED (age, HALO) pending[HALO - age] = pending[HALO - age - 1];
+                pending[0] = {};
+                UNROLLED (age, TAPS) {
+                    if (age <= window.reach && row < rest)
+                        UNROLLED (c, N) pending[age][c] += dsums[c] * window.weights[age][c];
+                    if (age <= window.reach && row < chunk.rows)
+                        UNROLLED (c, N) totals[age][c] += dsums[c] * window.x[age][c];
+                }
+                if (row < chunk.rows)
+                    UNROLLED (c, N) totals[TAPS][c] += dsums[c];
+                if (row >= HALO && row - HALO < chunk.rows) store<T>(dx, row - HALO, 0, pending[HALO]);
+            }
+        }
+    }
+    const int64_t index = (int64_t)chunk.slot * p.channels + channel;
+    UNROLLED (c, N) {
+        if (dbiases) dbiases[index + c] = totals[TAPS][c];
+        if (dweights && p.taps == TAPS)
+            ((float4 *)dweights)[index + c] = {totals[3][c], totals[2][c], totals[1][c], totals[0][c]};
+        else if (dweights)
+            UNROLLED (age, TAPS)
+                if (age < p.taps) dweights[(index + c + 1) * p.taps - 1 - age] = totals[age][c];
+    }
+}
+
+// A thread takes one channel of one sequence. Going backward, it adds the final state's share to dx.
+__global__ void conv_states_kernel(const __grid_constant__ fl_conv_problem p) {
+    const int sequence = (int)(thread_in_grid() / p.channels), channel = (int)(thread_in_grid() % p.channels);
+    if (sequence >= p.sequences.count) return;
+    const Chunk chunk = first_chunk(p.sequences, sequence);
+    const fl_span span = chunk.span;
+    const int64_t first_tap = (int64_t)channel * p.taps;
+    const auto restarts = [&](int token) {
+        return token >= span.first && fl_restarts_at(&p.sequences, span.batch, token);
+    };
+
+    float dinitial[TAPS] = {}; // by age at the token before the sequence
+    bool is_kept = true;
+    for (int age = 0; age < p.taps; is_kept &= !restarts(span.end - 1 - age), age++) {
+        const int token = span.end - 1 - age;
+        const int64_t tap = first_tap + p.taps - 1 - age;
+        if (!p.backward)
+            store_any(p.final, sequence, tap, is_kept ? input_at<1>(p, chunk, token, channel) : Vec<1>{});
+        if (!p.backward || !p.dfinal.data || !is_kept) continue;
+        const float share = load_any<1>(p.dfinal, sequence, tap)[0];
+        const fl_rows dx = fl_head_rows(p.dx, span.batch, 0);
+        if (token >= span.first)
+            store_any(dx, token, channel, Vec<1>{load_any<1>(dx, token, channel)[0] + share});
+        UNROLLED (before, TAPS)
+            if (token == span.first - 1 - before) dinitial[before] = share;
+    }
+    if (!p.backward || !p.dinitial.data) return;
+
+    Window<1> window(p, chunk, span.first, channel);
+    UNROLLED (row, HALO) {
+        if (row >= chunk.rows) break;
+        const Vec<1> sums =
+            window.step(p, load_any<1>(chunk.of(p.x, 0), row, channel), restarts(span.first + row));
+        const float dsum = through_activation(p, sums, load_any<1>(chunk.of(p.dy, 0), row, channel))[0];
+        UNROLLED (age, TAPS)
+            if (age > row && age <= window.reach) dinitial[age - row - 1] += dsum * window.weights[age][0];
+    }
+    UNROLLED (age, TAPS)
+        if (age < p.taps)
+            store_any(p.dinitial, sequence, first_tap + p.taps - 1 - age, Vec<1>{dinitial[age]});
+}
+
+template <typename T, int N>
+fl_status walk(const fl_call *call, const fl_conv_problem &p, float *dweights, float *dbiases) {
+    const Grid grid = {slot_count(p.sequences) * blocks_across(p, N), dim3(THREADS)};
+    if (p.backward) return launch(call, conv_backward_kernel<T, N>, grid, p, dweights, dbiases);
+    return launch(call, conv_forward_kernel<T, N>, grid, p);
+}
+
+} // namespace
+} // namespace fl::delta
+
+fl_status fl::conv(const fl_call *call, const fl_conv_problem *problem) {
+    using namespace delta;
+    const fl_conv_problem &p = *problem;
+    const int64_t slots = slot_count(p.sequences), channels = p.channels;
+    const size_t sums_bytes = p.backward ? slots * channels * sizeof(float) : 0;
+    const size_t bytes[] = {p.dweight.data ? sums_bytes * p.taps : 0, p.dbias.data ? sums_bytes : 0};
+    float *sums[2];
+    FL_TRY(fl_reserve(call, 2, bytes, (void **)sums));
+    FL_TRY(check_boundaries(call, p.sequences));
+
+    const bool is_wide = channels % WIDE == 0 && all_aligned(p.x, p.y, p.dy, p.dx);
+    FL_TRY(with_type(p.x.dtype, [&](auto type) {
+        using T = decltype(type);
+        if constexpr (sizeof(T) == 2)
+            if (is_wide) return walk<T, WIDE>(call, p, sums[0], sums[1]);
+        return walk<T, 1>(call, p, sums[0], sums[1]);
+    }));
+    if (p.backward ? p.dinitial.data || p.dfinal.data : !!p.final.data)
+        FL_TRY(launch(call, conv_states_kernel, grid_over(p.sequences.count * channels), p));
+    if (!p.backward) return FL_OK;
+    FL_TRY(sum_partials(call, sums[0], slots, channels * p.taps, p.dweight));
+    return sum_partials(call, sums[1], slots, channels, p.dbias);
+}

@@ -1,0 +1,82 @@
+// Chooses the delta rule's kernels, and lays out their workspace.
+#include "cuda/delta/chain.cuh"
+#include "cuda/delta/gradients.cuh"
+
+namespace fl::delta {
+namespace {
+
+bool suits_tensor_cores(const fl_delta_problem &p) {
+    const bool has_packs = p.q.dtype != FL_FLOAT32 && p.key_dim % WIDE == 0 && p.value_dim % WIDE == 0;
+    return has_packs && p.key_dim <= KEYS && all_aligned(p.q, p.k, p.v, p.out, p.dout, p.dq, p.dk, p.dv);
+}
+
+// Enough to give each SM a slice. Summaries about double the work, so two pieces gain nothing; and a block
+// joins the summaries before its own one by one, which takes about as long as so many chunks.
+int piece_count(const fl_call *call, const Job &job, int directions) {
+    const fl_sequences &s = job.p.sequences;
+    const int64_t chains = fl_max(1, (int64_t)s.count * directions * job.heads * job.slices);
+    const int pieces = (int)fl_min(gpu_of(call).sm_count / chains, (int)sqrtf((float)chunks_in(s.seq)));
+    return pieces > 2 ? pieces : 1;
+}
+
+fl_status reserve(const fl_call *call, Job &job, bool backward) {
+    const fl_delta_problem &p = job.p;
+    const fl_sequences &s = p.sequences;
+    const size_t records = slot_count(s) * job.heads, backward_records = backward ? records : 0;
+    const size_t summaries = (size_t)(1 + backward) * s.count * (job.pieces - 1) * job.heads;
+    const size_t state = job.slices * SLICE * KEYS, token = (size_t)job.heads * p.value_dim;
+    uint16_t *written;
+
+    constexpr int MOST = 13;
+    size_t bytes[MOST];
+    void *pieces[MOST], **places[MOST];
+    int count = 0;
+    const auto ask = [&](auto *&place, size_t elements) {
+        places[count] = (void **)&place, bytes[count++] = elements * sizeof *place;
+    };
+    ask(job.chain_gates, records), ask(job.scores, records * CHUNK * CHUNK);
+    for (auto &solver : job.solvers) ask(solver, records * CHUNK * CHUNK);
+    ask(job.offsets, summaries * state), ask(job.transitions, summaries * KEYS * KEYS);
+    ask(job.gradient_gates, backward_records), ask(job.norms, backward_records / p.group);
+    ask(written, backward ? token * s.batch * s.seq : 0);
+    for (int i = 0; i < 2; i++)
+        ask(job.states[i], backward_records * state), ask(job.gate_sums[i], backward_records);
+    FL_TRY(fl_reserve(call, count, bytes, pieces));
+    for (int i = 0; i < count; i++) memcpy(places[i], &pieces[i], sizeof(void *));
+    job.written = fl_heads_from({written, (int64_t)token, p.v.dtype}, 0, s.seq, p.value_dim);
+    return FL_OK;
+}
+
+fl_status run_after_preparing(const fl_call *call, const Job &job, bool backward) {
+#ifdef FL_HOPPER
+    if (prefers_hopper(call, true)) return run_on_hopper(call, job, backward);
+#endif
+    return with_half_type(job.p.q.dtype, [&](auto type) {
+        FL_TRY((chain::run_chains<decltype(type), PortableEngine>(call, job, backward)));
+        return backward ? gradients::run<decltype(type), PortableEngine>(call, job) : FL_OK;
+    });
+}
+
+fl_status run(const fl_call *call, const fl_delta_problem &p, bool backward) {
+    if (!suits_tensor_cores(p)) return run_recurrence(call, p, backward);
+    Job job = {};
+    job.p = p, job.heads = p.key_heads * p.group, job.slices = (int)fl_ceil_div(p.value_dim, SLICE);
+    job.pieces = piece_count(call, job, 1 + backward);
+    FL_TRY(reserve(call, job, backward));
+    FL_TRY(check_boundaries(call, p.sequences));
+    FL_TRY(prepare(call, job));
+    FL_TRY(run_after_preparing(call, job, backward));
+    if (!backward) return FL_OK;
+    FL_TRY(sum_partials(call, job.gate_sums[0], slot_count(p.sequences), job.heads, p.da_log));
+    return sum_partials(call, job.gate_sums[1], slot_count(p.sequences), job.heads, p.ddt_bias);
+}
+
+} // namespace
+} // namespace fl::delta
+
+fl_status fl::delta_forward(const fl_call *call, const fl_delta_problem *p) {
+    return delta::run(call, *p, false);
+}
+fl_status fl::delta_backward(const fl_call *call, const fl_delta_problem *p) {
+    return delta::run(call, *p, true);
+}
