@@ -88,6 +88,7 @@ class LiveTokens:
         self.labels, self.are_shifted, self.ignore_index, self._mask = labels, are_shifted, ignore_index, mask
         self._versions = version_of(labels), None if mask is None else version_of(mask)
         sent = [labels] if mask is None else [labels, mask.bool()]
+        self.real = sent[-1]  # the mask as booleans, if there is one
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in sent]
         self._arrivals = [torch.cuda.current_stream(d).record_event() for d in {x.device for x in sent if x.is_cuda}]
 
@@ -114,6 +115,11 @@ class LiveTokens:
     def holds_masked(self) -> bool:
         """Whether a masked position is wanted, as the last of a row's left padding often is."""
         return bool((self.live & ~self._copies[1].numpy()).any())
+
+    def may_pad(self, mask: Any) -> bool:
+        """False only if it is known, without waiting, to hide nothing."""
+        is_known = self.is_of_mask(mask) and all(arrival.query() for arrival in self._arrivals)
+        return not (is_known and self._copies[1].numpy().all())
 
     def is_of(self, labels: Any, are_shifted: bool, ignore_index: int) -> bool:
         """Whether a loss has been given the indexed targets, flattened or not, and unchanged."""

@@ -150,6 +150,8 @@ class FusedLayer(Rebinding):
             return self.stock(modules, *args, **kwargs)
 
         self.count_served(self.name)
+        if spec.attention and not has_exchanged and (mask := given.get(MASK)) is not None:
+            stream = mask.pattern.checked(stream, x, self)
         if cache is not None:
             self._store(cache, state, stream, given.get(TABLES))
         return (stream,) if spec.in_tuple else stream

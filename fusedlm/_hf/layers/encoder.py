@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -134,15 +135,14 @@ class Packing(NamedTuple):
 _packings: weakref.WeakKeyDictionary[Pattern, Packing | None] = weakref.WeakKeyDictionary()
 
 
-def _pack(key_mask: Tensor) -> Packing | None:
+def _pack(real: NDArray[np.bool_], device: torch.device) -> Packing | None:
     """On the host, where these few numbers cost less than launching the kernels that would count them."""
-    real = key_mask.cpu().numpy()
     tokens = int(np.count_nonzero(real))
     if tokens > _MOST_KEPT * real.size or not tokens or not real[:, 0].all():
         return None
     counts = real.cumsum(dtype=np.int32).reshape(real.shape)
     both = np.concatenate(((counts * real - 1).ravel(), [0], counts[:, -1]), dtype=np.int32)
-    slots, cu_seqlens = torch.from_numpy(both).to(key_mask.device).split((real.size, len(real) + 1))
+    slots, cu_seqlens = torch.from_numpy(both).to(device).split((real.size, len(real) + 1))
     return Packing(slots.view(real.shape), cu_seqlens, tokens)
 
 
@@ -153,7 +153,8 @@ def packing_of(pattern: Pattern) -> Packing | None:
     real = pattern.key_mask
     if real is None or pattern.key_range is not None or is_capturing():
         return None
-    return _packings.setdefault(pattern, _pack(real))
+    pattern.may_pad &= not (on_host := real.cpu().numpy()).all()
+    return _packings.setdefault(pattern, _pack(on_host, real.device))
 
 
 # ---- Calls ----
@@ -192,7 +193,7 @@ class FusedEncoderLayer(classifiers.LayerFusion):
         )
         tokens = x.size(0) * x.size(1)
         self.count_tokens(OPERATION, tokens, tokens - masks.get("tokens", tokens))
-        return self.counted(OPERATION, y)
+        return self.counted(OPERATION, pattern.checked(y, x, self) if pattern else y)
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.spec.evidence

@@ -132,7 +132,7 @@ class Dispatcher:
         }
         if pattern is not None:
             options |= {"window": pattern.window, "key_mask": pattern.key_mask, "key_range": pattern.key_range}
-            return attention(q, k, v, causal=pattern.causal, **options)
+            return attention(pattern.checked(q, v, self), k, v, causal=pattern.causal, **options)
 
         # sdpa with no mask aligns causal queries with the first keys, and lets a lone query see every key.
         causal, q_len = kwargs.get("is_causal"), q.size(1)

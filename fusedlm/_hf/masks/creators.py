@@ -18,6 +18,7 @@ from fusedlm._compat.transformers4.masks import FROM_METHOD
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
 from fusedlm._hf.hooks import masks_are_watched
+from fusedlm._hf.live_tokens import current_live_tokens
 from fusedlm._hf.masks.blocks import OVERLAYS, blocks_of
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern, mask_of, may_be_packed
 from fusedlm._hf.parallel.shard import Shard, current_shard
@@ -78,6 +79,8 @@ def create_causal_mask(
     starts = _document_starts(request, given, shard) if packed else None
     if blocks is None:
         causal = Pattern(name, request, given["config"].sliding_window if sliding else None, starts, shard)
+        if causal.may_pad and (live := current_live_tokens()):
+            causal.may_pad = live.may_pad(given.get("attention_mask"))
         is_omitted = not torch.compiler.is_compiling() and _must_be_omitted(causal)
         return None if is_omitted else mask_of(causal, weights_wanted)
     pattern = blocks.pattern(name, request, starts)

@@ -27,6 +27,16 @@ aten = torch.ops.aten
 _CONVERSIONS = (aten.to, aten.contiguous, aten._to_copy, aten.clone)
 
 
+def with_paddings_nan(y: Tensor, x: Tensor, real: Tensor) -> Tensor:
+    """y, with NaN throughout each row in which x is not finite at a token that is not `real`. Both have rows first.
+
+    Stock attention multiplies a hidden token's value by zero, which spreads its NaN. The kernels do not read it.
+    """
+    hidden = torch.where(real.view(*real.shape, *[1] * (x.dim() - 2)), 0, x.detach())
+    largest = torch.linalg.vector_norm(hidden, torch.inf, tuple(range(1, x.dim())), keepdim=True)
+    return y.add(largest.to(y.dtype), alpha=0)
+
+
 class Pattern:
     """Which keys each query sees, both as arguments for `functional.attention` and as the stock mask."""
 
@@ -47,6 +57,8 @@ class Pattern:
         self.key_mask, offset = request["attention_mask"], request["kv_offset"]
         if self.key_mask is not None and (offset != 0 or self.key_mask.size(-1) != self.k_len):
             self.key_mask = F.pad(self.key_mask, (-offset, offset + self.k_len - self.key_mask.size(-1)))
+        self.may_pad = self.key_mask is not None and self.q_len > 1  # a prompt's padding is looked at with the prompt
+        self.checker: int | None = None  # the id of the first caller of `checked`
 
         # The first query's own key. In a static cache unwritten slots follow the last query's, and this is a tensor.
         own_key = request["q_offset"] - offset
@@ -59,6 +71,13 @@ class Pattern:
             if window is not None:
                 first = torch.maximum(first, end - window)
             self.key_range = torch.stack((first, end.expand_as(first)), -1).int()
+
+    def checked(self, y: Tensor, x: Tensor, caller: object) -> Tensor:
+        """`with_paddings_nan` for the first layer, which hands the NaN on. Compiled code cannot tell which that is."""
+        if (is_due := self.may_pad) and not torch.compiler.is_compiling():
+            self.checker = self.checker or id(caller)
+            is_due = self.checker == id(caller)
+        return with_paddings_nan(y, x, self.key_mask) if is_due else y
 
     def dense(self, implementation: str, may_omit: bool) -> Tensor | None:
         """The mask as stock attention takes it. With `may_omit`, None where sdpa's `is_causal` says it all."""

@@ -22,7 +22,7 @@ from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
 from fusedlm._hf.leaves.attention import require_heads
 from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans
 from fusedlm._hf.live_tokens import Selection, is_flattened, put_rows, take_rows
-from fusedlm._hf.masks.patterns import CompactMask, Pattern
+from fusedlm._hf.masks.patterns import CompactMask, Pattern, with_paddings_nan
 from fusedlm._hf.recognise.mixing import without_wrappers
 from fusedlm._ops.torch_library import float_obstacle
 
@@ -75,11 +75,11 @@ class Step(NamedTuple):
 class Packing:
     """One call's correspondence between [batch, seq, ...] and [1, tokens, ...], and what has run on the second."""
 
-    def __init__(self, selection: Selection, shape: torch.Size, holds_masked: bool, leaves_zeros: bool) -> None:
-        """`leaves_zeros`: no one will read the skipped positions."""
-        self.leaves_zeros = leaves_zeros
-        self.selection, self.shape, self.holds_masked = selection, shape, holds_masked
-        self.skips = selection.count < shape.numel()  # otherwise it only shows whether skipping would be noticed
+    def __init__(self, selection: Selection, real: Tensor, holds_masked: bool, leaves_zeros: bool) -> None:
+        """`real` is the caller's mask, as booleans. `leaves_zeros`: no one will read the skipped positions."""
+        self.real, self.leaves_zeros = real, leaves_zeros
+        self.selection, self.shape, self.holds_masked = selection, real.shape, holds_masked
+        self.skips = selection.count < real.numel()  # otherwise it only shows whether skipping would be noticed
         self.index = functools.cache(selection.on)  # by device
         self.shared: dict[Any, tuple[Any, Any]] = {}  # what the layers share, and what `once` has made of it
         self.first: Tensor | None = None  # the first layer's input
@@ -127,6 +127,7 @@ class Packing:
         if "cache_position" in pattern.request:
             sizes["cache_position"] = torch.arange(len(index), device=index.device)
         packed = Pattern(pattern.implementation, pattern.request | sizes, pattern.window, starts[None], None)
+        packed.may_pad = False  # its one row is the whole batch, whose padding the first layer has looked at
         return CompactMask.of(packed, weights_wanted=False)
 
     def give_up(self, reason: str) -> None:
@@ -251,6 +252,7 @@ class PackedLayer(_StandIn):
             return self._module(*map(unpacked, args), **{name: unpacked(value) for name, value in kwargs.items()})
 
         if not packing.steps:
+            x = with_paddings_nan(x, x, packing.real.to(x.device, non_blocking=x.is_cuda))
             packing.first, packing.conditions = x, Conditions(x.device)
         given |= dict.fromkeys({hidden, cached} & given.keys())
         for name in (MASK, POSITIONS) if not core or core.query_scale else ():

@@ -205,7 +205,7 @@ class PackingStack(CompactMasking):
         if selection is None:
             return None
         holds_masked = selection is not live.for_layers or live.holds_masked
-        packing = packed.Packing(selection, self.mask.find(*call).shape, holds_masked, live.is_all_that_is_read)
+        packing = packed.Packing(selection, live.real, holds_masked, live.is_all_that_is_read)
         if any(verdict.mixers) and verdict.heed_mask:
             is_trailing = live.for_causal_mixers is not None and live.for_causal_mixers.count == selection.count
             packing.mask = None if is_trailing else self.mask.find(*call)
