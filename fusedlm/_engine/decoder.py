@@ -57,6 +57,7 @@ class Decoder:
             **TORCH.gemm_switches(),
         ):
             self.workspace = self.x.new_empty(wanted_bytes, dtype=torch.uint8)
+        self.sampler.finish()
         self.taken += 1
 
     def store(self, steps: int) -> None:

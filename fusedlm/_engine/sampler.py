@@ -1,5 +1,6 @@
 """The state of the kernel that samples tokens. csrc/include/fusedlm/generation.h has its contract."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -65,3 +66,35 @@ class Sampler:
     def sample_first(self, logits: Tensor) -> None:
         self.renew_noise()
         TORCH.launch(_C.sample, raw_logits=logits, **self.restart(0))
+        self.finish()
+
+    def finish(self) -> None:
+        """Due after each run of the kernel, which here has done all."""
+
+
+class SortingSampler(Sampler):
+    """For a top-p that an unstable sort defines. The kernel first only scores; `finish` undoes its draw, and cuts."""
+
+    top_p: Callable[[Tensor], Tensor]  # gives the scores that pass
+
+    def restart(self, drawn: int, **transform: float) -> dict[str, Any]:
+        self.uncut = torch.empty_like(self.marks, dtype=torch.float32)
+        return super().restart(drawn, **transform) | {"top_p": 1.0, "min_p": 0.0, "noise": None, "scores": self.uncut}
+
+    def renew_noise(self) -> None:
+        super().renew_noise()
+        self.before = self.state.clone(), self.marks.clone()
+
+    def finish(self) -> None:
+        """Sorts only if the cut parts equal scores."""
+        kept = self._draw(self.uncut, self.options.top_p)
+        least = kept.nan_to_num(neginf=torch.inf).amin(1, keepdim=True)
+        if ((self.uncut == least) & (kept != least)).any():
+            self._draw(self.top_p(self.uncut), 1.0)
+
+    def _draw(self, scores: Tensor, top_p: float) -> Tensor:
+        kept = torch.empty_like(scores) if self.scores is None else self.scores
+        options = Options(top_p=top_p, min_p=self.options.min_p, pad_token=self.options.pad_token)._asdict()
+        earlier = {"state": self.state.copy_(self.before[0]), "marks": self.marks.copy_(self.before[1])}
+        TORCH.launch(_C.sample, raw_logits=scores, **options, **earlier, noise=self.noise, scores=kept)
+        return kept

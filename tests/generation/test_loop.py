@@ -12,7 +12,7 @@ import tokenizers
 import torch
 import transformers
 from calls import EVERYTHING, TOKENS, assert_like_stock, assert_same_output, cache_of, generate, models, prompts
-from parity import assert_same, launches
+from parity import assert_same, launches, stock_and_fused
 from zoo import VOCAB, build
 
 import fusedlm
@@ -59,6 +59,25 @@ def stop_tokens(model, inputs):
 )
 def test_options(options):
     assert_like_stock(*models(), prompts(), **options)
+
+
+@pytest.mark.parametrize("vocab", [24, 100, 5000])  # torch sorts each in another way on a GPU
+@pytest.mark.parametrize("options", [{"top_k": 0}, {"top_k": 20, "min_p": 0.01, "repetition_penalty": 1.3}], ids=str)
+def test_top_p_parts_equal_scores_as_transformers_does(device, vocab, options):
+    """The logits are the head's bias, which has four values, so that no rounding tells the two loops apart."""
+    model = build("phi", vocab_size=vocab).eval()
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data = torch.arange(vocab) % 4 / 2
+    stock, fused = stock_and_fused(model.to(device, torch.bfloat16 if device.type == "cuda" else torch.float32))
+    inputs = {"input_ids": torch.randint(3, vocab, (3, 5), device=device)}
+    options = options | {"do_sample": True, "top_p": 0.61, "min_new_tokens": 3, "eos_token_id": 2, "pad_token_id": 1}
+    (actual, steps, _), (expected, _, _) = (generate(each, inputs, **options) for each in (fused, stock))
+    logits, scores = torch.stack(expected.logits), torch.stack(expected.scores)
+    least = logits.where(scores.isfinite(), torch.inf).amin(-1, keepdim=True)
+    assert steps and ((logits == least) & scores.isinf()).any()
+    torch.testing.assert_close(torch.stack(actual.scores), scores)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert torch.equal(generate(fused, inputs, **options, output_scores=False)[0].sequences, expected.sequences)
 
 
 @torch.inference_mode()

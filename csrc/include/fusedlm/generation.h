@@ -8,7 +8,7 @@
  * Logits are softcap(logit_scale * raw_logits). They become scores as in transformers, by these steps in
  * turn: the repetition penalty, the bans on marked tokens and on stopping early, the temperature, top-k,
  * top-p and min-p. The token is the first largest of scores - log(noise), which with exponential noise is a
- * sample from softmax(scores).
+ * sample from softmax(scores). Of equal scores, top-p keeps the later tokens, as a stable sort would.
  */
 
 enum { FL_MARK_SEEN = 1, FL_MARK_STOP = 2, FL_MARK_BANNED = 4 };

@@ -1,5 +1,6 @@
 """transformers' logits processors as options of the sampler."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from fusedlm._engine.sampler import BANNED, SEEN, Options, Sampler
+from fusedlm._engine.sampler import BANNED, SEEN, Options, Sampler, SortingSampler
 from fusedlm._fallback import require
 
 # In the kernel's order, which is transformers': each processor's option, and the attribute that holds it.
@@ -23,6 +24,7 @@ _PROCESSORS = {
     transformers.MinPLogitsWarper: ("min_p", "min_p"),
 }
 _MARKS = {transformers.RepetitionPenaltyLogitsProcessor: SEEN, transformers.SuppressTokensLogitsProcessor: BANNED}
+_LONGEST_UNSTABLE_SORT = 32  # on CUDA. Beyond it torch's sort orders ties as the kernel does; on a CPU it does not.
 _USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 
 
@@ -55,8 +57,12 @@ def sampler_of(processors: Any, stops: set[int], config: Any, input_ids: Tensor,
     options, pad = _options_of(processors, input_ids.size(1), stops), config._pad_token_tensor
     reports = config.return_dict_in_generate
     wanted = config.do_sample, reports and config.output_logits, reports and config.output_scores
-    sampler = Sampler(options._replace(pad_token=0 if pad is None else int(pad)), stops, input_ids, vocab, *wanted)
+    sorts = options.top_p < 1 and (not input_ids.is_cuda or vocab <= _LONGEST_UNSTABLE_SORT)
+    kind = SortingSampler if sorts else Sampler
+    sampler = kind(options._replace(pad_token=0 if pad is None else int(pad)), stops, input_ids, vocab, *wanted)
     for processor in processors:  # releases differ on which tokens count, so ask
+        if isinstance(sampler, SortingSampler) and type(processor) is transformers.TopPLogitsWarper:
+            sampler.top_p = functools.partial(processor, input_ids)
         if mark := _MARKS.get(type(processor)):
             changed = processor(input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1
             sampler.marks |= mark * changed.byte()
