@@ -2,7 +2,7 @@
 
 transformers drops the tensors for which a model has no place, and Trainer loads without `strict`. So importing this
 module adds three checks to PreTrainedModel, now or when transformers first defines it. They act only on a checkpoint
-that has fusedlm's tensors. It imports neither torch nor transformers.
+that has fusedlm's tensors. A process without them is stopped by NOTICE. It imports neither torch nor transformers.
 """
 
 import functools
@@ -16,6 +16,9 @@ from typing import Any
 from fusedlm._compat.loading import LOADER, after_import, around_loader
 
 _LEFT_BEHIND = "_fusedlm_ranges_left_behind"  # on a float model that was loaded from a checkpoint with ranges
+# transformers takes this entry of config.json for the name of the weights' file, and quotes it as it refuses it.
+WEIGHTS_FILE = "transformers_weights"
+NOTICE = "quantised by fusedlm. Install or upgrade fusedlm, and load it with fusedlm.quantization.from_pretrained"
 # The module that owns a stored tensor of ours, and the member of it that the tensor needs.
 RANGE_KEY = re.compile(r"(?:(.*)\.)?((?:_input|_weight|matmul|layernorm)_quantizer(?:_\d)?)\._settings")
 STEP_KEY = re.compile(r"(?:(.*)\.)?(weight_step|input_step)")
@@ -106,4 +109,19 @@ def _install(modeling_utils: ModuleType) -> None:
         setattr(base, LOADER, around_loader(vars(base)[LOADER], _check_leftovers))
 
 
+def _lift_notice(configuration_utils: ModuleType) -> None:
+    """Here the checks take its place."""
+    if base := getattr(configuration_utils, "PreTrainedConfig", None):  # its name from transformers 5
+        stock = base.from_dict.__func__
+
+        @functools.wraps(stock)
+        def from_dict(cls: Any, /, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+            if config_dict.get(WEIGHTS_FILE) == NOTICE:
+                config_dict = {key: value for key, value in config_dict.items() if key != WEIGHTS_FILE}
+            return stock(cls, config_dict, **kwargs)
+
+        base.from_dict = classmethod(from_dict)
+
+
+after_import("transformers.configuration_utils", _lift_notice)
 after_import("transformers.modeling_utils", _install)

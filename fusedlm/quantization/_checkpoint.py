@@ -8,12 +8,13 @@ reused for another model. A live config has no mark, because models may share on
 import functools
 import warnings
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
-from fusedlm._checkpoint_guard import RANGE_KEY, STEP_KEY
+from fusedlm._checkpoint_guard import NOTICE, RANGE_KEY, STEP_KEY, WEIGHTS_FILE
 from fusedlm._compat.loading import IGNORED_IF_MISSING, after_import
 from fusedlm.quantization._int8 import BUFFERS as INT8_BUFFERS
 from fusedlm.quantization._int8 import Int8Linear, int8_linears
@@ -24,6 +25,8 @@ MARK = "fusedlm_quantization"
 INT8_MARK, INT8_VERSION = "fusedlm_int8", 1
 _UNLESS_RANGE = rf"^(?!.*\.(?:{'|'.join(BUFFERS)})$).*(?:"  # opens a pattern that then matches no stored tensor of ours
 _stock_save, _stock_resize = PreTrainedModel.save_pretrained, PreTrainedModel.resize_token_embeddings
+_stock_entries = PretrainedConfig.to_diff_dict
+_saving: ContextVar[bool] = ContextVar("fusedlm_saving", default=False)  # a model that is quantised
 
 
 def _parts(model: nn.Module) -> list[Any]:
@@ -63,10 +66,19 @@ def _save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
             vars(part.config)[MARK] = {"version": FORMAT_VERSION}
         elif names := [_in_base_model(part, name) for name in int8_linears(part)]:
             vars(part.config).setdefault(INT8_MARK, {"version": INT8_VERSION, "linears": names})
+    token = _saving.set(True)
     try:
         return _stock_save(model, *args, **kwargs)
     finally:
+        _saving.reset(token)
         _unmark(model)
+
+
+@functools.wraps(_stock_entries)
+def _to_diff_dict(config: PretrainedConfig) -> dict[str, Any]:
+    """What config.json gets. transformers would delete the notice from the config itself before it wrote that."""
+    entries = _stock_entries(config)
+    return entries | {WEIGHTS_FILE: NOTICE} if _saving.get() and {MARK, INT8_MARK} & entries.keys() else entries
 
 
 @functools.wraps(_stock_resize)
@@ -113,6 +125,7 @@ def _keep_ranges_with_adapters(peft_model: Any) -> None:
 # On the class: a method on the instance would either keep the model alive in a cycle, or lose it in `load().save(...)`.
 # They leave a float model to the stock code.
 PreTrainedModel.save_pretrained, PreTrainedModel.resize_token_embeddings = _save_pretrained, _resize_token_embeddings
+PretrainedConfig.to_diff_dict = _to_diff_dict
 after_import("peft.peft_model", _keep_ranges_with_adapters)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fusedlm import is_transformers_version_in_range
-from fusedlm.quantization import CalibrationError, QATCalibrate, add_qdq, from_pretrained, quantizers
+from fusedlm.quantization import CalibrationError, QATCalibrate, add_qdq, from_pretrained, quantizers, remove_qdq
 
 from .encoders import CLASSIFIER, MASKED, build, calibrate, logits
 
@@ -167,6 +169,27 @@ def test_ranges_are_never_lost_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="marked as quantised but holds no ranges"):
         model = from_pretrained(CLASSIFIER, tmp_path)
     assert sites_of(model) == sites_of(plain)
+
+
+@pytest.mark.slow
+def test_a_process_without_fusedlm_refuses_quantised_checkpoints_and_no_other(tmp_path):
+    for name in ("version_1", "int8_version_1"):
+        from_pretrained(CLASSIFIER, CHECKPOINTS / name).save_pretrained(tmp_path / name)
+    remove_qdq(CLASSIFIER.from_pretrained(tmp_path / "version_1")).save_pretrained(tmp_path / "float")
+    add_qdq(build()).save_pretrained(tmp_path / "uncalibrated")
+    program = """
+import sys, pytest, transformers
+for loader in (transformers.AutoModel, transformers.BertForSequenceClassification):
+    loader.from_pretrained("float"), loader.from_pretrained("uncalibrated")
+    for name in ("version_1", "int8_version_1"):
+        assert transformers.AutoConfig.from_pretrained(name).model_type == "bert"  # as a tokenizer asks
+        with pytest.raises(ValueError, match="load it with fusedlm.quantization.from_pretrained"):
+            loader.from_pretrained(name, ignore_mismatched_sizes=True)
+assert "fusedlm" not in sys.modules
+from fusedlm import quantization
+assert quantization.quantizers(quantization.from_pretrained(loader, "version_1"))
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 def test_a_config_without_the_mark_loses_nothing(tmp_path):
