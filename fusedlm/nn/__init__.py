@@ -1,6 +1,12 @@
 """Modules with the arguments of apex's norms and of Liger's losses, on fusedlm's kernels."""
 
-from fusedlm.nn._distillation import FusedLinearJSD, FusedLinearJSDLoss, LigerFusedLinearJSD, LigerFusedLinearJSDLoss
+from fusedlm.nn._distillation import (
+    FusedLinearJSD,
+    FusedLinearJSDLoss,
+    LigerFusedLinearJSD,
+    LigerFusedLinearJSDLoss,
+    liger_fused_linear_jsd,
+)
 from fusedlm.nn._loss import (
     CrossEntropyOutput,
     FusedCrossEntropyLoss,
@@ -42,6 +48,7 @@ __all__ = [
     "fused_layer_norm_affine",
     "fused_rms_norm",
     "fused_rms_norm_affine",
+    "liger_fused_linear_jsd",
     "mixed_dtype_fused_layer_norm_affine",
     "mixed_dtype_fused_rms_norm_affine",
     "sum_sequence_parallel_gradients",

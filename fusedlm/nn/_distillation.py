@@ -148,5 +148,21 @@ class FusedLinearJSDLoss(nn.Module):
         return (loss, soft.detach(), hard.detach()) if self.return_soft_hard_loss else loss
 
 
+def liger_fused_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    accum_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`FusedLinearJSD` as a function, like that of `liger_kernel.transformers.functional`."""
+    loss = FusedLinearJSD(jsd_beta, ignore_index, temperature, accum_dtype)
+    return loss(student_input, student_weight, teacher_input, teacher_weight, shift_labels)
+
+
 LigerFusedLinearJSD = FusedLinearJSD
 LigerFusedLinearJSDLoss = FusedLinearJSDLoss

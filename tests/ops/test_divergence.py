@@ -277,8 +277,9 @@ def assert_same_loss(loss, expected, leaves):
 def test_ligers_jsd(device, has_labels):
     arguments, operands, labels = liger_operands(device)
     arguments |= {"bias": None, "teacher_bias": None} | ({} if has_labels else {"mask": None})
-    loss = nn.LigerFusedLinearJSD(0.1, -1, 2.0)(*operands, labels if has_labels else None)
-    assert_same_loss(loss, reference.linear_divergence(**arguments, beta=0.1, temperature=2.0), operands[:2])
+    given, settings = (*operands, labels if has_labels else None), (0.1, -1, 2.0)
+    for loss in nn.LigerFusedLinearJSD(*settings)(*given), nn.liger_fused_linear_jsd(*given, *settings):
+        assert_same_loss(loss, reference.linear_divergence(**arguments, beta=0.1, temperature=2.0), operands[:2])
 
 
 @pytest.mark.parametrize("teacher_vocab", [301, 320])
