@@ -4,18 +4,19 @@ They give a model a forward that calls the layers, and hands the head's weights 
 globals. Its arguments do not say whose head that is, nor do the layers get the labels, so both are read from its frame.
 """
 
+import copy
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedlm._compat.loading import after_import
-from fusedlm._fallback import require
+from fusedlm._fallback import Unsupported, require
 
 KNOWN_RELEASES = ("1.20", "1.21")  # whose forward has been read, and scores nothing but labelled positions
 UNKNOWN = f"TRL's own code runs, since its release is not {' or '.join(KNOWN_RELEASES)}"
@@ -25,6 +26,9 @@ _DISTILLATION, _DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_diver
 _RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
 _GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.", "deepspeed.")
 _IGNORED = -100
+# Trainers that compare whole logits, by package, and their methods that see the logits.
+_ON_LOGITS = {"gkd": "GKDTrainer", "gold": "GOLDTrainer", "iw_opd": "IWOPDTrainer"}
+_READERS = ("generalized_jsd_loss", "_get_teacher_logits", "_reduce_divergence_loss")
 
 
 class HeadCall(NamedTuple):
@@ -178,16 +182,79 @@ def _replace_divergence(distil: Distil, scope: ModuleType) -> None:
     setattr(scope, _DIVERGENCE, divergence)
 
 
+class Rows(NamedTuple):
+    """Stands for some of a model's logits in a trainer's `compute_loss`, which only indexes and widens them."""
+
+    source: Any
+    positions: Tensor  # flat, in the shape of the logits but for a vocabulary of 1
+
+    def __getitem__(self, key: Any) -> "Rows":
+        return Rows(self.source, self.positions[key])
+
+    def float(self) -> "Rows":
+        return self
+
+
+class _Unbuilt(NamedTuple):
+    """Stands for a model there."""
+
+    model: nn.Module
+    run: Callable[..., Rows]
+
+    def __call__(self, **inputs: Any) -> SimpleNamespace:
+        return SimpleNamespace(logits=self.run(**inputs))
+
+    def eval(self) -> None:
+        self.model.eval()
+
+
+def _require_divergence(trainer: Any, stock: Any, scope: ModuleType) -> None:
+    """Refuses unless `stock`, its `compute_loss`, gives the logits to TRL's divergence and to nothing else."""
+    require(_is_known(), UNKNOWN)
+    methods = stock, *(getattr(trainer, name) for name in _READERS if hasattr(trainer, name))
+    is_theirs = all(getattr(method, "__globals__", None) is vars(scope) for method in methods)
+    require(is_theirs, "other code has replaced the trainer's loss")
+    setting = vars(trainer).get
+    require(not (setting("use_uld_loss") or setting("xtoken_loss_fn")), "TRL's cross-tokenizer loss reads the logits")
+    is_partial = setting("distillation_objective") == "iw_opd" or setting("loss_top_k") or setting("use_teacher_server")
+    require(not is_partial, "TRL scores a subset of the vocabulary")
+    require(not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled), "FSDP or DeepSpeed manages the heads")
+
+
+def _replace_loss(comparison: Callable[[nn.Module], Any], name: str, scope: ModuleType) -> None:
+    """TRL's own `compute_loss` runs, on a copy of the trainer whose models and divergence are stand-ins."""
+    if not inspect.isfunction(stock := getattr(getattr(scope, name, None), "compute_loss", None)):
+        return
+
+    @functools.wraps(stock)
+    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if ours := comparison(model):
+            try:
+                _require_divergence(self, stock, scope)
+                require(not (args[0] if args else kwargs.get("return_outputs")), "the trainer asks for the logits")
+                pair = [_Unbuilt(each, ours.forward_of(each, inputs)) for each in (model, self.teacher_model)]
+            except Unsupported as refusal:
+                ours.refuse(refusal)
+            else:
+                divergence, self = functools.partial(ours.loss, self.generalized_jsd_loss), copy.copy(self)
+                model, self.teacher_model, self.generalized_jsd_loss = *pair, divergence
+        return stock(self, model, inputs, *args, **kwargs)
+
+    getattr(scope, name).compute_loss = compute_loss
+
+
 def _watch_references(match: Callable[[nn.Module, nn.Module], None], scope: Any) -> None:
     if hasattr(scope, "_BaseTrainer"):
         scope._BaseTrainer.ref_model = _Reference(match)
 
 
 @functools.cache
-def install(serve: Serve, distil: Distil, match: Callable[[nn.Module, nn.Module], None]) -> None:
+def install(serve: Serve, distil: Distil, comparison: Any, match: Callable[[nn.Module, nn.Module], None]) -> None:
     """Now, or when TRL is imported. A model that is not patched sees no change."""
     after_import(_HOME, functools.partial(_replace_function, serve))
     after_import(_DISTILLATION, functools.partial(_replace_divergence, distil))
+    for home, name in _ON_LOGITS.items():
+        after_import(f"trl.experimental.{home}.{home}_trainer", functools.partial(_replace_loss, comparison, name))
     after_import("trl.trainer.base_trainer", functools.partial(_watch_references, match))
 
 

@@ -66,7 +66,7 @@ REASONS = {
         "its experts implementation applies the activation itself",
     ),
     "call eval() before generate, or set TRL's disable_dropout": ("dropout is on",),
-    "call eval() before generate, and leave use_cache on": ("it uses no cache",),
+    "call eval() before generate, and leave use_cache on (in GKD, checkpointing off)": ("it uses no cache",),
     "keep the weights on one device, in one dtype": ("it mixes dtypes or devices",),
     "leave cache_implementation unset, or pass a DynamicCache": (
         "its cache is a {Static*}",

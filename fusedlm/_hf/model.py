@@ -13,7 +13,7 @@ from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.guards import plan_documents
 from fusedlm._hf.generate.loop import plan_generation
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
-from fusedlm._hf.head.trl import distil_for_trl, serve_trl
+from fusedlm._hf.head.trl import Comparison, distil_for_trl, serve_trl
 from fusedlm._hf.layers.decoder import layers_in, plan_layer
 from fusedlm._hf.layers.encoder import plan_classifiers, plan_encoder_layer
 from fusedlm._hf.leaves.activations import FusedGate, plan_gelu, plan_mlp
@@ -144,7 +144,7 @@ def apply_plans(plans: Plans, monkey_type: str | None = None) -> None:
     for module, plan in plans.items():
         (patch_of(module) or Patch(module)).apply(plan, monkey_type)
     if any(FUSED_LOSS in plan.findings for plan in plans.values()):
-        trl.install(serve_trl, distil_for_trl, _match_reference)
+        trl.install(serve_trl, distil_for_trl, Comparison.of, _match_reference)
 
 
 def _head_of(model: nn.Module) -> Any:
