@@ -22,6 +22,11 @@ _LEAST_SAVING = 1 / 32  # of the tokens: less would not pay for the copies
 _LEAST_GPU_HEAD = 1.6e11  # rows x weights. An H100 trains a smaller head in 1.5 ms, and an index takes its host 0.4 ms.
 
 
+def from_host(x: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting for a GPU."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x
+
+
 class Selection:
     """The flat indices of the wanted tokens, in order, then of enough others to make a round number."""
 
@@ -53,7 +58,7 @@ class Selection:
         return hash((self.count, self._index.numpy().tobytes()))
 
     def on(self, device: torch.device) -> Tensor:
-        return self._index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else self._index
+        return from_host(self._index, device)
 
 
 class _Rows(torch.autograd.Function):

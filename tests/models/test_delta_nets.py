@@ -110,7 +110,8 @@ def test_bfloat16(device, autocast, use_cache):
 @each_family
 @pytest.mark.parametrize("data", [packed, padded_at_the_ends])
 def test_documents_and_padding_on_a_gpu(gpu, model_type, data):
-    exact, run = hybrid(model_type).to(gpu), each_alone if data is packed else step
+    """A document's first output is its value times <q, k>. Were that near 0, a small epsilon would magnify roundings."""
+    exact, run = hybrid(model_type, rms_norm_eps=1e-2).to(gpu), each_alone if data is packed else step
     (stock, fused), batch = stock_and_fused(copy.deepcopy(exact).bfloat16()), to(gpu, data())
     with launches() as ran:
         actual = step(fused, batch)

@@ -43,7 +43,8 @@ struct Launch {
 };
 
 FL_INLINE int slice_groups(const Job &job, Launch launch) {
-    return (job.slices + (launch.summarises ? IDENTITY_SLICES : 0) + launch.width - 1) / launch.width;
+    return (job.slices + (launch.summarises && job.pieces > 2 ? IDENTITY_SLICES : 0) + launch.width - 1) /
+           launch.width;
 }
 
 // The last piece has no successor to need its summary.
@@ -92,27 +93,33 @@ struct Task {
 
 // ---- One chunk ----
 
-template <typename T>
-FL_DEVICE Rounded<CHUNK> scaled(const Square &x, const float *factors) {
-    Rounded<CHUNK> y;
-    UNROLLED (j, 8) {
-        const float2 factor = pair_at(factors, j);
-        UNROLLED (r, 2) y.pair(r, j) = pack_pair<T>(x(r, 2 * j) * factor.x, x(r, 2 * j + 1) * factor.y);
-    }
-    return y;
-}
+// A gate at this thread's columns. Each is read before the wait that precedes its use, which hides the
+// latency.
+struct Factors {
+    float of[Square::OWN_COLS];
 
-// x = x factors + addend(r, c), with a factor for each column.
-template <typename Addend>
-FL_DEVICE void scale_and_add(Square &x, const float *factors, Addend addend) {
-    UNROLLED (j, 8) {
-        const float2 factor = pair_at(factors, j);
-        UNROLLED (r, 2) {
-            x(r, 2 * j) = x(r, 2 * j) * factor.x + addend(r, 2 * j);
-            x(r, 2 * j + 1) = x(r, 2 * j + 1) * factor.y + addend(r, 2 * j + 1);
+    FL_DEVICE explicit Factors(const float (&gate)[CHUNK]) {
+        UNROLLED (j, 8) {
+            const float2 pair = *reinterpret_cast<const float2 *>(gate + Square::col_of(2 * j));
+            of[2 * j] = pair.x, of[2 * j + 1] = pair.y;
         }
     }
-}
+
+    template <typename T>
+    FL_DEVICE Rounded<CHUNK> times(const Square &x) const {
+        Rounded<CHUNK> y;
+        UNROLLED (j, 8)
+            UNROLLED (r, 2)
+                y.pair(r, j) = pack_pair<T>(x(r, 2 * j) * of[2 * j], x(r, 2 * j + 1) * of[2 * j + 1]);
+        return y;
+    }
+
+    template <typename Addend>
+    FL_DEVICE void scale_and_add(Square &x, const Addend &addend) const {
+        UNROLLED (c, Square::OWN_COLS)
+            UNROLLED (r, 2) x(r, c) = x(r, c) * of[c] + addend(r, c);
+    }
+};
 
 template <typename T>
 FL_DEVICE Square widened(Rounded<CHUNK> &x) {
@@ -125,89 +132,81 @@ FL_DEVICE Square widened(Rounded<CHUNK> &x) {
     return y;
 }
 
-// Where a warpgroup's results of one chunk go. While summarising, they go nowhere.
-struct Sink {
-    bool is_open;
-    fl_rows state, tokens;
-    int rows, cols; // of `tokens`
+// The warp's columns of the panel are its own, and it has read them.
+template <typename T, typename Engine>
+FL_DEVICE void emit(const Square &x, Panel &panel) {
+    Rounded<CHUNK> rounded;
+    rounded.assign<T>(x);
+    Engine::store_transposed(panel, rounded);
+}
 
-    template <typename T>
-    FL_DEVICE void keep(const State &x) const {
-        if (is_open) store_rows<T>(x, state, first_row(), 0, SLICE, KEYS);
-    }
-
-    // The warp's columns of the panel are its own. Two lanes take a token's 32 bytes.
-    template <typename T, typename Engine>
-    FL_DEVICE void emit(const Square &x, Panel &panel) const {
-        if (!is_open) return;
-        Rounded<CHUNK> rounded;
-        rounded.assign<T>(x);
-        Engine::store_transposed(panel, rounded);
-        __syncwarp();
-        UNROLLED (i, CHUNK / 16) {
-            const int row = 16 * i + lane_index() / 2, col = first_row() + lane_index() % 2 * WIDE;
-            const uint4 words = *(const uint4 *)panel.pointer_to(row, col);
-            if (row < rows && col < cols) (uint4 &)pack_at<T, WIDE>(tokens, row, col) = words;
-        }
-    }
-};
-
+// Leaves O or U in `values`. `kept`, if present, gets the entering state.
 template <typename T, typename Engine, bool WITH_OUTPUTS>
-FL_DEVICE void step_forward(State &state, const Stage &stage, Panel &values, const Sink &sink) {
+FL_DEVICE void step_forward(State &state, const Stage &stage, Panel &values, Dense<KEYS> kept) {
     const ChainGates &gates = stage.gates;
+    const float carry = gates.carry;
     Rounded<KEYS> entering;
     entering.assign<T>(state);
     Square u, out;
     Engine::template start<T, KEYS>(u, entering, rows_of(stage.k), false);
+    Rounded<CHUNK> v = own_part(columns_of(&values));
     if constexpr (WITH_OUTPUTS)
         Engine::template start<T, KEYS>(out, entering, rows_of(stage.q), false);
-    else
-        sink.keep<T>(state);
-    state.scale(gates.carry);
-    Rounded<CHUNK> v = own_part(columns_of(&values));
+    else if (kept.data)
+        store_interleaved(entering, kept, Everything{});
+    const Factors recall(gates.recall);
+    state.scale(carry);
 
     Engine::template wait<WITH_OUTPUTS>(u);
-    scale_and_add(u, gates.recall, widened<T>(v));
-    Rounded<CHUNK> residual = scaled<T>(u, gates.beta);
-    Engine::template start<T, CHUNK>(u, residual, rows_of(&stage.solver[0]), rows_of(&stage.solver[1]));
+    const Factors beta(gates.beta);
+    recall.scale_and_add(u, widened<T>(v));
+    Rounded<CHUNK> residual = beta.times<T>(u);
+    Engine::template start<T, CHUNK>(u, residual, columns_of(&stage.solver[0]), columns_of(&stage.solver[1]));
     if constexpr (WITH_OUTPUTS) {
+        const Factors read(gates.read);
         Engine::template wait<1>(out);
-        scale_and_add(out, gates.read, [](int, int) { return -0.f; });
+        read.scale_and_add(out, [](int, int) { return -0.f; });
     }
 
+    const Factors write(gates.write);
     Engine::template wait<0>(u);
-    Rounded<CHUNK> written = scaled<T>(u, gates.beta);
+    Rounded<CHUNK> written = beta.times<T>(u);
     if constexpr (WITH_OUTPUTS) Engine::template start<T, CHUNK>(out, written, rows_of(&stage.scores), true);
-    Rounded<CHUNK> lasting = scaled<T>(u, gates.write);
+    Rounded<CHUNK> lasting = write.times<T>(u);
     Engine::template start<T, CHUNK>(state, lasting, columns_of(stage.k), true);
     if constexpr (WITH_OUTPUTS) Engine::template wait<1>(out);
-    sink.emit<T, Engine>(WITH_OUTPUTS ? out : u, values);
+    emit<T, Engine>(WITH_OUTPUTS ? out : u, values);
     Engine::template wait<0>(state);
 }
 
+// Leaves Z in `values`. `kept`, if present, gets dS'.
 template <typename T, typename Engine>
-FL_DEVICE void step_back(State &dstate, const Stage &stage, Panel &values, const Sink &sink) {
+FL_DEVICE void step_back(State &dstate, const Stage &stage, Panel &values, Dense<KEYS> kept) {
     const ChainGates &gates = stage.gates;
+    const float carry = gates.carry;
+    Rounded<CHUNK> dout = own_part(columns_of(&values));
+    Square z, through_scores;
+    Engine::template start<T, CHUNK>(through_scores, dout, columns_of(&stage.scores), false);
     Rounded<KEYS> leaving;
     leaving.assign<T>(dstate);
-    Square z, through_scores;
     Engine::template start<T, KEYS>(z, leaving, rows_of(stage.k), false);
-    Rounded<CHUNK> dout = own_part(columns_of(&values));
-    Engine::template start<T, CHUNK>(through_scores, dout, columns_of(&stage.scores), false);
-    sink.keep<T>(dstate);
-    dstate.scale(gates.carry);
+    if (kept.data) store_interleaved(leaving, kept, Everything{});
+    const Factors write(gates.write_gradient);
+    dstate.scale(carry);
 
     Engine::template wait<0>(z, through_scores, dout);
-    scale_and_add(z, gates.write_gradient, through_scores);
-    Rounded<CHUNK> dwritten = scaled<T>(z, gates.beta);
-    Engine::template start<T, CHUNK>(z, dwritten, columns_of(&stage.solver[0]), columns_of(&stage.solver[1]));
-    Rounded<CHUNK> read = scaled<T>(widened<T>(dout), gates.read);
-    Engine::template start<T, CHUNK>(dstate, read, columns_of(stage.q), true);
+    const Factors beta(gates.beta), read(gates.read);
+    write.scale_and_add(z, through_scores);
+    Rounded<CHUNK> dwritten = beta.times<T>(z);
+    Engine::template start<T, CHUNK>(z, dwritten, rows_of(&stage.solver[0]), rows_of(&stage.solver[1]));
+    Rounded<CHUNK> dread = read.times<T>(widened<T>(dout));
+    Engine::template start<T, CHUNK>(dstate, dread, columns_of(stage.q), true);
 
+    const Factors recall(gates.recall_gradient);
     Engine::template wait<1>(z);
-    Rounded<CHUNK> recalled = scaled<T>(z, gates.recall_gradient);
-    Engine::template start<T, CHUNK>(dstate, recalled, columns_of(stage.k), true);
-    sink.emit<T, Engine>(z, values);
+    Rounded<CHUNK> drecalled = recall.times<T>(z);
+    Engine::template start<T, CHUNK>(dstate, drecalled, columns_of(stage.k), true);
+    emit<T, Engine>(z, values);
     Engine::template wait<0>(dstate);
 }
 
@@ -248,7 +247,9 @@ FL_DEVICE void begin(State &state, const Job &job, Launch launch, const Task &ta
 
     auto *transition = reinterpret_cast<Tile<KEYS, 64> *>(&shared);
     for (int piece = 1; joins && piece < task.piece; piece++) {
-        fetch<THREADS, KEY_PANELS>(transition, task.transition(job, piece), KEYS, KEYS);
+        UNROLLED (i, KEY_PANELS)
+            transition[i].fetch<THREADS>(fl_rows_from(task.transition(job, piece), 0, 64 * i), 0, 64,
+                                         [](int) { return true; });
         Rounded<KEYS> entering;
         entering.assign<T>(state);
         read(task.offset(job, piece));
@@ -273,12 +274,6 @@ FL_DEVICE void finish(State &state, const Job &job, Launch launch, const Task &t
 
 // ---- Kernels ----
 
-FL_DEVICE void fetch_triangle(Panel &panel, fl_rows triangle) {
-    panel.for_each_chunk<WARPGROUP>(triangle, 0, [](int row, int col, uint32_t to, const uint16_t *from) {
-        copy_async(to, from, col / 16 <= row / 16);
-    });
-}
-
 template <typename T, typename Engine, Mode MODE>
 FL_DEVICE void run(const Job &job, Launch launch, const Task &task) {
     const fl_delta_problem &p = job.p;
@@ -292,33 +287,55 @@ FL_DEVICE void run(const Job &job, Launch launch, const Task &task) {
     State state;
     begin<T, Engine>(state, job, launch, task, slice, shared);
 
-    Ring ring(Engine{}, shared.ring, launch.stages, task.steps, own == 1, [&](Stage &stage, int step) {
+    // A slice's results leave by the threads that fetch its next values.
+    const auto flush = [&](const Copier<WARPGROUP> &copier, Panel &panel, int step, int col) {
+        if (step < 0 || (MODE != OUTPUTS && launch.summarises)) return;
         const Chunk chunk = chunk_at(step);
-        fetch<WARPGROUP, KEY_PANELS>(stage.k, chunk.of<T>(p.k, key_head), chunk.rows, p.key_dim);
-        UNROLLED (i, 2) fetch_triangle(stage.solver[i], job.triangle(job.solvers[i], chunk, task.head));
-        fetch_record<WARPGROUP>(stage.gates, job.chain_gates[job.index_of(chunk, task.head)]);
-        if constexpr (MODE != STATES) {
-            fetch<WARPGROUP, KEY_PANELS>(stage.q, chunk.of<T>(p.q, key_head), chunk.rows, p.key_dim);
-            fetch_triangle(stage.scores, job.triangle(job.scores, chunk, task.head));
+        const fl_rows to = part_of(MODE == OUTPUTS  ? p.out
+                                   : MODE == STATES ? job.written
+                                                    : p.dv,
+                                   chunk, task.head, col);
+        Pack<T, WIDE> packs[copier.PACKS];
+        UNROLLED (i, copier.PACKS) packs[i] = copier.pack<T>(panel, i);
+        UNROLLED (i, copier.PACKS)
+            store_if(address_of(to, copier.row(i), copier.col), packs[i].words,
+                     copier.row(i) < chunk.rows && col + copier.col < p.value_dim);
+    };
+    const bool fetches = launch.width == 2 || own == 1, has_both_shares = launch.width == 1;
+    const int share = has_both_shares ? 0 : own, col = (task.first_slice + share) * SLICE;
+    Ring ring(Engine{}, shared.ring, launch.stages, fetches, [&](Stage &stage, int step) {
+        const Copier<WARPGROUP> copier;
+        flush(copier, stage.values[share], step - launch.stages, col);
+        if (step >= task.steps) return;
+        const Chunk chunk = chunk_at(step);
+        const Within keys = {chunk.rows, p.key_dim};
+        const auto upper = [](int i, int j) { return j / 16 >= i / 16; };
+        copier.fetch(&stage.values[share], part_of(MODE == REVERSED ? p.dout : p.v, chunk, task.head, col),
+                     Within{chunk.rows, p.value_dim - col});
+        if (share == 0) {
+            copier.fetch<KEY_PANELS>(stage.k, part_of(p.k, chunk, key_head), keys);
+            copier.fetch(stage.gates, job.chain_gates[job.index_of(chunk, task.head)]);
+            if constexpr (MODE != STATES)
+                copier.fetch(&stage.scores, job.triangle(job.scores, chunk, task.head),
+                             [](int i, int j) { return j / 16 <= i / 16; });
         }
-#pragma unroll 1
-        for (int i = 0, col = task.first_slice * SLICE; i < launch.width; i++, col += SLICE)
-            fetch<WARPGROUP, 1>(&stage.values[i],
-                                chunk.of<T>(MODE == REVERSED ? p.dout : p.v, task.head, col), chunk.rows,
-                                p.value_dim - col);
+        if (share == 1 || has_both_shares) {
+            UNROLLED (i, 2)
+                copier.fetch(&stage.solver[i], job.triangle(job.solvers[i], chunk, task.head), upper);
+            if constexpr (MODE != STATES)
+                copier.fetch<KEY_PANELS>(stage.q, part_of(p.q, chunk, key_head), keys);
+        }
     });
-    for (int step = 0; step < task.steps; step++) {
-        Stage &stage = ring.next();
+    for (int step = 0;; step++) {
+        Stage &stage = ring.next(); // which flushes the step before
+        if (step == task.steps) break;
         if (!works) continue;
-        const Chunk chunk = chunk_at(step);
-        const fl_heads &tokens = MODE == OUTPUTS ? p.out : MODE == STATES ? job.written : p.dv;
-        const Sink sink = {
-            MODE == OUTPUTS || !launch.summarises, job.state(MODE == REVERSED, chunk, task.head, slice),
-            chunk.of<T>(tokens, task.head, slice * SLICE), chunk.rows, p.value_dim - slice * SLICE};
+        const Dense<KEYS> kept =
+            launch.summarises ? Dense<KEYS>{} : job.state(MODE == REVERSED, chunk_at(step), task.head, slice);
         if constexpr (MODE == REVERSED)
-            step_back<T, Engine>(state, stage, stage.values[own], sink);
+            step_back<T, Engine>(state, stage, stage.values[own], kept);
         else
-            step_forward<T, Engine, MODE == OUTPUTS>(state, stage, stage.values[own], sink);
+            step_forward<T, Engine, MODE == OUTPUTS>(state, stage, stage.values[own], kept);
     }
     if (works) finish<T>(state, job, launch, task, slice);
 }

@@ -41,14 +41,6 @@ struct Chunk {
         return fl_rows_from(fl_head_rows(x, span.batch, head), first, col);
     }
 
-    // The same with fewer instructions, where the dtype is known.
-    template <typename T>
-    FL_DEVICE fl_rows of(fl_heads x, int head, int col = 0) const {
-        const int64_t offset =
-            span.batch * x.batch_stride + first * x.seq_stride + head * x.head_stride + col;
-        return {(T *)x.data + offset, x.seq_stride, x.dtype};
-    }
-
     // Another chunk of the same sequence.
     FL_DEVICE Chunk plus(int chunks) const {
         const int token = first + chunks * CHUNK;

@@ -24,7 +24,8 @@ FL_DEVICE Vec<N> input_at(const fl_conv_problem &p, const Chunk &chunk, int toke
     return x;
 }
 
-// N channels' filters, and their inputs at the newest token and the HALO before it.
+// N channels' filters, and their inputs at the newest token and the HALO before it. Whole packs have all
+// TAPS.
 template <int N>
 struct Window {
     Vec<N> weights[TAPS], bias{}, x[TAPS]; // by age, so [0] is the newest token's
@@ -33,11 +34,15 @@ struct Window {
     // Just before `token`.
     FL_DEVICE Window(const fl_conv_problem &p, const Chunk &chunk, int token, int channel)
         : reach(p.taps - 1) {
-        UNROLLED (age, TAPS)
-            UNROLLED (i, N) {
-                const int64_t index = (int64_t)(channel + i + 1) * p.taps - 1 - age;
-                weights[age][i] = age < p.taps ? load_any<1>(p.weight, 0, index)[0] : 0;
+        if constexpr (N == WIDE)
+            UNROLLED (pair, N / 2) {
+                const Vec<WIDE> taps = load_any<WIDE>(p.weight, 0, (channel + 2ll * pair) * TAPS);
+                UNROLLED (i, WIDE) weights[HALO - i % TAPS][2 * pair + i / TAPS] = taps[i];
             }
+        else
+            UNROLLED (age, TAPS)
+                weights[age] =
+                    age < p.taps ? load_any<1>(p.weight, 0, (channel + 1ll) * p.taps - 1 - age) : Vec<1>{};
         if (p.bias.data)
             UNROLLED (i, N) bias[i] = load_any<1>(p.bias, 0, channel + i)[0];
         UNROLLED (age, HALO) {
@@ -74,6 +79,13 @@ FL_INLINE int blocks_across(const fl_conv_problem &p, int pack) {
     return (int)fl_ceil_div(p.channels, pack * THREADS);
 }
 
+// Asks L2 for some of the first `rows` rows. There are too few warps to wait for memory itself.
+template <typename T, int COUNT>
+FL_DEVICE void prefetch(fl_rows x, int first, int rows) {
+    UNROLLED (i, COUNT)
+        if (first + i < rows) prefetch_to_l2(&pack_at<T, 1>(x, first + i, 0));
+}
+
 struct Place {
     Chunk chunk;
     int channel;
@@ -86,11 +98,12 @@ FL_DEVICE Place own_place(const fl_conv_problem &p, int pack) {
 }
 
 template <typename T, int N>
-__global__ void __launch_bounds__(THREADS) conv_forward_kernel(const __grid_constant__ fl_conv_problem p) {
+__global__ void __launch_bounds__(THREADS, 4) conv_forward_kernel(const __grid_constant__ fl_conv_problem p) {
     constexpr int BATCH = 8; // rows in flight
     const auto [chunk, channel] = own_place(p, N);
     if (channel >= p.channels || chunk.rows == 0) return;
     const fl_rows x = chunk.of(p.x, 0, channel), y = chunk.of(p.y, 0, channel);
+    prefetch<T, BATCH>(x, 0, chunk.rows);
     Window<N> window(p, chunk, chunk.first, channel);
     for (int first = 0; first < chunk.rows; first += BATCH) {
         Pack<T, N> inputs[BATCH];
@@ -100,6 +113,7 @@ __global__ void __launch_bounds__(THREADS) conv_forward_kernel(const __grid_cons
             inputs[i] = pack_at<T, N>(x, row, 0);
             restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
         }
+        prefetch<T, BATCH>(x, first + BATCH, chunk.rows);
         UNROLLED (i, BATCH) {
             Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i]);
             if (p.activates)
@@ -120,7 +134,8 @@ __global__ void __launch_bounds__(THREADS)
     if (chunk.rows > 0) {
         const fl_rows x = chunk.of(p.x, 0, channel), dy = chunk.of(p.dy, 0, channel);
         const fl_rows dx = chunk.of(p.dx, 0, channel);
-        const int rest = chunk.span.end - chunk.first;
+        const int rest = min(chunk.span.end - chunk.first, CHUNK + HALO); // the rows that it reads
+        prefetch<T, 2 * BATCH>(x, 0, rest), prefetch<T, 2 * BATCH>(dy, 0, rest);
         Window<N> window(p, chunk, chunk.first, channel);
         Vec<N> pending[TAPS] = {}; // the gradients of the window's inputs
         for (int first = 0; first < chunk.rows + HALO; first += BATCH) {
@@ -131,6 +146,7 @@ __global__ void __launch_bounds__(THREADS)
                 inputs[i] = pack_at<T, N>(x, row, 0), gradients[i] = pack_at<T, N>(dy, row, 0);
                 restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
             }
+            prefetch<T, BATCH>(x, first + 2 * BATCH, rest), prefetch<T, BATCH>(dy, first + 2 * BATCH, rest);
             UNROLLED (i, BATCH) {
                 const int row = first + i;
                 const Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i]);
@@ -222,7 +238,8 @@ fl_status fl::conv(const fl_call *call, const fl_conv_problem *problem) {
     FL_TRY(fl_reserve(call, 2, bytes, (void **)sums));
     FL_TRY(check_boundaries(call, p.sequences));
 
-    const bool is_wide = channels % WIDE == 0 && all_aligned(p.x, p.y, p.dy, p.dx);
+    const bool is_wide = p.taps == TAPS && channels % WIDE == 0 &&
+                         all_aligned(fl_rows{p.weight.data, 0, p.weight.dtype}, p.x, p.y, p.dy, p.dx);
     FL_TRY(with_type(p.x.dtype, [&](auto type) {
         using T = decltype(type);
         if constexpr (sizeof(T) == 2)

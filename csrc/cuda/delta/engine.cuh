@@ -12,8 +12,8 @@ namespace fl::delta {
 constexpr int WARPGROUP = 128, THREADS = 2 * WARPGROUP;
 
 FL_DEVICE int warpgroup_index() { return warp_index() / 4; }
-// The warp's first row of its warpgroup's results. Whole warps must call these.
-FL_DEVICE int first_row() { return warp_index() % 4 * 16; }
+// The warp's first row of its warpgroup's results.
+FL_DEVICE int first_row() { return fresh_thread_index() / 32 % 4 * 16; }
 
 // A side of a GEMM: panels that lie side by side, and the way in which the summed index runs through them.
 template <Reduction REDUCTION, int ROWS>
@@ -46,6 +46,8 @@ struct PortableEngine {
     static FL_DEVICE void start(Accumulator<16, COLS> &c, Left &&a, Right b, bool adds) {
         if (!adds) c = {};
         multiply_add<T, DEPTH>(c, reader<LEFT>(a), reader<RIGHT>(b));
+        if constexpr (!std::is_lvalue_reference_v<Left>)
+            __syncwarp(); // or the next GEMM's loads would start early, and spill
     }
 
     // c += a (b + low), as one GEMM.
@@ -91,6 +93,75 @@ struct PortableEngine {
     }
 };
 
+// One predicated instruction, where the compiler would branch round the address's arithmetic.
+FL_DEVICE void store_if(void *to, const uint32_t (&words)[4], bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(words[0]),
+        "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(to), "r"((int)wanted)
+        : "memory");
+}
+
+// Stores each thread's columns of every 32 side by side, with no shuffle: pair i of lane j takes the place of
+// pair j of lane i. Doing that twice restores the order.
+template <int COLS, typename Matrix, typename Wanted>
+FL_DEVICE void store_interleaved(Rounded<COLS> &x, Matrix matrix, Wanted is_wanted) {
+    const int first = first_row(), col = lane_index() % 4 * WIDE;
+    UNROLLED (r, 2) {
+        const int row = first + Square::row_of(r);
+        UNROLLED (j, COLS / 32)
+            store_if(address_of(matrix, row, col) + 64 * j,
+                     {x.pair(r, 4 * j), x.pair(r, 4 * j + 1), x.pair(r, 4 * j + 2), x.pair(r, 4 * j + 3)},
+                     is_wanted(row, col + 32 * j));
+    }
+}
+
+// ---- Copies ----
+
+// One of COUNT threads that move panels. It always has the same packs of each, so it needs no barrier between
+// its own reads and writes.
+template <int COUNT>
+struct Copier {
+    static constexpr int PACKS = CHUNK * 8 / COUNT, ROW_STEP = COUNT / 8;
+    const unsigned thread = fresh_thread_index() % COUNT;
+    const int first = thread / 8, col = thread % 8 * WIDE;
+
+    FL_DEVICE int row(int i) const { return first + i * ROW_STEP; }
+    FL_DEVICE uint32_t place(const Panel &panel, int i) const {
+        return shared_address(&panel) + (thread ^ first % 8) * 16 + i * COUNT * 16;
+    }
+
+    template <typename T>
+    FL_DEVICE Pack<T, WIDE> &pack(Panel &panel, int i) const {
+        return *static_cast<Pack<T, WIDE> *>(__cvta_shared_to_generic(place(panel, i)));
+    }
+
+    // Starts copying what is_wanted(row, col) accepts. The rest becomes zero.
+    template <int PANELS = 1, typename Matrix, typename Wanted>
+    FL_DEVICE void fetch(Panel *panels, Matrix matrix, Wanted is_wanted) const {
+        UNROLLED (i, PACKS)
+            UNROLLED (j, PANELS)
+                copy_async(place(panels[j], i), address_of(matrix, row(i), col) + 128 * j,
+                           is_wanted(row(i), col + 64 * j));
+    }
+
+    template <typename Record>
+    FL_DEVICE void fetch(Record &to, const Record &from) const {
+        static_assert(sizeof(Record) <= 16 * COUNT && sizeof(Record) % 16 == 0, "a thread takes one pack");
+        if (16 * thread < sizeof(Record))
+            copy_async(shared_address(&to) + 16 * thread, (const char *)&from + 16 * thread, true);
+    }
+};
+
+// Which packs to move.
+struct Within {
+    int rows, cols;
+    FL_DEVICE bool operator()(int row, int col) const { return row < rows && col < cols; }
+};
+
+struct Everything {
+    FL_DEVICE bool operator()(int, int) const { return true; }
+};
+
 // ---- The ring ----
 
 constexpr int MAX_STAGES = 3;
@@ -112,17 +183,18 @@ Grid ring_grid(const fl_call *call, int64_t blocks, int &stages) {
     return {blocks, dim3(THREADS), OTHER_BYTES + stages * STAGE_BYTES, IN_TURN, 0};
 }
 
-// fetch(stage, step) starts a step's copies. Every thread of the block must call `next`, once for each step.
+// fetch(stage, step) starts a step's copies. It must ignore the steps past the last. Every thread of the
+// block calls `next`, once for each step.
 template <typename Engine, typename Stage, typename Fetch>
 class Ring {
     Stage *const ring;
-    const int stages, steps;
+    const int stages;
     const bool fetches; // whether this thread does
-    const Fetch fetch;
+    Fetch fetch;
     int fetched = 0, filling = 0;
 
     FL_DEVICE void fetch_next() {
-        if (fetches && fetched < steps) fetch(ring[filling], fetched);
+        if (fetches) fetch(ring[filling], fetched);
         commit_copies();
         fetched++, filling = filling + 1 < stages ? filling + 1 : 0;
     }
@@ -133,8 +205,8 @@ class Ring {
     }
 
   public:
-    FL_DEVICE Ring(Engine, Stage *ring, int stages, int steps, bool fetches, Fetch fetch)
-        : ring(ring), stages(stages), steps(steps), fetches(fetches), fetch(fetch) {
+    FL_DEVICE Ring(Engine, Stage *ring, int stages, bool fetches, Fetch fetch)
+        : ring(ring), stages(stages), fetches(fetches), fetch(fetch) {
 #pragma unroll 1
         while (fetched < stages - 1) fetch_next();
     }

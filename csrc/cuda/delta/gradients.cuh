@@ -4,19 +4,18 @@
 //     dQ = kept dO S^T + N K                     dbeta = the diagonal of Z U^T
 //     dK = N^T Q + (M + M^T) K + lasting beta U dS'^T - kept beta Z S^T
 //
-// dg_t is the sum over the decays that have a_t as a factor, of each times its gradient. That is a running
-// sum of differences. Terms with no decay in them are left out of both sides, so that dg keeps its digits
-// where g is far below zero.
-//
 // A block takes one chunk of one key head. A step of its ring is one slice of one value head. Each warpgroup
 // has 64 columns of dQ and of dK; besides, the first makes N, and the second M.
+//
+// The states come with their key channels interleaved. So q and k are put in that order too, and storing dQ
+// and dK undoes it.
 #pragma once
 
 #include "cuda/delta/engine.cuh"
 
 namespace fl::delta::gradients {
 
-constexpr int WARPS = THREADS / 32;
+static_assert(THREADS == 32 * GateTerms::WARPS, "each warp has its terms");
 static_assert(KEY_PANELS == THREADS / WARPGROUP, "a warpgroup takes one panel of key channels");
 
 struct alignas(1024) Stage {
@@ -25,36 +24,13 @@ struct alignas(1024) Stage {
     GradientGates gates;
 };
 
-// Terms of dg, from each warpgroup or warp: of the decays that end at a token, that begin after one, that
-// last from one to the chunk's end, and that span the chunk.
-struct GateTerms {
-    float ending[2][CHUNK], beginning[WARPS][CHUNK], lasting[2][CHUNK], spanning[WARPS];
-    float dbeta[CHUNK];
-};
-
 struct Shared {
     Panel q[KEY_PANELS], k[KEY_PANELS]; // after the l2 norm, but without the scale
     Chunk chunk;                        // the block's. There is no room for these in registers.
     int key_head;
-    Norms norms;
-    GateTerms terms;
     float radial[2][KEY_PANELS][CHUNK]; // each token's <q, dq>, and its <k, dk>
     Stage ring[MAX_STAGES];
 };
-
-// Calls visit(row, col) on this thread's packs of a matrix that is PANELS wide.
-template <int PANELS, typename Visit>
-FL_DEVICE void for_each_pack(Visit visit) {
-    constexpr int ACROSS = PANELS * 64 / WIDE;
-    const unsigned thread = fresh_thread_index();
-    UNROLLED (i, CHUNK * ACROSS / THREADS)
-        visit(thread / ACROSS + i * THREADS / ACROSS, thread % ACROSS * WIDE);
-}
-
-template <typename T>
-FL_DEVICE Pack<T, WIDE> &pack_in(Panel *panels, int row, int col) {
-    return *static_cast<Pack<T, WIDE> *>(panels[col / 64].pointer_to(row, col % 64));
-}
 
 template <typename T>
 FL_DEVICE Pack<T, WIDE> times(Pack<T, WIDE> x, float factor) {
@@ -89,33 +65,6 @@ FL_DEVICE void store_column_sums(float (&sums)[Square::OWN_COLS], float *to) {
     reinterpret_cast<float2 *>(to)[lane_index()] = {sums[0], sums[1]};
 }
 
-// By the first warp, whose lanes take the tokens from the last to the first.
-FL_DEVICE void store_gate_gradients(const Job &job, const Chunk &chunk, int head, const GradientGates &gates,
-                                    const GateTerms &terms) {
-    const auto row_of = [](int i) { return CHUNK - 1 - 2 * (int)fresh_thread_index() - i; };
-    float dg[2], everywhere = lane_index() < WARPS ? gates.kept[CHUNK - 1] * terms.spanning[lane_index()] : 0;
-    UNROLLED (i, 2) {
-        const int row = row_of(i);
-        const float lasting = row < chunk.rows - 1 ? terms.lasting[0][row] + terms.lasting[1][row] : 0;
-        dg[i] = terms.ending[0][row] + terms.ending[1][row] - lasting, everywhere += lasting;
-        UNROLLED (warp, WARPS) dg[i] -= terms.beginning[warp][row];
-    }
-    everywhere = reduce_lanes(everywhere, 32, Sum{});
-    scan_pairs(dg, Sum{});
-
-    float da_log = 0, ddt_bias = 0;
-    UNROLLED (i, 2) {
-        const int row = row_of(i);
-        if (row >= chunk.rows) continue;
-        dg[i] += everywhere, da_log += dg[i] * gates.g[row], ddt_bias += dg[i] * gates.g_slope[row];
-        store_any(chunk.of(job.p.dg, head), row, 0, Vec<1>{dg[i] * gates.g_slope[row]});
-        store_any(chunk.of(job.p.dbeta, head), row, 0, Vec<1>{terms.dbeta[row] * gates.beta_slope[row]});
-    }
-    const float sums[] = {reduce_lanes(da_log, 32, Sum{}), reduce_lanes(ddt_bias, 32, Sum{})};
-    UNROLLED (i, 2)
-        if (lane_index() == 0) job.gate_sums[i][job.index_of(chunk, head)] = sums[i];
-}
-
 // A value head's sums over its slices.
 struct Products {
     Square dout_state, z_state, u_dstate; // the warpgroup's key channels
@@ -132,42 +81,43 @@ FL_DEVICE void add_slice(Products &sums, Stage &stage, fl_rows dv, int rows, int
     Engine::template start<T, SLICE>(sums.u_dstate, rows_of(&stage.u), columns_of(&stage.dstate[own]), true);
     Engine::template start<T, SLICE>(sums.triangle, rows_of(own ? &stage.z : &stage.dout), rows_of(&stage.u),
                                      true);
-    for_each_pack<1>([&](int row, int col) {
-        const Pack<T, WIDE> scaled = times(pack_in<T>(&stage.z, row, col), stage.gates.decays.beta[row]);
-        if (row < rows && col < cols) pack_at<T, WIDE>(dv, row, col) = scaled;
-    });
-    for_each_pack<KEY_PANELS>([&](int row, int col) {
-        const Vec<WIDE> a = unpack(pack_in<T>(stage.state, row, col)),
-                        b = unpack(pack_in<T>(stage.dstate, row, col));
-        UNROLLED (i, WIDE) sums.state_dstate += a[i] * b[i];
-    });
+    const Copier<THREADS> copier;
+    UNROLLED (i, copier.PACKS) {
+        const int row = copier.row(i);
+        const Pack<T, WIDE> scaled = times(copier.pack<T>(stage.z, i), stage.gates.decays.beta[row]);
+        store_if(address_of(dv, row, copier.col), scaled.words, row < rows && copier.col < cols);
+    }
+    Block rows_by_rows{}; // whose trace is this warp's share
+    multiply_add<T, 64>(rows_by_rows, operand<LEFT, ALONG_ROWS>(stage.state[own], first_row()),
+                        operand<RIGHT, ALONG_ROWS>(stage.dstate[own], first_row()));
+    if (has_diagonal()) sums.state_dstate += on_diagonal(rows_by_rows, 0) + on_diagonal(rows_by_rows, 1);
     Engine::template wait<0>(sums.dout_state, sums.z_state, sums.u_dstate, sums.triangle);
 }
 
 // Adds what q and k get through the states. Returns each row's term of dg for its `kept`.
 template <typename T>
 FL_DEVICE Vec<2> through_states(const Products &sums, Square &dq, Square &dk, float scale,
-                                const GradientGates &gates, Shared &shared) {
+                                const Decays &decays, const Shared &shared, GateTerms &terms) {
     const int own = warpgroup_index();
     Vec<2> ending;
     Rounded<64> x = own_part(rows_of(&shared.q[own]));
     UNROLLED (r, 2) {
-        const float read = scale * gates.kept[first_row() + Square::row_of(r)];
+        const float read = scale * decays.kept(first_row() + Square::row_of(r));
         ending[r] = read * row_dot<T>(x, sums.dout_state, r);
         UNROLLED (c, Square::OWN_COLS) dq(r, c) += read * sums.dout_state(r, c);
     }
     x = own_part(rows_of(&shared.k[own]));
     UNROLLED (r, 2) {
         const int row = first_row() + Square::row_of(r);
-        const float recall = -gates.kept[row] * gates.decays.beta[row];
-        const float write = gates.lasting[row] * gates.decays.beta[row];
+        const float recall = -decays.kept(row) * decays.beta[row];
+        const float write = decays.lasting(row) * decays.beta[row];
         ending[r] += recall * row_dot<T>(x, sums.z_state, r);
         const float lasting = sum_along_row(write * row_dot<T>(x, sums.u_dstate, r));
-        if (lane_index() % 4 == 0) shared.terms.lasting[own][row] = lasting;
+        if (lane_index() % 4 == 0) terms.lasting[own][row] = lasting;
         UNROLLED (c, Square::OWN_COLS) dk(r, c) += recall * sums.z_state(r, c) + write * sums.u_dstate(r, c);
     }
-    const float spanning = reduce_lanes(sums.state_dstate, 32, Sum{});
-    if (lane_index() == 0) shared.terms.spanning[threadIdx.x / 32] = spanning;
+    const float spanning = decays.kept(CHUNK - 1) * reduce_lanes(sums.state_dstate, 32, Sum{});
+    if (lane_index() == 0) terms.spanning[threadIdx.x / 32] = spanning;
     return ending;
 }
 
@@ -200,32 +150,49 @@ FL_DEVICE void decay_triangle(Square &triangle, const Square &gram, Vec<2> endin
     store_column_sums(beginning, terms.beginning[threadIdx.x / 32]);
 }
 
+// Applies any l2 norm, and interleaves the channels.
+template <typename T>
+FL_DEVICE void arrange(Panel (&panels)[KEY_PANELS], const float *factors, bool l2_norm) {
+    const Copier<THREADS> copier;
+    UNROLLED (i, copier.PACKS)
+        UNROLLED (j, KEY_PANELS) {
+            Pack<T, WIDE> x = copier.pack<T>(panels[j], i);
+            if (l2_norm) x = times(x, factors[copier.row(i)]);
+            trade_words(x.words, lane_index());
+            copier.pack<T>(panels[j], i) = x;
+        }
+}
+
 // Takes the gradients of q and k back through the l2 norm, and stores them.
 template <typename T>
-FL_DEVICE void store_key_gradients(Square (&gradients)[2], const Job &job, const Chunk &chunk, int key_head,
+FL_DEVICE void store_key_gradients(Square (&gradients)[2], const Job &job, const Norms &norms,
                                    Shared &shared) {
     const fl_delta_problem &p = job.p;
     const int own = warpgroup_index();
-    Rounded<64> normed[] = {own_part(rows_of(&shared.q[own])), own_part(rows_of(&shared.k[own]))};
-    UNROLLED (i, 2)
-        UNROLLED (r, 2) {
-            const float radial = sum_along_row(row_dot<T>(normed[i], gradients[i], r));
-            const int row = first_row() + Square::row_of(r);
-            if (lane_index() % 4 == 0) shared.radial[i][own][row] = radial;
-        }
-    __syncthreads();
-    UNROLLED (i, 2) {
-        UNROLLED (r, 2) {
-            const int row = first_row() + Square::row_of(r);
-            const float radial = p.l2_norm ? shared.radial[i][0][row] + shared.radial[i][1][row] : 0;
-            UNROLLED (j, 8) {
-                const float2 x = unpack_pair<T>(normed[i].pair(r, j));
-                gradients[i](r, 2 * j) -= radial * x.x, gradients[i](r, 2 * j + 1) -= radial * x.y;
+    if (p.l2_norm) {
+        Rounded<64> normed[] = {own_part(rows_of(&shared.q[own])), own_part(rows_of(&shared.k[own]))};
+        const int rows[] = {first_row() + Square::row_of(0), first_row() + Square::row_of(1)};
+        UNROLLED (i, 2)
+            UNROLLED (r, 2) {
+                const float radial = sum_along_row(row_dot<T>(normed[i], gradients[i], r));
+                if (lane_index() % 4 == 0) shared.radial[i][own][rows[r]] = radial;
             }
-            gradients[i].scale_row(r, (i ? shared.norms.k : shared.norms.q)[row]);
-        }
-        store_rows<T>(gradients[i], chunk.of<T>(i ? p.dk : p.dq, key_head), first_row(), 64 * own, chunk.rows,
-                      p.key_dim);
+        __syncthreads();
+        UNROLLED (i, 2)
+            UNROLLED (r, 2) {
+                const float radial = shared.radial[i][0][rows[r]] + shared.radial[i][1][rows[r]];
+                UNROLLED (j, 8) {
+                    const float2 x = unpack_pair<T>(normed[i].pair(r, j));
+                    gradients[i](r, 2 * j) -= radial * x.x, gradients[i](r, 2 * j + 1) -= radial * x.y;
+                }
+                gradients[i].scale_row(r, (i ? norms.k : norms.q)[rows[r]]);
+            }
+    }
+    UNROLLED (i, 2) {
+        Rounded<64> rounded;
+        rounded.assign<T>(gradients[i]);
+        store_interleaved(rounded, part_of(i ? p.dk : p.dq, shared.chunk, shared.key_head, 64 * own),
+                          Within{shared.chunk.rows, p.key_dim - 64 * own});
     }
 }
 
@@ -240,47 +207,47 @@ __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     const Chunk &chunk = shared.chunk;
     const int &key_head = shared.key_head, first_head = uniform(key_head * p.group), own = warpgroup_index();
-    if (chunk.rows == 0) {
-        for (int head = first_head + threadIdx.x; head < first_head + p.group; head += THREADS)
-            UNROLLED (i, 2) job.gate_sums[i][job.index_of(chunk, head)] = 0;
-        return;
-    }
-    fetch<THREADS, KEY_PANELS>(shared.q, chunk.of<T>(p.q, key_head), chunk.rows, p.key_dim);
-    fetch<THREADS, KEY_PANELS>(shared.k, chunk.of<T>(p.k, key_head), chunk.rows, p.key_dim);
-    fetch_record<THREADS>(shared.norms, job.norms[blockIdx.x]);
-    Ring ring(Engine{}, shared.ring, stages, p.group * job.slices, true, [&](Stage &stage, int step) {
-        const int head = first_head + step / job.slices, slice = step % job.slices, col = slice * SLICE;
-        fetch<THREADS, 1>(&stage.dout, chunk.of<T>(p.dout, head, col), chunk.rows, p.value_dim - col);
-        fetch<THREADS, 1>(&stage.z, chunk.of<T>(p.dv, head, col), chunk.rows, p.value_dim - col);
-        fetch<THREADS, 1>(&stage.u, chunk.of<T>(job.written, head, col), chunk.rows, p.value_dim - col);
-        fetch<THREADS, KEY_PANELS>(stage.state, job.state(false, chunk, head, slice), SLICE, KEYS);
-        fetch<THREADS, KEY_PANELS>(stage.dstate, job.state(true, chunk, head, slice), SLICE, KEYS);
-        fetch_record<THREADS>(stage.gates, job.gradient_gates[job.index_of(chunk, head)]);
-    });
+    if (chunk.rows == 0) return;
+    const Copier<THREADS> copier;
+    copier.fetch<KEY_PANELS>(shared.q, part_of(p.q, chunk, key_head), Within{chunk.rows, p.key_dim});
+    copier.fetch<KEY_PANELS>(shared.k, part_of(p.k, chunk, key_head), Within{chunk.rows, p.key_dim});
+    Ring ring(Engine{}, shared.ring, stages, true,
+              [&, head = first_head, slice = 0](Stage &stage, int) mutable {
+                  if (head == first_head + p.group) return;
+                  const Copier<THREADS> copier;
+                  const int col = slice * SLICE;
+                  const Within values = {chunk.rows, p.value_dim - col};
+                  copier.fetch<KEY_PANELS>(stage.state, job.state(false, chunk, head, slice), Everything{});
+                  copier.fetch<KEY_PANELS>(stage.dstate, job.state(true, chunk, head, slice), Everything{});
+                  copier.fetch(&stage.dout, part_of(p.dout, chunk, head, col), values);
+                  copier.fetch(&stage.z, part_of(p.dv, chunk, head, col), values);
+                  copier.fetch(&stage.u, part_of(job.written, chunk, head, col), values);
+                  copier.fetch(stage.gates, job.gradient_gates[job.index_of(chunk, head)]);
+                  if (++slice == job.slices) slice = 0, head++;
+              });
 
+    Stage *stage = nullptr;
     Square gradients[2] = {}, &dq = gradients[0], &dk = gradients[1];
     for (int head = first_head; head < first_head + p.group; head++) {
         Products sums{};
-        Stage *stage = nullptr;
         for (int slice = 0; slice < job.slices; slice++) {
             stage = &ring.next();
-            add_slice<T, Engine>(sums, *stage, chunk.of<T>(p.dv, head, slice * SLICE), chunk.rows,
+            add_slice<T, Engine>(sums, *stage, part_of(p.dv, chunk, head, slice * SLICE), chunk.rows,
                                  p.value_dim - slice * SLICE);
         }
-        if (head == first_head && p.l2_norm) {
-            for_each_pack<KEY_PANELS>([&](int row, int col) {
-                Pack<T, WIDE> &q = pack_in<T>(shared.q, row, col), &k = pack_in<T>(shared.k, row, col);
-                q = times(q, shared.norms.q[row]), k = times(k, shared.norms.k[row]);
-            });
+        if (head == first_head) {
+            arrange<T>(shared.q, stage->gates.norms.q, p.l2_norm),
+                arrange<T>(shared.k, stage->gates.norms.k, p.l2_norm);
             Engine::publish();
         }
         __syncthreads(); // after which the stage's panels are free
 
-        const Vec<2> ending = through_states<T>(sums, dq, dk, p.scale, stage->gates, shared);
+        GateTerms &terms = job.gate_terms[job.index_of(chunk, head)];
+        const Vec<2> ending = through_states<T>(sums, dq, dk, p.scale, stage->gates.decays, shared, terms);
         Square &gram = sums.dout_state; // wgmma would set other registers aside for good
         Engine::template start<T, KEYS>(gram, rows_of(own ? shared.k : shared.q), rows_of(shared.k), false);
         Engine::template wait<0>(gram);
-        decay_triangle(sums.triangle, gram, ending, p.scale, stage->gates.decays, shared.terms);
+        decay_triangle(sums.triangle, gram, ending, p.scale, stage->gates.decays, terms);
         Panel *n = &stage->dout, *m = &stage->z;
         sums.triangle.store<T>(own ? *m : *n, first_row(), 0);
         Engine::publish(), __syncthreads();
@@ -289,10 +256,9 @@ __global__ void __launch_bounds__(THREADS, 1)
         Engine::template start<T, CHUNK>(dk, columns_of(n), columns_of(&shared.q[own]), true);
         Engine::template start<T, CHUNK>(dk, rows_of(m), columns_of(&shared.k[own]), true);
         Engine::template start<T, CHUNK>(dk, columns_of(m), columns_of(&shared.k[own]), true);
-        if (warp_index() == 0) store_gate_gradients(job, chunk, head, stage->gates, shared.terms);
         Engine::template wait<0>(dq, dk);
     }
-    store_key_gradients<T>(gradients, job, chunk, key_head, shared);
+    store_key_gradients<T>(gradients, job, stage->gates.norms, shared);
 }
 
 template <typename T, typename Engine>

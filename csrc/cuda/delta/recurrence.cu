@@ -55,9 +55,7 @@ struct Token {
             return channel < p.key_dim ? element(x, batch, token, head / p.group, channel) : 0;
         };
         const float q = of_key_head(p.q), k = of_key_head(p.k), given = element(p.g, batch, token, head, 0);
-        const float bias = p.dt_bias.data ? load_any<1>(p.dt_bias, 0, head)[0] : 0;
-        g = p.a_log.data ? fl_decay_gate(given + bias, expf(load_any<1>(p.a_log, 0, head)[0]))
-                         : fl_gate{given, 1};
+        g = decay_gate(p, head, given);
         beta = fl_beta_gate(element(p.beta, batch, token, head, 0), p.beta_limit);
         decay = expf(g.value), restarts = fl_restarts_at(&p.sequences, batch, token);
 

@@ -5,18 +5,23 @@
 namespace fl::delta {
 namespace {
 
+constexpr int FEWEST_CUT_CHUNKS = 16; // or the second launch would cost more than the cut saves
+
 bool suits_tensor_cores(const fl_delta_problem &p) {
     const bool has_packs = p.q.dtype != FL_FLOAT32 && p.key_dim % WIDE == 0 && p.value_dim % WIDE == 0;
-    return has_packs && p.key_dim <= KEYS && all_aligned(p.q, p.k, p.v, p.out, p.dout, p.dq, p.dk, p.dv);
+    bool suits = has_packs && p.key_dim <= KEYS && (int64_t)p.key_heads * p.group * p.value_dim < MAX_STRIDE;
+    for (const fl_heads &x : {p.q, p.k, p.v, p.out, p.dout, p.dq, p.dk, p.dv})
+        suits &= is_aligned(x) && llabs(x.seq_stride) < MAX_STRIDE && llabs(x.head_stride) < MAX_STRIDE;
+    return suits;
 }
 
-// Enough to give each SM a slice. Summaries about double the work, so two pieces gain nothing; and a block
-// joins the summaries before its own one by one, which takes about as long as so many chunks.
+// Enough to give each SM a slice. But a block joins the summaries before its own one by one, which takes
+// about as long as so many chunks.
 int piece_count(const fl_call *call, const Job &job, int directions) {
     const fl_sequences &s = job.p.sequences;
     const int64_t chains = fl_max(1, (int64_t)s.count * directions * job.heads * job.slices);
-    const int pieces = (int)fl_min(gpu_of(call).sm_count / chains, (int)sqrtf((float)chunks_in(s.seq)));
-    return pieces > 2 ? pieces : 1;
+    const int chunks = chunks_in(s.seq), most = chunks < FEWEST_CUT_CHUNKS ? 1 : (int)sqrtf((float)chunks);
+    return (int)fl_max(1, fl_min(gpu_of(call).sm_count / chains, most));
 }
 
 fl_status reserve(const fl_call *call, Job &job, bool backward) {
@@ -37,7 +42,7 @@ fl_status reserve(const fl_call *call, Job &job, bool backward) {
     ask(job.chain_gates, records), ask(job.scores, records * CHUNK * CHUNK);
     for (auto &solver : job.solvers) ask(solver, records * CHUNK * CHUNK);
     ask(job.offsets, summaries * state), ask(job.transitions, summaries * KEYS * KEYS);
-    ask(job.gradient_gates, backward_records), ask(job.norms, backward_records / p.group);
+    ask(job.gradient_gates, backward_records), ask(job.gate_terms, backward_records);
     ask(written, backward ? token * s.batch * s.seq : 0);
     for (int i = 0; i < 2; i++)
         ask(job.states[i], backward_records * state), ask(job.gate_sums[i], backward_records);
@@ -66,9 +71,7 @@ fl_status run(const fl_call *call, const fl_delta_problem &p, bool backward) {
     FL_TRY(check_boundaries(call, p.sequences));
     FL_TRY(prepare(call, job));
     FL_TRY(run_after_preparing(call, job, backward));
-    if (!backward) return FL_OK;
-    FL_TRY(sum_partials(call, job.gate_sums[0], slot_count(p.sequences), job.heads, p.da_log));
-    return sum_partials(call, job.gate_sums[1], slot_count(p.sequences), job.heads, p.ddt_bias);
+    return backward ? finish_gates(call, job) : FL_OK;
 }
 
 } // namespace

@@ -36,6 +36,61 @@ constexpr int SLICE =
 using Panel = Tile<CHUNK, 64>;
 constexpr int KEY_PANELS = KEYS / 64;
 
+// ---- Addresses of 16-bit elements ----
+
+// One instruction, where 64-bit strides would take five. Addresses are a third of these kernels' work.
+constexpr int64_t MAX_STRIDE = 1 << 30;
+
+FL_DEVICE char *strided(const void *from, int count, int64_t stride) {
+    char *to;
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(to) : "r"(count), "r"(2 * (int)stride), "l"(from));
+    return to;
+}
+
+FL_DEVICE char *address_of(fl_rows x, int row, int col) {
+    return strided((uint16_t *)x.data + col, row, x.stride);
+}
+
+// For the workspace, where constants make most addresses an instruction's offset.
+template <int COLS>
+struct Dense {
+    uint16_t *data;
+};
+
+template <int COLS>
+FL_DEVICE char *address_of(Dense<COLS> x, int row, int col) {
+    return (char *)(x.data + row * COLS + col);
+}
+
+// Chunk::of, for such strides.
+FL_DEVICE fl_rows part_of(fl_heads x, const Chunk &chunk, int head, int col = 0) {
+    const uint16_t *entry = (uint16_t *)x.data + chunk.span.batch * x.batch_stride + col;
+    return {strided(strided(entry, head, x.head_stride), chunk.first, x.seq_stride), x.seq_stride, x.dtype};
+}
+
+// ---- A warp's blocks ----
+
+using Square = Accumulator<16, CHUNK>; // a warp's rows of a panel
+
+using Block = Accumulator<16, 16>;
+
+// Of the lane in each four that has the element on a block's diagonal.
+FL_DEVICE float on_diagonal(const Block &x, int r) {
+    return lane_index() / 4 % 2 ? x(r, 2 * r + 1) : x(r, 2 * r);
+}
+FL_DEVICE bool has_diagonal() { return lane_index() % 4 == lane_index() / 8; }
+
+// The right side that is the transpose of this left side.
+FL_DEVICE Fragment as_transposed(Fragment x) { return {x.r[0], x.r[2], x.r[1], x.r[3]}; }
+
+// ---- What the kernels pass on ----
+
+FL_DEVICE fl_gate decay_gate(const fl_delta_problem &p, int head, float given) {
+    if (!p.a_log.data) return {given, 1};
+    const float bias = p.dt_bias.data ? load_any<1>(p.dt_bias, 0, head)[0] : 0;
+    return fl_decay_gate(given + bias, expf(load_any<1>(p.a_log, 0, head)[0]));
+}
+
 // Factors of each token, for the chains. n and m stand for those by which k and q are multiplied.
 struct alignas(16) ChainGates {
     float beta[CHUNK];
@@ -52,6 +107,11 @@ struct alignas(16) Decays {
     float beta[CHUNK];
     float log2_decay[CHUNK]; // the running sum, which takes no notice of documents
     int start[CHUNK];        // of the token's document, or -1 if that is before the chunk
+
+    FL_DEVICE float kept(int row) const { return start[row] < 0 ? fast_exp2(log2_decay[row]) : 0; }
+    FL_DEVICE float lasting(int row) const {
+        return row >= start[CHUNK - 1] ? fast_exp2(log2_decay[CHUNK - 1] - log2_decay[row]) : 0;
+    }
 };
 
 // One row of the decays, at a thread's columns of a warp's accumulator. Its methods take a column less the
@@ -77,14 +137,21 @@ struct DecayRow {
     }
 };
 
-struct alignas(16) GradientGates {
-    Decays decays;
-    float kept[CHUNK], lasting[CHUNK];
-    float g[CHUNK], g_slope[CHUNK], beta_slope[CHUNK];
-};
-
 struct alignas(16) Norms {
     float q[CHUNK], k[CHUNK]; // the l2 norm's factors, or ones
+};
+
+struct alignas(16) GradientGates {
+    Decays decays;
+    Norms norms;
+};
+
+// Terms of dg, from each warpgroup or warp of gradients.cuh: of the decays that end at a token, that begin
+// after one, that last from one to the chunk's end, and that span the chunk.
+struct alignas(16) GateTerms {
+    static constexpr int WARPS = 8;
+    float ending[2][CHUNK], beginning[WARPS][CHUNK], lasting[2][CHUNK], spanning[WARPS];
+    float dbeta[CHUNK];
 };
 
 struct Job {
@@ -92,10 +159,10 @@ struct Job {
     int heads, slices;
     int pieces; // into which each sequence is cut
 
-    // By slot and value head. A triangle is [CHUNK, CHUNK], less its blocks of 16 x 16 above the diagonal.
+    // By slot and value head. A triangle is [CHUNK, CHUNK], less its blocks of 16 x 16 that are zero.
     ChainGates *chain_gates;
     uint16_t *scores;
-    // H, and what its rounding lost. When keys repeat, all of its rows have the same rounding errors, which
+    // H^T, and what its rounding lost. When keys repeat, all of its rows have the same rounding errors, which
     // with
     // beta above 1 would add up to a state that grows from chunk to chunk.
     uint16_t *solvers[2];
@@ -105,69 +172,30 @@ struct Job {
 
     // Backward only. Z goes to p.dv, where it is later multiplied by beta.
     GradientGates *gradient_gates;
-    Norms *norms;        // by slot and key head
-    uint16_t *states[2]; // S^T and dS'^T, by slot and value head: [slices * SLICE, KEYS]
+    GateTerms *gate_terms;
+    uint16_t *states[2]; // S^T and dS'^T: [slices * SLICE, KEYS], as store_interleaved leaves them
     fl_heads written;    // U
-    float *gate_sums[2]; // by slot and value head: the shares of dA_log and of ddt_bias
+    float *gate_sums[2]; // the shares of dA_log and of ddt_bias
 
     FL_DEVICE int64_t index_of(const Chunk &chunk, int head) const {
         return (int64_t)chunk.slot * heads + head;
     }
 
-    FL_DEVICE fl_rows triangle(uint16_t *all, const Chunk &chunk, int head) const {
-        return {all + index_of(chunk, head) * CHUNK * CHUNK, CHUNK, p.q.dtype};
+    FL_DEVICE Dense<CHUNK> triangle(uint16_t *all, const Chunk &chunk, int head) const {
+        return {all + index_of(chunk, head) * CHUNK * CHUNK};
     }
 
-    FL_DEVICE fl_rows state(bool reversed, const Chunk &chunk, int head, int slice) const {
-        return {states[reversed] + (index_of(chunk, head) * slices + slice) * SLICE * KEYS, KEYS, p.q.dtype};
+    FL_DEVICE Dense<KEYS> state(bool reversed, const Chunk &chunk, int head, int slice) const {
+        return {states[reversed] + (index_of(chunk, head) * slices + slice) * SLICE * KEYS};
     }
 };
-
-// ---- Copies to shared memory, by a block's first THREADS threads ----
-
-// What lies outside a [rows, cols] matrix becomes zero.
-template <int THREADS, int PANELS, int ROWS>
-FL_DEVICE void fetch(Tile<ROWS, 64> *panels, fl_rows matrix, int rows, int cols) {
-    UNROLLED (i, PANELS)
-        panels[i].template fetch<THREADS>({(uint16_t *)matrix.data + 64 * i, matrix.stride, matrix.dtype}, 0,
-                                          cols - 64 * i, [&](int row) { return row < rows; });
-}
-
-template <int THREADS, typename Record>
-FL_DEVICE void fetch_record(Record &to, const Record &from) {
-    UNROLLED (i, (int)fl_ceil_div(sizeof(Record), 16 * THREADS)) {
-        const unsigned offset = 16 * (i * THREADS + threadIdx.x);
-        if (offset < sizeof(Record))
-            copy_async(shared_address(&to) + offset, (const char *)&from + offset, true);
-    }
-}
-
-// ---- A warp's vectors ----
-
-// The inclusive scan of a chunk's tokens, of which each lane has two neighbours.
-template <typename Value, typename Combine>
-FL_DEVICE void scan_pairs(Value (&x)[2], Combine combine) {
-    Value total = combine(x[0], x[1]);
-    UNROLLED (step, 5) {
-        const Value earlier = __shfl_up_sync(ALL_LANES, total, 1 << step);
-        if (lane_index() >= 1 << step) total = combine(earlier, total);
-    }
-    const Value before = __shfl_up_sync(ALL_LANES, total, 1);
-    if (lane_index() > 0) x[0] = combine(before, x[0]);
-    x[1] = combine(x[0], x[1]);
-}
-
-// The entries for an accumulator's columns 2 j and 2 j + 1.
-FL_DEVICE float2 pair_at(const float *vector, int j) {
-    return *reinterpret_cast<const float2 *>(vector + Accumulator<16, CHUNK>::col_of(2 * j));
-}
-
-using Square = Accumulator<16, CHUNK>; // a warp's rows of a panel
 
 // ---- Launching ----
 
 fl_status prepare(const fl_call *call, const Job &job);
-// What follows `prepare`, with wgmma.
+// Turns the GateTerms into the gradients of g, beta, A_log and dt_bias.
+fl_status finish_gates(const fl_call *call, const Job &job);
+// What comes between those, with wgmma.
 fl_status run_on_hopper(const fl_call *call, const Job &job, bool backward);
 
 // In float32 arithmetic, token by token, for any dtype, size and alignment.

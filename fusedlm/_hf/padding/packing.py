@@ -21,7 +21,7 @@ from fusedlm._hf.layers.decoder import Repadding, require_pattern
 from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
 from fusedlm._hf.leaves.attention import require_heads
 from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans
-from fusedlm._hf.live_tokens import Selection, is_flattened, put_rows, take_rows
+from fusedlm._hf.live_tokens import Selection, from_host, is_flattened, put_rows, take_rows
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, with_paddings_nan
 from fusedlm._hf.recognise.mixing import without_wrappers
 from fusedlm._ops.torch_library import float_obstacle
@@ -263,7 +263,7 @@ class PackedLayer(_StandIn):
         slot: Any = core.cache_slot if core and cache is not None else None
         call = _LayerCall(
             spec,
-            given | self._packed(core, given, cache is None),
+            given | self._packed(core, given, cache is None, x.device),
             len(args),
             0 if slot is None else slot + 1,
         )
@@ -280,11 +280,13 @@ class PackedLayer(_StandIn):
         y = _unpack(y, packing)
         return (y,) if spec.in_tuple else y
 
-    def _packed(self, core: Any, given: dict[str, Any], has_no_cache: bool) -> dict[str, Any]:
+    def _packed(self, core: Any, given: dict[str, Any], has_no_cache: bool, device: torch.device) -> dict[str, Any]:
         """The arguments that differ on the packed row. With a cache, a delta net needs the padded batch."""
         packing = self._packing
         restarts = packing.restarts if core is None and self._mixers and has_no_cache else None
         if restarts is not None and (DOCUMENTS in given or not has_boundaries(given)):
+            if restarts.device != device:
+                restarts = packing.restarts = from_host(restarts, device) if restarts.is_cpu else restarts.to(device)
             if DOCUMENTS in given:
                 restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].restarts)
             mask = None if given.get(MASK) is None else packing.once(packing.pack, given[MASK])
