@@ -8,8 +8,9 @@ import tiny
 import torch
 import transformers
 from calls import assert_like_stock, assert_same_entry, assert_same_output, cache_of, generate, prompts
-from parity import assert_as_accurate, stock_and_fused
+from parity import assert_as_accurate, launches, stock_and_fused
 
+import fusedlm
 from fusedlm._engine import decoder
 
 
@@ -30,6 +31,13 @@ def test_every_step_is_fused(model_type, settings, options):
 @pytest.mark.parametrize(("batch", "length"), [(1, 1), (1, 2), (20, 5)])
 def test_prompts_shorter_than_the_filter_and_many_rows(batch, length):
     assert_like_stock(*stock_and_fused(hybrid()), prompts(batch, length))
+
+
+def test_the_prompt_runs_the_halves(device):
+    fused = stock_and_fused(hybrid().to(device, torch.bfloat16))[1]
+    with launches() as ran:
+        generate(fused, prompts(device=device))
+    assert ran["deltanet_half_forward"] == 1 and not fusedlm.report(fused).fallbacks
 
 
 @pytest.mark.parametrize("steps", [2, 3])

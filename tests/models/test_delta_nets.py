@@ -234,10 +234,103 @@ def test_generation(model_type, options):
 def test_stock_and_fused_continue_each_others_cache():
     (stock, fused), ids = stock_and_fused(hybrid().eval()), plain(2, 45)["input_ids"]
     cache, pieces = transformers.DynamicCache(config=stock.config), []
-    with torch.no_grad():
+    with torch.no_grad(), launches() as ran:
         for model, piece in zip((fused, stock, fused, fused, stock), ids.split([2, 3, 1, 38, 1], 1), strict=True):
             pieces.append(model(piece, past_key_values=cache).logits)
         assert_same(torch.cat(pieces, 1), stock(ids).logits)
+    assert ran["deltanet_half_forward"] == 3 * len(nets_of(fused))
+
+
+@torch.no_grad()
+def read_in_pieces(model, ids, mask, lengths, cache=None, autocast=False):
+    """The logits and the states after each piece, and all else that the nets' entries then hold."""
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+    values, rest, end = {}, [], 0
+    for piece in ids.split(lengths, 1):
+        end += piece.size(1)
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=autocast):
+            logits = model(piece, attention_mask=mask[:, :end], past_key_values=cache).logits
+        values[f"logits {end}"] = logits[mask[:, end - piece.size(1) : end].bool()].float()
+        for slot in (net.layer_idx for net in nets_of(model)):
+            held = dict(vars(cache.layers[slot]))
+            for name in ("conv_states", "recurrent_states"):
+                values[f"{name} {slot} {end}"] = (state := held[name][0]).float().clone()
+                held[name] = state.shape, state.dtype, state.device
+            rest.append(repr(held))
+    return values, rest
+
+
+def masked_prompts(length, device="cpu"):
+    """Padding on the left, a hole, and padding on the right."""
+    ids = plain(3, length)["input_ids"].to(device)
+    mask = torch.ones_like(ids)
+    mask[0, : length // 4] = mask[1, length // 2] = mask[2, -1] = 0
+    return ids, mask
+
+
+@each_family
+@pytest.mark.parametrize("lengths", [[70], [2, 1, 4, 66, 1]], ids=str)
+def test_a_half_leaves_the_cache_as_stock_does(model_type, lengths):
+    (stock, fused), batch = stock_and_fused(hybrid(model_type).eval()), masked_prompts(sum(lengths))
+    with launches() as ran:
+        actual, our_rest = read_in_pieces(fused, *batch, lengths)
+    expected, rest = read_in_pieces(stock, *batch, lengths)
+    assert_same(actual, expected)
+    assert our_rest == rest and ran["deltanet_half_forward"] == len(lengths) * len(nets_of(fused))
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
+@pytest.mark.parametrize("dim", [16, 128])
+def test_a_half_fills_and_continues_a_cache_in_bfloat16(device, autocast, dim):
+    exact = hybrid(linear_key_head_dim=dim, linear_value_head_dim=dim).eval().bfloat16().to(device, torch.float32)
+    stock, fused = stock_and_fused(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
+    call = *masked_prompts(140, device), [70, 2, 68]
+    with launches() as ran:
+        actual, our_rest = read_in_pieces(fused, *call, autocast=autocast)
+    expected, rest = read_in_pieces(stock, *call, autocast=autocast)
+    assert_as_accurate(actual, expected, read_in_pieces(exact, *call)[0], torch.bfloat16)
+    assert our_rest == rest and ran["deltanet_half_forward"] == 3 * len(nets_of(fused))
+
+
+def test_a_cache_that_was_reset_keeps_its_tensors():
+    (stock, fused), batch = stock_and_fused(hybrid().eval()), masked_prompts(9)
+    cache = transformers.DynamicCache(config=stock.config)
+    read_in_pieces(fused, *masked_prompts(5), [5], cache)
+    cache.layers[0].reset()
+    cache.layers[1:], state = transformers.DynamicCache(config=stock.config).layers[1:], cache.layers[0].conv_states[0]
+    assert_same(read_in_pieces(fused, *batch, [9], cache)[0], read_in_pieces(stock, *batch, [9])[0])
+    assert cache.layers[0].conv_states[0] is state
+
+
+@pytest.mark.parametrize(
+    ("cause", "reason"),
+    [
+        ("record", "its cache does more than hold the last states"),
+        ("method", "other code has replaced its cache's `update_recurrent_state`"),
+        ("subclass", "its cache has a Entry"),
+        ("dtype", "its cache's states have another shape, dtype or device"),
+    ],
+)
+def test_an_unusual_cache_is_left_to_the_leaf(cause, reason):
+    (stock, fused), (ids, mask), results = stock_and_fused(hybrid().eval()), masked_prompts(9), []
+    for model in (stock, fused):
+        cache = transformers.DynamicCache(config=stock.config)
+        read_in_pieces(stock, ids[:, :4], mask, [4], cache)
+        entry = cache.layers[0]
+        if cause == "record":
+            entry.activate_past_recording()
+        elif cause == "method":
+            entry.update_recurrent_state = lambda state, *_, entry=entry, **__: entry.recurrent_states[0].add_(state)
+        elif cause == "subclass":
+            entry.__class__ = type("Entry", (type(entry),), {"_layer_type": None, "layer_type": None})
+        elif cause == "dtype":
+            entry.recurrent_states[0] = entry.recurrent_states[0].bfloat16()
+        with torch.no_grad(), launches() as ran:
+            logits = model(ids[:, 4:], past_key_values=cache).logits
+        results.append({"logits": logits, "conv": entry.conv_states[0], "rule": entry.recurrent_states[0].float()})
+    assert_same(*results)
+    assert reason in fusedlm.report(fused).fallbacks["layer"]
+    assert (ran["deltanet_half_forward"], ran["delta_rule_forward"]) == (0, 1)
 
 
 @each_depth
@@ -251,6 +344,17 @@ def test_one_graph(fuse_layers):
     del batch["skip_logits"]
     assert_same(actual, step(stock, batch))
     assert ran["delta_rule_backward"] == len(nets_of(fused))
+
+
+def test_a_compiled_call_fills_the_cache_through_the_leaf():
+    (stock, fused), ids = stock_and_fused(hybrid().eval()), plain(2, 9)["input_ids"]
+    cache = transformers.DynamicCache(config=stock.config)
+    torch.compiler.reset()
+    fused.compile(fullgraph=True, backend="aot_eager")
+    with torch.no_grad(), launches() as ran:
+        pieces = fused(ids[:, :5], past_key_values=cache).logits, stock(ids[:, 5:], past_key_values=cache).logits
+        assert_same(torch.cat(pieces, 1), stock(ids).logits)
+    assert (ran["deltanet_half_forward"], ran["delta_rule_forward"]) == (0, 1)
 
 
 def test_copies():

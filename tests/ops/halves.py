@@ -24,6 +24,7 @@ INPUTS = *LINEARS[:-1], "in4", "in5"  # only a delta net has the last two
 TABLES = "cos", "sin", "query_scales", "token_scales"  # floats that get no gradient
 MASKS = "causal", "window", "key_mask", "key_range", "cu_seqlens"
 OF_A_CALL = *TABLES, *MASKS, "returns_state", "attended", "gate", "k_cache", "v_cache", "restarts"
+OF_A_CALL += "initial_conv", "final_conv", "initial_state", "final_state"
 INPUT_SITES, OUTPUT_SITE, RESIDUAL_SITE, CORE_SITE = (1, 2, 3, 4, 8, 9), 5, 6, 7
 LIMIT = 1 + 1 / 64  # for a clamp: see off_the_kinks
 

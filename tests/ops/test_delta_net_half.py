@@ -77,8 +77,18 @@ def test_published_heads_with_documents(gpu_kernels):
         ({"in0_bias": torch.ones(80)}, r"inputs\[0\] has a bias"),
         ({"beta_limit": 0.0}, "beta_limit is 0"),
         ({"restarts": torch.ones(2, 19, dtype=torch.bool)}, r"restarts has shape \[2, 19\]"),
+        ({"initial_conv": torch.ones(2, 80, 3)}, r"initial_conv has shape \[2, 80, 3\]"),
+        ({"final_conv": torch.ones(1, 80, 4)}, r"final_conv has shape \[1, 80, 4\]"),
+        ({"initial_state": torch.ones(2, 4, 12, 8)}, r"initial_state has shape \[2, 4, 12, 8\]"),
+        ({"final_state": torch.ones(2, 2, 8, 12)}, r"final_state has shape \[2, 2, 8, 12\]"),
     ],
 )
 def test_bad_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         halves.fused(**halves.delta_net("cpu", torch.float32) | change)
+
+
+def test_a_state_has_no_gradient():
+    state = torch.randn(2, 4, 8, 12, requires_grad=True)
+    with pytest.raises(ValueError, match="no gradient to a state"):
+        halves.fused(**halves.delta_net("cpu", torch.float32), initial_state=state).sum().backward()

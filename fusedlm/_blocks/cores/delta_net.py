@@ -1,6 +1,7 @@
 """The core `output(norm(rule(conv(q, k, v), a, b)) * silu(z))`: a gated delta net.
 
-A decoder keeps the convolution's last inputs and the rule's state. Other calls start from zeros, and return neither.
+Its states are the convolution's last inputs and the rule's matrix. A call starts from zeros unless it is given the
+initial ones, and writes the final ones only if it is given room for them. A decoder keeps its own.
 """
 
 import itertools
@@ -15,7 +16,8 @@ from fusedlm._blocks.trace import Call, Section, Trace
 from fusedlm._fallback import Unsupported, require
 
 _UNLIKE = "its delta net does more than project, convolve, apply the rule, normalise and gate"
-_OF_A_CALL = "token_scales", "restarts", "conv_states", "recurrent_states"
+_OF_A_CALL: tuple[str, ...] = "token_scales", "restarts", "conv_states", "recurrent_states"
+_OF_A_CALL += "initial_conv", "final_conv", "initial_state", "final_state"
 
 
 class DeltaNet(NamedTuple):

@@ -16,6 +16,7 @@ from fusedlm._engine.decoder import Store
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
 from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
+from fusedlm._hf.layers.caches import usual_conv_state
 from fusedlm._hf.layers.decoder import position_inputs
 from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.layers.program import Form
@@ -43,14 +44,6 @@ def _fusion_of(module: nn.Module) -> Any:
     fusion: Any = patch_of(module).plan.fusion  # type: ignore[union-attr]
     refuse(fusion.change(module))
     return fusion
-
-
-def _require_usual_state(layer: nn.Module, core: Any) -> None:
-    """No probe shows what a delta net keeps in a cache."""
-    net, conv = child(layer, core.module), child(layer, core.conv_weight.path)
-    require(is_plain(type(net)), "a delta net runs code from outside transformers")
-    taps = {conv.weight.size(-1), *conv.kernel_size, getattr(net, "conv_kernel_size", None)}
-    require(len(taps) == 1, "a delta net's state has another length than its convolution")
 
 
 class Weights:
@@ -111,7 +104,7 @@ class Weights:
             require(core.causal, "its attention is not causal")
             fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         else:
-            _require_usual_state(layer, fusion.spec.delta_net)
+            usual_conv_state(layer, fusion.spec.delta_net)
         names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
         form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)
         program, weights = fusion.programs.find(layer, form)

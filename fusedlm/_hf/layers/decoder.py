@@ -102,7 +102,7 @@ class FusedLayer(Rebinding):
         """Inside the checkpoint, if there is one."""
         spec, given = self.spec, dict(zip(self.spec.arguments.positional, args, strict=False), **kwargs)
         x: Any = given.get(spec.arguments.positional[0])
-        cache, has_exchanged, modules = given.get(self.cache), False, layer
+        cache, has_exchanged, modules, entry = given.get(self.cache), False, layer, None
         answers: list[tuple[str, Any]] = []  # of the opaque cores so far
         if self.without_net:
             if reason := _why_only_the_leaf(given, spec):
@@ -120,6 +120,13 @@ class FusedLayer(Rebinding):
             if cache is not None:
                 caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
             form, inputs = self._judge(layer, x, given)
+            if (
+                spec.delta_net
+                and given.get(DOCUMENTS) is None
+                and (held := given.get(spec.arguments.cache or "")) is not None
+            ):
+                entry, states = caches.states_of(held, layer, spec.delta_net, x, form.autocast or x.dtype)
+                form, inputs = form._replace(inputs=(*form.inputs, *states)), (*inputs, *states.values())
             program, weights = self.programs.find(layer, form)
             pool = [*inputs, *weights, *map(TORCH.draw_seed, [x] * program.seeds)]
 
@@ -154,6 +161,8 @@ class FusedLayer(Rebinding):
             stream = mask.pattern.checked(stream, x, self)
         if cache is not None:
             self._store(cache, state, stream, given.get(TABLES))
+        if entry is not None:
+            caches.store_states(entry, states, x.size(1))
         return (stream,) if spec.in_tuple else stream
 
     def _judge(self, layer: Any, x: Any, given: dict[str, Any]) -> tuple[Form, tuple[Any, ...]]:
@@ -244,8 +253,8 @@ def _why_only_the_leaf(given: dict[str, Any], spec: LayerSpec) -> str | None:
     told = given.get(DOCUMENTS)
     if type(told) is Spans and told.shard is not None:
         return "its delta net exchanges heads among ranks"
-    if told is None and given.get(spec.arguments.cache or "") is not None:
-        return "it was given a cache" if torch.is_grad_enabled() else "its delta net fills a cache"
+    if told is None and torch.is_grad_enabled() and given.get(spec.arguments.cache or "") is not None:
+        return "it was given a cache"
     return "its delta net needs the padded batch" if type(given.get(MASK)) is Repadding else None
 
 
