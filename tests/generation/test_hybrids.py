@@ -46,9 +46,61 @@ def test_states_pass_from_one_segment_to_the_next(monkeypatch, steps):
     assert_like_stock(*stock_and_fused(hybrid()), prompts(), max_new_tokens=9)
 
 
-def test_positions_with_several_axes_are_declined():
-    inputs = prompts(2, 8) | {"position_ids": torch.arange(8).repeat(3, 2, 1)}
-    assert_like_stock(*stock_and_fused(hybrid()), inputs, "its positions have several axes")
+@pytest.mark.parametrize("axes", [3, 4])
+@pytest.mark.parametrize(("token", "declined"), [(2, None), (-1, "its positions have several axes")])
+def test_positions_with_several_axes_must_end_alike(axes, token, declined):
+    positions = torch.arange(8).repeat(axes, 2, 1)
+    positions[-2, 1, token] += 5
+    assert_like_stock(*stock_and_fused(hybrid()), prompts(2, 8) | {"position_ids": positions}, declined)
+
+
+def vision_models(model_type="qwen3_5"):
+    model = tiny.tiny(model_type, transformers.AutoModelForImageTextToText).eval()
+    model.generation_config.eos_token_id = None
+    return stock_and_fused(model)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "num_return_sequences": 2}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_vl", "qwen2_5_vl", "qwen2_vl"])
+def test_a_vision_model_on_text(model_type, options):
+    models, inputs = vision_models(model_type), prompts()
+    assert_like_stock(*models, inputs, **options)
+    assert_like_stock(*models, inputs | {"mm_token_type_ids": torch.zeros_like(inputs["input_ids"])}, **options)
+
+
+def test_a_vision_model_continues_a_cache_from_its_offset():
+    """An image earlier in the conversation leaves such an offset."""
+    inputs, results = prompts(1), []
+    for model in vision_models():
+        output = generate(model, inputs)[0]
+        model.model.rope_deltas -= 5
+        ids = torch.cat((output.sequences, inputs["input_ids"][:, :3]), 1)
+        results.append(generate(model, {"input_ids": ids}, past_key_values=cache_of(output))[:2])
+    assert_same_output(results[1][0], results[0][0])
+    assert [steps for _, steps in results] == [0, 6]
+
+
+def test_a_prompt_with_an_image_is_declined():
+    models, inputs = vision_models(), prompts(1)
+    config, vision = models[0].config, models[0].config.vision_config
+    inputs["input_ids"] = inputs["input_ids"].clamp(min=8)  # the lowest ids stand for images
+    inputs["input_ids"][0, 2:6], side = config.image_token_id, 2 * vision.spatial_merge_size
+    inputs["pixel_values"] = torch.randn(side**2, 3 * vision.temporal_patch_size * vision.patch_size**2)
+    inputs["image_grid_thw"] = torch.tensor([[1, side, side]])
+    inputs["mm_token_type_ids"] = inputs["input_ids"].eq(config.image_token_id).long()
+    (expected, *_), (actual, steps, _) = (generate(model, inputs) for model in models)
+    assert_same_output(actual, expected)
+    assert not steps
+
+
+def test_a_hook_round_a_vision_models_text_is_declined():
+    def double(module, args, output):
+        output.last_hidden_state.mul_(2)
+
+    models = vision_models()
+    for model in models:
+        model.model.register_forward_hook(double)
+    assert_like_stock(*models, prompts(), "a module has hooks, or another forward")
 
 
 def test_a_convolution_of_another_length_than_the_configs_is_declined():

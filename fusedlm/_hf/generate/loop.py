@@ -36,6 +36,7 @@ _CACHE_ENTRIES = ("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionL
 _UPDATES = ("update", "update_conv_state", "update_recurrent_state")
 _UNDERSTOOD = {*_CACHES, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
 _UNDERSTOOD |= {"tokenizer"}  # for `stop_strings` and `token_healing`, which are dealt with before the loop
+_UNDERSTOOD |= {"mm_token_type_ids"}  # which only place images, and those are other arguments
 _KNOWN_CRITERIA = ((MaxLengthCriteria,), (MaxLengthCriteria, EosTokenCriteria))
 _CHANGED = (
     "the model's modules, hooks or settings changed while it was generating, which fusedlm's token loop cannot follow. "
@@ -51,10 +52,9 @@ def _check_call(model: Any, config: Any, given: dict[str, Any]) -> Any:
         method = getattr(getattr(model, name), "__func__", None)
         require(method is getattr(GenerationMixin, name) and is_plain(method), f"the model has its own `{name}`")
     given = given | {name: getattr(config, name) for name in _FLAGS}
+    given["mm_encoder_outputs"] = given.get("mm_encoder_outputs") or None  # empty for text
     for name, value in given.items():
         require(name in _UNDERSTOOD or value is None or value is False, f"it was given `{name}`")
-    positions = given.get("position_ids")
-    require(positions is None or positions.dim() == 2, "its positions have several axes")
     checkpoints = model.training and any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     require(given["use_cache"] and not checkpoints, "it uses no cache")
     cache: Any = next((given[name] for name in _CACHES if name in given), None)
@@ -78,6 +78,9 @@ class _Loop:
         self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
     ) -> None:
         require(input_ids.device == weights.source.device, "the prompt and the model are on different devices")
+        if positions is not None and positions.dim() != 2:  # M-RoPE's axes agree for text that follows no image
+            has_axes = positions.dim() == 3 and any(rotary and rotary.axes for rotary in weights.stack.rotaries)
+            require(has_axes and (positions[..., -1] == positions[0, :, -1]).all(), "its positions have several axes")
         for each in (processors, *processors):
             is_changed = is_stock(type(each)) and not is_plain(type(each), "__call__")
             require(not is_changed, f"other code has changed {type(each).__name__}")

@@ -24,6 +24,8 @@ from fusedlm._hf.recognise.evidence import code_of, is_plain
 from fusedlm._hf.recognise.probe import agree, fingerprint, isolated, random, stand_in, their_errors_refused
 
 _UNLIKE = "the model does more than embed, run its layers, normalise and project"
+# Given positions and no image, these only embed and call their language model. A dry run has no cache to show that.
+_VISION_MODELS = "Qwen2VLModel", "Qwen2_5_VLModel", "Qwen3VLModel", "Qwen3_5Model"
 
 
 def require_kind(is_plain: bool, role: str, module: object) -> None:
@@ -63,6 +65,7 @@ def _deepest_spec(layer: nn.Module) -> Any:
 
 
 class Parts(NamedTuple):
+    base: Any  # the backbone, or the vision model round it
     backbone: Any
     embedding: Any
     layers: Any
@@ -72,7 +75,8 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, model: Any) -> "Parts":
-        backbone, embedding = model.base_model, model.get_input_embeddings()
+        base, embedding = model.base_model, model.get_input_embeddings()
+        backbone = base.language_model if type(base).__name__ in _VISION_MODELS else base
         lists = [part for part in backbone.children() if isinstance(part, nn.ModuleList)]
         patches = filter(None, map(patch_of, backbone.children()))
         norms = [patch.__self__ for patch in patches if isinstance(patch.plan.fusion, FusedNorm)]
@@ -83,7 +87,7 @@ class Parts(NamedTuple):
             mixer = spec.attention or spec.delta_net
             require(mixer and not spec.opaque, f"in a layer, {spec.refusal or 'there is no attention'}")
         require_kind(isinstance(embedding, nn.Embedding), "embedding", embedding)
-        return cls(backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), specs)
+        return cls(base, backbone, embedding, lists[0], norms[0], model.get_output_embeddings(), specs)
 
 
 def _scalar_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -94,12 +98,12 @@ def _scalar_buffers(module: nn.Module) -> dict[str, Tensor]:
 def _outer_kinds(model: Any, parts: Parts) -> list[type]:
     """The classes of the modules round the layers, but for the norm, which has been probed."""
     others = [part for part in parts.backbone.children() if part is not parts.layers and part is not parts.norm]
-    return [type(module) for module in (model, parts.backbone, *others)]
+    return [type(module) for module in (model, parts.base, parts.backbone, *others)]
 
 
 def grounds_of(model: Any, parts: Parts) -> tuple[Any, ...]:
     """What `recognise` depends on. Every call compares it."""
-    config, outer = model.config, (model, parts.backbone, *parts.backbone._modules.values())
+    config, outer = model.config, (model, parts.base, parts.backbone, *parts.backbone._modules.values())
     return (
         fingerprint(config),
         tuple(vars(config).get("layer_types") or ()),
@@ -197,6 +201,7 @@ def _run_dry(model: Any, parts: Parts) -> Stack:
 
     backbone = twins[parts.backbone] = with_twins(parts.backbone)
     vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]
+    twins.setdefault(parts.base, with_twins(parts.base))
     padding = torch.ones_like(dry_run.ids).triu()  # without any, the layers might be given no mask
     inputs = {"input_ids": dry_run.ids, "position_ids": dry_run.positions, MASK: padding}
     logits = type(model).forward(with_twins(model), **inputs, use_cache=False, return_dict=True).logits

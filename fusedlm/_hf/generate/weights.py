@@ -61,8 +61,8 @@ class Weights:
         stored, device, autocast = self.source.dtype, self.source.device, _autocast_of(model, self.source)
         # Autocast would round the weights at every step. bfloat16 also has the range for the residual stream.
         self.dtype = dtype = torch.bfloat16 if (stored, autocast) == (torch.float32, torch.bfloat16) else stored
-        self.copies: dict[Tensor, Tensor] = {}
-        outer = parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
+        self._cast = functools.cache(lambda weight: weight.detach().to(dtype))  # tied weights share a copy
+        outer = parts.base, parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
         require(not any(is_watched(module, is_idle_in_generation) for module in outer), _WATCHED)
         require(parallel_group() is None, "the sequence is shared among ranks")
         require_kind(type(parts.head) is nn.Linear, "head", parts.head)
@@ -91,10 +91,10 @@ class Weights:
 
     def _taken(self, value: Any) -> Any:
         """A weight as the decoder takes it, which keeps its memory if the parameter is given other data."""
-        if isinstance(value, Tensor) and value not in self.copies:
-            # A float16 adapter's terms are scaled at each step, lest they underflow.
-            self.copies[value] = value.detach().to(self.dtype if self.dtype == torch.bfloat16 else value.dtype)
-        return self.copies[value] if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        # A float16 adapter's terms are scaled at each step, lest they underflow.
+        return self._cast(value) if self.dtype == torch.bfloat16 != value.dtype else value.detach()
 
     def _read(self, layer: Any, window: int) -> tuple[Any, ...]:
         """Its attention core if it has one, the names of its program's inputs, that program, and their weights."""
@@ -117,6 +117,7 @@ class Weights:
         self.cache, self.batch, self.mask, self.embedding = cache, batch, mask, self._taken(self.source)
         self.layers = [(*rest, [*map(self._taken, weights)]) for *rest, weights in self.layers]
         self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
+        positions = positions if positions is None or positions.dim() == 2 else positions[0]  # the axes agree
         self.position = int(cache.get_seq_length()) if positions is None else positions[:, -1:]
 
     def _positions(self, start: int, end: int) -> Tensor:
