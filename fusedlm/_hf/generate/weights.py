@@ -16,6 +16,7 @@ from fusedlm._engine.decoder import Store
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
 from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
+from fusedlm._hf.layers.caches import usual_conv_state
 from fusedlm._hf.layers.decoder import position_inputs
 from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.layers.program import Form
@@ -45,14 +46,6 @@ def _fusion_of(module: nn.Module) -> Any:
     return fusion
 
 
-def _require_usual_state(layer: nn.Module, core: Any) -> None:
-    """No probe shows what a delta net keeps in a cache."""
-    net, conv = child(layer, core.module), child(layer, core.conv_weight.path)
-    require(is_plain(type(net)), "a delta net runs code from outside transformers")
-    taps = {conv.weight.size(-1), *conv.kernel_size, getattr(net, "conv_kernel_size", None)}
-    require(len(taps) == 1, "a delta net's state has another length than its convolution")
-
-
 class Weights:
     """Making one raises Unsupported if reading the modules' tensors differs from calling them."""
 
@@ -68,8 +61,8 @@ class Weights:
         stored, device, autocast = self.source.dtype, self.source.device, _autocast_of(model, self.source)
         # Autocast would round the weights at every step. bfloat16 also has the range for the residual stream.
         self.dtype = dtype = torch.bfloat16 if (stored, autocast) == (torch.float32, torch.bfloat16) else stored
-        self.copies: dict[Tensor, Tensor] = {}
-        outer = parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
+        self._cast = functools.cache(lambda weight: weight.detach().to(dtype))  # tied weights share a copy
+        outer = parts.base, parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
         require(not any(is_watched(module, is_idle_in_generation) for module in outer), _WATCHED)
         require(parallel_group() is None, "the sequence is shared among ranks")
         require_kind(type(parts.head) is nn.Linear, "head", parts.head)
@@ -98,10 +91,10 @@ class Weights:
 
     def _taken(self, value: Any) -> Any:
         """A weight as the decoder takes it, which keeps its memory if the parameter is given other data."""
-        if isinstance(value, Tensor) and value not in self.copies:
-            # A float16 adapter's terms are scaled at each step, lest they underflow.
-            self.copies[value] = value.detach().to(self.dtype if self.dtype == torch.bfloat16 else value.dtype)
-        return self.copies[value] if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        # A float16 adapter's terms are scaled at each step, lest they underflow.
+        return self._cast(value) if self.dtype == torch.bfloat16 != value.dtype else value.detach()
 
     def _read(self, layer: Any, window: int) -> tuple[Any, ...]:
         """Its attention core if it has one, the names of its program's inputs, that program, and their weights."""
@@ -111,7 +104,7 @@ class Weights:
             require(core.causal, "its attention is not causal")
             fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         else:
-            _require_usual_state(layer, fusion.spec.delta_net)
+            usual_conv_state(layer, fusion.spec.delta_net)
         names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
         form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)
         program, weights = fusion.programs.find(layer, form)
@@ -124,6 +117,7 @@ class Weights:
         self.cache, self.batch, self.mask, self.embedding = cache, batch, mask, self._taken(self.source)
         self.layers = [(*rest, [*map(self._taken, weights)]) for *rest, weights in self.layers]
         self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
+        positions = positions if positions is None or positions.dim() == 2 else positions[0]  # the axes agree
         self.position = int(cache.get_seq_length()) if positions is None else positions[:, -1:]
 
     def _positions(self, start: int, end: int) -> Tensor:
