@@ -80,6 +80,7 @@ class FusedDeltaNet(Rebinding):
 
     def bind(self, module_class: type[nn.Module]) -> None:
         self.forward = redirected(module_class.forward, self._rule, self._conv, self._conv_step)
+        self.input = positional_names(module_class.forward)[0]
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module, live=("layer_idx",))
