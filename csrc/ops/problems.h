@@ -478,7 +478,7 @@ typedef struct {
  * the sequences' states. Step i reads entry i % 2, and writes the other. */
 typedef struct {
     fl_conv_problem conv;
-    fl_delta_problem rule; /* with its l2 norm and A_log. q, k, v and out are unused. */
+    fl_delta_problem rule; /* with its l2 norm and both gates. q, k, v and out are unused. */
     fl_clock clock;
     fl_rows z, y;
     fl_rows gain, norm_bias; /* each optional */

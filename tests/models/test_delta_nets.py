@@ -43,6 +43,14 @@ def padded_at_the_ends():
     return batch
 
 
+def long_documents():
+    """They start on both sides of a chunk's edge."""
+    positions = torch.cat([torch.arange(length) for length in (63, 1, 2, 30, 50, 3, 43)]).view(2, -1)
+    batch = plain(*positions.shape) | {"position_ids": positions, "use_cache": False}
+    batch["labels"][positions == 0] = -100
+    return batch
+
+
 def each_alone(model, batch):
     """`step`, with a call for each document."""
     count, logits, loss = int(batch["labels"][:, 1:].ne(-100).sum()), [], 0
@@ -108,16 +116,15 @@ def test_bfloat16(device, autocast, use_cache):
 
 
 @each_family
-@pytest.mark.parametrize("data", [packed, padded_at_the_ends])
+@pytest.mark.parametrize("data", [long_documents, padded_at_the_ends])
 def test_documents_and_padding_on_a_gpu(gpu, model_type, data):
-    """A document's first output is its value times <q, k>. Were that near 0, a small epsilon would magnify roundings."""
-    exact, run = hybrid(model_type, rms_norm_eps=1e-2).to(gpu), each_alone if data is packed else step
+    exact, run = hybrid(model_type).to(gpu), each_alone if data is long_documents else step
     (stock, fused), batch = stock_and_fused(copy.deepcopy(exact).bfloat16()), to(gpu, data())
     with launches() as ran:
         actual = step(fused, batch)
     assert_as_accurate(actual, run(stock, batch), run(exact, batch), torch.bfloat16)
     assert ran["deltanet_half_backward"] == len(nets_of(fused))
-    assert data is packed or fusedlm.report(fused).fused_calls["skip_padding"]
+    assert data is long_documents or fusedlm.report(fused).fused_calls["skip_padding"]
 
 
 @each_family

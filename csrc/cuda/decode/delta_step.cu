@@ -4,8 +4,9 @@
 //
 //     u = beta (v - a r)          out = a s + <q, k> u          S' = a S + k u^T
 //
-// Earlier steps have ended, so all that does not depend on the token is read before waiting for the previous
-// kernel: the filters, their past inputs, and 128 x 128 of the state, which waits in registers.
+// The kernel is all latency, and runs while the GEMMs round it saturate memory. Earlier steps have ended, so
+// it reads all that does not depend on the token before it waits for the previous kernel, with every load in
+// flight at once.
 #include "cuda/tile.cuh"
 #include "ops/delta.h"
 
@@ -13,195 +14,240 @@ namespace fl {
 namespace {
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
-constexpr int HELD = 16;                           // rows of the state that a thread keeps
-constexpr int OWN = FL_MAX_DELTA_DIM / THREADS;    // a thread's value channels
 constexpr int MAX_CHANNELS = 3 * FL_MAX_DELTA_DIM; // of q, k and v
 
 struct alignas(16) Shared {
     float partials[WARPS][2][FL_MAX_DELTA_DIM]; // of r and s
-    float written[FL_MAX_DELTA_DIM], gain[FL_MAX_DELTA_DIM], norm_bias[FL_MAX_DELTA_DIM];
+    float written[FL_MAX_DELTA_DIM];
     float mixed[MAX_CHANNELS]; // q, k and v; at first, the sums over their past inputs
     float newest_taps[MAX_CHANNELS];
+    float squares[WARPS];
 };
 
-// The block's channels of the convolution. Of the blocks that share a key head, the first moves its state on.
-struct Convolution {
-    const fl_conv_problem &p;
-    const fl_delta_problem &rule;
-    int row, head;
-    fl_rows before, after;
+// With over 48 KB it gets the matvec's carve-out, without which the two could not share an SM.
+constexpr int SHARED_BYTES = 49 << 10;
+static_assert(sizeof(Shared) <= SHARED_BYTES, "it holds the largest heads");
 
-    // Calls visit(index in the block, channel, whether this block writes its state).
-    template <typename Visit>
-    FL_DEVICE void for_each_channel(Visit visit) const {
-        const int keys = rule.key_dim, all_keys = rule.key_heads * keys;
-        for (int i = threadIdx.x; i < 2 * keys + rule.value_dim; i += THREADS)
-            if (i < 2 * keys)
-                visit(i, i / keys * all_keys + head / rule.group * keys + i % keys, head % rule.group == 0);
-            else
-                visit(i, 2 * all_keys + head * rule.value_dim + i - 2 * keys, true);
+// TUNED is for heads of 128 and four taps, with the filters, their state and the norm's weight in the
+// activations' dtype. Its code is a third as long, which matters since each launch finds the instruction
+// cache cold; and its state waits in registers.
+template <typename T, bool TUNED>
+struct Step {
+    static constexpr int DIM = 128, N = TUNED ? 4 : 1; // a thread has N adjacent columns of every WARPSth row
+    static constexpr int OWN_VALUES = TUNED ? 1 : FL_MAX_DELTA_DIM / THREADS;
+    static constexpr int OWN_CHANNELS = TUNED ? 2 : MAX_CHANNELS / THREADS;
+
+    const fl_delta_step_problem &p;
+    Shared &shared;
+    const int key_dim = TUNED ? DIM : p.rule.key_dim, value_dim = TUNED ? DIM : p.rule.value_dim;
+    const int taps = TUNED ? FL_MAX_TAPS : p.conv.taps;
+    const unsigned heads = p.rule.key_heads * p.rule.group, row = blockIdx.x / heads,
+                   head = blockIdx.x % heads;
+    const unsigned key_head = head / p.rule.group, warp = threadIdx.x / 32;
+    const int parity = fl_current_step(p.clock) % 2;
+    Vec<N> held[TUNED ? DIM / WARPS : 1];
+
+    static FL_DEVICE float element(fl_rows x, int64_t index) {
+        return (TUNED ? load<T, 1>(x, 0, index) : load_any<1>(x, 0, index))[0];
     }
 
-    // No other kernel of the step touches `after`, so it may be written early.
-    FL_DEVICE void begin(Shared &shared) const {
-        for_each_channel([&](int i, int channel, bool writes) {
-            const int64_t first = (int64_t)channel * p.taps;
-            float sum = 0;
-            UNROLLED (tap, FL_MAX_TAPS - 1) {
-                if (tap + 1 >= p.taps) break;
-                const Vec<1> past = load_any<1>(before, 0, first + tap + 1);
-                sum += load_any<1>(p.weight, 0, first + tap)[0] * past[0];
-                if (writes) store_any(after, 0, first + tap, past);
+    static FL_DEVICE void set_element(fl_rows x, int64_t index, float value) {
+        TUNED ? store<T>(x, 0, index, Vec<1>{value}) : store_any(x, 0, index, Vec<1>{value});
+    }
+
+    // ---- The convolution ----
+
+    // The thread's ith channel of q, k and v. One that it lacks reads as the block's last.
+    FL_DEVICE int own_channel(int i) const {
+        return min((int)threadIdx.x + i * THREADS, 2 * key_dim + value_dim - 1);
+    }
+    FL_DEVICE bool has_channel(int i) const {
+        return (TUNED && i == 0) || threadIdx.x + i * THREADS < 2 * key_dim + value_dim;
+    }
+
+    FL_DEVICE int in_row(int channel) const {
+        const int part = (channel >= key_dim) + (channel >= 2 * key_dim);
+        return part * (p.rule.key_heads - 1) * key_dim + channel +
+               (part < 2 ? key_head * key_dim : head * value_dim);
+    }
+
+    // Of the blocks that share a key head, the first moves its state on.
+    FL_DEVICE bool moves(int channel) const {
+        return channel >= 2 * key_dim || head == key_head * p.rule.group;
+    }
+
+    FL_DEVICE int64_t history_at(int entry, int channel) const {
+        return (((int64_t)entry * p.rule.sequences.count + row) * p.conv.channels + in_row(channel)) * taps;
+    }
+
+    // No other kernel of the step touches the entry that this one writes, so it may do so early.
+    FL_DEVICE void convolve_the_past() const {
+        float weights[OWN_CHANNELS][FL_MAX_TAPS] = {}, past[OWN_CHANNELS][FL_MAX_TAPS] = {}; // by age
+        UNROLLED (i, OWN_CHANNELS)
+            UNROLLED (age, FL_MAX_TAPS) {
+                if (age >= taps || !(TUNED || has_channel(i))) continue;
+                weights[i][age] =
+                    element(p.conv.weight, (int64_t)in_row(own_channel(i)) * taps + taps - 1 - age);
+                if (age > 0)
+                    past[i][age] = element(p.conv.initial, history_at(parity, own_channel(i)) + taps - age);
             }
-            shared.mixed[i] = sum, shared.newest_taps[i] = load_any<1>(p.weight, 0, first + p.taps - 1)[0];
-        });
-    }
-
-    template <typename T>
-    FL_DEVICE void finish(Shared &shared) const {
-        for_each_channel([&](int i, int channel, bool writes) {
-            const Vec<1> x = load<T, 1>(fl_head_rows(p.x, row, 0), 0, channel);
-            const float sum = shared.mixed[i] + shared.newest_taps[i] * x[0];
-            shared.mixed[i] = rounded<T>(Vec<1>{sum * sigmoid(sum)})[0];
-            if (writes) store_any(after, 0, (int64_t)(channel + 1) * p.taps - 1, x);
-        });
-    }
-};
-
-// A thread has N adjacent columns of every WARPSth row.
-template <int N>
-struct State {
-    const fl_delta_problem &p;
-    fl_rows before;
-    Vec<N> held[HELD];
-
-    FL_DEVICE State(const fl_delta_problem &p, fl_rows before) : p(p), before(before) {
-        UNROLLED (i, HELD) {
-            const int row = warp_index() + i * WARPS, col = lane_index() * N;
-            held[i] = row < p.key_dim && col < p.value_dim ? load<float, N>(before, row, col) : Vec<N>{};
+        UNROLLED (i, OWN_CHANNELS) {
+            if (!has_channel(i)) break;
+            const int channel = own_channel(i);
+            float sum = 0;
+            UNROLLED (age, FL_MAX_TAPS) {
+                if (age == 0 || age >= taps) continue;
+                sum += weights[i][age] * past[i][age];
+                if (moves(channel))
+                    set_element(p.conv.initial, history_at(!parity, channel) + taps - 1 - age, past[i][age]);
+            }
+            shared.mixed[channel] = sum, shared.newest_taps[channel] = weights[i][0];
         }
     }
 
-    // Calls visit(row, elements).
+    FL_DEVICE void convolve_the_token() const {
+        float x[OWN_CHANNELS];
+        UNROLLED (i, OWN_CHANNELS) x[i] = of_row(p.conv.x, in_row(own_channel(i)));
+        UNROLLED (i, OWN_CHANNELS)
+            asm volatile("" : "+f"(x[i])); // or the loads would sink into the branches below
+        UNROLLED (i, OWN_CHANNELS) {
+            if (!has_channel(i)) break;
+            const int channel = own_channel(i);
+            const float sum = shared.mixed[channel] + shared.newest_taps[channel] * x[i];
+            shared.mixed[channel] = rounded<T>(Vec<1>{sum * sigmoid(sum)})[0];
+            if (moves(channel)) set_element(p.conv.initial, history_at(!parity, channel) + taps - 1, x[i]);
+        }
+    }
+
+    FL_DEVICE float of_row(fl_heads x, int col) const {
+        return ((const T *)x.data)[row * x.batch_stride + col];
+    }
+
+    // ---- The state ----
+
+    FL_DEVICE fl_rows state(int entry) const {
+        const int64_t index = (int64_t)entry * gridDim.x + blockIdx.x;
+        return {(float *)p.rule.initial.data + index * key_dim * value_dim, value_dim, FL_FLOAT32};
+    }
+
+    // Calls visit(col, for_each_row) on the thread's columns, where for_each_row takes a function of (row,
+    // elements).
     template <typename Visit>
-    FL_DEVICE void for_each_row(int col, Visit visit) const {
-        int row = threadIdx.x / 32;
-        if (col < 32 * N)
-            UNROLLED (i, HELD) {
-                if (row < p.key_dim) visit(row, held[i]);
-                row += WARPS;
-            }
-#pragma unroll 2
-        for (; row < p.key_dim; row += WARPS) visit(row, load<float, N>(before, row, col));
+    FL_DEVICE void for_each_column(Visit visit) const {
+        if constexpr (TUNED)
+            visit(lane_index() * N, [&](auto take) {
+                UNROLLED (i, DIM / WARPS) take(warp + i * WARPS, held[i]);
+            });
+        else
+            for (int col = lane_index(); col < value_dim; col += 32)
+                visit(col, [&](auto take) {
+#pragma unroll 8
+                    for (int i = warp; i < key_dim; i += WARPS)
+                        take(i, load<float, 1>(state(parity), i, col));
+                });
+    }
+
+    FL_DEVICE int own_value(int i) const { return min((int)threadIdx.x + i * THREADS, value_dim - 1); }
+    static FL_DEVICE fl_rows floats(float *data) { return {data, 0, FL_FLOAT32}; }
+
+    FL_DEVICE void run() {
+        if constexpr (TUNED)
+            UNROLLED (i, DIM / WARPS)
+                held[i] = load<float, N>(state(parity), warp + i * WARPS, lane_index() * N);
+        float gains[OWN_VALUES];
+        UNROLLED (i, OWN_VALUES) gains[i] = p.gain.data ? element(p.gain, own_value(i)) : 1 - p.gain_offset;
+        convolve_the_past();
+        const float gate = load_any<1>(threadIdx.x % 2 ? p.rule.dt_bias : p.rule.a_log, 0, head)[0];
+        const float rate = expf(__shfl_sync(ALL_LANES, gate, 0)), dt_bias = __shfl_sync(ALL_LANES, gate, 1);
+
+        wait_for_previous_kernel();
+        const float a = of_row(p.rule.g, head), b = of_row(p.rule.beta, head);
+        float z[OWN_VALUES];
+        UNROLLED (i, OWN_VALUES) z[i] = load<T, 1>(p.z, row, head * value_dim + own_value(i))[0];
+        convolve_the_token();
+        __syncthreads();
+
+        const float *q = shared.mixed, *k = q + key_dim, *v = k + key_dim;
+        for_each_column([&](int col, auto for_each_row) {
+            Vec<N> recalled{}, read{};
+            for_each_row([&](int i, Vec<N> x) {
+                UNROLLED (c, N) recalled[c] += k[i] * x[c], read[c] += q[i] * x[c];
+            });
+            store<float>(floats(shared.partials[warp][0]), 0, col, recalled);
+            store<float>(floats(shared.partials[warp][1]), 0, col, read);
+        });
+        float qq = 0, kk = 0, qk = 0;
+        for (int first = 0; first < key_dim; first += 32)
+            if (const int i = first + lane_index(); TUNED || i < key_dim)
+                qq += q[i] * q[i], kk += k[i] * k[i], qk += q[i] * k[i];
+        const float q_factor = p.rule.scale * rsqrtf(reduce_lanes(qq, 32, Sum{}) + FL_L2_EPS);
+        const float k_factor = rsqrtf(reduce_lanes(kk, 32, Sum{}) + FL_L2_EPS);
+        qk = reduce_lanes(qk, 32, Sum{});
+        const float decay = expf(fl_decay_gate(a + dt_bias, rate).value),
+                    beta = p.rule.beta_limit * sigmoid(b);
+        __syncthreads();
+
+        float out[OWN_VALUES] = {}, squares = 0;
+        UNROLLED (i, OWN_VALUES) {
+            const int col = threadIdx.x + i * THREADS;
+            if (col >= value_dim) break;
+            float recalled = 0, read = 0;
+            UNROLLED (from, WARPS)
+                recalled += shared.partials[from][0][col], read += shared.partials[from][1][col];
+            const float written = shared.written[col] =
+                k_factor * beta * (v[col] - decay * k_factor * recalled);
+            out[i] = rounded<T>(Vec<1>{q_factor * (decay * read + qk * written)})[0],
+            squares += out[i] * out[i];
+        }
+        squares = reduce_lanes(squares, 32, Sum{});
+        if (lane_index() == 0) shared.squares[warp] = squares;
+        __syncthreads();
+
+        for_each_column([&](int col, auto for_each_row) {
+            const Vec<N> written = load<float, N>(floats(shared.written), 0, col);
+            for_each_row([&](int i, Vec<N> x) {
+                UNROLLED (c, N) x[c] = decay * x[c] + k[i] * written[c];
+                store<float>(state(!parity), i, col, x);
+            });
+        });
+        squares = 0;
+        UNROLLED (from, WARPS) squares += shared.squares[from];
+        UNROLLED (i, OWN_VALUES) {
+            const int col = threadIdx.x + i * THREADS;
+            if (col >= value_dim) break;
+            Vec<1> normed = {out[i] * rsqrtf(squares / value_dim + p.eps)};
+            if (p.cast_before_weight) normed = rounded<T>(normed);
+            const float bias = !TUNED && p.norm_bias.data ? element(p.norm_bias, col) : 0;
+            normed = rounded<T>(Vec<1>{normed[0] * (gains[i] + p.gain_offset) + bias});
+            store<T>(p.y, row, head * value_dim + col, Vec<1>{normed[0] * z[i] * sigmoid(z[i])});
+        }
     }
 };
 
-FL_DEVICE fl_rows floats(float *data) { return {data, 0, FL_FLOAT32}; }
-
-FL_DEVICE float optional(fl_rows vector, int index, float otherwise) {
-    return vector.data ? load_any<1>(vector, 0, index)[0] : otherwise;
+template <typename T, bool TUNED>
+__global__ void __launch_bounds__(THREADS, 2)
+    delta_step_kernel(const __grid_constant__ fl_delta_step_problem p) {
+    extern __shared__ __align__(128) char shared_bytes[];
+    admit_next_kernel();
+    Step<T, TUNED>{p, *reinterpret_cast<Shared *>(shared_bytes)}.run();
 }
 
-template <typename T, int N>
-__global__ void __launch_bounds__(THREADS, 2)
-    delta_step_kernel(const __grid_constant__ fl_delta_step_problem step) {
-    extern __shared__ __align__(128) char shared_bytes[];
-    Shared &shared = *reinterpret_cast<Shared *>(shared_bytes);
-    const fl_delta_problem &p = step.rule;
-    const int heads = p.key_heads * p.group, row = blockIdx.x / heads, head = blockIdx.x % heads;
-    const int parity = fl_current_step(step.clock) % 2;
-    const auto conv_state = [&](int entry) {
-        return fl_rows_from(step.conv.initial, (int64_t)entry * p.sequences.count + row, 0);
-    };
-    const auto rule_state = [&](int entry) {
-        return fl_rows_from(p.initial, ((int64_t)entry * gridDim.x + blockIdx.x) * p.key_dim, 0);
-    };
-
-    admit_next_kernel();
-    const State<N> state(p, rule_state(parity));
-    const Convolution conv = {step.conv, p, row, head, conv_state(parity), conv_state(!parity)};
-    conv.begin(shared);
-    const float rate = expf(load_any<1>(p.a_log, 0, head)[0]), dt_bias = optional(p.dt_bias, head, 0);
-    for (int channel = threadIdx.x; channel < p.value_dim; channel += THREADS) {
-        shared.gain[channel] = optional(step.gain, channel, 1 - step.gain_offset) + step.gain_offset;
-        shared.norm_bias[channel] = optional(step.norm_bias, channel, 0);
-    }
-
-    wait_for_previous_kernel();
-    const float a = load<T, 1>(fl_head_rows(p.g, row, head), 0, 0)[0];
-    const float b = load<T, 1>(fl_head_rows(p.beta, row, head), 0, 0)[0];
-    T z[OWN];
-    UNROLLED (i, OWN)
-        z[i] = pack_at<T, 1>(step.z, row,
-                             head * p.value_dim + min((int)threadIdx.x + i * THREADS, p.value_dim - 1))
-                   .element;
-    conv.finish<T>(shared);
-    __syncthreads();
-
-    const float *q = shared.mixed, *k = q + p.key_dim, *v = k + p.key_dim;
-    for (int col = lane_index() * N; col < p.value_dim; col += 32 * N) {
-        Vec<N> recalled{}, read{};
-        state.for_each_row(col, [&](int i, Vec<N> x) {
-            UNROLLED (c, N) recalled[c] += k[i] * x[c], read[c] += q[i] * x[c];
-        });
-        store<float>(floats(shared.partials[threadIdx.x / 32][0]), 0, col, recalled);
-        store<float>(floats(shared.partials[threadIdx.x / 32][1]), 0, col, read);
-    }
-    float qq = 0, kk = 0, qk = 0;
-    for (int i = lane_index(); i < p.key_dim; i += 32)
-        qq += q[i] * q[i], kk += k[i] * k[i], qk += q[i] * k[i];
-    const float q_factor = p.scale * rsqrtf(reduce_lanes(qq, 32, Sum{}) + FL_L2_EPS);
-    const float k_factor = rsqrtf(reduce_lanes(kk, 32, Sum{}) + FL_L2_EPS);
-    qk = reduce_lanes(qk, 32, Sum{});
-    const float decay = expf(fl_decay_gate(a + dt_bias, rate).value),
-                beta = fl_beta_gate(b, p.beta_limit).value;
-    __syncthreads();
-
-    Vec<OWN> out{};
-    Vec<1> squares{};
-    UNROLLED (i, OWN) {
-        const int channel = threadIdx.x + i * THREADS;
-        if (channel >= p.value_dim) break;
-        float recalled = 0, read = 0;
-        UNROLLED (warp, WARPS)
-            recalled += shared.partials[warp][0][channel], read += shared.partials[warp][1][channel];
-        const float written = shared.written[channel] =
-            k_factor * beta * (v[channel] - decay * k_factor * recalled);
-        out[i] = rounded<T>(Vec<1>{q_factor * (decay * read + qk * written)})[0],
-        squares[0] += out[i] * out[i];
-    }
-    const float rstd = rsqrtf(reduce_row(squares)[0] / p.value_dim + step.eps);
-    UNROLLED (i, OWN) {
-        const int channel = threadIdx.x + i * THREADS;
-        if (channel >= p.value_dim) break;
-        Vec<1> normed = {out[i] * rstd};
-        if (step.cast_before_weight) normed = rounded<T>(normed);
-        normed = rounded<T>(Vec<1>{normed[0] * shared.gain[channel] + shared.norm_bias[channel]});
-        store<T>(step.y, row, head * p.value_dim + channel, Vec<1>{normed[0] * float(z[i]) * sigmoid(z[i])});
-    }
-
-    const fl_rows after = rule_state(!parity);
-    for (int col = lane_index() * N; col < p.value_dim; col += 32 * N) {
-        const Vec<N> written = load<float, N>(floats(shared.written), 0, col);
-        state.for_each_row(col, [&](int i, Vec<N> x) {
-            UNROLLED (c, N) x[c] = decay * x[c] + k[i] * written[c];
-            store<float>(after, i, col, x);
-        });
-    }
+bool is_tuned(const fl_delta_step_problem &p) {
+    const fl_dtype dtype = p.y.dtype;
+    const bool is_alike = p.conv.weight.dtype == dtype && p.conv.initial.dtype == dtype &&
+                          (!p.gain.data || p.gain.dtype == dtype);
+    const bool is_usual = p.rule.key_dim == 128 && p.rule.value_dim == 128 && p.conv.taps == FL_MAX_TAPS;
+    return is_alike && is_usual && !p.norm_bias.data && is_aligned(p.rule.initial);
 }
 
 } // namespace
 
-static_assert(sizeof(Shared) > 48 << 10, "so it asks for the matvec's carve-out, and can share its SMs");
-
 fl_status delta_step(const fl_call *call, const fl_delta_step_problem *p) {
-    const fl_delta_problem &rule = p->rule;
-    const Grid grid = {(int64_t)rule.sequences.count * rule.key_heads * rule.group, dim3(THREADS),
-                       sizeof(Shared), EARLY};
-    const bool is_wide = rule.value_dim % 4 == 0 && is_aligned(rule.initial);
+    const int64_t blocks = (int64_t)p->rule.sequences.count * p->rule.key_heads * p->rule.group;
     return with_type(p->y.dtype, [&](auto type) {
         using T = decltype(type);
-        return launch(call, is_wide ? delta_step_kernel<T, 4> : delta_step_kernel<T, 1>, grid, *p);
+        return launch(call, is_tuned(*p) ? delta_step_kernel<T, true> : delta_step_kernel<T, false>,
+                      {blocks, dim3(THREADS), SHARED_BYTES, EARLY}, *p);
     });
 }
 

@@ -12,66 +12,78 @@ constexpr int THREADS = 128;
 constexpr int TAPS = FL_MAX_TAPS, HALO = TAPS - 1;
 constexpr int SUMS = TAPS + 1; // of a channel: its taps' gradients, and its bias's
 
-// The input at a token of the sequence, or at one of the `taps` before it, which the initial state has.
-template <int N>
-FL_DEVICE Vec<N> input_at(const fl_conv_problem &p, const Chunk &chunk, int token, int channel) {
-    if (token >= chunk.span.first) return load_any<N>(fl_head_rows(p.x, chunk.span.batch, 0), token, channel);
-    const int tap = p.taps + token - chunk.span.first;
-    Vec<N> x{};
-    if (p.initial.data && tap >= 0)
-        UNROLLED (i, N)
-            x[i] = load_any<1>(p.initial, chunk.sequence, (int64_t)(channel + i) * p.taps + tap)[0];
-    return x;
-}
-
 // N channels' filters, and their inputs at the newest token and the HALO before it. Whole packs have all
 // TAPS.
-template <int N>
+template <typename T, int N>
 struct Window {
     Vec<N> weights[TAPS], bias{}, x[TAPS]; // by age, so [0] is the newest token's
     int reach;                             // the greatest age that the newest token sees
 
-    // Just before `token`.
-    FL_DEVICE Window(const fl_conv_problem &p, const Chunk &chunk, int token, int channel)
-        : reach(p.taps - 1) {
-        if constexpr (N == WIDE)
-            UNROLLED (pair, N / 2) {
-                const Vec<WIDE> taps = load_any<WIDE>(p.weight, 0, (channel + 2ll * pair) * TAPS);
-                UNROLLED (i, WIDE) weights[HALO - i % TAPS][2 * pair + i / TAPS] = taps[i];
+    // Just before the chunk.
+    FL_DEVICE Window(const fl_conv_problem &p, const Chunk &chunk, int channel) : reach(p.taps - 1) {
+        const bool is_first = chunk.first == chunk.span.first;
+        Pack<T, N> earlier[HALO] = {};
+        bool restarts[HALO] = {};
+        if (!is_first)
+            UNROLLED (age, HALO) {
+                earlier[age] = pack_at<T, N>(chunk.of(p.x, 0), -1 - age, channel);
+                restarts[age] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first - 1 - age);
             }
-        else
-            UNROLLED (age, TAPS)
-                weights[age] =
-                    age < p.taps ? load_any<1>(p.weight, 0, (channel + 1ll) * p.taps - 1 - age) : Vec<1>{};
+        read_taps(p.weight, p.taps, channel, weights);
         if (p.bias.data)
             UNROLLED (i, N) bias[i] = load_any<1>(p.bias, 0, channel + i)[0];
-        UNROLLED (age, HALO) {
-            const int earlier = token - 1 - age;
-            x[age] = input_at<N>(p, chunk, earlier, channel);
-            if (earlier >= chunk.span.first && fl_restarts_at(&p.sequences, chunk.span.batch, earlier))
-                reach = min(reach, age);
-        }
+        UNROLLED (age, HALO) x[age] = unpack(earlier[age]), reach = restarts[age] ? min(reach, age) : reach;
+        if (is_first && p.initial.data)
+            read_taps(fl_rows_from(p.initial, chunk.sequence, 0), p.taps, channel, x);
     }
 
-    // Takes in a token, and returns its sums before the activation.
-    FL_DEVICE Vec<N> step(const fl_conv_problem &p, Vec<N> newest, bool restarts) {
+    // From [channels, taps], with one branch on the dtype, so that the loads are in flight together.
+    static FL_DEVICE void read_taps(fl_rows from, int taps, int64_t channel, Vec<N> (&to)[TAPS]) {
+        const auto read = [&](auto type) {
+            using Stored = decltype(type);
+            if constexpr (N == WIDE)
+                UNROLLED (pair, N / 2) {
+                    const Vec<WIDE> both = load<Stored, WIDE>(from, 0, (channel + 2 * pair) * TAPS);
+                    UNROLLED (i, WIDE) to[HALO - i % TAPS][2 * pair + i / TAPS] = both[i];
+                }
+            else
+                UNROLLED (age, TAPS)
+                    to[age] =
+                        age < taps ? load<Stored, 1>(from, 0, (channel + 1) * taps - 1 - age) : Vec<1>{};
+        };
+        from.dtype == FL_FLOAT32   ? read(float{})
+        : from.dtype == FL_FLOAT16 ? read(half{})
+                                   : read(nv_bfloat16{});
+    }
+
+    // Takes in a token, and returns its sums before the activation. If it is known to be `usual`, it sees all
+    // TAPS.
+    FL_DEVICE Vec<N> step(const fl_conv_problem &p, Vec<N> newest, bool restarts, bool usual = false) {
         UNROLLED (i, HALO) x[HALO - i] = x[HALO - i - 1];
-        x[0] = newest, reach = restarts ? 0 : min(reach + 1, p.taps - 1);
+        x[0] = newest, reach = usual ? HALO : restarts ? 0 : min(reach + 1, p.taps - 1);
         Vec<N> sums = bias;
         UNROLLED (age, TAPS)
             if (age <= reach)
                 UNROLLED (i, N) sums[i] += weights[age][i] * x[age][i];
         return sums;
     }
+
+    // Calls take(usual) for some tokens, with a constant, so that the usual case has no branch.
+    template <int COUNT, typename Take>
+    FL_DEVICE void with_case(const fl_conv_problem &p, const bool (&restarts)[COUNT], bool all_exist,
+                             Take take) const {
+        bool usual = N == WIDE && all_exist && p.activates && reach == HALO;
+        UNROLLED (i, COUNT) usual &= !restarts[i];
+        usual ? take(true) : take(false);
+    }
 };
 
 template <int N>
-FL_DEVICE Vec<N> through_activation(const fl_conv_problem &p, Vec<N> sums, Vec<N> dy) {
-    if (p.activates)
-        UNROLLED (i, N) {
-            const float share = sigmoid(sums[i]);
-            dy[i] *= share + sums[i] * share * (1 - share);
-        }
+FL_DEVICE Vec<N> through_silu(Vec<N> sums, Vec<N> dy) {
+    UNROLLED (i, N) {
+        const float share = sigmoid(sums[i]);
+        dy[i] *= share + sums[i] * share * (1 - share);
+    }
     return dy;
 }
 
@@ -86,25 +98,22 @@ FL_DEVICE void prefetch(fl_rows x, int first, int rows) {
         if (first + i < rows) prefetch_to_l2(&pack_at<T, 1>(x, first + i, 0));
 }
 
-struct Place {
-    Chunk chunk;
-    int channel;
-};
-
-FL_DEVICE Place own_place(const fl_conv_problem &p, int pack) {
-    const unsigned across = blocks_across(p, pack);
-    return {chunk_in(p.sequences, blockIdx.x / across),
-            (int)(blockIdx.x % across * THREADS + threadIdx.x) * pack};
+FL_DEVICE Chunk own_chunk(const fl_conv_problem &p, int pack) {
+    return chunk_in(p.sequences, blockIdx.x / blocks_across(p, pack));
+}
+FL_DEVICE int own_channel(const fl_conv_problem &p, int pack) {
+    return (blockIdx.x % blocks_across(p, pack) * THREADS + threadIdx.x) * pack;
 }
 
 template <typename T, int N>
 __global__ void __launch_bounds__(THREADS, 4) conv_forward_kernel(const __grid_constant__ fl_conv_problem p) {
     constexpr int BATCH = 8; // rows in flight
-    const auto [chunk, channel] = own_place(p, N);
+    const Chunk chunk = own_chunk(p, N);
+    const int channel = own_channel(p, N);
     if (channel >= p.channels || chunk.rows == 0) return;
     const fl_rows x = chunk.of(p.x, 0, channel), y = chunk.of(p.y, 0, channel);
     prefetch<T, BATCH>(x, 0, chunk.rows);
-    Window<N> window(p, chunk, chunk.first, channel);
+    Window<T, N> window(p, chunk, channel);
     for (int first = 0; first < chunk.rows; first += BATCH) {
         Pack<T, N> inputs[BATCH];
         bool restarts[BATCH];
@@ -114,12 +123,15 @@ __global__ void __launch_bounds__(THREADS, 4) conv_forward_kernel(const __grid_c
             restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
         }
         prefetch<T, BATCH>(x, first + BATCH, chunk.rows);
-        UNROLLED (i, BATCH) {
-            Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i]);
-            if (p.activates)
-                UNROLLED (c, N) sums[c] *= sigmoid(sums[c]);
-            if (first + i < chunk.rows) store<T>(y, first + i, 0, sums);
-        }
+        window.with_case(p, restarts, first + BATCH <= chunk.rows,
+                         [&](bool usual) __attribute__((always_inline)) {
+                             UNROLLED (i, BATCH) {
+                                 Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i], usual);
+                                 if (usual || p.activates)
+                                     UNROLLED (c, N) sums[c] *= sigmoid(sums[c]);
+                                 if (usual || first + i < chunk.rows) store<T>(y, first + i, 0, sums);
+                             }
+                         });
     }
 }
 
@@ -128,7 +140,8 @@ template <typename T, int N>
 __global__ void __launch_bounds__(THREADS)
     conv_backward_kernel(const __grid_constant__ fl_conv_problem p, float *dweights, float *dbiases) {
     constexpr int BATCH = TAPS; // after which the window's registers are back in their places
-    const auto [chunk, channel] = own_place(p, N);
+    const Chunk chunk = own_chunk(p, N);
+    const int channel = own_channel(p, N);
     if (channel >= p.channels) return;
     Vec<N> totals[SUMS] = {};
     if (chunk.rows > 0) {
@@ -136,7 +149,7 @@ __global__ void __launch_bounds__(THREADS)
         const fl_rows dx = chunk.of(p.dx, 0, channel);
         const int rest = min(chunk.span.end - chunk.first, CHUNK + HALO); // the rows that it reads
         prefetch<T, 2 * BATCH>(x, 0, rest), prefetch<T, 2 * BATCH>(dy, 0, rest);
-        Window<N> window(p, chunk, chunk.first, channel);
+        Window<T, N> window(p, chunk, channel);
         Vec<N> pending[TAPS] = {}; // the gradients of the window's inputs
         for (int first = 0; first < chunk.rows + HALO; first += BATCH) {
             Pack<T, N> inputs[BATCH], gradients[BATCH];
@@ -147,33 +160,49 @@ __global__ void __launch_bounds__(THREADS)
                 restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
             }
             prefetch<T, BATCH>(x, first + 2 * BATCH, rest), prefetch<T, BATCH>(dy, first + 2 * BATCH, rest);
-            UNROLLED (i, BATCH) {
-                const int row = first + i;
-                const Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i]);
-                const Vec<N> dsums = through_activation(p, sums, unpack(gradients[i]));
-                UNROLLED (age, HALO) pending[HALO - age] = pending[HALO - age - 1];
-                pending[0] = {};
-                UNROLLED (age, TAPS) {
-                    if (age <= window.reach && row < rest)
-                        UNROLLED (c, N) pending[age][c] += dsums[c] * window.weights[age][c];
-                    if (age <= window.reach && row < chunk.rows)
-                        UNROLLED (c, N) totals[age][c] += dsums[c] * window.x[age][c];
-                }
-                if (row < chunk.rows)
-                    UNROLLED (c, N) totals[TAPS][c] += dsums[c];
-                if (row >= HALO && row - HALO < chunk.rows) store<T>(dx, row - HALO, 0, pending[HALO]);
-            }
+            window.with_case(
+                p, restarts, first > 0 && first + BATCH <= chunk.rows,
+                [&](bool usual) __attribute__((always_inline)) {
+                    UNROLLED (i, BATCH) {
+                        const int row = first + i;
+                        const bool exists = usual || row < rest, is_own = usual || row < chunk.rows;
+                        const Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i], usual);
+                        const Vec<N> dsums = usual || p.activates ? through_silu(sums, unpack(gradients[i]))
+                                                                  : unpack(gradients[i]);
+                        UNROLLED (age, HALO) pending[HALO - age] = pending[HALO - age - 1];
+                        pending[0] = {};
+                        UNROLLED (age, TAPS) {
+                            if (age <= window.reach && exists)
+                                UNROLLED (c, N) pending[age][c] += dsums[c] * window.weights[age][c];
+                            if (age <= window.reach && is_own)
+                                UNROLLED (c, N) totals[age][c] += dsums[c] * window.x[age][c];
+                        }
+                        if (is_own)
+                            UNROLLED (c, N) totals[TAPS][c] += dsums[c];
+                        if (usual || (row >= HALO && row - HALO < chunk.rows))
+                            store<T>(dx, row - HALO, 0, pending[HALO]);
+                    }
+                });
         }
     }
     const int64_t index = (int64_t)chunk.slot * p.channels + channel;
     UNROLLED (c, N) {
         if (dbiases) dbiases[index + c] = totals[TAPS][c];
-        if (dweights && p.taps == TAPS)
+        if (dweights && (N == WIDE || p.taps == TAPS))
             ((float4 *)dweights)[index + c] = {totals[3][c], totals[2][c], totals[1][c], totals[0][c]};
         else if (dweights)
             UNROLLED (age, TAPS)
                 if (age < p.taps) dweights[(index + c + 1) * p.taps - 1 - age] = totals[age][c];
     }
+}
+
+// The input at a token of the sequence, or at one of the `taps` before it, which the initial state has.
+FL_DEVICE Vec<1> input_at(const fl_conv_problem &p, const Chunk &chunk, int token, int channel) {
+    if (token >= chunk.span.first) return load_any<1>(fl_head_rows(p.x, chunk.span.batch, 0), token, channel);
+    const int tap = p.taps + token - chunk.span.first;
+    return p.initial.data && tap >= 0
+               ? load_any<1>(p.initial, chunk.sequence, (int64_t)channel * p.taps + tap)
+               : Vec<1>{};
 }
 
 // A thread takes one channel of one sequence. Going backward, it adds the final state's share to dx.
@@ -193,7 +222,7 @@ __global__ void conv_states_kernel(const __grid_constant__ fl_conv_problem p) {
         const int token = span.end - 1 - age;
         const int64_t tap = first_tap + p.taps - 1 - age;
         if (!p.backward)
-            store_any(p.final, sequence, tap, is_kept ? input_at<1>(p, chunk, token, channel) : Vec<1>{});
+            store_any(p.final, sequence, tap, is_kept ? input_at(p, chunk, token, channel) : Vec<1>{});
         if (!p.backward || !p.dfinal.data || !is_kept) continue;
         const float share = load_any<1>(p.dfinal, sequence, tap)[0];
         const fl_rows dx = fl_head_rows(p.dx, span.batch, 0);
@@ -204,12 +233,13 @@ __global__ void conv_states_kernel(const __grid_constant__ fl_conv_problem p) {
     }
     if (!p.backward || !p.dinitial.data) return;
 
-    Window<1> window(p, chunk, span.first, channel);
+    Window<float, 1> window(p, chunk, channel); // which reads no token before a first chunk;
     UNROLLED (row, HALO) {
         if (row >= chunk.rows) break;
         const Vec<1> sums =
             window.step(p, load_any<1>(chunk.of(p.x, 0), row, channel), restarts(span.first + row));
-        const float dsum = through_activation(p, sums, load_any<1>(chunk.of(p.dy, 0), row, channel))[0];
+        const Vec<1> dy = load_any<1>(chunk.of(p.dy, 0), row, channel);
+        const float dsum = (p.activates ? through_silu(sums, dy) : dy)[0];
         UNROLLED (age, TAPS)
             if (age > row && age <= window.reach) dinitial[age - row - 1] += dsum * window.weights[age][0];
     }
@@ -238,8 +268,9 @@ fl_status fl::conv(const fl_call *call, const fl_conv_problem *problem) {
     FL_TRY(fl_reserve(call, 2, bytes, (void **)sums));
     FL_TRY(check_boundaries(call, p.sequences));
 
-    const bool is_wide = p.taps == TAPS && channels % WIDE == 0 &&
-                         all_aligned(fl_rows{p.weight.data, 0, p.weight.dtype}, p.x, p.y, p.dy, p.dx);
+    const bool is_wide =
+        p.taps == TAPS && channels % WIDE == 0 &&
+        all_aligned(fl_rows{p.weight.data, 0, p.weight.dtype}, p.initial, p.x, p.y, p.dy, p.dx);
     FL_TRY(with_type(p.x.dtype, [&](auto type) {
         using T = decltype(type);
         if constexpr (sizeof(T) == 2)
