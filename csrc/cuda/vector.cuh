@@ -178,7 +178,7 @@ FL_DEVICE void wait_for_older_copies() {
 
 // Programmatic dependent launch. A kernel launched EARLY waits before it writes global memory, or reads what
 // a recent kernel may have written. A decode step's kernels may admit the next one before that, and so run
-// several ahead.
+// several ahead; and they may write early what no other kernel of the step touches.
 FL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -87,6 +87,8 @@ fl_status fl_check_boundaries(const fl_call *call, const char *name, const fl_te
 /* Starts a call of the convolution or the delta rule, on tokens [batch, seq, ...] of `ndim` dimensions. */
 fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *name, const fl_tensor *tokens,
                              int ndim, const fl_sequence_inputs *in, fl_sequences *s);
+fl_status fl_check_sequences(const fl_call *call, const char *name, int batch, int seq,
+                             const fl_sequence_inputs *in, fl_sequences *s);
 fl_status fl_check_taps(const fl_call *call, const char *name, const fl_tensor *weight, int *taps);
 /* Everything in `in` but q, k and v. */
 fl_status fl_check_attention_options(const fl_call *call, const fl_attention_inputs *in,

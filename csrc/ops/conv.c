@@ -11,7 +11,12 @@ fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *nam
         FL_REQUIRE(call, shape[i] <= FL_MAX_COUNT,
                    "%s has a size of %" PRId64 ", but must have none above 2^30", name, shape[i]);
 
-    *s = (fl_sequences){(int)shape[0], (int)shape[1], (int)shape[0], .restarts = fl_data(in->restarts)};
+    return fl_check_sequences(call, name, (int)shape[0], (int)shape[1], in, s);
+}
+
+fl_status fl_check_sequences(const fl_call *call, const char *name, int batch, int seq,
+                             const fl_sequence_inputs *in, fl_sequences *s) {
+    *s = (fl_sequences){batch, seq, batch, .restarts = fl_data(in->restarts)};
     FL_TRY(fl_check(call, "restarts", in->restarts, FL_DTYPE(FL_BOOL) | FL_OPTIONAL | FL_CONTIGUOUS,
                     FL_SHAPE(s->batch, s->seq)));
     if (!in->cu_seqlens) return FL_OK;
@@ -22,8 +27,8 @@ fl_status fl_begin_sequences(fl_call *call, fl_context *context, const char *nam
     if (call->device.type != FL_CPU) return FL_OK; /* a kernel checks */
     const int64_t end = fl_index_at(s->cu_seqlens, s->count);
     if (end == s->seq) return FL_OK;
-    return fl_fail(context, FL_ERROR_INDEX, "cu_seqlens ends at %" PRId64 ", but must end at the length %d",
-                   end, s->seq);
+    return fl_fail(call->context, FL_ERROR_INDEX,
+                   "cu_seqlens ends at %" PRId64 ", but must end at the length %d", end, s->seq);
 }
 
 fl_status fl_check_taps(const fl_call *call, const char *name, const fl_tensor *weight, int *taps) {

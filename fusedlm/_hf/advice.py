@@ -12,6 +12,7 @@ REASONS = {
         "float32 attention has no CUDA kernel",
         "attention on CUDA needs bfloat16 or float16, but the layer is float32",
         "it is {torch.float32} on {cuda}",
+        "a GPU's delta rule is fast only in bfloat16 or float16",
     ),
     "load the model in bfloat16, float16 or float32": ("there are no kernels for {torch.float64}",),
     'load the model with attn_implementation="sdpa"': (

@@ -47,12 +47,13 @@ class Selection:
     def of_all(cls, count: int) -> "Selection":
         return cls(np.ones(count, dtype=np.bool_), count)
 
-    def restarts(self, row_length: int) -> Tensor | None:
-        """[1, length]: True where a row or the rounding starts. None if a token is skipped between two of a row's."""
+    def rows(self, row_length: int) -> tuple[Tensor, Tensor] | None:
+        """Where each row starts, and the rounding: as a mask, and as cu_seqlens. None if a row has a hole."""
         index = self._index.numpy()
         starts = np.diff(index // row_length, prepend=-1) != 0
         starts[self.count :] = True
-        return torch.from_numpy(starts)[None] if (starts[1:] | (np.diff(index) == 1)).all() else None
+        bounds = torch.from_numpy(np.append(np.flatnonzero(starts[: self.count + 1]), len(index)))
+        return (torch.from_numpy(starts)[None], bounds) if (starts[1:] | (np.diff(index) == 1)).all() else None
 
     def digest(self) -> int:
         return hash((self.count, self._index.numpy().tobytes()))

@@ -27,6 +27,7 @@ SHRINK = {
     "pytest": "-n 0",
     "benchmarks/attention.py": "--tiny",
     "benchmarks/cpu.py": "--tiny --threads 1",
+    "benchmarks/delta_rule.py": "--tiny",
     "benchmarks/distillation.py": "--tiny",
     "benchmarks/encoder.py": "--tiny",
     "benchmarks/generation.py": "--tiny --repeats 1",

@@ -51,7 +51,7 @@ def count(columns):
 def _mixer_in(module, attends, has_delta_rule):
     """Whether every call of attention ran a kernel, and every call of the delta rule."""
     if any(hasattr(module, name) for name in DECAYS):
-        return "delta net, on a GPU" if has_delta_rule else "recurrence"
+        return None if has_delta_rule else "recurrence"
     if convolves(module):
         return "convolution"
     return "latent attention" if hasattr(module, "kv_lora_rank") and not attends else None
@@ -132,9 +132,8 @@ def table():
         "- In the first six columns, a number refers to a reason below the table. An empty cell means no such module.",
         "- **Stock mixer** names a token mixer that runs the stock code, in some layers or calls. It gets no faster.",
         "  In a hybrid model that is usually the mixer of most layers, whatever the Attention column says.",
-        "  A [delta net](hybrids.md) has kernels for the CPU alone.",
         "- **[Whole layers](patching.md#whole-layers)** is yes if every half of every layer is in C, and partly",
-        "  if some are, or if they all are only on the CPU.",
+        "  if some are.",
         "- **[Skips padding](patching.md#padding)** is yes if the layers do no work for padding in training.",
         "",
         *(f"| {' | '.join(row)} |" for row in rows),

@@ -127,6 +127,18 @@ def test_documents_and_padding_on_a_gpu(gpu, model_type, data):
     assert data is long_documents or fusedlm.report(fused).fused_calls["skip_padding"]
 
 
+@pytest.mark.parametrize("data", [packed, padded_at_the_ends])
+def test_float32_on_a_gpu_keeps_transformers_chunks(gpu, data):
+    (stock, fused), batch = stock_and_fused(hybrid().to(gpu)), to(gpu, data())
+    with launches() as ran:
+        actual = step(fused, batch)
+    assert_same(actual, (each_alone if data is packed else step)(stock, batch), tolerance=1e-3)
+    assert set(fusedlm.report(fused).fallbacks["delta_rule"]) == {
+        "a GPU's delta rule is fast only in bfloat16 or float16"
+    }
+    assert ran["conv_backward"] and not ran["delta_rule_backward"]
+
+
 @each_family
 @each_depth
 def test_packed_documents_take_one_call(model_type, fuse_layers):
@@ -150,6 +162,16 @@ def test_padding_at_either_end_never_reaches_the_kernels(model_type, monkeypatch
     seen = conv_inputs(monkeypatch)
     assert_same(step(fused, batch), step(stock, batch))
     assert seen[0] == (1, 72)
+
+
+def test_nan_stays_in_its_row_when_padding_is_skipped(device):
+    model, batch = hybrid().to(device, torch.bfloat16), to(device, padded_at_the_ends())
+    fused = fusedlm.patch_model(model)
+    batch["input_ids"] = batch["input_ids"].clamp(min=2)
+    batch["input_ids"][1, 30], model.get_input_embeddings().weight.data[1] = 1, torch.nan
+    logits = fused(**batch).logits
+    assert logits[:, [8, 35, 8]].isnan().any(2).diagonal().tolist() == [False, True, False]
+    assert fusedlm.report(fused).fused_calls["skip_padding"]
 
 
 def test_a_label_on_a_rows_first_token_and_the_logits_at_padding():

@@ -88,7 +88,7 @@ def test_stock_code_with_packed_sequences(dtype):
 @pytest.mark.parametrize("boundaries", [[0, 4, 8], [0, 10, 9], [1, 4, 9], [0, -(2**40), 9]], ids=str)
 def test_a_gpu_reports_bad_boundaries_at_the_next_call(gpu, boundaries):
     x, weight = torch.ones(1, 9, 8, device=gpu), torch.ones(8, 4, device=gpu)
-    assert causal_conv1d(x, weight, cu_seqlens=torch.tensor(boundaries, device=gpu))[0].isfinite().all()
+    assert not causal_conv1d(x, weight, cu_seqlens=torch.tensor(boundaries, device=gpu))[0].any()
     with pytest.raises(IndexError, match="must rise from 0 to the length 9"):
         causal_conv1d(x, weight)
 

@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -51,6 +52,38 @@ def test_a_long_sequence_is_cut_into_pieces(gpu_kernels, packing):
     arguments["g"], arguments["beta"] = arguments["g"] / 200, arguments["beta"] / 8
     boundaries = {"restarts": torch.arange(1100)[None] == 700, "cu_seqlens": torch.tensor([0, 70, 70, 1100])}
     check_rule(**arguments | ({packing: boundaries[packing].to(gpu_kernels)} if packing else {}))
+
+
+def test_a_slow_decay_survives_many_pieces(gpu_kernels):
+    """A piece keeps 0.9981 of the state, which in bfloat16 is all of it."""
+    arguments = arguments_of(gpu_kernels, torch.bfloat16, 1, 4096, (1, 1), (16, 16))
+    arguments |= {"g": torch.full_like(arguments["g"], -0.0019 / 512), "beta": torch.zeros_like(arguments["beta"])}
+    ratio = chunk_gated_delta_rule(**arguments)[1].norm() / arguments["initial_state"].norm()
+    assert ratio.item() == pytest.approx(math.exp(-8 * 0.0019), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"k": 1e-4, "v": 100}, {"k": 100, "v": 1e-3}, {"q": 1e-2, "dout": 100}, {"q": 10, "dout": 1e-2}], ids=str
+)
+def test_the_l2_norm_costs_float16_no_range(gpu_kernels, sizes):
+    arguments = arguments_of(gpu_kernels, torch.float16, 1, 128, (1, 2), (128, 64))
+    arguments |= {name: arguments[name] * sizes.get(name, 1) for name in "qkv"}
+    arguments |= {"initial_state": None, "output_final_state": False}
+    frozen = ["k"] * (sizes.get("k", 1) < 1)  # whose true gradient overflows
+    check_rule(**arguments, frozen=frozen, upstream=lambda out: torch.randn_like(out) * sizes.get("dout", 1))
+
+
+def test_bad_boundaries_on_a_gpu_give_no_gradient(gpu, dtype):
+    arguments = arguments_of(gpu, dtype, 1, 128, sequences=2) | {"A_log": torch.ones(4, device=gpu)}
+    arguments["cu_seqlens"] = torch.tensor([0, 50, 90], device=gpu)
+    upstream = [torch.randn_like(x) for x in (arguments["v"], arguments["initial_state"])]
+    evaluate(
+        chunk_gated_delta_rule, arguments | {"cu_seqlens": arguments["cu_seqlens"].new_tensor([0, 50, 128])}, upstream
+    )
+    torch.cuda._sleep(1 << 30)  # so that the host is ahead
+    assert not any(x.any() for x in evaluate(chunk_gated_delta_rule, arguments, upstream).values())
+    with pytest.raises(IndexError, match="must rise from 0 to the length 128"):
+        chunk_gated_delta_rule(**arguments)
 
 
 def test_a_gpu_repeats_its_results(gpu_kernels):

@@ -82,8 +82,9 @@ struct Task {
         return {job.offsets + summary_index(job, of_piece) * KEYS * cols, cols, FL_FLOAT32};
     }
 
-    FL_DEVICE fl_rows transition(const Job &job, int of_piece) const {
-        return {job.transitions + summary_index(job, of_piece) * KEYS * KEYS, KEYS, job.p.q.dtype};
+    FL_DEVICE fl_rows transition(const Job &job, int of_piece, int part) const {
+        return {job.transitions + (2 * summary_index(job, of_piece) + part) * KEYS * KEYS, KEYS,
+                job.p.q.dtype};
     }
 
     FL_DEVICE fl_rows own_state(const Job &job, fl_rows all) const {
@@ -130,6 +131,16 @@ FL_DEVICE Square widened(Rounded<CHUNK> &x) {
             y(r, 2 * j) = pair.x, y(r, 2 * j + 1) = pair.y;
         }
     return y;
+}
+
+FL_DEVICE void rescale(Panel (&panels)[KEY_PANELS], const half *powers) {
+    const Copier<THREADS> copier;
+    UNROLLED (i, copier.PACKS) {
+        const uint32_t pair = __half_as_ushort(powers[copier.row(i)]) * 0x10001u;
+        UNROLLED (j, KEY_PANELS)
+            copier.pack<half>(panels[j], i) =
+                copier.pack<half>(panels[j], i) * Pack<half, WIDE>{{pair, pair, pair, pair}};
+    }
 }
 
 // The warp's columns of the panel are its own, and it has read them.
@@ -228,6 +239,13 @@ FL_DEVICE void for_each_element(State &state, fl_rows matrix, int slice, const f
     }
 }
 
+// Leaves what rounding would lose.
+template <typename T>
+FL_DEVICE void drop_rounded(State &state) {
+    UNROLLED (r, State::OWN_ROWS)
+        UNROLLED (c, State::OWN_COLS) state(r, c) -= rounded<T>(Vec<1>{state(r, c)})[0];
+}
+
 template <typename T, typename Engine>
 FL_DEVICE void begin(State &state, const Job &job, Launch launch, const Task &task, int slice,
                      Shared &shared) {
@@ -245,16 +263,21 @@ FL_DEVICE void begin(State &state, const Job &job, Launch launch, const Task &ta
                 state(r, c) =
                     (slice - job.slices) * SLICE + first_row() + State::row_of(r) == State::col_of(c);
 
+    static_assert(2 * KEYS * KEYS * sizeof(T) <= sizeof(Stage), "a transition fits one stage");
     auto *transition = reinterpret_cast<Tile<KEYS, 64> *>(&shared);
     for (int piece = 1; joins && piece < task.piece; piece++) {
-        UNROLLED (i, KEY_PANELS)
-            transition[i].fetch<THREADS>(fl_rows_from(task.transition(job, piece), 0, 64 * i), 0, 64,
-                                         [](int) { return true; });
-        Rounded<KEYS> entering;
-        entering.assign<T>(state);
+        UNROLLED (part, 2)
+            UNROLLED (i, KEY_PANELS)
+                transition[part * KEY_PANELS + i].fetch<THREADS>(
+                    fl_rows_from(task.transition(job, piece, part), 0, 64 * i), 0, 64,
+                    [](int) { return true; });
+        Rounded<KEYS> entering, lost;
+        entering.assign<T>(state), drop_rounded<T>(state), lost.assign<T>(state);
         read(task.offset(job, piece));
         wait_for_own_copies(), Engine::publish(), __syncthreads();
-        Engine::template start<T, KEYS>(state, entering, columns_of(transition), true);
+        Engine::template start<T, KEYS>(state, lost, columns_of(transition), true);
+        Engine::template start<T, KEYS>(state, entering, columns_of(transition),
+                                        columns_of(transition + KEY_PANELS));
         Engine::template wait<0>(state);
         __syncthreads();
     }
@@ -263,9 +286,14 @@ FL_DEVICE void begin(State &state, const Job &job, Launch launch, const Task &ta
 template <typename T>
 FL_DEVICE void finish(State &state, const Job &job, Launch launch, const Task &task, int slice) {
     const fl_delta_problem &p = job.p;
-    if (slice >= job.slices)
-        return store_rows<T>(state, task.transition(job, task.piece),
-                             (slice - job.slices) * SLICE + first_row(), 0, KEYS, KEYS);
+    if (slice >= job.slices) {
+        UNROLLED (part, 2) {
+            store_rows<T>(state, task.transition(job, task.piece, part),
+                          (slice - job.slices) * SLICE + first_row(), 0, KEYS, KEYS);
+            drop_rounded<T>(state);
+        }
+        return;
+    }
     const bool is_last = task.piece == job.pieces - 1;
     const fl_rows wanted = is_last ? task.own_state(job, task.reversed ? p.dinitial : p.final) : fl_rows{};
     for_each_element(state, launch.summarises ? task.offset(job, task.piece) : wanted, slice, p,
@@ -329,6 +357,11 @@ FL_DEVICE void run(const Job &job, Launch launch, const Task &task) {
     for (int step = 0;; step++) {
         Stage &stage = ring.next(); // which flushes the step before
         if (step == task.steps) break;
+        if (std::is_same_v<T, half> && p.l2_norm) {
+            if constexpr (MODE != STATES) rescale(stage.q, stage.gates.powers[0]);
+            rescale(stage.k, stage.gates.powers[1]);
+            Engine::publish(), __syncthreads();
+        }
         if (!works) continue;
         const Dense<KEYS> kept =
             launch.summarises ? Dense<KEYS>{} : job.state(MODE == REVERSED, chunk_at(step), task.head, slice);

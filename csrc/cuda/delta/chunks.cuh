@@ -5,7 +5,7 @@
 // on, so the host can count the slots without reading cu_seqlens. Up to one for each sequence stays empty.
 #pragma once
 
-#include "cuda/vector.cuh"
+#include "cuda/tile.cuh"
 #include "ops/delta.h"
 
 namespace fl::delta {
@@ -64,7 +64,22 @@ FL_DEVICE Chunk chunk_in(const fl_sequences &s, int slot) {
     return first.plus(slot - first.slot);
 }
 
-// Has a kernel report a cu_seqlens that does not rise from 0 to the length.
-fl_status check_boundaries(const fl_call *call, const fl_sequences &s);
+// One of a call's results, which may be absent.
+struct Result {
+    fl_heads x;
+    Extent extent;
+};
+
+inline Result matrix_result(fl_rows x, int64_t rows, int cols) {
+    return {{x.data, 0, x.stride, 0, x.dtype}, {1, (int)rows, 1, cols}};
+}
+
+struct Results {
+    Result of[8];
+};
+
+// Ends a call. If cu_seqlens does not rise from 0 to the length, a kernel reports that, and zeroes the
+// results: the host hears of it only after an optimizer may have used them.
+fl_status check_boundaries(const fl_call *call, const fl_sequences &s, const Results &results);
 
 } // namespace fl::delta

@@ -233,7 +233,7 @@ __global__ void conv_states_kernel(const __grid_constant__ fl_conv_problem p) {
     }
     if (!p.backward || !p.dinitial.data) return;
 
-    Window<float, 1> window(p, chunk, channel); // which reads no token before a first chunk;
+    Window<float, 1> window(p, chunk, channel); // which reads no token before a first chunk
     UNROLLED (row, HALO) {
         if (row >= chunk.rows) break;
         const Vec<1> sums =
@@ -266,7 +266,6 @@ fl_status fl::conv(const fl_call *call, const fl_conv_problem *problem) {
     const size_t bytes[] = {p.dweight.data ? sums_bytes * p.taps : 0, p.dbias.data ? sums_bytes : 0};
     float *sums[2];
     FL_TRY(fl_reserve(call, 2, bytes, (void **)sums));
-    FL_TRY(check_boundaries(call, p.sequences));
 
     const bool is_wide =
         p.taps == TAPS && channels % WIDE == 0 &&
@@ -279,7 +278,12 @@ fl_status fl::conv(const fl_call *call, const fl_conv_problem *problem) {
     }));
     if (p.backward ? p.dinitial.data || p.dfinal.data : !!p.final.data)
         FL_TRY(launch(call, conv_states_kernel, grid_over(p.sequences.count * channels), p));
-    if (!p.backward) return FL_OK;
     FL_TRY(sum_partials(call, sums[0], slots, channels * p.taps, p.dweight));
-    return sum_partials(call, sums[1], slots, channels, p.dbias);
+    FL_TRY(sum_partials(call, sums[1], slots, channels, p.dbias));
+    const fl_sequences &s = p.sequences;
+    return check_boundaries(call, s,
+                            {{{p.backward ? p.dx : p.y, {s.batch, s.seq, 1, p.channels}},
+                              matrix_result(p.backward ? p.dinitial : p.final, s.count, p.channels * p.taps),
+                              matrix_result(p.dweight, 1, p.channels * p.taps),
+                              matrix_result(p.dbias, 1, p.channels)}});
 }

@@ -51,8 +51,8 @@ struct PortableEngine {
     }
 
     // c += a (b + low), as one GEMM.
-    template <typename T, int DEPTH, typename Right>
-    static FL_DEVICE void start(Square &c, Rounded<DEPTH> &a, Right b, Right low) {
+    template <typename T, int DEPTH, int COLS, typename Right>
+    static FL_DEVICE void start(Accumulator<16, COLS> &c, Rounded<DEPTH> &a, Right b, Right low) {
         start<T, DEPTH>(c, a, low, true), start<T, DEPTH>(c, a, b, true);
     }
 

@@ -53,16 +53,19 @@ FL_DEVICE void find_decays(const Job &job, const Chunk &chunk, int head, Decays 
     UNROLLED (i, 2) decays.log2_decay[first + i] = log2_decay[i], decays.start[first + i] = start[i];
 }
 
-// `is_zero` marks the rows of q, and of k, that are. Their norms' factors of 1000 could only overflow
-// float16.
-FL_DEVICE void store_gates(const Job &job, int64_t record, const Decays &decays, const Norms &norms,
-                           const bool (&is_zero)[2][CHUNK]) {
+template <typename T>
+FL_DEVICE void store_gates(const Job &job, int64_t record, const Decays &decays, const Norms &norms) {
     ChainGates &chain = job.chain_gates[record];
     UNROLLED (i, 2) {
         const int row = 32 * i + lane_index();
         const float beta = decays.beta[row], kept = decays.kept(row), lasting = decays.lasting(row);
-        const float m = is_zero[0][row] ? 0 : job.p.scale * norms.q[row],
-                    n = is_zero[1][row] ? 0 : norms.k[row];
+        float factors[] = {norms.q[row], norms.k[row]};
+        if constexpr (std::is_same_v<T, half>)
+            UNROLLED (which, 2) {
+                const float power = __uint_as_float(__float_as_uint(factors[which]) & 0x7f800000);
+                chain.powers[which][row] = power, factors[which] = __fdividef(factors[which], power);
+            }
+        const float m = job.p.scale * factors[0], n = factors[1];
         chain.beta[row] = beta, chain.read[row] = kept * m;
         chain.recall[row] = -kept * n, chain.recall_gradient[row] = -kept * n * beta;
         chain.write[row] = lasting * n * beta, chain.write_gradient[row] = lasting * n;

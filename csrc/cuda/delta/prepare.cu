@@ -21,7 +21,6 @@ struct Shared {
         16) float diagonal[BANDS][16][16 + 4]; // G's blocks, then H's; the padding spreads columns over banks
     Decays decays;
     Norms norms;
-    bool is_zero[2][CHUNK]; // each token's q, and its k
 };
 
 // ---- Products with the keys ----
@@ -83,7 +82,6 @@ FL_DEVICE void multiply_by_keys(Triangle<Block> &products, const fl_delta_proble
             const float sum = IS_K ? on_diagonal(products(i / 2, i / 2), i % 2) : squares[i];
             (IS_K ? shared.norms.k : shared.norms.q)[Block::row_of(i)] =
                 p.l2_norm ? rsqrtf(sum + FL_L2_EPS) : 1;
-            shared.is_zero[IS_K][Block::row_of(i)] = sum == 0;
         }
     __syncwarp();
 }
@@ -239,7 +237,7 @@ __global__ void __launch_bounds__(32 * WARPS, 4)
         UNROLLED (j, BANDS)
             if (j <= i)
                 store_block(left_operand<T>(x(i, j))(0, 0), job.triangle(job.scores, chunk, head), i, j);
-    store_gates(job, record, shared.decays, shared.norms, shared.is_zero);
+    store_gates<T>(job, record, shared.decays, shared.norms);
 }
 
 __global__ void gate_gradients_kernel(const __grid_constant__ Job job, const unsigned records) {

@@ -240,7 +240,6 @@ fl_status run_recurrence(const fl_call *call, const fl_delta_problem &p, bool ba
     job.states = pieces[0], job.dq = pieces[1], job.dk = pieces[2];
     job.gate_sums[0] = pieces[3], job.gate_sums[1] = pieces[4];
 
-    FL_TRY(check_boundaries(call, s));
     FL_TRY(launch(call, backward ? recurrence_kernel<true> : recurrence_kernel<false>,
                   {blocks, dim3(THREADS)}, job));
     if (!backward) return FL_OK;

@@ -41,7 +41,7 @@ fl_status reserve(const fl_call *call, Job &job, bool backward) {
     };
     ask(job.chain_gates, records), ask(job.scores, records * CHUNK * CHUNK);
     for (auto &solver : job.solvers) ask(solver, records * CHUNK * CHUNK);
-    ask(job.offsets, summaries * state), ask(job.transitions, summaries * KEYS * KEYS);
+    ask(job.offsets, summaries * state), ask(job.transitions, summaries * 2 * KEYS * KEYS);
     ask(job.gradient_gates, backward_records), ask(job.gate_terms, backward_records);
     ask(written, backward ? token * s.batch * s.seq : 0);
     for (int i = 0; i < 2; i++)
@@ -62,16 +62,36 @@ fl_status run_after_preparing(const fl_call *call, const Job &job, bool backward
     });
 }
 
-fl_status run(const fl_call *call, const fl_delta_problem &p, bool backward) {
-    if (!suits_tensor_cores(p)) return run_recurrence(call, p, backward);
+fl_status run_chunks(const fl_call *call, const fl_delta_problem &p, bool backward) {
     Job job = {};
     job.p = p, job.heads = p.key_heads * p.group, job.slices = (int)fl_ceil_div(p.value_dim, SLICE);
     job.pieces = piece_count(call, job, 1 + backward);
     FL_TRY(reserve(call, job, backward));
-    FL_TRY(check_boundaries(call, p.sequences));
     FL_TRY(prepare(call, job));
     FL_TRY(run_after_preparing(call, job, backward));
     return backward ? finish_gates(call, job) : FL_OK;
+}
+
+Results results_of(const fl_delta_problem &p, bool backward) {
+    const fl_sequences &s = p.sequences;
+    const int heads = p.key_heads * p.group;
+    const Extent keys = {s.batch, s.seq, p.key_heads, p.key_dim},
+                 values = {s.batch, s.seq, heads, p.value_dim}, gates = {s.batch, s.seq, heads, 1};
+    const Result state =
+        matrix_result(backward ? p.dinitial : p.final, (int64_t)s.count * heads * p.key_dim, p.value_dim);
+    return {{{backward ? p.dv : p.out, values},
+             state,
+             {p.dq, keys},
+             {p.dk, keys},
+             {p.dg, gates},
+             {p.dbeta, gates},
+             matrix_result(p.da_log, 1, heads),
+             matrix_result(p.ddt_bias, 1, heads)}};
+}
+
+fl_status run(const fl_call *call, const fl_delta_problem &p, bool backward) {
+    FL_TRY((suits_tensor_cores(p) ? run_chunks : run_recurrence)(call, p, backward));
+    return check_boundaries(call, p.sequences, results_of(p, backward));
 }
 
 } // namespace

@@ -5,8 +5,8 @@
 // elementwise. With a_t = exp(g_t), which is zero where a document starts:
 //
 //     decay[i][j] = a_(j+1) ... a_i for j <= i       kept[i] = a_0 ... a_i       lasting[j] = decay[last][j]
-//     P = Q K^T * decay          G = the strict lower triangle of K K^T * decay          H = -G (I + beta
-//     G)^-1
+//     P = Q K^T * decay                              H = -G (I + beta G)^-1
+//     G = the strict lower triangle of K K^T * decay
 //
 //     U = (I + H beta) (V - kept K S)                     Z = (I + H^T beta) (P^T dO + lasting K dS')
 //     O = kept Q S + P beta U                             dV = beta Z
@@ -16,8 +16,7 @@
 //
 //     prepare.cu      makes P, H and the gates of all chunks at once.
 //     chain.cuh       carries S or dS from chunk to chunk, in float32.
-//     gradients.cuh   finds the other gradients of all chunks at once, from the U, Z, S and dS' of the
-//     chains.
+//     gradients.cuh   finds the other gradients of all chunks at once, from the chains' U, Z, S and dS'.
 //
 // The last two are templates on an engine, which runs their GEMMs: mma.sync in engine.cuh, or Hopper's wgmma.
 // q and k reach the chains' GEMMs as they are, and the factors of their norms go into the gates.
@@ -29,8 +28,7 @@
 namespace fl::delta {
 
 constexpr int KEYS = 128; // channels: a narrower key head is padded with zeros
-constexpr int SLICE =
-    64; // value channels. The columns of S are independent, and are taken so many at a time.
+constexpr int SLICE = 64; // value channels: the columns of S are independent
 
 // Wider matrices are arrays of these. It is also the layout that wgmma reads.
 using Panel = Tile<CHUNK, 64>;
@@ -38,7 +36,7 @@ constexpr int KEY_PANELS = KEYS / 64;
 
 // ---- Addresses of 16-bit elements ----
 
-// One instruction, where 64-bit strides would take five. Addresses are a third of these kernels' work.
+// Below this, a row's address takes one instruction, where a 64-bit stride would take five.
 constexpr int64_t MAX_STRIDE = 1 << 30;
 
 FL_DEVICE char *strided(const void *from, int count, int64_t stride) {
@@ -71,7 +69,6 @@ FL_DEVICE fl_rows part_of(fl_heads x, const Chunk &chunk, int head, int col = 0)
 // ---- A warp's blocks ----
 
 using Square = Accumulator<16, CHUNK>; // a warp's rows of a panel
-
 using Block = Accumulator<16, 16>;
 
 // Of the lane in each four that has the element on a block's diagonal.
@@ -100,6 +97,9 @@ struct alignas(16) ChainGates {
     float recall_gradient[CHUNK]; // -kept n beta
     float write_gradient[CHUNK];  // lasting n
     float carry;                  // kept[last]
+    // Float16 lacks the range for any n and m. So there the chains first multiply each row of q, and of k, by
+    // this power of two, and the rest of the factor is near one.
+    alignas(16) half powers[2][CHUNK];
 };
 
 // What the triangles are made of.
@@ -163,10 +163,10 @@ struct Job {
     ChainGates *chain_gates;
     uint16_t *scores;
     // H^T, and what its rounding lost. When keys repeat, all of its rows have the same rounding errors, which
-    // with
-    // beta above 1 would add up to a state that grows from chunk to chunk.
+    // with beta above 1 would add up to a state that grows from chunk to chunk.
     uint16_t *solvers[2];
-    // The pieces' summaries, which chain.cuh describes.
+    // The pieces' summaries, which chain.cuh describes. A transition has two parts too, or a slow decay would
+    // round to none in every piece.
     float *offsets;
     uint16_t *transitions;
 

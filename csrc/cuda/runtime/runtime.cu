@@ -114,7 +114,7 @@ fl_status take_fault(fl_context *context) {
                        "; that attention is NaN, or zero if it has a gradient");
     case Fault::SEQUENCE_BOUNDARY:
         return EARLIER("cu_seqlens held %" PRId64 ", but must rise from 0 to the length %" PRId64
-                       "; the result of that convolution or delta rule is wrong");
+                       "; that convolution or delta rule gave zeros");
     case Fault::SLOT:
         return EARLIER("slots held %" PRId64
                        " for no token or for several, but must hold each number below %" PRId64

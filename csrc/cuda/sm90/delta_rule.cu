@@ -13,8 +13,8 @@ struct HopperEngine {
         sm90::start_wgmma<T, DEPTH>(c, side(a), side(b), adds);
     }
 
-    template <typename T, int DEPTH, typename Right>
-    static FL_DEVICE void start(Square &c, Rounded<DEPTH> &a, Right b, Right low) {
+    template <typename T, int DEPTH, int COLS, typename Right>
+    static FL_DEVICE void start(Accumulator<16, COLS> &c, Rounded<DEPTH> &a, Right b, Right low) {
         using Side = decltype(side(b));
         sm90::pin(c), sm90::pin(a), sm90::fence_wgmma();
         UNROLLED (i, 2)

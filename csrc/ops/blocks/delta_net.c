@@ -17,8 +17,9 @@ typedef struct {
     float beta_limit;
     fl_norm_parameters norm;
     const fl_tensor *token_scales; /* optional, float32 [batch, seq]: the mask, which multiplies the input */
-    const fl_tensor *restarts;     /* optional, bool [batch, seq] */
-    /* Each optional: the states before and after a call's tokens, which have no gradient. */
+    fl_sequence_inputs sequences;
+    /* Each optional: the states before and after a call's tokens, which have no gradient. `batch` counts
+     * sequences. */
     const fl_tensor *initial_conv, *final_conv;   /* [batch, channels, taps]: the last inputs, oldest first */
     const fl_tensor *initial_state, *final_state; /* float32 [batch, heads, key_dim, value_dim] */
     /* In a decoder. Step i reads entry i % 2 of each and writes the other, so the last step can be undone. */
@@ -100,19 +101,19 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
     return bind_weights(&s->call, p, gradients, d);
 }
 
-static fl_status set_sequences(const fl_sequence *s, fl_pass *h, const uint8_t *restarts) {
+static fl_status set_sequences(const fl_sequence *s, fl_pass *h, fl_sequence_inputs given) {
     delta_net *d = (delta_net *)h->own;
     FL_REQUIRE(&s->call, s->rows <= FL_MAX_COUNT, "x has more than 2^30 rows");
-    d->conv.sequences = (fl_sequences){(int)h->batch, (int)h->seq, (int)h->batch, .restarts = restarts};
+    FL_TRY(fl_check_sequences(&s->call, "x", (int)h->batch, (int)h->seq, &given, &d->conv.sequences));
     d->rule.sequences = d->conv.sequences;
     return FL_OK;
 }
 
-static fl_status check_states(const fl_call *call, const fl_pass *h, const parameters *p, delta_net *d) {
+static fl_status check_states(const fl_call *call, const parameters *p, delta_net *d) {
     const fl_rule conv = FL_FLOATS | FL_OPTIONAL | FL_CONTIGUOUS;
     const fl_rule rule = FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL | FL_CONTIGUOUS;
-    const fl_shape inputs = FL_SHAPE(h->batch, d->conv.channels, d->conv.taps);
-    const fl_shape state = FL_SHAPE(h->batch, p->heads, p->key_dim, p->value_dim);
+    const fl_shape inputs = FL_SHAPE(d->conv.sequences.count, d->conv.channels, d->conv.taps);
+    const fl_shape state = FL_SHAPE(d->rule.sequences.count, p->heads, p->key_dim, p->value_dim);
     FL_TRY(fl_check_rows(call, "initial_conv", p->initial_conv, conv, inputs, &d->conv.initial));
     FL_TRY(fl_check_rows(call, "final_conv", p->final_conv, conv | FL_OUTPUT, inputs, &d->conv.final));
     d->conv.initial.stride = d->conv.final.stride = (int64_t)d->conv.channels * d->conv.taps;
@@ -123,18 +124,17 @@ static fl_status check_states(const fl_call *call, const fl_pass *h, const param
 static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients) {
     const parameters *p = given, *wanted = gradients;
     const fl_rule flags = FL_OPTIONAL | FL_CONTIGUOUS;
-    FL_REQUIRE(&s->call, !wanted->token_scales && !wanted->restarts,
+    FL_REQUIRE(&s->call,
+               !wanted->token_scales && !wanted->sequences.restarts && !wanted->sequences.cu_seqlens,
                "the kernels give no gradient to a mask");
     FL_REQUIRE(&s->call,
                !wanted->initial_conv && !wanted->final_conv && !wanted->initial_state && !wanted->final_state,
                "the kernels give no gradient to a state");
-    FL_TRY(check_states(&s->call, h, p, (delta_net *)h->own));
     FL_TRY(fl_check(&s->call, "token_scales", p->token_scales, FL_DTYPE(FL_FLOAT32) | flags,
                     FL_SHAPE(h->batch, h->seq)));
-    FL_TRY(
-        fl_check(&s->call, "restarts", p->restarts, FL_DTYPE(FL_BOOL) | flags, FL_SHAPE(h->batch, h->seq)));
+    FL_TRY(set_sequences(s, h, p->sequences));
     ((delta_net *)h->own)->token_scales = fl_data(p->token_scales);
-    return set_sequences(s, h, fl_data(p->restarts));
+    return check_states(&s->call, p, (delta_net *)h->own);
 }
 
 static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
@@ -146,7 +146,7 @@ static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *give
     FL_TRY(fl_check_rows(&s->call, "recurrent_states", p->recurrent_states, FL_DTYPE(FL_FLOAT32) | flags,
                          FL_SHAPE(2, s->rows, p->heads, p->key_dim, p->value_dim), &d->rule.initial));
     d->conv.initial.stride = (int64_t)d->conv.channels * d->conv.taps, d->clock = clock;
-    return set_sequences(s, h, NULL);
+    return set_sequences(s, h, (fl_sequence_inputs){0});
 }
 
 /* ---- Steps ---- */
@@ -364,9 +364,10 @@ static fl_status decode(fl_sequence *s, fl_pass *h) {
 }
 
 #define FL_ARGS parameters
-static const fl_parameter table[] = FL_TABLE(
-    FL_LINEARS, FL_IN(key_heads), FL_IN(heads), FL_IN(key_dim), FL_IN(value_dim), FL_IN(by_key_head),
-    FL_IN(conv_weight), FL_IN(A_log), FL_IN(dt_bias), FL_IN(beta_limit), FL_STRUCT(norm, fl_norm_table),
-    FL_IN(token_scales), FL_IN(restarts), FL_IN(initial_conv), FL_OUT(final_conv), FL_IN(initial_state),
-    FL_OUT(final_state), FL_IN_OUT(conv_states), FL_IN_OUT(recurrent_states));
+static const fl_parameter table[] =
+    FL_TABLE(FL_LINEARS, FL_IN(key_heads), FL_IN(heads), FL_IN(key_dim), FL_IN(value_dim), FL_IN(by_key_head),
+             FL_IN(conv_weight), FL_IN(A_log), FL_IN(dt_bias), FL_IN(beta_limit),
+             FL_STRUCT(norm, fl_norm_table), FL_IN(token_scales), FL_IN_AT(sequences, restarts),
+             FL_IN_AT(sequences, cu_seqlens), FL_IN(initial_conv), FL_OUT(final_conv), FL_IN(initial_state),
+             FL_OUT(final_state), FL_IN_OUT(conv_states), FL_IN_OUT(recurrent_states));
 FL_CORE(delta_net, "DeltaNet", table, .bind = bind, check, forward, backward, check_decode, decode)

@@ -16,7 +16,7 @@ from fusedlm._blocks.trace import Call, Section, Trace
 from fusedlm._fallback import Unsupported, require
 
 _UNLIKE = "its delta net does more than project, convolve, apply the rule, normalise and gate"
-_OF_A_CALL: tuple[str, ...] = "token_scales", "restarts", "conv_states", "recurrent_states"
+_OF_A_CALL: tuple[str, ...] = "token_scales", "restarts", "cu_seqlens", "conv_states", "recurrent_states"
 _OF_A_CALL += "initial_conv", "final_conv", "initial_state", "final_state"
 
 

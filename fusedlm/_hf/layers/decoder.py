@@ -20,7 +20,7 @@ from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Program
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
 from fusedlm._hf.layers.spec import HIDDEN, MASK, POSITIONS, TABLES, LayerSpec, child
 from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
-from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans
+from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans, slow_rule
 from fusedlm._hf.masks.patterns import CompactMask, pattern_of
 from fusedlm._hf.patch import SWITCHED_OFF, Plan
 from fusedlm._hf.rebind import Argument, Rebinding
@@ -105,7 +105,7 @@ class FusedLayer(Rebinding):
         cache, has_exchanged, modules, entry = given.get(self.cache), False, layer, None
         answers: list[tuple[str, Any]] = []  # of the opaque cores so far
         if self.without_net:
-            if reason := _why_only_the_leaf(given, spec):
+            if reason := _why_only_the_leaf(x, given, spec):
                 self.count_fallback(self.name, reason)
                 return self.without_net._run(layer, args, kwargs, refusals)
             given = without_boundaries(given) if DOCUMENTS in given else given
@@ -248,9 +248,12 @@ class FusedLayer(Rebinding):
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 
 
-def _why_only_the_leaf(given: dict[str, Any], spec: LayerSpec) -> str | None:
+def _why_only_the_leaf(x: Any, given: dict[str, Any], spec: LayerSpec) -> str | None:
     """What a delta net's half cannot serve. Packed documents leave no state in a cache."""
     told = given.get(DOCUMENTS)
+    core: Any = spec.delta_net
+    if isinstance(x, Tensor) and (reason := slow_rule(x, core.key_dim, core.value_dim)):
+        return reason
     if type(told) is Spans and told.shard is not None:
         return "its delta net exchanges heads among ranks"
     if told is None and torch.is_grad_enabled() and given.get(spec.arguments.cache or "") is not None:
@@ -266,6 +269,8 @@ def _delta_net_inputs(x: Tensor, given: dict[str, Any]) -> dict[str, Tensor]:
         inputs["token_scales"] = mask.float()
     if (told := given.get(DOCUMENTS)) is not None:
         inputs["restarts"] = told.restarts
+        if (cu_seqlens := getattr(told, "cu_seqlens", None)) is not None:
+            inputs["cu_seqlens"] = cu_seqlens
     return inputs
 
 

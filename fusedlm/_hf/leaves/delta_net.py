@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from fusedlm._compat.reflection import Forward, globals_used
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of, require_kernels
 from fusedlm._hf.rebind import Rebinding, can_rebind, positional_names, rebind
 from fusedlm._hf.recognise import mixing
@@ -42,6 +42,7 @@ class Spans(NamedTuple):
 
     restarts: Tensor | None  # [rows, tokens of the whole sequence]: True where a document starts
     shard: Any = None  # the Shard, if these tokens are one rank's block
+    cu_seqlens: Tensor | None = None  # of a batch's rows that lie end to end, which not even a NaN may cross
 
 
 _PLAIN_ROWS = Spans(None)
@@ -68,6 +69,14 @@ def redirected(forward: Forward, rule: Forward, conv: Forward, conv_step: Forwar
     if _CACHED_CONV in stock:
         overrides[_CACHED_CONV] = rebind(_torch_form(stock[_CACHED_CONV]), overrides)
     return rebind(forward, overrides)
+
+
+def slow_rule(x: Tensor, key_dim: int, value_dim: int) -> str | None:
+    """Why a GPU's kernel would go token by token, and so be slower than transformers' chunks."""
+    if x.is_cuda and x.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
+        return "a GPU's delta rule is fast only in bfloat16 or float16"
+    is_odd = x.is_cuda and (key_dim > 128 or key_dim % 8 or value_dim % 8)
+    return "a GPU's delta rule is fast only for heads of a multiple of 8, with keys up to 128" if is_odd else None
 
 
 def _kept_for_backward(state: Tensor | None) -> Tensor | None:
@@ -109,24 +118,25 @@ class FusedDeltaNet(Rebinding):
         **kwargs: Any,
     ) -> Tensor:
         """[batch, channels, seq], in and out."""
-        x, (restarts, shard), halo = hidden_states.mT, kwargs.pop(DOCUMENTS, _PLAIN_ROWS), 0
+        x, (restarts, shard, cu_seqlens), halo = hidden_states.mT, kwargs.pop(DOCUMENTS, _PLAIN_ROWS), 0
         if shard is not None:
             end = (shard.group.rank() + 1) * x.size(1)
             x = torch.cat((preceding_tokens(x, weight.size(1) - 1, shard.group), x), 1)
             restarts = None if restarts is None else restarts[:, end - x.size(1) : end]
             halo = x.size(1) - hidden_states.size(2)
+        spans: dict[str, Any] = {"restarts": restarts, "cu_seqlens": cu_seqlens}
 
         def fused() -> Tensor:
             require(kwargs.get("seq_idx") is None, "it was given `seq_idx`, but no position_ids that restart")
             require(kwargs.get("dilation", 1) == 1, "it was given `dilation`")
             silu = "silu" if activation in SILU else None
-            y = causal_conv1d(x, weight, bias, activation=silu, restarts=restarts)[0]
+            y = causal_conv1d(x, weight, bias, activation=silu, **spans)[0]
             return y if silu else _activated(y, activation)
 
         def plain() -> Tensor:
             if restarts is None:
                 return stock(x.mT, weight, bias, activation=activation, **kwargs).mT
-            return _activated(stock_conv(x=x, weight=weight, bias=bias, restarts=restarts)[0], activation)
+            return _activated(stock_conv(x=x, weight=weight, bias=bias, **spans)[0], activation)
 
         y = self._serve(CONV, (x, weight, bias), fused, plain)
         return (y[:, halo:] if halo else y).to(x.dtype).mT
@@ -157,7 +167,7 @@ class FusedDeltaNet(Rebinding):
     def _rule(
         self, stock: Forward, /, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        restarts, shard = kwargs.pop(DOCUMENTS, _PLAIN_ROWS)
+        restarts, shard, cu_seqlens = kwargs.pop(DOCUMENTS, _PLAIN_ROWS)
         q, k, v = query, key, value
         if shard is not None:
             shard.exchanges += 1
@@ -168,15 +178,17 @@ class FusedDeltaNet(Rebinding):
 
         def fused() -> Any:
             require(kwargs.get("cu_seqlens") is None, "it was given `cu_seq_lens_q`, but no position_ids that restart")
+            refuse(slow_rule(q, q.size(3), v.size(3)))
             initial = None if state is None else _kept_for_backward(state.float())
-            return chunk_gated_delta_rule(
-                q, k, v, g, beta, None, initial, wants_state, use_qk_l2norm_in_kernel=norms, restarts=restarts
-            )
+            options: dict[str, Any] = {"use_qk_l2norm_in_kernel": norms, "restarts": restarts, "cu_seqlens": cu_seqlens}
+            return chunk_gated_delta_rule(q, k, v, g, beta, None, initial, wants_state, **options)
 
         def plain() -> Any:
             if restarts is None:
                 return stock(q, k, v, g=g, beta=beta, **kwargs)
-            return stock_delta_rule(q=q, k=k, v=v, g=g, beta=beta, l2_norm=norms, restarts=restarts)
+            return stock_delta_rule(
+                q=q, k=k, v=v, g=g, beta=beta, l2_norm=norms, restarts=restarts, cu_seqlens=cu_seqlens
+            )
 
         out, final = self._serve(RULE, (q, k, v, g, beta, state), fused, plain)
         out = out.to(query.dtype)

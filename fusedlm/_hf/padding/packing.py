@@ -87,7 +87,7 @@ class Packing:
         self.steps: list[Step] = []
         self.stores: list[Callable[[], None]] = []  # these fill the caller's cache, if the stack gets to its end
         self.mask: Tensor | None = None  # the caller's, if the skipping counts on the mixers being given it
-        self.restarts: Tensor | None = None  # of the packed row, if the mixers can take that
+        self.rows: tuple[Tensor, ...] | None = None  # `Selection.rows`, if the mixers can take the packed row
         self.reason: str | None = None  # why the layers run on the padded batch after all
 
     def kept(self, device: torch.device) -> Tensor:
@@ -283,14 +283,13 @@ class PackedLayer(_StandIn):
     def _packed(self, core: Any, given: dict[str, Any], has_no_cache: bool, device: torch.device) -> dict[str, Any]:
         """The arguments that differ on the packed row. With a cache, a delta net needs the padded batch."""
         packing = self._packing
-        restarts = packing.restarts if core is None and self._mixers and has_no_cache else None
-        if restarts is not None and (DOCUMENTS in given or not has_boundaries(given)):
-            if restarts.device != device:
-                restarts = packing.restarts = from_host(restarts, device) if restarts.is_cpu else restarts.to(device)
+        rows = packing.rows if core is None and self._mixers and has_no_cache else None
+        if rows is not None and (DOCUMENTS in given or not has_boundaries(given)):
+            restarts, bounds = packing.rows = tuple(from_host(x, device) if x.is_cpu else x.to(device) for x in rows)
             if DOCUMENTS in given:
                 restarts = restarts | packing.once(packing.pack, given[DOCUMENTS].restarts)
             mask = None if given.get(MASK) is None else packing.once(packing.pack, given[MASK])
-            return {MASK: mask, DOCUMENTS: Spans(restarts)}
+            return {MASK: mask, DOCUMENTS: Spans(restarts, None, bounds)}
         if core is None:
             return {MASK: Repadding(given.get(MASK), self._mixers, packing)} if self._mixers else {}
         packed = {MASK: packing.once(packing.pack_mask, given[MASK].pattern)}

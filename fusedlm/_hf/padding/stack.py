@@ -209,7 +209,7 @@ class PackingStack(CompactMasking):
         if any(verdict.mixers) and verdict.heed_mask:
             is_trailing = live.for_causal_mixers is not None and live.for_causal_mixers.count == selection.count
             packing.mask = None if is_trailing else self.mask.find(*call)
-            packing.restarts = selection.restarts(packing.shape[1]) if verdict.take_packed else None
+            packing.rows = selection.rows(packing.shape[1]) if verdict.take_packed else None
         try:
             return (self._run_packed(stack, packing, verdict, weights, *call),)
         except packed.PaddingNeededError as need:
