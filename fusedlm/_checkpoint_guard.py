@@ -109,18 +109,25 @@ def _install(modeling_utils: ModuleType) -> None:
         setattr(base, LOADER, around_loader(vars(base)[LOADER], _check_leftovers))
 
 
+class _WeightsFile:
+    """That attribute of every config, however it is built. It never holds NOTICE, whose place the checks take."""
+
+    def __get__(self, config: Any, kind: type | None = None) -> Any:
+        if config is None or vars(config).get(WEIGHTS_FILE, NOTICE) == NOTICE:  # a config may be older than the import
+            raise AttributeError(WEIGHTS_FILE)
+        return vars(config)[WEIGHTS_FILE]
+
+    def __set__(self, config: Any, value: Any) -> None:
+        if value != NOTICE:
+            vars(config)[WEIGHTS_FILE] = value
+
+    def __delete__(self, config: Any) -> None:
+        vars(config).pop(WEIGHTS_FILE, None)
+
+
 def _lift_notice(configuration_utils: ModuleType) -> None:
-    """Here the checks take its place."""
     if base := getattr(configuration_utils, "PreTrainedConfig", None):  # its name from transformers 5
-        stock = base.from_dict.__func__
-
-        @functools.wraps(stock)
-        def from_dict(cls: Any, /, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-            if config_dict.get(WEIGHTS_FILE) == NOTICE:
-                config_dict = {key: value for key, value in config_dict.items() if key != WEIGHTS_FILE}
-            return stock(cls, config_dict, **kwargs)
-
-        base.from_dict = classmethod(from_dict)
+        setattr(base, WEIGHTS_FILE, _WeightsFile())
 
 
 after_import("transformers.configuration_utils", _lift_notice)

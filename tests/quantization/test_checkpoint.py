@@ -186,10 +186,31 @@ for loader in (transformers.AutoModel, transformers.BertForSequenceClassificatio
         with pytest.raises(ValueError, match="load it with fusedlm.quantization.from_pretrained"):
             loader.from_pretrained(name, ignore_mismatched_sizes=True)
 assert "fusedlm" not in sys.modules
+early = transformers.AutoConfig.from_pretrained("version_1")
 from fusedlm import quantization
-assert quantization.quantizers(quantization.from_pretrained(loader, "version_1"))
+for config in (None, early):
+    assert quantization.quantizers(quantization.from_pretrained(loader, "version_1", config=config))
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("name", ["version_1", "int8_version_1"])
+def test_a_config_may_be_read_from_its_file(tmp_path, name):
+    (saved := from_pretrained(CLASSIFIER, CHECKPOINTS / name)).save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    for config in transformers.BertConfig.from_json_file(file), transformers.BertConfig(**json.loads(file.read_text())):
+        assert "transformers_weights" not in config.to_dict()
+        assert torch.equal(logits(from_pretrained(CLASSIFIER, tmp_path, config=config)), logits(saved))
+
+
+def test_a_config_may_still_name_its_weights(tmp_path):
+    saved, file = from_pretrained(CLASSIFIER, VERSION_1), tmp_path / "config.json"
+    saved.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"transformers_weights": "other.safetensors"}))
+    from_pretrained(CLASSIFIER, tmp_path).save_pretrained(tmp_path / "again")
+    for folder in tmp_path, tmp_path / "again":
+        assert torch.equal(logits(from_pretrained(CLASSIFIER, folder)), logits(saved))
 
 
 def test_a_config_without_the_mark_loses_nothing(tmp_path):
