@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from training_workloads import Batch, Workload
+from transformers.integrations import hub_kernels
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import fusedlm
@@ -95,6 +96,9 @@ class Compiled(Contender):
         on_gpu = workload.device == "cuda"
         if on_gpu and (workload.padded or workload.packed):
             self.inner.set_attn_implementation("flex_attention")
+        # torch 2.11 says that it is exporting under any trace, and a hybrid would then drop flash-linear-attention.
+        if hasattr(hub_kernels, "is_torchdynamo_exporting"):
+            self.rebound = [(hub_kernels, "is_torchdynamo_exporting", lambda: False)]
         options = {"dynamic": workload.varying, "backend": "inductor" if on_gpu else "eager"}
         for module in self.inner.modules():
             if isinstance(module, GradientCheckpointingLayer):

@@ -52,7 +52,8 @@ struct Step {
     }
 
     static FL_DEVICE void set_element(fl_rows x, int64_t index, float value) {
-        TUNED ? store<T>(x, 0, index, Vec<1>{value}) : store_any(x, 0, index, Vec<1>{value});
+        if (TUNED) return store<T>(x, 0, index, Vec<1>{value});
+        store_any(x, 0, index, Vec<1>{value});
     }
 
     // ---- The convolution ----

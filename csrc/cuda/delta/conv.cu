@@ -10,7 +10,13 @@ namespace {
 
 constexpr int THREADS = 128;
 constexpr int TAPS = FL_MAX_TAPS, HALO = TAPS - 1;
+constexpr int BATCH = TAPS; // rows, after which a window's registers are back in their places
+constexpr int STAGES = 3;
 constexpr int SUMS = TAPS + 1; // of a channel: its taps' gradients, and its bias's
+
+FL_DEVICE bool restarts_at(const fl_conv_problem &p, const Chunk &chunk, int row) {
+    return fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
+}
 
 // N channels' filters, and their inputs at the newest token and the HALO before it. Whole packs have all
 // TAPS.
@@ -27,33 +33,34 @@ struct Window {
         if (!is_first)
             UNROLLED (age, HALO) {
                 earlier[age] = pack_at<T, N>(chunk.of(p.x, 0), -1 - age, channel);
-                restarts[age] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first - 1 - age);
+                restarts[age] = restarts_at(p, chunk, -1 - age);
             }
-        read_taps(p.weight, p.taps, channel, weights);
+        read_any_taps(p.weight, p.taps, channel, weights);
         if (p.bias.data)
             UNROLLED (i, N) bias[i] = load_any<1>(p.bias, 0, channel + i)[0];
         UNROLLED (age, HALO) x[age] = unpack(earlier[age]), reach = restarts[age] ? min(reach, age) : reach;
         if (is_first && p.initial.data)
-            read_taps(fl_rows_from(p.initial, chunk.sequence, 0), p.taps, channel, x);
+            read_any_taps(fl_rows_from(p.initial, chunk.sequence, 0), p.taps, channel, x);
+    }
+
+    template <typename Stored>
+    static FL_DEVICE void read_taps(fl_rows from, int taps, int64_t channel, Vec<N> (&to)[TAPS]) {
+        if constexpr (N == WIDE) {
+            UNROLLED (pair, N / 2) {
+                const Vec<WIDE> both = load<Stored, WIDE>(from, 0, (channel + 2 * pair) * TAPS);
+                UNROLLED (i, WIDE) to[HALO - i % TAPS][2 * pair + i / TAPS] = both[i];
+            }
+        } else {
+            UNROLLED (age, TAPS)
+                to[age] = age < taps ? load<Stored, 1>(from, 0, (channel + 1) * taps - 1 - age) : Vec<1>{};
+        }
     }
 
     // From [channels, taps], with one branch on the dtype, so that the loads are in flight together.
-    static FL_DEVICE void read_taps(fl_rows from, int taps, int64_t channel, Vec<N> (&to)[TAPS]) {
-        const auto read = [&](auto type) {
-            using Stored = decltype(type);
-            if constexpr (N == WIDE)
-                UNROLLED (pair, N / 2) {
-                    const Vec<WIDE> both = load<Stored, WIDE>(from, 0, (channel + 2 * pair) * TAPS);
-                    UNROLLED (i, WIDE) to[HALO - i % TAPS][2 * pair + i / TAPS] = both[i];
-                }
-            else
-                UNROLLED (age, TAPS)
-                    to[age] =
-                        age < taps ? load<Stored, 1>(from, 0, (channel + 1) * taps - 1 - age) : Vec<1>{};
-        };
-        from.dtype == FL_FLOAT32   ? read(float{})
-        : from.dtype == FL_FLOAT16 ? read(half{})
-                                   : read(nv_bfloat16{});
+    static FL_DEVICE void read_any_taps(fl_rows from, int taps, int64_t channel, Vec<N> (&to)[TAPS]) {
+        if (from.dtype == FL_BFLOAT16) return read_taps<nv_bfloat16>(from, taps, channel, to);
+        if (from.dtype == FL_FLOAT16) return read_taps<half>(from, taps, channel, to);
+        read_taps<float>(from, taps, channel, to);
     }
 
     // Takes in a token, and returns its sums before the activation. If it is known to be `usual`, it sees all
@@ -69,12 +76,15 @@ struct Window {
     }
 
     // Calls take(usual) for some tokens, with a constant, so that the usual case has no branch.
-    template <int COUNT, typename Take>
-    FL_DEVICE void with_case(const fl_conv_problem &p, const bool (&restarts)[COUNT], bool all_exist,
+    template <typename Take>
+    FL_DEVICE void with_case(const fl_conv_problem &p, const bool (&restarts)[BATCH], bool all_exist,
                              Take take) const {
         bool usual = N == WIDE && all_exist && p.activates && reach == HALO;
-        UNROLLED (i, COUNT) usual &= !restarts[i];
-        usual ? take(true) : take(false);
+        UNROLLED (i, BATCH) usual &= !restarts[i];
+        if (usual)
+            take(true);
+        else
+            take(false);
     }
 };
 
@@ -91,11 +101,36 @@ FL_INLINE int blocks_across(const fl_conv_problem &p, int pack) {
     return (int)fl_ceil_div(p.channels, pack * THREADS);
 }
 
-// Asks L2 for some of the first `rows` rows. There are too few warps to wait for memory itself.
-template <typename T, int COUNT>
-FL_DEVICE void prefetch(fl_rows x, int first, int rows) {
-    UNROLLED (i, COUNT)
-        if (first + i < rows) prefetch_to_l2(&pack_at<T, 1>(x, first + i, 0));
+// A thread's packs of a chunk's rows, BATCH at a time. Registers allow too few warps to cover memory's
+// latency, so whole packs come through the thread's own part of a ring in shared memory. Rows past the end
+// repeat the last.
+template <typename T, int N>
+struct Reader {
+    using Ring = Pack<T, N>[N == WIDE ? STAGES : 1][BATCH][THREADS];
+    Ring &ring;
+    const fl_rows x;
+    const int rows;
+
+    // The caller commits the copies.
+    FL_DEVICE void fetch(int first) const {
+        if constexpr (N == WIDE) {
+            if (first >= rows) return;
+            UNROLLED (i, BATCH)
+                copy_async(shared_address(&ring[first / BATCH % STAGES][i][threadIdx.x]),
+                           &pack_at<T, N>(x, min(first + i, rows - 1), 0), true);
+        }
+    }
+
+    FL_DEVICE Pack<T, N> at(int first, int i) const {
+        if (N == WIDE) return ring[first / BATCH % STAGES][i][threadIdx.x];
+        return pack_at<T, N>(x, min(first + i, rows - 1), 0);
+    }
+};
+
+template <typename... Readers>
+FL_DEVICE void fetch_batch(int first, const Readers &...readers) {
+    (readers.fetch(first), ...);
+    commit_copies();
 }
 
 FL_DEVICE Chunk own_chunk(const fl_conv_problem &p, int pack) {
@@ -107,31 +142,30 @@ FL_DEVICE int own_channel(const fl_conv_problem &p, int pack) {
 
 template <typename T, int N>
 __global__ void __launch_bounds__(THREADS, 4) conv_forward_kernel(const __grid_constant__ fl_conv_problem p) {
-    constexpr int BATCH = 8; // rows in flight
+    __shared__ typename Reader<T, N>::Ring ring;
     const Chunk chunk = own_chunk(p, N);
     const int channel = own_channel(p, N);
     if (channel >= p.channels || chunk.rows == 0) return;
-    const fl_rows x = chunk.of(p.x, 0, channel), y = chunk.of(p.y, 0, channel);
-    prefetch<T, BATCH>(x, 0, chunk.rows);
+    const Reader<T, N> x = {ring, chunk.of(p.x, 0, channel), chunk.rows};
+    const fl_rows y = chunk.of(p.y, 0, channel);
+    UNROLLED (stage, STAGES) fetch_batch(stage * BATCH, x);
     Window<T, N> window(p, chunk, channel);
     for (int first = 0; first < chunk.rows; first += BATCH) {
         Pack<T, N> inputs[BATCH];
         bool restarts[BATCH];
-        UNROLLED (i, BATCH) {
-            const int row = min(first + i, chunk.rows - 1);
-            inputs[i] = pack_at<T, N>(x, row, 0);
-            restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
-        }
-        prefetch<T, BATCH>(x, first + BATCH, chunk.rows);
-        window.with_case(p, restarts, first + BATCH <= chunk.rows,
-                         [&](bool usual) __attribute__((always_inline)) {
-                             UNROLLED (i, BATCH) {
-                                 Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i], usual);
-                                 if (usual || p.activates)
-                                     UNROLLED (c, N) sums[c] *= sigmoid(sums[c]);
-                                 if (usual || first + i < chunk.rows) store<T>(y, first + i, 0, sums);
-                             }
-                         });
+        wait_for_older_copies<STAGES - 1>();
+        UNROLLED (i, BATCH)
+            inputs[i] = x.at(first, i), restarts[i] = restarts_at(p, chunk, min(first + i, x.rows - 1));
+        fetch_batch(first + STAGES * BATCH, x);
+        const auto take = [&](bool usual) {
+            UNROLLED (i, BATCH) {
+                Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i], usual);
+                if (usual || p.activates)
+                    UNROLLED (c, N) sums[c] *= sigmoid(sums[c]);
+                if (usual || first + i < chunk.rows) store<T>(y, first + i, 0, sums);
+            }
+        };
+        window.with_case(p, restarts, first + BATCH <= chunk.rows, take);
     }
 }
 
@@ -139,50 +173,50 @@ __global__ void __launch_bounds__(THREADS, 4) conv_forward_kernel(const __grid_c
 template <typename T, int N>
 __global__ void __launch_bounds__(THREADS)
     conv_backward_kernel(const __grid_constant__ fl_conv_problem p, float *dweights, float *dbiases) {
-    constexpr int BATCH = TAPS; // after which the window's registers are back in their places
+    __shared__ typename Reader<T, N>::Ring rings[2];
     const Chunk chunk = own_chunk(p, N);
     const int channel = own_channel(p, N);
     if (channel >= p.channels) return;
     Vec<N> totals[SUMS] = {};
     if (chunk.rows > 0) {
-        const fl_rows x = chunk.of(p.x, 0, channel), dy = chunk.of(p.dy, 0, channel);
-        const fl_rows dx = chunk.of(p.dx, 0, channel);
         const int rest = min(chunk.span.end - chunk.first, CHUNK + HALO); // the rows that it reads
-        prefetch<T, 2 * BATCH>(x, 0, rest), prefetch<T, 2 * BATCH>(dy, 0, rest);
+        const Reader<T, N> x = {rings[0], chunk.of(p.x, 0, channel), rest},
+                           dy = {rings[1], chunk.of(p.dy, 0, channel), rest};
+        const fl_rows dx = chunk.of(p.dx, 0, channel);
+        UNROLLED (stage, STAGES) fetch_batch(stage * BATCH, x, dy);
         Window<T, N> window(p, chunk, channel);
         Vec<N> pending[TAPS] = {}; // the gradients of the window's inputs
         for (int first = 0; first < chunk.rows + HALO; first += BATCH) {
             Pack<T, N> inputs[BATCH], gradients[BATCH];
             bool restarts[BATCH];
+            wait_for_older_copies<STAGES - 1>();
             UNROLLED (i, BATCH) {
-                const int row = min(first + i, rest - 1);
-                inputs[i] = pack_at<T, N>(x, row, 0), gradients[i] = pack_at<T, N>(dy, row, 0);
-                restarts[i] = fl_restarts_at(&p.sequences, chunk.span.batch, chunk.first + row);
+                inputs[i] = x.at(first, i), gradients[i] = dy.at(first, i);
+                restarts[i] = restarts_at(p, chunk, min(first + i, rest - 1));
             }
-            prefetch<T, BATCH>(x, first + 2 * BATCH, rest), prefetch<T, BATCH>(dy, first + 2 * BATCH, rest);
-            window.with_case(
-                p, restarts, first > 0 && first + BATCH <= chunk.rows,
-                [&](bool usual) __attribute__((always_inline)) {
-                    UNROLLED (i, BATCH) {
-                        const int row = first + i;
-                        const bool exists = usual || row < rest, is_own = usual || row < chunk.rows;
-                        const Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i], usual);
-                        const Vec<N> dsums = usual || p.activates ? through_silu(sums, unpack(gradients[i]))
-                                                                  : unpack(gradients[i]);
-                        UNROLLED (age, HALO) pending[HALO - age] = pending[HALO - age - 1];
-                        pending[0] = {};
-                        UNROLLED (age, TAPS) {
-                            if (age <= window.reach && exists)
-                                UNROLLED (c, N) pending[age][c] += dsums[c] * window.weights[age][c];
-                            if (age <= window.reach && is_own)
-                                UNROLLED (c, N) totals[age][c] += dsums[c] * window.x[age][c];
-                        }
-                        if (is_own)
-                            UNROLLED (c, N) totals[TAPS][c] += dsums[c];
-                        if (usual || (row >= HALO && row - HALO < chunk.rows))
-                            store<T>(dx, row - HALO, 0, pending[HALO]);
+            fetch_batch(first + STAGES * BATCH, x, dy);
+            const auto take = [&](bool usual) {
+                UNROLLED (i, BATCH) {
+                    const int row = first + i;
+                    const bool exists = usual || row < rest, is_own = usual || row < chunk.rows;
+                    const Vec<N> sums = window.step(p, unpack(inputs[i]), restarts[i], usual);
+                    Vec<N> dsums = unpack(gradients[i]);
+                    if (usual || p.activates) dsums = through_silu(sums, dsums);
+                    UNROLLED (age, HALO) pending[HALO - age] = pending[HALO - age - 1];
+                    pending[0] = {};
+                    UNROLLED (age, TAPS) {
+                        if (age <= window.reach && exists)
+                            UNROLLED (c, N) pending[age][c] += dsums[c] * window.weights[age][c];
+                        if (age <= window.reach && is_own)
+                            UNROLLED (c, N) totals[age][c] += dsums[c] * window.x[age][c];
                     }
-                });
+                    if (is_own)
+                        UNROLLED (c, N) totals[TAPS][c] += dsums[c];
+                    if (usual || (row >= HALO && row - HALO < chunk.rows))
+                        store<T>(dx, row - HALO, 0, pending[HALO]);
+                }
+            };
+            window.with_case(p, restarts, first > 0 && first + BATCH <= chunk.rows, take);
         }
     }
     const int64_t index = (int64_t)chunk.slot * p.channels + channel;
@@ -278,12 +312,13 @@ fl_status fl::conv(const fl_call *call, const fl_conv_problem *problem) {
     }));
     if (p.backward ? p.dinitial.data || p.dfinal.data : !!p.final.data)
         FL_TRY(launch(call, conv_states_kernel, grid_over(p.sequences.count * channels), p));
-    FL_TRY(sum_partials(call, sums[0], slots, channels * p.taps, p.dweight));
-    FL_TRY(sum_partials(call, sums[1], slots, channels, p.dbias));
+    const fl_rows dweight = p.backward ? p.dweight : fl_rows{}, dbias = p.backward ? p.dbias : fl_rows{};
+    FL_TRY(sum_partials(call, sums[0], slots, channels * p.taps, dweight));
+    FL_TRY(sum_partials(call, sums[1], slots, channels, dbias));
     const fl_sequences &s = p.sequences;
     return check_boundaries(call, s,
                             {{{p.backward ? p.dx : p.y, {s.batch, s.seq, 1, p.channels}},
                               matrix_result(p.backward ? p.dinitial : p.final, s.count, p.channels * p.taps),
-                              matrix_result(p.dweight, 1, p.channels * p.taps),
-                              matrix_result(p.dbias, 1, p.channels)}});
+                              matrix_result(dweight, 1, p.channels * p.taps),
+                              matrix_result(dbias, 1, p.channels)}});
 }
