@@ -236,5 +236,7 @@ def long_call(name, device, length):
 def test_ten_times_the_rows(device, name):
     """A quadratic cost would be a hundredfold. Time gets room for the caches that the larger call outgrows."""
     (seconds, size), (more_seconds, more_size) = (cost_of(*long_call(name, device, n)) for n in (500, 5000))
+    if name == "chunk_gated_delta_rule" and device.type == "cuda":  # each pass cuts only the long one into pieces
+        more_size -= 2 * (96 << 10) * torch.cuda.get_device_properties(device).multi_processor_count
     assert 0 < more_size <= 10.5 * size
     assert device.type == "cuda" or more_seconds <= 35 * seconds

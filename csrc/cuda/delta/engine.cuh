@@ -66,6 +66,7 @@ struct PortableEngine {
     // Writes the warp's rows as a panel's columns.
     static FL_DEVICE void store_transposed(Panel &panel, Rounded<64> &x) {
         const auto cursor = panel.at(Square::row_of(0), first_row() + Square::col_of(0));
+        __syncwarp(); // other lanes have read these places
         UNROLLED (r, 2)
             UNROLLED (j, 8) {
                 uint32_t word;
