@@ -112,13 +112,14 @@ def test_equal_keys(kernels, dtype, beta, g):
 
     With beta near 2 the written values alternate in sign. Any form in chunks then sums the gates' gradients from terms
     that cancel. In float32 they are off by up to 70 units in the last place, where the recurrence is off by 20.
+    The final state is such a sum too.
 
     A GPU rounds each written value to 16 bits. With equal keys a chunk's 64 errors all meet, and so grow eightfold.
     """
     arguments = arguments_of(kernels, dtype, length=130)
     arguments["k"] = arguments["k"][:, :1].expand_as(arguments["k"])
     gates = {"g": torch.full_like(arguments["g"], g), "beta": torch.full_like(arguments["beta"], beta)}
-    noise = {"dg": 3e-4, "dbeta": 3e-4} if beta > 1 else {}
+    noise = {"dg": 3e-4, "dbeta": 3e-4, "out1": 3e-5} if beta > 1 else {}
     if kernels.type == "cuda" and dtype != torch.float32:
         upstream = [torch.randn_like(x) for x in (arguments["v"], arguments["initial_state"])]
         sizes = evaluate(reference.chunk_gated_delta_rule, arguments | gates, upstream)

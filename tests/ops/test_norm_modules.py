@@ -229,7 +229,7 @@ def test_mixed_classes_are_always_affine(cls):
         cls(8, elementwise_affine=False)
 
 
-@pytest.mark.parametrize("name", [name for name in nn.__all__ if "fused_" in name])
+@pytest.mark.parametrize("name", [name for name in nn.__all__ if "fused_" in name and "_norm" in name])
 def test_functions(name):
     function, cls = getattr(nn, name), nn.FusedLayerNorm if "layer" in name else nn.FusedRMSNorm
     values = parameters(cls, (8,), "cpu", torch.bfloat16) if "affine" in name else {}
