@@ -113,8 +113,9 @@ def test_every_row_runs_whole_layers(script):
         tiny = workload.tiny()
         contender, before = script("training_contenders").Fused(tiny.build(), tiny), _C.core_counts()
         contender.step()
-        for core in ("Attention", "Mlp"):
-            assert _C.core_counts()[core][1] - before[core][1] == 2, workload.title
+        ran = {core: backward - before[core][1] for core, (_, backward) in _C.core_counts().items()}
+        nets = int(workload.model.startswith("Qwen3.5"))
+        assert (ran["Attention"], ran["DeltaNet"], ran["Mlp"]) == (2 - nets, nets, 2), workload.title
         assert not fusedlm.report(contender.model).fallbacks
 
 
