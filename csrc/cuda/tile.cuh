@@ -6,6 +6,8 @@
 
 namespace fl {
 
+constexpr int WARPGROUP = 128; // threads
+
 // Marks a value that a whole warp shares, so that it and what follows from it can live in uniform registers.
 FL_DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 FL_DEVICE int lane_index() { return threadIdx.x % 32; }
@@ -22,6 +24,14 @@ FL_DEVICE unsigned fresh_thread_index() {
 FL_DEVICE void wait_for_copies() {
     wait_for_own_copies();
     __syncthreads();
+}
+
+// For a kernel with no static shared memory, where this starts on the 1024 bytes that wgmma's tiles need. Its
+// address is made opaque, or the compiler would derive it from a slow special register at every use.
+template <typename Shared>
+FL_DEVICE Shared &shared_memory() {
+    extern __shared__ __align__(1024) char aligned_shared_bytes[];
+    return *static_cast<Shared *>(__cvta_shared_to_generic(uniform(shared_address(aligned_shared_bytes))));
 }
 
 // The sizes of an fl_heads.

@@ -26,8 +26,7 @@ constexpr int WARP_COLS = 64, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
 // A step of Llama-3.2-1B on an H100 takes 1 to 3% longer if the MLP's last GEMM has a lead of 4 or 12,
 // and 6% longer if gate and up have one block.
-// Prefetching further stages into L2, before the wait or after it, gains under 1% on an H200, and mostly
-// loses.
+// Prefetching further stages into L2, before the wait or after it, gains 1% at best on an H200.
 constexpr int LEAD = 6;       // the next kernel may start when this many stages are left
 constexpr int MAX_BLOCKS = 2; // on an SM
 

@@ -2,8 +2,9 @@
 // formulas.
 //
 // Everything is transposed, so that value channels are rows. A warpgroup then holds a slice of S^T in its
-// accumulators, each result is the left side of the next GEMM, and the chain never leaves the registers. The
-// first warpgroup fetches; it takes a slice too if there are more slices than SMs.
+// accumulators, each result is the left side of the next GEMM, and the chain never leaves the registers. One
+// warpgroup only fetches, unless there are more slices than SMs: then each takes a slice, and half of the
+// copies.
 //
 // If there are far fewer, each sequence is cut into pieces. A piece turns S^T into S^T transition + offset.
 // So a first launch *summarises* the pieces side by side: it finds the offset by starting from zero, and the
@@ -308,7 +309,7 @@ FL_DEVICE void run(const Job &job, Launch launch, const Task &task) {
     // The first piece starts from the true state, and so needs no transition.
     const int slices = job.slices + (launch.summarises && task.piece > 0 ? IDENTITY_SLICES : 0);
     if (task.first_slice >= slices) return;
-    Shared &shared = dynamic_shared<Shared>();
+    Shared &shared = shared_memory<Shared>();
     const int own = 1 - warpgroup_index(), slice = task.first_slice + own, key_head = task.head / p.group;
     const bool works = own < launch.width && slice < slices;
     const auto chunk_at = [&](int step) { return task.first.plus(MODE == REVERSED ? -step : step); };

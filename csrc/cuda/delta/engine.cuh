@@ -9,7 +9,7 @@
 
 namespace fl::delta {
 
-constexpr int WARPGROUP = 128, THREADS = 2 * WARPGROUP;
+constexpr int THREADS = 2 * WARPGROUP;
 
 FL_DEVICE int warpgroup_index() { return warp_index() / 4; }
 // The warp's first row of its warpgroup's results.
@@ -167,12 +167,6 @@ struct Everything {
 
 constexpr int MAX_STAGES = 3;
 
-template <typename Shared>
-FL_DEVICE Shared &dynamic_shared() {
-    extern __shared__ __align__(1024) char aligned_shared_bytes[];
-    return *static_cast<Shared *>(__cvta_shared_to_generic(uniform(shared_address(aligned_shared_bytes))));
-}
-
 // Shared ends with `ring`, of which only the stages that fit the GPU exist.
 template <typename Shared>
 Grid ring_grid(const fl_call *call, int64_t blocks, int &stages) {
@@ -184,8 +178,8 @@ Grid ring_grid(const fl_call *call, int64_t blocks, int &stages) {
     return {blocks, dim3(THREADS), OTHER_BYTES + stages * STAGE_BYTES, IN_TURN, 0};
 }
 
-// fetch(stage, step) starts a step's copies. It must ignore the steps past the last. Every thread of the
-// block calls `next`, once for each step.
+// fetch(stage, step) starts a step's copies. It is called past the last step too, and must then start none.
+// Every thread of the block calls `next` equally often.
 template <typename Engine, typename Stage, typename Fetch>
 class Ring {
     Stage *const ring;

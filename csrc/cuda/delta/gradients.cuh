@@ -200,7 +200,7 @@ template <typename T, typename Engine>
 __global__ void __launch_bounds__(THREADS, 1)
     gradients_kernel(const __grid_constant__ Job job, const int stages) {
     const fl_delta_problem &p = job.p;
-    Shared &shared = dynamic_shared<Shared>();
+    Shared &shared = shared_memory<Shared>();
     if (threadIdx.x == 0)
         shared.chunk = chunk_in(p.sequences, blockIdx.x / p.key_heads),
         shared.key_head = blockIdx.x % p.key_heads;

@@ -1,6 +1,5 @@
 // Chooses the delta rule's kernels, and lays out their workspace.
-#include "cuda/delta/chain.cuh"
-#include "cuda/delta/gradients.cuh"
+#include "cuda/delta/passes.cuh"
 
 namespace fl::delta {
 namespace {
@@ -56,10 +55,7 @@ fl_status run_after_preparing(const fl_call *call, const Job &job, bool backward
 #ifdef FL_HOPPER
     if (prefers_hopper(call, true)) return run_on_hopper(call, job, backward);
 #endif
-    return with_half_type(job.p.q.dtype, [&](auto type) {
-        FL_TRY((chain::run_chains<decltype(type), PortableEngine>(call, job, backward)));
-        return backward ? gradients::run<decltype(type), PortableEngine>(call, job) : FL_OK;
-    });
+    return run_on<PortableEngine>(call, job, backward);
 }
 
 fl_status run_chunks(const fl_call *call, const fl_delta_problem &p, bool backward) {

@@ -19,7 +19,7 @@
 //     gradients.cuh   finds the other gradients of all chunks at once, from the chains' U, Z, S and dS'.
 //
 // The last two are templates on an engine, which runs their GEMMs: mma.sync in engine.cuh, or Hopper's wgmma.
-// q and k reach the chains' GEMMs as they are, and the factors of their norms go into the gates.
+// q and k reach the chains' GEMMs unrounded, and the factors of their norms go into the gates.
 #pragma once
 
 #include "cuda/delta/chunks.cuh"

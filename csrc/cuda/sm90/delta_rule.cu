@@ -1,6 +1,5 @@
 // The delta rule's chains and gradients with wgmma. delta/engine.cuh has the contract of an engine.
-#include "cuda/delta/chain.cuh"
-#include "cuda/delta/gradients.cuh"
+#include "cuda/delta/passes.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace fl::delta {
@@ -51,10 +50,7 @@ struct HopperEngine {
 } // namespace
 
 fl_status run_on_hopper(const fl_call *call, const Job &job, bool backward) {
-    return with_half_type(job.p.q.dtype, [&](auto type) {
-        FL_TRY((chain::run_chains<decltype(type), HopperEngine>(call, job, backward)));
-        return backward ? gradients::run<decltype(type), HopperEngine>(call, job) : FL_OK;
-    });
+    return run_on<HopperEngine>(call, job, backward);
 }
 
 } // namespace fl::delta

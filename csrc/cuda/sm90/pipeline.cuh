@@ -94,14 +94,6 @@ class Baton {
     }
 };
 
-// These kernels declare no static shared memory, so this starts on the 1024 bytes that tiles need. Its
-// address is made opaque, or the compiler would derive it from a slow special register at every use.
-template <typename Shared>
-FL_DEVICE Shared &shared_memory() {
-    extern __shared__ __align__(1024) char shared_bytes[];
-    return *static_cast<Shared *>(__cvta_shared_to_generic(uniform(shared_address(shared_bytes))));
-}
-
 // After one thread has initialised the barriers.
 FL_DEVICE void begin_pipeline() {
     publish_shared_stores();

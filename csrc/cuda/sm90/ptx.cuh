@@ -5,8 +5,6 @@
 
 namespace fl::sm90 {
 
-constexpr int WARPGROUP = 128; // threads
-
 FL_DEVICE int warpgroup_index() { return uniform(threadIdx.x / WARPGROUP); }
 
 // True in one lane of the warp, always the same.
