@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
+import tokenizers
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 Batch = dict[str, Tensor]
 
@@ -122,6 +123,14 @@ class Workload:
             positions = torch.cat([torch.arange(length * share // 32) for share in (4, 2, 1, 1) * 4])[None]
             return {"input_ids": tokens, "position_ids": positions, "labels": tokens.where(positions > 0, -100)}
         return {"input_ids": tokens, "labels": tokens}
+
+
+def make_tokenizer(vocab: int) -> Any:
+    """Each word is a token."""
+    names = ["<pad>", "<unk>", "<eos>", *(f"w{token}" for token in range(3, vocab))]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: at for at, name in enumerate(names)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
 WORKLOADS = {

@@ -20,12 +20,11 @@ from typing import Any, NamedTuple
 
 import datasets
 import peft
-import tokenizers
 import torch
 import transformers
 import trl
 from timing import TINY_HELP, describe_machine, print_table
-from training_workloads import Workload
+from training_workloads import Workload, make_tokenizer
 
 import fusedlm
 
@@ -49,14 +48,6 @@ class Clock(transformers.TrainerCallback):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
-
-
-def make_tokenizer(vocab: int) -> Any:
-    """Each word is a token."""
-    names = ["<pad>", "<unk>", "<eos>", *(f"w{token}" for token in range(3, vocab))]
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: at for at, name in enumerate(names)}, "<unk>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
 def make_trainer(row: str, workload: Workload, **settings: Any) -> Any:
