@@ -27,6 +27,7 @@ def describe(
     root: object,
     module_type: type,
     tensor_types: tuple[type, ...],
+    record_types: tuple[type, ...],
     ignored: tuple[str, ...],
     kept: list[Any] | None = None,
     /,
@@ -114,6 +115,7 @@ def encoder_layer(arguments: _Struct = ..., /, *, x: _In = ..., query: _Struct =
     mlp_norm: _Struct = ..., heads: int | None = ..., scale: float | None = ..., function: int | None = ...,
     key_mask: _In = ..., key_range: _In = ..., slots: _In = ..., cu_seqlens: _In = ..., tokens: int | None = ...,
     y: _Out = ..., **context: Any) -> int: ...
+def expand_weight(arguments: _Struct = ..., /, *, out: _Out = ..., weight: _Struct = ..., **context: Any) -> int: ...
 def fake_quantize_backward(arguments: _Struct = ..., /, *, dy: _In = ..., x: _In = ..., amax: _In = ..., dx: _Out = ...,
     **context: Any) -> int: ...
 def fake_quantize_forward(arguments: _Struct = ..., /, *, x: _In = ..., amax: _In = ..., y: _Out = ...,

@@ -13,9 +13,16 @@ static const struct {
     const char *name;
     size_t bytes;
 } dtypes[] = {
-    [FL_FLOAT32] = {"float32", 4}, [FL_BFLOAT16] = {"bfloat16", 2}, [FL_FLOAT16] = {"float16", 2},
-    [FL_INT32] = {"int32", 4},     [FL_INT64] = {"int64", 8},       [FL_BOOL] = {"bool", 1},
-    [FL_UINT8] = {"uint8", 1},     [FL_INT8] = {"int8", 1},
+    [FL_FLOAT32] = {"float32", 4},
+    [FL_BFLOAT16] = {"bfloat16", 2},
+    [FL_FLOAT16] = {"float16", 2},
+    [FL_INT32] = {"int32", 4},
+    [FL_INT64] = {"int64", 8},
+    [FL_BOOL] = {"bool", 1},
+    [FL_UINT8] = {"uint8", 1},
+    [FL_INT8] = {"int8", 1},
+    [FL_FLOAT8_E4M3] = {"float8_e4m3fn", 1},
+    [FL_FLOAT8_E8M0] = {"float8_e8m0fnu", 1},
 };
 #define DTYPE_COUNT (sizeof dtypes / sizeof *dtypes)
 

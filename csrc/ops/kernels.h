@@ -15,6 +15,7 @@
     X(fl_status, head_gate, const fl_head_gate_problem *)                                                    \
     X(fl_status, dropout, const fl_dropout_problem *)                                                        \
     X(fl_status, copy, const fl_copy_problem *)                                                              \
+    X(fl_status, expand, const fl_expand_problem *)                                                          \
     X(fl_status, gains, const fl_gains_problem *)                                                            \
     X(fl_status, embedding_backward, const fl_embedding_problem *)                                           \
     X(fl_status, activation, const fl_activation_problem *)                                                  \

@@ -314,6 +314,21 @@ typedef struct {
     fl_copy copies[FL_MAX_COPIES];
 } fl_copy_problem;
 
+/* The rows from `first_row` on of a weight in NF4, FP4 or FP8. packed.h reads it. */
+typedef struct {
+    const uint8_t *codes; /* NULL if the weight is not packed */
+    int64_t first_row, cols;
+    fl_rows scales;
+    const float *scale_table, *group_scales, *scale_offset; /* as in fl_packing */
+    int format, row_shift, col_shift;                       /* a block's sides are 1 << shift */
+} fl_packed;
+
+typedef struct {
+    int64_t rows;
+    fl_packed weight;
+    fl_rows out;
+} fl_expand_problem;
+
 /* For each of `count` rows of scale * in, or columns if `by_col`: out[i] is the power of two that brings its
  * length to between 2 and 4, and out[count + i] is the inverse. gains.h has the arithmetic. */
 typedef struct {

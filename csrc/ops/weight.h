@@ -11,9 +11,10 @@ typedef struct fl_weight_format fl_weight_format;
 typedef struct {
     const fl_weight_format *format;
     int64_t in, out;
-    fl_rows data; /* its stride counts elements of its dtype */
-    const void *scales;
+    fl_rows data;       /* its stride counts elements of its dtype */
+    const void *scales; /* in int8 */
     bool transposed;
+    fl_packed packed; /* in the formats that have an fl_packing, in place of the three above */
 } fl_stored_weight;
 
 struct fl_weight_format {
@@ -29,7 +30,10 @@ struct fl_weight_format {
 fl_status fl_check_weight(const fl_call *call, const fl_weight *given, int64_t in, int64_t out,
                           fl_rule floats, fl_stored_weight *w);
 
-/* Of fl_linear_parameters and fl_norm_parameters. */
-extern const fl_parameter fl_linear_table[], fl_norm_table[];
+/* The part that makes `count` outputs from `first` on, of a weight that can be expanded. */
+fl_stored_weight fl_weight_part(fl_stored_weight w, int64_t first, int64_t count);
+
+/* Of fl_weight, fl_linear_parameters and fl_norm_parameters. */
+extern const fl_parameter fl_weight_table[], fl_linear_table[], fl_norm_table[];
 
 #endif

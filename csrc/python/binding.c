@@ -4,7 +4,7 @@
 
 #include "ops/blocks/half.h"
 
-#define MAX_SLOTS 48
+#define MAX_SLOTS 72
 
 static const char capsule_name[] = "fusedlm.half";
 

@@ -20,7 +20,7 @@
 #include "python/intake.h"
 
 #define MAX_OPERATIONS 64
-#define MAX_TENSORS 128
+#define MAX_TENSORS 176
 #define BUFFER_WRITABLE 0x200 /* PyBUF_WRITE, which the stable ABI names only from Python 3.11 */
 
 static const fl_operation *operations[MAX_OPERATIONS];

@@ -6,14 +6,16 @@
 enum { MAX_DEPTH = 24, MAX_WORDS = 1 << 22 };
 enum { MAX_NAMES = 8 };
 /* No object has such an address. */
-enum { EMPTY_DICT = 1, OPEN_DICT, OPEN_SEQUENCE, OPEN_MODULE, CLOSE, TENSOR };
+enum { EMPTY_DICT = 1, OPEN_DICT, OPEN_SEQUENCE, OPEN_MODULE, OPEN_RECORD, CLOSE, TENSOR };
 
 static PyObject *requires_grad_name, *is_neg_name;
 static PyTypeObject *ordered_dict;
 
 typedef struct {
     PyTypeObject *module_type;
-    PyObject *tensor_types, *kept, *tensors;
+    PyObject *tensor_types, *record_types, *kept, *tensors;
+    PyObject *places; /* in `tensors`, by address */
+    int open_records;
     uintptr_t *words;
     size_t count, capacity;
     const PyObject *ignored[MAX_NAMES];
@@ -48,10 +50,22 @@ static bool put_address(description *d, PyObject *object) {
     return put(d, (uintptr_t)object) && (!d->kept || PyList_Append(d->kept, object) == 0);
 }
 
-static bool is_tensor(const description *d, PyTypeObject *type) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(d->tensor_types); i++)
-        if ((PyObject *)type == PyTuple_GetItem(d->tensor_types, i)) return true;
+static bool is_among(PyObject *types, PyTypeObject *type) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(types); i++)
+        if ((PyObject *)type == PyTuple_GetItem(types, i)) return true;
     return false;
+}
+
+/* A tensor is listed once. Its place shows which members share it. */
+static bool put_place(description *d, PyObject *tensor) {
+    PyObject *address = PyLong_FromVoidPtr(tensor), *next = PyLong_FromSsize_t(Py_SIZE(d->tensors));
+    PyObject *known = address && next ? PyDict_GetItem(d->places, address) : NULL;
+    bool ok = known || (address && next && PyDict_SetItem(d->places, address, next) == 0 &&
+                        PyList_Append(d->tensors, tensor) == 0);
+    ok = ok && put(d, TENSOR) && put(d, PyLong_AsSize_t(known ? known : next));
+    Py_XDECREF(address);
+    Py_XDECREF(next);
+    return ok;
 }
 
 static bool put_object(description *d, PyObject *object, int depth);
@@ -108,12 +122,16 @@ static bool put_object(description *d, PyObject *object, int depth) {
     if (flags & Py_TPFLAGS_LIST_SUBCLASS) return put_sequence(d, object, PyList_GetItem, depth);
     if (flags & Py_TPFLAGS_TUPLE_SUBCLASS) return put_sequence(d, object, PyTuple_GetItem, depth);
     if (!(flags & Py_TPFLAGS_HEAPTYPE)) return put_address(d, object);
-    if (is_tensor(d, type)) return put(d, TENSOR) && PyList_Append(d->tensors, object) == 0;
-    if (!PyType_IsSubtype(type, d->module_type)) return put_address(d, object);
+    const bool is_tensor = is_among(d->tensor_types, type), is_record = is_among(d->record_types, type);
+    if (is_tensor && !put_place(d, object)) return false;
+    if (!is_record && !PyType_IsSubtype(type, d->module_type)) return is_tensor || put_address(d, object);
+    if (!is_record && d->open_records) return put(d, OPEN_MODULE) && put(d, CLOSE); /* the record's owner */
 
     PyObject *state = PyObject_GenericGetDict(object, NULL);
-    const bool ok =
-        state && put(d, OPEN_MODULE) && put_address(d, (PyObject *)type) && put_attributes(d, state, depth);
+    d->open_records += is_record;
+    const bool ok = state && put(d, is_record ? OPEN_RECORD : OPEN_MODULE) &&
+                    put_address(d, (PyObject *)type) && put_attributes(d, state, depth);
+    d->open_records -= is_record;
     Py_XDECREF(state);
     return ok;
 }
@@ -136,19 +154,19 @@ static bool put_tensor(description *d, PyObject *tensor) {
 }
 
 PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    PyObject *kept = count == 5 && args[4] != Py_None ? args[4] : NULL;
-    const bool typed =
-        count >= 4 && PyType_Check(args[1]) && PyTuple_Check(args[2]) && PyTuple_Check(args[3]);
-    if (!typed || count > 5 || Py_SIZE(args[3]) > MAX_NAMES || (kept && !PyList_Check(kept)))
+    PyObject *kept = count == 6 && args[5] != Py_None ? args[5] : NULL;
+    const bool typed = count >= 5 && PyType_Check(args[1]) && PyTuple_Check(args[2]) &&
+                       PyTuple_Check(args[3]) && PyTuple_Check(args[4]);
+    if (!typed || count > 6 || Py_SIZE(args[4]) > MAX_NAMES || (kept && !PyList_Check(kept)))
         return PyErr_Format(PyExc_TypeError,
-                            "describe() takes an object, a type, a tuple of types, a tuple of at most %d "
+                            "describe() takes an object, a type, two tuples of types, a tuple of at most %d "
                             "names, and a list or None",
                             MAX_NAMES);
 
-    description d = {(PyTypeObject *)args[1], args[2], kept, .tensors = PyList_New(0)};
-    for (Py_ssize_t i = 0; i < Py_SIZE(args[3]); i++) d.ignored[i] = PyTuple_GetItem(args[3], i);
+    description d = {(PyTypeObject *)args[1], args[2], args[3], kept, PyList_New(0), .places = PyDict_New()};
+    for (Py_ssize_t i = 0; i < Py_SIZE(args[4]); i++) d.ignored[i] = PyTuple_GetItem(args[4], i);
     const bool collects = PyGC_Disable();
-    bool ok = d.tensors && put_member(&d, args[0], 0);
+    bool ok = d.tensors && d.places && put_member(&d, args[0], 0);
     if (collects) PyGC_Enable();
     for (Py_ssize_t i = 0; ok && i < PyList_Size(d.tensors); i++)
         ok = put_tensor(&d, PyList_GetItem(d.tensors, i));
@@ -164,5 +182,6 @@ PyObject *describe(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_
     }
     PyMem_Free(d.words);
     Py_XDECREF(d.tensors);
+    Py_XDECREF(d.places);
     return result;
 }

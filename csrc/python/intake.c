@@ -19,8 +19,16 @@ bool intake_set_ndim(const char *name, int ndim, fl_tensor *view) {
 
 bool intake_set_dtype(const char *name, int dl_code, int bits, fl_tensor *view) {
     static const int codes[] = {
-        [FL_FLOAT32] = DL_FLOAT, [FL_BFLOAT16] = DL_BFLOAT, [FL_FLOAT16] = DL_FLOAT, [FL_INT32] = DL_INT,
-        [FL_INT64] = DL_INT,     [FL_BOOL] = DL_BOOL,       [FL_UINT8] = DL_UINT,    [FL_INT8] = DL_INT,
+        [FL_FLOAT32] = DL_FLOAT,
+        [FL_BFLOAT16] = DL_BFLOAT,
+        [FL_FLOAT16] = DL_FLOAT,
+        [FL_INT32] = DL_INT,
+        [FL_INT64] = DL_INT,
+        [FL_BOOL] = DL_BOOL,
+        [FL_UINT8] = DL_UINT,
+        [FL_INT8] = DL_INT,
+        [FL_FLOAT8_E4M3] = DL_FLOAT8_E4M3FN,
+        [FL_FLOAT8_E8M0] = DL_FLOAT8_E8M0FNU,
     };
     for (view->dtype = 0; view->dtype < sizeof codes / sizeof *codes; view->dtype++)
         if (codes[view->dtype] == dl_code && (int)fl_dtype_bytes(view->dtype) * 8 == bits) return true;

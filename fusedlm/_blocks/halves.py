@@ -9,35 +9,51 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedlm import _C
-from fusedlm._blocks.spec import HalfSpec, Rate, Ref
+from fusedlm._blocks.spec import HalfSpec, Rate, Ref, Weight
 from fusedlm._compat.torch import alias, allocator, bare_apply
-from fusedlm._fallback import Unsupported, UnsupportedValueError, refuse, run_while_tracing
+from fusedlm._fallback import Unsupported, UnsupportedValueError, refuse, require, run_while_tracing
 from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
 
 MOST_HALVES = 2  # in one call
 _ALIGNMENT = 128  # elements, at which GEMMs write fastest
 _MOST_SIZES = 4096  # of workspaces, that a binding remembers
-DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8, torch.int8
+DTYPES: tuple[torch.dtype, ...] = torch.float32, torch.bfloat16, torch.float16, torch.int32
+DTYPES += torch.int64, torch.bool, torch.uint8, torch.int8
+DTYPES += torch.float8_e4m3fn, torch.float8_e8m0fnu
 _PLAIN = frozenset((*PLAIN_TYPES, type(None)))
 Tensors = tuple[Any, ...]  # None stands for an absent one
 
 
+class Frozen(NamedTuple):
+    """A tensor of a packed weight. It is taken as it is stored, and gets no gradient."""
+
+    tensor: Tensor
+
+
 def named(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
-    """Nested NamedTuples as the dicts and lists that C takes. `leaf` may replace a Ref, a Rate or any other value."""
+    """Nested NamedTuples as the dicts and lists that C takes. `leaf` may replace a Ref, a Rate or any other value.
+
+    It is given a packed weight's tensors as Frozen.
+    """
     if isinstance(value, (Ref, Rate)) or not isinstance(value, (tuple, dict)):
         return leaf(value)
     if isinstance(value, dict):
         return {name: named(member, leaf) for name, member in value.items()}
-    members = [named(member, leaf) for member in value]
+    inner = functools.partial(_frozen, leaf) if isinstance(value, Weight) and value.packing else leaf
+    members = [named(member, inner) for member in value]
     return dict(zip(value._fields, members, strict=True)) if hasattr(value, "_fields") else members
+
+
+def _frozen(leaf: Callable[[Any], Any], value: Any) -> Any:
+    return leaf(Frozen(value) if isinstance(value, Tensor) else value)
 
 
 @run_while_tracing
@@ -48,10 +64,10 @@ def _key_of(halves: list[Any]) -> str:
 def describe_halves(
     specs: Sequence[HalfSpec], read: Callable[[Any], Any], call: Mapping[str, Any], dtype: torch.dtype, are_cast: bool
 ) -> tuple[str, list[Any]]:
-    """The key of a binding, and the source of each of its tensors: a name in `call`, a weight, or None for a seed.
+    """A binding's key, and the source of each of its tensors: a name in `call`, a weight, a Frozen, or None for a seed.
 
     `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
-    `are_cast`: the binding will be given copies of the weights in `dtype`.
+    `are_cast`: the binding will be given copies of the float weights in `dtype`.
     """
     sources: list[Any] = []
     halves, leaf = [], functools.partial(_slot, read, sources, dtype if are_cast else None)
@@ -69,9 +85,12 @@ def _slot(read: Callable[[Any], Any], sources: list[Any], dtype: torch.dtype | N
     """A value as `bind_half` takes it. A compiled graph is made for the numbers' present values."""
     if isinstance(value, (Ref, Rate)):
         return named(read(value), functools.partial(_slot, read, sources, dtype))
-    if not isinstance(value, (Tensor, str)):
+    if not isinstance(value, (Tensor, str, Frozen)):
         return None if value is None else guard_scalar(value)
     sources.append(value)
+    if isinstance(value, Frozen):
+        value, dtype = value.tensor, None
+    require(isinstance(value, str) or value.dtype in DTYPES, "there are no kernels for the dtype of a weight")
     outline = [] if isinstance(value, str) else [DTYPES.index(dtype or value.dtype), *map(guard_scalar, value.shape)]
     return [len(sources) - 1, *outline]
 

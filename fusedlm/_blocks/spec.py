@@ -6,10 +6,22 @@ no tensors, but a `Ref` wherever something is to be read from the layer.
 
 from typing import Any, NamedTuple
 
-FLOAT, INT8 = range(2)  # a weight's format
+FLOAT, INT8, NF4, FP4, FP8 = range(5)  # a weight's format
 RMS_NORM, LAYER_NORM = 1, 2  # a norm's kind
 
 Path = tuple[str, ...]  # from a module to one inside it
+
+
+class Packing(NamedTuple):
+    """Of a weight in NF4, FP4 or FP8, which is frozen."""
+
+    outputs: int
+    inputs: int
+    block_rows: int
+    block_cols: int
+    scale_table: Any = None  # these three, if the scales are quantised too
+    group_scales: Any = None
+    scale_offset: Any = None
 
 
 class Weight(NamedTuple):
@@ -17,6 +29,7 @@ class Weight(NamedTuple):
     format: int = FLOAT
     scales: Any = None
     transposed: bool = False  # it is [in, out]
+    packing: Packing | None = None
 
 
 class Lora(NamedTuple):

@@ -1,7 +1,7 @@
 """The readers that turn a module into a Linear, when that is the same as calling it.
 
-A reader looks at nothing but the module's attributes, and the dicts and lists among them, so that a layer which is
-described as before need not be read again.
+A reader looks at nothing but the module's attributes, and the dicts, lists and QuantStates among them, so that a layer
+which is described as before need not be read again.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from fusedlm._fallback import Unsupported, require
 
 Read = Callable[[Any], Any]  # a module inside the one that is being read: a Linear, or a dropout's rate
 Reader = Callable[[Any, Read], Linear]
+
+SHARDED = "a weight is sharded, or has been resized"
 
 # By the module and the name of the exact class, since a subclass may do anything, and the package may be absent.
 READERS: dict[tuple[str, str], Reader] = {}
@@ -31,13 +33,17 @@ def reader_of(module: nn.Module) -> Reader:
     return reader
 
 
-def float_linear(module: Any, shape: tuple[int, int], transposed: bool) -> Linear:
+def own_tensor(module: Any, name: str) -> Any:
     """FSDP1 and nn.DataParallel give a module its weights as plain attributes."""
-    state, parameters = module.__dict__, module._parameters
-    weight = state.get("weight", parameters.get("weight"))
-    is_whole = weight is not None and weight.shape == shape and ("bias" in state or "bias" in parameters)
-    require(is_whole, "a weight is sharded, or has been resized")
-    return Linear(Weight(weight, transposed=transposed), state.get("bias", parameters.get("bias")))
+    state = module.__dict__
+    require(name in state or name in module._parameters, SHARDED)
+    return state.get(name, module._parameters.get(name))
+
+
+def float_linear(module: Any, shape: tuple[int, int], transposed: bool) -> Linear:
+    weight = own_tensor(module, "weight")
+    require(weight is not None and weight.shape == shape, SHARDED)
+    return Linear(Weight(weight, transposed=transposed), own_tensor(module, "bias"))
 
 
 @reads(nn.Linear.__module__, "Linear")

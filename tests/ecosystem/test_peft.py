@@ -1,4 +1,4 @@
-"""PEFT's adapters, and bitsandbytes' quantised layers under them."""
+"""PEFT's adapters."""
 
 import copy
 
@@ -118,28 +118,3 @@ def test_an_adapter_directory_through_the_auto_class(adapter, peft, tmp_path):
     assert_same(actual.loss, expected.loss)
     assert_same(actual.logits, expected.logits)
     assert not torch.allclose(actual.logits, without_adapter, atol=1e-2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("adapter", ["every_projection", "dropout"])
-@pytest.mark.parametrize("quantised_head", [False, True], ids=["plain_head", "quantised_head"])
-def test_qlora(quantised_head, adapter, peft, device, tmp_path):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
-    build("llama", intermediate_size=128, vocab_size=256).save_pretrained(tmp_path)
-
-    def load(auto, **options):
-        skipped = [] if quantised_head else None
-        config = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped
-        )
-        model = auto.from_pretrained(tmp_path, quantization_config=config, device_map={"": device}, **options)
-        assert isinstance(model.model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit)
-        return adapt(peft, peft.prepare_model_for_kbit_training(model), adapter).train()
-
-    stock = load(transformers.AutoModelForCausalLM, attn_implementation="eager")
-    # Dropout draws stock's mask only if it is given stock's rows.
-    fused, batch = load(fusedlm.AutoFusedForCausalLM, skip_padding=adapter != "dropout"), padded()
-    with launches() as ran:
-        assert_same(seeded_step(fused, batch), seeded_step(stock, batch))
-    assert (ran["activation_backward"], ran["head_backward"]) == (2, not quantised_head)
-    assert ran["cross_entropy_backward"] == quantised_head

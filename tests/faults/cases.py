@@ -7,7 +7,16 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from ops import halves, test_clamped_swiglu, test_decoder, test_embedding, test_rope_tables, test_sample
+from ops import (
+    halves,
+    packing,
+    test_clamped_swiglu,
+    test_decoder,
+    test_embedding,
+    test_packed,
+    test_rope_tables,
+    test_sample,
+)
 from ops.examples import divergence_noise, head_noise
 from ops.harness import assert_accurate, check, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
@@ -169,6 +178,15 @@ def embedding(dice):
     ids = dice.laid_out(torch.randint(-1, vocab + 1, rows, dtype=dice.choice(INTEGERS)).to(dice.device))
     dweight, dy = dice.floats(vocab, width, dtype=dice.choice(FLOATS)), dice.laid_out(dice.floats(*rows, width))
     test_embedding.check(dweight, dy, ids, dice.randint(-1, vocab - 1))
+
+
+@case("expand_weight")
+def expansion(dice):
+    kind = "nf4" if dice.rich else dice.choice(list(packing.KINDS))
+    weight = packing.KINDS[kind](dice.size(140), dice.size(300), dice.device)
+    test_packed.check_expansion(
+        weight._replace(data=dice.moved(weight.data)) if kind[:3] != "fp8" else weight, dice.dtype
+    )
 
 
 def boundaries(dice, count, length):

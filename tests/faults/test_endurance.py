@@ -115,7 +115,7 @@ def test_raw_calls_of_every_operation(device, count):
 
 def test_a_hundred_thousand_calls(device):
     x, y = torch.ones(16, device=device)[::2], torch.zeros(8, device=device)
-    module, kinds, copy = torch.nn.Linear(2, 2), (torch.nn.Module, (torch.nn.Parameter,), ()), x.clone()
+    module, kinds, copy = torch.nn.Linear(2, 2), (torch.nn.Module, (torch.nn.Parameter,), (), ()), x.clone()
 
     def work():
         _C.activation_forward(gate=x, y=y, copy=lambda _: copy)

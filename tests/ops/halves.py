@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fusedlm._blocks.cores.attention import GATE_BY_HEAD, QKV_BY_HEAD, Attention
 from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.cores.mlp import Mlp
-from fusedlm._blocks.halves import bind, describe_halves
+from fusedlm._blocks.halves import Frozen, bind, describe_halves
 from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, HalfSpec, Linear, Lora, Norm, Weight
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SILU
 from fusedlm._ops.torch_library import TORCH
@@ -128,7 +128,7 @@ def both(first, second, parallel=False, shares_norm=False):
     return renamed | first | {"next_parallel": parallel, "shares_norm": shares_norm}
 
 
-def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, residual_dropout=0.0, **flat):
+def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, residual_dropout=0.0, packed=(), **flat):
     def norm(name):
         if f"{name}_weight" not in flat:
             return None
@@ -141,7 +141,8 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
             if a is None
             else Lora(a, b, 0.7 + (*LINEARS, *INPUTS).index(name) % 7 / 4, (lora_dropout or {}).get(name, 0.0))
         )
-        return None if weight is None else Linear(Weight(weight, transposed=transposed), bias, lora)
+        stored = packed[name] if name in packed else Weight(weight, transposed=transposed)
+        return None if weight is None else Linear(stored, bias, lora)
 
     inputs, output = tuple([linear(name) for name in INPUTS if f"{name}_weight" in flat]), linear("out")
     pre_norm, post_norm, parallel = norm("norm"), norm("post_norm"), flat.pop("parallel", False)
@@ -168,9 +169,10 @@ def structured(shares_norm=False, **flat):
 def described(x, autocast=None, **flat):
     """The key of the binding, and its tensors."""
     specs, call = structured(**flat)
-    dtype = autocast or (specs[0].core.output or specs[0].core.inputs[0]).weight.data.dtype
+    dtype = autocast or flat.get("out_weight", flat.get("in0_weight")).dtype
     names = {key: key if isinstance(value, torch.Tensor) else value for key, value in call.items()}
     key, sources = describe_halves(specs, None, names, dtype, are_cast=False)
+    sources = [s.tensor if isinstance(s, Frozen) else s for s in sources]
     return key, tuple([TORCH.draw_seed(x) if s is None else call[s] if isinstance(s, str) else s for s in sources])
 
 
@@ -280,7 +282,7 @@ def _delta_net(core, projected, call):
     return (_norm(core.norm, out).flatten(2) * F.silu(z)).to(z.dtype), []
 
 
-def plain(x, autocast=None, **flat):
+def plain(x, autocast=None, packed=(), next_packed=(), **flat):
     (specs, call), stream, heads = structured(**flat), x, []
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
         for pre_norm, core, post_norm, scale, dropout, parallel in specs:

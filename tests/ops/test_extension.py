@@ -194,12 +194,12 @@ def test_matmul_callback_that_is_missing_or_fails():
 
 
 def test_describe_turns_down_what_it_cannot_follow():
-    kinds = torch.nn.Module, (torch.Tensor,), ()
+    kinds = torch.nn.Module, (torch.Tensor,), (), ()
     cycle = []
     cycle.append(cycle)
     for root in (cycle, [0] * 2**23, torch.empty(2, device="meta"), torch.ones(2).to_sparse()):
         assert _C.describe(root, *kinds) is None
-    for arguments in ((), (0, 0, (), ()), (0, int, [], ()), (0, int, (), ("a",) * 9), (0, *kinds, ())):
+    for arguments in ((), (0, 0, (), (), ()), (0, int, [], (), ()), (0, int, (), (), ("a",) * 9), (0, *kinds, ())):
         with pytest.raises(TypeError, match="takes an object"):
             _C.describe(*arguments)
 

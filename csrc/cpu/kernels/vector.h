@@ -83,6 +83,19 @@ FL_INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+/* table[i] in each lane, for i below 16. */
+FL_INLINE vec look_up_16(const float *table, uvec i) {
+#if LANES == 16
+    return _mm512_permutexvar_ps((__m512i)i, _mm512_loadu_ps(table));
+#elif LANES == 8
+    const vec low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)i);
+    const vec high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)i);
+    return _mm256_blendv_ps(low, high, (__m256)(i << 28));
+#else
+    return (vec){table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
+#endif
+}
+
 FL_INLINE float sum_of_lanes(vec x) {
 #define ADD(bit) x += SHUFFLE(x, x, FLIPPED, bit);
     EACH_LANE_BIT(ADD)

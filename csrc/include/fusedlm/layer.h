@@ -9,13 +9,39 @@
 enum {
     FL_FLOAT_WEIGHT, /* data is float [out, in] */
     FL_INT8_WEIGHT,  /* as fusedlm/quantization.h lays it out; scales is float32 [out] */
+    /* bitsandbytes' formats. data has any shape and dtype, and holds the codes of [out, in] row after row,
+     * the earlier of a byte's two in its high nibble. scales has one for each block_cols codes, across rows.
+     */
+    FL_NF4_WEIGHT,
+    FL_FP4_WEIGHT,
+    /* data is float8_e4m3fn [out, in]. scales is float or float8_e8m0fnu, with one for each block, row after
+     * row. */
+    FL_FP8_WEIGHT,
 };
+
+/* For NF4, FP4 and FP8. A weight is the value of its code times the scale of its block. */
+typedef struct {
+    int64_t outputs, inputs;
+    int64_t block_rows, block_cols; /* powers of two. In 4 bits there is one row, and two columns or more. */
+    /* Optional, in 4 bits: scales is then uint8 in place of float32, and that of block i is
+     * scale_table[scales[i]] * group_scales[i / 256] + *scale_offset. All three are float32. */
+    const fl_tensor *scale_table, *group_scales, *scale_offset;
+} fl_packing;
 
 typedef struct {
     const fl_tensor *data, *scales;
     int64_t format;
     bool transposed; /* float only: data is [in, out] */
+    fl_packing packing;
 } fl_weight;
+
+typedef struct {
+    const fl_tensor *out; /* float, shaped as a float weight's data would be */
+    fl_weight weight;     /* not in int8 */
+} fl_expand_weight_args;
+
+/* Writes the weight as floats, each rounded once. */
+FL_API fl_status fl_expand_weight(fl_context *context, const fl_expand_weight_args *args);
 
 /* Adds scale dropout(x) a^T b^T. */
 typedef struct {
@@ -44,7 +70,7 @@ typedef struct {
  * Each core's file in csrc/ops/blocks defines its parameters. GEMMs run in `dtype`, and parameters of another
  * dtype are cast on the way. */
 
-#define FL_MAX_CORE_PARAMETER_BYTES 896
+#define FL_MAX_CORE_PARAMETER_BYTES 1280
 
 typedef struct fl_core fl_core;
 

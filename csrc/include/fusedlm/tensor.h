@@ -19,7 +19,18 @@ typedef enum {
     FL_ERROR_BACKEND,   /* the device, its libraries or the matmul callback failed */
 } fl_status;
 
-typedef enum { FL_FLOAT32, FL_BFLOAT16, FL_FLOAT16, FL_INT32, FL_INT64, FL_BOOL, FL_UINT8, FL_INT8 } fl_dtype;
+typedef enum {
+    FL_FLOAT32,
+    FL_BFLOAT16,
+    FL_FLOAT16,
+    FL_INT32,
+    FL_INT64,
+    FL_BOOL,
+    FL_UINT8,
+    FL_INT8,
+    FL_FLOAT8_E4M3,
+    FL_FLOAT8_E8M0
+} fl_dtype;
 
 typedef struct {
     enum { FL_CPU, FL_CUDA } type;

@@ -178,6 +178,8 @@ fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed) {
     FL_TRY(fl_stage_forward(s, &h->inputs, h->gathers, s->dtype));
     FL_TRY(fl_stage_forward(s, &h->output, false, h->post_norm.kind ? s->dtype : h->y.dtype));
     FL_TRY(fl_run_copies(s));
+    h->expanded =
+        fl_push(&s->arena, fl_max(fl_expanded_bytes(s, &h->inputs), fl_expanded_bytes(s, &h->output)));
     *normed = h->x;
     if (!h->inputs.count) return FL_OK;
 
@@ -186,7 +188,8 @@ fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed) {
         *normed = fl_given_or_pushed(s, (fl_rows){h->y.data, h->width, s->dtype}, h->width);
         FL_TRY(make_normed(s, h, *normed));
     }
-    return fl_lora_down(s, &h->inputs, *normed);
+    FL_TRY(fl_lora_down(s, &h->inputs, *normed));
+    return fl_expand_group(s, &h->inputs, h->expanded);
 }
 
 bool fl_has_tail(const fl_pass *h) { return h->post_norm.kind || drops_or_scales(h); }
@@ -205,6 +208,7 @@ fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch) {
 fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core) {
     const fl_rows branch = h->post_norm.kind ? fl_given_or_pushed(s, h->branch, h->width) : h->y;
     FL_TRY(fl_lora_down(s, &h->output, core));
+    FL_TRY(fl_expand_group(s, &h->output, h->expanded));
     fl_matmul_problem gemm = fl_forward_gemm(s, &h->output, &h->output.whole, core, branch);
     if (!fl_has_tail(h)) gemm.addend = h->residual;
     FL_TRY(fl_multiply(s, gemm));

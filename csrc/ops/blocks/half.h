@@ -43,6 +43,7 @@ typedef struct fl_pass {
     bool parallel, deterministic;
     bool gathers;              /* the core's choice: whether the inputs' weights are worth copying together */
     fl_rows projected, branch; /* what the two groups make; the latter only before a tail */
+    void *expanded;            /* in the forward pass: room for one group of packed weights at a time */
     int64_t state_cols;        /* the core's choice. If any, `projected` is the state's first columns. */
     fl_rows dstate;
     const struct fl_pass *unfinished; /* in a decoder: the previous half, if its tail has yet to make x */

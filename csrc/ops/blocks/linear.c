@@ -42,12 +42,11 @@ static fl_status check_linear(const fl_sequence *s, const fl_linear_parameters *
                               fl_linear *l) {
     const fl_call *call = &s->call;
     const fl_stored_weight *first = &g->linears[0].stored, *w = &l->stored;
-    const fl_rule floats = l == g->linears ? fl_sum_dtypes(s->dtype) : FL_DTYPE(first->data.dtype);
+    const fl_rule floats = g->float_dtypes ? g->float_dtypes : fl_sum_dtypes(s->dtype);
     FL_TRY(fl_check_weight(call, &given->weight, l == g->linears ? FL_ANY : g->width, FL_ANY, floats,
                            &l->stored));
     FL_REQUIRE(call, w->format->expand, "weight is in %s, which a half cannot use", w->format->name);
-    FL_REQUIRE(call, w->format == first->format && w->transposed == first->transposed,
-               "weight is not stored like the first input's");
+    FL_REQUIRE(call, w->transposed == first->transposed, "weight is not stored like the first input's");
     FL_REQUIRE(call, w->format->is_float || !gradients->weight.data,
                "weight is packed, and so cannot be trained");
     l->cols = w->out;
@@ -68,12 +67,13 @@ fl_status fl_add_linear(const fl_sequence *s, const char *name, int site, const 
     l->site = site, l->first = g->whole.cols, l->first_rank = g->whole.padded_rank;
     g->whole.cols += l->cols, g->whole.padded_rank += l->padded_rank;
     g->width = l->stored.in, g->transposed = l->stored.transposed;
-    g->has_dropout |= l->dropout.seed != NULL;
+    g->has_dropout |= l->dropout.seed != NULL, g->is_packed |= !l->weight.data;
+    if (l->weight.data) g->float_dtypes = FL_DTYPE(l->weight.dtype);
     return FL_OK;
 }
 
 bool fl_is_cast(const fl_sequence *s, const fl_group *g) {
-    return g->linears[0].weight.data && g->linears[0].weight.dtype != s->dtype;
+    return !g->is_packed && g->count && g->linears[0].weight.dtype != s->dtype;
 }
 
 /* ---- Staging ---- */
@@ -85,25 +85,38 @@ static fl_status make_room(fl_sequence *s, int copies, int adapters) {
     return fits ? FL_OK : fl_run_copies(s);
 }
 
-static fl_status stage_weights(fl_sequence *s, fl_group *g, bool gather, bool already_expanded) {
-    fl_linear *whole = &g->whole;
-    if (g->saved_weights) {
-        whole->weight = (fl_rows){g->saved_weights, stored_cols(g, whole->cols), s->dtype};
-    } else if (!g->linears[0].weight.data || fl_is_cast(s, g) || (gather && g->count > 1)) {
-        whole->weight = fl_push_matrix(s, stored_rows(g, whole->cols), stored_cols(g, whole->cols), s->dtype);
-    } else {
-        if (g->count == 1) whole->weight = g->linears[0].weight;
-        return FL_OK;
-    }
+/* Makes `room` the place of all the weights, and queues their copies unless they are there already. */
+static fl_status move_weights(fl_sequence *s, fl_group *g, void *room, bool are_there) {
+    g->whole.weight = (fl_rows){room, stored_cols(g, g->whole.cols), s->dtype};
     EACH_LINEAR (l, g) {
-        l->weight = weight_from(g, whole->weight, l->first);
-        if (!already_expanded) FL_TRY(l->stored.format->expand(s, &l->stored, l->weight));
+        l->weight = weight_from(g, g->whole.weight, l->first);
+        if (!are_there) FL_TRY(l->stored.format->expand(s, &l->stored, l->weight));
     }
     return FL_OK;
 }
 
+static fl_status stage_weights(fl_sequence *s, fl_group *g, bool gather, bool are_saved) {
+    if (g->is_packed) return FL_OK;
+    if (g->saved_weights) return move_weights(s, g, g->saved_weights, are_saved);
+    if (fl_is_cast(s, g) || (gather && g->count > 1))
+        return move_weights(s, g, fl_push_matrix(s, g->whole.cols, g->width, s->dtype).data, false);
+    if (g->count == 1) g->whole.weight = g->linears[0].weight;
+    return FL_OK;
+}
+
+size_t fl_expanded_bytes(const fl_sequence *s, const fl_group *g) {
+    return g->is_packed ? g->whole.cols * g->width * fl_float_bytes(s->dtype) : 0;
+}
+
+fl_status fl_expand_group(fl_sequence *s, fl_group *g, void *room) {
+    if (!g->is_packed) return FL_OK;
+    FL_TRY(make_room(s, g->count, 0));
+    FL_TRY(move_weights(s, g, room, false));
+    return fl_run_copies(s);
+}
+
 static void stage_biases(fl_sequence *s, fl_group *g, fl_dtype dtype) {
-    const bool gathered = g->whole.weight.data && g->count > 1;
+    const bool gathered = (g->whole.weight.data || g->is_packed) && g->count > 1;
     bool moves = false;
     EACH_LINEAR (l, g) moves |= l->bias.data && (gathered || l->bias.dtype != dtype);
     if (!moves) {
@@ -203,7 +216,7 @@ static fl_status multiply_input(fl_sequence *s, fl_group *g, fl_rows x, input_ge
 
 fl_linear fl_linear_part(const fl_group *g, fl_linear l, int64_t first, int64_t cols) {
     l.weight = weight_from(g, l.weight, first), l.bias = fl_rows_from(l.bias, 0, first);
-    l.first += first, l.cols = cols;
+    l.stored = fl_weight_part(l.stored, first, cols), l.first += first, l.cols = cols;
     return l;
 }
 
@@ -274,6 +287,7 @@ static fl_status sum_dropped_shares(fl_sequence *s, fl_group *g, fl_rows sum, fl
 fl_status fl_prepare_input_gradient(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows addend, fl_rows dx,
                                     fl_matmul_problem *p) {
     FL_TRY(make_dt(s, g, dy));
+    FL_TRY(fl_expand_group(s, g, fl_push(&s->arena, fl_expanded_bytes(s, g))));
     *p = (fl_matmul_problem){s->rows, g->width, .c = dx, .addend = addend};
     fl_term *term = p->terms;
     if (g->whole.weight.data)

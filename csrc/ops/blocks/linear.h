@@ -20,7 +20,7 @@ typedef struct {
     int64_t first, cols;             /* its place in the group's output */
     int64_t first_rank, padded_rank; /* and in t */
     fl_stored_weight stored;
-    fl_rows weight, bias; /* as a GEMM reads them. A packed weight is absent until it has been staged. */
+    fl_rows weight, bias; /* as a GEMM reads them. A packed weight is absent until it has been expanded. */
     int64_t rank;
     fl_rows a, b;
     float scale;
@@ -37,8 +37,10 @@ typedef struct {
     fl_linear whole; /* all as one, with the staged a and b. It has a weight if theirs lie together. */
     int64_t width;   /* of the input */
     bool transposed, has_dropout;
-    void *saved_weights; /* optional: the caller's room for cast weights, which the forward pass fills */
-    fl_rows t, dt;       /* LoRA's down projection, and its gradient */
+    bool is_packed; /* any of its weights is. Then all are written out together, just before their GEMM. */
+    fl_rule float_dtypes; /* that one more float weight may have */
+    void *saved_weights;  /* optional: the caller's room for cast weights, which the forward pass fills */
+    fl_rows t, dt;        /* LoRA's down projection, and its gradient */
 } fl_group;
 
 /* What a GEMM of `dtype` can add to, and write. */
@@ -55,6 +57,11 @@ bool fl_is_cast(const fl_sequence *s, const fl_group *g);
  * weights end up together even if they need no cast. */
 fl_status fl_stage_forward(fl_sequence *s, fl_group *g, bool gather, fl_dtype output_dtype);
 fl_status fl_stage_backward(fl_sequence *s, fl_group *g, bool gather);
+
+/* What a packed group's weights take as floats, or else 0; and the step that writes them there. The backward
+ * pass expands them itself. */
+size_t fl_expanded_bytes(const fl_sequence *s, const fl_group *g);
+fl_status fl_expand_group(fl_sequence *s, fl_group *g, void *room);
 
 /* Some of a staged Linear's output columns. */
 fl_linear fl_linear_part(const fl_group *g, fl_linear l, int64_t first, int64_t cols);

@@ -39,6 +39,7 @@ static fl_status multiply(fl_sequence *s, const fl_projection_step *p) {
     FL_TRY(fl_stage_forward(s, &g, false, s->dtype));
     FL_TRY(fl_run_copies(s));
     FL_TRY(fl_lora_down(s, &g, p->x));
+    FL_TRY(fl_expand_group(s, &g, fl_push(&s->arena, fl_expanded_bytes(s, &g))));
     for (int i = 0; i < g.count; i++) {
         fl_matmul_problem gemm = fl_forward_gemm(s, &g, &g.linears[i], p->x, p->y);
         gemm.addend = p->addend; /* only a lone Linear has one */

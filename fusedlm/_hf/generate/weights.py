@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlm._blocks.halves import named
+from fusedlm._blocks.halves import Frozen, named
 from fusedlm._blocks.spec import Linear, Weight
 from fusedlm._compat.accelerate import autocast_in
 from fusedlm._engine.decoder import Store
@@ -92,7 +92,7 @@ class Weights:
     def _taken(self, value: Any) -> Any:
         """A weight as the decoder takes it, which keeps its memory if the parameter is given other data."""
         if not isinstance(value, Tensor):
-            return value
+            return value.tensor.detach() if isinstance(value, Frozen) else value
         # A float16 adapter's terms are scaled at each step, lest they underflow.
         return self._cast(value) if self.dtype == torch.bfloat16 != value.dtype else value.detach()
 
@@ -115,7 +115,10 @@ class Weights:
     def resume(self, cache: Any, batch: int, mask: Tensor | None, positions: Tensor | None) -> None:
         """After the prompt. `mask` and `positions` include the next token."""
         self.cache, self.batch, self.mask, self.embedding = cache, batch, mask, self._taken(self.source)
-        self.layers = [(*rest, [*map(self._taken, weights)]) for *rest, weights in self.layers]
+        for place, (core, names, program, weights) in enumerate(self.layers):
+            frozen = set(program.frozen)
+            taken = [self._taken(Frozen(w) if at in frozen else w) for at, w in enumerate(weights)]
+            self.layers[place] = core, names, program, taken
         self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
         positions = positions if positions is None or positions.dim() == 2 else positions[0]  # the axes agree
         self.position = int(cache.get_seq_length()) if positions is None else positions[:, -1:]

@@ -160,7 +160,7 @@ class FusedLayer(Rebinding):
         if spec.attention and not has_exchanged and (mask := given.get(MASK)) is not None:
             stream = mask.pattern.checked(stream, x, self)
         if cache is not None:
-            self._store(cache, state, stream, given.get(TABLES))
+            self._store(cache, state, stream, given.get(TABLES), bool(program.frozen))
         if entry is not None:
             caches.store_states(entry, states, x.size(1))
         return (stream,) if spec.in_tuple else stream
@@ -241,10 +241,11 @@ class FusedLayer(Rebinding):
         y = F.dropout(y, half.dropout) if half.dropout else y
         return y if half.scale == 1 else y * half.scale
 
-    def _store(self, cache: Any, state: Any, y: Tensor, tables: Any) -> None:
+    def _store(self, cache: Any, state: Any, y: Tensor, tables: Any, is_packed: bool) -> None:
         core: Any = self.spec.attention
         is_widened = core.rotates(tables) and core.rope.promotes and tables[0].dtype == y.dtype
-        make = functools.partial(_keys_and_values, core, state, y.dtype if is_widened else state.dtype)
+        dtypes = [y.dtype if widens else state.dtype for widens in (is_widened or is_packed, is_packed)]
+        make = functools.partial(_keys_and_values, core, state, *dtypes)
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 
 
@@ -286,10 +287,10 @@ def _answering(layer: nn.Module, modules: Any, answers: list[tuple[str, Any]]) -
     return view
 
 
-def _keys_and_values(core: Attention, state: Tensor, angles: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As the layer's own code gives them to a cache. Under autocast, RoPE's tables widen the keys."""
+def _keys_and_values(core: Attention, state: Tensor, keys: torch.dtype, values: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In the dtypes that a cache would get. Under autocast, RoPE's tables widen the keys, and packed Linears both."""
     _, k, v, *_ = core.split(state)
-    return k.transpose(1, 2).to(torch.promote_types(k.dtype, angles)), v.transpose(1, 2)
+    return k.transpose(1, 2).to(torch.promote_types(k.dtype, keys)), v.transpose(1, 2).to(values)
 
 
 def require_pattern(mask: Any, x: Tensor) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fusedlm._blocks import packed  # noqa: F401  # for its readers
 from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, Linear, Lora, Norm, Path, Rate, Ref
 from fusedlm._blocks.weights import Read, float_linear, reader_of, reads
 from fusedlm._fallback import refuse, require
@@ -31,6 +32,7 @@ def _read_conv1d(module: Conv1D, read: Read) -> Linear:
 
 
 @reads("peft.tuners.lora.layer", "Linear")
+@reads("peft.tuners.lora.bnb", "Linear4bit")
 def _read_lora(module: Any, read: Read) -> Linear:
     children = module._modules
     base = read(children["base_layer"])

@@ -4,14 +4,14 @@ Training, inference and decoding all get theirs from `Programs.find`, which is t
 """
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedlm._blocks.cores.attention import Attention
-from fusedlm._blocks.halves import MOST_HALVES, Tensors, bind, describe_halves
+from fusedlm._blocks.halves import MOST_HALVES, Frozen, Tensors, bind, describe_halves
 from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.layers.operands import Operands, operands_of, resolve
@@ -49,7 +49,8 @@ class Program(NamedTuple):
     steps: tuple[Any, ...]  # each is Fused, an Exchange, or a HalfSpec with an opaque core, and its rate of dropout
     seeds: int
     drops_outside_adapters: bool
-    dtypes: frozenset[torch.dtype]  # of the weights, less any adapters'
+    dtypes: frozenset[torch.dtype]  # of the weights, less any adapters' and any that are packed
+    frozen: tuple[int, ...]  # the places, among the weights, of the packed ones' tensors
     is_kept: bool = False  # so its weights are plain tensors, or their description would have changed
 
 
@@ -83,14 +84,19 @@ def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
 def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozenset[torch.dtype]:
     linears = [operand for operand in operands.values() if type(operand) is Linear]
     is_cast = form.autocast is not None and form.x_dtype in (form.autocast, torch.float32)
-    is_alike = form.autocast is None and all(linear.weight.data.dtype == form.x_dtype for linear in linears)
+    floats = [linear.weight.data for linear in linears if not linear.weight.packing]
+    is_alike = form.autocast is None and all(weight.dtype == form.x_dtype for weight in floats)
     require(is_cast or is_alike, f"there are no kernels for these weights and an input of {form.x_dtype}")
     for half in spec.halves:
-        form_of_norm = half.post_norm and next(part.norm[0] for part in spec.parts if part.path == half.post_norm.path)
+        # A packed Linear's result has its input's dtype, even under autocast.
+        is_last = half.post_norm or type(half.core) is Opaque or not operands[half.core.output.path].weight.packing
+        norm = half.post_norm if is_last else half.pre_norm
+        form_of_norm = norm and next(part.norm[0] for part in spec.parts if part.path == norm.path)
         if form_of_norm and form_of_norm.promotes and form.x_dtype != torch.float32 and type(half.core) is not Opaque:
-            keeps_dtype = form.casts_weights or operands[half.post_norm.path].weight.dtype == form.x_dtype
+            keeps_dtype = form.casts_weights or operands[norm.path].weight.dtype == form.x_dtype
             require(keeps_dtype, "a norm would widen the residual stream")
-    tensors = [tensor for linear in linears for tensor in (linear.weight.data, linear.bias)]
+    # A packed Linear casts its own bias.
+    tensors = floats + [linear.bias for linear in linears if not linear.weight.packing]
     tensors += [tensor for norm in operands.values() if type(norm) is Norm for tensor in (norm.weight, norm.bias)]
     return frozenset([tensor.dtype for tensor in tensors if tensor is not None])
 
@@ -101,7 +107,7 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
     read, dtypes = functools.partial(resolve, operands), _require_dtypes(spec, operands, form)
     call = {name: name for name in form.inputs} | dict(form.options)
     weights: list[Tensor] = []
-    steps, seeds = [], 0
+    steps, seeds, frozen = [], 0, []
     for step in _runs(spec, form, read):
         if type(step) is list:
             dtype = form.autocast or form.x_dtype
@@ -114,12 +120,24 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
                     places.append(-(seeds := seeds + 1))
                 else:
                     places.append(len(form.inputs) + len(weights))
-                    weights.append(source)
-            refuse(obstacle(*weights))
+                    frozen += [len(weights)] * isinstance(source, Frozen)
+                    weights.append(source.tensor if isinstance(source, Frozen) else source)
+            refuse(obstacle(*_detached(weights, frozen)))
             step = Fused(bind(key), tuple(places))
         steps.append(step)
     rates = [rate for half in spec.halves for rate in (half.dropout, getattr(half.core, "dropout", 0.0))]
-    return Program(tuple(steps), seeds, any(map(read, rates)), dtypes), weights
+    return Program(tuple(steps), seeds, any(map(read, rates)), dtypes, tuple(frozen)), weights
+
+
+def _detached(weights: Sequence[Tensor], frozen: Sequence[int]) -> Tensors:
+    """bitsandbytes keeps its codes in a subclass of Parameter, and an FP8 weight may require a gradient."""
+    if not frozen:
+        return tuple(weights)
+    plain = list(weights)
+    for place in frozen:
+        if type(plain[place]) is not Tensor or plain[place].requires_grad:
+            plain[place] = plain[place].detach()
+    return tuple(plain)
 
 
 def _call_of(first: HalfSpec, call: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,18 +159,18 @@ class Programs:
             # Layers that are compiled one by one share a graph, unless it depends on their numbers.
             is_numbered = self.spec.numbered or dict(form.options).get("returns_state")
             program, used = _build(layer, self.spec, form, "" if is_numbered else NUMBER)
-            return program, tuple(used)
+            return program, _detached(used, program.frozen)
 
         watched = self._without_opaque(layer) if self.opaque else layer
         seen, (description, code, programs) = describe(watched), self.state
         is_same = seen is not None and description.is_of(seen) and code.holds()
-        if is_same and form in programs:
-            return programs[form], seen[1]  # type: ignore[index]
+        if is_same and (program := programs.get(form)):  # type: ignore[assignment]
+            return program, _detached(seen[1], program.frozen)  # type: ignore[index]
 
         program, used = _build(layer, self.spec, form, "")
         places = {id(tensor): place for place, tensor in enumerate(seen[1] if seen else ())}
-        if not seen or len(places) < len(seen[1]) or not all(id(t) in places and not t.is_neg() for t in used):
-            return program, tuple(used)  # two modules share a tensor, say, which they may stop doing
+        if not seen or not all(id(tensor) in places and not tensor.is_neg() for tensor in used):
+            return program, _detached(used, program.frozen)
         if not is_same:
             self.state = _, _, programs = Description(watched), unprobed_code(layer, self.spec.parts), {}
         first = len(form.inputs)
@@ -160,8 +178,9 @@ class Programs:
         steps = (
             Fused(s.run, tuple(moved.get(p, p) for p in s.places)) if type(s) is Fused else s for s in program.steps
         )
-        programs[form] = program._replace(steps=tuple(steps), is_kept=True)
-        return programs[form], seen[1]
+        frozen = tuple(places[id(used[use])] for use in program.frozen)
+        programs[form] = program._replace(steps=tuple(steps), frozen=frozen, is_kept=True)
+        return programs[form], _detached(seen[1], frozen)
 
     def _without_opaque(self, layer: nn.Module) -> Any:
         """An opaque module is called whatever has become of it, and may be large."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fusedlm import _C
+from fusedlm._compat import bitsandbytes
 from fusedlm._hf.hooks import GLOBAL_HOOKS
 from fusedlm._hf.patch import Method, Patch, patch_of
 from fusedlm._ops.autograd import PLAIN_TYPES
@@ -28,7 +29,9 @@ def describe(modules: Any, kept: list[Any] | None = None, by_form: bool = True) 
 
     Unless `by_form`, a tensor counts by its identity, and is not exported, which torch would take for a write.
     """
-    return _C.describe((modules, GLOBAL_HOOKS), nn.Module, PLAIN_TYPES if by_form else (), _IDLE, kept)
+    records = bitsandbytes.loaded_types() if by_form else ()
+    tensors = (*PLAIN_TYPES, *records[:1]) if by_form else ()
+    return _C.describe((modules, GLOBAL_HOOKS), nn.Module, tensors, records, _IDLE, kept)
 
 
 class Description:

@@ -1,0 +1,12 @@
+"""The private names of bitsandbytes. It is never imported here: a model that needs it has done so."""
+
+import sys
+
+MODULES = "bitsandbytes.nn.modules"
+REPACKED = "packing_format_for_cpu"  # a QuantState has this once inference on a CPU has reordered its weight
+
+
+def loaded_types() -> tuple[type, ...]:
+    """Params4bit and QuantState, or nothing."""
+    modules = sys.modules.get(MODULES)
+    return (modules.Params4bit, modules.QuantState) if hasattr(modules, "Linear4bit") else ()  # type: ignore[union-attr]
