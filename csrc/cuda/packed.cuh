@@ -76,9 +76,11 @@ fl_status with_format(const fl_packed &w, Body body) {
     return fl_is_4bit(&w) ? body(FourBits{}) : body(EightBits{});
 }
 
-// Whether each run of `count` weights along a row has one scale, and codes that are aligned to their size.
+// Whether each run of `count` weights along a row has one scale, and all can be read in aligned words and
+// packs.
 inline bool has_whole_runs(const fl_packed &w, int count) {
-    return w.cols % count == 0 && (int64_t)1 << w.col_shift >= count && (uintptr_t)w.codes % 16 == 0;
+    return w.cols % count == 0 && (int64_t)1 << w.col_shift >= count && (uintptr_t)w.codes % 16 == 0 &&
+           (uintptr_t)w.scales.data % 4 == 0;
 }
 
 } // namespace fl

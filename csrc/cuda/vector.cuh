@@ -166,6 +166,13 @@ FL_DEVICE void copy_async(uint32_t to, const void *from, bool wanted) {
                  : "memory");
 }
 
+// Starts copying the first `bytes` of a word, and zeroes the rest.
+FL_DEVICE void copy_word_async(void *to, const void *from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
 FL_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Closes a group of this thread's copies, and waits for all groups but the newest few.

@@ -72,7 +72,8 @@ typedef struct {
     int64_t gate_head_stride; /* and dgate's */
 } fl_head_gate_problem;
 
-/* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own. */
+/* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own.
+ * dgate and dup may be gate and up. */
 typedef struct {
     int64_t rows, cols;
     fl_rows gate, up, y, dy, dgate, dup;
@@ -255,6 +256,7 @@ typedef struct {
     bool allow_tf32;
     bool host_bound; /* so a quick launch is worth a slower kernel */
     void *scratch;   /* matmul_scratch_bytes */
+    bool may_narrow; /* the sum of the terms may be rounded to their dtype, though c is float32 */
 } fl_matmul_problem;
 
 FL_INLINE int fl_term_count(const fl_matmul_problem *p) {
@@ -431,6 +433,10 @@ typedef struct {
 typedef struct {
     int64_t outputs;
     fl_rows weight, bias; /* [outputs, width], and optionally [outputs] */
+    fl_packed packed;     /* in place of `weight`, in every part or in none, and in one format */
+    int64_t rank;         /* of LoRA, which only a packed weight may have: it adds scale (x a^T) b^T */
+    fl_rows a, b;         /* of any float dtype */
+    float scale;
 } fl_weights;
 
 /* The end of the previous half, whose output Linear made x: sum = residual + scale * norm(x). */

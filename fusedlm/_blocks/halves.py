@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedlm import _C
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref, Weight
-from fusedlm._compat.torch import alias, allocator, bare_apply
+from fusedlm._compat.torch import alias, allocator, bare_apply, keeps_graph
 from fusedlm._fallback import Unsupported, UnsupportedValueError, refuse, require, run_while_tracing
 from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
@@ -119,8 +119,12 @@ class Binding:
         self.workspace_bytes: dict[tuple[Any, int], int] = {}
         self.gradient_plans: dict[tuple[bool, ...], list[Any]] = {}
 
-    def __call__(self, x: Tensor, tensors: Tensors, unchecked: Tensors | None = None) -> Tensors:
-        """y and the state, of which either may be None. Tensors that are not `unchecked` are known to be plain."""
+    def __call__(self, x: Tensor, tensors: Tensors, unchecked: Tensors | None = None, is_last: bool = False) -> Tensors:
+        """y and the state, of which either may be None. Tensors that are not `unchecked` are known to be plain.
+
+        `is_last`: a checkpoint is being recomputed, and will probably stop once this call has saved its tensors. So y
+        is put off until then, and costs a second pass if it is wanted after all.
+        """
         if x.ndim != 3:
             raise UnsupportedValueError(f"x has {x.ndim} dimensions, but must be [batch, seq, width]")
         if not can_call_directly((x, *(tensors if unchecked is None else unchecked))):
@@ -128,7 +132,10 @@ class Binding:
         if torch.is_grad_enabled():
             for tensor in (x, *tensors):
                 if tensor is not None and tensor.requires_grad:
-                    return _apply(self, x, *tensors)
+                    y, state = _apply((self, is_last), x, *tensors)
+                    if is_last:
+                        self.forward(x, tensors, saves=False, y=y)
+                    return y, state
         return self.forward(x, tensors, saves=False)[:2]
 
     def outputs(self, x: Tensor, saves: bool, empty: Callable[..., Tensor]) -> Tensors:
@@ -140,15 +147,15 @@ class Binding:
             empty((batch * seq * row_bytes + self.fixed_bytes,), (1,), torch.uint8) if saves else None,
         )
 
-    def forward(self, x: Tensor, tensors: Tensors, saves: bool) -> Tensors:
+    def forward(self, x: Tensor, tensors: Tensors, saves: bool, **changes: Any) -> Tensors:
         empty = allocator(x)
         y, state, saved = outputs = self.outputs(x, saves, empty)
-        arguments = {"halves": (self.handles, tensors), "y": y, "state": state, "saved": saved}
+        arguments = {"halves": (self.handles, tensors), "y": y, "state": state, "saved": saved, **changes}
         self._launch(_C.halves_forward, empty, x, arguments)
         return outputs
 
     def backward(self, incoming: Tensors, kept: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
-        """The gradients of x and of each tensor. With `joins`, some may share their memory."""
+        """The gradients of x and of each tensor. With `joins`, some may share memory, and `saved` may be spent."""
         (dy, dstate), (x, state, saved), tensors, empty = incoming, kept[:3], kept[3:], allocator(kept[0])
         gradients: list[Any] = [None] * len(tensors)
         plan = self.gradient_plans.get(needs) if joins else None
@@ -161,7 +168,9 @@ class Binding:
         if dy is None and self.has_result:  # only the state was used
             dy = torch.zeros_like(x)
         state = state if self.reads_state else dstate  # which has its shape
-        arguments = {"halves": (self.handles, tensors), "state": state, "saved": saved, "dy": dy, "dstate": dstate}
+        arguments = {"halves": (self.handles, tensors), "state": state, "dy": dy, "dstate": dstate}
+        is_spent = joins and not keeps_graph() and saved.is_contiguous() and saved.storage_offset() % 16 == 0
+        arguments["spent" if is_spent else "saved"] = saved
         arguments["dx"], arguments["gradients"] = dx, (self.handles, tuple(gradients))
         arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
         self._launch(_C.halves_backward, empty, x, arguments)
@@ -249,8 +258,9 @@ def _keep(ctx: Any, binding: Binding, x: Tensor, state: Any, saved: Tensor, tens
 
 class Halves(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, binding: Binding, x: Tensor, *tensors: Tensor) -> Tensors:
-        y, state, saved = binding.forward(x, tensors, saves=True)
+    def forward(ctx: Any, call: tuple[Binding, bool], x: Tensor, *tensors: Tensor) -> Tensors:
+        binding, only_saves = call
+        y, state, saved = binding.forward(x, tensors, saves=True, only_saves=only_saves)
         _keep(ctx, binding, x, state, saved, tensors)
         return y, state
 

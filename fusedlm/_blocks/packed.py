@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedlm._blocks.spec import FP4, FP8, NF4, Linear, Packing, Weight
 from fusedlm._blocks.weights import SHARDED, Read, float_linear, own_tensor, reads
@@ -19,6 +19,10 @@ _FORMATS = {"nf4": NF4, "fp4": FP4}
 _SCALE_GROUP = 256  # blocks
 _WHOLE = 1 << 30  # a block's side, when one scale serves all
 _COMPUTE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    return any(type(part).__module__ in (bitsandbytes.MODULES, FP8_HOME) for part in module.modules())
 
 
 def _check_count(name: str, value: Any, count: int, dtype: torch.dtype, owner: str) -> None:

@@ -76,6 +76,11 @@ def is_transformed() -> bool:
     return _is_functorch_active() or forward_ad._current_level >= 0
 
 
+def is_recomputing() -> bool:
+    """Whether a checkpoint that is not reentrant is probably running its function again."""
+    return not torch.compiler.is_compiling() and backward_pass_id() != -1 and saved_tensors_hooks(False) is not None
+
+
 def is_fsdp_managed(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

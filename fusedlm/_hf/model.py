@@ -52,7 +52,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
 
     # The steps below build on those before them: layers on their leaves, and padding and generation on layers.
     if any(plan.fuses("attention") for plan in plans.values()):
-        _add_masking(plans)
+        _add_masking(plans, switches)
     layers = layers_in(plans)
     for module, plan in plans.items():
         plan.encloses_patches = isinstance(module, PreTrainedModel)
@@ -91,14 +91,14 @@ def _plan_leaf(module: nn.Module, switches: Switches) -> Plan:
     return plan
 
 
-def _add_masking(plans: Plans) -> None:
+def _add_masking(plans: Plans, switches: Switches) -> None:
     """Has the modules that make masks make compact ones, and `generate` too if no attention would fill them in."""
     makers = {
         module: masking
         for module, plan in plans.items()
         if set(plan.findings) <= {FUSED_LOSS, PLAIN_LOSS}
         and not has_foreign_forward(module)
-        and (masking := masking_of(module))
+        and (masking := masking_of(module, switches.offload_checkpoints))
     }
     for module, masking in makers.items():
         if isinstance(loss := plans[module].fusion, FusedHead):

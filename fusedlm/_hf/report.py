@@ -12,6 +12,7 @@ from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
 from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
 from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER
 from fusedlm._hf.layers.encoder import FusedEncoderLayer
+from fusedlm._hf.offload import OFFLOAD
 from fusedlm._hf.padding.stack import PADDING
 from fusedlm._hf.patch import Fusion, patch_of
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS
@@ -213,6 +214,8 @@ def report(model: nn.Module) -> Report:
                 bypassed = why_bypassed(module) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
                 counts = _counts(operation, fusion, None if reason else layers.get(name))
                 entries.append(Entry(name, kind, operation, reason or removed or bypassed, *counts))
+            if any(counts := _counts(OFFLOAD, fusion, None)):
+                entries.append(Entry(name, kind, OFFLOAD, None, *counts))
             if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
                 entries.append(Entry(name, kind, GENERATE, None, *_counts(GENERATE, generate, None)))
     return Report(type(model).__name__, tuple(entries))

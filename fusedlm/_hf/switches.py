@@ -24,6 +24,7 @@ class Switches:
     skip_padding: bool = True  # and the head's rows whose label is ignored
     ulysses_sp_size: int = 1
     delta_rule: bool = True  # and its convolution
+    offload_checkpoints: bool | None = None  # None: if the weights are packed
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Switches:
@@ -34,7 +35,7 @@ class Switches:
                 raise TypeError(f"unknown switch {name!r}. {hint}")
             if name == "ulysses_sp_size":
                 _check_sequence_parallel_size(value)
-            elif not isinstance(value, bool):
+            elif not isinstance(value, bool) and (value is not None or getattr(cls, name) is not None):
                 raise TypeError(f"the switch {name} must be True or False, not {value!r}")
         return cls(**given)
 

@@ -25,12 +25,15 @@ def _flag(name: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.allow_abbrev = "%(prog)s [SWITCH ...] COMMAND ...", False
     for field in dataclasses.fields(Switches):
-        if isinstance(field.default, bool):
-            default = "on by default" if field.default else "off by default"
+        if isinstance(field.default, bool | None):
+            default = {True: "on by default", False: "off by default", None: "by default, as suits the model"}[
+                field.default
+            ]
             parser.add_argument(_flag(field.name), action=argparse.BooleanOptionalAction, help=default)
         else:
-            kind = str if field.default is None else type(field.default)
-            parser.add_argument(_flag(field.name), type=kind, metavar="VALUE", help=f"default: {field.default}")
+            parser.add_argument(
+                _flag(field.name), type=type(field.default), metavar="VALUE", help=f"default: {field.default}"
+            )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
 
 

@@ -207,7 +207,7 @@ def check_steps(calls, ends):
         embedding = {"embedding": ends["table"], "embedding_scale": 1.0, "positions": ends.get("positions")}
         head = {
             "norm": Norm(RMS_NORM, ends["gain"], None, 1e-3),
-            "head": Linear(Weight(ends["weight"]), ends.get("bias")),
+            "head": Linear(ends.get("packed") or Weight(ends["weight"]), ends.get("bias")),
         }
         TORCH.launch(_C.decoder_begin, x=x, steps=steps, **embedding, **head, **sampler, decoder=handle)
         for arguments in calls:

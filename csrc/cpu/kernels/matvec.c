@@ -1,7 +1,7 @@
 /* The GEMMs of a decode step: a few rows of x against weights that come from memory once. A thread takes
  * OUTPUTS rows of the weights at a time, and asks for the next ones as it goes. */
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/packed.h"
 
 #define OUTPUTS 4
 #define ROWS (LANES == 16 ? 4 : 2) /* of x, whose sums fit the registers */
@@ -9,7 +9,7 @@
 
 /* Rows [row, row + rows) of y, at the OUTPUTS columns from `col`. Past the edges it repeats the last ones. */
 FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part, int64_t output, int64_t col,
-                              int64_t row, int rows, fl_dtype dtype) {
+                              int64_t row, int rows, bool is_packed, fl_dtype dtype) {
     const int count = (int)fl_max(1, fl_min(OUTPUTS, part->outputs - output));
     const int64_t ahead_bytes = OUTPUTS * part->weight.stride * fl_float_bytes(dtype);
     fl_rows weights[OUTPUTS], x[ROWS];
@@ -19,8 +19,10 @@ FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part
     vec sums[ROWS][OUTPUTS] = {0};
     FOR_LANES (i, n, 0, p->width)
         UNROLLED (j, OUTPUTS) {
-            if (row == 0) prefetch(weights[j], i, ahead_bytes);
-            const vec weight = load(weights[j], i, n);
+            if (row == 0 && !is_packed) prefetch(weights[j], i, ahead_bytes);
+            const vec weight =
+                is_packed ? rounded(load_packed(&part->packed, output + fl_min(j, count - 1), i, n), dtype)
+                          : load(weights[j], i, n);
             UNROLLED (r, rows) sums[r][j] += weight * load(x[r], i, n);
         }
 
@@ -35,17 +37,18 @@ FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part
 }
 
 /* The range counts blocks of OUTPUTS, through one part after another. */
-FL_INLINE void multiply_blocks(const fl_matvec_problem *p, int64_t begin, int64_t end, fl_dtype dtype) {
+FL_INLINE void multiply_blocks(const fl_matvec_problem *p, int64_t begin, int64_t end, bool is_packed,
+                               fl_dtype dtype) {
     int64_t first_block = 0, first_col = 0;
     for (const fl_weights *part = p->parts; part < p->parts + p->part_count; part++) {
         const int64_t blocks = fl_ceil_div(part->outputs, OUTPUTS);
         for (int64_t i = fl_max(begin - first_block, 0); i < fl_min(end - first_block, blocks); i++) {
             const int64_t output = i * OUTPUTS;
             if (p->rows == 1)
-                multiply_block(p, part, output, first_col + output, 0, 1, dtype);
+                multiply_block(p, part, output, first_col + output, 0, 1, is_packed, dtype);
             else
                 for (int64_t row = 0; row < p->rows; row += ROWS)
-                    multiply_block(p, part, output, first_col + output, row, ROWS, dtype);
+                    multiply_block(p, part, output, first_col + output, row, ROWS, is_packed, dtype);
         }
         first_block += blocks, first_col += part->outputs;
     }
@@ -53,7 +56,10 @@ FL_INLINE void multiply_blocks(const fl_matvec_problem *p, int64_t begin, int64_
 
 static void multiply_range(const void *job, int64_t begin, int64_t end) {
     const fl_matvec_problem *p = job;
-    WITH_DTYPE(p->x.dtype, multiply_blocks, p, begin, end);
+    if (p->parts[0].packed.codes)
+        WITH_DTYPE(p->x.dtype, multiply_blocks, p, begin, end, true);
+    else
+        WITH_DTYPE(p->x.dtype, multiply_blocks, p, begin, end, false);
 }
 
 static void multiply(const fl_call *call, const fl_matvec_problem *p) {
@@ -94,6 +100,8 @@ static fl_status normalise(const fl_call *call, const fl_matvec_problem *p, fl_r
 
 bool PER_ISA(suits_matvec)(const fl_call *call, const fl_matvec_problem *p) {
     (void)call;
+    for (int i = 0; i < p->part_count; i++)
+        if (p->parts[i].rank) return false;
     return p->rows <= MAX_ROWS && !(p->activates && p->addend.data);
 }
 

@@ -33,6 +33,13 @@ bool hopper_can_multiply(const fl_matmul_problem &p) {
     return can_be_mapped(p) && !p.terms[0].a_transposed && p.c.dtype == p.terms[0].a.dtype;
 }
 
+// As an output Linear does to a float32 residual stream. Each pass that a term saves counts twice.
+bool adds_to_float32(const fl_matmul_problem &p) {
+    const bool is_plain = p.terms[0].b_transposed && !p.terms[0].a_transposed && !p.bias.data && p.n % 8 == 0;
+    return p.may_narrow && p.c.dtype == FL_FLOAT32 && p.addend.data && is_plain && can_be_mapped(p) &&
+           p.c.stride < INT_MAX / 2 && p.addend.stride < INT_MAX / 2;
+}
+
 // Gate and up are multiplied as one, so they must differ only in their right sides.
 bool are_paired(const fl_matmul_problem &gate, const fl_matmul_problem &up) {
     for (int i = 0; i <= fl_term_count(&gate) && i < FL_MAX_TERMS; i++) {
@@ -95,6 +102,8 @@ bool is_host_bound(const fl_call *call, int64_t rows, int64_t width) {
 fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {
     if (suits_small(call, *p)) return sm90::small_matmul(call, *p);
     if (hopper_can_multiply(*p) && p->n % 8 == 0 && pays(call, *p, {0, 0})) return sm90::matmul(call, *p);
+    if (adds_to_float32(*p) && pays(call, *p, {2. * (fl_term_count(p) - 1), 0}))
+        return sm90::matmul(call, *p);
     return cublas_matmul(call, p);
 }
 

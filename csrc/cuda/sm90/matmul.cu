@@ -1,4 +1,4 @@
-// Hopper's GEMM with the plainest epilogue: a bias and an addend.
+// Hopper's GEMM with the plainest epilogues: a bias and an addend.
 #include "cuda/sm90/matmul.cuh"
 
 namespace fl::sm90 {
@@ -63,9 +63,53 @@ struct Store {
     }
 };
 
+// c and the addend are float32. A Line takes them as twice as many 16-bit columns, two packs for each of the
+// sums'.
+template <typename T>
+struct AddToFloat32 {
+    int rows, cols;
+    fl_rows c, addend;
+
+    struct Addends {
+        Part<T> halves[2];
+    };
+
+    FL_DEVICE Line<T> line(fl_rows x, int row, int narrow_col) const {
+        return {{x.data, 2 * x.stride, x.dtype}, row, narrow_col, rows, 2 * cols};
+    }
+
+    FL_DEVICE Addends fetch(int row, int col) const {
+        Addends in;
+        UNROLLED (i, PANELS)
+            UNROLLED (half, 2) in.halves[half][i] = line(addend, row, 2 * col + WIDE * half).load(2 * i);
+        return in;
+    }
+
+    friend FL_DEVICE void prefetch_inputs(const AddToFloat32 &self, int row, int col) {
+        UNROLLED (half, 2) self.line(self.addend, row, col / 64 * 128 + TILE_COLS * half).prefetch();
+    }
+
+    FL_DEVICE void operator()(int row, int col, Part<T> sums, Addends in) const {
+        UNROLLED (i, PANELS) {
+            const Vec<WIDE> sum = unpack(sums[i]);
+            UNROLLED (half, 2) {
+                Pack<T, WIDE> out = in.halves[half][i];
+                UNROLLED (j, 4)
+                    out.words[j] = __float_as_uint(__uint_as_float(out.words[j]) + sum[4 * half + j]);
+                line(c, row, 2 * col + WIDE * half).store(2 * i, out);
+            }
+        }
+    }
+};
+
 } // namespace gemm
 
 fl_status matmul(const fl_call *call, const fl_matmul_problem &p) {
+    if (p.c.dtype == FL_FLOAT32)
+        return with_half_type(p.terms[0].a.dtype, [&](auto type) {
+            using T = decltype(type);
+            return gemm::run<T, true>(call, gemm::AddToFloat32<T>{(int)p.m, (int)p.n, p.c, p.addend}, p);
+        });
     return gemm::with_form(p, [&](auto type, auto b_transposed) {
         using T = decltype(type);
         const gemm::Store<T> epilogue = {(int)p.m, (int)p.n, p.c, p.bias, p.addend};

@@ -117,6 +117,7 @@ typedef struct {
     const fl_tensor *state; /* out: [batch, seq, state_cols], contiguous, in `dtype` */
     /* Out, optional: uint8, with room for what each half keeps, and for an x between each two. */
     const fl_tensor *saved;
+    bool only_saves; /* y's values are not wanted, so the last GEMM may be left out */
 } fl_halves_forward_args;
 
 typedef struct {
@@ -124,6 +125,8 @@ typedef struct {
     fl_halves halves;
     bool allow_tf32, deterministic;
     const fl_tensor *state, *saved;
+    const fl_tensor
+        *spent; /* in-out: in place of `saved`, if that will not be read again. It spares workspace. */
     const fl_tensor *dy, *dstate; /* the second is optional if there is a first */
     const fl_tensor *dx;          /* out, optional */
     /* Out: each tensor's gradient, if wanted, in that tensor's place. Those of neighbouring Linears come from

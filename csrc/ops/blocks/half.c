@@ -208,9 +208,10 @@ fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch) {
 fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core) {
     const fl_rows branch = h->post_norm.kind ? fl_given_or_pushed(s, h->branch, h->width) : h->y;
     FL_TRY(fl_lora_down(s, &h->output, core));
+    if (h->only_saves && !h->post_norm.kind) return FL_OK;
     FL_TRY(fl_expand_group(s, &h->output, h->expanded));
     fl_matmul_problem gemm = fl_forward_gemm(s, &h->output, &h->output.whole, core, branch);
-    if (!fl_has_tail(h)) gemm.addend = h->residual;
+    if (!fl_has_tail(h)) gemm.addend = h->residual, gemm.may_narrow = true;
     FL_TRY(fl_multiply(s, gemm));
     return fl_has_tail(h) ? fl_run_tail(s, h, branch) : FL_OK;
 }

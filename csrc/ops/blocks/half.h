@@ -41,6 +41,8 @@ typedef struct fl_pass {
     fl_dropout dropout;      /* whose gain includes the scale */
     const fl_tensor *seed;   /* while the arguments are checked */
     bool parallel, deterministic;
+    bool only_saves;           /* y may be left unwritten */
+    bool spends;               /* the backward pass may overwrite what was saved */
     bool gathers;              /* the core's choice: whether the inputs' weights are worth copying together */
     fl_rows projected, branch; /* what the two groups make; the latter only before a tail */
     void *expanded;            /* in the forward pass: room for one group of packed weights at a time */

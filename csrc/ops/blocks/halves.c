@@ -135,6 +135,7 @@ fl_status fl_halves_forward(fl_context *context, const fl_halves_forward_args *a
     if (last->output.count)
         FL_TRY(fl_check_rows(&s.call, "y", a->y, FL_DTYPE(a->x->dtype) | FL_OUTPUT | FL_CONTIGUOUS,
                              fl_shape_of(a->x), &last->y));
+    last->only_saves = a->only_saves;
     return run(&s, &all, false);
 }
 
@@ -144,7 +145,11 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
     FL_TRY(begin(&s, context, a->x, &a->halves, a->allow_tf32));
     FL_REQUIRE(&s.call, a->gradients.count == a->halves.count, "there are %d halves, but gradients for %d",
                a->halves.count, a->gradients.count);
-    FL_TRY(check(&s, a->x, &a->halves, &a->gradients, a->state, a->saved, 0, &all));
+    FL_REQUIRE(&s.call, !a->saved || !a->spent,
+               "saved and spent were both given, but one stands for the other");
+    if (a->spent)
+        FL_TRY(fl_check(&s.call, "spent", a->spent, FL_DTYPE(FL_UINT8) | FL_OUTPUT, FL_SHAPE(FL_ANY)));
+    FL_TRY(check(&s, a->x, &a->halves, &a->gradients, a->state, a->spent ? a->spent : a->saved, 0, &all));
     fl_pass *last = &all.of[all.count - 1];
     const fl_rule like_x = FL_DTYPE(a->x->dtype);
     const bool has_y = last->output.count;
@@ -154,7 +159,7 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
     FL_TRY(fl_check_rows(&s.call, "dx", a->dx, like_x | FL_OPTIONAL | FL_OUTPUT, fl_shape_of(a->x),
                          &all.of[0].dx));
     for (fl_pass *h = all.of; h <= last; h++) {
-        h->deterministic = a->deterministic;
+        h->deterministic = a->deterministic, h->spends = a->spent;
         if (h->state_cols)
             FL_TRY(fl_check_activation(&s, h, "dstate", a->dstate, has_y ? FL_OPTIONAL : 0, h->state_cols,
                                        &h->dstate));
@@ -163,10 +168,10 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
 }
 
 #define FL_ARGS fl_halves_forward_args
-FL_OPERATION(halves_forward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_OUT(y), FL_OUT(state),
-             FL_OUT(saved))
+FL_OPERATION(halves_forward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_IN(only_saves), FL_OUT(y),
+             FL_OUT(state), FL_OUT(saved))
 #undef FL_ARGS
 
 #define FL_ARGS fl_halves_backward_args
 FL_OPERATION(halves_backward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_IN(deterministic), FL_IN(state),
-             FL_IN(saved), FL_IN(dy), FL_IN(dstate), FL_OUT(dx), FL_OUT(gradients))
+             FL_IN(saved), FL_IN_OUT(spent), FL_IN(dy), FL_IN(dstate), FL_OUT(dx), FL_OUT(gradients))

@@ -71,7 +71,9 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
 static fl_status backward(fl_sequence *s, fl_pass *h) {
     const mlp *m = (const mlp *)h->own;
     FL_TRY(fl_begin_half_backward(s, h));
-    const fl_rows dprojected = fl_push_activation(s, fl_wants_dprojected(h) ? h->inputs.whole.cols : 0);
+    fl_rows dprojected = {0};
+    if (fl_wants_dprojected(h))
+        dprojected = h->spends ? h->projected : fl_push_activation(s, h->inputs.whole.cols);
 
     const size_t mark = fl_mark(s);
     fl_rows dbranch;

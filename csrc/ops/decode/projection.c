@@ -26,12 +26,42 @@ static bool as_matvec(const fl_sequence *s, const fl_projection_step *p, fl_matv
     for (int i = 0; i < m->part_count; i++) {
         const int64_t half = g->whole.cols / 2;
         const fl_linear l = halved ? fl_linear_part(g, g->linears[0], i * half, half) : g->linears[i];
-        m->parts[i] = (fl_weights){l.cols, l.weight, l.bias};
-        if (l.rank || !l.weight.data || l.weight.dtype != s->dtype ||
-            (l.bias.data && l.bias.dtype != s->dtype))
-            return false;
+        m->parts[i] = (fl_weights){l.cols, l.weight, l.bias, l.stored.packed, l.rank, l.a, l.b, l.scale};
+        const bool has_usual_weight = g->is_packed ? l.stored.format == g->linears[0].stored.format
+                                                   : l.weight.dtype == s->dtype && !l.rank;
+        if (!has_usual_weight || (l.bias.data && l.bias.dtype != s->dtype)) return false;
     }
-    return !g->transposed;
+    if (halved) m->parts[1].b = fl_rows_from(m->parts[1].b, m->parts[0].outputs, 0);
+    return !g->transposed && !g->has_dropout;
+}
+
+/* A Linear of a staged group as a matvec with no LoRA, if it is packed and the back end takes that. */
+static bool as_bare_matvec(const fl_sequence *s, const fl_linear *l, const fl_matmul_problem *gemm,
+                           fl_matvec_problem *m) {
+    *m = (fl_matvec_problem){s->rows, l->stored.in, gemm->terms[0].a, gemm->c, gemm->addend, .part_count = 1};
+    m->parts[0] = (fl_weights){l->cols, .bias = l->bias, l->stored.packed};
+    return l->stored.packed.codes && s->call.backend->suits_matvec(&s->call, m);
+}
+
+static fl_status multiply_linear(fl_sequence *s, const fl_projection_step *p, const fl_group *g,
+                                 fl_linear l) {
+    fl_matmul_problem gemm = fl_forward_gemm(s, g, &l, p->x, p->y);
+    gemm.addend = p->addend; /* only a lone Linear has one */
+    fl_matvec_problem base;
+    if (as_bare_matvec(s, &l, &gemm, &base)) {
+        FL_TRY(FL_RESERVING_STEP(s, matvec, &base));
+        const fl_matmul_problem lora = {gemm.m, gemm.n, {gemm.terms[1]}, gemm.c, .addend = gemm.c};
+        return l.rank ? fl_multiply(s, lora) : FL_OK;
+    }
+    const size_t mark = fl_mark(s);
+    if (!l.weight.data || l.weight.dtype != s->dtype) {
+        gemm.terms[0].b = fl_push_matrix(s, l.cols, g->width, s->dtype);
+        FL_TRY(l.stored.format->expand(s, &l.stored, gemm.terms[0].b));
+        FL_TRY(fl_run_copies(s));
+    }
+    FL_TRY(fl_multiply(s, gemm));
+    fl_pop(s, mark);
+    return FL_OK;
 }
 
 static fl_status multiply(fl_sequence *s, const fl_projection_step *p) {
@@ -39,12 +69,7 @@ static fl_status multiply(fl_sequence *s, const fl_projection_step *p) {
     FL_TRY(fl_stage_forward(s, &g, false, s->dtype));
     FL_TRY(fl_run_copies(s));
     FL_TRY(fl_lora_down(s, &g, p->x));
-    FL_TRY(fl_expand_group(s, &g, fl_push(&s->arena, fl_expanded_bytes(s, &g))));
-    for (int i = 0; i < g.count; i++) {
-        fl_matmul_problem gemm = fl_forward_gemm(s, &g, &g.linears[i], p->x, p->y);
-        gemm.addend = p->addend; /* only a lone Linear has one */
-        FL_TRY(fl_multiply(s, gemm));
-    }
+    for (int i = 0; i < g.count; i++) FL_TRY(multiply_linear(s, p, &g, g.linears[i]));
     return FL_OK;
 }
 

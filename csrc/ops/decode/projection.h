@@ -2,7 +2,7 @@
  *
  * Each is first offered to the back end's matvec with its norm and activation attached, and the previous
  * half's tail. What that turns down is peeled off into kernels of its own, and a bare GEMM that it turns down
- * goes to matmul. */
+ * goes to matmul. A packed weight is expanded only if the matvec turns it down without its LoRA too. */
 #ifndef FUSEDLM_PROJECTION_H
 #define FUSEDLM_PROJECTION_H
 

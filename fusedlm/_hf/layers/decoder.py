@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.torch import is_recomputing
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.documents.splitting import without_boundaries
@@ -60,6 +61,8 @@ class Repadding(NamedTuple):
 
 class FusedLayer(Rebinding):
     reading = ""  # layers that have the same one make the same of a mask and of RoPE's tables
+
+    ends_checkpoint = True  # as far as is known, nothing after this layer saves a tensor in the same checkpoint
 
     def bind(self, spec: LayerSpec, without_net: LayerSpec | None = None) -> None:
         """`without_net` has the delta net as an opaque core. It serves the calls that only that net's leaf can."""
@@ -133,7 +136,10 @@ class FusedLayer(Rebinding):
             source, stream, state, unchecked = x, x, None, inputs if program.is_kept else None
             for step in program.steps:
                 if type(step) is Fused:
-                    y, made = step.run(stream, tuple(map(pool.__getitem__, step.places)), unchecked)
+                    is_last = step is program.steps[-1] and is_recomputing() and self.ends_checkpoint
+                    y, made = step.run(stream, tuple(map(pool.__getitem__, step.places)), unchecked, is_last)
+                    if is_last:  # and yet the recomputation goes on
+                        self.ends_checkpoint = False
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
                 elif type(step) is Exchange:
                     has_exchanged, unchecked = True, None

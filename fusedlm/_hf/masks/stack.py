@@ -15,6 +15,7 @@ from fusedlm._compat.transformers4.masks import MaskMethod, has_mask_method, pro
 from fusedlm._hf import context
 from fusedlm._hf.masks.creators import compact_version, compact_versions, create_causal_mask
 from fusedlm._hf.masks.patterns import CompactMask
+from fusedlm._hf.offload import offloading
 from fusedlm._hf.patch import unpatched_state
 from fusedlm._hf.rebind import Argument, Rebinding, can_rebind, rebind
 from fusedlm._hf.recognise.probe import Disguised, WithMethods, probe, stand_in
@@ -41,11 +42,11 @@ class _Undecorated:
 
 
 class CompactMasking(Rebinding):
-    """The forward of a stack of layers, making compact masks."""
+    """The forward of a stack of layers, making compact masks, and perhaps offloading its checkpoints."""
 
-    def bind(self, module_class: type[nn.Module], own_method: MaskMethod | None) -> None:
+    def bind(self, module_class: type[nn.Module], own_method: MaskMethod | None, offloads: bool | None) -> None:
         compat.register_collector()
-        forward, self.own_method = module_class.forward, own_method
+        forward, self.own_method, self.offloads = module_class.forward, own_method, offloads
         self.position_ids = Argument(forward, "position_ids")
         self.output_attentions = Argument(forward, "output_attentions")
         # Each table has an entry for every (packed, weights_wanted), which the creators must be told.
@@ -63,7 +64,7 @@ class CompactMasking(Rebinding):
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._run(module, args, kwargs)
-        with context.scope(stack=module):
+        with context.scope(stack=module), offloading(self, module, self.offloads):
             return self._run(module, args, kwargs)
 
     def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,12 +92,12 @@ def _probe_mask_method(module: nn.Module) -> Any:
     return probe_mask_method(module, stand_in)
 
 
-def masking_of(module: nn.Module) -> CompactMasking | None:
+def masking_of(module: nn.Module, offloads: bool | None = False) -> CompactMasking | None:
     """None unless the module's forward makes a mask in a way that is known."""
     found = _probe_mask_method(module) if compat.IS_4X and has_mask_method(module) else None
     own_method = found and MaskMethod(*found)
     if own_method or _compact_methods(type(module), packed=False, weights_wanted=False):
-        return CompactMasking(module_class=type(module), own_method=own_method)
+        return CompactMasking(module_class=type(module), own_method=own_method, offloads=offloads)
     return None
 
 
