@@ -126,19 +126,26 @@ def halves_backward(arguments: _Struct = ..., /, *, x: _In = ..., halves: object
 def halves_forward(arguments: _Struct = ..., /, *, x: _In = ..., halves: object = ..., allow_tf32: bool | None = ...,
     y: _Out = ..., state: _Out = ..., saved: _Out = ..., **context: Any) -> int: ...
 def head_backward(arguments: _Struct = ..., /, *, dloss: _In = ..., dentropy: _In = ..., stats: _In = ...,
-    dlogits: _In = ..., dhidden_sum: _In = ..., dweight_sum: _In = ..., dbias_sum: _In = ..., hidden: _In = ...,
-    weight: _In = ..., bias: _In = ..., target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ...,
+    dlogits: _In = ..., dhidden_sum: _In = ..., dweight_sum: _In = ..., dbias_sum: _In = ...,
+    dlora_hidden_sum: _In = ..., dlora_weight_sum: _In = ..., hidden: _In = ..., weight: _In = ...,
+    format: int | None = ..., scales: _In = ..., outputs: int | None = ..., inputs: int | None = ...,
+    block_rows: int | None = ..., block_cols: int | None = ..., scale_table: _In = ..., group_scales: _In = ...,
+    scale_offset: _In = ..., cast_weight: bool | None = ..., bias: _In = ..., lora_hidden: _In = ...,
+    lora_weight: _In = ..., target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ...,
     reduction: int | None = ..., label_smoothing: float | None = ..., z_loss: float | None = ...,
     softcap: float | None = ..., logit_scale: float | None = ..., token_scaling: bool | None = ...,
     chunk_bytes: int | None = ..., allow_tf32: bool | None = ..., dhidden: _Out = ..., dweight: _Out = ...,
-    dbias: _Out = ..., **context: Any) -> int: ...
-def head_forward(arguments: _Struct = ..., /, *, hidden: _In = ..., weight: _In = ..., bias: _In = ...,
-    target: _In = ..., class_weight: _In = ..., ignore_index: int | None = ..., reduction: int | None = ...,
+    dbias: _Out = ..., dlora_hidden: _Out = ..., dlora_weight: _Out = ..., **context: Any) -> int: ...
+def head_forward(arguments: _Struct = ..., /, *, hidden: _In = ..., weight: _In = ..., format: int | None = ...,
+    scales: _In = ..., outputs: int | None = ..., inputs: int | None = ..., block_rows: int | None = ...,
+    block_cols: int | None = ..., scale_table: _In = ..., group_scales: _In = ..., scale_offset: _In = ...,
+    cast_weight: bool | None = ..., bias: _In = ..., lora_hidden: _In = ..., lora_weight: _In = ..., target: _In = ...,
+    class_weight: _In = ..., ignore_index: int | None = ..., reduction: int | None = ...,
     label_smoothing: float | None = ..., z_loss: float | None = ..., softcap: float | None = ...,
     logit_scale: float | None = ..., token_scaling: bool | None = ..., chunk_bytes: int | None = ...,
     allow_tf32: bool | None = ..., loss: _Out = ..., entropy: _Out = ..., argmax: _Out = ..., stats: _Out = ...,
     dlogits: _Out = ..., dhidden_sum: _Out = ..., dweight_sum: _Out = ..., dbias_sum: _Out = ...,
-    **context: Any) -> int: ...
+    dlora_hidden_sum: _Out = ..., dlora_weight_sum: _Out = ..., **context: Any) -> int: ...
 def histogram(arguments: _Struct = ..., /, *, x: _In = ..., mask: _In = ..., bin_width: float | None = ...,
     counts: _InOut = ..., **context: Any) -> int: ...
 def int8_linear(arguments: _Struct = ..., /, *, x: _In = ..., linear: _Struct = ..., y: _Out = ...,

@@ -14,12 +14,17 @@ static fl_status check_sizes(const fl_call *call, const fl_stored_weight *w) {
     return FL_OK;
 }
 
+static bool has_nested_scales(const fl_packing *p) {
+    return p->scale_table || p->group_scales || p->scale_offset;
+}
+
 static fl_status check_float(const fl_call *call, const fl_weight *given, fl_rule floats,
                              fl_stored_weight *w) {
     const bool t = w->transposed = given->transposed;
     FL_TRY(fl_check_rows(call, "weight", given->data, floats,
                          FL_SHAPE(t ? w->in : w->out, t ? w->out : w->in), &w->data));
-    FL_REQUIRE(call, !given->scales, "weight is in float, but was given scales");
+    FL_REQUIRE(call, !given->scales && !has_nested_scales(&given->packing),
+               "weight is in float, but was given scales");
     w->out = given->data->shape[t], w->in = given->data->shape[!t];
     return FL_OK;
 }
@@ -85,10 +90,6 @@ static fl_status check_packing(const fl_call *call, const fl_weight *given, fl_s
         .col_shift = __builtin_ctzll(p->block_cols),
     };
     return FL_OK;
-}
-
-static bool has_nested_scales(const fl_packing *p) {
-    return p->scale_table || p->group_scales || p->scale_offset;
 }
 
 static fl_status check_4bit(const fl_call *call, const fl_weight *given, fl_rule floats,

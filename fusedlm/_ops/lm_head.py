@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from fusedlm import _C
-from fusedlm._fallback import UnsupportedValueError
+from fusedlm._fallback import UnsupportedValueError, require
 from fusedlm._ops.cross_entropy import (
     DETAILS,
     NONE,
@@ -24,8 +24,10 @@ from fusedlm._ops.operation import Array, ArrayT, Library, Named, Needs, Operati
 _SMALLEST_DEFAULT_BUDGET = 2 << 30
 # GEMMs over this many rows run at full speed, and hide a pass over the float32 sum of the weight's gradient.
 _AMPLE_ROWS = 4096
+_ROWS_WITHOUT_SUM = 2048  # enough where the weight is frozen
 # With fewer rows in a chunk, each chunk's pass over the weight and its sum costs more than a fourth GEMM would.
 _FEWEST_ROWS = 512
+_OPERANDS = "hidden", "weight", "bias", "lora_hidden", "lora_weight"
 
 
 class Plan(enum.Enum):
@@ -41,13 +43,15 @@ def _padded(vocab: int) -> int:
     return (vocab + _C.LOGITS_ALIGNMENT - 1) // _C.LOGITS_ALIGNMENT * _C.LOGITS_ALIGNMENT
 
 
-def choose_plan(
-    needs: Needs, hidden: Array, weight: Array, by_row: bool, memory_budget: int | None
-) -> tuple[Plan, int]:
+def _vocab(given: Named) -> int:
+    return given.get("outputs") or given["weight"].shape[0]
+
+
+def choose_plan(needs: Needs, hidden: Array, vocab: int, by_row: bool, memory_budget: int | None) -> tuple[Plan, int]:
     """The fastest plan within the budget, and the bytes that it leaves for a chunk of logits."""
-    rows, (vocab, width) = math.prod(hidden.shape[:-1]), weight.shape
+    rows, width = math.prod(hidden.shape[:-1]), hidden.shape[-1] if hidden.ndim else 0
     row_bytes = _padded(vocab) * hidden.dtype.itemsize
-    ample_bytes = _AMPLE_ROWS * row_bytes
+    ample_bytes = (_AMPLE_ROWS if "weight" in needs else _ROWS_WITHOUT_SUM) * row_bytes
     dhidden_bytes, dweight_bytes = 4 * rows * width, 4 * vocab * width
     budget = memory_budget or max(_SMALLEST_DEFAULT_BUDGET, dweight_bytes + dhidden_bytes + ample_bytes)
     beside_dhidden = budget - dhidden_bytes if "hidden" in needs else budget
@@ -69,12 +73,10 @@ def choose_plan(
 
 def _planned(library: Library, needs: Needs, given: Named) -> tuple[Plan, list[str], Named]:
     """The plan, the operands whose gradients are needed, and the arguments that both passes derive."""
-    wanted = [
-        name for name in ("hidden", "weight", "bias") if name in needs or (name == "weight" and "master" in needs)
-    ]
+    wanted = [name for name in _OPERANDS if name in needs or (name == "weight" and "master" in needs)]
     # These are served only by rebuilding the logits.
     by_row = (given["reduction"] == NONE and not given["is_averaged"]) or given["class_weight"] is not None
-    plan, chunk_bytes = choose_plan(wanted, given["hidden"], given["weight"], by_row, given["memory_budget"])
+    plan, chunk_bytes = choose_plan(wanted, given["hidden"], _vocab(given), by_row, given["memory_budget"])
     return plan, wanted, {"chunk_bytes": max(chunk_bytes, 1), "allow_tf32": library.allows_tf32(given["hidden"])}
 
 
@@ -83,7 +85,7 @@ def _outputs(library: Library, needs: Needs, given: Named) -> Named:
     plan, wanted, arguments = _planned(library, needs, given)
     arguments |= empty_losses(library, given, hidden)
     if plan is Plan.KEEP:
-        shape = math.prod(hidden.shape[:-1]), _padded(weight.shape[0])
+        shape = math.prod(hidden.shape[:-1]), _padded(_vocab(given))
         arguments["dlogits"] = library.empty(hidden, shape, hidden.dtype)
     elif plan is not Plan.RECOMPUTE:
         for name in wanted:
@@ -99,7 +101,7 @@ def _as_sum(library: Library, given: Named) -> Named:
         live = dloss[given["target"] != given["ignore_index"]]
         if len(live) and (live == live[0]).all() and (dentropy is None or not dentropy.any()):
             return {"reduction": SUM, "dloss": live[0], "dentropy": None}
-    return dict.fromkeys(("dlogits", "dhidden_sum", "dweight_sum", "dbias_sum")) | {"is_averaged": False}
+    return dict.fromkeys(("dlogits", *(f"d{name}_sum" for name in _OPERANDS))) | {"is_averaged": False}
 
 
 def _gradients(library: Library, needs: Needs, given: Named) -> Named:
@@ -115,7 +117,11 @@ def _gradients(library: Library, needs: Needs, given: Named) -> Named:
 def _reference(hidden: Array, weight: Array, bias: Array | None, master: Array | None, **rest: Any) -> Losses:
     import torch.nn.functional as F
 
-    logits = F.linear(hidden, weight if master is None else master.to(weight.dtype), bias)
+    require(not rest.get("format"), "a packed weight needs the kernels")
+    weight = weight if master is None else master.to(weight.dtype)
+    logits = F.linear(hidden, weight.to(hidden.dtype) if rest["cast_weight"] else weight, bias)
+    if rest.get("lora_weight") is not None:
+        logits = logits + F.linear(rest["lora_hidden"], rest["lora_weight"])
     options = LossOptions(*[rest[name] for name in LossOptions._fields])
     return stock_losses(options, logits, rest["target"], rest["class_weight"])
 
@@ -142,10 +148,14 @@ def losses_of_head(
     class_weight: Array | None = None,
     memory_budget: int | None = None,
     is_averaged: bool = False,
+    lora: tuple[Array, Array] | None = None,
+    packed: Any = None,
 ) -> Losses:
     """`losses_of_logits` for the logits `hidden @ weight.T + bias`.
 
     `is_averaged`: the caller will probably weigh the rows' losses alike. That saves a GEMM if so, and else wastes two.
+    `lora`: a second input and weight in the GEMMs' dtype, whose product is added to the logits.
+    `packed`: the packed Weight, if `weight` is the data of one. There is no reference for that.
     """
     library.require("weight", weight)
     if options.details:
@@ -154,9 +164,19 @@ def losses_of_head(
         raise UnsupportedValueError(f"weight has shape {list(weight.shape)}, but must have shape [vocab, width]")
     if memory_budget is not None and not (isinstance(memory_budget, int) and memory_budget > 0):
         raise ValueError(f"memory_budget is {memory_budget!r}, but must be a positive int (bytes) or None")
-    is_cast = weight.dtype == library.float32 and library.autocast_dtype(hidden) not in (None, library.float32)
-    given = {"target": target, "class_weight": class_weight, "master": weight if is_cast else None}
-    hidden, weight, bias = library.autocast(hidden, weight.detach() if is_cast else weight, bias)
+    dtype = library.autocast_dtype(hidden)
+    given = {"target": target, "class_weight": class_weight, "master": None, "cast_weight": False}
+    if lora:
+        given["lora_hidden"], given["lora_weight"] = lora
+    if packed:
+        given |= named(packed.packing) | {"format": packed.format, "scales": packed.scales}
+    elif dtype is not None and not weight.requires_grad:  # the kernels cast it, a slice at a time
+        given["cast_weight"] = True
+    elif weight.dtype == library.float32 and dtype not in (None, library.float32):
+        given["master"], weight = weight, library.cast(weight.detach(), dtype)
+    else:
+        weight = library.autocast(weight)[0]
+    hidden, bias = library.autocast(hidden, bias)
     given |= {"hidden": hidden, "weight": weight, "bias": bias, **named(options), "memory_budget": memory_budget}
     return Losses(*library.run(_HEAD, given | {"is_averaged": is_averaged}))
 
@@ -180,7 +200,8 @@ def linear_cross_entropy(
 
     `hidden` is [..., width], `weight` [vocab, width] and `target` [...]. The options are `cross_entropy`'s, and
     `memory_budget`: the bytes to spend on logits and on float32 sums of gradients. Its default is 2 GiB, or what
-    those sums and 4096 rows of logits take if that is more. A smaller budget costs time, not accuracy.
+    those sums and 4096 rows of logits take if that is more. A frozen head spends it on at most 2048 rows. A smaller
+    budget costs time, not accuracy.
     """
     library = library_of("hidden", hidden)
     options = loss_options(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale, num_items_in_batch)

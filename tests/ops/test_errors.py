@@ -81,7 +81,7 @@ CASES = [
         "weight has shape [32, 50], but must have shape [any, 32]",
     ),
     ("linear_cross_entropy", {"weight": torch.flatten}, ValueError, "weight has shape [1600], but must have shape"),
-    ("linear_cross_entropy", {"weight": cut(slice(0))}, ValueError, "the vocabulary has 0 entries"),
+    ("linear_cross_entropy", {"weight": cut(slice(0))}, ValueError, "weight has 32 inputs and 0 outputs"),
     (
         "linear_cross_entropy",
         {"weight": torch.Tensor.float},

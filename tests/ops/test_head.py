@@ -13,6 +13,7 @@ from .harness import check, evaluate, labels, misaligned, randn
 from .test_cross_entropy import OPTIONS
 
 MiB = 1 << 20
+ALLOCATORS = "empty", "empty_like", "workspace"
 
 
 def head_arguments(device, dtype, rows=(3, 23), width=40, vocab=301):
@@ -136,6 +137,24 @@ def test_frozen_head_costs_no_buffer_of_its_size():
     assert max(allocations(arguments, frozen=("weight", "bias"))) < arguments["weight"].nbytes / 10
 
 
+def test_frozen_head_is_never_cast_whole():
+    arguments = head_arguments("cpu", torch.float32, (4,), width=256, vocab=4000) | {"memory_budget": 200_000}
+    with torch.autocast("cpu", torch.bfloat16), mock.patch.object(Torch, "cast", wraps=Torch().cast) as cast:
+        sizes = allocations(arguments, frozen=("weight", "bias"))
+    assert max(*sizes, *(call.args[0].nbytes for call in cast.call_args_list)) < arguments["weight"].nbytes / 10
+
+
+def test_a_frozen_float32_head_adds_little_to_the_peak(gpu):
+    hidden, weight = torch.randn(8192, 2048, device=gpu, requires_grad=True), torch.randn(151936, 2048, device=gpu)
+    target = labels(8192, vocab=len(weight), on=gpu)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = F.linear_cross_entropy(hidden, weight, target)
+    loss.backward()
+    assert torch.cuda.max_memory_allocated() - before <= 768 * MiB
+
+
 def allocations(arguments, frozen=()):
     """The bytes of each tensor that the two passes allocate."""
     sizes = []
@@ -143,13 +162,13 @@ def allocations(arguments, frozen=()):
     def recorded(allocate):
         return lambda *args: (tensor := allocate(*args), sizes.append(tensor.nbytes))[0]
 
-    with mock.patch.multiple(Torch, empty=recorded(Torch.empty), empty_like=recorded(Torch.empty_like)):
+    with mock.patch.multiple(Torch, **{name: recorded(getattr(Torch, name)) for name in ALLOCATORS}):
         evaluate(F.linear_cross_entropy, arguments, [torch.ones(())], frozen)
     return sizes
 
 
 def plan_for(hidden, weight, needs=("hidden", "weight"), by_row=False, memory_budget=None):
-    return choose_plan(needs, hidden, weight, by_row, memory_budget)[0]
+    return choose_plan(needs, hidden, len(weight), by_row, memory_budget)[0]
 
 
 @pytest.mark.parametrize(

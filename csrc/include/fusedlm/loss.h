@@ -2,7 +2,7 @@
 #ifndef FUSEDLM_API_LOSS_H
 #define FUSEDLM_API_LOSS_H
 
-#include "fusedlm/tensor.h"
+#include "fusedlm/layer.h"
 
 /* ---- Cross-entropy ----
  * With z = softcap(logit_scale * logits), L = logsumexp(z) and terms t = class_weight * (L - z), a row's loss
@@ -69,31 +69,42 @@ typedef struct {
 FL_API fl_status fl_cross_entropy_forward(fl_context *context, const fl_cross_entropy_forward_args *args);
 FL_API fl_status fl_cross_entropy_backward(fl_context *context, const fl_cross_entropy_backward_args *args);
 
-/* ---- The head and its loss: cross-entropy of hidden weight^T + bias ----
+/* ---- The head and its loss: cross-entropy of hidden weight^T + lora_hidden lora_weight^T + bias ----
  * The caller chooses how gradients are made by what it asks the forward pass to save:
  *   dlogits     all rows at once; the backward pass only multiplies.
  *   the sums    rows in chunks, gradients summed in float32 on the way; the backward pass only scales.
  *   nothing     the backward pass rebuilds the logits, a slice of the vocabulary at a time.
  * The last costs a fourth GEMM, and is the only way that serves class weights, or rows whose losses differ in
- * their gradients. What FL_REDUCE_NONE has saved serves the backward pass of FL_REDUCE_SUM. */
+ * their gradients. What FL_REDUCE_NONE has saved serves the backward pass of FL_REDUCE_SUM.
+ *
+ * A weight that is packed, or has another dtype than hidden, is frozen. It is expanded before each GEMM, a
+ * slice of the vocabulary at a time, into at most 32 MiB and chunk_bytes more workspace, or 256 of its rows.
+ */
 
 #define FL_LOGITS_ALIGNMENT 64
 
 typedef struct {
     const fl_tensor *hidden; /* float [..., width] */
-    const fl_tensor *weight; /* [vocab, width], hidden's dtype */
+    fl_weight weight;        /* [vocab, width]; neither in int8 nor transposed */
+    bool cast_weight;        /* a float one may have another dtype than hidden */
     const fl_tensor *bias;   /* optional, [vocab], hidden's dtype */
+    /* Optional, hidden's dtype: an adapter's scale dropout(hidden) a^T, [..., rank], and its b, [vocab,
+     * rank]. */
+    const fl_tensor *lora_hidden, *lora_weight;
     fl_loss_inputs loss;
     int64_t chunk_bytes; /* the most workspace to spend on logits, beyond one row or eight columns */
     bool allow_tf32;     /* CUDA: float32 GEMMs may round their inputs to TF32 */
 } fl_head_inputs;
 
+/* Each is optional, and has its operand's shape. */
+typedef struct {
+    const fl_tensor *dhidden, *dweight, *dbias, *dlora_hidden, *dlora_weight;
+} fl_head_gradients;
+
 /* All optional. Their scale is private to the two passes. */
 typedef struct {
-    const fl_tensor *dlogits;     /* hidden's dtype, [rows, vocab rounded up to FL_LOGITS_ALIGNMENT] */
-    const fl_tensor *dhidden_sum; /* float32, hidden's shape */
-    const fl_tensor *dweight_sum; /* float32, weight's shape; bfloat16 is exact enough for two chunks */
-    const fl_tensor *dbias_sum;   /* float32 [vocab] */
+    const fl_tensor *dlogits; /* hidden's dtype, [rows, vocab rounded up to FL_LOGITS_ALIGNMENT] */
+    fl_head_gradients sums;   /* float32; for dweight, bfloat16 is exact enough for two chunks */
 } fl_head_saved;
 
 typedef struct {
@@ -106,7 +117,7 @@ typedef struct {
     fl_loss_upstream upstream;
     fl_head_saved saved;
     fl_head_inputs in;
-    const fl_tensor *dhidden, *dweight, *dbias; /* out, each optional: hidden's dtype or float32 */
+    fl_head_gradients out; /* hidden's dtype or float32 */
 } fl_head_backward_args;
 
 FL_API fl_status fl_head_forward(fl_context *context, const fl_head_forward_args *args);
