@@ -11,6 +11,7 @@
     X(fl_status, rope, const fl_rope_problem *)                                                              \
     X(fl_status, rope_tables, const fl_rope_tables_problem *)                                                \
     X(fl_status, qk_norm, const fl_qk_norm_problem *)                                                        \
+    X(fl_status, gated_norm, const fl_gated_norm_problem *)                                                  \
     X(fl_status, clamp, const fl_clamp_problem *)                                                            \
     X(fl_status, head_gate, const fl_head_gate_problem *)                                                    \
     X(fl_status, dropout, const fl_dropout_problem *)                                                        \

@@ -56,6 +56,18 @@ typedef struct {
     bool cast_before_weight;
 } fl_qk_norm_problem;
 
+/* y = norm(x) silu(z), with an RMSNorm of each head of at most FL_MAX_DELTA_DIM channels. The activations are
+ * [rows, heads * dim] in one dtype, to which both factors are rounded, and so is the norm's gradient. Given
+ * dy, writes no y, but replaces dy with dx, and fills dz. */
+typedef struct {
+    int64_t rows;
+    int heads, dim;
+    fl_rows x, z, y, dy, dz;
+    fl_rows weight, bias, dweight, dbias; /* each optional, [dim] */
+    float eps, weight_offset;
+    bool cast_before_weight;
+} fl_gated_norm_problem;
+
 /* Clamps x to [-limit, limit] where it lies. Or given dx, zeroes that wherever the clamped x is on a limit.
  * Here and below, a head is whole packs of 16 bytes. */
 typedef struct {

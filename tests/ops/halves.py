@@ -212,7 +212,8 @@ def _norm(norm, x):
         return x
     if norm.kind == LAYER_NORM:
         return reference.layer_norm(x, norm.weight, norm.bias, norm.eps)
-    return reference.rms_norm(x, norm.weight, norm.eps, offset=norm.offset, cast_before_weight=norm.cast_before_weight)
+    y = reference.rms_norm(x, norm.weight, norm.eps, offset=norm.offset, cast_before_weight=norm.cast_before_weight)
+    return y if norm.bias is None else y + norm.bias
 
 
 def _linear(linear, x, site):

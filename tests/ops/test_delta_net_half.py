@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from . import halves
-from .harness import check, evaluate
+from .harness import check, evaluate, randn
 
 check_half = partial(check, "halves", through=halves.fused, against=halves.plain, frozen=halves.TABLES)
 each_order = pytest.mark.parametrize("inputs", [2, 4, 6])
@@ -16,6 +16,30 @@ LARGER = {"key_heads": 8, "heads": 16, "key_dim": 16, "value_dim": 16, "shape": 
 @each_order
 def test_orders_of_the_inputs(backend, dtype, inputs):
     check_half(**halves.delta_net(backend, dtype, inputs=inputs, shape=(2, 40, 48), beta_limit=2.0))
+
+
+@pytest.mark.parametrize("value_dim", [7, 16, 72, 128, 192, 500, 512])
+def test_the_gated_norm_at_each_width(backend, dtype, value_dim):
+    """An odd count of heads leaves a GPU's last block with spare threads."""
+    check_half(
+        **halves.delta_net(backend, dtype, **LARGER | {"heads": 8, "value_dim": value_dim, "shape": (1, 37, 48)})
+    )
+
+
+@pytest.mark.parametrize("form", [halves.LLAMA, halves.GEMMA], ids=["cast first", "offset"])
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_forms_of_the_gated_norm(backend, form, weights):
+    arguments = halves.delta_net(backend, torch.bfloat16, form=form, **LARGER)
+    check_half(**arguments | {"head_weight": arguments["head_weight"].to(weights)})
+
+
+def test_a_gated_norm_with_a_bias(backend, dtype):
+    check_half(**halves.delta_net(backend, dtype, **LARGER), head_bias=randn(16, on=backend, dtype=dtype))
+
+
+def test_more_heads_than_a_gpu_normalises_at_once(device):
+    sizes = {"key_heads": 4, "heads": 32, "key_dim": 8, "value_dim": 128, "shape": (9, 63, 48)}
+    check_half(**halves.delta_net(device, torch.bfloat16, **sizes))
 
 
 def test_more_key_heads_than_one_copy_can_regroup():

@@ -3,6 +3,7 @@
  * The variance is summed about the mean, in a pass of its own. With n the normalised row and g = dy * weight,
  * dx = (g - mean(g) - n mean(g n)) / deviation, without mean(g) for RMSNorm. The weight and bias gradients
  * are summed over bands of rows that do not depend on the thread count, and then over the bands. */
+#include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
@@ -232,4 +233,73 @@ fl_status PER_ISA(qk_norm)(const fl_call *call, const fl_qk_norm_problem *p) {
     if (rope.rotary && !rope.adjoint) FL_TRY(PER_ISA(rope)(call, &rope));
     FL_TRY(sum_bands(call, bands, dim, job.dweight_bands[0], p->dweight[0]));
     return sum_bands(call, bands, dim, job.dweight_bands[1], p->dweight[1]);
+}
+
+/* ---- Heads with a gate ---- */
+
+typedef struct {
+    fl_gated_norm_problem p;
+    int64_t band_heads;
+    fl_rows dweight_bands, dbias_bands;
+} gated_job;
+
+FL_INLINE void gated_head(const fl_gated_norm_problem *p, int64_t index, vec *dweight, vec *dbias,
+                          fl_dtype dtype) {
+    const int64_t row = index / p->heads, col = index % p->heads * p->dim;
+    const fl_rows x = fl_rows_from(row_of(p->x, row, dtype), 0, col),
+                  z = fl_rows_from(row_of(p->z, row, dtype), 0, col);
+    const fl_rows y = fl_rows_from(row_of(p->y, row, dtype), 0, col),
+                  dy = fl_rows_from(row_of(p->dy, row, dtype), 0, col);
+    const fl_rows dz = fl_rows_from(row_of(p->dz, row, dtype), 0, col);
+    const float stats[] = {0, inverse_deviation(x, p->dim, 0, p->eps)};
+    FOR_LANES (i, n, 0, p->dim) {
+        const vec gain = load_weight(p->weight, p->weight_offset, i, n), gate = stream_in(z, i, n);
+        const vec normed = rounded(
+            affine(load(x, i, n) * stats[1], p->cast_before_weight ? dtype : FL_FLOAT32, gain, p->bias, i, n),
+            dtype);
+        const curve share = logistic(gate);
+        const vec f = rounded(gate * share.value, dtype);
+        if (dy.data) {
+            const vec upstream = stream_in(dy, i, n);
+            stream_out(dz, i, n, upstream * normed * (share.value + gate * share.slope));
+            store(dy, i, n, upstream * f);
+        } else {
+            stream_out(y, i, n, f * normed);
+        }
+    }
+    if (!dy.data) return;
+    const fl_norm_backward_problem norm = {1,
+                                           p->dim,
+                                           .dy = dy,
+                                           .x = x,
+                                           .weight = p->weight,
+                                           .dx = dy,
+                                           .stats = stats,
+                                           .weight_offset = p->weight_offset};
+    backward_row(norm, 0, dweight, dbias, false, dtype);
+}
+
+static void gated_bands(const void *data, int64_t begin, int64_t end) {
+    const gated_job *job = data;
+    const fl_gated_norm_problem p = job->p;
+    for (int64_t band = begin; band < end; band++) {
+        vec *dweight = cleared_band(job->dweight_bands, band), *dbias = cleared_band(job->dbias_bands, band);
+        const int64_t last = fl_min(p.rows * p.heads, (band + 1) * job->band_heads);
+        for (int64_t index = band * job->band_heads; index < last; index++)
+            WITH_DTYPE(p.x.dtype, gated_head, &p, index, dweight, dbias);
+    }
+}
+
+fl_status PER_ISA(gated_norm)(const fl_call *call, const fl_gated_norm_problem *p) {
+    const int64_t heads = p->rows * p->heads,
+                  band_heads = fl_max(MIN_BAND_ROWS, fl_ceil_div(heads, MAX_BANDS));
+    const int64_t bands = fl_ceil_div(heads, band_heads), stride = fl_round_up(p->dim, LANES);
+    const size_t bytes = bands * stride * sizeof(float);
+    void *pieces[2];
+    FL_TRY(fl_reserve(call, 2, (size_t[]){p->dweight.data ? bytes : 0, p->dbias.data ? bytes : 0}, pieces));
+
+    const gated_job job = {*p, band_heads, {pieces[0], stride, FL_FLOAT32}, {pieces[1], stride, FL_FLOAT32}};
+    fl_parallel_ranges(call, bands, band_heads * p->dim, gated_bands, &job);
+    FL_TRY(sum_bands(call, bands, p->dim, job.dweight_bands, p->dweight));
+    return sum_bands(call, bands, p->dim, job.dbias_bands, p->dbias);
 }

@@ -1,8 +1,8 @@
 /* The core output(norm(rule(conv(q, k, v), a, b)) * silu(z)): a gated delta net.
  *
  * The inputs make q, k, v, z, b and a. The rule's decay comes from a and its beta from b, and the norm is
- * over each head. What the inputs make and the rule's output are saved: the backward pass runs the
- * convolution and the norm again. */
+ * over each head. What the inputs make, the rule's output and the gated norm's are saved: the backward pass
+ * runs the convolution again. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -35,7 +35,7 @@ typedef struct {
     fl_conv_problem conv;
     fl_delta_problem rule;
     fl_norm norm;
-    fl_rows out; /* the rule's */
+    fl_rows out, gated; /* the rule's result, and what the output reads */
     const float *token_scales;
     fl_clock clock;
 } delta_net;
@@ -98,6 +98,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
                                  .beta_limit = p->beta_limit,
                                  .l2_norm = true};
     d->out = fl_save_rows(saved, cols_of(d, V), s->dtype);
+    d->gated = fl_save_rows(saved, cols_of(d, V), s->dtype);
     return bind_weights(&s->call, p, gradients, d);
 }
 
@@ -205,33 +206,19 @@ static fl_status convolve(fl_sequence *s, fl_pass *h) {
     return FL_RESERVING_STEP(s, conv, &d->conv);
 }
 
-/* A matrix with no gaps between its rows, as one with a row for each head. */
-static fl_rows by_head(const delta_net *d, fl_rows x) {
-    return (fl_rows){x.data, d->rule.value_dim, x.dtype};
-}
-
-static fl_status normalise_heads(fl_sequence *s, const delta_net *d, fl_rows normed) {
-    s->rows *= head_count(d);
-    const fl_status status =
-        fl_normalise(s, d->rule.value_dim, d->norm, by_head(d, d->out), (fl_rows){0}, by_head(d, normed));
-    s->rows /= head_count(d);
-    return status;
-}
-
-/* dnormed becomes the gradient of the rule's output. */
-static fl_status normalise_heads_backward(fl_sequence *s, const delta_net *d, fl_rows dnormed) {
-    const fl_norm_backward_problem p = {
-        .dy = by_head(d, dnormed), .x = by_head(d, d->out), .dx = by_head(d, dnormed)};
-    s->rows *= head_count(d);
-    const fl_status status = fl_normalise_backward(s, d->rule.value_dim, d->norm, p);
-    s->rows /= head_count(d);
-    return status;
-}
-
-static fl_activation_problem gate_of(const fl_sequence *s, const fl_pass *h, fl_rows normed) {
+/* But for its results. */
+static fl_gated_norm_problem gated_norm_of(const fl_sequence *s, const fl_pass *h) {
     const delta_net *d = (const delta_net *)h->own;
-    const fl_rows z = fl_rows_from(h->projected, 0, d->first[Z]);
-    return (fl_activation_problem){s->rows, cols_of(d, Z), z, normed, .function = FL_SILU};
+    return (fl_gated_norm_problem){.rows = s->rows,
+                                   .heads = (int)head_count(d),
+                                   .dim = d->rule.value_dim,
+                                   .x = d->out,
+                                   .z = fl_rows_from(h->projected, 0, d->first[Z]),
+                                   .weight = d->norm.weight,
+                                   .bias = d->norm.bias,
+                                   .eps = d->norm.eps,
+                                   .weight_offset = d->norm.offset,
+                                   .cast_before_weight = d->norm.cast_before_weight};
 }
 
 /* From `projected` to what the output reads. */
@@ -246,10 +233,9 @@ static fl_status mix(fl_sequence *s, fl_pass *h, fl_rows *core) {
     FL_TRY(FL_RESERVING_STEP(s, delta_forward, &d->rule));
     fl_pop(s, mark);
 
-    fl_activation_problem gate = gate_of(s, h, fl_push_activation(s, cols_of(d, V)));
-    FL_TRY(normalise_heads(s, d, gate.up));
-    *core = gate.y = gate.up;
-    return FL_STEP(s, activation, &gate);
+    fl_gated_norm_problem norm = gated_norm_of(s, h);
+    *core = norm.y = fl_given_or_pushed(s, d->gated, cols_of(d, V));
+    return FL_RESERVING_STEP(s, gated_norm, &norm);
 }
 
 /* ---- Passes ---- */
@@ -270,23 +256,20 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
 
 /* Fills z's gradient and that of the rule's output, if there is room for them, and the output Linear's. */
 static fl_status through_output(fl_sequence *s, fl_pass *h, fl_rows dparts, fl_rows dout) {
-    delta_net *d = (delta_net *)h->own;
+    const delta_net *d = (const delta_net *)h->own;
     fl_rows dbranch;
     FL_TRY(fl_branch_gradient(s, h, &dbranch));
-    d->norm.stats = fl_push_matrix(s, s->rows * head_count(d), 2, FL_FLOAT32).data;
-    fl_activation_problem gate = gate_of(s, h, fl_push_activation(s, cols_of(d, V)));
-    gate.y = fl_push_activation(s, gate.cols);
     if (dparts.data) {
         fl_matmul_problem gemm;
-        gate.dy = gate.y, gate.dgate = fl_rows_from(dparts, 0, d->first[Z]), gate.dup = dout;
-        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, (fl_rows){0}, gate.dy, &gemm));
+        FL_TRY(fl_prepare_input_gradient(s, &h->output, dbranch, (fl_rows){0}, dout, &gemm));
         FL_TRY(fl_multiply(s, gemm));
+        fl_gated_norm_problem norm = gated_norm_of(s, h);
+        norm.dy = dout, norm.dz = fl_rows_from(dparts, 0, d->first[Z]);
+        norm.dweight = d->norm.dweight, norm.dbias = d->norm.dbias;
+        FL_TRY(FL_RESERVING_STEP(s, gated_norm, &norm));
     }
-    FL_TRY(normalise_heads(s, d, gate.up));
-    FL_TRY(FL_STEP(s, activation, &gate));
-    FL_TRY(fl_parameter_gradients(s, &h->output, dbranch, gate.y));
-    FL_TRY(fl_run_copies(s)); /* while what they read is still on the stack */
-    return dparts.data ? normalise_heads_backward(s, d, dout) : FL_OK;
+    FL_TRY(fl_parameter_gradients(s, &h->output, dbranch, d->gated));
+    return fl_run_copies(s); /* while what they read is still on the stack */
 }
 
 static fl_status through_rule(fl_sequence *s, fl_pass *h, fl_rows dout, fl_rows dparts) {
