@@ -74,7 +74,7 @@ struct Head {
     }
 
     FL_DEVICE float mean(const fl_gated_norm_problem &p, float part) const {
-        return reduce_lanes(part, lanes, Sum{}) / p.dim;
+        return __fdividef(reduce_lanes(part, lanes, Sum{}), p.dim);
     }
 
     FL_DEVICE float inverse_deviation(const fl_gated_norm_problem &p, const Packs &x) const {
