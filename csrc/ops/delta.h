@@ -8,6 +8,23 @@
 
 #define FL_L2_EPS 1e-6f
 
+/* The heads that a GPU's rule multiplies on tensor cores, in 16 bits. It takes others token by token. */
+#define FL_CHUNKED_KEY_DIM 128 /* at most */
+#define FL_CHUNKED_DIM_MULTIPLE 8
+
+FL_INLINE bool fl_heads_suit_chunks(int64_t key_dim, int64_t value_dim) {
+    return key_dim <= FL_CHUNKED_KEY_DIM && key_dim % FL_CHUNKED_DIM_MULTIPLE == 0 &&
+           value_dim % FL_CHUNKED_DIM_MULTIPLE == 0;
+}
+
+FL_INLINE bool fl_suits_chunks(fl_dtype dtype, int key_dim, int value_dim) {
+    return dtype != FL_FLOAT32 && fl_heads_suit_chunks(key_dim, value_dim);
+}
+
+/* What to give fl_delta_problem.saved for each token and value head of those. A sixth of it is for the
+ * chunks that sequences leave partly empty. */
+#define FL_DELTA_SAVED_BYTES 512
+
 /* Tokens [first, end) of a batch entry. It may be empty. */
 typedef struct {
     int batch, first, end;

@@ -160,6 +160,8 @@ typedef struct {
     int batch, seq, count;
     fl_indices cu_seqlens;   /* optional, [count + 1] */
     const uint8_t *restarts; /* optional, contiguous [batch, seq] */
+    bool is_trusted; /* so no kernel checks cu_seqlens. A wrong one still touches nothing outside the tensors.
+                      */
 } fl_sequences;
 
 /* The causal convolution of fusedlm/delta.h. x, y, dy and dx are one head each, and have one dtype. */
@@ -176,7 +178,7 @@ typedef struct {
 } fl_conv_problem;
 
 /* The gated delta rule of fusedlm/delta.h. Each key head serves `group` value heads. q, k, v, out and their
- * gradients have one dtype. The backward pass computes all that it needs again. */
+ * gradients have one dtype. */
 typedef struct {
     fl_sequences sequences;
     int key_heads, group, key_dim, value_dim;
@@ -186,6 +188,10 @@ typedef struct {
     fl_heads g, beta;       /* one channel for each value head */
     fl_rows a_log, dt_bias; /* each optional, [value heads] */
     fl_rows initial, final; /* each optional: float32 [sequences * value heads * key_dim, value_dim] */
+    /* Optional, on a multiple of 16 bytes, and alike in both passes. The forward pass may leave here what the
+     * backward pass would otherwise compute again. */
+    void *saved;
+    size_t saved_bytes;
     /* Backward only, which writes neither `out` nor `final`. */
     fl_heads dout, dq, dk, dv, dg, dbeta;
     fl_rows da_log, ddt_bias, dinitial, dfinal; /* each optional */

@@ -84,10 +84,21 @@ def test_batches_of_one_size_and_other_shapes():
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_published_heads_with_documents(gpu_kernels):
-    sizes = {"key_heads": 2, "heads": 4, "key_dim": 128, "value_dim": 128, "shape": (2, 150, 64)}
-    restarts = (torch.rand(2, 150) < 0.03).to(gpu_kernels)
-    check_half(**halves.delta_net(gpu_kernels, torch.bfloat16, restarts=restarts, **sizes))
+@pytest.mark.parametrize("length", [150, 163], ids=["prepared twice", "saved with no room to spare"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_published_heads_with_documents(gpu_kernels, dtype, length):
+    sizes = {"key_heads": 2, "heads": 4, "key_dim": 128, "value_dim": 128, "shape": (2, length, 64)}
+    restarts = (torch.rand(2, length) < 0.03).to(gpu_kernels)
+    check_half(**halves.delta_net(gpu_kernels, dtype, restarts=restarts, **sizes))
+
+
+@pytest.mark.parametrize("starts", [(0, 500), range(0, 1100, 100)], ids=["saved", "prepared twice"])
+def test_rows_end_to_end(kernels, starts):
+    """So few heads of so many tokens are also cut into pieces."""
+    bounds, places = torch.tensor([*starts, 1100], device=kernels), torch.arange(1100, device=kernels)
+    sizes = {"key_heads": 2, "heads": 4, "key_dim": 32, "value_dim": 32, "shape": (1, 1100, 48)}
+    spans = {"cu_seqlens": bounds, "restarts": torch.isin(places, bounds)[None]}
+    check_half(**halves.delta_net(kernels, torch.bfloat16, **sizes, **spans))
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ __global__ void boundaries_kernel(const fl_sequences s, const __grid_constant__ 
 } // namespace
 
 fl_status check_boundaries(const fl_call *call, const fl_sequences &s, const Results &results) {
+    if (!s.cu_seqlens.data || s.is_trusted) return FL_OK;
     const Gpu gpu = gpu_of(call);
-    return launch(call, boundaries_kernel, {s.cu_seqlens.data ? gpu.sm_count : 0, dim3(128)}, s, results,
-                  gpu.fault);
+    return launch(call, boundaries_kernel, {gpu.sm_count, dim3(128)}, s, results, gpu.fault);
 }
 
 } // namespace fl::delta

@@ -78,8 +78,8 @@ struct Results {
     Result of[8];
 };
 
-// Ends a call. If cu_seqlens does not rise from 0 to the length, a kernel reports that, and zeroes the
-// results: the host hears of it only after an optimizer may have used them.
+// Ends a call. If an untrusted cu_seqlens does not rise from 0 to the length, a kernel reports that, and
+// zeroes the results: the host hears of it only after an optimizer may have used them.
 fl_status check_boundaries(const fl_call *call, const fl_sequences &s, const Results &results);
 
 } // namespace fl::delta

@@ -27,8 +27,8 @@
 
 namespace fl::delta {
 
-constexpr int KEYS = 128; // channels: a narrower key head is padded with zeros
-constexpr int SLICE = 64; // value channels: the columns of S are independent
+constexpr int KEYS = FL_CHUNKED_KEY_DIM; // channels: a narrower key head is padded with zeros
+constexpr int SLICE = 64;                // value channels: the columns of S are independent
 
 // Wider matrices are arrays of these. It is also the layout that wgmma reads.
 using Panel = Tile<CHUNK, 64>;
@@ -169,9 +169,9 @@ struct Job {
     // round to none in every piece.
     float *offsets;
     uint16_t *transitions;
+    GradientGates *gradient_gates; // null unless a backward pass reads them
 
     // Backward only. Z goes to p.dv, where it is later multiplied by beta.
-    GradientGates *gradient_gates;
     GateTerms *gate_terms;
     uint16_t *states[2]; // S^T and dS'^T: [slices * SLICE, KEYS], as store_interleaved leaves them
     fl_heads written;    // U

@@ -1,12 +1,15 @@
 /* The core output(norm(rule(conv(q, k, v), a, b)) * silu(z)): a gated delta net.
  *
  * The inputs make q, k, v, z, b and a. The rule's decay comes from a and its beta from b, and the norm is
- * over each head. What the inputs make, the rule's output and the gated norm's are saved: the backward pass
- * runs the convolution again. */
+ * over each head. The result of each step is saved, and on a GPU so are the rule's triangles. */
 #include <inttypes.h>
 #include <math.h>
 
 #include "ops/decode/projection.h"
+#include "ops/delta.h"
+
+/* Elements of 16 bits in a cache line. */
+#define LINE_COLS 64
 
 typedef struct {
     fl_linears linears;
@@ -17,7 +20,7 @@ typedef struct {
     float beta_limit;
     fl_norm_parameters norm;
     const fl_tensor *token_scales; /* optional, float32 [batch, seq]: the mask, which multiplies the input */
-    fl_sequence_inputs sequences;
+    fl_sequence_inputs sequences;  /* a GPU takes cu_seqlens on trust */
     /* Each optional: the states before and after a call's tokens, which have no gradient. `batch` counts
      * sequences. */
     const fl_tensor *initial_conv, *final_conv;   /* [batch, channels, taps]: the last inputs, oldest first */
@@ -35,7 +38,7 @@ typedef struct {
     fl_conv_problem conv;
     fl_delta_problem rule;
     fl_norm norm;
-    fl_rows out, gated; /* the rule's result, and what the output reads */
+    fl_rows mixed, out, gated; /* the results of the convolution, the rule and the gated norm */
     const float *token_scales;
     fl_clock clock;
 } delta_net;
@@ -78,6 +81,16 @@ static fl_status bind_weights(const fl_call *call, const parameters *p, const pa
     return fl_bind_norm(call, "norm", &p->norm, &gradients->norm, p->value_dim, NULL, &d->norm);
 }
 
+static void save_results(const fl_sequence *s, fl_saved *saved, delta_net *d) {
+    d->mixed = fl_save_rows(saved, d->conv.channels, s->dtype);
+    d->out = fl_save_rows(saved, cols_of(d, V), s->dtype);
+    d->gated = fl_save_rows(saved, cols_of(d, V), s->dtype);
+    if (!fl_suits_chunks(s->dtype, d->rule.key_dim, d->rule.value_dim)) return;
+    const int64_t row_bytes = head_count(d) * FL_DELTA_SAVED_BYTES; /* which the CPU never touches */
+    d->rule.saved = fl_save_rows(saved, row_bytes, FL_UINT8).data,
+    d->rule.saved_bytes = saved->rows * row_bytes;
+}
+
 static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
                       fl_saved *saved) {
     const parameters *p = given;
@@ -97,8 +110,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
                                  .scale = 1 / sqrtf((float)p->key_dim),
                                  .beta_limit = p->beta_limit,
                                  .l2_norm = true};
-    d->out = fl_save_rows(saved, cols_of(d, V), s->dtype);
-    d->gated = fl_save_rows(saved, cols_of(d, V), s->dtype);
+    save_results(s, saved, d);
     return bind_weights(&s->call, p, gradients, d);
 }
 
@@ -106,6 +118,7 @@ static fl_status set_sequences(const fl_sequence *s, fl_pass *h, fl_sequence_inp
     delta_net *d = (delta_net *)h->own;
     FL_REQUIRE(&s->call, s->rows <= FL_MAX_COUNT, "x has more than 2^30 rows");
     FL_TRY(fl_check_sequences(&s->call, "x", (int)h->batch, (int)h->seq, &given, &d->conv.sequences));
+    d->conv.sequences.is_trusted = true;
     d->rule.sequences = d->conv.sequences;
     return FL_OK;
 }
@@ -170,7 +183,7 @@ static fl_status regroup(fl_sequence *s, const delta_net *d, fl_rows parts, fl_r
     return fl_run_copies(s);
 }
 
-/* Where the inputs' GEMMs are to write `parts`, or to read their gradient. */
+/* Where the inputs' GEMMs are to write `parts`. */
 static fl_rows in_inputs_order(fl_sequence *s, const delta_net *d, fl_rows parts) {
     return d->by_key_head ? fl_push_activation(s, d->first[PARTS]) : parts;
 }
@@ -196,14 +209,12 @@ static void point_at_projected(fl_pass *h) {
     d->rule.g = heads_of(h, h->projected, A), d->rule.beta = heads_of(h, h->projected, B);
 }
 
-/* Runs the convolution into a matrix that it pushes, and points the rule at its inputs. */
-static fl_status convolve(fl_sequence *s, fl_pass *h) {
+/* Points the convolution at its input and its result, and the rule at its inputs. */
+static void connect(fl_pass *h, fl_rows mixed) {
     delta_net *d = (delta_net *)h->own;
-    const fl_rows mixed = fl_push_activation(s, d->conv.channels);
     point_at_projected(h);
     d->conv.y = heads_of(h, mixed, Q);
     d->rule.q = heads_of(h, mixed, Q), d->rule.k = heads_of(h, mixed, K), d->rule.v = heads_of(h, mixed, V);
-    return FL_RESERVING_STEP(s, conv, &d->conv);
 }
 
 /* But for its results. */
@@ -229,7 +240,8 @@ static fl_status mix(fl_sequence *s, fl_pass *h, fl_rows *core) {
     d->rule.out = value_heads(h, d->out);
 
     const size_t mark = fl_mark(s);
-    FL_TRY(convolve(s, h));
+    connect(h, fl_given_or_pushed(s, d->mixed, d->conv.channels));
+    FL_TRY(FL_RESERVING_STEP(s, conv, &d->conv));
     FL_TRY(FL_RESERVING_STEP(s, delta_forward, &d->rule));
     fl_pop(s, mark);
 
@@ -247,7 +259,8 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
     FL_TRY(fl_begin_half(s, h, &normed));
     const fl_rows made = in_inputs_order(s, d, h->projected);
     const bool at_once = g->whole.weight.data;
-    for (int i = 0; i < (at_once ? 1 : g->count); i++)
+    /* Last to first: b and a do little but read `normed`, which is still in cache. */
+    for (int i = at_once ? 0 : g->count - 1; i >= 0; i--)
         FL_TRY(fl_multiply(s, fl_forward_gemm(s, g, at_once ? &g->whole : &g->linears[i], normed, made)));
     if (d->by_key_head) FL_TRY(regroup(s, d, h->projected, made, true));
     FL_TRY(mix(s, h, &core));
@@ -275,7 +288,7 @@ static fl_status through_output(fl_sequence *s, fl_pass *h, fl_rows dparts, fl_r
 static fl_status through_rule(fl_sequence *s, fl_pass *h, fl_rows dout, fl_rows dparts) {
     delta_net *d = (delta_net *)h->own;
     fl_delta_problem *rule = &d->rule;
-    FL_TRY(convolve(s, h));
+    connect(h, d->mixed);
     const fl_rows dmixed = fl_push_activation(s, d->conv.channels);
     rule->dout = value_heads(h, dout), rule->dg = heads_of(h, dparts, A),
     rule->dbeta = heads_of(h, dparts, B);
@@ -286,13 +299,18 @@ static fl_status through_rule(fl_sequence *s, fl_pass *h, fl_rows dout, fl_rows 
     return apply_mask(s, d, dparts);
 }
 
+/* Its rows start on cache lines, since GEMMs read it. After b and a, dense rows would not. */
+static fl_rows push_gradient_of_parts(fl_sequence *s, const delta_net *d, bool is_wanted) {
+    return fl_push_activation(s, is_wanted ? fl_round_up(d->first[PARTS], LINE_COLS) : 0);
+}
+
 static fl_status backward(fl_sequence *s, fl_pass *h) {
     const delta_net *d = (const delta_net *)h->own;
     const bool has_trained_weights = d->conv.dweight.data || d->rule.da_log.data || d->rule.ddt_bias.data ||
                                      d->norm.dweight.data || d->norm.dbias.data;
     const bool goes_through = fl_wants_dprojected(h) || has_trained_weights;
     FL_TRY(fl_begin_half_backward(s, h));
-    const fl_rows dparts = fl_push_activation(s, goes_through ? d->first[PARTS] : 0);
+    const fl_rows dparts = push_gradient_of_parts(s, d, goes_through);
 
     const size_t before_dout = fl_mark(s);
     const fl_rows dout = fl_push_activation(s, goes_through ? cols_of(d, V) : 0);
@@ -302,7 +320,7 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     if (goes_through) FL_TRY(through_rule(s, h, dout, dparts));
     fl_pop(s, before_dout);
 
-    const fl_rows dmade = goes_through ? in_inputs_order(s, d, dparts) : dparts;
+    const fl_rows dmade = d->by_key_head ? push_gradient_of_parts(s, d, goes_through) : dparts;
     if (goes_through && d->by_key_head) FL_TRY(regroup(s, d, dparts, dmade, false));
     return fl_finish_half_backward(s, h, dmade);
 }
