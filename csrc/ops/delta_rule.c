@@ -2,6 +2,16 @@
 #include <math.h>
 
 #include "ops/check.h"
+#include "ops/delta.h"
+
+#define QUOTED(x) #x
+#define DIGITS(macro) QUOTED(macro)
+
+const char *fl_delta_rule_slowness(int64_t key_dim, int64_t value_dim) {
+    static const char reason[] = "a GPU's delta rule is fast only for heads of a multiple of " DIGITS(
+        FL_CHUNKED_DIM_MULTIPLE) ", with keys up to " DIGITS(FL_CHUNKED_KEY_DIM);
+    return fl_heads_suit_chunks(key_dim, value_dim) ? NULL : reason;
+}
 
 static fl_status check_like(const fl_call *call, const char *name, const fl_tensor *t, const fl_tensor *model,
                             fl_rule flags, fl_heads *view) {

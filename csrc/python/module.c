@@ -42,6 +42,12 @@ static PyObject *cuda_obstacle(PyObject *Py_UNUSED(module), PyObject *arg) {
     return PyUnicode_FromString(context.error);
 }
 
+static PyObject *delta_rule_slowness(PyObject *Py_UNUSED(module), PyObject *args) {
+    long long key_dim, value_dim;
+    if (!PyArg_ParseTuple(args, "LL", &key_dim, &value_dim)) return NULL;
+    return Py_BuildValue("z", fl_delta_rule_slowness(key_dim, value_dim));
+}
+
 static PyObject *set_cuda_shared_memory_cap(PyObject *Py_UNUSED(module), PyObject *arg) {
     int bytes;
     if (!PyArg_Parse(arg, "i", &bytes)) return NULL;
@@ -72,6 +78,8 @@ static PyMethodDef functions[] = {
     {"cpu_isa", cpu_isa, METH_NOARGS, "The instruction set in use."},
     {"set_cpu_isa", set_cpu_isa, METH_O, "Use one of cpu_isas() from now on."},
     {"cuda_obstacle", cuda_obstacle, METH_O, "Why the kernels cannot run on this GPU, or None if they can."},
+    {"delta_rule_slowness", delta_rule_slowness, METH_VARARGS,
+     "Why a GPU would take this key_dim and value_dim token by token, or None."},
     {"set_cuda_shared_memory_cap", set_cuda_shared_memory_cap, METH_O,
      "Choose tiles as if a block had at most this many bytes of shared memory; 0 lifts the cap."},
     {"set_cuda_kernel_family", set_cuda_kernel_family, METH_O,

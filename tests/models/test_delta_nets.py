@@ -5,6 +5,7 @@ import copy
 import functools
 import pickle
 import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -137,6 +138,15 @@ def test_float32_on_a_gpu_keeps_transformers_chunks(gpu, data):
         "a GPU's delta rule is fast only in bfloat16 or float16"
     }
     assert ran["conv_backward"] and not ran["delta_rule_backward"]
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (96, 192), (136, 128), (12, 16), (16, 12)], ids=str)
+def test_which_heads_are_slow_on_a_gpu(dims):
+    x = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16)
+    reason = "a GPU's delta rule is fast only for heads of a multiple of 8, with keys up to 128"
+    expected = None if dims in ((128, 128), (96, 192)) else reason
+    traced = torch.compile(lambda q: delta_net.slow_rule(x, *q.shape), backend="eager", fullgraph=True, dynamic=True)
+    assert delta_net.slow_rule(x, *dims) == traced(torch.empty(dims)) == expected
 
 
 @each_family

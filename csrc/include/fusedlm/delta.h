@@ -78,6 +78,9 @@ typedef struct {
     const fl_tensor *dA_log, *ddt_bias, *dinitial_state; /* out, each optional */
 } fl_delta_rule_backward_args;
 
+/* Why a GPU would take such heads token by token even in 16 bits, or NULL if it would not. */
+FL_API const char *fl_delta_rule_slowness(int64_t key_dim, int64_t value_dim);
+
 FL_API fl_status fl_delta_rule_forward(fl_context *context, const fl_delta_rule_forward_args *args);
 FL_API fl_status fl_delta_rule_backward(fl_context *context, const fl_delta_rule_backward_args *args);
 

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from transformers.activations import ACT2FN
 
+from fusedlm import _C
 from fusedlm._compat.reflection import Forward, globals_used
-from fusedlm._fallback import Unsupported, refuse, require
+from fusedlm._fallback import Unsupported, refuse, require, run_while_tracing
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of, require_kernels
 from fusedlm._hf.rebind import Rebinding, can_rebind, positional_names, rebind
 from fusedlm._hf.recognise import mixing
@@ -75,8 +77,12 @@ def slow_rule(x: Tensor, key_dim: int, value_dim: int) -> str | None:
     """Why a GPU's kernel would go token by token, and so be slower than transformers' chunks."""
     if x.is_cuda and x.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
         return "a GPU's delta rule is fast only in bfloat16 or float16"
-    is_odd = x.is_cuda and (key_dim > 128 or key_dim % 8 or value_dim % 8)
-    return "a GPU's delta rule is fast only for heads of a multiple of 8, with keys up to 128" if is_odd else None
+    return _slow_heads(guard_scalar(key_dim), guard_scalar(value_dim)) if x.is_cuda else None
+
+
+@run_while_tracing
+def _slow_heads(key_dim: Any, value_dim: Any) -> str | None:
+    return _C.delta_rule_slowness(key_dim, value_dim)
 
 
 def _kept_for_backward(state: Tensor | None) -> Tensor | None:
