@@ -46,7 +46,9 @@ def require_empty(cache: Any, slot: int) -> None:
 
 
 def _require_stock(owner: Any, *methods: str) -> None:
-    for name in methods:
+    if not methods or (owner.__dict__.keys().isdisjoint(methods) and is_plain(type(owner), *methods)):
+        return
+    for name in methods:  # to tell which
         is_stock = name not in owner.__dict__ and is_plain(type(owner), name)
         require(is_stock, f"other code has replaced its cache's `{name}`")
 
@@ -70,7 +72,7 @@ def states_of(cache: Any, layer: nn.Module, core: Any, x: Tensor, dtype: torch.d
     is_usual = entry.number_of_states == 1 and not (entry.record_past or cache.offloading)
     require(is_usual, "its cache does more than hold the last states")
     for owner in (cache, entry):
-        _require_stock(owner, *(name for name in _STATE_METHODS if callable(getattr(owner, name, None))))
+        _require_stock(owner, *[name for name in _STATE_METHODS if callable(getattr(owner, name, None))])
     conv = x.new_empty(len(x), *usual_conv_state(layer, core), dtype=dtype)
     state = x.new_empty(len(x), core.heads, core.key_dim, core.value_dim, dtype=torch.float32)
     inputs = {"final_conv": conv, "final_state": state}

@@ -54,9 +54,9 @@ def code_of(*roots: Any) -> Code:
 
 
 @run_while_tracing
-def is_plain(root: Any, method: str | None = None) -> bool:
-    """Whether this function, or this class's forward or method, is still what its library wrote, with all it calls."""
-    code = code_of(root if method is None else (root, method))
+def is_plain(root: Any, *methods: str) -> bool:
+    """Whether this function, or this class's forward or methods, are as their library wrote, with all they call."""
+    code = code_of(*[(root, method) for method in methods] or [root])
     return not (code.foreign or code.replaced)
 
 
