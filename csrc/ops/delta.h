@@ -21,8 +21,8 @@ FL_INLINE bool fl_suits_chunks(fl_dtype dtype, int key_dim, int value_dim) {
     return dtype != FL_FLOAT32 && fl_heads_suit_chunks(key_dim, value_dim);
 }
 
-/* What to give fl_delta_problem.saved for each token and value head of those. A sixth of it is for the
- * chunks that sequences leave partly empty. */
+/* With such heads, what to give fl_delta_problem.saved for each token and value head. Full chunks take 85% of
+ * it, and the rest is for those that sequences leave partly empty. */
 #define FL_DELTA_SAVED_BYTES 512
 
 /* Tokens [first, end) of a batch entry. It may be empty. */

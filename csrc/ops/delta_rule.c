@@ -6,11 +6,13 @@
 
 #define QUOTED(x) #x
 #define DIGITS(macro) QUOTED(macro)
+#define MULTIPLE DIGITS(FL_CHUNKED_DIM_MULTIPLE)
+#define MOST_KEYS DIGITS(FL_CHUNKED_KEY_DIM)
 
 const char *fl_delta_rule_slowness(int64_t key_dim, int64_t value_dim) {
-    static const char reason[] = "a GPU's delta rule is fast only for heads of a multiple of " DIGITS(
-        FL_CHUNKED_DIM_MULTIPLE) ", with keys up to " DIGITS(FL_CHUNKED_KEY_DIM);
-    return fl_heads_suit_chunks(key_dim, value_dim) ? NULL : reason;
+    if (fl_heads_suit_chunks(key_dim, value_dim)) return NULL;
+    return "a GPU's delta rule is fast only for heads of a multiple of " MULTIPLE
+           ", with keys up to " MOST_KEYS;
 }
 
 static fl_status check_like(const fl_call *call, const char *name, const fl_tensor *t, const fl_tensor *model,

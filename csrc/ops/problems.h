@@ -160,8 +160,8 @@ typedef struct {
     int batch, seq, count;
     fl_indices cu_seqlens;   /* optional, [count + 1] */
     const uint8_t *restarts; /* optional, contiguous [batch, seq] */
-    bool is_trusted; /* so no kernel checks cu_seqlens. A wrong one still touches nothing outside the tensors.
-                      */
+    /* No kernel checks cu_seqlens. A wrong one still touches no memory outside the tensors. */
+    bool is_trusted;
 } fl_sequences;
 
 /* The causal convolution of fusedlm/delta.h. x, y, dy and dx are one head each, and have one dtype. */

@@ -87,7 +87,7 @@ static void save_results(const fl_sequence *s, fl_saved *saved, delta_net *d) {
     d->gated = fl_save_rows(saved, cols_of(d, V), s->dtype);
     if (!fl_suits_chunks(s->dtype, d->rule.key_dim, d->rule.value_dim)) return;
     const int64_t row_bytes = head_count(d) * FL_DELTA_SAVED_BYTES; /* which the CPU never touches */
-    d->rule.saved = fl_save_rows(saved, row_bytes, FL_UINT8).data,
+    d->rule.saved = fl_save_rows(saved, row_bytes, FL_UINT8).data;
     d->rule.saved_bytes = saved->rows * row_bytes;
 }
 
@@ -217,7 +217,7 @@ static void connect(fl_pass *h, fl_rows mixed) {
     d->rule.q = heads_of(h, mixed, Q), d->rule.k = heads_of(h, mixed, K), d->rule.v = heads_of(h, mixed, V);
 }
 
-/* But for its results. */
+/* The caller adds what differs between the passes. */
 static fl_gated_norm_problem gated_norm_of(const fl_sequence *s, const fl_pass *h) {
     const delta_net *d = (const delta_net *)h->own;
     return (fl_gated_norm_problem){.rows = s->rows,
