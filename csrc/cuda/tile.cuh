@@ -12,6 +12,7 @@ constexpr int WARPGROUP = 128; // threads
 FL_DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 FL_DEVICE int lane_index() { return threadIdx.x % 32; }
 FL_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
+FL_DEVICE int warpgroup_index() { return warp_index() / 4; }
 
 // threadIdx.x, where addresses that were hoisted out of the caller's loop would be spilled.
 FL_DEVICE unsigned fresh_thread_index() {

@@ -11,7 +11,6 @@ namespace fl::delta {
 
 constexpr int THREADS = 2 * WARPGROUP;
 
-FL_DEVICE int warpgroup_index() { return warp_index() / 4; }
 // The warp's first row of its warpgroup's results.
 FL_DEVICE int first_row() { return fresh_thread_index() / 32 % 4 * 16; }
 

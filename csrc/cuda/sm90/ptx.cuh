@@ -5,8 +5,6 @@
 
 namespace fl::sm90 {
 
-FL_DEVICE int warpgroup_index() { return uniform(threadIdx.x / WARPGROUP); }
-
 // True in one lane of the warp, always the same.
 FL_DEVICE bool elect_one() {
     uint32_t elected;
