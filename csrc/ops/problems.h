@@ -56,6 +56,18 @@ typedef struct {
     bool cast_before_weight;
 } fl_qk_norm_problem;
 
+/* y = norm(x) silu(z), with an RMSNorm of each head of at most FL_MAX_DELTA_DIM channels. The activations are
+ * [rows, heads * dim] in one dtype, to which both factors are rounded, and so is the norm's gradient. Given
+ * dy, writes no y, but replaces dy with dx, and fills dz. */
+typedef struct {
+    int64_t rows;
+    int heads, dim;
+    fl_rows x, z, y, dy, dz;
+    fl_rows weight, bias, dweight, dbias; /* each optional, [dim] */
+    float eps, weight_offset;
+    bool cast_before_weight;
+} fl_gated_norm_problem;
+
 /* Clamps x to [-limit, limit] where it lies. Or given dx, zeroes that wherever the clamped x is on a limit.
  * Here and below, a head is whole packs of 16 bytes. */
 typedef struct {
@@ -149,6 +161,8 @@ typedef struct {
     int batch, seq, count;
     fl_indices cu_seqlens;   /* optional, [count + 1] */
     const uint8_t *restarts; /* optional, contiguous [batch, seq] */
+    /* No kernel checks cu_seqlens. A wrong one still touches no memory outside the tensors. */
+    bool is_trusted;
 } fl_sequences;
 
 /* The causal convolution of fusedlm/delta.h. x, y, dy and dx are one head each, and have one dtype. */
@@ -165,7 +179,7 @@ typedef struct {
 } fl_conv_problem;
 
 /* The gated delta rule of fusedlm/delta.h. Each key head serves `group` value heads. q, k, v, out and their
- * gradients have one dtype. The backward pass computes all that it needs again. */
+ * gradients have one dtype. */
 typedef struct {
     fl_sequences sequences;
     int key_heads, group, key_dim, value_dim;
@@ -175,6 +189,10 @@ typedef struct {
     fl_heads g, beta;       /* one channel for each value head */
     fl_rows a_log, dt_bias; /* each optional, [value heads] */
     fl_rows initial, final; /* each optional: float32 [sequences * value heads * key_dim, value_dim] */
+    /* Optional, on a multiple of 16 bytes, and alike in both passes. The forward pass may leave here what the
+     * backward pass would otherwise compute again. */
+    void *saved;
+    size_t saved_bytes;
     /* Backward only, which writes neither `out` nor `final`. */
     fl_heads dout, dq, dk, dv, dg, dbeta;
     fl_rows da_log, ddt_bias, dinitial, dfinal; /* each optional */
