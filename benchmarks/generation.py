@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+import importlib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -31,13 +32,14 @@ def copy_bandwidth(device: str) -> float:
 def bytes_a_step(model: Any, batch: int, length: float) -> float:
     """Every weight but the embedding's, and the cache at this length."""
     config, head = model.config, model.get_output_embeddings().weight
-    weights = model.base_model.num_parameters(exclude_embeddings=True) + head.numel()
+    stored = sum(tensor.nbytes for tensor in model.base_model.state_dict().values())
+    weights = stored - model.get_input_embeddings().weight.nbytes + head.nbytes
     heads = config.num_attention_heads
     kv_width = getattr(config, "num_key_value_heads", heads) * getattr(config, "head_dim", config.hidden_size // heads)
     nets = [module for module in model.modules() if hasattr(module, "A_log")]
     cache = 2 * (config.num_hidden_layers - len(nets)) * kv_width * batch * length
     states = sum(net.value_dim * net.head_k_dim for net in nets) * batch  # in float32, read and written
-    return (weights + cache) * head.element_size() + 8 * states
+    return weights + cache * head.element_size() + 8 * states
 
 
 def build(name: str, device: str, tiny: bool) -> nn.Module:
@@ -61,7 +63,12 @@ def require_agreement(stock: Any, fused: Any, prompt: Tensor) -> None:
 
 
 def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> None:
-    stock = build(name, options.device, options.tiny)
+    stock: Any = build(name, options.device, options.tiny)
+    if options.nf4:
+        importlib.import_module("qlora_steps").quantize(stock)
+    if options.lora:
+        peft = importlib.import_module("peft")
+        peft.get_peft_model(stock, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)).eval()
     shared = {id(parameter): parameter for parameter in stock.parameters()}
     models = {contender: copy.deepcopy(stock, dict(shared)) for contender in options.only}
     if "fusedlm" in models:
@@ -92,7 +99,7 @@ def time_model(name: str, options: argparse.Namespace, bandwidth: float) -> None
         seconds = interleaved(calls, device=options.device, repeats=options.repeats, warm_up=0)
         limit = options.new * bytes_a_step(stock, batch, options.prompt + options.new / 2) / bandwidth
         title = f"{name.rpartition('/')[2]}, batch {batch}" + ", sampling" * options.sample
-        title += ", CPU" * (options.device == "cpu")
+        title += ", NF4" * options.nf4 + ", LoRA" * options.lora + ", CPU" * (options.device == "cpu")
         cells = {each: f"{batch * options.new / taken:.1f} ({limit / taken:.2f})" for each, taken in seconds.items()}
         peers = [taken for each, taken in seconds.items() if each != "fusedlm"]
         ratio = f"{min(peers) / seconds['fusedlm']:.2f}" if peers and "fusedlm" in seconds else ""
@@ -134,6 +141,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--prompt", type=int, default=128, help="tokens")
     parser.add_argument("--new", type=int, default=128, help="tokens")
     parser.add_argument("--sample", action="store_true", help="with top-k and top-p, in place of greedy search")
+    parser.add_argument("--nf4", action="store_true", help="with double quantisation; needs bitsandbytes")
+    parser.add_argument("--lora", action="store_true", help="unmerged, of rank 16 on every Linear but the head")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="by default all, but compile on the CPU")
     parser.add_argument("--attention", action="store_true", help="time decode attention alone too")
     parser.add_argument("--repeats", type=int, default=3)

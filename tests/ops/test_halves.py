@@ -343,8 +343,9 @@ def test_the_extension_checks_every_tensor_and_writes_nothing_without_workspace(
         tensors = [value.detach().fill_(3) for value in values if torch.is_tensor(value)]
         assert kernel(**named) > 0
         assert all(tensor.eq(3).all() for tensor in tensors)
-        changes = [{key: wrong} for key in named.keys() - {"saved"} for wrong in doubled_in_turn(named[key])]
+        saved = "spent" if "spent" in named else "saved"
+        changes = [{key: wrong} for key in named.keys() - {saved} for wrong in doubled_in_turn(named[key])]
         assert len(changes) == len(tensors) - 1
-        for change in [*changes, {"saved": named["saved"][: len(named["saved"]) // 2]}]:
+        for change in [*changes, {saved: named[saved][: len(named[saved]) // 2]}]:
             with pytest.raises(ValueError, match=", but"):
                 kernel(**named | change)

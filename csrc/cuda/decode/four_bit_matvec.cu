@@ -292,12 +292,11 @@ fl_status four_bit_matvec(const fl_call *call, const fl_matvec_problem &p, const
                        (int)fl_max(shared_bytes_for(p, each), tuned("T_KB", 49) << 10), EARLY};
     return with_half_type(p.x.dtype, [&](auto type) {
         using T = decltype(type);
-        using B = nv_bfloat16;
-        decltype(&four_bit_matvec_kernel<B, 2, 2, 0>) all[2][4] = {
-            {four_bit_matvec_kernel<B, 2, 2, 0>, four_bit_matvec_kernel<B, 2, 2, 1>,
-             four_bit_matvec_kernel<B, 2, 2, 2>, four_bit_matvec_kernel<B, 2, 2, 3>},
-            {four_bit_matvec_kernel<B, 2, 3, 0>, four_bit_matvec_kernel<B, 2, 3, 1>,
-             four_bit_matvec_kernel<B, 2, 3, 2>, four_bit_matvec_kernel<B, 2, 3, 3>}};
+        decltype(&four_bit_matvec_kernel<nv_bfloat16, 2, 2, 0>) all[2][4] = {
+            {four_bit_matvec_kernel<nv_bfloat16, 2, 2, 0>, four_bit_matvec_kernel<nv_bfloat16, 2, 2, 1>,
+             four_bit_matvec_kernel<nv_bfloat16, 2, 2, 2>, four_bit_matvec_kernel<nv_bfloat16, 2, 2, 3>},
+            {four_bit_matvec_kernel<nv_bfloat16, 2, 3, 0>, four_bit_matvec_kernel<nv_bfloat16, 2, 3, 1>,
+             four_bit_matvec_kernel<nv_bfloat16, 2, 3, 2>, four_bit_matvec_kernel<nv_bfloat16, 2, 3, 3>}};
         return launch(call,
                       p.rows > 2                ? four_bit_matvec_kernel<T, 4, 2, 1>
                       : p.x.dtype == FL_FLOAT16 ? four_bit_matvec_kernel<T, 2, 2, 1>
