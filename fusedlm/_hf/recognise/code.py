@@ -88,8 +88,9 @@ def read(code: CodeType) -> _Reading:
 def _module_of(value: Any) -> str:
     """Where it was written. `functools.wraps` would give a replacement its victim's `__module__`."""
     if isinstance(value, FunctionType):
-        is_from_its_file = value.__code__.co_filename == value.__globals__.get("__file__")
-        return value.__globals__["__name__"] if is_from_its_file else ""
+        scope = value.__globals__
+        files = scope.get("__file__"), f"<frozen {scope.get('__name__')}>"  # as os.path is, from Python 3.11
+        return scope["__name__"] if value.__code__.co_filename in files else ""
     if isinstance(value, ModuleType):
         return value.__name__
     return (value if isinstance(value, (type, BuiltinFunctionType)) else type(value)).__module__ or "builtins"
