@@ -25,6 +25,10 @@ def reads(home: str, name: str) -> Callable[[Reader], Reader]:
     return lambda reader: READERS.setdefault((home, name), reader)
 
 
+def has_reader(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) in READERS
+
+
 def reader_of(module: nn.Module) -> Reader:
     kind = type(module)
     reader = READERS.get((kind.__module__, kind.__name__))

@@ -13,6 +13,7 @@ REASONS = {
         "attention on CUDA needs bfloat16 or float16, but the layer is float32",
         "it is {torch.float32} on {cuda}",
         "a GPU's delta rule is fast only in bfloat16 or float16",
+        "float16 lacks the range of the head's adapter",
     ),
     "load the model in bfloat16, float16 or float32": ("there are no kernels for {torch.float64}",),
     'load the model with attn_implementation="sdpa"': (
@@ -51,10 +52,11 @@ REASONS = {
     ),
     "use one plain LoRA adapter, or merge the others": ("several adapters are active", "an adapter is not plain LoRA"),
     "merge the adapters for inference": ("it has adapters",),
-    "leave the head and the embedding out of the adapter's target_modules": (
+    "leave the head out of the adapter's target_modules": (
         "the head is a {peft.*}.{}, not a plain Linear",
-        "the {} has a PEFT adapter",
+        "the {head} has a PEFT adapter",
     ),
+    "leave the embedding out of the adapter's target_modules": ("the {embedding} has a PEFT adapter",),
     "if the memory allows, load the weights unquantised": ("a projection is a {bitsandbytes.*}.{}",),
     "use the model's own loss, or compute yours from return_log_probs=True": ("the model has a custom loss function",),
     "read only the loss of a training step, and get log-probs from return_log_probs=True": (

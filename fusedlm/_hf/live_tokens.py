@@ -162,13 +162,16 @@ def current_live_tokens() -> LiveTokens | None:
     return None if torch.compiler.is_compiling() else context.current().live_tokens
 
 
-def live_rows(hidden: Tensor, target: Tensor, *source: Any) -> tuple[Tensor, Tensor]:
-    """`hidden` as rows, and `target`. If the index `is_of(*source)`, which gave `target`, ignored rows are left out."""
+def live_rows(hidden: Tensor, target: Tensor, *source: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`hidden` as rows, and `target`. If the index `is_of(*source)`, which gave `target`, ignored rows are left out.
+
+    The last result then has the places of the others.
+    """
     tokens = current_live_tokens()
     if tokens is None or not tokens.is_of(*source) or hidden.shape[:-1].numel() != len(target):
-        return readable(hidden).reshape(-1, hidden.size(-1)), target
+        return readable(hidden).reshape(-1, hidden.size(-1)), target, None
     rows, selection = known_part(hidden).reshape(-1, hidden.size(-1)), Selection.of(tokens.live)
     if selection is None:
-        return rows, target
+        return rows, target, None
     index = selection.on(rows.device)
-    return take_rows(rows, index), target.index_select(0, index)
+    return take_rows(rows, index), target.index_select(0, index), index

@@ -56,10 +56,10 @@ def test_lora(adapter, patch_first, peft):
     with launches() as ran:
         assert_same(seeded_step(fused, batch), seeded_step(stock, batch))
     assert (ran["norm_forward"], ran["activation_forward"], ran["attention_forward"]) == (5, 2, 2)
-    assert ran["head_forward"] == (adapter != "head")
+    assert ran["head_forward"] == 1
     with fused.disable_adapter(), stock.disable_adapter(), launches() as ran:
         assert_same(fused(**batch).loss, stock(**batch).loss)
-    assert ran["head_forward"] == (adapter != "head")
+    assert ran["head_forward"] == 1
 
 
 @pytest.mark.parametrize("adapter", ["dora", "saved_modules"])

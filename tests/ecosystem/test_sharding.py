@@ -99,6 +99,24 @@ def _fsdp2(layout):
     assert_accumulates(build("llama"), lambda model: fsdp2(model, layout), fused_head="apart" not in layout)
 
 
+def _fsdp2_with_lora_on_the_head(layout):
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, build("llama"))
+    (batch,), expected = reference(model)
+    with launches() as ran:
+        (loss := fsdp2(fusedlm.patch_model(model), layout)(**batch).loss).backward()
+    assert_same({"loss": average(loss), **gradients(model)}, expected)
+    assert ran["head_backward"] == ("apart" not in layout)
+
+
+@needs("peft")
+@pytest.mark.parametrize("layout", ["root_kept", "root_resharded", "head_apart"])
+def test_fsdp2_with_lora_on_the_head(two, layout):
+    two.run(_fsdp2_with_lora_on_the_head, layout)
+
+
 def _fsdp2_checkpointed(reentrant):
     model = build("qwen3")
     (batch,), expected = reference(model)

@@ -141,6 +141,13 @@ def hooked_head(trainer):
     trainer.teacher_model.lm_head.register_forward_hook(lambda module, args, logits: -logits)
 
 
+def adapted_head(trainer):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    torch.manual_seed(1)
+    peft.inject_adapter_in_model(config, trainer.teacher_model)
+
+
 def edited_logits(trainer):
     trainer.teacher_model.register_forward_hook(lambda module, args, output: type(output)(logits=-output.logits))
 
@@ -157,6 +164,7 @@ def compiled(trainer):
         ("IWOPD", {"distillation_objective": "iw_opd", "lmbda": 1.0}, "subset of the vocabulary"),
         ("GKD", {"change": another_loss}, "replaced the trainer's loss"),
         ("GKD", {"change": hooked_head}, "the head has hooks"),
+        ("GKD", {"change": adapted_head}, "not a plain Linear"),
         ("GKD", {"change": edited_logits}, "more than its scaled head's"),
         ("GKD", {"change": compiled}, "is compiled"),
     ],

@@ -13,6 +13,7 @@ from ops import (
     test_clamped_swiglu,
     test_decoder,
     test_embedding,
+    test_head_forms,
     test_packed,
     test_rope_tables,
     test_sample,
@@ -388,23 +389,40 @@ def cross_entropy(dice):
     dice.check("cross_entropy", arguments | reduction_options(dice))
 
 
-@case(*both("head"))
-def head(dice):
-    rows, vocab, width = dice.leading(70), dice.size(300), dice.size(70)
-    arguments = {"hidden": dice.floats(*rows, width), "weight": dice.floats(vocab, width, std=width**-0.5)}
-    arguments |= dice.options(bias=dice.floats(vocab)) | loss_arguments(dice, rows, vocab)
+def forced_plan(dice):
     plan = dice.choice((_head.Plan.KEEP, _head.Plan.ACCUMULATE, _head.Plan.RECOMPUTE))
     chunk_bytes = dice.choice((1, 5000, 1 << 20))
 
     def forced(needs, hidden, vocab, by_row, memory_budget):
         return plan if needs and not by_row else _head.Plan.RECOMPUTE, chunk_bytes
 
-    with mock.patch.object(_head, "choose_plan", forced):
+    return mock.patch.object(_head, "choose_plan", forced)
+
+
+@case(*both("head"))
+def head(dice):
+    rows, vocab, width = dice.leading(70), dice.size(300), dice.size(70)
+    arguments = {"hidden": dice.floats(*rows, width), "weight": dice.floats(vocab, width, std=width**-0.5)}
+    arguments |= dice.options(bias=dice.floats(vocab)) | loss_arguments(dice, rows, vocab)
+    with forced_plan(dice):
         if dice.random() < 0.25:
             dice.check("linear_logprobs", arguments | {"temperature": 0.8})
         else:
             arguments |= reduction_options(dice)
             dice.check("linear_cross_entropy", arguments, head_noise(**arguments))
+
+
+@case(*both("head"))
+def packed_head_with_adapter(dice):
+    rows, vocab, width = dice.leading(70), dice.size(600), dice.size(70)
+    arguments = {"hidden": dice.floats(*rows, width), "weight": dice.floats(vocab, width)}
+    arguments["bias"] = dice.floats(vocab) if dice.option() else None
+    arguments["target"] = labels(*rows, vocab=vocab, on=dice.device, ignored=0)
+    arguments = test_head_forms.with_lora(arguments, dice.size(20))
+    kind = "nf4" if dice.rich else dice.choice(list(packing.KINDS))
+    arguments, functions = test_head_forms.form(arguments, kind)
+    with forced_plan(dice):
+        dice.check("linear_cross_entropy", arguments, head_noise(**arguments), **functions)
 
 
 @case(*both("divergence"))

@@ -172,10 +172,20 @@ def test_a_switch_of_adapters_is_followed():
     assert torch.equal(seen[0], seen[2]) and not torch.allclose(seen[0], seen[1], atol=1e-4)
 
 
-@pytest.mark.parametrize(("target", "role"), [("lm_head", "head"), ("embed_tokens", "embedding")])
-def test_an_adapter_outside_the_layers_is_named(target, role):
-    pair = stock_and_fused(with_lora(build("qwen2", tie_word_embeddings=False), [target]))
-    assert_like_stock(*pair, prompts(), f"the {role} has a PEFT adapter")
+def test_an_adapter_on_the_embedding_is_named():
+    pair = stock_and_fused(with_lora(build("qwen2", tie_word_embeddings=False), ["embed_tokens"]))
+    assert_like_stock(*pair, prompts(), "the embedding has a PEFT adapter")
+
+
+def test_an_adapter_on_the_head_is_followed():
+    (stock, fused), inputs = stock_and_fused(with_lora(build("qwen2"), ["lm_head"])), prompts()
+    adapted = assert_like_stock(stock, fused, inputs).logits[0]
+    with stock.disable_adapter(), fused.disable_adapter():
+        assert not torch.allclose(assert_like_stock(stock, fused, inputs).logits[0], adapted, atol=1e-2)
+
+
+def test_a_float32_adapter_on_a_16_bit_head(device):
+    assert_accurate_steps(with_lora(build("qwen2").to(device, torch.bfloat16), ["lm_head"]), prompts(device=device))
 
 
 @pytest.mark.slow

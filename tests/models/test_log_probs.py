@@ -114,16 +114,18 @@ def test_logits_to_keep(models, device, kept):
     assert_same(fused(ids, shift_labels=cut, logits_to_keep=kept, return_log_probs=True).log_probs, expected)
 
 
-@pytest.mark.parametrize("cause", ["hook", "lora", "switch", "skip_logits", "negative_scale"])
+@pytest.mark.parametrize("cause", ["hook", "dora", "switch", "skip_logits", "negative_scale"])
 def test_built_logits_go_through_the_row_kernels(cause, device):
     model = build("cohere", logit_scale=-0.5) if cause == "negative_scale" else build("llama")
     stock, fused = stock_and_fused(model.to(device), fused_linear_cross_entropy=cause != "switch")
     if cause == "hook":
         for each in (stock, fused):
             each.lm_head.register_forward_hook(lambda module, inputs, output: output.sin())
-    if cause == "lora":
+    if cause == "dora":
         peft = pytest.importorskip("peft")
-        stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+        stock = peft.get_peft_model(
+            stock, peft.LoraConfig(target_modules=["lm_head"], use_dora=True, init_lora_weights=False)
+        )
         fused = fusedlm.patch_model(copy.deepcopy(stock))
     batch = to(device, plain())
     with launches() as counts:

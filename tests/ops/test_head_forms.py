@@ -39,25 +39,32 @@ def stored_as(kind, weight):
     return {"weight": packed.data, "packed": packed}, packing.expanded(packed, weight.dtype)
 
 
-def check_form(arguments, kind=None, by_row=False, frozen=(), memory_budget=None, **rest):
-    stored, weight = stored_as(kind, arguments["weight"])
+def form(arguments, kind=None, by_row=False, memory_budget=None):
+    """The arguments, less a weight that is stored as `kind`, and the two functions that `check` compares on them."""
+    stored, floats = stored_as(kind, arguments["weight"])
     options = logprob_options(0.8, -100) if by_row else loss_options(-100, "mean", 0.0, 0.0, None, 1.0, None)
 
     def fused(lora_hidden=None, lora_weight=None, **given):
         lora = None if lora_hidden is None else (lora_hidden, lora_weight)
-        with torch.autocast(weight.device.type, weight.dtype, enabled=kind == "float32"):
+        with torch.autocast(floats.device.type, floats.dtype, enabled=kind == "float32"):
             losses = losses_of_head(TORCH, options, **given | stored, lora=lora, memory_budget=memory_budget)
         return as_logprobs(losses) if by_row else losses.loss
 
-    def plain(hidden, weight, bias, target, lora_hidden=None, lora_weight=None):
+    def plain(hidden, bias, target, weight=floats, lora_hidden=None, lora_weight=None):
+        weight = weight.to(hidden.dtype)
         if lora_hidden is not None:
             hidden, weight = torch.cat((hidden, lora_hidden), -1), torch.cat((weight, lora_weight), -1)
         if by_row:
             return reference.linear_logprobs(hidden, weight, target, bias, temperature=0.8)
         return reference.cross_entropy(F.linear(hidden, weight, bias), target)
 
-    rest |= {"frozen": (*frozen, *["weight"] * bool(kind)), "noise": None if by_row else head_noise(**arguments)}
-    return check("linear_cross_entropy", through=fused, against=plain, **arguments | {"weight": weight}, **rest)
+    return {name: x for name, x in arguments.items() if name not in stored}, {"through": fused, "against": plain}
+
+
+def check_form(arguments, kind=None, by_row=False, frozen=(), memory_budget=None):
+    arguments, functions = form(arguments, kind, by_row, memory_budget)
+    noise = None if by_row else head_noise(**arguments)
+    return check("linear_cross_entropy", frozen=frozen, noise=noise, **functions, **arguments)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

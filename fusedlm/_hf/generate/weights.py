@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm._blocks.halves import Frozen, named
-from fusedlm._blocks.spec import Linear, Weight
+from fusedlm._blocks.weights import has_reader
 from fusedlm._compat.accelerate import autocast_in
 from fusedlm._engine.decoder import Store
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.generate.stack import Parts, Stack, require_kind
+from fusedlm._hf.head.inputs import read_head, scales_of
 from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
 from fusedlm._hf.layers.caches import usual_conv_state
 from fusedlm._hf.layers.decoder import position_inputs
@@ -22,7 +23,6 @@ from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.layers.program import Form
 from fusedlm._hf.layers.spec import child
 from fusedlm._hf.patch import known_wrappers, patch_of
-from fusedlm._hf.recognise.evidence import is_plain
 from fusedlm._ops.group import parallel_group
 from fusedlm._ops.torch_library import KERNEL_DTYPES, TORCH, obstacle
 
@@ -65,18 +65,21 @@ class Weights:
         outer = parts.base, parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
         require(not any(is_watched(module, is_idle_in_generation) for module in outer), _WATCHED)
         require(parallel_group() is None, "the sequence is shared among ranks")
-        require_kind(type(parts.head) is nn.Linear, "head", parts.head)
-        require(is_plain(nn.Linear), "other code has changed nn.Linear, or a function that it calls")
-        self.vocab, self.head = len(parts.head.weight), Linear(Weight(parts.head.weight), parts.head.bias)
+        require_kind(has_reader(parts.head), "head", parts.head)
+        self.head = weight, bias, lora, _ = read_head(parts.head)
+        require(not (lora and lora.dropout), "dropout is on")
+        self.vocab = weight.packing.outputs if weight.packing else len(weight.data)
         require(len(self.source) <= self.vocab, "the head lacks some of the embedding's tokens")
         fusion = _fusion_of(parts.norm)
         self.norm = norm_operand(fusion.form, fusion.members, parts.norm)
         self.learned: Any = getattr(parts.backbone, stack.learned_positions) if stack.learned_positions else None
 
         learned = self.learned and self.learned.weight
-        outermost = self.source, learned, parts.head.weight, parts.head.bias, self.norm.weight, self.norm.bias
-        refuse(obstacle(*outermost))
-        alike = all(t is None or (t.dtype == stored and t.device == device) for t in outermost)
+        own = weight.data, bias, *scales_of(weight), *(lora[:2] if lora else ())
+        floats = self.source, learned, self.norm.weight, self.norm.bias, *(() if weight.packing else own[:2])
+        refuse(obstacle(*floats, *own))
+        alike = all(t is None or t.dtype == stored for t in floats)
+        alike = alike and all(t is None or t.device == device for t in (*floats, *own))
         require(alike and autocast in (None, dtype), _MIXED)
         has_kernels = dtype in KERNEL_DTYPES and (dtype != torch.float32 or device.type == "cpu")
         require(has_kernels, f"it is {dtype} on {device.type}")

@@ -17,15 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fusedlm._blocks.spec import Lora, Weight
 from fusedlm._compat.torch import bare_apply, version_of, without_subclass_overrides
 from fusedlm._hf.deferred import UNTRACEABLE, Deferred
+from fusedlm._hf.head.checksums import Checksums, are_equal, checksums_of
+from fusedlm._hf.head.inputs import Inputs, draw_mask, gradients_of, logits_of, scales_of, vocab_of
 from fusedlm._hf.hooks import watched_by
 from fusedlm._hf.partial import Completion, is_unread
 from fusedlm._ops.autograd import can_call_directly, released
 
 aten = torch.ops.aten
 
-Inputs = tuple[Tensor, Tensor, Tensor | None]  # the head's input, weight and bias
 Score = Callable[[Tensor], tuple[Tensor, ...]]  # a loss, or log-probs and entropy, of built logits
 Step = tuple[Any, tuple[Any, ...], dict[str, Any]]  # an operation, its other operands and its options
 
@@ -77,44 +79,42 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _checksums(weight: Tensor, *bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Fused optimizers and writes through `.data` leave version counters alone. Integer sums lose no bit."""
-    weight = weight.contiguous()
-    word = torch.int16 if (weight.size(1) | weight.storage_offset()) % 4 else torch.int64
-    # The sums miss a permutation of the columns, and may miss a row's change of sign.
-    samples = weight.select(0, 0), weight.select(1, 0), *bias
-    if weight.is_cpu:  # whose autocast refuses to join tensors of the other 16-bit type
-        samples = tuple(sample.double() for sample in samples)
-    return weight.view(word).sum(1), torch.cat(samples)
+def _with_weights(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    return inputs._replace(weight=change(inputs.weight), bias=None if inputs.bias is None else change(inputs.bias))
 
 
 class Projection:
     """One call of the head, put off. It gives what the call would have given, or raises.
 
-    Its input is a private copy. Its weights are too large for that, and are checked.
+    Its input and any adapter are private copies. Its weights are too large for that, and are checked.
     """
 
     differentiable = True  # gradients were enabled
     computed = is_watched = is_late = False
     cross_entropy: Callable[..., Tensor | None] | None = None  # for torch's, which runs if this returns None
     on_reading: Callable[[bool], None] | None = None  # told whether an optimizer has stepped since
-    _built: tuple[Tensor, tuple[Tensor, Tensor]] | None = None  # the logits, and the checksums of what gave them
+    _built: tuple[Tensor, Checksums] | None = None  # the logits, and the checksums of what gave them
 
     def __init__(self, hidden: Tensor | Completion, inputs: Inputs, dtype: torch.dtype) -> None:
-        given, weight, bias = inputs
+        """GEMMs run in `dtype`."""
+        given, weight, bias, packed, lora, _ = inputs
         self.hidden, self.dtype, self.device = hidden, dtype, weight.device
-        self.shape = torch.Size((*given.shape[:-1], weight.size(0)))
+        self.logits_dtype = given.dtype if packed else dtype  # a packed Linear's is its input's, even under autocast
+        self.shape, self._width = torch.Size((*given.shape[:-1], vocab_of(inputs))), given.size(-1)
         self.inputs: Inputs | None = inputs  # with their autograd history, until the forward pass ends
         self.recipes: list[weakref.ref[Any]] = []  # of the logits that come from it
         self.losses: list[weakref.ref[Any]] = []  # autograd's contexts of those that bypass the logits
         self._is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-        self._keep([weight.detach()] if bias is None else [weight.detach(), bias.detach()])
-        self._checksums = None if _is_capturing(self.device) else _checksums(*self._weights)
+        if lora:
+            lora = lora._replace(a=lora.a.detach().to(dtype, copy=True), b=lora.b.detach().to(dtype, copy=True))
+        self._keep(_with_weights(inputs._replace(hidden=None, lora=lora), Tensor.detach))
+        self._checksums = None if _is_capturing(self.device) else checksums_of(self._own)
         if self._checksums:
             _alive().add(self)
 
-    def _keep(self, weights: list[Tensor]) -> None:
-        self._weights, self._versions = weights, [*map(version_of, weights)]
+    def _keep(self, own: Inputs) -> None:
+        self._own, self._weights = own, [x for x in (own.weight, own.bias, *scales_of(own.packed)) if x is not None]
+        self._versions = [*map(version_of, self._weights)]
 
     def watch(self) -> None:
         """Says that someone wants to see the gradient of the logits."""
@@ -132,8 +132,7 @@ class Projection:
         if not _is_capturing(self.device):  # comparing waits for the device, which a capture forbids
             if self._checksums is None:
                 raise RuntimeError(_NOT_CAPTURED)
-            pairs = zip(self._built[1] if self._built else _checksums(*self._weights), self._checksums, strict=True)
-            if not all(now.allclose(then, rtol=0, atol=0, equal_nan=True) for now, then in pairs):
+            if not are_equal(self._built[1] if self._built else checksums_of(self._own), self._checksums):
                 raise RuntimeError(_CHANGED)
         logits = self._built[0].clone() if self._built else self._linear()
         self.computed = True
@@ -146,7 +145,7 @@ class Projection:
 
     def _linear(self) -> Tensor:
         hidden = self.hidden if isinstance(self.hidden, Tensor) else self.hidden.values()
-        return F.linear(*(tensor.to(self.dtype) for tensor in (hidden, *self._weights)))
+        return logits_of(self._own._replace(hidden=hidden), self.dtype).to(self.logits_dtype)
 
     def outlive_step(self) -> None:
         """Keeps the head's weights from an optimizer that is about to step, or the logits if those are far smaller."""
@@ -154,10 +153,10 @@ class Projection:
         if not (isinstance(self.hidden, Tensor) or self.hidden.settle()) or not self._is_trained:
             return
         self._require_unwritten()
-        if _FEW_ROWS * self.shape[:-1].numel() <= self._weights[0].size(1):
-            self._built = self._linear(), _checksums(*self._weights)
+        if _FEW_ROWS * self.shape[:-1].numel() <= self._width:
+            self._built = self._linear(), checksums_of(self._own)
         else:
-            self._keep([tensor.clone() for tensor in self._weights])
+            self._keep(_with_weights(self._own, Tensor.clone))
 
 
 def _living(references: list[weakref.ref[Any]]) -> list[Any]:
@@ -310,35 +309,40 @@ class _LazyLinear(torch.autograd.Function):
     """Gives lazy logits the head's place in the graph, so that whatever is computed from them trains the model."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, inputs: Inputs, dtype: torch.dtype, hidden: Any, *weights: Tensor | None) -> Tensor:
+        """The tensors are those of `inputs` that `gradients_of` serves."""
         ctx.set_materialize_grads(False)
-        ctx.completion = hidden.completion if is_unread(hidden) else None
-        copy: Any = None if ctx.completion else hidden.clone()
-        ctx.save_for_backward(copy, weight)
-        projection = Projection(ctx.completion or copy, (hidden, weight, bias), dtype)
-        return LazyLogits.of(Recipe(projection), projection.shape, dtype, is_attached=True)
+        completion = hidden.completion if is_unread(hidden) else None
+        copy: Any = None if completion else hidden.to(dtype, copy=True)
+        ctx.save_for_backward(copy, inputs.weight, inputs.kept, *weights[2:])
+        ctx.others = completion, dtype, inputs.packed, inputs.lora and inputs.lora[2:]
+        projection = Projection(completion or copy, inputs, dtype)
+        return LazyLogits.of(Recipe(projection), projection.shape, projection.logits_dtype, is_attached=True)
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
-        completion = released(ctx, "completion")
+        (completion, dtype, packed, options), needs = released(ctx, "others"), ctx.needs_input_grad[2:]
         if dlogits is None:
-            return None, None, None, None
-        hidden, weight = ctx.saved_tensors
-        rows, needs = dlogits.reshape(-1, weight.size(0)), ctx.needs_input_grad
-        if needs[1] and hidden is None:
+            return (None,) * len(ctx.needs_input_grad)
+        hidden, weight, kept, a, b = ctx.saved_tensors
+        if hidden is None and (needs[1] or any(needs[3:])):
             hidden = completion.complete()
-        return (
-            dlogits @ weight.to(dlogits.dtype) if needs[0] else None,
-            rows.T @ hidden.to(dlogits.dtype).reshape(-1, weight.size(1)) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-            None,
-        )
+        inputs = Inputs(hidden, weight, None, packed, options and Lora(a, b, *options), kept)
+        return None, None, *gradients_of(inputs, dtype, dlogits, needs)
 
 
-def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> LazyLogits:
-    """`F.linear` in `dtype`, computed if and when the result is read."""
+def lazy_linear(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    packed: Weight | None = None,
+    lora: Lora | None = None,
+) -> LazyLogits:
+    """`F.linear` in `dtype`, computed if and when the result is read. The adapter's dropout is drawn now."""
     apply = _lazy_linear if can_call_directly(()) else _LazyLinear.apply
-    logits = apply(hidden, weight, bias, dtype)
+    inputs = Inputs(hidden, weight, bias, packed, lora, draw_mask(hidden, packed, lora))
+    logits = apply(inputs, dtype, hidden, weight, bias, *(lora[:2] if lora else (None, None)))
     logits.recipe.projection.differentiable = torch.is_grad_enabled()
     return logits
 

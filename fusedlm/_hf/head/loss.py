@@ -20,6 +20,7 @@ from fusedlm._compat.reflection import Forward, names_used
 from fusedlm._compat.transformers4.loss import LossAfterwards, probe_loss, stock_loss
 from fusedlm._fallback import Unsupported, require, run_while_tracing
 from fusedlm._hf import context
+from fusedlm._hf.head.inputs import Inputs, cross_entropy_of, losses_of, select_rows, vocab_of
 from fusedlm._hf.head.logits import bypassing
 from fusedlm._hf.head.passes import LazyPass, find_head, run_traced, unbuilt_operands
 from fusedlm._hf.head.traced import is_exporting
@@ -33,8 +34,7 @@ from fusedlm._hf.recognise.evidence import Evidence, is_plain
 from fusedlm._hf.recognise.probe import agree, probe, random, stand_in
 from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS, Switches
 from fusedlm._ops.cross_entropy import cross_entropy, losses_of_logits, stock_losses
-from fusedlm._ops.lm_head import linear_cross_entropy
-from fusedlm._ops.logprobs import as_logprobs, check_temperature, linear_logprobs, logprob_options
+from fusedlm._ops.logprobs import as_logprobs, check_temperature, logprob_options
 from fusedlm._ops.torch_library import TORCH
 
 _CUSTOM = "the model has a custom loss function"
@@ -104,7 +104,7 @@ class FusedHead(Fusion):
         if self.switches.fused_linear_cross_entropy:
             try:
                 require(has_our_loss, _CUSTOM)
-                return find_head(model, self.head_path)
+                return find_head(model, self.head_path, only_plain=torch.compiler.is_compiling())
             except Unsupported as refusal:
                 self.count_fallback(FUSED_LOSS, refusal.args[0])
         return None
@@ -164,13 +164,13 @@ class FusedLoss(FusedHead):
 
         if not (unbuilt := unbuilt_operands(logits)):
             return of_built(logits.view(logits.shape))  # this computes lazy logits
-        (hidden, weight, bias), transform = unbuilt
+        inputs, transform = unbuilt
         # A position that has no label gets zeros, whatever its hidden state.
-        hidden = readable(hidden) if current_live_tokens() is None else known_part(hidden)
-        options: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, **transform}
+        hidden = readable(inputs.hidden) if current_live_tokens() is None else known_part(inputs.hidden)
+        options = logprob_options(temperature, ignore_index, **transform)
         self.count_served(FUSED_LOSS)
         self.count_tokens(FUSED_LOSS, target.numel())
-        return bypassing(logits, of_built, *linear_logprobs(hidden, weight, target, bias, **options))
+        return bypassing(logits, of_built, *as_logprobs(losses_of(Inputs(hidden, *inputs[1:]), options, target)))
 
     def loss(self, model: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the place of transformers' causal language-model loss."""
@@ -201,14 +201,15 @@ class FusedLoss(FusedHead):
                 return (self.counted(PLAIN_LOSS, cross_entropy(rows, target.to(rows.device), **options)),)
             return (stock_loss(rows, target.to(rows.device), **options),)
 
-        if not (unbuilt := unbuilt_operands(logits)) or unbuilt[0][1].size(0) != vocab_size:
+        if not (unbuilt := unbuilt_operands(logits)) or vocab_of(unbuilt[0]) != vocab_size:
             return of_built(logits)[0]
-        (hidden, weight, bias), transform = unbuilt
+        inputs, transform = unbuilt
         source = shift_labels if is_shifted else labels, is_shifted, ignore_index
-        rows, live = live_rows(hidden, target.to(weight.device), *source)
+        rows, live, index = live_rows(inputs.hidden, target.to(inputs.weight.device), *source)
         self.count_served(FUSED_LOSS)
         self.count_tokens(FUSED_LOSS, target.numel(), target.numel() - live.numel())
-        return bypassing(logits, of_built, linear_cross_entropy(rows, weight, live, bias, **options, **transform))[0]
+        loss = cross_entropy_of(select_rows(inputs, rows, index), live, **options, **transform)
+        return bypassing(logits, of_built, loss)[0]
 
 
 def _shifted(labels: Tensor, ignore_index: int) -> Tensor:

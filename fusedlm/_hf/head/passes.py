@@ -14,31 +14,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlm._compat.peft import copy_in_use
+from fusedlm._blocks.spec import Linear, Weight
+from fusedlm._blocks.weights import has_reader
+from fusedlm._compat.peft import base_of, copy_in_use
 from fusedlm._compat.reflection import Amended, Forward
 from fusedlm._compat.torch import COMPILED_CHILD, FSDP_CHILD, is_fsdp_managed, saved_tensors_hooks
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
-from fusedlm._hf.head.logits import Inputs, LazyLogits, Projection, bypassing, lazy_linear, loss_options
+from fusedlm._hf.head.inputs import Inputs, cross_entropy_of, read_head, scales_of, select_rows
+from fusedlm._hf.head.logits import LazyLogits, Projection, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
 from fusedlm._hf.head.tying import TIED, Tie, require_plain
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_active_hooks, has_hooks
 from fusedlm._hf.live_tokens import live_rows
 from fusedlm._hf.partial import is_unread, readable
-from fusedlm._hf.patch import Detour, Fusion
+from fusedlm._hf.patch import RECORD, Detour, Fusion, patch_of, require_kernels
 from fusedlm._hf.recognise.evidence import is_plain, mode_obstacle
 from fusedlm._hf.switches import FUSED_LOSS
-from fusedlm._ops.lm_head import linear_cross_entropy
+from fusedlm._ops.torch_library import TORCH
 
 
-def _logits_dtype(owner: Fusion, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+def _is_plain_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward
+
+
+def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What it runs when it has no detour."""
+    patch = patch_of(module) if RECORD in module.__dict__ else None
+    return patch(*args, **kwargs) if patch else type(module).forward(module, *args, **kwargs)
+
+
+def _gemm_dtype(owner: Fusion, hidden: Tensor, linear: Linear) -> torch.dtype | None:
     """None if the head has to run at once: the kernels cannot serve it, or torch has an error to raise."""
-    device = hidden.device.type
-    if owner.lacks_kernels(FUSED_LOSS, hidden, weight, bias):
+    weight, lora, autocast = linear.weight, linear.lora, TORCH.autocast_dtype(hidden)
+    try:
+        others = *scales_of(weight), *(lora[:2] if lora else ())
+        require_kernels(hidden, weight.data, linear.bias, *others)
+        is_other_half = weight.packing and autocast and hidden.dtype not in (autocast, torch.float32)
+        require(not is_other_half, "a quantised head's input is in neither autocast's dtype nor float32")
+        is_narrowed = lora and not autocast and hidden.dtype == torch.float16 != lora.b.dtype
+        require(not is_narrowed, "float16 lacks the range of the head's adapter")
+    except Unsupported as refusal:
+        owner.count_fallback(FUSED_LOSS, refusal.args[0])
         return None
-    if torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return hidden.dtype if hidden.dtype == weight.dtype else None
+    return autocast or (hidden.dtype if weight.packing or hidden.dtype == weight.data.dtype else None)
 
 
 class LazyPass:
@@ -59,15 +78,22 @@ class LazyPass:
         self.projections: list[Projection] = []
         self.on_reading: Callable[[bool], None] | None = None  # for the projections
 
-    def project(self, input: Tensor) -> Tensor:
-        """In place of the head's forward, whose argument has this name."""
-        self.head_called, hidden = True, input if is_unread(input) else readable(input)
-        weight, bias = self.head.weight, self.head.bias  # once: a parametrisation runs each time, and may keep state
+    def project(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        """In place of the head's forward."""
+        self.head_called, head = True, self.head._modules.get(COMPILED_CHILD, self.head)
+        given = [*args, *kwargs.values()]
+        if len(given) != 1 or not kwargs.keys() <= {type(head).forward.__code__.co_varnames[1]}:
+            self.owner.count_fallback(FUSED_LOSS, "the head was given more than its input")
+            return _own_forward(head, *args, **kwargs)
+        hidden = given[0] if is_unread(given[0]) else readable(given[0])
+        # Once: a parametrisation runs each time, and may keep state.
+        linear = Linear(Weight(head.weight), head.bias) if _is_plain_linear(head) else read_head(head)
+        weight, bias = linear.weight.data, linear.bias
         like = torch.empty(0, dtype=hidden.dtype, device=hidden.device) if is_unread(hidden) else hidden
-        dtype = _logits_dtype(self.owner, like, weight, bias)
+        dtype = _gemm_dtype(self.owner, like, linear)
         # A checkpoint inside the forward would run the head again after this pass, and must save the same tensors.
         if dtype is None or saved_tensors_hooks(False) != self.saving:
-            return F.linear(hidden, weight, bias)
+            return F.linear(hidden, weight, bias) if _is_plain_linear(head) else _own_forward(head, readable(hidden))
         if self.tie is not None and weight is self.tie.weight:
             if self.tie.alias is not weight:  # a lookup has gone through the tie
                 self.owner.count_served(TIED)
@@ -75,7 +101,7 @@ class LazyPass:
         if is_fsdp_managed(self.head) and not torch.is_grad_enabled():
             # FSDP may free them as the forward pass ends, and an evaluation reads its logits after that.
             weight, bias = weight.clone(), None if bias is None else bias.clone()
-        logits = lazy_linear(hidden, weight, bias, dtype)
+        logits = lazy_linear(hidden, weight, bias, dtype, linear.weight if linear.weight.packing else None, linear.lora)
         projection = logits.recipe.projection
         projection.cross_entropy = functools.partial(_cross_entropy, self.owner) if self.serves_torch_loss else None
         projection.on_reading = self.on_reading
@@ -118,14 +144,13 @@ class _PassDetour(Detour):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
         # Reading the pass breaks a compiled graph, which is worth it only to keep the logits unbuilt.
-        stays_in_graph = torch.compiler.is_compiling() and not isinstance(module, nn.Linear)
+        stays_in_graph = torch.compiler.is_compiling() and not isinstance(base_of(module), nn.Linear)
         current = None if stays_in_graph else context.current().head_pass
         if current is not None and current.head is module:
             return current.project(*args, **kwargs)
         if current is not None and current.tie is not None and module in current.embeddings:
             return current.tie.run(module, *args, **kwargs)
-        module = module._modules.get(COMPILED_CHILD, module)
-        return type(module).forward(module, *args, **kwargs)
+        return _own_forward(module._modules.get(COMPILED_CHILD, module), *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another thread may copy the module during a pass."""
@@ -154,9 +179,9 @@ class _TracedHead(Amended):
     """Sits in the head's place while torch.compile reads a forward pass. The compiler would not see a detour."""
 
     def __call__(self, input: Tensor) -> Tensor | TracedLogits:
-        inputs = input, self.weight, self.bias
-        dtype = _logits_dtype(self._owner, *inputs)
-        return F.linear(*inputs) if dtype is None else TracedLogits(inputs, dtype)
+        weight, bias = self.weight, self.bias
+        dtype = _gemm_dtype(self._owner, input, Linear(Weight(weight), bias))
+        return F.linear(input, weight, bias) if dtype is None else TracedLogits(Inputs(input, weight, bias), dtype)
 
 
 def run_traced(owner: Fusion, modules: Any, name: str, forward: Forward, model: Any, args: Any, kwargs: Any) -> Any:
@@ -169,8 +194,11 @@ def run_traced(owner: Fusion, modules: Any, name: str, forward: Forward, model: 
         modules[name] = head
 
 
-def find_head(module: Any, path: list[str]) -> tuple[dict[str, Any], str]:
-    """Its parent's `_modules`, and its name there, if reading its weights after it has run is as good as calling it."""
+def find_head(module: Any, path: list[str], only_plain: bool) -> tuple[dict[str, Any], str]:
+    """Its parent's `_modules`, and its name there, if reading its weights after it has run is as good as calling it.
+
+    `only_plain` refuses one that is packed or has an adapter.
+    """
     require(not (torch.compiler.is_compiling() and any(GLOBAL_HOOKS)), ALL_HOOKED)  # which a swapped head would not run
     while path:
         modules, name = module._modules, path[0]
@@ -181,9 +209,13 @@ def find_head(module: Any, path: list[str]) -> tuple[dict[str, Any], str]:
             module = module._modules[COMPILED_CHILD]
         require(not has_hooks(module), "the head has hooks")  # which may free or offload the weights inside it
         path = path[1:] or copy_in_use(module)
-    if type(module).forward is not nn.Linear.forward:
+    if _is_plain_linear(module):
+        require(is_plain(type(module)), "other code has changed the head's class, or a function that it calls")
+    elif only_plain or not has_reader(module):
         raise Unsupported(f"the head is a {type(module).__module__}.{type(module).__name__}, not a plain Linear")
-    require(is_plain(type(module)), "other code has changed the head's class, or a function that it calls")
+    else:
+        require(not any(GLOBAL_HOOKS), ALL_HOOKED)  # which would see the modules inside it
+        require(not (read_head(module).weight.packing and is_fsdp_managed(module)), "FSDP manages the quantised head")
     refuse(mode_obstacle())
     return modules, name
 
@@ -216,12 +248,12 @@ def _cross_entropy(
     is_usual = is_usual and all(option is None for option in others.values()) and is_plain(F.cross_entropy)
     if not is_usual or not (found := unbuilt_operands(logits)):
         return None
-    (hidden, weight, bias), transform = found
+    inputs, transform = found
     options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-    may_skip = reduction != "none" and target.dim() == 1 and target.device == hidden.device
-    rows, live = live_rows(hidden, target, target if may_skip else None, True, ignore_index)
+    may_skip = reduction != "none" and target.dim() == 1 and target.device == inputs.hidden.device
+    rows, live, index = live_rows(inputs.hidden, target, target if may_skip else None, True, ignore_index)
     try:
-        loss = linear_cross_entropy(rows, weight, live, bias, **options, **transform)
+        loss = cross_entropy_of(select_rows(inputs, rows, index), live, **options, **transform)
     except Unsupported:
         return None
     owner.count_served(FUSED_LOSS)

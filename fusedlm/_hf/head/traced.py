@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fusedlm._compat.torch import tree_map_only
 from fusedlm._fallback import run_while_tracing
-from fusedlm._hf.head.logits import Inputs, Step, aten, follow, is_scale
+from fusedlm._hf.head.inputs import Inputs
+from fusedlm._hf.head.logits import Step, aten, follow, is_scale
 
 
 @run_while_tracing
@@ -35,14 +36,14 @@ class TracedLogits:
     """Notes scaling, tanh and casts. Any other use computes the logits, once, and goes to them."""
 
     def __init__(self, inputs: Inputs, dtype: torch.dtype, steps: tuple[Step, ...] = ()) -> None:
-        hidden, weight, _ = self.inputs = inputs
+        self.inputs, hidden, weight = inputs, inputs.hidden, inputs.weight
         self.steps, self.dtype, self.device = steps, dtype, hidden.device
         self.shape = torch.Size((*hidden.shape[:-1], weight.size(0)))
         self.value: Tensor | None = None
 
     def compute(self) -> Tensor:
         if self.value is None:
-            self.value = follow(F.linear(*self.inputs), self.steps)
+            self.value = follow(F.linear(*self.inputs[:3]), self.steps)
         return self.value
 
     def _then(self, operation: Any, *operands: Any, dtype: torch.dtype | None = None) -> Any:

@@ -132,7 +132,7 @@ class Comparison(NamedTuple):
         require(not is_wrapped, "the student or the teacher is compiled, or is inside a wrapper")
         head = (root := _language_model(inner)).get_output_embeddings()
         path = next((name for name, module in root.named_modules() if module is head), "")
-        modules, name = find_head(root, path.split("."))
+        modules, name = find_head(root, path.split("."), only_plain=True)
 
         def forward(**inputs: Any) -> Rows:
             found, mask = [], batch["attention_mask"]
@@ -159,7 +159,7 @@ class Comparison(NamedTuple):
         try:
             require(all(rows.source[1] for rows in sides.values()), "a model's logits are more than its scaled head's")
             for side, rows in sides.items():
-                whole, ((hidden, weight, bias), transform) = rows.source
+                whole, ((hidden, weight, bias, *_), transform) = rows.source
                 live = (rows.positions if labels is None else rows.positions[labels != -100]).flatten()
                 head = {"hidden": take_rows(known_part(hidden).flatten(0, -2), live), "weight": weight, "bias": bias}
                 dtype = whole.recipe.projection.dtype  # accelerate's autocast ended with the forward pass

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fusedlm._compat.peft import base_of
 from fusedlm._fallback import require
 from fusedlm._hf.patch import has_foreign_forward
 from fusedlm._hf.recognise.evidence import is_plain
@@ -32,7 +33,7 @@ def embedding_paths(model: nn.Module, head: Any) -> list[list[str]]:
 
 def find_tied(model: nn.Module, paths: list[list[str]], head: nn.Module) -> list[nn.Embedding]:
     """Checked on every call: weights are tied and untied, and modules replaced."""
-    weight, found = head._parameters.get("weight"), []
+    weight, found = base_of(head)._parameters.get("weight"), []
     for path in paths if weight is not None else ():
         module: Any = model
         for name in path:
