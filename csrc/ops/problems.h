@@ -56,6 +56,18 @@ typedef struct {
     bool cast_before_weight;
 } fl_qk_norm_problem;
 
+/* y = norm(x) silu(z), with an RMSNorm of each head of at most FL_MAX_DELTA_DIM channels. The activations are
+ * [rows, heads * dim] in one dtype, to which both factors are rounded, and so is the norm's gradient. Given
+ * dy, writes no y, but replaces dy with dx, and fills dz. */
+typedef struct {
+    int64_t rows;
+    int heads, dim;
+    fl_rows x, z, y, dy, dz;
+    fl_rows weight, bias, dweight, dbias; /* each optional, [dim] */
+    float eps, weight_offset;
+    bool cast_before_weight;
+} fl_gated_norm_problem;
+
 /* Clamps x to [-limit, limit] where it lies. Or given dx, zeroes that wherever the clamped x is on a limit.
  * Here and below, a head is whole packs of 16 bytes. */
 typedef struct {
@@ -72,7 +84,8 @@ typedef struct {
     int64_t gate_head_stride; /* and dgate's */
 } fl_head_gate_problem;
 
-/* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own. */
+/* The backward pass when dy is present. That rebuilds y too if given room for it, which may be dy's own.
+ * dgate and dup may be gate and up. */
 typedef struct {
     int64_t rows, cols;
     fl_rows gate, up, y, dy, dgate, dup;
@@ -148,6 +161,8 @@ typedef struct {
     int batch, seq, count;
     fl_indices cu_seqlens;   /* optional, [count + 1] */
     const uint8_t *restarts; /* optional, contiguous [batch, seq] */
+    /* No kernel checks cu_seqlens. A wrong one still touches no memory outside the tensors. */
+    bool is_trusted;
 } fl_sequences;
 
 /* The causal convolution of fusedlm/delta.h. x, y, dy and dx are one head each, and have one dtype. */
@@ -164,7 +179,7 @@ typedef struct {
 } fl_conv_problem;
 
 /* The gated delta rule of fusedlm/delta.h. Each key head serves `group` value heads. q, k, v, out and their
- * gradients have one dtype. The backward pass computes all that it needs again. */
+ * gradients have one dtype. */
 typedef struct {
     fl_sequences sequences;
     int key_heads, group, key_dim, value_dim;
@@ -174,6 +189,10 @@ typedef struct {
     fl_heads g, beta;       /* one channel for each value head */
     fl_rows a_log, dt_bias; /* each optional, [value heads] */
     fl_rows initial, final; /* each optional: float32 [sequences * value heads * key_dim, value_dim] */
+    /* Optional, on a multiple of 16 bytes, and alike in both passes. The forward pass may leave here what the
+     * backward pass would otherwise compute again. */
+    void *saved;
+    size_t saved_bytes;
     /* Backward only, which writes neither `out` nor `final`. */
     fl_heads dout, dq, dk, dv, dg, dbeta;
     fl_rows da_log, ddt_bias, dinitial, dfinal; /* each optional */
@@ -255,6 +274,7 @@ typedef struct {
     bool allow_tf32;
     bool host_bound; /* so a quick launch is worth a slower kernel */
     void *scratch;   /* matmul_scratch_bytes */
+    bool may_narrow; /* the sum of the terms may be rounded to their dtype, though c is float32 */
 } fl_matmul_problem;
 
 FL_INLINE int fl_term_count(const fl_matmul_problem *p) {
@@ -431,6 +451,10 @@ typedef struct {
 typedef struct {
     int64_t outputs;
     fl_rows weight, bias; /* [outputs, width], and optionally [outputs] */
+    fl_packed packed;     /* in place of `weight`, in every part or in none, and in one format */
+    int64_t rank;         /* of LoRA, which only a packed weight may have: it adds scale (x a^T) b^T */
+    fl_rows a, b;         /* of any float dtype */
+    float scale;
 } fl_weights;
 
 /* The end of the previous half, whose output Linear made x: sum = residual + scale * norm(x). */
