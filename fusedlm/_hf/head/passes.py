@@ -25,7 +25,7 @@ from fusedlm._hf.head.inputs import Inputs, cross_entropy_of, read_head, scales_
 from fusedlm._hf.head.logits import LazyLogits, Projection, bypassing, lazy_linear, loss_options
 from fusedlm._hf.head.traced import TracedLogits, without_traced_logits
 from fusedlm._hf.head.tying import TIED, Tie, require_plain
-from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_active_hooks, has_hooks
+from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, has_active_hooks, has_hooks, is_watched
 from fusedlm._hf.live_tokens import live_rows
 from fusedlm._hf.partial import is_unread, readable
 from fusedlm._hf.patch import RECORD, Detour, Fusion, patch_of, require_kernels
@@ -207,7 +207,9 @@ def find_head(module: Any, path: list[str], only_plain: bool) -> tuple[dict[str,
         if COMPILED_CHILD in module._modules and not torch.compiler.is_compiling():  # as `compile_regions` leaves it
             require(not has_active_hooks(module, lambda hook: False), "the head has hooks")
             module = module._modules[COMPILED_CHILD]
-        require(not has_hooks(module), "the head has hooks")  # which may free or offload the weights inside it
+        is_read = has_reader(module) and not _is_plain_linear(module)  # then `read_head` judges a patch of ours on it
+        is_hooked = is_watched(module) if is_read else has_hooks(module)
+        require(not is_hooked, "the head has hooks")  # which may free or offload the weights inside it
         path = path[1:] or copy_in_use(module)
     if _is_plain_linear(module):
         require(is_plain(type(module)), "other code has changed the head's class, or a function that it calls")
