@@ -15,6 +15,9 @@ from fusedlm._compat import bitsandbytes
 from fusedlm._fallback import require
 
 FP8_HOME = "transformers.integrations.finegrained_fp8"
+KEPT = "_fusedlm_kept"  # an attribute of an FP8Linear in whose place transformers would have put floats
+DEQUANTIZE = "load the model with quantization_config=FineGrainedFP8Config(dequantize=True)"
+KEPT_ADVICE = f"Call model.dequantize() first, or {DEQUANTIZE}"
 _FORMATS = {"nf4": NF4, "fp4": FP4}
 _SCALE_GROUP = 256  # blocks
 _WHOLE = 1 << 30  # a block's side, when one scale serves all
@@ -59,13 +62,14 @@ def _read_4bit(module: Any, read: Read) -> Linear:
     return Linear(Weight(data, _FORMATS[state.quant_type], state.absmax, packing=packing), own_tensor(module, "bias"))
 
 
-@reads(FP8_HOME, "FP8Linear")
-def _read_fp8(module: Any, read: Read) -> Linear:
+def read_fp8(module: Any) -> Linear:
     """The inputs are not quantised, so their scale is not read. Despite its name, `weight_scale_inv` multiplies."""
     shape = module.out_features, module.in_features
     linear = float_linear(module, shape, transposed=False)
     data, scales = linear.weight.data, own_tensor(module, "weight_scale_inv")
     if data.element_size() > 1:
+        if KEPT in module.__dict__:
+            raise ValueError(f"an FP8 weight has been cast to {data.dtype} without its scales: {DEQUANTIZE}")
         return linear
     require(data.dtype == torch.float8_e4m3fn, f"there are no kernels for {data.dtype}")
     require(scales is not None and not hasattr(scales, "placements"), SHARDED)
@@ -76,3 +80,6 @@ def _read_fp8(module: Any, read: Read) -> Linear:
             f"weight_scale_inv has shape {list(scales.shape)}, but an FP8 weight of shape {list(shape)} needs {needed}"
         )
     return Linear(Weight(data, FP8, scales, packing=Packing(*shape, rows, cols)), linear.bias)
+
+
+reads(FP8_HOME, "FP8Linear")(lambda module, read: read_fp8(module))

@@ -1,5 +1,8 @@
 """The private names of PEFT."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -10,3 +13,35 @@ def copy_in_use(module: Any) -> list[str]:
         return []
     active = [] if module.disable_adapters else [name for name in module.active_adapters if name in copies]
     return ["modules_to_save", active[0]] if active else ["original_module"]
+
+
+def needs_float_weights(config: Any) -> bool:
+    """Whether making or running this adapter may read a base layer's weight, which plain LoRA does only to merge."""
+    variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
+    is_variant = any(getattr(config, name, None) for name in (*variants, "use_dora", "target_parameters"))
+    return config.peft_type != "LORA" or is_variant or config.init_lora_weights not in (True, False, "gaussian")
+
+
+def _precede(owner: type, name: str, before: Callable[..., None]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        before(*args, **kwargs)
+        return stock(*args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def announce_reads(peft: Any, expand: Callable[[Any], None], forbid: Callable[[Any, str], None]) -> None:
+    """Before PEFT reads the weights in a module: `expand(model)` if it merges into all, or `forbid(module, what)`."""
+
+    def inject(tuner: Any, model: Any, adapter_name: str, *_: Any, **__: Any) -> None:
+        if needs_float_weights(tuner.peft_config[adapter_name]):
+            forbid(model, "an adapter that is not plain LoRA")
+
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    _precede(tuner, "inject_adapter", inject)
+    for name in ("merge_adapter", "merge_and_unload"):
+        _precede(tuner, name, lambda tuner, *_, **__: expand(tuner.model))
+    _precede(peft.tuners.lora.Linear, "merge", lambda layer, *_, **__: forbid(layer, "merging into a part of a model"))

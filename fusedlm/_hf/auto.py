@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fusedlm._fallback import FallbackWarning
+from fusedlm._hf.building import keeping_fp8
 from fusedlm._hf.model import patch_model
 from fusedlm._hf.switches import NAMES, Switches, nearest_switch
 from fusedlm._hf.versions import check_transformers_version
@@ -50,10 +51,11 @@ class AutoFusedForSequenceClassification(_Patching, AutoModelForSequenceClassifi
 def _load(loader: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     switches = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
     check_transformers_version()
-    Switches.parse(switches)  # before minutes are spent on loading
+    chosen = Switches.parse(switches)  # before minutes are spent on loading
 
     try:
-        loaded = loader(*args, **kwargs)
+        with keeping_fp8(lambda _: chosen, kwargs):
+            loaded = loader(*args, **kwargs)
     except TypeError as error:
         # Only transformers can tell a misspelt switch from a config override such as `rope_theta`.
         refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))

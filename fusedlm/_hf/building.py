@@ -3,16 +3,26 @@
 Importing this imports neither torch nor transformers, so it can be set up while transformers is half imported.
 """
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from fusedlm._hf.switches import Switches
+from fusedlm._hf.versions import is_transformers_version_in_range
 
 EVERY_TYPE = "*"
+_OLDEST_FP8 = "5.17"  # of the releases whose FP8 loader has been tested
+_UNFORESEEN = (
+    "tp_plan",
+    "tp_size",
+    "device_mesh",
+    "distributed_config",
+    "key_mapping",
+)  # these shard or rename weights
 
 watched: dict[str, Switches | None] = {}  # by model type. None makes an exception to EVERY_TYPE.
 observers: list[Callable[[Any], None]] = []  # each is handed the watched models, once they are patched
@@ -49,10 +59,23 @@ def type_of(module: Any) -> str | None:
     return getattr(vars(module).get("config"), "model_type", None) if isinstance(module, _base()) else None
 
 
+def keeping_fp8(switches_of: Callable[[Any], Switches | None], options: Mapping[str, Any]) -> Any:
+    """A context round `from_pretrained` with these keywords, whose model will be patched with `switches_of(model)`."""
+    if not is_transformers_version_in_range(_OLDEST_FP8) or any(options.get(name) is not None for name in _UNFORESEEN):
+        return contextlib.nullcontext()
+    from fusedlm._hf.fp8 import keeping_packed
+
+    return keeping_packed(switches_of)
+
+
+def _switches_of(module: Any) -> Switches | None:
+    model_type = type_of(module)
+    return None if model_type is None else watched.get(model_type, watched.get(EVERY_TYPE))
+
+
 def _patch_watched(module: Any) -> None:
     """Patches the outermost watched models at or in the module."""
-    model_type = type_of(module)
-    if model_type is not None and (switches := watched.get(model_type, watched.get(EVERY_TYPE))):
+    if (switches := _switches_of(module)) and (model_type := type_of(module)) is not None:
         from fusedlm._hf.model import patch_unnamed
 
         patch_unnamed(module, switches, model_type)
@@ -82,7 +105,8 @@ def _wrap_from_pretrained(stock: Any) -> Any:
     def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         token = _is_loading.set(True)
         try:
-            loaded = stock.__func__(cls, *args, **kwargs)
+            with keeping_fp8(_switches_of, kwargs):
+                loaded = stock.__func__(cls, *args, **kwargs)
             _patch_watched(loaded[0] if isinstance(loaded, tuple) else loaded)  # a tuple with output_loading_info
         finally:
             _is_loading.reset(token)

@@ -19,6 +19,7 @@ from fusedlm._hf.layers.encoder import plan_classifiers, plan_encoder_layer
 from fusedlm._hf.leaves.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm._hf.leaves.attention import plan_attention
 from fusedlm._hf.leaves.delta_net import plan_delta_net
+from fusedlm._hf.leaves.fp8 import plan_fp8_linear
 from fusedlm._hf.leaves.norms import plan_norm
 from fusedlm._hf.leaves.rope_tables import plan_rope_tables
 from fusedlm._hf.masks.stack import generation_attributes, masking_of
@@ -37,7 +38,16 @@ Plans = dict[nn.Module, Plan]
 _followers = weakref.WeakKeyDictionary[nn.Module, Switches]()  # reference models that were patched as their policies
 
 # Of single modules. The first answer counts.
-_PLANNERS = (plan_loss, plan_delta_net, plan_attention, plan_norm, plan_mlp, plan_gelu, plan_rope_tables)
+_PLANNERS = (
+    plan_fp8_linear,
+    plan_loss,
+    plan_delta_net,
+    plan_attention,
+    plan_norm,
+    plan_mlp,
+    plan_gelu,
+    plan_rope_tables,
+)
 
 
 @probing()

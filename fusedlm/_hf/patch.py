@@ -32,6 +32,7 @@ _Result = TypeVar("_Result")
 
 RECORD = "_fusedlm_patch"  # the attribute that holds a module's Patch, whatever wraps its forward later
 SWITCHED_OFF = "switched off"
+FP8_LINEAR = "fp8_linear"  # the one operation that is a projection
 
 # transformers calls these after loading and on each change between train() and eval(). They give norms and activations
 # a kernel from the hub or else their class's forward, whatever was there.
@@ -432,6 +433,12 @@ def patch_of(module: nn.Module) -> Patch | None:
     if patch is None or patch._module is None or patch._module() is module:
         return patch
     return patch._copy_onto(module)
+
+
+def is_fp8_leaf(module: nn.Module) -> bool:
+    """Whether its patch computes what a whole layer would make of it. Any other patch on a projection quantises."""
+    state = module.__dict__
+    return RECORD in state and state[RECORD].plan.fuses(FP8_LINEAR)
 
 
 def unpatched_state(module: nn.Module) -> dict[str, Any]:

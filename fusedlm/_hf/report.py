@@ -211,7 +211,8 @@ def report(model: nn.Module) -> Report:
             removed = "other code has removed the patch" if patch.plan.fusion and not patch.in_call_path else None
             for operation, reason in patch.plan.findings.items():
                 bypassed = why_bypassed(module) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
-                counts = _counts(operation, fusion, None if reason else layers.get(name))
+                enclosing = None if reason else layers.get(name.removesuffix(".base_layer"))  # less PEFT's wrapper
+                counts = _counts(operation, fusion, enclosing)
                 entries.append(Entry(name, kind, operation, reason or removed or bypassed, *counts))
             if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
                 entries.append(Entry(name, kind, GENERATE, None, *_counts(GENERATE, generate, None)))

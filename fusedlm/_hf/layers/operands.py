@@ -15,7 +15,7 @@ from fusedlm._blocks.weights import Read, float_linear, reader_of, reads
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, is_watched
 from fusedlm._hf.layers.spec import Part
-from fusedlm._hf.patch import RECORD
+from fusedlm._hf.patch import RECORD, is_fp8_leaf
 from fusedlm._hf.recognise.evidence import changed_setting, is_plain
 
 # A Linear for a projection, a Norm for a norm, the rate in force for a dropout, and any other module itself.
@@ -64,7 +64,7 @@ def read_checked(module: Any) -> Any:
     """The same, if no other code would notice."""
     require(not is_watched(module), _HOOKED)
     operand = read_unchecked(module, read_checked)
-    require(RECORD not in module.__dict__, "it is quantised")
+    require(RECORD not in module.__dict__ or is_fp8_leaf(module), "it is quantised")
     require(is_plain(type(module)), _REWRITTEN)
     return operand
 

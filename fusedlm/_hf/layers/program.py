@@ -130,12 +130,17 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
 
 
 def _detached(weights: Sequence[Tensor], frozen: Sequence[int]) -> Tensors:
-    """bitsandbytes keeps its codes in a subclass of Parameter, and an FP8 weight may require a gradient."""
+    """bitsandbytes keeps its codes in a subclass of Parameter, and FP8 tensors may require a gradient.
+
+    The codes' cannot be given. Such a call is left to the leaf, which says so if a backward pass comes.
+    """
     if not frozen:
         return tuple(weights)
     plain = list(weights)
     for place in frozen:
         if type(plain[place]) is not Tensor or plain[place].requires_grad:
+            trains = plain[place].requires_grad and plain[place].dtype == torch.float8_e4m3fn
+            require(not (trains and torch.is_grad_enabled()), "an FP8 weight is not frozen")
             plain[place] = plain[place].detach()
     return tuple(plain)
 

@@ -27,7 +27,10 @@ SCALARS = (bool, int, float, str, type(None))
 _HOMES = ("torch", "transformers", "peft", "bitsandbytes", "kernels")
 _PURE = ("math", "functools", "itertools", "operator", "_operator", "typing", "builtins", "warnings", "einops")
 # Libraries' own machinery. Only the names that lead into it are watched, and the functions that it wraps.
-_MACHINERY = ("torch.", "transformers.utils.", "transformers.integrations.hub_kernels.", "fusedlm.", "logging.")
+_MACHINERY = (
+    *("torch.", "transformers.utils.", "fusedlm.", "logging."),
+    *("transformers.integrations.hub_kernels.", "transformers.integrations.finegrained_fp8."),  # these load kernels
+)
 _HUB = "kernels."  # which wraps functions in modules, and forwards in closures
 _MODULES_OF_TORCH = "torch.nn.modules."
 # DeepSpeed replaces torch's constructors while it builds a model. Attention looks for the last at each call.

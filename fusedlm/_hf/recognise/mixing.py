@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from fusedlm._compat import transformers as routes
 from fusedlm._compat.torch import COMPILED_FUNCTION, WRAPPED_CHILDREN
 from fusedlm._fallback import Unsupported, require
-from fusedlm._hf.patch import RECORD, Detour, Patch, has_foreign_forward
+from fusedlm._hf.patch import RECORD, Detour, Patch, has_foreign_forward, is_fp8_leaf
 from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.evidence import is_plain, roots_of
 from fusedlm._hf.recognise.probe import agree, isolated, linear_features, random, stand_in_tree, their_errors_refused
@@ -140,9 +140,9 @@ def require_tokenwise(module: nn.Module) -> None:
         name, state = _identity(type(part).forward), vars(part)
         is_stock = name.startswith(("transformers.models.", "torch.nn.modules.normalization."))
         needs_probe |= is_stock and not _is_stock_experts(part)
-        is_known = (is_stock or name.startswith(_TOKENWISE)) and all(map(is_plain, roots_of(part)))
+        is_known = (is_stock or name.startswith(_TOKENWISE) or is_fp8_leaf(part)) and all(map(is_plain, roots_of(part)))
         is_changed = is_replaced(part) or (state.get("lora_variant") and _has_unknown_variant(part))
-        is_quantised = RECORD in state and linear_features(part)  # for nothing else is a projection patched
+        is_quantised = RECORD in state and linear_features(part) and not is_fp8_leaf(part)
         drops_tokens = any("capacity" in setting for setting in state)  # as only a long batch would show
         unknown: list[object] = [part] if not is_known or is_changed or is_quantised or drops_tokens else []
         unknown += [w for w in part.parameters(False) if type(w) not in PLAIN_TYPES]
