@@ -100,9 +100,14 @@ def _measure(model: Any, batch: Batch, reference: Results) -> Measurement:
 
 
 def _reference(model: Any, batch: Batch) -> Results:
-    exact = copy.deepcopy(model).float()
+    exact = copy.deepcopy(model)
+    if getattr(_base_of(exact), "is_quantized", False):
+        trained = {name for name, weight in exact.named_parameters() if weight.requires_grad}
+        _base_of(exact).dequantize(torch.float32)
+        for name, weight in exact.named_parameters():
+            weight.requires_grad_(name in trained)
     use_eager_attention(_base_of(exact))
-    return _results(exact, batch.as_float32())
+    return _results(exact.float(), batch.as_float32())
 
 
 def _base_of(model: Any) -> Any:

@@ -17,6 +17,7 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as their_logging
 
 from fusedlm._check.errors import CheckError, explained
+from fusedlm._compat.bitsandbytes import MAY_REPACK
 from fusedlm._compat.transformers import DTYPE
 
 # The classes for PEFT's tasks, and those to try for a config that names none.
@@ -92,8 +93,12 @@ class Checkpoint:
         with explained(f"cannot load {self.subject}"):
             self.config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
             self.kind = _class_of(self.config, settings.get("task_type"))
-        if getattr(self.config, "quantization_config", None):
-            raise CheckError(f"{self.subject} is quantised, so it has no float32 copy; check its unquantised original")
+        quantization = getattr(self.config, "quantization_config", None)
+        if quantization and not (isinstance(quantization, dict) and quantization.get("load_in_4bit")):
+            raise CheckError(
+                f"{self.subject} is quantised, and not in bitsandbytes' 4 bits, so it has no float32 copy; "
+                "check its unquantised original"
+            )
 
     def outline(self, config: Any) -> Any:
         """The model on the meta device."""
@@ -123,7 +128,12 @@ class Checkpoint:
     def _load_base(self, config: Any, dtype: torch.dtype) -> Any:
         with explained(f"cannot load {self.subject}"):
             options = {DTYPE: dtype, "config": config, "output_loading_info": True}
+            if getattr(config, "quantization_config", None):
+                options["device_map"] = {"": "cpu"}  # as for any other. It would take a GPU by itself.
             model, loading = self.kind.from_pretrained(self.name, **options)
+        for module in model.modules():
+            if MAY_REPACK in vars(module):  # after which it could not train
+                setattr(module, MAY_REPACK, False)
         if 2 * len(loading["missing_keys"]) > len(model.state_dict()):
             raise CheckError(f"cannot load {self.subject}: its weights are not those of a {self.kind.__name__}")
         return model

@@ -4,6 +4,7 @@ import sys
 
 MODULES = "bitsandbytes.nn.modules"
 REPACKED = "packing_format_for_cpu"  # a QuantState has this once inference on a CPU has reordered its weight
+MAY_REPACK = "support_avx512bf16_for_cpu"  # a Linear4bit does so only while it has this
 
 
 def loaded_types() -> tuple[type, ...]:
