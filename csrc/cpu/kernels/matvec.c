@@ -6,6 +6,19 @@
 #define OUTPUTS 4
 #define ROWS (LANES == 16 ? 4 : 2) /* of x, whose sums fit the registers */
 #define MAX_ROWS 16
+#define STRETCH 256 /* columns of a packed weight that are expanded at a time */
+
+FL_INLINE void expand_stretch_as(const fl_packed *packed, int64_t row, int64_t begin, int64_t end, vec *to,
+                                 fl_dtype dtype) {
+    const fl_packed w = *packed;
+    FOR_LANES (i, n, begin, end) *to++ = rounded(load_packed(&w, row, i, n), dtype);
+}
+
+/* Inlined in each unrolled block, it would be most of the time that the CPU kernels take to compile. */
+static __attribute__((noinline)) void expand_stretch(const fl_packed *w, int64_t row, int64_t begin,
+                                                     int64_t end, vec *to, fl_dtype dtype) {
+    WITH_DTYPE(dtype, expand_stretch_as, w, row, begin, end, to);
+}
 
 /* Rows [row, row + rows) of y, at the OUTPUTS columns from `col`. Past the edges it repeats the last ones. */
 FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part, int64_t output, int64_t col,
@@ -17,14 +30,24 @@ FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part
     UNROLLED (r, rows) x[r] = row_of(p->x, fl_min(row + r, p->rows - 1), dtype);
 
     vec sums[ROWS][OUTPUTS] = {0};
-    FOR_LANES (i, n, 0, p->width)
-        UNROLLED (j, OUTPUTS) {
-            if (row == 0 && !is_packed) prefetch(weights[j], i, ahead_bytes);
-            const vec weight =
-                is_packed ? rounded(load_packed(&part->packed, output + fl_min(j, count - 1), i, n), dtype)
-                          : load(weights[j], i, n);
-            UNROLLED (r, rows) sums[r][j] += weight * load(x[r], i, n);
+    if (is_packed)
+        for (int64_t begin = 0; begin < p->width; begin += STRETCH) {
+            const int64_t end = fl_min(begin + STRETCH, p->width);
+            vec expanded[OUTPUTS][STRETCH / LANES];
+            for (int j = 0; j < OUTPUTS; j++)
+                expand_stretch(&part->packed, output + fl_min(j, count - 1), begin, end, expanded[j], dtype);
+            FOR_LANES (i, n, begin, end)
+                UNROLLED (j, OUTPUTS)
+                    UNROLLED (r, rows)
+                        sums[r][j] += expanded[j][(uint64_t)(i - begin) / LANES] * load(x[r], i, n);
         }
+    else
+        FOR_LANES (i, n, 0, p->width)
+            UNROLLED (j, OUTPUTS) {
+                if (row == 0) prefetch(weights[j], i, ahead_bytes);
+                const vec weight = load(weights[j], i, n);
+                UNROLLED (r, rows) sums[r][j] += weight * load(x[r], i, n);
+            }
 
     UNROLLED (r, rows) {
         if (row + r >= p->rows) break;
