@@ -1,12 +1,13 @@
 """Whole layers and decode steps stay inside their memory, and the guards that show it notice one stray byte."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from ops import halves
 from ops.harness import WORKSPACE_ALIGNMENT, guarded_memory
-from parity import assert_as_accurate, eager_twin, fused_layers, launches, step, stock_and_fused
+from parity import assert_as_accurate, eager_twin, fused_layers, launches, step, stock_and_fused, to
 from zoo import build, left_padded, packed, padded, plain
 
 import fusedlm
@@ -82,13 +83,18 @@ def test_a_stray_byte_beside_an_operations_workspace_is_noticed(place, device, m
         halves.fused(**halves.mlp(device, torch.bfloat16))
 
 
-@pytest.mark.parametrize("target", ["allocate", "workspace", "saved"])
-@pytest.mark.parametrize("name", ["halves_forward", "halves_backward"])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *itertools.product(["halves_forward", "halves_backward"], ["allocate", "workspace", "saved"]),
+        ("halves_backward", "spent"),  # what was saved, unless the graph is retained
+    ],
+)
 def test_a_stray_byte_beside_a_layers_memory_is_noticed(name, target, device, monkeypatch):
     plant(monkeypatch, name, target, PLACES["after"])
     model = fusedlm.patch_model(build("llama").to(device, torch.bfloat16))
     with pytest.raises(AssertionError, match="wrote outside"), guarded_memory():
-        step(model, plain())
+        model(**to(device, plain())).loss.backward(retain_graph=target == "saved")
 
 
 def test_a_stray_byte_beside_the_decoders_workspace_is_noticed(device, monkeypatch):
