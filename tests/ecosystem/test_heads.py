@@ -143,11 +143,16 @@ def test_in_16_bits_it_is_as_accurate_as_stock(base, form, mode, device):
 
 @pytest.mark.parametrize("base", BASES)
 def test_the_logits_have_the_mask_that_the_loss_had(base, device):
-    fused = dropping(pair(base, {}, device=device, dtype=BF16), 0.5)[1]
-    batch = to(device, padded())
+    """The labels are the likeliest tokens under one mask, so that any other has a far higher loss."""
+    fused = dropping(pair(base, {}, device=device, dtype=BF16), 0.75)[1]
+    batch, twin = to(device, padded()), copy.deepcopy(fused)  # reading logits changes how a model's later calls run
+    torch.manual_seed(2)
+    likeliest = twin(**batch).logits.argmax(-1).roll(1, -1)
+    batch["labels"] = likeliest.where(batch["labels"] >= 0, -100)
+    torch.manual_seed(2)
     output, other = fused(**batch), fused(**batch)
     loss = F.cross_entropy(output.logits[:, :-1].float().flatten(0, 1), batch["labels"][:, 1:].flatten())
-    assert abs(loss - output.loss) < 0.01 < abs(other.loss - output.loss)
+    assert abs(loss - output.loss) < 0.01 and other.loss > output.loss + 1
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -255,7 +260,7 @@ def test_a_hook_on_all_modules_sees_the_adapter():
 
 
 @pytest.mark.parametrize("form", ["alone", "lora"])
-@pytest.mark.parametrize("base", ["float", NF4])
+@pytest.mark.parametrize("base", BASES)
 def test_generate(base, form, device):
     dtype = torch.float32 if device.type == "cpu" else BF16
     stock, fused = (model.eval() for model in pair(base, FORMS[form], "phi", device, dtype))
