@@ -124,3 +124,21 @@ def test_a_row_is_rehearsed_and_measured_in_a_process_of_its_own(script, tmp_pat
     path = tmp_path / "results.json"
     assert script("training").main(["1", "--tiny", "--repeats", "1", "--json", str(path)]) == 0
     assert {"rehearsal_seconds", "seconds"} <= json.loads(path.read_text())["1"]["cells"]["compile"].keys()
+
+
+@pytest.mark.slow
+def test_the_qlora_contenders_compute_the_same(script, tmp_path, monkeypatch, capsys):
+    """One goes through the script and its worker. The others run here, since each worker costs the imports again."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # importing bitsandbytes may download a kernel
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    pytest.importorskip("bitsandbytes")
+    qlora, steps = script("qlora"), script("qlora_steps")
+    assert not qlora.main(["16", "context", "--tiny", "--kernels", "--only", "Unsloth", "fusedlm"])
+    *_, (_, [(name, *_, loss, norm)]) = script("publish").tables(capsys.readouterr().out)
+    assert name == "fusedlm"
+
+    steps.save_checkpoint(workload := steps.workload_of(*qlora.ROWS["16"], tiny=True), tmp_path)
+    for name, slack in {"stock": 0.02, "fusedlm, not prepared": 0.02, "fusedlm, bf16 LoRA": 0.2}.items():
+        cell = steps.time_step(name, workload, tmp_path)
+        assert cell["loss"] == pytest.approx(float(loss), rel=slack / 10), name
+        assert cell["norm"] == pytest.approx(float(norm), rel=slack), name
