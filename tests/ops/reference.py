@@ -232,9 +232,10 @@ def causal_conv1d(
     restarts=None,
 ):
     inputs, weight, bias = widen(x), widen(weight), 0 if bias is None else widen(bias)
+    columns = inputs[..., None].unbind(1)  # the gradient of each slice would be as large as x
 
     def step(state, token):
-        state = torch.cat((state[..., 1:], inputs[:, token, :, None]), -1)
+        state = torch.cat((state[..., 1:], columns[token]), -1)
         return (state * weight).sum(-1) + bias, state
 
     zeros = inputs.new_zeros(len(x), *weight.shape)
