@@ -82,6 +82,15 @@ def _independent_tests():
     _fallback._announced.clear()
 
 
+@pytest.fixture
+def remembered_probes(request):
+    """See probes.py. A test that has `monkeypatch` may replace what is probed, so it remembers nothing."""
+    import probes
+
+    with contextlib.nullcontext() if "monkeypatch" in request.fixturenames else probes.remembered():
+        yield
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _kernels_at_every_size():
     """On a GPU, small norms and GELUs would train in torch's operators, and the tests' models are all small."""
@@ -96,6 +105,11 @@ def _frozen_heap():
     """Hides what imports and earlier files left, a million objects, from the collector and from searches for models."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_configure():
+    if not torch.cuda.is_available():  # on a GPU, garbage may hold gigabytes
+        gc.set_threshold(20_000)  # at the usual 700, collections are a twentieth of the time
 
 
 def pytest_sessionfinish():

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from unittest import mock
 
+import probes
 import pytest
 import torch
 import torch.distributed as dist
@@ -34,19 +35,20 @@ def _serve(rank, size, rendezvous, pipe):
     for function, args in iter(pipe.recv, None):
         torch.manual_seed(0)
         try:
-            pipe.send((function(*args), None))
+            with probes.remembered():
+                pipe.send((function(*args), None))
         except BaseException:  # pytest's failures are not Exceptions
             pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
         ulysses.set_ulysses_sequence_parallel_group(None)
 
 
 class Ranks:
-    def __init__(self, size, folders):
-        self.size, self.folders = size, folders
+    def __init__(self, size, folders, start_method="forkserver"):
+        self.size, self.folders, self.start_method = size, folders, start_method
         self.processes, self.pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
+        context = multiprocessing.get_context(self.start_method)
         context.set_forkserver_preload(PRELOADED)
         rendezvous = self.folders.mktemp("ranks") / "rendezvous"
         for rank in range(self.size):

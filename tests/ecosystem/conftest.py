@@ -1,6 +1,7 @@
 import functools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from models.conftest import accelerate, monkey_patches  # noqa: F401
@@ -12,9 +13,15 @@ from ranks import Ranks
 
 
 @pytest.fixture(autouse=True)
-def _offline(monkeypatch):
+def _probes(remembered_probes):
+    """No test here is about recognition."""
+
+
+@pytest.fixture(autouse=True)
+def _offline():
     """TRL reports each trainer to the Hub, and importing bitsandbytes may download a kernel."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -9,6 +10,12 @@ sys.path.append(str(Path(__file__).parents[1] / "models"))  # for its helpers
 
 
 @pytest.fixture(autouse=True)
-def _short_segments(monkeypatch):
+def _probes(remembered_probes):
+    """No test here is about recognition."""
+
+
+@pytest.fixture(autouse=True)
+def _short_segments():
     """So that a few tokens make the cache grow."""
-    monkeypatch.setattr(_decoder, "SEGMENT_STEPS", 4)
+    with mock.patch.object(_decoder, "SEGMENT_STEPS", 4):
+        yield

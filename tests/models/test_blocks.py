@@ -10,6 +10,8 @@ from zoo import plain
 import fusedlm
 from fusedlm._hf.masks.blocks import Blocks
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
+
 
 @pytest.mark.parametrize(("window", "outreach"), [(None, True), (3, True), (3, False)])
 @pytest.mark.parametrize(("cached", "dropped", "unwritten"), [(0, 0, 0), (4, 2, 0), (2, 0, 3)])

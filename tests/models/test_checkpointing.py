@@ -14,7 +14,10 @@ import fusedlm
 from fusedlm._hf import offload
 from fusedlm._ops.torch_library import TORCH
 
-pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated"),
+    pytest.mark.usefixtures("remembered_probes"),
+]
 
 
 def checkpointed(model, reentrant=False):

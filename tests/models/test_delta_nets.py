@@ -19,6 +19,7 @@ import fusedlm
 from fusedlm._hf.layers import decoder
 from fusedlm._hf.leaves import delta_net
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 each_family = pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "olmo_hybrid"])
 each_depth = pytest.mark.parametrize("fuse_layers", [True, False], ids=["half", "leaf"])
 KERNELS = "conv_forward", "conv_backward", "delta_rule_forward", "delta_rule_backward"

@@ -16,6 +16,7 @@ from zoo import VOCAB, build
 import fusedlm
 from fusedlm._hf.documents.boundaries import restarts
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 LENGTHS = (7, 1, 5)
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
 IDS = torch.randint(8, VOCAB, POSITIONS.shape, generator=torch.Generator().manual_seed(0))

@@ -16,6 +16,7 @@ from zoo import packed
 import fusedlm
 from fusedlm import _C, quantization
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 BASE, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
 
 

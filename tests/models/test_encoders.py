@@ -12,6 +12,8 @@ from zoo import packed, padded, plain
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
+
 
 def bert(**settings):
     return tiny("bert", transformers.AutoModelForMaskedLM, **settings)

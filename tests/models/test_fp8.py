@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import peft
 import pytest
@@ -18,6 +19,7 @@ from zoo import build, left_padded, packed, padded, plain
 import fusedlm
 from fusedlm._hf.leaves import fp8 as leaf
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 BF16, E4M3, E8M0 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
 STOCK, FUSED = transformers.AutoModelForCausalLM, fusedlm.AutoFusedForCausalLM
 ADVICE = r"dequantize=True"
@@ -54,9 +56,10 @@ def write(folder, model=None, block=(16, 32), scale_dtype=torch.float32, floats=
 
 
 @pytest.fixture(autouse=True)
-def _no_fp8_arithmetic(monkeypatch):
+def _no_fp8_arithmetic():
     """Any GPU passes for an A100."""
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (8, 0)):
+        yield
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from zoo import build, packed, padded, plain
 import fusedlm
 from fusedlm._hf.layers import decoder
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
+
 
 def reasons(model):
     return set(fusedlm.report(model).fallbacks.get("layer", ()))

@@ -20,6 +20,8 @@ from fusedlm import _C
 from fusedlm._blocks import halves
 from fusedlm._hf.layers import program
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
+
 
 def after_a_step(model):
     stock, fused = stock_and_fused(model)

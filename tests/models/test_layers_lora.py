@@ -10,6 +10,7 @@ from zoo import build, plain, randomise
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 peft = pytest.importorskip("peft")
 
 

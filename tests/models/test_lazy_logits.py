@@ -14,6 +14,8 @@ from zoo import SOFTCAPPED, build, plain
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
+
 
 def right_padded():
     batch = plain(4, 24)

@@ -13,6 +13,8 @@ from zoo import ZOO, build, plain
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
+
 
 def next_tokens(tokens):
     return F.pad(tokens[:, 1:], (0, 1), value=-100)

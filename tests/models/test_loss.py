@@ -18,6 +18,7 @@ from zoo import SMALL, SOFTCAPPED, VOCAB, ZOO, build, padded, plain, randomise
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 HEAD = "fused_linear_cross_entropy"
 
 

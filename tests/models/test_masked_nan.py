@@ -10,6 +10,7 @@ from zoo import VOCAB, build
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 PAD = 0
 SWITCHES = [{}, {"skip_padding": False}, {"fuse_layers": False}, {"fuse_layers": False, "skip_padding": False}]
 

@@ -18,6 +18,7 @@ from zoo import SOFTCAPPED, WINDOWED, build, left_padded, packed, padded, plain
 import fusedlm
 from fusedlm._hf.masks.patterns import pattern_of
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 MODELS = {"llama": {}, "gpt2": {}, "qwen2": WINDOWED, "mistral": {"sliding_window": 4}, "gemma2": SOFTCAPPED}
 
 

@@ -13,6 +13,7 @@ from zoo import SMALL, VOCAB, padded, plain, randomise
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 HEAD = "fused_linear_cross_entropy"
 MASKED, SEQ2SEQ = transformers.AutoModelForMaskedLM, transformers.AutoModelForSeq2SeqLM
 

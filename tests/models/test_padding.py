@@ -23,6 +23,7 @@ from fusedlm._hf import live_tokens
 from fusedlm._hf.padding import packing
 from fusedlm._hf.padding import stack as padding
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 ROWS, LENGTH, REAL = 4, 24, 53
 PACKED = (1, 56)  # the real tokens, rounded up
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"

@@ -17,6 +17,7 @@ from zoo import LOSSES, ZOO, build, packed, padded, plain
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 SIXTEEN_BIT = ["llama_padded", "qwen2_windowed_packed", "qwen3", "gpt2", "gemma2_softcapped"]
 FLOAT32_ON_CUDA = {
     "attention": {"float32 attention has no CUDA kernel"},

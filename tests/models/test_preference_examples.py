@@ -13,6 +13,7 @@ from zoo import build, plain
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SPANS = [(3, 19), (5, 11), (8, 9), (1, 17), (4, 12), (6, 19)]  # of each row's answer
 

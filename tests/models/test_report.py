@@ -15,6 +15,7 @@ import fusedlm
 from fusedlm._hf import advice
 from fusedlm._hf.layers.snapshots import describe
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 HEAD, PADDING = "fused_linear_cross_entropy", "skip_padding"
 LEAVES = {"attention": 2, "rope": 2, "swiglu": 2, "rms_norm": 5, "rope_tables": 1}  # of one pass through a Llama
 

@@ -110,6 +110,7 @@ def test_the_language_model_inside_a_vision_model(model_type, images, fused, dev
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("remembered_probes")
 @pytest.mark.parametrize("model_type", types_with(CAUSAL))
 def test_every_causal_language_model(model_type, device):
     if device.type != "cpu" or support.swept(model_type) is None:  # on the CPU, the table shares that run
@@ -133,6 +134,7 @@ def test_weights_at_which_a_choice_would_flip_or_a_sum_cancel_in_bfloat16(model_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("remembered_probes")
 @pytest.mark.parametrize("head", [head for head in HEADS if head not in (CAUSAL, "AutoModel")])
 def test_every_type_under_every_other_head(head, subtests):
     compared = 0
@@ -144,6 +146,7 @@ def test_every_type_under_every_other_head(head, subtests):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("remembered_probes")
 def test_how_many_types_are_fused():
     assert support.count(BASIC) >= 100
     assert support.count(FULL) >= 70
@@ -153,6 +156,7 @@ def test_how_many_types_are_fused():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("remembered_probes")
 def test_the_support_table_is_current():
     changes = support.changes()
     assert not changes, "\n".join(["if these changes are right, run `python tests/models/support.py`:", *changes])

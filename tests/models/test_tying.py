@@ -11,6 +11,7 @@ from zoo import build, padded, plain
 
 import fusedlm
 
+pytestmark = pytest.mark.usefixtures("remembered_probes")
 KERNEL, TIED = "embedding_backward", "tied_embedding"
 
 

@@ -1,5 +1,6 @@
 """The entry points and subpackages, which either work or say why not."""
 
+import os
 import runpy
 
 import pytest
@@ -63,7 +64,9 @@ def test_quantisation():
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    ranks = Ranks(2, tmp_path_factory)
+    """Under `.ci/releases` this process has one thread, so its forks can spare the imports."""
+    can_fork = "FUSEDLM_TEST_RELEASE" in os.environ and torch.get_num_threads() == 1 and not torch.cuda.is_available()
+    ranks = Ranks(2, tmp_path_factory, "fork" if can_fork else "forkserver")
     yield ranks
     ranks.stop()
 
