@@ -1,5 +1,4 @@
-// A packed weight's codes and scales, as floats. Loading is apart from decoding, so that a kernel can ask for
-// the bits well before it needs them.
+// A packed weight's codes and scales, as floats.
 #pragma once
 
 #include "cuda/vector.cuh"
@@ -7,42 +6,47 @@
 
 namespace fl {
 
-// A scale from the low bits of `stored`. `group_scale` counts only if scales are quantised.
-FL_DEVICE float decode_scale(const fl_packed &w, uint32_t stored, float group_scale) {
-    if (w.scale_table)
-        return fl_nested_scale(__ldg(w.scale_table + (stored & 255)), group_scale, __ldg(w.scale_offset));
-    if (w.scales.dtype == FL_FLOAT32) return __uint_as_float(stored);
-    if (w.scales.dtype == FL_FLOAT8_E8M0) return __uint_as_float(fl_e8m0_bits(stored & 255));
-    return w.scales.dtype == FL_BFLOAT16 ? unpack_pair<nv_bfloat16>(stored).x : unpack_pair<half>(stored).x;
-}
-
-struct StoredScale {
-    uint32_t bits;
-    float group_scale;
-
-    static FL_DEVICE StoredScale of(const fl_packed &w, int64_t block) {
-        const void *scales = w.scales.data;
-        if (w.scale_table)
-            return {((const uint8_t *)scales)[block], w.group_scales[(uint64_t)block / FL_SCALE_GROUP]};
-        if (w.scales.dtype == FL_FLOAT32) return {((const uint32_t *)scales)[block], 0};
-        if (w.scales.dtype == FL_FLOAT8_E8M0) return {((const uint8_t *)scales)[block], 0};
-        return {((const uint16_t *)scales)[block], 0};
-    }
-};
-
 // A format has the codes of WIDE weights in WORDS words, and a Table for a block to keep in shared memory.
-// Its `fill` is followed by a barrier.
+// Its `fill` is followed by a barrier. `scales` gives those at column `col` of rows row(0), row(1) and so on,
+// and asks for all before it waits for any.
+
+template <int COUNT, typename Function>
+FL_DEVICE Vec<COUNT> tabulate(Function f) {
+    Vec<COUNT> x;
+    UNROLLED (i, COUNT) x[i] = f(i);
+    return x;
+}
 
 struct FourBits {
     static constexpr int BITS = 4, WORDS = 1;
+
+    // Selects among constants, since a table in memory would start a kernel with two misses in a row.
+    static FL_DEVICE float value_of(const fl_packed &w, int code) {
+        float nf4 = 0, fp4 = 0;
+        UNROLLED (i, 16)
+            if (code == i) nf4 = fl_code_values(FL_NF4_WEIGHT)[i], fp4 = fl_code_values(FL_FP4_WEIGHT)[i];
+        return w.format == FL_NF4_WEIGHT ? nf4 : fp4;
+    }
 
     struct Table {
         float values[16]; // each in a bank of its own, so no lookups conflict
 
         FL_DEVICE void fill(const fl_packed &w) {
-            if (threadIdx.x < 16) values[threadIdx.x] = fl_code_values(&w)[threadIdx.x];
+            if (threadIdx.x < 16) values[threadIdx.x] = value_of(w, threadIdx.x);
         }
     };
+
+    template <int COUNT, typename Row>
+    static FL_DEVICE Vec<COUNT> scales(const fl_packed w, Row row, int col) {
+        const auto block = [&](int i) { return fl_4bit_block_index(&w, row(i), col); };
+        if (!w.scale_table)
+            return tabulate<COUNT>([&](int i) { return __ldg((float *)w.scales.data + block(i)); });
+        return tabulate<COUNT>([&](int i) {
+            return fl_nested_scale(__ldg(w.scale_table + __ldg((uint8_t *)w.scales.data + block(i))),
+                                   __ldg(w.group_scales + (uint64_t)block(i) / FL_SCALE_GROUP),
+                                   __ldg(w.scale_offset));
+        });
+    }
 
     // The earlier weight of a byte is its high nibble.
     static FL_DEVICE Vec<WIDE> decode(const Table &table, const uint32_t *words, float scale) {
@@ -59,12 +63,33 @@ struct EightBits {
         FL_DEVICE void fill(const fl_packed &) {}
     };
 
+    template <int COUNT, typename Row>
+    static FL_DEVICE Vec<COUNT> scales(const fl_packed w, Row row, int col) {
+        const auto stored = [&](auto type, int i) {
+            return __ldg((decltype(type) *)w.scales.data + fl_8bit_block_index(&w, row(i), col));
+        };
+        if (w.scales.dtype == FL_FLOAT32) return tabulate<COUNT>([&](int i) { return stored(float{}, i); });
+        if (w.scales.dtype == FL_FLOAT8_E8M0)
+            return tabulate<COUNT>(
+                [&](int i) { return __uint_as_float(fl_e8m0_bits(stored(uint8_t{}, i))); });
+        return tabulate<COUNT>([&](int i) {
+            const uint32_t bits = stored(uint16_t{}, i);
+            return w.scales.dtype == FL_BFLOAT16 ? unpack_pair<nv_bfloat16>(bits).x
+                                                 : unpack_pair<half>(bits).x;
+        });
+    }
+
+    // The codes in the high byte of each half of a word.
+    static FL_DEVICE float2 decode_pair(uint32_t spread) {
+        const float2 pair = unpack_pair<half>(FL_E4M3_AS_FLOAT16(spread, 0x10001u));
+        return {pair.x * FL_E4M3_GAIN, pair.y * FL_E4M3_GAIN};
+    }
+
     static FL_DEVICE Vec<WIDE> decode(const Table &, const uint32_t *words, float scale) {
         Vec<WIDE> x;
         UNROLLED (i, WIDE / 2) {
-            const uint32_t spread = __byte_perm(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
-            const float2 pair = unpack_pair<half>(FL_E4M3_AS_FLOAT16(spread, 0x10001u));
-            x[2 * i] = pair.x * FL_E4M3_GAIN * scale, x[2 * i + 1] = pair.y * FL_E4M3_GAIN * scale;
+            const float2 pair = decode_pair(__byte_perm(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404));
+            x[2 * i] = pair.x * scale, x[2 * i + 1] = pair.y * scale;
         }
         return x;
     }
@@ -72,7 +97,7 @@ struct EightBits {
 
 // Calls `body` with a value of the weight's format.
 template <typename Body>
-fl_status with_format(const fl_packed &w, Body body) {
+auto with_format(const fl_packed &w, Body body) {
     return fl_is_4bit(&w) ? body(FourBits{}) : body(EightBits{});
 }
 

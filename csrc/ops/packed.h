@@ -7,10 +7,12 @@
 
 #define FL_SCALE_GROUP 256 /* blocks that share a scale of their scales */
 
-FL_INLINE bool fl_is_4bit(const fl_packed *w) { return w->format != FL_FP8_WEIGHT; }
+FL_INLINE bool fl_is_4bit(const fl_packed *w) {
+    return w->format == FL_NF4_WEIGHT || w->format == FL_FP4_WEIGHT;
+}
 
 /* The 16 values of a 4-bit format. NF4's are quantiles of the normal distribution. */
-FL_INLINE const float *fl_code_values(const fl_packed *w) {
+FL_INLINE const float *fl_code_values(int format) {
     static const float values[2][16] = {
         {-1, -0.696192801f, -0.525073051f, -0.394917488f, -0.284441382f, -0.18477343f, -0.0910500363f, 0,
          0.0795802996f, 0.160930201f, 0.246112302f, 0.337915242f, 0.440709829f, 0.562617004f, 0.722956836f,
@@ -18,7 +20,7 @@ FL_INLINE const float *fl_code_values(const fl_packed *w) {
         {0, 1.f / 192, 2.f / 3, 1, 1.f / 3, 1.f / 2, 1.f / 6, 1.f / 4, 0, -1.f / 192, -2.f / 3, -1, -1.f / 3,
          -1.f / 2, -1.f / 6, -1.f / 4},
     };
-    return values[w->format == FL_FP4_WEIGHT];
+    return values[format == FL_FP4_WEIGHT];
 }
 
 /* An E4M3 byte in the high half of 16 bits becomes the float16 that is 1 / FL_E4M3_GAIN of it. `ones` has a 1
@@ -36,9 +38,16 @@ FL_INLINE int64_t fl_code_index(const fl_packed *w, int64_t row, int64_t col) {
     return (w->first_row + row) * w->cols + col;
 }
 
-FL_INLINE int64_t fl_block_index(const fl_packed *w, int64_t row, int64_t col) {
-    if (fl_is_4bit(w)) return fl_code_index(w, row, col) >> w->col_shift;
+FL_INLINE int64_t fl_4bit_block_index(const fl_packed *w, int64_t row, int64_t col) {
+    return fl_code_index(w, row, col) >> w->col_shift;
+}
+
+FL_INLINE int64_t fl_8bit_block_index(const fl_packed *w, int64_t row, int64_t col) {
     return ((w->first_row + row) >> w->row_shift) * w->scales.stride + (col >> w->col_shift);
+}
+
+FL_INLINE int64_t fl_block_index(const fl_packed *w, int64_t row, int64_t col) {
+    return fl_is_4bit(w) ? fl_4bit_block_index(w, row, col) : fl_8bit_block_index(w, row, col);
 }
 
 /* A scale that is itself quantised. bitsandbytes rounds the product, which a fused multiply-add would not. */

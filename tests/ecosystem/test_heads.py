@@ -50,6 +50,8 @@ def base_of(model):
 
 
 def model_with(base, lora=None, model_type="llama", device="cpu", dtype=torch.float32, **settings):
+    if base == "nf4" and torch.device(device).type == "cuda":  # bitsandbytes' own kernel faults on an odd size
+        settings["vocab_size"] = VOCAB + -VOCAB % 8
     model = build(model_type, **{"tie_word_embeddings": False} | settings).to(device, dtype)
     if base != "float":
         model.lm_head = {"nf4": in_4_bits, "fp8": in_8_bits}[base](model.lm_head)
@@ -268,4 +270,4 @@ def test_generate(base, form, device):
             input_ids=output.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)
         )
     assert_same(torch.stack(output.logits[1:], 1), expected.logits[:, -5:-1].float(), 1e-4 if dtype != BF16 else 0.05)
-    assert ran["decoder_step"] == 4 and output.logits[0].size(1) == VOCAB
+    assert ran["decoder_step"] == 4 and output.logits[0].size(1) == stock.config.vocab_size

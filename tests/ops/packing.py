@@ -39,7 +39,7 @@ KINDS = {
     "fp4-32": kind(four_bits, format=FP4, block=32),
     "fp4-plain-4096": kind(four_bits, format=FP4, block=4096, nested=False),
     "fp8": kind(eight_bits),
-    "fp8-e8m0": kind(eight_bits, block=(1, 32), scales=torch.float8_e8m0fnu),
+    "fp8-e8m0": kind(eight_bits, block=(1, 64), scales=torch.float8_e8m0fnu),
     "fp8-bf16": kind(eight_bits, block=(16, 4), scales=torch.bfloat16),
     "fp8-whole": kind(eight_bits, block=(2**30, 2**30), scales=torch.float16),
 }

@@ -150,19 +150,12 @@ def linear_cross_entropy(hidden, weight, target, bias=None, *, memory_budget=Non
     return cross_entropy(F.linear(hidden, weight, bias), target, **options)
 
 
-def linear_logprobs(
-    hidden,
-    weight,
-    target,
-    bias=None,
-    *,
-    temperature=1.0,
-    ignore_index=-100,
-    softcap=None,
-    logit_scale=1.0,
-    memory_budget=None,
-):
-    z = widen(F.linear(hidden, weight, bias)) * logit_scale
+def linear_logprobs(hidden, weight, target, bias=None, *, memory_budget=None, **options):
+    return logprobs(F.linear(hidden, weight, bias), target, **options)
+
+
+def logprobs(logits, target, *, temperature=1.0, ignore_index=-100, softcap=None, logit_scale=1.0):
+    z = widen(logits) * logit_scale
     if softcap:
         z = softcap * torch.tanh(z / softcap)
     log_p, live = (z / temperature).log_softmax(-1), target != ignore_index

@@ -51,12 +51,12 @@ def form(arguments, kind=None, by_row=False, memory_budget=None):
         return as_logprobs(losses) if by_row else losses.loss
 
     def plain(hidden, bias, target, weight=floats, lora_hidden=None, lora_weight=None):
-        weight = weight.to(hidden.dtype)
-        if lora_hidden is not None:
-            hidden, weight = torch.cat((hidden, lora_hidden), -1), torch.cat((weight, lora_weight), -1)
-        if by_row:
-            return reference.linear_logprobs(hidden, weight, target, bias, temperature=0.8)
-        return reference.cross_entropy(F.linear(hidden, weight, bias), target)
+        logits = F.linear(hidden, weight.to(hidden.dtype), bias)
+        if lora_hidden is not None:  # as PEFT adds it
+            logits = logits + F.linear(lora_hidden, lora_weight)
+        return (
+            reference.logprobs(logits, target, temperature=0.8) if by_row else reference.cross_entropy(logits, target)
+        )
 
     return {name: x for name, x in arguments.items() if name not in stored}, {"through": fused, "against": plain}
 

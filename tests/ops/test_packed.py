@@ -15,6 +15,7 @@ from . import halves
 from .halves import INPUTS, LINEARS, attention, delta_net, mlp
 from .harness import guarded_memory, misaligned
 from .packing import KINDS, eight_bits, expanded, four_bits, packed
+from .test_delta_net_half import LARGER
 from .test_halves import EVERY_RANK, MIXED_RANKS, check_half, exact_dtype
 
 BF16 = torch.bfloat16
@@ -98,7 +99,7 @@ CORES = {
     "joined-mlp": (mlp, {"parts": (2,), "biases": LINEARS, "norms": ("norm", "post_norm")}),
     "attention": (attention, {"ranks": MIXED_RANKS, "biases": ("in0", "in2"), "norms": ("norm", "q", "k")}),
     "dropout": (attention, {"ranks": EVERY_RANK, "lora_dropout": {"in1": 0.2, "out": 0.1}}),
-    "delta_net": (delta_net, {"inputs": 6, "ranks": MIXED_RANKS}),
+    "delta_net": (delta_net, {"inputs": 6, "ranks": MIXED_RANKS, **LARGER}),
 }
 
 

@@ -24,9 +24,10 @@ def check_layer(device, dtype, kind, rows, width, inner, vocab=72, dim=16, mlp=(
     check_steps(calls, draw_ends(device, dtype, width, vocab) | {"packed": head, "weight": expanded(head, dtype)})
 
 
+@pytest.mark.parametrize(("width", "inner"), [(96, 160), (192, 320)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_format(backend, kind):
-    check_layer(backend, torch.float32 if backend.type == "cpu" else BF16, kind, 3, 96, 160, biases=LINEARS)
+def test_every_format(backend, kind, width, inner):
+    check_layer(backend, torch.float32 if backend.type == "cpu" else BF16, kind, 3, width, inner, biases=LINEARS)
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -45,8 +46,8 @@ FORMS = {
 }
 
 
-# A GPU has one kernel for up to 4 rows of 4-bit weights, one for up to 64 that runs at most twice, and then expands.
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 33, 70, 129])
+# A GPU has one kernel for up to 2 rows of 4-bit weights, one for blocks of 16, 32 or 64 rows, and past 192 expands.
+@pytest.mark.parametrize("rows", [1, 2, 3, 17, 33, 70, 193])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form(device, form, rows):
     dtype = torch.float16 if rows in (2, 33) else BF16
@@ -60,13 +61,13 @@ def test_float32_adapters_on_a_float16_model(device, rows):
 
 # The last has more tiles than one round of blocks takes.
 @pytest.mark.parametrize(("width", "inner", "vocab"), [(2304, 4352, 8200), (4096, 1280, 3001), (512, 14336, 40008)])
-@pytest.mark.parametrize(("kind", "rows"), [("nf4", 1), ("nf4-plain", 4), ("nf4", 17), ("fp8", 1), ("fp8-e8m0", 64)])
+@pytest.mark.parametrize(("kind", "rows"), [("nf4", 1), ("nf4-plain", 2), ("nf4", 17), ("fp8", 1), ("fp8", 64)])
 def test_sizes_of_a_real_model(gpu_kernels, kind, rows, width, inner, vocab):
     check_layer(gpu_kernels, BF16, kind, rows, width, inner, vocab, dim=128, ranks=RANKS)
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "kernel"), [("nf4", 1, "four_bit_matvec"), ("nf4", 128, "skinny_gemm"), ("fp8", 1, "skinny_gemm")]
+    ("kind", "rows", "kernel"), [("nf4", 1, "four_bit_matvec"), ("nf4", 128, "packed_gemm"), ("fp8", 1, "packed_gemm")]
 )
 def test_no_weight_is_expanded(gpu_kernels, profiled_kernels, kind, rows, kernel):
     with profiled_kernels() as names:

@@ -20,7 +20,7 @@ FL_INLINE float block_scale(const fl_packed *w, int64_t block) {
 }
 
 FL_INLINE vec code_values(const fl_packed *w, uvec codes) {
-    if (fl_is_4bit(w)) return look_up_16(fl_code_values(w), codes);
+    if (fl_is_4bit(w)) return look_up_16(fl_code_values(w->format), codes);
     return from_float16(narrow(FL_E4M3_AS_FLOAT16(codes << 8, 1))) * FL_E4M3_GAIN;
 }
 

@@ -18,7 +18,10 @@ __global__ void __launch_bounds__(THREADS)
     int part = 0;
     while (rank >= adapters.first[part] + p.parts[part].rank) part++;
     const fl_rows a = fl_rows_from(p.parts[part].a, rank - adapters.first[part], 0);
-    admit_next_kernel(), wait_for_previous_kernel();
+    admit_next_kernel();
+    for (int col = threadIdx.x * WIDE; col < (int)p.width; col += THREADS * WIDE)
+        UNROLLED (j, RANKS) prefetch_to_l2(fl_rows_from(a, j, col).data);
+    wait_for_previous_kernel();
 
     Vec<ROWS *(RANKS + 1)> sums = {}; // for each row, its products and then its squares
     for (int col = threadIdx.x * WIDE; col < (int)p.width; col += THREADS * WIDE) {

@@ -1,6 +1,6 @@
 // The GEMMs of a decode step: up to eight rows of x against weights that are read once, with the norm
 // before them and the bias, activation and residual after them. skinny_gemm.cu takes more rows, or wider
-// ones, and four_bit_matvec.cu the fewest rows against 4-bit weights.
+// ones. four_bit_matvec.cu and packed_gemm.cu are the same pair for packed weights.
 //
 // A block keeps all of x in shared memory, and streams tiles of 16 weight rows through a ring, COLS columns
 // at a time. Its warps split those columns, and the tensor cores take the weights as their left side.
@@ -16,6 +16,7 @@ namespace {
 
 using namespace resident;
 
+constexpr int WARPS = 8, THREADS = 32 * WARPS, MAX_ROWS = WARPS;
 constexpr int FETCHERS = THREADS / 2, COLS = WARPS * WARP_COLS;
 constexpr int STAGES = 4;
 // A step of Llama-3.2-1B on an H100 takes 1 to 3% longer if the MLP's last GEMM has a lead of 4 or 12,
@@ -28,7 +29,7 @@ constexpr int MAX_BLOCKS = 2; // on an SM
 struct Shared {
     Tile<STRIP, COLS> ring[STAGES][2];
     float sums[WARPS][MAX_ROWS][2 * STRIP];
-    Partials partials;
+    Partials<WARPS> partials;
 };
 
 int64_t shared_bytes_for(const fl_matvec_problem &p) { return sizeof(Shared) + x_bytes(p); }
@@ -103,20 +104,23 @@ __global__ void __launch_bounds__(THREADS, 3)
     const bool finishes = threadIdx.x >= FETCHERS;
 
     Stream stream;
-    fetch_gains<EXTENDED, FETCHERS>(p, x);
+    fetch_gains<WARPS, EXTENDED, FETCHERS>(p, x);
     stream.fill(p, tiles, EXTENDED || p.gain.data, shared);
     int left = (int)(fl_ceil_div(tiles - blockIdx.x, gridDim.x) * fl_ceil_div(width, COLS)); // stages
     if (!finishes && left <= LEAD) admit_next_kernel();
 
     wait_for_previous_kernel();
+    fetch_x<WARPS, FETCHERS>(p, x);
     prepare_x<T, EXTENDED, FETCHERS>(p, x, shared.partials);
 
     // Lanes past the last row of x repeat it, and their sums are not used.
     const int warp = warp_index(), lane = lane_index(), warp_col = warp * WARP_COLS;
     const uint32_t *pairs = (const uint32_t *)(x + min(lane / 4, rows - 1) * stride + warp_col) + lane % 4;
+    const int own_row = (threadIdx.x - FETCHERS) / (2 * STRIP); // past the last for the fetchers
     int stage = 0;
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        const Result<T> result(p, tile, (threadIdx.x - FETCHERS) / (2 * STRIP));
+        const Output output(p, tile, threadIdx.x % (2 * STRIP));
+        const T bias = output.bias<T>(p), addend = output.addend<T>(p, own_row);
         float sums[4] = {};
         for (int col = 0; col < width; col += COLS, stage = (stage + 1) % STAGES) {
             if (left-- <= LEAD) admit_next_kernel();
@@ -133,16 +137,28 @@ __global__ void __launch_bounds__(THREADS, 3)
             stream.fetch_next(p, tiles, shared.ring[stage]);
         }
         if (!finishes) continue;
-        float y = result.bias;
-        UNROLLED (each, WARPS) y += shared.sums[each][result.row][result.index];
-        result.finish(p, y);
+        float y = bias;
+        UNROLLED (each, WARPS) y += shared.sums[each][own_row][output.index];
+        output.finish(p, own_row, y, addend);
     }
 }
 
 bool can_keep_x(const fl_call *call, const fl_matvec_problem &p) {
     bool can = p.rows <= MAX_ROWS && shared_bytes_for(p) + STATIC_SHARED_BYTES <= gpu_of(call).shared_bytes;
     for (int i = 0; i + 1 < p.part_count; i++) can &= p.gated || p.parts[i].outputs % STRIP == 0;
-    return can && !is_packed(p);
+    return can;
+}
+
+fl_status packed_matvec(const fl_call *call, const fl_matvec_problem &p) {
+    const bool keeps_x = suits_four_bit_matvec(call, p);
+    Adapters adapters = adapters_of(p);
+    const size_t bytes[] = {p.rows * adapters.ranks * sizeof(float),
+                            keeps_x ? 0 : packed_gemm_bytes(call, p)};
+    void *pieces[2];
+    FL_TRY(fl_reserve(call, 2, bytes, pieces));
+    adapters.t = (float *)pieces[0];
+    FL_TRY(lora_down(call, p, adapters));
+    return keeps_x ? four_bit_matvec(call, p, adapters) : packed_gemm(call, p, adapters, (float *)pieces[1]);
 }
 
 } // namespace
@@ -152,16 +168,14 @@ bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
                      all_aligned(p->x, p->gain, p->norm_bias, p->tail.residual, p->tail.sum, p->tail.gain);
     for (int i = 0; i < p->part_count; i++) has_packs &= is_aligned(p->parts[i].weight);
     return has_packs && suits_lora_down(*p) &&
-           (can_keep_x(call, *p) || suits_four_bit_matvec(call, *p) || suits_skinny_gemm(call, *p));
+           (is_packed(*p) ? suits_four_bit_matvec(call, *p) || suits_packed_gemm(call, *p)
+                          : can_keep_x(call, *p) || suits_skinny_gemm(call, *p));
 }
 
 fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
-    Adapters adapters = adapters_of(*p);
-    const size_t bytes = p->rows * adapters.ranks * sizeof(float);
-    FL_TRY(fl_reserve(call, 1, &bytes, (void **)&adapters.t));
-    FL_TRY(lora_down(call, *p, adapters));
-    if (suits_four_bit_matvec(call, *p)) return four_bit_matvec(call, *p, adapters);
-    if (!can_keep_x(call, *p)) return skinny_gemm(call, *p, adapters);
+    if (is_packed(*p)) return packed_matvec(call, *p);
+    FL_TRY(fl_reserve(call, 0, nullptr, nullptr)); // which ends a dry run
+    if (!can_keep_x(call, *p)) return skinny_gemm(call, *p);
     const int64_t tiles = tile_count(*p);
     const Gpu gpu = gpu_of(call);
     const int64_t fit = gpu.shared_bytes / (shared_bytes_for(*p) + STATIC_SHARED_BYTES);

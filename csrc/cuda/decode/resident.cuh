@@ -11,11 +11,11 @@
 
 namespace fl::resident {
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS, STRIP = 8, MAX_ROWS = 8, WARP_COLS = 64;
-static_assert(WARPS >= MAX_ROWS, "each row has a warp to norm it");
+constexpr int STRIP = 8, WARP_COLS = 64;
 
 // ---- x. After its rows come those that there are of the norm's weight, its bias and the tail's weight. ----
 
+template <int WARPS>
 using Partials = float[3][WARPS];
 
 // Zeros fill the last warp's columns, and one more pack keeps eight rows in different banks.
@@ -32,21 +32,25 @@ inline int64_t x_bytes(const fl_matvec_problem &p) {
 }
 
 // By the threads from FIRST on.
-template <int FIRST>
+template <int WARPS, int FIRST>
 FL_DEVICE void fetch_row(const fl_matvec_problem &p, fl_rows from, int row, uint16_t *to) {
     if ((int)threadIdx.x < FIRST) return;
     const uint16_t *global = (const uint16_t *)from.data + row * from.stride;
-    for (int col = (threadIdx.x - FIRST) * WIDE; col < x_stride(p); col += (THREADS - FIRST) * WIDE)
+    for (int col = (threadIdx.x - FIRST) * WIDE; col < x_stride(p); col += (32 * WARPS - FIRST) * WIDE)
         copy_async(shared_address(to + col), global + col, col < p.width);
 }
 
-// A thread's packs of x, which it alone changes. The warps are shared out among the rows.
+// A thread's packs of x, which it alone changes. The warps are shared out among the rows, of which
+// there are no more.
+template <int WARPS>
 struct RowShare {
+    static_assert((WARPS & (WARPS - 1)) == 0, "shifts stand in for divisions");
     int warps, row, first, end;
 
-    FL_DEVICE explicit RowShare(const fl_matvec_problem &p)
-        : warps(WARPS / (int)p.rows), row(warp_index() / warps), first(threadIdx.x % (32 * warps) * WIDE),
-          end(row < (int)p.rows ? (int)p.width : 0) {}
+    FL_DEVICE explicit RowShare(const fl_matvec_problem &p) {
+        warps = WARPS >> (32 - __clz((int)p.rows - 1)), row = warp_index() >> (31 - __clz(warps));
+        first = (threadIdx.x & (32 * warps - 1)) * WIDE, end = row < (int)p.rows ? (int)p.width : 0;
+    }
 
     FL_DEVICE int step() const { return 32 * warps * WIDE; }
 
@@ -60,21 +64,20 @@ struct RowShare {
         }
         partials[warp_index()] = reduce_lanes(sum, 32, Sum{});
         __syncthreads();
-        sum = 0;
-        UNROLLED (warp, WARPS)
-            if (warp >= row * warps && warp < (row + 1) * warps) sum += partials[warp];
-        return __fdividef(sum, (int)p.width);
+        sum = partials[row * warps + (lane_index() & (warps - 1))];
+        return __fdividef(reduce_lanes(sum, warps, Sum{}), (int)p.width);
     }
 };
 
 // The norm, in place.
-template <typename T, bool EXTENDED>
-FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x, Partials &partials) {
-    const RowShare own(p);
+template <typename T, bool EXTENDED, int WARPS>
+FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x, Partials<WARPS> &partials) {
+    const RowShare<WARPS> own(p);
     const int rows = (int)p.rows;
-    const float mean = EXTENDED && p.centered ? own.mean<T>(p, x, partials[0], [](float a) { return a; }) : 0;
-    const float rstd =
-        rsqrtf(own.mean<T>(p, x, partials[1], [&](float a) { return (a - mean) * (a - mean); }) + p.eps);
+    const float mean =
+        EXTENDED && p.centered ? own.template mean<T>(p, x, partials[0], [](float a) { return a; }) : 0;
+    const float rstd = rsqrtf(
+        own.template mean<T>(p, x, partials[1], [&](float a) { return (a - mean) * (a - mean); }) + p.eps);
     for (int col = own.first; col < own.end; col += own.step()) {
         Vec<WIDE> values = load<T, WIDE>(x, own.row, col);
         const Vec<WIDE> gain = load<T, WIDE>(x, rows, col);
@@ -89,9 +92,9 @@ FL_DEVICE void normalise(const fl_matvec_problem &p, fl_rows x, Partials &partia
 
 // The tail, in place; the first block also stores its sum. The residual comes through registers: one more row
 // of shared memory would, at a width of 2048, keep a third block off the SM and so from its prefetch.
-template <typename T>
+template <typename T, int WARPS>
 struct Tail {
-    RowShare own;
+    RowShare<WARPS> own;
     Pack<T, WIDE> ahead[2]; // all that a thread has of one row of up to 4096
 
     FL_DEVICE explicit Tail(const fl_matvec_problem &p) : own(p) {
@@ -102,11 +105,12 @@ struct Tail {
         return col < own.end ? pack_at<T, WIDE>(p.tail.residual, own.row, col) : Pack<T, WIDE>{};
     }
 
-    FL_DEVICE void run(const fl_matvec_problem &p, fl_rows x, Partials &partials) {
+    FL_DEVICE void run(const fl_matvec_problem &p, fl_rows x, Partials<WARPS> &partials) {
         const fl_matvec_tail &tail = p.tail;
         float factor = tail.scale;
         if (tail.gain.data)
-            factor *= rsqrtf(own.mean<T>(p, x, partials[2], [](float a) { return a * a; }) + tail.eps);
+            factor *=
+                rsqrtf(own.template mean<T>(p, x, partials[2], [](float a) { return a * a; }) + tail.eps);
 #pragma unroll 1
         for (int col = own.first; col < own.end; col += own.step()) {
             Vec<WIDE> sum = unpack(ahead[0]), branch = load<T, WIDE>(x, own.row, col);
@@ -123,25 +127,30 @@ struct Tail {
 };
 
 // This may precede the wait for the previous kernel.
-template <bool EXTENDED, int FIRST>
+template <int WARPS, bool EXTENDED, int FIRST>
 FL_DEVICE void fetch_gains(const fl_matvec_problem &p, uint16_t *x) {
     const int stride = x_stride(p), rows = (int)p.rows;
-    if (p.gain.data) fetch_row<FIRST>(p, p.gain, 0, x + rows * stride);
-    if (EXTENDED && p.norm_bias.data) fetch_row<FIRST>(p, p.norm_bias, 0, x + (rows + 1) * stride);
-    if (EXTENDED && p.tail.gain.data) fetch_row<FIRST>(p, p.tail.gain, 0, x + tail_gain_row(p) * stride);
+    if (p.gain.data) fetch_row<WARPS, FIRST>(p, p.gain, 0, x + rows * stride);
+    if (EXTENDED && p.norm_bias.data) fetch_row<WARPS, FIRST>(p, p.norm_bias, 0, x + (rows + 1) * stride);
+    if (EXTENDED && p.tail.gain.data)
+        fetch_row<WARPS, FIRST>(p, p.tail.gain, 0, x + tail_gain_row(p) * stride);
 }
 
-// x is ready after one more barrier.
-template <typename T, bool EXTENDED, int FIRST>
-FL_DEVICE void prepare_x(const fl_matvec_problem &p, uint16_t *x, Partials &partials) {
+template <int WARPS, int FIRST>
+FL_DEVICE void fetch_x(const fl_matvec_problem &p, uint16_t *x) {
+    for (int row = 0; row < (int)p.rows; row++) fetch_row<WARPS, FIRST>(p, p.x, row, x + row * x_stride(p));
+}
+
+// After both fetches. x is ready after one more barrier.
+template <typename T, bool EXTENDED, int FIRST, int WARPS>
+FL_DEVICE void prepare_x(const fl_matvec_problem &p, uint16_t *x, Partials<WARPS> &partials) {
     const fl_rows kept = {x, x_stride(p), p.x.dtype};
-    for (int row = 0; row < (int)p.rows; row++) fetch_row<FIRST>(p, p.x, row, x + row * x_stride(p));
     const auto wait_for_x = [&] {
         if ((int)threadIdx.x >= FIRST) wait_for_own_copies();
         if (EXTENDED || p.gain.data) __syncthreads();
     };
     if (EXTENDED && p.tail.residual.data) {
-        Tail<T> tail(p);
+        Tail<T, WARPS> tail(p);
         wait_for_x();
         tail.run(p, kept, partials);
     } else {
@@ -169,30 +178,37 @@ FL_DEVICE Strip strip_of(const fl_matvec_problem &p, int tile, int half) {
     return strip;
 }
 
-// One element of a tile's result, for each of 16 threads. Its operands are asked for before the tile's GEMMs,
-// and so have arrived by their end.
-template <typename T>
-struct Result {
-    int row, index, col; // `index` counts within the tile
-    int part, output;
+// One column of a tile's result, for each of 16 threads. Its bias and addend are asked for before the tile's
+// GEMMs, and so have arrived by their end.
+struct Output {
+    int index, col; // within the tile, and of y
+    int part, row_of_part;
     bool exists;
-    T bias = {}, addend = {};
 
-    FL_DEVICE Result(const fl_matvec_problem &p, int tile, int row)
-        : row(row), index(threadIdx.x % (2 * STRIP)) {
+    FL_DEVICE Output(const fl_matvec_problem &p, int tile, int index) : index(index) {
         const Strip strip = strip_of(p, tile, index / STRIP);
-        part = strip.part, output = strip.first + index % STRIP, col = strip.col + index % STRIP;
-        const fl_weights &own = p.parts[part];
-        exists = row < p.rows && output < own.outputs;
-        if (exists && own.bias.data) bias = pack_at<T, 1>(own.bias, 0, output).element;
-        if (exists && p.addend.data) addend = pack_at<T, 1>(p.addend, row, col).element;
+        part = strip.part, row_of_part = strip.first + index % STRIP, col = strip.col + index % STRIP;
+        exists = row_of_part < p.parts[part].outputs;
+    }
+
+    template <typename T>
+    FL_DEVICE T bias(const fl_matvec_problem &p) const {
+        const fl_rows &bias = p.parts[part].bias;
+        return exists && bias.data ? pack_at<T, 1>(bias, 0, row_of_part).element : T{};
+    }
+
+    template <typename T>
+    FL_DEVICE T addend(const fl_matvec_problem &p, int row) const {
+        return exists && row < p.rows && p.addend.data ? pack_at<T, 1>(p.addend, row, col).element : T{};
     }
 
     // Whole warps call it. `y` is the sum, with the bias.
-    FL_DEVICE void finish(const fl_matvec_problem &p, float y) const {
+    template <typename T>
+    FL_DEVICE void finish(const fl_matvec_problem &p, int row, float y, T addend) const {
         const float up = __shfl_down_sync(ALL_LANES, y, STRIP);
         if (p.activates) y = activated(p.function, y) * (p.gated ? up : 1);
-        if (exists && !(p.gated && index >= STRIP)) store<T>(p.y, row, col, Vec<1>{y + float(addend)});
+        if (exists && row < p.rows && !(p.gated && index >= STRIP))
+            store<T>(p.y, row, col, Vec<1>{y + float(addend)});
     }
 };
 

@@ -23,16 +23,13 @@ __global__ void __launch_bounds__(THREADS)
     struct alignas(4 * Format::WORDS) {
         uint32_t words[Format::WORDS];
     } codes[TURNS];
-    StoredScale scales[TURNS];
-    UNROLLED (i, TURNS) {
-        const int row = min(first + i, (int)p.rows - 1);
-        codes[i] = ((decltype(+codes))w.codes)[(uint64_t)fl_code_index(&w, row, col) / WIDE];
-        scales[i] = StoredScale::of(w, fl_block_index(&w, row, col));
-    }
-    UNROLLED (i, TURNS) {
-        const float scale = decode_scale(w, scales[i].bits, scales[i].group_scale);
-        if (first + i < p.rows) store<T>(p.out, first + i, col, Format::decode(table, codes[i].words, scale));
-    }
+    const auto row = [&](int i) { return min(first + i, (int)p.rows - 1); };
+    UNROLLED (i, TURNS)
+        codes[i] = ((decltype(+codes))w.codes)[(uint64_t)fl_code_index(&w, row(i), col) / WIDE];
+    const Vec<TURNS> scales = Format::template scales<TURNS>(w, row, col);
+    UNROLLED (i, TURNS)
+        if (first + i < p.rows)
+            store<T>(p.out, first + i, col, Format::decode(table, codes[i].words, scales[i]));
 }
 
 // For any shape and alignment: a thread takes one weight.
@@ -47,8 +44,8 @@ __global__ void __launch_bounds__(THREADS) expand_singly_kernel(const __grid_con
 
     const int64_t index = fl_code_index(&w, row, col);
     const uint32_t words[Format::WORDS] = {w.codes[index * Format::BITS / 8]};
-    const StoredScale stored = StoredScale::of(w, fl_block_index(&w, row, col));
-    const Vec<WIDE> x = Format::decode(table, words, decode_scale(w, stored.bits, stored.group_scale));
+    const float scale = Format::template scales<1>(w, [&](int) { return row; }, (int)col)[0];
+    const Vec<WIDE> x = Format::decode(table, words, scale);
     store_any(p.out, row, col, Vec<1>{Format::BITS == 4 && index % 2 ? x[1] : x[0]});
 }
 

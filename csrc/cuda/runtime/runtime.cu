@@ -206,8 +206,9 @@ static fl_status allow_shared_memory(const fl_call *call, const void *kernel, co
     cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                              device.gpu.shared_bytes - grid.static_shared_bytes);
     if (error == cudaSuccess && carves)
-        error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                     cudaSharedmemCarveoutMaxShared);
+        error =
+            cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 grid.needs_l1 ? cudaSharedmemCarveoutMaxL1 : cudaSharedmemCarveoutMaxShared);
     if (error == cudaSuccess && is_primary) __atomic_store_n(known, kernel, __ATOMIC_RELEASE);
     return check_cuda(call->context, error, "reserving shared memory");
 }

@@ -68,6 +68,7 @@ struct Grid {
     int shared_bytes = 0;
     Start start = IN_TURN;
     int static_shared_bytes = STATIC_SHARED_BYTES; // at most
+    bool needs_l1 = false; // the SM keeps as L1 what the kernel does not use as shared memory
 };
 
 // One thread an item.

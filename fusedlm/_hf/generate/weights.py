@@ -119,8 +119,8 @@ class Weights:
         """After the prompt. `mask` and `positions` include the next token."""
         self.cache, self.batch, self.mask, self.embedding = cache, batch, mask, self._taken(self.source)
         for place, (core, names, program, weights) in enumerate(self.layers):
-            frozen = set(program.frozen)
-            taken = [self._taken(Frozen(w) if at in frozen else w) for at, w in enumerate(weights)]
+            frozen = set(program.frozen)  # which are plain tensors already
+            taken = [w if at in frozen else self._taken(w) for at, w in enumerate(weights)]
             self.layers[place] = core, names, program, taken
         self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
         positions = positions if positions is None or positions.dim() == 2 else positions[0]  # the axes agree

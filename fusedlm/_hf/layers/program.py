@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.halves import MOST_HALVES, Frozen, Tensors, bind, describe_halves
 from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
+from fusedlm._compat.torch import without_subclass_overrides
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.layers.operands import Operands, operands_of, resolve
 from fusedlm._hf.layers.recognition import unprobed_code
@@ -137,11 +138,12 @@ def _detached(weights: Sequence[Tensor], frozen: Sequence[int]) -> Tensors:
     if not frozen:
         return tuple(weights)
     plain = list(weights)
-    for place in frozen:
-        if type(plain[place]) is not Tensor or plain[place].requires_grad:
-            trains = plain[place].requires_grad and plain[place].dtype == torch.float8_e4m3fn
-            require(not (trains and torch.is_grad_enabled()), "an FP8 weight is not frozen")
-            plain[place] = plain[place].detach()
+    with without_subclass_overrides():
+        for place in frozen:
+            if (needs_grad := (weight := plain[place]).requires_grad) or type(weight) is not Tensor:
+                trains = needs_grad and weight.dtype == torch.float8_e4m3fn
+                require(not (trains and torch.is_grad_enabled()), "an FP8 weight is not frozen")
+                plain[place] = weight.detach()
     return tuple(plain)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedlm import _C
 from fusedlm._compat import bitsandbytes
+from fusedlm._compat.torch import without_subclass_overrides
 from fusedlm._hf.hooks import GLOBAL_HOOKS
 from fusedlm._hf.patch import Method, Patch, patch_of
 from fusedlm._ops.autograd import PLAIN_TYPES
@@ -31,7 +32,8 @@ def describe(modules: Any, kept: list[Any] | None = None, by_form: bool = True) 
     """
     records = bitsandbytes.loaded_types() if by_form else ()
     tensors = (*PLAIN_TYPES, *records[:1]) if by_form else ()
-    return _C.describe((modules, GLOBAL_HOOKS), nn.Module, tensors, records, _IDLE, kept)
+    with without_subclass_overrides():  # Params4bit's change nothing, and are slow
+        return _C.describe((modules, GLOBAL_HOOKS), nn.Module, tensors, records, _IDLE, kept)
 
 
 class Description:
