@@ -25,6 +25,7 @@ _SMALLEST_DEFAULT_BUDGET = 2 << 30
 # GEMMs over this many rows run at full speed, and hide a pass over the float32 sum of the weight's gradient.
 _AMPLE_ROWS = 4096
 _ROWS_WITHOUT_SUM = 2048  # enough where the weight is frozen
+_WIDE = 2048  # from this width on, half as many rows still give dhidden's GEMM a tile for each SM
 # With fewer rows in a chunk, each chunk's pass over the weight and its sum costs more than a fourth GEMM would.
 _FEWEST_ROWS = 512
 _OPERANDS = "hidden", "weight", "bias", "lora_hidden", "lora_weight"
@@ -47,8 +48,13 @@ def _vocab(given: Named) -> int:
     return given.get("outputs") or given["weight"].shape[0]
 
 
-def choose_plan(needs: Needs, hidden: Array, vocab: int, by_row: bool, memory_budget: int | None) -> tuple[Plan, int]:
-    """The fastest plan within the budget, and the bytes that it leaves for a chunk of logits."""
+def choose_plan(
+    needs: Needs, hidden: Array, vocab: int, by_row: bool, memory_budget: int | None, is_expanded: bool = False
+) -> tuple[Plan, int]:
+    """The fastest plan within the budget, and the bytes that it leaves for a chunk of logits.
+
+    `is_expanded`: the weight is packed or cast, and so each chunk costs two passes over it.
+    """
     rows, width = math.prod(hidden.shape[:-1]), hidden.shape[-1] if hidden.ndim else 0
     row_bytes = _padded(vocab) * hidden.dtype.itemsize
     ample_bytes = (_AMPLE_ROWS if "weight" in needs else _ROWS_WITHOUT_SUM) * row_bytes
@@ -59,6 +65,7 @@ def choose_plan(needs: Needs, hidden: Array, vocab: int, by_row: bool, memory_bu
     if needs and not by_row:
         # A frozen head has no large sum, so chunks cost it no time and save memory.
         if "weight" not in needs and beside_dhidden >= _FEWEST_ROWS * row_bytes:
+            ample_bytes //= 1 if is_expanded or width < _WIDE else 2
             return Plan.ACCUMULATE, min(beside_dhidden, ample_bytes)
         half_bytes = (rows + 255) // 256 * 128 * row_bytes  # chunks are multiples of 128 rows
         tall = rows >= 2 * _AMPLE_ROWS and "bfloat16" in str(hidden.dtype)
@@ -76,7 +83,8 @@ def _planned(library: Library, needs: Needs, given: Named) -> tuple[Plan, list[s
     wanted = [name for name in _OPERANDS if name in needs or (name == "weight" and "master" in needs)]
     # These are served only by rebuilding the logits.
     by_row = (given["reduction"] == NONE and not given["is_averaged"]) or given["class_weight"] is not None
-    plan, chunk_bytes = choose_plan(wanted, given["hidden"], _vocab(given), by_row, given["memory_budget"])
+    is_expanded = bool(given.get("outputs")) or given["weight"].dtype != given["hidden"].dtype
+    plan, chunk_bytes = choose_plan(wanted, given["hidden"], _vocab(given), by_row, given["memory_budget"], is_expanded)
     return plan, wanted, {"chunk_bytes": max(chunk_bytes, 1), "allow_tf32": library.allows_tf32(given["hidden"])}
 
 

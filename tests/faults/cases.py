@@ -393,7 +393,7 @@ def forced_plan(dice):
     plan = dice.choice((_head.Plan.KEEP, _head.Plan.ACCUMULATE, _head.Plan.RECOMPUTE))
     chunk_bytes = dice.choice((1, 5000, 1 << 20))
 
-    def forced(needs, hidden, vocab, by_row, memory_budget):
+    def forced(needs, hidden, vocab, by_row, *_):
         return plan if needs and not by_row else _head.Plan.RECOMPUTE, chunk_bytes
 
     return mock.patch.object(_head, "choose_plan", forced)

@@ -191,6 +191,14 @@ def test_plans_of_real_models(rows, width, vocab, settings, expected):
     assert plan_for(hidden, weight, **settings) is expected
 
 
+@pytest.mark.parametrize(
+    ("width", "is_expanded", "rows"), [(2048, False, 1024), (2048, True, 2048), (896, False, 2048)]
+)
+def test_a_frozen_head_takes_few_rows_at_a_time(width, is_expanded, rows):
+    hidden = torch.empty(8192, width, dtype=torch.bfloat16, device="meta")
+    assert choose_plan(("hidden",), hidden, 151936, False, None, is_expanded) == (Plan.ACCUMULATE, rows * 151936 * 2)
+
+
 @pytest.mark.parametrize("vocab", [32000, 50257])
 @pytest.mark.parametrize("memory_budget", [None, 250 * MiB, 64 * MiB], ids=["keep", "accumulate", "recompute"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
