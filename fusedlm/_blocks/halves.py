@@ -41,14 +41,15 @@ class Frozen(NamedTuple):
 def named(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
     """Nested NamedTuples as the dicts and lists that C takes. `leaf` may replace a Ref, a Rate or any other value.
 
-    It is given a packed weight's tensors as Frozen.
+    It is given a packed weight's tensors as Frozen. It is not given a member that is None: most are, and each call
+    costs torch.compile a millisecond.
     """
     if isinstance(value, (Ref, Rate)) or not isinstance(value, (tuple, dict)):
         return leaf(value)
     if isinstance(value, dict):
-        return {name: named(member, leaf) for name, member in value.items()}
+        return {name: None if member is None else named(member, leaf) for name, member in value.items()}
     inner = functools.partial(_frozen, leaf) if isinstance(value, Weight) and value.packing else leaf
-    members = [named(member, inner) for member in value]
+    members = [None if member is None else named(member, inner) for member in value]
     return dict(zip(value._fields, members, strict=True)) if hasattr(value, "_fields") else members
 
 
@@ -95,6 +96,7 @@ def _slot(read: Callable[[Any], Any], sources: list[Any], dtype: torch.dtype | N
     return [len(sources) - 1, *outline]
 
 
+@run_while_tracing
 def _drops(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value.get("dropout")) or any(_drops(member) for member in value.values())
