@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import importlib.metadata
+import math
 import os
 import re
 import shlex
@@ -11,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -67,22 +71,34 @@ class Unit:
         target = directory / self.source.parent / f"{self.source.stem}{self.variant}.o"
         dependencies, stamp = target.with_suffix(".d"), target.with_suffix(".command")
         command = [*self.command, "-MD", "-MF", str(dependencies), "-c", str(self.source), "-o", str(target)]
-        if stamp.exists() and stamp.read_text() == shlex.join(command) and is_fresh(target, dependencies):
+        if target.exists() and stamp.exists() and stamp.read_text() == stamp_of(command, dependencies):
             return target
         print(f"compiling {self.source} {self.variant.lstrip('.')}", flush=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)
-        if check_kernels(run(command), self.most_spilled_bytes):
-            stamp.write_text(shlex.join(command))
+        start = time.time()
+        if check_kernels(run(command), self.most_spilled_bytes) and (text := stamp_of(command, dependencies, start)):
+            stamp.write_text(text)
         return target
 
 
-def is_fresh(target: Path, dependencies: Path) -> bool:
+@functools.cache
+def digest_of(path: str, modified: float) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def stamp_of(command: list[str], dependencies: Path, start: float = math.inf) -> str | None:
+    """All that an object is made of, or None if that is unknown or has been edited since `start`.
+
+    It has the files' contents and not their times, so that a new clone can use another's objects.
+    """
     try:
         inputs = shlex.split(dependencies.read_text().replace("\\\n", " ").partition(":")[2])
-        return max(os.path.getmtime(path) for path in inputs) <= target.stat().st_mtime
+        times = {path: os.path.getmtime(path) for path in [shutil.which(command[0]) or command[0], *inputs]}
+        digests = [digest_of(*item) for item in times.items()]
     except (OSError, ValueError):
-        return False
+        return None
+    return "\n".join([shlex.join(command), *digests]) if inputs and max(times.values()) <= start else None
 
 
 def run(command: list[str]) -> str:

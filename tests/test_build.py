@@ -197,6 +197,26 @@ def test_slow_kernels_fail_the_build(statistics, fault, run_setup):
         check_kernels(f"ptxas info    : {statistics}", most_spilled_bytes=0)
 
 
+def test_an_object_is_compiled_again_only_if_what_it_is_made_of_changes(run_setup, monkeypatch, tmp_path, capsys):
+    path, names = os.environ["PATH"], run_setup()
+    monkeypatch.setenv("PATH", path)
+
+    def compiles(clone, header, *flags):
+        (tmp_path / clone).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / clone)
+        Path("a.c").write_text('#include "a.h"\n')
+        Path("a.h").write_text(header)
+        os.utime("a.h", (0, 0))
+        names["digest_of"].cache_clear()
+        assert names["Unit"](Path("a.c"), [*names["CC"], *flags]).build(tmp_path / "objects").exists()
+        return "compiling" in capsys.readouterr().out
+
+    assert compiles("first", "int a;") and not compiles("second", "int a;")
+    assert compiles("second", "int b;") and compiles("second", "int b;", "-O1")
+    (tmp_path / "objects/a.o").unlink()
+    assert compiles("second", "int b;", "-O1") and not compiles("first", "int b;", "-O1")
+
+
 @pytest.mark.parametrize("architectures", ["75", "hopper"])
 def test_a_build_for_an_impossible_architecture_names_the_setting(architectures, tmp_path):
     result = subprocess.run(
