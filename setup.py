@@ -98,7 +98,8 @@ def stamp_of(command: list[str], dependencies: Path, start: float = math.inf) ->
         digests = [digest_of(*item) for item in times.items()]
     except (OSError, ValueError):
         return None
-    return "\n".join([shlex.join(command), *digests]) if inputs and max(times.values()) <= start else None
+    is_edited = any(start < modified <= time.time() for modified in times.values())
+    return "\n".join([shlex.join(command), *digests]) if inputs and not is_edited else None
 
 
 def run(command: list[str]) -> str:
