@@ -45,6 +45,8 @@ def _read_4bit(module: Any, read: Read) -> Linear:
     state, owner = module.quant_state if state is None else state, f"a 4-bit weight of shape {list(shape)}"
     if state is None:
         raise ValueError(f"{owner} has no quant_state: move the model to its device, which quantises it")
+    if not isinstance(state, bitsandbytes.loaded_types()[1:]) or (state.nested and state.state2 is None):
+        raise ValueError(f"{owner} has a quant_state that is not a whole QuantState")
     require(not vars(state).get(bitsandbytes.REPACKED), "bitsandbytes has repacked a weight for inference on the CPU")
     require(tuple(state.shape or ())[::-1] != shape or shape[0] == shape[1], "a weight was quantised transposed")
     require(module.compute_dtype in _COMPUTE_DTYPES, f"there are no kernels for {module.compute_dtype}")
@@ -63,7 +65,15 @@ def _read_4bit(module: Any, read: Read) -> Linear:
         _check_count("quant_state.state2.absmax", inner.absmax, -(-blocks // _SCALE_GROUP), torch.float32, owner)
         _check_count("quant_state.offset", state.offset, 1, torch.float32, owner)
         packing = Packing(*shape, 1, block, inner.code, inner.absmax, state.offset)
-    return Linear(Weight(data, _FORMATS[state.quant_type], state.absmax, packing=packing), own_tensor(module, "bias"))
+    return Linear(Weight(data, _FORMATS[state.quant_type], state.absmax, packing=packing), _cast_bias(module))
+
+
+def _cast_bias(module: Any) -> Tensor | None:
+    """In place, as the module's first call does. Left to that, it could come between a checkpoint's two passes."""
+    bias, dtype = own_tensor(module, "bias"), module.compute_dtype
+    if bias is not None and dtype not in (None, bias.dtype) and not torch.compiler.is_compiling():
+        bias.data = bias.data.to(dtype)
+    return bias
 
 
 def read_fp8(module: Any) -> Linear:

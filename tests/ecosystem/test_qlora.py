@@ -134,6 +134,20 @@ def test_checkpointing(reentrant, load):
     assert (ran["halves_forward"], ran["halves_backward"]) == (4, 2)
 
 
+def test_a_bias_takes_the_compute_dtype_as_in_stock(load):
+    """Else a call of the module itself would cast it, and a checkpoint from before that could not be recomputed."""
+    model = load("qwen2", dtype=BF16, prepared=True, lora={"bias": "all"})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    dtypes = []
+    for each in stock_and_fused(model):
+        with torch.autocast("cpu", BF16):
+            loss = each(**padded()).loss
+            each.get_base_model().model.layers[0].self_attn.q_proj(torch.ones(64))
+        loss.backward()
+        dtypes.append({name: weight.grad.dtype for name, weight in each.named_parameters() if weight.requires_grad})
+    assert dtypes[0] == dtypes[1] and BF16 in dtypes[0].values()
+
+
 def test_nothing_is_copied_changed_or_kept_alive(load):
     model = load(**NF4)
     before = {name: value.clone() for name, value in model.state_dict().items()}
@@ -178,6 +192,8 @@ def test_merging_takes_effect(load):
         (lambda m, s: setattr(s, "blocksize", 32), "quant_state.absmax is"),
         (lambda m, s: setattr(s, "shape", torch.Size((256, 256))), r"a quant_state for the shape \[256, 256\]"),
         (lambda m, s: setattr(s, "quant_type", "int4"), "a quant_state of type 'int4'"),
+        (lambda m, s: setattr(s, "state2", None), "not a whole QuantState"),
+        (lambda m, s: setattr(m.weight, "quant_state", [s.absmax, s.shape]), "not a whole QuantState"),
         (lambda m, s: setattr(s, "offset", None), "quant_state.offset is None"),
         (lambda m, s: setattr(s.state2, "code", s.code), "quant_state.state2.code is 16 values"),
         (lambda m, s: setattr(s.state2, "absmax", s.state2.absmax[:0]), "quant_state.state2.absmax is 0 values"),

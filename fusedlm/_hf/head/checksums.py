@@ -24,7 +24,7 @@ def _of_floats(weight: Tensor, *bias: Tensor) -> Checksums:
 
 
 def _of_bytes(tensor: Tensor) -> Tensor:
-    flat, row = tensor.reshape(-1).view(torch.uint8), 8 * _ROW_WORDS
+    flat, row = tensor.contiguous().view(-1).view(torch.uint8), 8 * _ROW_WORDS
     flat, whole = flat.clone() if flat.storage_offset() % 8 else flat, len(flat) // row * row
     sums = flat[:whole].view(torch.int64).view(-1, _ROW_WORDS).sum(1)
     return torch.cat((sums.view(torch.uint8), flat[:row], flat[whole:]))
