@@ -129,7 +129,7 @@ class _Offloading(torch.autograd.graph.saved_tensors_hooks):
         latest = self.newest[-1] if self.newest else None
         if not is_stream or x.nbytes < _LEAST_BYTES or (latest and latest.shape != x.shape):
             return _Saved(x)
-        if latest and latest.value.is_set_to(x) and not latest.is_modified():
+        if latest and latest.value is not None and latest.value.is_set_to(x) and not latest.is_modified():
             return latest
         if not (pages := _host_of(x.device).take(x.nbytes)):
             self.owner.count_fallback(OFFLOAD, "the host has too little memory")
