@@ -15,9 +15,7 @@ from fusedlm._compat import bitsandbytes
 from fusedlm._fallback import require
 
 FP8_HOME = "transformers.integrations.finegrained_fp8"
-KEPT = "_fusedlm_kept"  # an attribute of an FP8Linear in whose place transformers would have put floats
 DEQUANTIZE = "load the model with quantization_config=FineGrainedFP8Config(dequantize=True)"
-KEPT_ADVICE = f"Call model.dequantize() first, or {DEQUANTIZE}"
 _FORMATS = {"nf4": NF4, "fp4": FP4}
 _SCALE_GROUP = 256  # blocks
 _WHOLE = 1 << 30  # a block's side, when one scale serves all
@@ -25,7 +23,12 @@ _COMPUTE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
 
 def has_packed_weights(module: nn.Module) -> bool:
-    return any(type(part).__module__ in (bitsandbytes.MODULES, FP8_HOME) for part in module.modules())
+    return any(type(part).__module__ in (bitsandbytes.MODULES, FP8_HOME) or is_kept(part) for part in module.modules())
+
+
+def is_kept(module: nn.Module) -> bool:
+    """Whether it is an FP8 Linear in whose place transformers would have put floats."""
+    return getattr(type(module), "stands_for_floats", False)
 
 
 def _check_count(name: str, value: Any, count: int, dtype: torch.dtype, owner: str) -> None:
@@ -45,7 +48,7 @@ def _read_4bit(module: Any, read: Read) -> Linear:
     state, owner = module.quant_state if state is None else state, f"a 4-bit weight of shape {list(shape)}"
     if state is None:
         raise ValueError(f"{owner} has no quant_state: move the model to its device, which quantises it")
-    if not isinstance(state, bitsandbytes.loaded_types()[1:]) or (state.nested and state.state2 is None):
+    if not bitsandbytes.is_whole_state(state):
         raise ValueError(f"{owner} has a quant_state that is not a whole QuantState")
     require(not vars(state).get(bitsandbytes.REPACKED), "bitsandbytes has repacked a weight for inference on the CPU")
     require(tuple(state.shape or ())[::-1] != shape or shape[0] == shape[1], "a weight was quantised transposed")
@@ -76,14 +79,15 @@ def _cast_bias(module: Any) -> Tensor | None:
     return bias
 
 
-def read_fp8(module: Any) -> Linear:
+@reads(FP8_HOME, "FP8Linear")
+def read_fp8(module: Any, read: Read | None = None) -> Linear:
     """The inputs are not quantised, so their scale is not read. Despite its name, `weight_scale_inv` multiplies."""
     shape = module.out_features, module.in_features
     linear = float_linear(module, shape, transposed=False)
     data, scales = linear.weight.data, own_tensor(module, "weight_scale_inv")
     if data.element_size() > 1:
-        if KEPT in module.__dict__:
-            raise ValueError(f"an FP8 weight has been cast to {data.dtype} without its scales: {DEQUANTIZE}")
+        if is_kept(module):
+            raise ValueError(f"an FP8 weight has become {data.dtype} without its scales: {DEQUANTIZE}")
         return linear
     require(data.dtype == torch.float8_e4m3fn, f"there are no kernels for {data.dtype}")
     require(scales is not None and not hasattr(scales, "placements"), SHARDED)
@@ -94,6 +98,3 @@ def read_fp8(module: Any) -> Linear:
             f"weight_scale_inv has shape {list(scales.shape)}, but an FP8 weight of shape {list(shape)} needs {needed}"
         )
     return Linear(Weight(data, FP8, scales, packing=Packing(*shape, rows, cols)), linear.bias)
-
-
-reads(FP8_HOME, "FP8Linear")(lambda module, read: read_fp8(module))

@@ -5,7 +5,7 @@ which is described as before need not be read again.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from fusedlm._fallback import Unsupported, require
 
 Read = Callable[[Any], Any]  # a module inside the one that is being read: a Linear, or a dropout's rate
 Reader = Callable[[Any, Read], Linear]
+_Reader = TypeVar("_Reader", bound=Reader)
 
 SHARDED = "a weight is sharded, or has been resized"
 
@@ -21,8 +22,12 @@ SHARDED = "a weight is sharded, or has been resized"
 READERS: dict[tuple[str, str], Reader] = {}
 
 
-def reads(home: str, name: str) -> Callable[[Reader], Reader]:
-    return lambda reader: READERS.setdefault((home, name), reader)
+def reads(home: str, name: str) -> Callable[[_Reader], _Reader]:
+    def register(reader: _Reader) -> _Reader:
+        READERS[home, name] = reader
+        return reader
+
+    return register
 
 
 def has_reader(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -20,11 +20,13 @@ def copy_in_use(module: Any) -> list[str]:
     return ["modules_to_save", active[0]] if active else ["original_module"]
 
 
-def needs_float_weights(config: Any) -> bool:
-    """Whether making or running this adapter may read a base layer's weight, which plain LoRA does only to merge."""
+def needs_float_weights(config: Any, paths: Iterable[str]) -> bool:
+    """Whether this adapter may read or train the weight at any of these paths. Plain LoRA reads them only to merge."""
     variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
     is_variant = any(getattr(config, name, None) for name in (*variants, "use_dora", "target_parameters"))
-    return config.peft_type != "LORA" or is_variant or config.init_lora_weights not in (True, False, "gaussian")
+    if config.peft_type != "LORA" or is_variant or config.init_lora_weights not in (True, False, "gaussian"):
+        return True
+    return any(f"{ending}." in f"{path}." for path in paths for ending in config.modules_to_save or ())
 
 
 def _precede(owner: type, name: str, before: Callable[..., None]) -> None:
@@ -38,15 +40,14 @@ def _precede(owner: type, name: str, before: Callable[..., None]) -> None:
     setattr(owner, name, method)
 
 
-def announce_reads(peft: Any, expand: Callable[[Any], None], forbid: Callable[[Any, str], None]) -> None:
-    """Before PEFT reads the weights in a module: `expand(model)` if it merges into all, or `forbid(module, what)`."""
+def announce(peft: Any, adapting: Callable[[Any, Any], None], merging: Callable[[Any], None]) -> None:
+    """Calls `adapting(module, config)` before PEFT adds an adapter, and `merging(module)` before it merges one."""
 
     def inject(tuner: Any, model: Any, adapter_name: str, *_: Any, **__: Any) -> None:
-        if needs_float_weights(tuner.peft_config[adapter_name]):
-            forbid(model, "an adapter that is not plain LoRA")
+        adapting(model, tuner.peft_config[adapter_name])
 
     tuner = peft.tuners.tuners_utils.BaseTuner
     _precede(tuner, "inject_adapter", inject)
     for name in ("merge_adapter", "merge_and_unload"):
-        _precede(tuner, name, lambda tuner, *_, **__: expand(tuner.model))
-    _precede(peft.tuners.lora.Linear, "merge", lambda layer, *_, **__: forbid(layer, "merging into a part of a model"))
+        _precede(tuner, name, lambda tuner, *_, **__: merging(tuner.model))
+    _precede(peft.tuners.lora.Linear, "merge", lambda layer, *_, **__: merging(layer))

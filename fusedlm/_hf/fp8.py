@@ -1,34 +1,39 @@
 """Keeps an FP8 checkpoint packed where transformers would expand it for want of FP8 arithmetic.
 
 The program was written for float weights. So whatever would take the codes for those either gets the floats first,
-as merging does, or an error that names `dequantize=True`.
+as merging and DoRA do, or an error that names `dequantize=True`.
 """
 
 import contextlib
 import copy
 import functools
-import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from fusedlm._blocks.packed import FP8_HOME, KEPT, KEPT_ADVICE, read_fp8
+from fusedlm._blocks.packed import DEQUANTIZE, FP8_HOME, is_kept, read_fp8
+from fusedlm._blocks.weights import reads
 from fusedlm._compat import fp8 as compat
 from fusedlm._compat.loading import after_import
-from fusedlm._compat.peft import announce_reads
-from fusedlm._hf.leaves.fp8 import block_obstacle, cannot_run, is_fp8_linear
-from fusedlm._hf.patch import Detour, Plan, is_fp8_leaf, patch_of
+from fusedlm._compat.peft import announce, needs_float_weights
+from fusedlm._hf.layers.decoder import FusedLayer
+from fusedlm._hf.layers.spec import child
+from fusedlm._hf.leaves.fp8 import block_obstacle, is_fp8_linear, moving_only, untrainable
+from fusedlm._hf.model import plan_model
+from fusedlm._hf.patch import Plan, is_fp8_leaf, patch_of
 from fusedlm._hf.switches import Switches
-from fusedlm._ops.expand import expand
 from fusedlm._ops.torch_library import obstacle
 
 SwitchesOf = Callable[[Any], Switches | None]  # those that a model will be patched with
 
 _switches_of = ContextVar[SwitchesOf | None]("fusedlm_fp8_switches", default=None)
-_SCALE_DTYPES = ("F32", "BF16", "F16", "F8_E8M0")  # as safetensors names them
+_POWERS = "F8_E8M0"  # a dtype, as safetensors names it
+_SCALE_DTYPES = ("F32", "BF16", "F16", _POWERS)
 
 
 @contextlib.contextmanager
@@ -43,34 +48,69 @@ def keeping_packed(switches_of: SwitchesOf) -> Iterator[None]:
         _switches_of.reset(token)
 
 
-class _Unpatched(Detour):
-    """The `forward` of a module that was kept packed, whenever no patch has displaced it."""
+class KeptFp8Linear(nn.Linear):
+    """What an FP8Linear becomes where stock would have a float Linear. It computes what that would, patched or not."""
 
-    def __init__(self) -> None:
-        _watch_peft()
+    stands_for_floats = True
+    weight_scale_inv: Tensor
+    compute_dtype: torch.dtype  # PEFT makes adapters in this, or else in the weight's
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # so that PEFT is watched in another process too
+    def floats(self, dtype: torch.dtype) -> Tensor:
+        weight: Any = read_fp8(self).weight
+        outputs, inputs, block_rows, block_cols = weight.packing[:4]
+        rows, cols = (torch.arange(size, device=weight.data.device) for size in (outputs, inputs))
+        scales = torch.atleast_2d(weight.scales.detach().float())[rows // block_rows][:, cols // block_cols]
+        return (untrainable(self, weight.data).float() * scales).to(dtype)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise cannot_run("the model is not patched, or fuse_layers is off")
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.floats(input.dtype), self.bias)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        return super()._apply(moving_only(self, fn), *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if getattr(state_dict.get(f"{prefix}weight"), "dtype", self.weight.dtype) != self.weight.dtype:
+            raise _needs_floats(f"loading {prefix}weight")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _watch_peft()  # it may be in another process
+        super().__setstate__(state)
+
+
+reads(__name__, KeptFp8Linear.__name__)(read_fp8)
+
+
+def _needs_floats(subject: str) -> ValueError:
+    advice = f"Call model.dequantize() first, or {DEQUANTIZE}"
+    return ValueError(f"{subject} needs float weights, but fusedlm has kept these in FP8. {advice}")
+
+
+def _kept_in(model: nn.Module) -> dict[str, Any]:
+    return {path: module for path, module in model.named_modules() if is_kept(module)}
 
 
 @functools.cache
 def _watch_peft() -> None:
-    after_import("peft", lambda peft: announce_reads(peft, _expand_kept, _forbid_kept))
+    after_import("peft", lambda peft: announce(peft, _before_adapting, functools.partial(_expand, subject="merging")))
 
 
-def _expand_kept(model: nn.Module) -> None:
+def _before_adapting(model: nn.Module, config: Any) -> None:
+    kept = _kept_in(model)
+    if kept and needs_float_weights(config, kept):
+        return _expand(model, "this adapter")
+    for module in kept.values():  # the model may have been cast
+        module.compute_dtype = getattr(model, "dtype", module.compute_dtype)
+
+
+def _expand(model: nn.Module, subject: str) -> None:
+    """Only whole models, whose configs say what format they are in."""
     owner: Any
     for owner in list(model.modules()):
         if isinstance(quantizer := vars(owner).get("hf_quantizer"), Quantizer) and quantizer.keeps:
-            owner.dequantize(owner.dtype)
-
-
-def _forbid_kept(module: nn.Module, subject: str) -> None:
-    if any(KEPT in vars(part) for part in module.modules()):
-        raise ValueError(f"{subject} needs float weights, but fusedlm has kept these in FP8. {KEPT_ADVICE}")
+            owner.dequantize()
+    if _kept_in(model):
+        raise _needs_floats(f"in a part of a model, {subject}")
 
 
 def _fp8_modules(model: nn.Module) -> dict[str, Any]:
@@ -94,13 +134,26 @@ def _holds_just(stored: Mapping[str, tuple[str, list[int]]], model: Any) -> bool
         name = path.removeprefix(f"{model.base_model_prefix}.")
         codes, scales = (stored.get(f"{name}.{part}", ("", [])) for part in ("weight", "weight_scale_inv"))
         if path in packed:
-            grid = list(module.weight_scale_inv.shape)
-            fits = scales[1] == grid or math.prod(scales[1]) == math.prod(grid) == 1
-            if codes != ("F8_E4M3", list(module.weight.shape)) or scales[0] not in _SCALE_DTYPES or not fits:
+            own = module.weight_scale_inv  # to whose dtype the loader casts
+            fits = scales[1] == list(own.shape) and scales[0] in (_SCALE_DTYPES if own.itemsize > 1 else [_POWERS])
+            if codes != ("F8_E4M3", list(module.weight.shape)) or not fits:
                 return False
         elif codes[0].startswith("F8") or f"{name}.weight_scale_inv" in stored:
             return False
     return True
+
+
+def _is_distributed() -> bool:
+    """gloo cannot send FP8, and FSDP's mixed precision would cast the codes. The group may be made after the model."""
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return has_group or os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _only_calls_them(model: nn.Module, switches: Switches) -> bool:
+    """Whether all its FP8 modules are projections of whole layers. Other code may read a weight, as Mamba's does."""
+    specs = {m: p.fusion.spec for m, p in plan_model(model, switches).items() if isinstance(p.fusion, FusedLayer)}
+    called = {child(layer, part.path) for layer, spec in specs.items() for part in spec.parts if part.features}
+    return called.issuperset(_fp8_modules(model).values())
 
 
 class Quantizer(compat.Quantizer):
@@ -112,7 +165,7 @@ class Quantizer(compat.Quantizer):
 
     def validate_environment(self, **environment: Any) -> None:
         is_ours = _switches_of.get() and self.pre_quantized and not self.quantization_config.dequantize
-        if is_ours and compat.lacks_fp8_arithmetic():
+        if is_ours and compat.lacks_fp8_arithmetic() and not _is_distributed():
             self.environment = environment
         else:
             super().validate_environment(**environment)
@@ -125,7 +178,8 @@ class Quantizer(compat.Quantizer):
             return False
         trial = copy.deepcopy(model)  # which is on the meta device
         compat.Quantizer(copy.deepcopy(self.quantization_config)).preprocess_model(trial, **options)
-        return _can_run(trial) and _holds_just(compat.stored_tensors(model, files), trial)
+        fits = _can_run(trial) and _holds_just(compat.stored_tensors(model, files), trial)
+        return fits and _only_calls_them(trial, switches)
 
     def preprocess_model(self, model: Any, **options: Any) -> None:
         if self.environment is not None:
@@ -134,13 +188,16 @@ class Quantizer(compat.Quantizer):
                 super().validate_environment(**self.environment)
         super().preprocess_model(model, **options)
         for module in _fp8_modules(model).values() if self.keeps else ():
-            # PEFT makes adapters in `compute_dtype`, or else in the weight's.
-            vars(module).update({KEPT: True, "forward": _Unpatched(), "compute_dtype": options["dtype"]})
+            module.__class__, module.compute_dtype = KeptFp8Linear, options["dtype"]
+            _watch_peft()
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         self.linears = tuple(_fp8_modules(model).values()) if _can_run(model) else ()
         if self.keeps:  # or Trainer, `half` and `float` would refuse it, with no word of `dequantize`
             model.is_quantized = False
+            for module in _kept_in(model).values():  # DDP would wait for the scales' gradients
+                for name, scale in module.named_parameters():
+                    scale.requires_grad &= "scale" not in name
         return super().postprocess_model(model, **options)
 
     @property
@@ -152,17 +209,18 @@ class Quantizer(compat.Quantizer):
         """In place, to the model that `dequantize=True` loads."""
         if not self.keeps:
             return super().dequantize(model, dtype)
-        for module in _fp8_modules(model).values():  # with any copies that PEFT has made
-            codes, weight = module.weight, read_fp8(module).weight
-            floats = expand(weight._replace(data=codes.detach(), scales=weight.scales.detach()), dtype or model.dtype)
+        kept = _kept_in(model).values()  # with any copies that PEFT has made
+        if any(module.weight.is_meta for module in kept):
+            raise ValueError(f"FP8 weights that have been offloaded cannot be expanded: {DEQUANTIZE}")
+        for module in kept:
+            with torch.inference_mode(False), torch.no_grad():
+                weight = nn.Parameter(module.floats(dtype or model.dtype), module.weight.requires_grad)
             if patch := patch_of(module):
                 patch.apply(Plan())
-            module.__class__, module.weight = nn.Linear, nn.Parameter(floats, codes.requires_grad)
-            for name in (KEPT, "compute_dtype", "weight_scale_inv", "activation_scale"):
+            module.__class__, module.weight = nn.Linear, weight
+            for name in ("compute_dtype", "weight_scale_inv", "activation_scale"):
                 delattr(module, name)
             if "_old_forward" in vars(module):  # which accelerate's hooks call
                 module._old_forward = nn.Linear.forward.__get__(module)
-            else:
-                del module.forward
         compat.forget_quantization(model)
         return model

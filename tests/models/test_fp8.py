@@ -29,10 +29,10 @@ def quantised(weight, block, scale_dtype):
     scales = (2 ** (3 * torch.rand(rows[-1] + 1, cols[-1] + 1)) * weight.abs().max() / 200).to(scale_dtype)
     each = scales.float()[rows][:, cols]
     codes = (weight / each).to(E4M3)
-    return codes, scales if block else scales.view(()), codes.float() * each
+    return codes, scales, codes.float() * each
 
 
-def write(folder, model=None, block=(16, 32), scale_dtype=torch.float32, floats="lm_head", **settings):
+def write(folder, model=None, block=(16, 32), scale_dtype=torch.float32, floats="lm_head", one_scale=(), **settings):
     """Saves the model in FP8, less the Linears that `floats` matches. Returns it with the weights that were saved."""
     model = model or build("llama", attention_bias=True)
     model.save_pretrained(folder)
@@ -41,13 +41,13 @@ def write(folder, model=None, block=(16, 32), scale_dtype=torch.float32, floats=
         if type(module) is torch.nn.Linear and re.search(floats, name):
             skipped.append(name)
         elif type(module) is torch.nn.Linear:
-            *parts, module.weight.data = quantised(module.weight.data, block, scale_dtype)
-            tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"] = parts
+            tensors[f"{name}.weight"], scales, module.weight.data = quantised(module.weight.data, block, scale_dtype)
+            tensors[f"{name}.weight_scale_inv"] = scales if block else scales.view(one_scale)
             if settings.get("activation_scheme") == "static":
                 tensors[f"{name}.activation_scale"] = torch.tensor(0.1)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = {"quant_method": "fp8", "weight_block_size": block, "modules_to_not_convert": skipped} | settings
-    settings["scale_fmt"] = "ue8m0" if scale_dtype == E8M0 else "float"
+    settings.setdefault("scale_fmt", "ue8m0" if scale_dtype == E8M0 else "float")
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config))
     return model
@@ -222,8 +222,10 @@ def test_under_fusedlm_run(folder):
     assert "fp8_linear 14" in done.stdout + done.stderr
 
 
-def test_it_is_expanded_if_the_user_asks(folder):
+def test_it_is_expanded_if_the_user_asks_or_there_are_other_ranks(folder, monkeypatch):
     assert packed_weights(expanded(folder, FUSED)) == 0
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert packed_weights(FUSED.from_pretrained(folder)) == 0
 
 
 @pytest.mark.parametrize(
@@ -233,8 +235,12 @@ def test_it_is_expanded_if_the_user_asks(folder):
         lambda folder: write(folder, block=(16, 48), floats="lm_head|proj(?<!down_proj)$"),
         lambda folder: write(folder, floats="lm_head|k_proj", modules_to_not_convert=["lm_head"]),
         lambda folder: write(folder, modules_to_not_convert=["lm_head", "k_proj"]),
+        lambda folder: write(folder, scale_fmt="ue8m0"),
+        lambda folder: write(folder, block=None, one_scale=(1,)),
+        lambda folder: write(folder, block=None, floats="none"),
+        lambda folder: write(folder, tiny("mamba"), block=None),
     ],
-    ids=["experts", "blocks_of_48", "floats_that_are_not_declared", "codes_that_are_not_declared"],
+    ids=["experts", "blocks_of_48", "undeclared_floats", "undeclared_codes", "not_ue8m0", "a_vector", "head", "mamba"],
 )
 def test_what_the_leaf_cannot_run_is_expanded(save, tmp_path):
     save(tmp_path)
@@ -269,6 +275,8 @@ def test_with_fp8_arithmetic_stock_keeps_it_packed_and_the_leaf_trains_it(folder
     stock, batch = adapted(expanded(folder)).to(device), padded()
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr("transformers.quantizers.quantizer_finegrained_fp8.is_torch_xpu_available", lambda: True)
+    model = FUSED.from_pretrained(folder, dtype=BF16).to(device)
+    assert step(model, batch).keys() > {"lm_head.weight", "model.embed_tokens.weight"}  # as stock's, with no error
     model = adapted(FUSED.from_pretrained(folder)).to(device)
     assert model.is_quantized and model.hf_quantizer.is_trainable and packed_weights(model) == 14
     model.load_state_dict(stock.state_dict() | {k: x for k, x in model.state_dict().items() if "lora" not in k})
@@ -285,6 +293,8 @@ def test_training_the_weights_is_an_error(folder, device):
     model, batch = FUSED.from_pretrained(folder, dtype=BF16).to(device), to(device, plain())
     loss = model(**batch).loss
     assert_same(loss, expanded(folder, dtype=BF16).to(device)(**batch).loss, 1e-2)
+    assert torch.autograd.grad(loss, model.model.embed_tokens.weight, retain_graph=True)[0].any()
+    assert not any(weight.requires_grad for name, weight in model.named_parameters() if "scale" in name)
     with pytest.raises(RuntimeError, match=f"cannot be trained.*{ADVICE}"):
         loss.backward()
 
@@ -327,43 +337,54 @@ def test_an_adapter_loads_unrounded(folder):
 
 
 @pytest.mark.parametrize(
-    "config",
-    [
-        peft.LoraConfig(use_dora=True),
-        peft.LoraConfig(init_lora_weights="pissa"),
-        peft.BOFTConfig(target_modules=["q_proj"]),
-    ],
-    ids=["dora", "pissa", "boft"],
+    "settings",
+    [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}],
+    ids=["dora", "pissa", "modules_to_save"],
 )
-def test_an_adapter_that_reads_the_weights_is_an_error(config, folder):
+def test_an_adapter_that_needs_the_weights_expands_them(settings, folder):
+    model, batch = FUSED.from_pretrained(folder), plain()
     with pytest.raises(ValueError, match=ADVICE):
-        peft.get_peft_model(FUSED.from_pretrained(folder), config)
+        adapted(model.model, **settings)
+    assert_same(step(adapted(model, **settings), batch), step(adapted(expanded(folder), **settings), batch))
 
 
-def test_unpatched_it_says_how_to_go_on(folder):
-    model, batch = fusedlm.unpatch_model(FUSED.from_pretrained(folder)), plain()
-    expected = step(expanded(folder), batch)
-    with pytest.raises(RuntimeError, match=f"not patched.*{ADVICE}"):
-        model(**batch)
-    torch.save(model, folder / "pickle")
-    assert_same(fusedlm.patch_model(torch.load(folder / "pickle", weights_only=False))(**batch).loss, expected["loss"])
-    assert_same(step(model.dequantize(), batch), expected)
+def test_float_weights_are_not_loaded_as_codes(folder):
+    model = FUSED.from_pretrained(folder)
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match=ADVICE):
+        model.load_state_dict(expanded(folder).state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("form", ["ue8m0", "one_scale"])
+def test_unpatched_it_is_still_the_expanded_model(form, tmp_path):
+    write(tmp_path, **FORMS[form])
+    model, batch = fusedlm.unpatch_model(FUSED.from_pretrained(tmp_path)), plain()
+    stock = expanded(tmp_path)
+    torch.save(model, tmp_path / "pickle")
+    twin = torch.load(tmp_path / "pickle", weights_only=False).double()
+    assert_same(step(adapted(twin), batch), step(adapted(copy.deepcopy(stock).double()), batch))
+    assert packed_weights(twin) == 14
+    assert_same(step(model.dequantize(), batch), step(stock, batch))
 
 
 def test_casting_the_model_leaves_the_codes_and_the_scales(folder):
     model, batch = FUSED.from_pretrained(folder).to(BF16), plain()
     assert packed_weights(model) == 14 and model.model.layers[0].mlp.up_proj.weight_scale_inv.dtype == torch.float32
     assert_same(model(**batch).loss, expanded(folder).to(BF16)(**batch).loss, 1e-2)
+    adapter = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(), autocast_adapter_dtype=False)
+    assert {weight.dtype for weight in adapter.parameters() if weight.requires_grad} == {BF16}
     assert {weight.dtype for weight in copy.deepcopy(model).float().parameters()} == {E4M3, torch.float32}
 
 
 def test_codes_that_were_cast_are_an_error(folder):
-    model = fusedlm.patch_model(fusedlm.unpatch_model(FUSED.from_pretrained(folder)).to(BF16))
+    model = FUSED.from_pretrained(folder)
+    for weight in model.parameters():
+        weight.data = weight.data.to(BF16)
     with pytest.raises(ValueError, match=f"without its scales.*{ADVICE}"):
         model(**plain())
 
 
-def test_a_call_that_has_no_kernel_is_an_error(folder):
-    model = FUSED.from_pretrained(folder).double()
-    with pytest.warns(fusedlm.FallbackWarning), pytest.raises(RuntimeError, match=f"float64.*{ADVICE}"):
-        model(**plain())
+def test_a_call_that_has_no_kernel_runs_in_torch(folder):
+    model, batch = FUSED.from_pretrained(folder).double(), plain()
+    with pytest.warns(fusedlm.FallbackWarning):
+        assert_same(model(**batch).loss, expanded(folder).double()(**batch).loss)

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlm._blocks.packed import DEQUANTIZE, FP8_HOME, KEPT, KEPT_ADVICE, read_fp8
+from fusedlm._blocks.packed import DEQUANTIZE, FP8_HOME, is_kept, read_fp8
 from fusedlm._blocks.spec import FP8, Packing, Weight
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import require
 from fusedlm._hf.leaves import only_argument
 from fusedlm._hf.patch import FP8_LINEAR, Fusion, Plan, require_kernels
 from fusedlm._hf.switches import Switches
@@ -41,8 +41,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
-    if needs[1]:
-        raise RuntimeError(f"an FP8 weight cannot be trained: freeze it, as PEFT does for LoRA, or {DEQUANTIZE}")
     dx = _linear(dy, *ctx.saved_tensors, None, ctx.block, not ctx.back) if needs[0] else None
     dbias = dy.reshape(-1, dy.size(-1)).sum(0) if needs[3] else None
     return dx, None, None, dbias, None, None
@@ -51,13 +49,32 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 _linear.register_autograd(_backward, setup_context=_save)
 
 
-def cannot_run(reason: str) -> RuntimeError:
-    """For a module that was kept packed. Its class's forward would only complain of missing kernels."""
-    return RuntimeError(f"a weight that fusedlm has kept in FP8 cannot run: {reason}. {KEPT_ADVICE}")
+class _Untrainable(torch.autograd.Function):
+    """A node of its own, which a backward pass that asks only for other gradients never reaches."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(codes: Tensor) -> Tensor:
+        return codes.view_as(codes)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> None:
+        raise RuntimeError(f"an FP8 weight cannot be trained: freeze it, as PEFT does for LoRA, or {DEQUANTIZE}")
 
 
-def _move_only(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """`Module._apply`. After `to(dtype)`, codes that had been cast would be taken for the weight itself."""
+def untrainable(module: nn.Module, codes: Tensor) -> Tensor:
+    """transformers gives an FP8 weight no gradient either, but would have trained the floats for which one was kept."""
+    is_missed = is_kept(module) and codes.requires_grad and torch.is_grad_enabled()
+    return _Untrainable.apply(codes) if is_missed else codes.detach()
+
+
+def moving_only(module: Any, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `Module._apply`. After `to(dtype)`, codes that had been cast would be taken for the weight itself."""
     packed = module.weight, module.weight_scale_inv
 
     def move(tensor: Tensor) -> Tensor:
@@ -66,27 +83,18 @@ def _move_only(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **k
         sample = convert(tensor.new_empty(0))
         return convert(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
 
-    return type(module)._apply(module, move, *args, **kwargs)
+    return move
+
+
+def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    return type(module)._apply(module, moving_only(module, convert), *args, **kwargs)
 
 
 class FusedFp8Linear(Fusion):
     operation = FP8_LINEAR
 
     def other_methods(self) -> dict[str, Callable[..., Any]]:
-        return {"_apply": _move_only}
-
-    def change(self, module: nn.Module) -> str | None:
-        if (reason := super().change(module)) and KEPT in module.__dict__:
-            raise cannot_run(reason)
-        return reason
-
-    def or_stock(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if KEPT not in module.__dict__:
-            return super().or_stock(module, *args, **kwargs)
-        try:
-            return self(module, *args, **kwargs)
-        except Unsupported as refusal:
-            raise cannot_run(refusal.args[0]) from None
+        return {"_apply": _apply}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, linear = only_argument(args, kwargs), read_fp8(module)
@@ -94,7 +102,8 @@ class FusedFp8Linear(Fusion):
         require(weight.packing, "its weight is not in FP8")
         require_kernels(x, weight.data, weight.scales, bias)
         dtype, block = TORCH.autocast_dtype(x) or x.dtype, list(weight.packing[2:4])  # type: ignore[index]
-        y = _linear(x.to(dtype), weight.data, weight.scales, None if bias is None else bias.to(dtype), block, False)
+        codes, scales = untrainable(module, weight.data), weight.scales.detach()
+        y = _linear(x.to(dtype), codes, scales, None if bias is None else bias.to(dtype), block, False)
         return self.counted(self.operation, y.to(x.dtype))  # which stock's has too, even under autocast
 
 
@@ -109,7 +118,7 @@ def block_obstacle(module: Any) -> str | None:
 
 def plan_fp8_linear(module: Any, switches: Switches) -> Plan | None:
     """It goes with whole layers, so that a call rounds alike whether or not they take it."""
-    if not is_fp8_linear(module) or (module.weight.element_size() > 1 and KEPT not in vars(module)):
+    if not (is_kept(module) or (is_fp8_linear(module) and module.weight.element_size() == 1)):
         return None
     if reason := block_obstacle(module):
         return Plan.decline(FP8_LINEAR, reason)
