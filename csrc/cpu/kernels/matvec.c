@@ -8,21 +8,19 @@
 #define MAX_ROWS 16
 #define STRETCH 256 /* columns of a packed weight that are expanded at a time */
 
-FL_INLINE void expand_stretch_as(const fl_packed *packed, int64_t row, int64_t begin, int64_t end, vec *to,
-                                 fl_dtype dtype) {
-    const fl_packed w = *packed;
-    FOR_LANES (i, n, begin, end) *to++ = rounded(load_packed(&w, row, i, n), dtype);
-}
-
-/* Inlined in each unrolled block, it would be most of the time that the CPU kernels take to compile. */
-static __attribute__((noinline)) void expand_stretch(const fl_packed *w, int64_t row, int64_t begin,
-                                                     int64_t end, vec *to, fl_dtype dtype) {
-    WITH_DTYPE(dtype, expand_stretch_as, w, row, begin, end, to);
+/* One row of y, at up to OUTPUTS columns from `col`. */
+FL_INLINE void store_sums(const fl_matvec_problem *p, const fl_weights *part, int64_t output, int64_t col,
+                          int count, int64_t row, const vec sums[OUTPUTS], fl_dtype dtype) {
+    vec y = {0};
+    UNROLLED (j, OUTPUTS) y[j] = sum_of_lanes(sums[j]);
+    if (part->bias.data) y += load(row_of(part->bias, 0, dtype), output, count);
+    if (p->addend.data) y += load(row_of(p->addend, row, dtype), col, count);
+    store(row_of(p->y, row, dtype), col, count, y);
 }
 
 /* Rows [row, row + rows) of y, at the OUTPUTS columns from `col`. Past the edges it repeats the last ones. */
 FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part, int64_t output, int64_t col,
-                              int64_t row, int rows, bool is_packed, fl_dtype dtype) {
+                              int64_t row, int rows, fl_dtype dtype) {
     const int count = (int)fl_max(1, fl_min(OUTPUTS, part->outputs - output));
     const int64_t ahead_bytes = OUTPUTS * part->weight.stride * fl_float_bytes(dtype);
     fl_rows weights[OUTPUTS], x[ROWS];
@@ -30,33 +28,41 @@ FL_INLINE void multiply_block(const fl_matvec_problem *p, const fl_weights *part
     UNROLLED (r, rows) x[r] = row_of(p->x, fl_min(row + r, p->rows - 1), dtype);
 
     vec sums[ROWS][OUTPUTS] = {0};
-    if (is_packed)
-        for (int64_t begin = 0; begin < p->width; begin += STRETCH) {
-            const int64_t end = fl_min(begin + STRETCH, p->width);
-            vec expanded[OUTPUTS][STRETCH / LANES];
-            for (int j = 0; j < OUTPUTS; j++)
-                expand_stretch(&part->packed, output + fl_min(j, count - 1), begin, end, expanded[j], dtype);
-            FOR_LANES (i, n, begin, end)
-                UNROLLED (j, OUTPUTS)
-                    UNROLLED (r, rows)
-                        sums[r][j] += expanded[j][(uint64_t)(i - begin) / LANES] * load(x[r], i, n);
+    FOR_LANES (i, n, 0, p->width)
+        UNROLLED (j, OUTPUTS) {
+            if (row == 0) prefetch(weights[j], i, ahead_bytes);
+            const vec weight = load(weights[j], i, n);
+            UNROLLED (r, rows) sums[r][j] += weight * load(x[r], i, n);
         }
-    else
-        FOR_LANES (i, n, 0, p->width)
-            UNROLLED (j, OUTPUTS) {
-                if (row == 0) prefetch(weights[j], i, ahead_bytes);
-                const vec weight = load(weights[j], i, n);
-                UNROLLED (r, rows) sums[r][j] += weight * load(x[r], i, n);
-            }
 
     UNROLLED (r, rows) {
         if (row + r >= p->rows) break;
-        vec y = {0};
-        UNROLLED (j, OUTPUTS) y[j] = sum_of_lanes(sums[r][j]);
-        if (part->bias.data) y += load(row_of(part->bias, 0, dtype), output, count);
-        if (p->addend.data) y += load(row_of(p->addend, row + r, dtype), col, count);
-        store(row_of(p->y, row + r, dtype), col, count, y);
+        store_sums(p, part, output, col, count, row + r, sums[r], dtype);
     }
+}
+
+/* The same for every row of y, from packed weights. Each is expanded once, and its rows share it. */
+FL_INLINE void multiply_packed_block(const fl_matvec_problem *p, const fl_weights *part, int64_t output,
+                                     int64_t col, fl_dtype dtype) {
+    const int count = (int)fl_max(1, fl_min(OUTPUTS, part->outputs - output));
+    const fl_packed w = part->packed;
+    vec sums[MAX_ROWS][OUTPUTS], weights[OUTPUTS][STRETCH / LANES];
+    memset(sums, 0, p->rows * sizeof *sums);
+    for (int64_t begin = 0; begin < p->width; begin += STRETCH) {
+        const int64_t end = fl_min(begin + STRETCH, p->width);
+        for (int j = 0; j < OUTPUTS; j++)
+            load_stretch(&w, output + fl_min(j, count - 1), begin, end, weights[j], dtype);
+        for (int64_t row = 0; row < p->rows; row++) {
+            const fl_rows x = row_of(p->x, row, dtype);
+            vec own[OUTPUTS];
+            UNROLLED (j, OUTPUTS) own[j] = sums[row][j];
+            FOR_LANES (i, n, begin, end)
+                UNROLLED (j, OUTPUTS) own[j] += weights[j][(uint64_t)(i - begin) / LANES] * load(x, i, n);
+            UNROLLED (j, OUTPUTS) sums[row][j] = own[j];
+        }
+    }
+    for (int64_t row = 0; row < p->rows; row++)
+        store_sums(p, part, output, col, count, row, sums[row], dtype);
 }
 
 /* The range counts blocks of OUTPUTS, through one part after another. */
@@ -67,11 +73,13 @@ FL_INLINE void multiply_blocks(const fl_matvec_problem *p, int64_t begin, int64_
         const int64_t blocks = fl_ceil_div(part->outputs, OUTPUTS);
         for (int64_t i = fl_max(begin - first_block, 0); i < fl_min(end - first_block, blocks); i++) {
             const int64_t output = i * OUTPUTS;
-            if (p->rows == 1)
-                multiply_block(p, part, output, first_col + output, 0, 1, is_packed, dtype);
+            if (is_packed)
+                multiply_packed_block(p, part, output, first_col + output, dtype);
+            else if (p->rows == 1)
+                multiply_block(p, part, output, first_col + output, 0, 1, dtype);
             else
                 for (int64_t row = 0; row < p->rows; row += ROWS)
-                    multiply_block(p, part, output, first_col + output, row, ROWS, is_packed, dtype);
+                    multiply_block(p, part, output, first_col + output, row, ROWS, dtype);
         }
         first_block += blocks, first_col += part->outputs;
     }

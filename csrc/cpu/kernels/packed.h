@@ -30,6 +30,7 @@ FL_INLINE bool has_whole_vectors(const fl_packed *w) {
     return w->cols % LANES == 0 && (int64_t)1 << w->col_shift >= LANES;
 }
 
+/* Less their scale. */
 FL_INLINE vec whole_vector(const fl_packed *w, int64_t row, int64_t col) {
     const int64_t index = fl_code_index(w, row, col);
     uvec codes;
@@ -43,7 +44,7 @@ FL_INLINE vec whole_vector(const fl_packed *w, int64_t row, int64_t col) {
         memcpy(&bytes, w->codes + index, sizeof bytes);
         codes = __builtin_convertvector(bytes, uvec);
     }
-    return code_values(w, codes) * block_scale(w, fl_block_index(w, row, col));
+    return code_values(w, codes);
 }
 
 static inline vec vector_by_lanes(const fl_packed *w, int64_t row, int64_t col, int n) {
@@ -59,7 +60,25 @@ static inline vec vector_by_lanes(const fl_packed *w, int64_t row, int64_t col, 
 
 /* Elements [col, col + n) of a row, then zeros. `col` is a multiple of LANES. */
 FL_INLINE vec load_packed(const fl_packed *w, int64_t row, int64_t col, int n) {
-    return has_whole_vectors(w) ? whole_vector(w, row, col) : vector_by_lanes(w, row, col, n);
+    if (!has_whole_vectors(w)) return vector_by_lanes(w, row, col, n);
+    return whole_vector(w, row, col) * block_scale(w, fl_block_index(w, row, col));
+}
+
+/* The same for the vectors that cover elements [begin, end), rounded to `dtype`. It finds each scale once. */
+FL_INLINE void load_stretch(const fl_packed *w, int64_t row, int64_t begin, int64_t end, vec *to,
+                            fl_dtype dtype) {
+    if (!has_whole_vectors(w)) {
+        for (int64_t i = begin; i < end; i += LANES)
+            *to++ = rounded(vector_by_lanes(w, row, i, (int)fl_min(LANES, end - i)), dtype);
+        return;
+    }
+    int64_t known = -1;
+    float scale = 0;
+    for (int64_t i = begin; i < end; i += LANES) {
+        const int64_t block = fl_block_index(w, row, i);
+        if (block != known) scale = block_scale(w, known = block);
+        *to++ = rounded(whole_vector(w, row, i) * scale, dtype);
+    }
 }
 
 #endif
