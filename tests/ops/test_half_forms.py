@@ -239,3 +239,19 @@ def test_each_core_counts_its_passes():
 def test_forms_with_no_kernel_are_refused(device, changes, message):
     with pytest.raises(Unsupported, match=re.escape(message)):
         halves.fused(**attention(device, BF16, **changes))
+
+
+def test_attention_works_in_what_the_mlp_has_spent():
+    """Unless the graph is kept. Either way the gradients are the same."""
+    like = {"shape": (4, 256, 48)}
+    first = attention("cpu", torch.bfloat16, heads=32, kv_heads=32, dim=16, **like)
+    arguments = halves.both(first, mlp("cpu", torch.bfloat16, inner=768, **like))
+    key, tensors = halves.described(**arguments)
+    binding, x, sizes, gradients = blocks.Binding(key), arguments["x"].requires_grad_(), [], []
+    y = binding(x, tensors)[0]
+    for keeps in True, False:
+        binding.workspace_bytes.clear()
+        gradients += torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=keeps)
+        sizes += binding.workspace_bytes.values()
+    assert sizes[0] - sizes[1] >= 4 * 256 * 2 * 1536
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02 * gradients[0].abs().max().item())

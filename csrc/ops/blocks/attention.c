@@ -274,7 +274,9 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     bool reaches_heads = fl_wants_dprojected(h) || a->cached.attention.dsinks.data;
     for (int part = Q; part <= K; part++)
         reaches_heads |= a->norms[part].dweight.data || a->norms[part].dbias.data;
-    const fl_rows dprojected = fl_push_activation(s, reaches_heads ? h->inputs.whole.cols : 0);
+    const int64_t cols = reaches_heads ? h->inputs.whole.cols : 0;
+    const fl_rows dprojected = cols && cols <= h->spare.stride ? (fl_rows){h->spare.data, cols, s->dtype}
+                                                               : fl_push_activation(s, cols);
 
     const size_t mark = fl_mark(s);
     const bool needs_dattended = h->output.count && (reaches_heads || a->dgate.data);

@@ -48,6 +48,7 @@ typedef struct fl_pass {
     void *expanded;            /* in the forward pass: room for one group of packed weights at a time */
     int64_t state_cols;        /* the core's choice. If any, `projected` is the state's first columns. */
     fl_rows dstate;
+    fl_rows spare;                    /* optional: `stride` columns that a later half saved, and has spent */
     const struct fl_pass *unfinished; /* in a decoder: the previous half, if its tail has yet to make x */
     max_align_t own[FL_MAX_CORE_BYTES / sizeof(max_align_t)]; /* the core's, zero at first */
 } fl_pass;

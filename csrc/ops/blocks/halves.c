@@ -45,6 +45,7 @@ static fl_status backward(fl_sequence *s, const void *job) {
         fl_pass h = all->of[i];
         h.dy = dy, h.dresidual = dresidual;
         if (i > 0) h.dx = push_like_x(s, &h);
+        if (h.spends && i + 1 < all->count && !all->of[i + 1].state_cols) h.spare = all->of[i + 1].projected;
         const size_t mark = fl_mark(s);
         FL_TRY(h.core->backward(s, &h));
         fl_pop(s, mark);
