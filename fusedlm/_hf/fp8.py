@@ -1,7 +1,7 @@
-"""Keeps an FP8 checkpoint packed where transformers would expand it for want of FP8 arithmetic.
+"""`keep_fp8`: keeps a checkpoint packed where transformers would expand it for want of FP8 arithmetic.
 
-The program was written for float weights. So whatever would take the codes for those either gets the floats first,
-as merging and DoRA do, or an error that names `dequantize=True`.
+Library code that would take the codes for floats either gets the floats first, as merging and DoRA do, or an error
+that names `dequantize=True`. Nothing can guard a user's own reading of a weight, so this must be asked for.
 """
 
 import contextlib
@@ -172,7 +172,9 @@ class Quantizer(compat.Quantizer):
 
     def _can_keep(self, model: Any, options: dict[str, Any]) -> bool:
         switches, files = _switches_of.get()(model), options.get("checkpoint_files")  # type: ignore[misc]
-        if not (switches and switches.fuse_layers and files and all(str(f).endswith(".safetensors") for f in files)):
+        if not (switches and switches.keep_fp8 and switches.fuse_layers):
+            return False
+        if not (files and all(str(file).endswith(".safetensors") for file in files)):
             return False
         if obstacle(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")):
             return False

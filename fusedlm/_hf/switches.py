@@ -25,6 +25,7 @@ class Switches:
     ulysses_sp_size: int = 1
     delta_rule: bool = True  # and its convolution
     offload_checkpoints: bool | None = None  # None: if the weights are packed
+    keep_fp8: bool = False  # when a checkpoint is loaded, where transformers would expand it
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Switches:

@@ -1,6 +1,7 @@
 """Fine-grained FP8 checkpoints that stay packed, against the same ones loaded with `dequantize=True`."""
 
 import copy
+import functools
 import json
 import re
 import subprocess
@@ -20,6 +21,7 @@ from fusedlm._hf.leaves import fp8 as leaf
 
 BF16, E4M3, E8M0 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
 STOCK, FUSED = transformers.AutoModelForCausalLM, fusedlm.AutoFusedForCausalLM
+kept = functools.partial(FUSED.from_pretrained, keep_fp8=True)
 ADVICE = r"dequantize=True"
 
 
@@ -110,7 +112,7 @@ def test_a_step_is_that_of_the_expanded_model(form, prepare, tmp_path):
     exact, batch = write(tmp_path, **FORMS[form]), padded()
     # transformers takes the blocks to be equal, so it expands ragged ones wrongly.
     expected = step(prepare(exact if form == "ragged" else expanded(tmp_path)), batch)
-    model = prepare(FUSED.from_pretrained(tmp_path))
+    model = prepare(kept(tmp_path))
     with launches() as ran:
         assert_same(step(model, batch), expected)
     report = fusedlm.report(model)
@@ -127,7 +129,7 @@ def test_a_step_is_that_of_the_expanded_model(form, prepare, tmp_path):
 def test_packed_documents(prepare, folder):
     batch = packed()
     with launches() as ran:
-        actual = step(prepare(FUSED.from_pretrained(folder)), batch)
+        actual = step(prepare(kept(folder)), batch)
     assert_same(actual, step(prepare(expanded(folder)), batch))
     assert fused_layers(ran) == 2
 
@@ -139,7 +141,7 @@ def test_generation(family, prepare, tmp_path):
     options = left_padded() | {"max_new_tokens": 5, "eos_token_id": None}
     options |= {"return_dict_in_generate": True, "output_logits": True}
     expected = prepare(expanded(tmp_path)).generate(**options)
-    model = prepare(FUSED.from_pretrained(tmp_path))
+    model = prepare(kept(tmp_path))
     with launches() as ran:
         actual = model.generate(**options)
     assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
@@ -149,7 +151,7 @@ def test_generation(family, prepare, tmp_path):
 
 def test_a_hybrid_with_some_float_projections(tmp_path):
     write(tmp_path, hybrid(), floats="lm_head|in_proj_[ab]")
-    model, batch = adapted(FUSED.from_pretrained(tmp_path)), plain() | {"use_cache": False}
+    model, batch = adapted(kept(tmp_path)), plain() | {"use_cache": False}
     with launches() as ran:
         assert_same(step(model, batch), step(adapted(expanded(tmp_path)), batch), 1e-3)
     assert ran["deltanet_half_backward"] == ran["attention_half_backward"] == 1 and packed_weights(model) == 13
@@ -158,7 +160,7 @@ def test_a_hybrid_with_some_float_projections(tmp_path):
 @pytest.mark.parametrize("depth", [lambda model: model, with_leaves_alone], ids=["layers", "leaves"])
 @pytest.mark.parametrize(("dtype", "autocast"), [(BF16, None), (BF16, BF16), (torch.float32, BF16)], ids=str)
 def test_in_16_bits_it_is_as_accurate_as_stock(dtype, autocast, depth, folder, device):
-    stock, model = (adapted(load(folder, dtype=dtype)).to(device) for load in (expanded, FUSED.from_pretrained))
+    stock, model = (adapted(load(folder, dtype=dtype)).to(device) for load in (expanded, kept))
     batch, exact = padded(), copy.deepcopy(stock).float()
     with launches() as ran:
         actual = step(depth(model), batch, autocast=autocast)
@@ -168,7 +170,7 @@ def test_in_16_bits_it_is_as_accurate_as_stock(dtype, autocast, depth, folder, d
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_the_leaf_saves_no_expanded_weight(backend, folder, device):
-    stock, model = (with_frozen_linears(load(folder)).to(device) for load in (expanded, FUSED.from_pretrained))
+    stock, model = (with_frozen_linears(load(folder)).to(device) for load in (expanded, kept))
     ours, theirs = (each.model.layers[0].self_attn.k_proj for each in (model, stock))
     run, saved = torch.compile(lambda x: ours(x), backend=backend, fullgraph=True) if backend else ours, []
     x, dy = torch.randn(3, 5, 64, device=device, requires_grad=True), torch.randn(3, 5, 32, device=device)
@@ -189,7 +191,7 @@ def test_the_operator_keeps_torchs_rules(device):
 
 
 def test_under_torch_compile(folder):
-    model, batch = adapted(FUSED.from_pretrained(folder)), padded()
+    model, batch = adapted(kept(folder)), padded()
     with launches() as ran:
         actual = step(torch.compile(model, backend="aot_eager"), batch | {"skip_logits": False})
     expected = step(adapted(expanded(folder)), batch)
@@ -202,12 +204,12 @@ def test_under_torch_compile(folder):
 
 @pytest.mark.usefixtures("monkey_patches")
 def test_under_a_monkey_patch_its_own_type_stays_packed(folder):
-    fusedlm.apply_monkey_patch(transformers.Qwen2Config(num_hidden_layers=1))
+    fusedlm.apply_monkey_patch(transformers.Qwen2Config(num_hidden_layers=1), keep_fp8=True)
     assert packed_weights(STOCK.from_pretrained(folder)) == 0
-    fusedlm.apply_monkey_patch(transformers.AutoConfig.from_pretrained(folder))
+    fusedlm.apply_monkey_patch(transformers.AutoConfig.from_pretrained(folder), keep_fp8=True)
     model, batch = STOCK.from_pretrained(folder), plain()
     assert packed_weights(model) == packed_weights(transformers.AutoModel.from_pretrained(folder)) == 14
-    assert packed_weights(FUSED.from_pretrained(folder, fuse_layers=False)) == 0
+    assert packed_weights(kept(folder, fuse_layers=False)) == 0
     assert_same(model(**batch).loss, expanded(folder)(**batch).loss)
     fusedlm.remove_monkey_patch()
     assert packed_weights(STOCK.from_pretrained(folder)) == 0
@@ -217,15 +219,19 @@ def test_under_a_monkey_patch_its_own_type_stays_packed(folder):
 def test_under_fusedlm_run(folder):
     load = f"transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})"
     code = f"import torch, transformers; torch.set_grad_enabled(False); {load}(torch.ones(1, 3).long())"
-    command = [sys.executable, "-m", "fusedlm", "run", sys.executable, "-c", code]
+    command = [sys.executable, "-m", "fusedlm", "run", "--keep-fp8", sys.executable, "-c", code]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "fp8_linear 14" in done.stdout + done.stderr
 
 
+def test_by_default_it_has_the_weights_that_stock_gives_it(folder):
+    assert_same(FUSED.from_pretrained(folder).state_dict(), STOCK.from_pretrained(folder).state_dict())
+
+
 def test_it_is_expanded_if_the_user_asks_or_there_are_other_ranks(folder, monkeypatch):
-    assert packed_weights(expanded(folder, FUSED)) == 0
+    assert packed_weights(expanded(folder, FUSED, keep_fp8=True)) == 0
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert packed_weights(FUSED.from_pretrained(folder)) == 0
+    assert packed_weights(kept(folder)) == 0
 
 
 @pytest.mark.parametrize(
@@ -244,7 +250,7 @@ def test_it_is_expanded_if_the_user_asks_or_there_are_other_ranks(folder, monkey
 )
 def test_what_the_leaf_cannot_run_is_expanded(save, tmp_path):
     save(tmp_path)
-    actual, expected = FUSED.from_pretrained(tmp_path), STOCK.from_pretrained(tmp_path)
+    actual, expected = kept(tmp_path), STOCK.from_pretrained(tmp_path)
     assert packed_weights(actual) == 0 and not hasattr(actual.config, "quantization_config")
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
@@ -252,7 +258,7 @@ def test_what_the_leaf_cannot_run_is_expanded(save, tmp_path):
 def test_the_text_model_of_a_checkpoint_with_vision_stays_packed(tmp_path):
     vision = tiny("qwen3_5", transformers.AutoModelForImageTextToText)
     exact, batch = write(tmp_path, vision, floats="lm_head|in_proj_[ab]|visual").eval(), plain()
-    model = FUSED.from_pretrained(tmp_path)
+    model = kept(tmp_path)
     assert packed_weights(model) == 13
     assert_same(model(**batch).loss, exact(**batch).loss)
 
@@ -260,7 +266,7 @@ def test_the_text_model_of_a_checkpoint_with_vision_stays_packed(tmp_path):
 @pytest.mark.parametrize("form", ["float32", "ue8m0", "one_scale", "static"])
 def test_saving_leaves_the_checkpoint_as_it_was(form, tmp_path):
     write(tmp_path / "before", **FORMS[form])
-    model = FUSED.from_pretrained(tmp_path / "before")
+    model = kept(tmp_path / "before")
     model(**plain())
     model.save_pretrained(tmp_path / "after")
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("before", "after"))
@@ -290,7 +296,7 @@ def test_with_fp8_arithmetic_stock_keeps_it_packed_and_the_leaf_trains_it(folder
 
 
 def test_training_the_weights_is_an_error(folder, device):
-    model, batch = FUSED.from_pretrained(folder, dtype=BF16).to(device), to(device, plain())
+    model, batch = kept(folder, dtype=BF16).to(device), to(device, plain())
     loss = model(**batch).loss
     assert_same(loss, expanded(folder, dtype=BF16).to(device)(**batch).loss, 1e-2)
     assert torch.autograd.grad(loss, model.model.embed_tokens.weight, retain_graph=True)[0].any()
@@ -306,14 +312,14 @@ def test_trainer_takes_lora_and_names_the_way_to_train_everything(folder):
         rows = [{"input_ids": row, "labels": row} for row in torch.arange(1, 33).view(4, 8)]
         return transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
 
-    assert train(adapted(FUSED.from_pretrained(folder))) == pytest.approx(train(adapted(expanded(folder))), 1e-5)
+    assert train(adapted(kept(folder))) == pytest.approx(train(adapted(expanded(folder))), 1e-5)
     with pytest.raises(RuntimeError, match=ADVICE):
-        train(FUSED.from_pretrained(folder))
+        train(kept(folder))
 
 
 @pytest.mark.parametrize("safe", [False, True])
 def test_merging_expands_the_weights_first(safe, folder, device):
-    stock, model = (adapted(load(folder)).to(device) for load in (expanded, FUSED.from_pretrained))
+    stock, model = (adapted(load(folder)).to(device) for load in (expanded, kept))
     with pytest.raises(ValueError, match=ADVICE):
         model.get_base_model().model.layers[0].mlp.up_proj.merge(safe)
     expected, merged = (each.merge_and_unload(safe_merge=safe) for each in (stock, model))
@@ -328,9 +334,9 @@ def test_merging_expands_the_weights_first(safe, folder, device):
 def test_an_adapter_loads_unrounded(folder):
     stock, batch = adapted(expanded(folder)), plain()
     stock.save_pretrained(folder / "adapter")
-    model = FUSED.from_pretrained(folder)
+    model = kept(folder)
     model.load_adapter(str(folder / "adapter"))
-    wrapped = peft.PeftModel.from_pretrained(FUSED.from_pretrained(folder), folder / "adapter")
+    wrapped = peft.PeftModel.from_pretrained(kept(folder), folder / "adapter")
     for each in (model, wrapped):
         assert packed_weights(each) == 14
         assert_same(each(**batch).loss, stock(**batch).loss, 1e-6)
@@ -342,14 +348,14 @@ def test_an_adapter_loads_unrounded(folder):
     ids=["dora", "pissa", "modules_to_save"],
 )
 def test_an_adapter_that_needs_the_weights_expands_them(settings, folder):
-    model, batch = FUSED.from_pretrained(folder), plain()
+    model, batch = kept(folder), plain()
     with pytest.raises(ValueError, match=ADVICE):
         adapted(model.model, **settings)
     assert_same(step(adapted(model, **settings), batch), step(adapted(expanded(folder), **settings), batch))
 
 
 def test_float_weights_are_not_loaded_as_codes(folder):
-    model = FUSED.from_pretrained(folder)
+    model = kept(folder)
     model.load_state_dict(model.state_dict())
     with pytest.raises(ValueError, match=ADVICE):
         model.load_state_dict(expanded(folder).state_dict(), strict=False)
@@ -358,7 +364,7 @@ def test_float_weights_are_not_loaded_as_codes(folder):
 @pytest.mark.parametrize("form", ["ue8m0", "one_scale"])
 def test_unpatched_it_is_still_the_expanded_model(form, tmp_path):
     write(tmp_path, **FORMS[form])
-    model, batch = fusedlm.unpatch_model(FUSED.from_pretrained(tmp_path)), plain()
+    model, batch = fusedlm.unpatch_model(kept(tmp_path)), plain()
     stock = expanded(tmp_path)
     torch.save(model, tmp_path / "pickle")
     twin = torch.load(tmp_path / "pickle", weights_only=False).double()
@@ -368,7 +374,7 @@ def test_unpatched_it_is_still_the_expanded_model(form, tmp_path):
 
 
 def test_casting_the_model_leaves_the_codes_and_the_scales(folder):
-    model, batch = FUSED.from_pretrained(folder).to(BF16), plain()
+    model, batch = kept(folder).to(BF16), plain()
     assert packed_weights(model) == 14 and model.model.layers[0].mlp.up_proj.weight_scale_inv.dtype == torch.float32
     assert_same(model(**batch).loss, expanded(folder).to(BF16)(**batch).loss, 1e-2)
     adapter = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(), autocast_adapter_dtype=False)
@@ -377,7 +383,7 @@ def test_casting_the_model_leaves_the_codes_and_the_scales(folder):
 
 
 def test_codes_that_were_cast_are_an_error(folder):
-    model = FUSED.from_pretrained(folder)
+    model = kept(folder)
     for weight in model.parameters():
         weight.data = weight.data.to(BF16)
     with pytest.raises(ValueError, match=f"without its scales.*{ADVICE}"):
@@ -385,6 +391,6 @@ def test_codes_that_were_cast_are_an_error(folder):
 
 
 def test_a_call_that_has_no_kernel_runs_in_torch(folder):
-    model, batch = FUSED.from_pretrained(folder).double(), plain()
+    model, batch = kept(folder).double(), plain()
     with pytest.warns(fusedlm.FallbackWarning):
         assert_same(model(**batch).loss, expanded(folder).double()(**batch).loss)
