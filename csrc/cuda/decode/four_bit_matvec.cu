@@ -2,8 +2,8 @@
 //
 // The work is cut into items of 16 rows by 256 codes, and each warp takes a stretch of them. Lookups keep
 // shared memory busy, so the codes go from L2 straight to registers, in whole lines, while the warp decodes
-// the previous ones. ptxas puts all such loads on one scoreboard, so a deeper pipeline would wait for its
-// newest.
+// the previous ones. On an H200 it is slower to load two items ahead, to prefetch into L2, to stage codes in
+// shared memory, or to leave room on the SM for the next kernel, whose blocks then land unevenly.
 //
 // A line has four blocks of one row of weights. Its halves become two rows of the mma's left side, each with
 // codes of two blocks. The spare columns of the right side tell all four apart: columns 2 b and 2 b + 1 are
@@ -90,6 +90,7 @@ struct Position {
     }
 };
 
+// Loads a warp's items in order.
 class Reader {
     const fl_matvec_problem &p;
     Position at;
@@ -128,8 +129,8 @@ class Reader {
     // Does nothing past the end.
     FL_DEVICE void load(Item &item) {
         if (left <= 0) return;
-        const int second =
-            4 * (int)p.width / 2 + (lane_index() & 4 ? -64 : 64); // four rows on, the other half
+        // The second mma's codes lie four rows on, in the other half of the line.
+        const int second = 4 * (int)p.width / 2 + (lane_index() & 4 ? -64 : 64);
         UNROLLED (half, 2) {
             auto &strip = strips[half];
             item.strips[half] = {{load_weights(strip.codes), load_weights(strip.codes + second)},
@@ -199,8 +200,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     Item next;
     reader.load(next);
 
-    // A block fills its SM, so the previous kernel is over by about now. The rest can wait for x to be asked
-    // for.
+    // A block fills its SM, so the previous kernel is over by about now. The rest hides the wait for x.
     follow_previous_kernel();
     fetch_x<WARPS, 0>(p, x);
     if (threadIdx.x < 4) shared.zeros[threadIdx.x] = {};
