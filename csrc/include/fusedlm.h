@@ -16,6 +16,7 @@ extern "C" {
 
 #include "fusedlm/delta.h"
 #include "fusedlm/divergence.h"
+#include "fusedlm/experts.h"
 #include "fusedlm/generation.h"
 #include "fusedlm/layer.h"
 #include "fusedlm/loss.h"

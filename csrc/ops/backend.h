@@ -4,6 +4,7 @@
 
 #include "ops/kernels.h"
 #include "ops/problems.h"
+#include "ops/routed.h"
 
 #ifdef __cplusplus
 extern "C" {
