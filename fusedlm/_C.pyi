@@ -117,6 +117,17 @@ def encoder_layer(arguments: _Struct = ..., /, *, x: _In = ..., query: _Struct =
     key_mask: _In = ..., key_range: _In = ..., slots: _In = ..., cu_seqlens: _In = ..., tokens: int | None = ...,
     y: _Out = ..., **context: Any) -> int: ...
 def expand_weight(arguments: _Struct = ..., /, *, out: _Out = ..., weight: _Struct = ..., **context: Any) -> int: ...
+def experts_backward(arguments: _Struct = ..., /, *, dy: _In = ..., x: _In = ..., indices: _In = ...,
+    weights: _In = ..., up: _In = ..., down: _In = ..., up_bias: _In = ..., down_bias: _In = ...,
+    transposed: bool | None = ..., function: int | None = ..., gated: bool | None = ..., interleaved: bool | None = ...,
+    inclusive: bool | None = ..., limit: float | None = ..., sharpness: float | None = ...,
+    up_offset: float | None = ..., projected: _In = ..., dx: _Out = ..., dweights: _Out = ..., dup: _Out = ...,
+    ddown: _Out = ..., dup_bias: _Out = ..., ddown_bias: _Out = ..., **context: Any) -> int: ...
+def experts_forward(arguments: _Struct = ..., /, *, x: _In = ..., indices: _In = ..., weights: _In = ..., up: _In = ...,
+    down: _In = ..., up_bias: _In = ..., down_bias: _In = ..., transposed: bool | None = ...,
+    function: int | None = ..., gated: bool | None = ..., interleaved: bool | None = ..., inclusive: bool | None = ...,
+    limit: float | None = ..., sharpness: float | None = ..., up_offset: float | None = ..., y: _Out = ...,
+    projected: _Out = ..., **context: Any) -> int: ...
 def fake_quantize_backward(arguments: _Struct = ..., /, *, dy: _In = ..., x: _In = ..., amax: _In = ..., dx: _Out = ...,
     **context: Any) -> int: ...
 def fake_quantize_forward(arguments: _Struct = ..., /, *, x: _In = ..., amax: _In = ..., y: _Out = ...,

@@ -49,6 +49,18 @@
     X(fl_status, matmul, const fl_matmul_problem *)                                                          \
     X(fl_status, cached_attention, const fl_cached_attention_problem *)
 
+/* Those of routed.h, which only the CPU has. */
+#define FL_EACH_EXPERT_KERNEL(X)                                                                             \
+    X(fl_status, route, const fl_route_problem *)                                                            \
+    X(fl_status, combine, const fl_combine_problem *)                                                        \
+    X(fl_status, weigh, const fl_weigh_problem *)                                                            \
+    X(fl_status, grouped_sum, const fl_grouped_sum_problem *)                                                \
+    X(fl_status, stage_factor, const fl_stage_factor_problem *)
+#define FL_EACH_COMPOSITE_EXPERT_KERNEL(X)                                                                   \
+    X(fl_status, plan, const fl_plan *)                                                                      \
+    X(fl_status, grouped_matmul, const fl_grouped_matmul_problem *)                                          \
+    X(fl_status, grouped_outer, const fl_grouped_outer_problem *)
+
 /* Null on the CPU, where launches cost nothing, and so the separate kernels serve as well. */
 #define FL_EACH_GPU_KERNEL(X) X(fl_status, delta_step, const fl_delta_step_problem *)
 

@@ -65,7 +65,7 @@ typedef struct fl_parameter {
 
 /* ---- Operations ---- */
 
-#define FL_MAX_ARGS_BYTES 6144
+#define FL_MAX_ARGS_BYTES 7168
 
 typedef struct fl_operation {
     const char *name;

@@ -92,7 +92,7 @@ typedef struct {
     int function;
 } fl_activation_problem;
 
-/* The backward pass when dy is present. Rows of x and dx have 2 * cols elements. */
+/* The backward pass when dy is present. Rows of x and dx have 2 * cols elements, and dx may be x. */
 typedef struct {
     int64_t rows, cols;
     fl_rows x, y, dy, dx;

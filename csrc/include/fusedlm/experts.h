@@ -22,7 +22,7 @@ typedef struct {
  * which if `normalises` is first divided by eps plus the sum of the chosen scores. */
 typedef struct {
     bool is_sigmoid, normalises;
-    bool is_wide; /* the logits stay in float32, and are not rounded to the GEMMs' dtype */
+    bool is_wide;                 /* the logits stay in float32, and are not rounded to the GEMMs' dtype */
     const fl_tensor *choice_bias; /* optional, float [experts]. It gets no gradient. */
     int64_t groups, kept_groups, group_best;
     float eps, scale;

@@ -70,7 +70,7 @@ typedef struct {
  * Each core's file in csrc/ops/blocks defines its parameters. GEMMs run in `dtype`, and parameters of another
  * dtype are cast on the way. */
 
-#define FL_MAX_CORE_PARAMETER_BYTES 1280
+#define FL_MAX_CORE_PARAMETER_BYTES 1600
 
 typedef struct fl_core fl_core;
 

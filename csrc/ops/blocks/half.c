@@ -80,6 +80,7 @@ fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *gi
         FL_TRY(fl_add_linear(s, "output", FL_OUTPUT_SITE, &given->output, &gradients->output, h->seed,
                              &h->output));
     h->width = count ? h->inputs.width : h->output.whole.cols;
+    h->reads_x = h->inputs.count, h->makes_y = h->output.count;
     FL_REQUIRE(&s->call, !h->output.count || h->output.whole.cols == h->width,
                "output.weight makes %" PRId64 " features, but the inputs read %" PRId64, h->output.whole.cols,
                h->width);
@@ -87,7 +88,7 @@ fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *gi
 }
 
 /* A packed weight is expanded again in the backward pass, or every layer's would stay expanded. */
-static void save_group(const fl_sequence *s, fl_saved *saved, fl_group *g) {
+void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g) {
     g->t = fl_save_rows(saved, g->whole.padded_rank, s->dtype);
     if (fl_is_cast(s, g))
         g->saved_weights = save(saved, 0, g->whole.cols * g->width * fl_float_bytes(s->dtype));
@@ -112,13 +113,13 @@ fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gra
                         &h->pre_norm));
     FL_TRY(fl_bind_norm(call, "post_norm", &given->post_norm, &gradients->post_norm, h->width, saved,
                         &h->post_norm));
-    FL_REQUIRE(call, (h->inputs.count || !h->pre_norm.kind) && (h->output.count || !h->post_norm.kind),
+    FL_REQUIRE(call, (h->reads_x || !h->pre_norm.kind) && (h->makes_y || !h->post_norm.kind),
                "a norm was given without the Linear that it belongs to");
 
     if (!h->state_cols) h->projected = fl_save_rows(saved, h->inputs.whole.cols, s->dtype);
     if (h->post_norm.kind) h->branch = fl_save_rows(saved, h->width, s->dtype);
-    save_group(s, saved, &h->inputs);
-    save_group(s, saved, &h->output);
+    fl_save_group(s, saved, &h->inputs);
+    fl_save_group(s, saved, &h->output);
     return FL_OK;
 }
 
@@ -163,7 +164,7 @@ static fl_status drop_and_scale(fl_sequence *s, const fl_pass *h, fl_rows in, fl
 }
 
 /* Whether the inputs can read x where it lies. */
-static bool reads_x(const fl_sequence *s, const fl_pass *h) {
+static bool x_is_normed(const fl_sequence *s, const fl_pass *h) {
     return !h->pre_norm.kind && h->x.dtype == s->dtype;
 }
 
@@ -184,7 +185,7 @@ fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed) {
     if (!h->inputs.count) return FL_OK;
 
     h->projected = fl_given_or_pushed(s, h->projected, h->inputs.whole.cols);
-    if (!reads_x(s, h)) {
+    if (!x_is_normed(s, h)) {
         *normed = fl_given_or_pushed(s, (fl_rows){h->y.data, h->width, s->dtype}, h->width);
         FL_TRY(make_normed(s, h, *normed));
     }
@@ -219,7 +220,7 @@ fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core) {
 /* ---- Backward ---- */
 
 static bool reaches_norm(const fl_pass *h) {
-    return h->inputs.count && (h->dx.data || h->pre_norm.dweight.data || h->pre_norm.dbias.data);
+    return h->reads_x && (h->dx.data || h->pre_norm.dweight.data || h->pre_norm.dbias.data);
 }
 
 bool fl_wants_dprojected(const fl_pass *h) { return reaches_norm(h) || fl_is_trained(&h->inputs); }
@@ -250,18 +251,22 @@ static fl_status input_gradient(fl_sequence *s, fl_pass *h, fl_rows dprojected, 
     return fl_multiply(s, gemm);
 }
 
+static fl_status pre_norm_backward(fl_sequence *s, const fl_pass *h, fl_rows dnormed, fl_rows normed) {
+    const fl_rows dx = h->dx.data ? h->dx : fl_push_matrix(s, s->rows, h->width, h->x.dtype);
+    const fl_norm_backward_problem p = {
+        .dy = dnormed, .dsum = h->dresidual, .x = h->x, .dx = dx, .y = normed};
+    return fl_normalise_backward(s, h->width, h->pre_norm, p);
+}
+
 /* The norm's backward kernel has all that it takes to make the norm's output again, over that output's
  * gradient. */
 fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected) {
-    const bool rebuilds = fl_reads_input(&h->inputs) && !reads_x(s, h);
+    const bool rebuilds = fl_reads_input(&h->inputs) && !x_is_normed(s, h);
     const bool through_norm = h->pre_norm.kind && reaches_norm(h);
     const fl_rows normed = rebuilds || through_norm ? fl_push_activation(s, h->width) : h->x;
     if (through_norm) {
         FL_TRY(input_gradient(s, h, dprojected, none, normed));
-        const fl_rows dx = h->dx.data ? h->dx : fl_push_matrix(s, s->rows, h->width, h->x.dtype);
-        const fl_norm_backward_problem p = {
-            .dy = normed, .dsum = h->dresidual, .x = h->x, .dx = dx, .y = rebuilds ? normed : none};
-        FL_TRY(fl_normalise_backward(s, h->width, h->pre_norm, p));
+        FL_TRY(pre_norm_backward(s, h, normed, rebuilds ? normed : none));
     } else {
         if (h->dx.data)
             FL_TRY(h->inputs.count ? input_gradient(s, h, dprojected, h->dresidual, h->dx)
@@ -271,4 +276,31 @@ fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected
     }
     FL_TRY(fl_parameter_gradients(s, &h->inputs, dprojected, normed));
     return fl_run_copies(s);
+}
+
+/* ---- A core that reads the normed input itself ---- */
+
+fl_status fl_push_normed(fl_sequence *s, const fl_pass *h, fl_rows *normed) {
+    *normed = h->x;
+    if (x_is_normed(s, h) && fl_is_aligned(h->x)) return FL_OK;
+    *normed = fl_push_activation(s, h->width);
+    return make_normed(s, h, *normed);
+}
+
+fl_status fl_push_normed_again(fl_sequence *s, fl_pass *h, fl_rows *normed) {
+    float *const stats = h->pre_norm.stats;
+    h->pre_norm.stats = NULL; /* they are an input now */
+    const fl_status status = fl_push_normed(s, h, normed);
+    h->pre_norm.stats = stats;
+    return status;
+}
+
+fl_rows fl_push_dnormed(fl_sequence *s, const fl_pass *h) {
+    if (!reaches_norm(h)) return none;
+    return h->pre_norm.kind ? fl_push_activation(s, h->width) : h->dx;
+}
+
+fl_status fl_finish_dnormed(fl_sequence *s, const fl_pass *h, fl_rows dnormed) {
+    return h->pre_norm.kind ? pre_norm_backward(s, h, dnormed, none)
+                            : fl_copy_rows(s, h->width, h->dresidual, h->dx, true);
 }

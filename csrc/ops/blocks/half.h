@@ -9,7 +9,7 @@
 
 #include "ops/blocks/linear.h"
 
-#define FL_MAX_CORE_BYTES 2048
+#define FL_MAX_CORE_BYTES 4608
 
 /* Cuts up the buffer that the forward pass leaves for the backward pass, and counts what that takes. */
 typedef struct {
@@ -21,6 +21,8 @@ typedef struct {
 
 /* Empty if nothing is kept. */
 fl_rows fl_save_rows(fl_saved *saved, int64_t cols, fl_dtype dtype);
+/* For a group of the core's own, beside the inputs and the output. */
+void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g);
 
 typedef struct {
     int kind;
@@ -38,6 +40,7 @@ typedef struct fl_pass {
     fl_rows dy, dresidual, dx; /* dx, if wanted, is x's gradient plus the optional dresidual */
     fl_norm pre_norm, post_norm;
     fl_group inputs, output; /* either may be empty */
+    bool reads_x, makes_y;   /* through those, or in the core's own way */
     fl_dropout dropout;      /* whose gain includes the scale */
     const fl_tensor *seed;   /* while the arguments are checked */
     bool parallel, deterministic;
@@ -130,6 +133,10 @@ fl_status fl_normalise_backward(fl_sequence *s, int64_t width, fl_norm norm, fl_
 /* out = in, or with `accumulate` out += in, between any float dtypes. Nothing if `in` is absent. */
 fl_status fl_copy_rows(fl_sequence *s, int64_t cols, fl_rows in, fl_rows out, bool accumulate);
 
+static inline bool fl_is_aligned(fl_rows x) {
+    return ((uintptr_t)x.data | (uintptr_t)x.stride * fl_float_bytes(x.dtype)) % 16 == 0;
+}
+
 /* Up to the inputs' GEMMs, which are to fill `projected`. `normed` may live in y, until fl_finish_half. */
 fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed);
 fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core);
@@ -144,5 +151,13 @@ fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch)
 /* Whether anything before the core wants a gradient. If not, fl_finish_half_backward ignores `dprojected`. */
 bool fl_wants_dprojected(const fl_pass *h);
 fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected);
+
+/* In place of fl_begin_half and fl_finish_half_backward, for a core that reads the normed input in its own
+ * way, in rows that start on multiples of 16 bytes. The second is for the backward pass. The third gives room
+ * for that input's gradient, if it is wanted, and the last takes it from there to dx. */
+fl_status fl_push_normed(fl_sequence *s, const fl_pass *h, fl_rows *normed);
+fl_status fl_push_normed_again(fl_sequence *s, fl_pass *h, fl_rows *normed);
+fl_rows fl_push_dnormed(fl_sequence *s, const fl_pass *h);
+fl_status fl_finish_dnormed(fl_sequence *s, const fl_pass *h, fl_rows dnormed);
 
 #endif

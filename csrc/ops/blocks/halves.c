@@ -27,7 +27,7 @@ static fl_status forward(fl_sequence *s, const void *job) {
     for (int i = 0; i < all->count; i++) {
         fl_pass h = all->of[i];
         h.x = x = h.parallel ? x : stream, h.residual = stream;
-        if (!h.y.data && h.output.count) h.y = push_like_x(s, &h);
+        if (!h.y.data && h.makes_y) h.y = push_like_x(s, &h);
         const size_t mark = fl_mark(s);
         FL_TRY(h.core->forward(s, &h));
         fl_pop(s, mark);
@@ -113,7 +113,7 @@ static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves
         if (i > 0) h->x = h->parallel ? h[-1].x : h[-1].y;
         if (i + 1 < all->count && !given[1].parallel)
             h->y = fl_save_rows(&saved, h->width, x->dtype), h->y.dtype = x->dtype;
-        FL_REQUIRE(call, h->output.count || all->count == 1, "a half with no output must be the only one");
+        FL_REQUIRE(call, h->makes_y || all->count == 1, "a half with no output must be the only one");
         if (h->state_cols && states++ == 0)
             FL_TRY(
                 fl_check_activation(s, h, "state", state, flags & FL_OUTPUT, h->state_cols, &h->projected));
@@ -132,8 +132,8 @@ fl_status fl_halves_forward(fl_context *context, const fl_halves_forward_args *a
     FL_TRY(begin(&s, context, a->x, &a->halves, a->allow_tf32));
     FL_TRY(check(&s, a->x, &a->halves, NULL, a->state, a->saved, FL_OPTIONAL | FL_OUTPUT, &all));
     fl_pass *last = &all.of[all.count - 1];
-    FL_REQUIRE(&s.call, last->output.count || !a->y, "y was given, but the half has no output");
-    if (last->output.count)
+    FL_REQUIRE(&s.call, last->makes_y || !a->y, "y was given, but the half has no output");
+    if (last->makes_y)
         FL_TRY(fl_check_rows(&s.call, "y", a->y, FL_DTYPE(a->x->dtype) | FL_OUTPUT | FL_CONTIGUOUS,
                              fl_shape_of(a->x), &last->y));
     last->only_saves = a->only_saves;
@@ -153,7 +153,7 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
     FL_TRY(check(&s, a->x, &a->halves, &a->gradients, a->state, a->spent ? a->spent : a->saved, 0, &all));
     fl_pass *last = &all.of[all.count - 1];
     const fl_rule like_x = FL_DTYPE(a->x->dtype);
-    const bool has_y = last->output.count;
+    const bool has_y = last->makes_y;
     FL_REQUIRE(&s.call, (has_y || !a->dy) && (a->state || !a->dstate),
                "dy or dstate was given, but the halves have no such result");
     if (has_y) FL_TRY(fl_check_rows(&s.call, "dy", a->dy, like_x, fl_shape_of(a->x), &last->dy));

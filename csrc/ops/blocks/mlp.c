@@ -1,28 +1,16 @@
 /* The core output(dropout(f(gate) * up)), or output(dropout(f(up))). Only gate and up are saved: the backward
  * pass makes the activation again, over its gradient. */
+#include "ops/blocks/mlp.h"
+
 #include <inttypes.h>
 
-#include "ops/decode/projection.h"
-
-typedef struct {
-    fl_linears linears; /* the inputs are gate and up, apart or as one; or if not gated, just one */
-    int64_t function;
-    bool gated;
-    float dropout;
-} parameters;
-
-typedef struct {
-    fl_nonlinearity f;
-    fl_dropout dropout;
-} mlp;
-
-static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
+fl_status fl_bind_mlp(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
                       fl_saved *saved) {
     (void)saved;
-    const parameters *p = given;
+    const fl_mlp_parameters *p = given;
     const fl_group *g = &h->inputs;
-    mlp *m = (mlp *)h->own;
-    FL_TRY(fl_bind_linears(s, h, &p->linears, &((const parameters *)gradients)->linears));
+    fl_mlp *m = (fl_mlp *)h->own;
+    FL_TRY(fl_bind_linears(s, h, &p->linears, &((const fl_mlp_parameters *)gradients)->linears));
     FL_TRY(fl_check_function(&s->call, p->function));
     m->f = (fl_nonlinearity){(int)p->function, p->gated};
 
@@ -37,7 +25,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
 }
 
 static fl_activation_problem activation_of(const fl_sequence *s, const fl_pass *h) {
-    const mlp *m = (const mlp *)h->own;
+    const fl_mlp *m = (const fl_mlp *)h->own;
     fl_activation_problem p = {s->rows, h->output.width, h->projected, .function = m->f.function};
     if (m->f.gated) p.up = fl_rows_from(p.gate, 0, p.cols);
     return p;
@@ -45,12 +33,12 @@ static fl_activation_problem activation_of(const fl_sequence *s, const fl_pass *
 
 /* In place, if there is any dropout and x is present. */
 static fl_status drop(fl_sequence *s, const fl_pass *h, fl_rows x) {
-    const fl_dropout_problem p = {s->rows,     h->output.width, x, .out = x, ((const mlp *)h->own)->dropout,
-                                  FL_CORE_SITE};
+    const fl_dropout_problem p = {
+        s->rows, h->output.width, x, .out = x, ((const fl_mlp *)h->own)->dropout, FL_CORE_SITE};
     return p.dropout.seed && x.data ? FL_STEP(s, dropout, &p) : FL_OK;
 }
 
-static fl_status forward(fl_sequence *s, fl_pass *h) {
+fl_status fl_mlp_forward(fl_sequence *s, fl_pass *h) {
     const bool saves = h->projected.data;
     fl_rows normed;
     FL_TRY(fl_begin_half(s, h, &normed));
@@ -59,7 +47,7 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
     fl_activated_matmul_problem p = {.activation = activation_of(s, h)};
     const int64_t inner = p.activation.cols;
     p.activation.y = saves ? fl_push_activation(s, inner) : p.activation.gate;
-    for (int i = 0; i < 1 + ((mlp *)h->own)->f.gated; i++) {
+    for (int i = 0; i < 1 + ((fl_mlp *)h->own)->f.gated; i++) {
         const fl_linear l = g->count > 1 ? g->linears[i] : fl_linear_part(g, g->whole, i * inner, inner);
         p.gemms[i] = fl_forward_gemm(s, g, &l, normed, h->projected);
     }
@@ -68,8 +56,8 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
     return fl_finish_half(s, h, p.activation.y);
 }
 
-static fl_status backward(fl_sequence *s, fl_pass *h) {
-    const mlp *m = (const mlp *)h->own;
+fl_status fl_mlp_backward(fl_sequence *s, fl_pass *h) {
+    const fl_mlp *m = (const fl_mlp *)h->own;
     FL_TRY(fl_begin_half_backward(s, h));
     fl_rows dprojected = {0};
     if (fl_wants_dprojected(h))
@@ -100,18 +88,19 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     return fl_finish_half_backward(s, h, dprojected);
 }
 
-static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
+fl_status fl_check_mlp_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
     (void)h, (void)clock;
-    FL_REQUIRE(&s->call, !((const parameters *)given)->dropout, "dropout is on");
+    FL_REQUIRE(&s->call, !((const fl_mlp_parameters *)given)->dropout, "dropout is on");
     return FL_OK;
 }
 
-static fl_status decode(fl_sequence *s, fl_pass *h) {
+fl_status fl_mlp_decode(fl_sequence *s, fl_pass *h) {
     const fl_rows core = fl_push_activation(s, h->output.width);
-    FL_TRY(fl_project_inputs(s, h, &((const mlp *)h->own)->f, core));
+    FL_TRY(fl_project_inputs(s, h, &((const fl_mlp *)h->own)->f, core));
     return fl_project_output(s, h, core);
 }
 
-#define FL_ARGS parameters
-static const fl_parameter table[] = FL_TABLE(FL_LINEARS, FL_IN(function), FL_IN(gated), FL_IN(dropout));
-FL_CORE(mlp, "Mlp", table, bind, .forward = forward, .backward = backward, check_decode, decode)
+#define FL_ARGS fl_mlp_parameters
+const fl_parameter fl_mlp_table[] = FL_TABLE(FL_LINEARS, FL_IN(function), FL_IN(gated), FL_IN(dropout));
+FL_CORE(fl_mlp, "Mlp", fl_mlp_table, fl_bind_mlp, .forward = fl_mlp_forward, fl_mlp_backward,
+        fl_check_mlp_decode, fl_mlp_decode)

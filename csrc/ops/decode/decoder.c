@@ -142,7 +142,7 @@ static fl_status check_half(const fl_sequence *s, const fl_decoder *d, const fl_
     FL_REQUIRE(&s->call, !given->dropout, "dropout is on");
     FL_TRY(fl_bind(s, given, NULL, &(fl_saved){0}, h));
     FL_REQUIRE(&s->call, h->core->decode, "a decoder has no step for the core %s", h->core->name);
-    FL_REQUIRE(&s->call, h->inputs.count && h->output.count && h->width == d->embed.width,
+    FL_REQUIRE(&s->call, h->reads_x && h->makes_y && h->width == d->embed.width,
                "the half does not both read and make the %" PRId64 " features of x", d->embed.width);
     h->batch = s->rows, h->seq = 1;
     return h->core->check_decode ? h->core->check_decode(s, h, given->core.parameters, d->embed.clock)
