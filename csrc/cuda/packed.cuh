@@ -56,6 +56,32 @@ struct FourBits {
     }
 };
 
+struct MxFourBits {
+    static constexpr int BITS = 4, WORDS = 1;
+
+    struct Table {
+        float values[16];
+
+        FL_DEVICE void fill(const fl_packed &) {
+            UNROLLED (i, 16)
+                if (threadIdx.x == i) values[i] = fl_code_values(FL_MXFP4_WEIGHT)[i];
+        }
+    };
+
+    template <int COUNT, typename Row>
+    static FL_DEVICE Vec<COUNT> scales(const fl_packed w, Row row, int col) {
+        return tabulate<COUNT>([&](int i) {
+            const uint8_t *exponent = (uint8_t *)w.scales.data + fl_4bit_block_index(&w, row(i), col);
+            return __uint_as_float(fl_e8m0_bits(__ldg(exponent)));
+        });
+    }
+
+    // The earlier weight of a byte is its low nibble.
+    static FL_DEVICE Vec<WIDE> decode(const Table &table, const uint32_t *words, float scale) {
+        return tabulate<WIDE>([&](int i) { return table.values[words[0] >> 4 * i & 15] * scale; });
+    }
+};
+
 struct EightBits {
     static constexpr int BITS = 8, WORDS = 2;
 
@@ -98,6 +124,7 @@ struct EightBits {
 // Calls `body` with a value of the weight's format.
 template <typename Body>
 auto with_format(const fl_packed &w, Body body) {
+    if (w.format == FL_MXFP4_WEIGHT) return body(MxFourBits{});
     return fl_is_4bit(&w) ? body(FourBits{}) : body(EightBits{});
 }
 

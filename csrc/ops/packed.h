@@ -6,21 +6,26 @@
 #include "ops/problems.h"
 
 #define FL_SCALE_GROUP 256 /* blocks that share a scale of their scales */
+#define FL_MX_BLOCK 32
 
 FL_INLINE bool fl_is_4bit(const fl_packed *w) {
-    return w->format == FL_NF4_WEIGHT || w->format == FL_FP4_WEIGHT;
+    return w->format == FL_NF4_WEIGHT || w->format == FL_FP4_WEIGHT || w->format == FL_MXFP4_WEIGHT;
 }
+
+/* Where the earlier of a byte's two 4-bit codes starts. The later one starts at this ^ 4. */
+FL_INLINE int fl_first_nibble(const fl_packed *w) { return w->format == FL_MXFP4_WEIGHT ? 0 : 4; }
 
 /* The 16 values of a 4-bit format. NF4's are quantiles of the normal distribution. */
 FL_INLINE const float *fl_code_values(int format) {
-    static const float values[2][16] = {
+    static const float values[3][16] = {
         {-1, -0.696192801f, -0.525073051f, -0.394917488f, -0.284441382f, -0.18477343f, -0.0910500363f, 0,
          0.0795802996f, 0.160930201f, 0.246112302f, 0.337915242f, 0.440709829f, 0.562617004f, 0.722956836f,
          1},
         {0, 1.f / 192, 2.f / 3, 1, 1.f / 3, 1.f / 2, 1.f / 6, 1.f / 4, 0, -1.f / 192, -2.f / 3, -1, -1.f / 3,
          -1.f / 2, -1.f / 6, -1.f / 4},
+        {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6},
     };
-    return values[format == FL_FP4_WEIGHT];
+    return values[format == FL_MXFP4_WEIGHT ? 2 : format == FL_FP4_WEIGHT];
 }
 
 /* An E4M3 byte in the high half of 16 bits becomes the float16 that is 1 / FL_E4M3_GAIN of it. `ones` has a 1

@@ -334,7 +334,7 @@ typedef struct {
     fl_copy copies[FL_MAX_COPIES];
 } fl_copy_problem;
 
-/* The rows from `first_row` on of a weight in NF4, FP4 or FP8. packed.h reads it. */
+/* The rows from `first_row` on of a packed weight. packed.h reads it. */
 typedef struct {
     const uint8_t *codes; /* NULL if the weight is not packed */
     int64_t first_row, cols;

@@ -123,10 +123,29 @@ static fl_status check_fp8(const fl_call *call, const fl_weight *given, fl_rule 
     FL_TRY(check_packing(call, given, w));
     FL_REQUIRE(call, !has_nested_scales(&given->packing),
                "weight is in FP8, so its scales cannot be quantised");
-    FL_TRY(fl_check(call, "weight", given->data, FL_DTYPE(FL_FLOAT8_E4M3) | FL_CONTIGUOUS,
-                    FL_SHAPE(w->out, w->in)));
+    const fl_tensor *data = given->data;
+    const int64_t stacked = data && data->ndim == 3 ? data->shape[0] : 0;
+    FL_REQUIRE(call, !stacked || w->out % stacked == 0,
+               "weight's matrices cannot share its %" PRId64 " outputs", w->out);
+    FL_TRY(fl_check(call, "weight", data, FL_DTYPE(FL_FLOAT8_E4M3) | FL_CONTIGUOUS,
+                    stacked ? FL_SHAPE(stacked, w->out / stacked, w->in) : FL_SHAPE(w->out, w->in)));
     return check_count(call, "weight.scales", given->scales, FL_FLOATS | FL_DTYPE(FL_FLOAT8_E8M0),
                        fl_ceil_div(w->out, given->packing.block_rows) * w->packed.scales.stride);
+}
+
+static fl_status check_mxfp4(const fl_call *call, const fl_weight *given, fl_rule floats,
+                             fl_stored_weight *w) {
+    (void)floats;
+    const fl_packing *p = &given->packing;
+    FL_TRY(check_packing(call, given, w));
+    FL_REQUIRE(call, p->block_rows == 1 && p->block_cols == FL_MX_BLOCK && w->in % FL_MX_BLOCK == 0,
+               "weight is in MXFP4, so each row must be whole blocks of 1 x %d", FL_MX_BLOCK);
+    FL_REQUIRE(call, !has_nested_scales(p), "weight is in MXFP4, so its scales cannot be quantised");
+    FL_TRY(
+        check_count(call, "weight", given->data, FL_DTYPE(FL_UINT8) | FL_DTYPE(FL_INT8), w->in * w->out / 2));
+    w->packed.scales.dtype = FL_FLOAT8_E8M0;
+    return check_count(call, "weight.scales", given->scales, FL_DTYPE(FL_UINT8) | FL_DTYPE(FL_FLOAT8_E8M0),
+                       w->in * w->out / FL_MX_BLOCK);
 }
 
 static fl_status expand_packed(fl_sequence *s, const fl_stored_weight *w, fl_rows out) {
@@ -141,6 +160,7 @@ static const fl_weight_format formats[] = {
     [FL_NF4_WEIGHT] = {"NF4", false, check_4bit, expand_packed},
     [FL_FP4_WEIGHT] = {"FP4", false, check_4bit, expand_packed},
     [FL_FP8_WEIGHT] = {"FP8", false, check_fp8, expand_packed},
+    [FL_MXFP4_WEIGHT] = {"MXFP4", false, check_mxfp4, expand_packed},
 };
 
 fl_status fl_check_weight(const fl_call *call, const fl_weight *given, int64_t in, int64_t out,

@@ -16,14 +16,20 @@ from fusedlm._fallback import require
 
 FP8_HOME = "transformers.integrations.finegrained_fp8"
 DEQUANTIZE = "load the model with quantization_config=FineGrainedFP8Config(dequantize=True)"
-_FORMATS = {"nf4": NF4, "fp4": FP4}
-_SCALE_GROUP = 256  # blocks
+FORMATS = {"nf4": NF4, "fp4": FP4}
+SCALE_GROUP = 256  # blocks
 _WHOLE = 1 << 30  # a block's side, when one scale serves all
 _COMPUTE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
 
 def has_packed_weights(module: nn.Module) -> bool:
-    return any(type(part).__module__ in (bitsandbytes.MODULES, FP8_HOME) or is_kept(part) for part in module.modules())
+    homes = bitsandbytes.MODULES, FP8_HOME
+    return any(type(part).__module__ in homes or is_kept(part) or has_packed_stacks(part) for part in module.modules())
+
+
+def has_packed_stacks(module: nn.Module) -> bool:
+    """Whether it is a module of experts that fusedlm has loaded packed."""
+    return hasattr(type(module), "float_class")
 
 
 def is_kept(module: nn.Module) -> bool:
@@ -57,18 +63,18 @@ def _read_4bit(module: Any, read: Read) -> Linear:
     count, block, size = math.prod(shape), state.blocksize, data.numel() * data.element_size()
     if tuple(state.shape or ()) != shape or size != (count + 1) // 2:
         raise ValueError(f"{owner} has {size} bytes, and a quant_state for the shape {list(state.shape or ())}")
-    if state.quant_type not in _FORMATS or type(block) is not int or block < 2 or block & (block - 1):
+    if state.quant_type not in FORMATS or type(block) is not int or block < 2 or block & (block - 1):
         raise ValueError(f"{owner} has a quant_state of type {state.quant_type!r}, with blocks of {block}")
     blocks, packing = -(-count // block), Packing(*shape, 1, block)
     _check_count("quant_state.absmax", state.absmax, blocks, torch.uint8 if state.nested else torch.float32, owner)
     if state.nested:
         inner = state.state2
-        require(inner.blocksize == _SCALE_GROUP, "a weight's scales are quantised in groups of another size than 256")
+        require(inner.blocksize == SCALE_GROUP, "a weight's scales are quantised in groups of another size than 256")
         _check_count("quant_state.state2.code", inner.code, 256, torch.float32, owner)
-        _check_count("quant_state.state2.absmax", inner.absmax, -(-blocks // _SCALE_GROUP), torch.float32, owner)
+        _check_count("quant_state.state2.absmax", inner.absmax, -(-blocks // SCALE_GROUP), torch.float32, owner)
         _check_count("quant_state.offset", state.offset, 1, torch.float32, owner)
         packing = Packing(*shape, 1, block, inner.code, inner.absmax, state.offset)
-    return Linear(Weight(data, _FORMATS[state.quant_type], state.absmax, packing=packing), _cast_bias(module))
+    return Linear(Weight(data, FORMATS[state.quant_type], state.absmax, packing=packing), _cast_bias(module))
 
 
 def _cast_bias(module: Any) -> Tensor | None:

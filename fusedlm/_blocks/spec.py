@@ -6,14 +6,14 @@ no tensors, but a `Ref` wherever something is to be read from the layer.
 
 from typing import Any, NamedTuple
 
-FLOAT, INT8, NF4, FP4, FP8 = range(5)  # a weight's format
+FLOAT, INT8, NF4, FP4, FP8, MXFP4 = range(6)  # a weight's format
 RMS_NORM, LAYER_NORM = 1, 2  # a norm's kind
 
 Path = tuple[str, ...]  # from a module to one inside it
 
 
 class Packing(NamedTuple):
-    """Of a weight in NF4, FP4 or FP8, which is frozen."""
+    """Of a weight in NF4, FP4, FP8 or MXFP4, which is frozen."""
 
     outputs: int
     inputs: int

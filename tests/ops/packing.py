@@ -4,12 +4,14 @@ import math
 
 import torch
 
-from fusedlm._blocks.spec import FP4, FP8, NF4, Packing, Weight
+from fusedlm._blocks.spec import FP4, FP8, MXFP4, NF4, Packing, Weight
 
 _NF4 = [-1.0, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.18477343, -0.0910500363, 0.0]
 _NF4 += [0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004, 0.722956836, 1.0]
 _FP4 = torch.tensor([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 VALUES = {NF4: torch.tensor(_NF4), FP4: torch.cat((_FP4, 0 - _FP4))}
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+VALUES[MXFP4] = torch.cat((_E2M1, -_E2M1))
 
 
 def four_bits(outputs, inputs, *, on, format=NF4, block=64, nested=True, storage=torch.uint8):
@@ -29,6 +31,13 @@ def eight_bits(outputs, inputs, *, on, block=(128, 128), scales=torch.float32):
     return Weight(data.to(on), FP8, values.to(scales).to(on), packing=Packing(outputs, inputs, *block))
 
 
+def mxfp4(outputs, inputs, on):
+    """Not among KINDS, since its rows must be whole blocks."""
+    data = torch.randint(256, (outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(3, data.shape[:2], dtype=torch.uint8) + round(125 - math.log2(inputs) / 2)
+    return Weight(data.to(on), MXFP4, scales.to(on), packing=Packing(outputs, inputs, 1, 32))
+
+
 def kind(make, **options):
     return lambda outputs, inputs, on: make(outputs, inputs, on=on, **options)
 
@@ -43,6 +52,7 @@ KINDS = {
     "fp8-bf16": kind(eight_bits, block=(16, 4), scales=torch.bfloat16),
     "fp8-whole": kind(eight_bits, block=(2**30, 2**30), scales=torch.float16),
 }
+ALL_KINDS = KINDS | {"mxfp4": mxfp4}
 
 
 def expanded(weight, dtype):
@@ -58,7 +68,10 @@ def expanded(weight, dtype):
     if table is not None:
         scales = table.cpu()[scales.long()] * groups.cpu()[torch.arange(len(scales)) // 256] + offset.cpu()
     pairs, count = data.flatten().view(torch.uint8).long(), outputs * inputs
-    values = VALUES[weight.format][torch.stack((pairs >> 4, pairs & 15), 1).flatten()[:count]]
+    nibbles = pairs >> 4, pairs & 15
+    if weight.format == MXFP4:
+        nibbles, scales = nibbles[::-1], scales.flatten().view(torch.float8_e8m0fnu).float()
+    values = VALUES[weight.format][torch.stack(nibbles, 1).flatten()[:count]]
     return (values * scales[torch.arange(count) // cols]).view(outputs, inputs).to(weight.data.device, dtype)
 
 
@@ -67,6 +80,6 @@ def packed(arguments, kinds):
     weights, floats = {}, {}
     for name, kind in kinds.items():
         if (like := arguments.get(f"{name}_weight")) is not None:
-            weights[name] = KINDS[kind](*like.shape, like.device)
+            weights[name] = ALL_KINDS[kind](*like.shape, like.device)
             floats[f"{name}_weight"] = expanded(weights[name], arguments.get("autocast") or like.dtype).to(like.dtype)
     return arguments | floats | {"packed": weights}, tuple(floats)

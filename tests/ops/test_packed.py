@@ -1,4 +1,4 @@
-"""Weights in NF4, FP4 and FP8: expanded alone, and inside halves. tests/ecosystem compares them with bitsandbytes."""
+"""Weights in packed formats: expanded alone, and inside halves. tests/ecosystem compares them with bitsandbytes."""
 
 import re
 
@@ -7,14 +7,15 @@ import torch
 
 from fusedlm import _C
 from fusedlm._blocks.halves import binding_of
-from fusedlm._blocks.spec import FP8, INT8, Packing, Weight
+from fusedlm._blocks.spec import FP8, INT8, MXFP4, Packing, Weight
 from fusedlm._fallback import Unsupported
+from fusedlm._ops.expand import expand
 from fusedlm._ops.torch_library import TORCH
 
 from . import halves
 from .halves import INPUTS, LINEARS, attention, delta_net, mlp
 from .harness import guarded_memory, misaligned
-from .packing import KINDS, eight_bits, expanded, four_bits, packed
+from .packing import KINDS, eight_bits, expanded, four_bits, mxfp4, packed
 from .test_delta_net_half import LARGER
 from .test_halves import EVERY_RANK, MIXED_RANKS, check_half, exact_dtype
 
@@ -54,6 +55,23 @@ def test_every_fp8_code_with_every_exponent(backend, cols):
     check_expansion(Weight(codes, FP8, scales, packing=Packing(256, cols, 1, 512)), torch.float32)
 
 
+@pytest.mark.parametrize("place", [lambda x: x, misaligned], ids=["aligned", "misaligned"])
+def test_every_mxfp4_byte_with_every_exponent_is_as_transformers_expands_it(backend, dtype, place):
+    """But for 255, which the format makes NaN, and transformers a power of two."""
+    stock = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
+    codes = torch.arange(256).byte().view(16, 16).repeat(256, 1, 1)
+    scales = ((torch.arange(256)[:, None] + torch.arange(16)) % 256).byte()
+    expected = stock(codes[None], scales[None], dtype=torch.float32)[0].T
+    expected[(scales == 255).repeat_interleave(32, 1)] = torch.nan
+    weight = Weight(place(codes.to(backend)), MXFP4, place(scales.to(backend)), packing=Packing(256, 512, 1, 32))
+    torch.testing.assert_close(expand(weight, dtype).cpu(), expected.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_fp8_codes_may_be_a_stack_of_matrices(device):
+    weight = eight_bits(48, 64, on=device, block=(8, 32))
+    assert torch.equal(expand(weight._replace(data=weight.data.view(3, 16, 64)), BF16), expanded(weight, BF16))
+
+
 def changed(weight, **changes):
     inner = {name: changes.pop(name) for name in Packing._fields if name in changes}
     return weight._replace(**changes, packing=weight.packing._replace(**inner))
@@ -79,6 +97,12 @@ def changed(weight, **changes):
         (eight_bits, {"block_cols": 32}, "weight.scales has 1 elements, but must have 2"),
         (eight_bits, {"data": torch.zeros(8, 64)}, "weight has dtype float32, but must be float8_e4m3fn"),
         (eight_bits, {"scale_offset": torch.zeros(())}, "weight is in FP8, so its scales cannot be quantised"),
+        (eight_bits, {"data": torch.zeros(3, 2, 64).to(torch.float8_e4m3fn)}, "matrices cannot share its 8 outputs"),
+        (mxfp4, {"block_cols": 64}, "each row must be whole blocks of 1 x 32"),
+        (mxfp4, {"data": torch.zeros(255).byte()}, "weight has 255 elements, but must have 256"),
+        (mxfp4, {"scales": torch.zeros(15).byte()}, "weight.scales has 15 elements, but must have 16"),
+        (mxfp4, {"scales": torch.zeros(16)}, "weight.scales has dtype float32"),
+        (mxfp4, {"scale_offset": torch.zeros(())}, "weight is in MXFP4, so its scales cannot be quantised"),
     ],
 )
 def test_scales_that_do_not_fit_are_refused(make, changes, message):

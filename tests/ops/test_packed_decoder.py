@@ -5,7 +5,7 @@ import torch
 
 from . import halves
 from .halves import LINEARS
-from .packing import KINDS, expanded, packed
+from .packing import ALL_KINDS, expanded, packed
 from .test_decoder import SANDWICH, check_steps, draw_ends
 
 BF16 = torch.bfloat16
@@ -20,12 +20,12 @@ def check_layer(device, dtype, kind, rows, width, inner, vocab=72, dim=16, mlp=(
     for arguments in (first, halves.mlp(device, dtype, inner=inner, **dict(mlp), **options)):
         factors = {name: x.to(adapters) for name, x in arguments.items() if adapters and name[-2:] in ("_a", "_b")}
         calls.append(packed(arguments | factors, kinds)[0])
-    head = KINDS[kinds["out"]](vocab, width, device)
+    head = ALL_KINDS[kinds["out"]](vocab, width, device)
     check_steps(calls, draw_ends(device, dtype, width, vocab) | {"packed": head, "weight": expanded(head, dtype)})
 
 
 @pytest.mark.parametrize(("width", "inner"), [(96, 160), (192, 320)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_every_format(backend, kind, width, inner):
     check_layer(backend, torch.float32 if backend.type == "cpu" else BF16, kind, 3, width, inner, biases=LINEARS)
 

@@ -38,7 +38,7 @@ FL_INLINE vec whole_vector(const fl_packed *w, int64_t row, int64_t col) {
         half_bvec bytes;
         memcpy(&bytes, w->codes + index / 2, sizeof bytes);
         const pair_vec wide = __builtin_convertvector(bytes, pair_vec);
-        codes = (uvec)(wide >> 4 | (wide & 15) << 32);
+        codes = (uvec)(fl_first_nibble(w) ? wide >> 4 | (wide & 15) << 32 : (wide & 15) | wide >> 4 << 32);
     } else {
         bvec bytes;
         memcpy(&bytes, w->codes + index, sizeof bytes);
@@ -52,7 +52,8 @@ static inline vec vector_by_lanes(const fl_packed *w, int64_t row, int64_t col, 
     vec scales = {0};
     for (int lane = 0; lane < n; lane++) {
         const int64_t index = fl_code_index(w, row, col + lane);
-        codes[lane] = fl_is_4bit(w) ? w->codes[index / 2] >> (index % 2 ? 0 : 4) & 15 : w->codes[index];
+        const int shift = fl_first_nibble(w) ^ (index % 2 ? 4 : 0);
+        codes[lane] = fl_is_4bit(w) ? w->codes[index / 2] >> shift & 15 : w->codes[index];
         scales[lane] = block_scale(w, fl_block_index(w, row, col + lane));
     }
     return code_values(w, codes) * scales;

@@ -8,6 +8,7 @@
 namespace fl {
 
 constexpr int SCALE_RUN = 64; // weights along a row that must share a scale
+static_assert(SCALE_RUN > FL_MX_BLOCK, "this is what keeps MXFP4 from the kernels that use a ByteTable");
 
 template <typename T, typename Format>
 struct ByteTable {

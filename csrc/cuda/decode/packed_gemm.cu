@@ -215,11 +215,12 @@ __global__ void __launch_bounds__(FINISHERS)
 // Calls `body` with a value of the shape that has `rows` in a block.
 template <typename T, typename Body>
 auto with_shape(const fl_matvec_problem &p, int rows, Body body) {
-    return with_format(p.parts[0].packed, [&](auto format) {
+    const auto with_rows = [&](auto format) {
         using Format = decltype(format);
         if (rows == 16) return body(Shape<T, Format, 16>{});
         return rows == 32 ? body(Shape<T, Format, 32>{}) : body(Shape<T, Format, 64>{});
-    });
+    };
+    return fl_is_4bit(&p.parts[0].packed) ? with_rows(FourBits{}) : with_rows(EightBits{});
 }
 
 template <typename S>

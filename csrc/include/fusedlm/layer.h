@@ -14,16 +14,19 @@ enum {
      */
     FL_NF4_WEIGHT,
     FL_FP4_WEIGHT,
-    /* data is float8_e4m3fn [out, in]. scales is float or float8_e8m0fnu, with one for each block, row after
-     * row. */
+    /* data is float8_e4m3fn [out, in], or a stack of matrices with those rows. scales is float or
+     * float8_e8m0fnu, with one for each block, row after row. */
     FL_FP8_WEIGHT,
+    /* data is uint8 or int8 of any shape, and holds the E2M1 codes of [out, in] row after row, the earlier of
+     * a byte's two in its low nibble. scales is uint8 or float8_e8m0fnu, an exponent for each 32 codes. */
+    FL_MXFP4_WEIGHT,
 };
 
-/* For NF4, FP4 and FP8. A weight is the value of its code times the scale of its block. */
+/* For the packed formats. A weight is the value of its code times the scale of its block. */
 typedef struct {
     int64_t outputs, inputs;
     int64_t block_rows, block_cols; /* powers of two. In 4 bits there is one row, and two columns or more. */
-    /* Optional, in 4 bits: scales is then uint8 in place of float32, and that of block i is
+    /* Optional, in NF4 and FP4: scales is then uint8 in place of float32, and that of block i is
      * scale_table[scales[i]] * group_scales[i / 256] + *scale_offset. All three are float32. */
     const fl_tensor *scale_table, *group_scales, *scale_offset;
 } fl_packing;
