@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 
@@ -20,13 +20,28 @@ def copy_in_use(module: Any) -> list[str]:
     return ["modules_to_save", active[0]] if active else ["original_module"]
 
 
-def needs_float_weights(config: Any, paths: Iterable[str]) -> bool:
+def needs_float_weights(config: Any, paths: Collection[str]) -> bool:
     """Whether this adapter may read or train the weight at any of these paths. Plain LoRA reads them only to merge."""
     variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
-    is_variant = any(getattr(config, name, None) for name in (*variants, "use_dora", "target_parameters"))
+    is_variant = any(getattr(config, name, None) for name in (*variants, "use_dora"))
     if config.peft_type != "LORA" or is_variant or config.init_lora_weights not in (True, False, "gaussian"):
         return True
-    return any(f"{ending}." in f"{path}." for path in paths for ending in config.modules_to_save or ())
+    targets = getattr(config, "target_parameters", None) or ()
+    return any(f"{path}.weight".endswith(name) for path in paths for name in targets) or saves_any(config, paths)
+
+
+def saves_any(config: Any, paths: Iterable[str]) -> bool:
+    """Whether `modules_to_save` holds the module at any of these paths."""
+    endings = getattr(config, "modules_to_save", None) or ()
+    return any(f"{ending}." in f"{path}." for path in paths for ending in endings)
+
+
+def stacked_factors(wrapper: Any, adapter: str) -> tuple[Any, Any, float]:
+    """A ParamWrapper's A as [experts, rank, in], its B as [experts, out, rank], and its scale."""
+    if getattr(wrapper, "_did_swap_in_out_features", False) == wrapper.get_base_layer().is_transposed:
+        raise ValueError("this release of PEFT takes the experts' inputs for their outputs: upgrade it")
+    a, b, experts = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
+    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1), wrapper.scaling[adapter]
 
 
 def _precede(owner: type, name: str, before: Callable[..., None]) -> None:
@@ -50,4 +65,24 @@ def announce(peft: Any, adapting: Callable[[Any, Any], None], merging: Callable[
     _precede(tuner, "inject_adapter", inject)
     for name in ("merge_adapter", "merge_and_unload"):
         _precede(tuner, name, lambda tuner, *_, **__: merging(tuner.model))
-    _precede(peft.tuners.lora.Linear, "merge", lambda layer, *_, **__: merging(layer))
+    for kind in filter(None, (peft.tuners.lora.Linear, getattr(peft.tuners.lora, "ParamWrapper", None))):
+        _precede(kind, "merge", lambda layer, *_, **__: merging(layer))
+
+
+def divert_parameters(
+    peft: Any, is_ours: Callable[[Any], bool], parameter: Callable[[Any], Any], adapting: Callable[[Any, Any], Any]
+) -> None:
+    """A ParamWrapper that is ours sees `parameter(wrapper)`, and calls its base in `adapting(wrapper, adapters)`."""
+
+    def divert(name: str, ours: Callable[..., Any]) -> None:
+        stock = getattr(kind, name)
+
+        @functools.wraps(stock)
+        def method(wrapper: Any, *args: Any) -> Any:
+            return (ours if is_ours(wrapper) else stock)(wrapper, *args)
+
+        setattr(kind, name, method)
+
+    if kind := getattr(peft.tuners.lora, "ParamWrapper", None):
+        divert("get_param", parameter)
+        divert("_activate_lora", adapting)

@@ -7,11 +7,18 @@ from typing import Any, ClassVar
 
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from fusedlm._blocks.packed import has_packed_stacks
 from fusedlm._fallback import FallbackWarning
-from fusedlm._hf.building import keeping_fp8
+from fusedlm._hf.building import keeping_packed
 from fusedlm._hf.model import patch_model
 from fusedlm._hf.switches import NAMES, Switches, nearest_switch
 from fusedlm._hf.versions import check_transformers_version
+
+_NEEDS = {
+    "keep_mxfp4": "an MXFP4 checkpoint in safetensors, with no dequantize=True",
+    "quantize_experts": "a 4-bit BitsAndBytesConfig, a model with stacked experts",
+}
+_COMMON_NEEDS = "transformers 5.17 or newer, and no option that shards or renames weights"
 
 
 class _Patching:
@@ -54,7 +61,7 @@ def _load(loader: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     chosen = Switches.parse(switches)  # before minutes are spent on loading
 
     try:
-        with keeping_fp8(lambda _: chosen, kwargs):
+        with keeping_packed(lambda _: chosen, kwargs):
             loaded = loader(*args, **kwargs)
     except TypeError as error:
         # Only transformers can tell a misspelt switch from a config override such as `rope_theta`.
@@ -63,8 +70,12 @@ def _load(loader: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
             raise TypeError(f"unknown argument {refused[1]!r}. Did you mean the switch {nearest!r}?") from error
         raise
 
+    model = loaded[0] if isinstance(loaded, tuple) else loaded  # a tuple with output_loading_info
+    for name, need in _NEEDS.items():
+        if switches.get(name) and not any(map(has_packed_stacks, model.modules())):
+            warnings.warn(f"{name} has packed no experts. It needs {need}, {_COMMON_NEEDS}.", FallbackWarning, 3)
     try:
-        patch_model(loaded[0] if isinstance(loaded, tuple) else loaded, **switches)  # a tuple with output_loading_info
+        patch_model(model, **switches)
     except NotImplementedError as error:
         warnings.warn(str(error), FallbackWarning, stacklevel=3)
     return loaded

@@ -15,7 +15,7 @@ from fusedlm._hf.switches import Switches
 from fusedlm._hf.versions import is_transformers_version_in_range
 
 EVERY_TYPE = "*"
-_OLDEST_FP8 = "5.17"  # of the releases whose FP8 loader has been tested
+_OLDEST_LOADER = "5.17"  # of the releases whose quantizers have been tested
 _UNFORESEEN = (
     "tp_plan",
     "tp_size",
@@ -59,13 +59,17 @@ def type_of(module: Any) -> str | None:
     return getattr(vars(module).get("config"), "model_type", None) if isinstance(module, _base()) else None
 
 
-def keeping_fp8(switches_of: Callable[[Any], Switches | None], options: Mapping[str, Any]) -> Any:
+def keeping_packed(switches_of: Callable[[Any], Switches | None], options: Mapping[str, Any]) -> Any:
     """A context round `from_pretrained` with these keywords, whose model will be patched with `switches_of(model)`."""
-    if not is_transformers_version_in_range(_OLDEST_FP8) or any(options.get(name) is not None for name in _UNFORESEEN):
+    if not is_transformers_version_in_range(_OLDEST_LOADER) or any(
+        options.get(name) is not None for name in _UNFORESEEN
+    ):
         return contextlib.nullcontext()
-    from fusedlm._hf.fp8 import keeping_packed
+    from fusedlm._hf import fp8, keeping
+    from fusedlm._hf.packed_experts import four_bits, mxfp4
 
-    return keeping_packed(switches_of)
+    quantizers = {"fp8": fp8.Quantizer, "mxfp4": mxfp4.Quantizer, "bitsandbytes_4bit": four_bits.Quantizer}
+    return keeping.loading_with(switches_of, quantizers)
 
 
 def _switches_of(module: Any) -> Switches | None:
@@ -105,7 +109,7 @@ def _wrap_from_pretrained(stock: Any) -> Any:
     def from_pretrained(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         token = _is_loading.set(True)
         try:
-            with keeping_fp8(_switches_of, kwargs):
+            with keeping_packed(_switches_of, kwargs):
                 loaded = stock.__func__(cls, *args, **kwargs)
             _patch_watched(loaded[0] if isinstance(loaded, tuple) else loaded)  # a tuple with output_loading_info
         finally:

@@ -26,6 +26,8 @@ class Switches:
     delta_rule: bool = True  # and its convolution
     offload_checkpoints: bool | None = None  # None: if the weights are packed
     keep_fp8: bool = False  # when a checkpoint is loaded, where transformers would expand it
+    keep_mxfp4: bool = False  # likewise, or would need kernels from the Hub
+    quantize_experts: bool = False  # when a model is loaded with a 4-bit BitsAndBytesConfig
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Switches:

@@ -3,7 +3,7 @@
 This needs neither FP8 arithmetic nor the Hub's kernels, as the class's own forward does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -73,9 +73,9 @@ def untrainable(module: nn.Module, codes: Tensor) -> Tensor:
     return _Untrainable.apply(codes) if is_missed else codes.detach()
 
 
-def moving_only(module: Any, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def moving_only(tensors: Iterable[Tensor], convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """For `Module._apply`. After `to(dtype)`, codes that had been cast would be taken for the weight itself."""
-    packed = module.weight, module.weight_scale_inv
+    packed = tuple(tensors)
 
     def move(tensor: Tensor) -> Tensor:
         if not any(tensor is each for each in packed):
@@ -87,7 +87,7 @@ def moving_only(module: Any, convert: Callable[[Tensor], Tensor]) -> Callable[[T
 
 
 def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    return type(module)._apply(module, moving_only(module, convert), *args, **kwargs)
+    return type(module)._apply(module, moving_only((module.weight, module.weight_scale_inv), convert), *args, **kwargs)
 
 
 class FusedFp8Linear(Fusion):
