@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedlm import _C
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref, Weight
-from fusedlm._compat.torch import alias, allocator, bare_apply, keeps_graph
+from fusedlm._compat.torch import alias, allocator, bare_apply, keeps_graph, without_subclass_overrides
 from fusedlm._fallback import Unsupported, UnsupportedValueError, refuse, require, run_while_tracing
 from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
@@ -33,7 +33,7 @@ Tensors = tuple[Any, ...]  # None stands for an absent one
 
 
 class Frozen(NamedTuple):
-    """A tensor of a packed weight. It is taken as it is stored, and gets no gradient."""
+    """A tensor of a packed weight, or a router's bias. It is taken as it is stored, and gets no gradient."""
 
     tensor: Tensor
 
@@ -44,7 +44,7 @@ def named(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
     It is given a packed weight's tensors as Frozen. It is not given a member that is None: most are, and each call
     costs torch.compile a millisecond.
     """
-    if isinstance(value, (Ref, Rate)) or not isinstance(value, (tuple, dict)):
+    if isinstance(value, (Ref, Rate, Frozen)) or not isinstance(value, (tuple, dict)):
         return leaf(value)
     if isinstance(value, dict):
         return {name: None if member is None else named(member, leaf) for name, member in value.items()}
@@ -108,14 +108,16 @@ class Binding:
 
     def __init__(self, key: str) -> None:
         halves = json.loads(key)
-        self.key, self.dtype, self.has_result = key, DTYPES[halves[0]["dtype"]], bool(halves[-1]["core"]["output"])
+        self.key, self.dtype = key, DTYPES[halves[0]["dtype"]]
+        self.has_result = halves[-1]["core"].get("output", True) is not None
         self.handles, *sizes = zip(*map(_C.bind_half, halves), strict=True)
         self.row_bytes, self.fixed_bytes, self.state_cols = map(sum, sizes)
         self.streams = sum(not half["parallel"] for half in halves[1:])  # saved, between two halves in sequence
         # Where the state is the only result, just a norm's or a clamp's gradient depends on it.
         self.reads_state = self.has_result or any(map(halves[0]["core"].get, ("q_norm", "k_norm", "clamp")))
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
-        groups = [[each for each in half["core"]["inputs"] if not each["weight"]["transposed"]] for half in halves]
+        cores = [half["core"].get("shared") or half["core"] for half in halves]
+        groups = [[each for each in core.get("inputs", ()) if not each["weight"]["transposed"]] for core in cores]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
         self.neighbours += [[each["bias"][0] for each in group if each["bias"]] for group in groups]
         self.workspace_bytes: dict[tuple[Any, int], int] = {}
@@ -238,6 +240,32 @@ def bind(key: str) -> Callable[..., Tensors]:
     reason, has_result, has_state = _outline_of(key)
     refuse(reason)
     return functools.partial(_run_through_operator, key, has_result, has_state)
+
+
+def detached(weights: Sequence[Tensor], frozen: Sequence[int]) -> Tensors:
+    """bitsandbytes keeps its codes in a subclass of Parameter, and FP8 tensors may require a gradient.
+
+    The codes' cannot be given. Such a call is left to the leaf, which says so if a backward pass comes.
+    """
+    if not frozen:
+        return tuple(weights)
+    plain = list(weights)
+    with without_subclass_overrides():
+        for place in frozen:
+            if (needs_grad := (weight := plain[place]).requires_grad) or type(weight) is not Tensor:
+                trains = needs_grad and weight.dtype == torch.float8_e4m3fn
+                require(not (trains and torch.is_grad_enabled()), "an FP8 weight is not frozen")
+                plain[place] = weight.detach()
+    return tuple(plain)
+
+
+def run_once(spec: HalfSpec, x: Tensor, inputs: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    """The result of a half that holds its own tensors and has no dropout. Nothing is kept but the binding."""
+    key, sources = describe_halves([spec], lambda value: value, {name: name for name in inputs}, dtype, False)
+    frozen = [place for place, source in enumerate(sources) if isinstance(source, Frozen)]
+    found = [inputs[s] if isinstance(s, str) else s.tensor if isinstance(s, Frozen) else s for s in sources]
+    refuse(obstacle(*(tensors := detached(found, frozen))))
+    return bind(key)(x, tensors)[0]
 
 
 def _gradients(

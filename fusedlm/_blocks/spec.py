@@ -62,6 +62,7 @@ class Ref(NamedTuple):
 
     path: Path
     name: str | None = None
+    is_frozen: bool = False  # the attribute is a tensor that is taken as it is stored, and gets no gradient
 
 
 class Rate(NamedTuple):

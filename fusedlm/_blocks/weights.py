@@ -7,9 +7,9 @@ which is described as before need not be read again.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from fusedlm._blocks.spec import Linear, Weight
+from fusedlm._blocks.spec import Linear, Lora, Weight
 from fusedlm._fallback import Unsupported, require
 
 Read = Callable[[Any], Any]  # a module inside the one that is being read: a Linear, or a dropout's rate
@@ -17,6 +17,8 @@ Reader = Callable[[Any, Read], Linear]
 _Reader = TypeVar("_Reader", bound=Reader)
 
 SHARDED = "a weight is sharded, or has been resized"
+HOOKED = "a module in it has hooks"
+REWRITTEN = "other code has changed the class of a projection or a dropout, or a function that it calls"
 
 # By the module and the name of the exact class, since a subclass may do anything, and the package may be absent.
 READERS: dict[tuple[str, str], Reader] = {}
@@ -58,3 +60,23 @@ def float_linear(module: Any, shape: tuple[int, int], transposed: bool) -> Linea
 @reads(nn.Linear.__module__, "Linear")
 def _read_linear(module: nn.Linear, read: Read) -> Linear:
     return float_linear(module, (module.out_features, module.in_features), transposed=False)
+
+
+def adapter_of(module: Any, read: Read) -> Lora | None:
+    """What one of PEFT's LoRA layers adds to its base."""
+    children = module._modules
+    require(not (module.disable_adapters and module.merged), "an adapter is disabled, but still merged")
+    names = [name for name in module.active_adapters if name in children["lora_A"]._modules]
+    if module.merged or not names:
+        return None
+    require(len(names) == 1, "several adapters are active")
+    name = names[0]
+    a, b, dropout = [children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout")]
+    scale = module.scaling[name]
+    is_variant = isinstance(scale, Tensor) or name in getattr(module, "lora_variant", ()) or module.use_dora.get(name)
+    is_linear = type(a) is nn.Linear and type(b) is nn.Linear and a.bias is None and b.bias is None
+    require(is_linear and not is_variant, "an adapter is not plain LoRA")
+    require(type(dropout) in (nn.Dropout, nn.Identity), HOOKED)
+    if module.disable_adapters:  # only now: as a trainer's reference it must round as the policy does, fused or not
+        return None
+    return Lora(read(a).weight.data, read(b).weight.data, scale, read(dropout))

@@ -11,6 +11,21 @@ def base_of(module: Any) -> Any:
     return module._modules.get("base_layer", module)
 
 
+def is_parameter_wrapper(module: Any) -> bool:
+    """As `target_parameters` makes. One wraps the next, where a module has several such parameters."""
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+
+
+def innermost(module: Any) -> Any:
+    """The module inside any such wrappers."""
+    return innermost(base_of(module)) if is_parameter_wrapper(module) else module
+
+
+def knows_inputs(wrapper: Any) -> bool:
+    """Older releases take every stack of experts for a transposed one."""
+    return getattr(wrapper, "_did_swap_in_out_features", False) != innermost(wrapper).is_transposed
+
+
 def copy_in_use(module: Any) -> list[str]:
     """`modules_to_save` wraps a module with a copy for each adapter. The path to the one that it calls, if any."""
     copies = module._modules.get("modules_to_save")
@@ -38,7 +53,7 @@ def saves_any(config: Any, paths: Iterable[str]) -> bool:
 
 def stacked_factors(wrapper: Any, adapter: str) -> tuple[Any, Any, float]:
     """A ParamWrapper's A as [experts, rank, in], its B as [experts, out, rank], and its scale."""
-    if getattr(wrapper, "_did_swap_in_out_features", False) == wrapper.get_base_layer().is_transposed:
+    if not knows_inputs(wrapper):
         raise ValueError("this release of PEFT takes the experts' inputs for their outputs: upgrade it")
     a, b, experts = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
     return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1), wrapper.scaling[adapter]

@@ -57,11 +57,22 @@ def implementation_of(config: Any) -> Any:
     return getattr(config, "_attn_implementation", None)
 
 
+def experts_function(config: Any) -> Any:
+    """The one that the config names, or None for each class's own loop."""
+    functions = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", {})
+    return functions.get(getattr(config, "_experts_implementation", None))
+
+
+def is_recording(output: str) -> bool:
+    """Whether a model's forward is collecting these from hooks. torch.compile cannot trace it."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return output in ((collector and collector.get()) or ())
+
+
 def chosen_functions(config: Any) -> list[Any]:
     """Those of attention and of experts that the config names, if they are in the tables that anyone may add to."""
-    experts = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", {})
     chosen = getattr(modeling_utils, TABLE, {}).get(implementation_of(config))
-    return [*filter(None, (chosen, experts.get(getattr(config, "_experts_implementation", None))))]
+    return [*filter(None, (chosen, experts_function(config)))]
 
 
 # Attention. A forward finds its function with `TABLE.get_interface(name, eager_attention_forward)`. From 4.48 until the

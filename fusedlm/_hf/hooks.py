@@ -16,6 +16,7 @@ from fusedlm._hf.recognise.evidence import is_plain
 from fusedlm._hf.recognise.mixing import is_replaced
 
 ALL_HOOKED = "there are hooks on all modules"
+ROUTER_LOGITS = "router_logits"
 _RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
 _ZERO3 = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
 _INDIFFERENT = ("torch.distributed.fsdp", "deepspeed.runtime", *_ZERO3, _RECORDERS)  # whose hooks ignore tokens
@@ -35,11 +36,16 @@ def any_looks(*tables: Mapping[int, Any]) -> bool:
     return any(tables) and any(looks(hook) for hooks in tables for hook in hooks.values())
 
 
-def records_attentions(hook: Any) -> bool:
-    """transformers leaves these behind for ever. They act only in a call with output_attentions."""
+def recorded_by(hook: Any) -> str | None:
+    """transformers leaves its recorders behind for ever. Each acts only in a call that asks for its output."""
     if getattr(hook, "__module__", None) != _RECORDERS:
-        return False
-    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents == "attentions"
+        return None
+    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+
+
+def is_idle_in_layers(hook: Any) -> bool:
+    """A whole layer takes no call that asks for these."""
+    return recorded_by(hook) in ("attentions", ROUTER_LOGITS)
 
 
 def is_idle_in_generation(hook: Any) -> bool:
@@ -59,7 +65,7 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(is_wrapped or state["_backward_hooks"] or state["_backward_pre_hooks"])
 
 
-def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = records_attentions) -> bool:
+def is_watched(module: nn.Module, is_idle: Callable[[Any], bool] = is_idle_in_layers) -> bool:
     """Whether other code would notice that the module was not called."""
     state = module.__dict__
     if "forward" in state and state["forward"] is not state.get(RECORD):

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from fusedlm._compat import trl
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.guards import plan_documents
+from fusedlm._hf.experts.leaf import plan_experts, plan_holders
 from fusedlm._hf.generate.loop import plan_generation
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
 from fusedlm._hf.head.trl import Comparison, distil_for_trl, serve_trl
@@ -44,6 +45,7 @@ _PLANNERS = (
     plan_delta_net,
     plan_attention,
     plan_norm,
+    plan_experts,
     plan_mlp,
     plan_gelu,
     plan_rope_tables,
@@ -69,6 +71,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
         if not (plan.fusion or plan.findings or plan.encloses_patches):
             found = plan_encoder_layer(module, plans, switches)
             plans[module] = found or (plan_layer(module, plans, switches) if module in layers else plan)
+    plan_holders(plans)
     plan_classifiers(plans)
     plan_padding(plans, switches)
     plan_tying(plans)

@@ -8,6 +8,7 @@ from torch import nn
 
 from fusedlm._compat.trl import why_bypassed
 from fusedlm._hf.advice import REASONS, advice_for
+from fusedlm._hf.experts.leaf import EXPERT_LORA
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
 from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
 from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER
@@ -115,7 +116,7 @@ class Report:
             return f"{self.model_class} is not patched"
         fused, stock, declined = self.fused_calls, self.stock_calls, self._totals(lambda entry: not entry.fused)
         planned = self.fused.keys() - fused.keys() - stock.keys()
-        if LAYER in fused:  # a whole layer with a delta net falls back to its other half
+        if LAYER in fused:  # a whole layer with a delta net or experts falls back to its other half
             planned.discard(HALF)
         if FUSED_LOSS in fused:  # which takes the loss too
             planned.discard(PLAIN_LOSS)
@@ -174,7 +175,7 @@ def _enclosing_layers(model: nn.Module) -> dict[str, tuple[Fusion, set[str]]]:
     for name, module in model.named_modules():
         fusion = patch.plan.fusion if (patch := patch_of(module)) else None
         if isinstance(fusion, FusedLayer):
-            forms = [(each.spec.paths_in_c(), each.name) for each in (fusion, fusion.without_net) if each]
+            forms = [(each.spec.paths_in_c(), each.name) for each in fusion.forms()]
         elif isinstance(fusion, FusedEncoderLayer):
             forms = [({part.path for part in fusion.spec.parts}, ENCODER_LAYER)]
         else:
@@ -212,11 +213,12 @@ def report(model: nn.Module) -> Report:
             removed = "other code has removed the patch" if patch.plan.fusion and not patch.in_call_path else None
             for operation, reason in patch.plan.findings.items():
                 bypassed = why_bypassed(module) if operation in (FUSED_LOSS, PLAIN_LOSS) else None
-                enclosing = None if reason else layers.get(name.removesuffix(".base_layer"))  # less PEFT's wrapper
+                enclosing = None if reason else layers.get(name.replace(".base_layer", ""))  # less PEFT's wrappers
                 counts = _counts(operation, fusion, enclosing)
                 entries.append(Entry(name, kind, operation, reason or removed or bypassed, *counts))
-            if any(counts := _counts(OFFLOAD, fusion, None)):
-                entries.append(Entry(name, kind, OFFLOAD, None, *counts))
+            for operation in (OFFLOAD, EXPERT_LORA):
+                if any(counts := _counts(operation, fusion, None)):
+                    entries.append(Entry(name, kind, operation, None, *counts))
             if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
                 entries.append(Entry(name, kind, GENERATE, None, *_counts(GENERATE, generate, None)))
     return Report(type(model).__name__, tuple(entries))

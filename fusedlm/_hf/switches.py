@@ -24,6 +24,7 @@ class Switches:
     skip_padding: bool = True  # and the head's rows whose label is ignored
     ulysses_sp_size: int = 1
     delta_rule: bool = True  # and its convolution
+    experts: bool = True  # of a mixture, and their router
     offload_checkpoints: bool | None = None  # None: if the weights are packed
     keep_fp8: bool = False  # when a checkpoint is loaded, where transformers would expand it
     keep_mxfp4: bool = False  # likewise, or would need kernels from the Hub

@@ -3,7 +3,7 @@
 from fusedlm._ops.library import library_of
 from fusedlm._ops.operation import Array, ArrayT, Library, Named, Needs, Operation, Pass, code_of
 
-SILU, GELU_TANH, GELU_ERF, RELU, RELU_SQUARED = range(5)
+SILU, GELU_TANH, GELU_ERF, RELU, RELU_SQUARED = FUNCTIONS = range(5)
 _GELUS = {"tanh": GELU_TANH, "none": GELU_ERF}
 
 
@@ -16,11 +16,18 @@ def _gradients(library: Library, needs: Needs, given: Named) -> Named:
     return {"dgate": library.empty_like(given["gate"]), "dup": None if up is None else library.empty_like(up)}
 
 
-def _reference(gate: Array, function: int, up: Array | None = None) -> tuple[Array]:
+def stock_activation(function: int, gate: Array, up: Array | None = None) -> Array:
     import torch.nn.functional as F
 
-    y = F.silu(gate) if function == SILU else F.gelu(gate, approximate="tanh" if function == GELU_TANH else "none")
-    return (y if up is None else y * up,)
+    if function in (RELU, RELU_SQUARED):
+        y = F.relu(gate) if function == RELU else F.relu(gate).square()
+    else:
+        y = F.silu(gate) if function == SILU else F.gelu(gate, approximate="tanh" if function == GELU_TANH else "none")
+    return y if up is None else y * up
+
+
+def _reference(**given: Array) -> tuple[Array]:
+    return (stock_activation(**given),)
 
 
 _ACTIVATION = Operation(

@@ -21,6 +21,7 @@ KERNELS = {
     "attention": "attention",
     "causal_conv1d": "conv",
     "delta_rule": "delta_rule",
+    "experts": "experts_half",
     "fused_linear_cross_entropy": "head",
 }
 HALVES = {"attention_half": "attention", "mlp_half": "activation"}
@@ -72,6 +73,7 @@ def launches():
     kernels = {half: [core] for half, core in HALVES.items()} | {"deltanet_half": ["conv", "delta_rule"]}
     for (half, cores), direction in itertools.product(kernels.items(), ("forward", "backward")):
         counts += dict.fromkeys((f"{name}_{direction}" for name in (*cores, "norm")), counts[f"{half}_{direction}"])
+    counts += {f"activation_{direction}": counts[f"experts_half_{direction}"] for direction in ("forward", "backward")}
 
 
 def fused_layers(ran):

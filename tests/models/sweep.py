@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import transformers
 from parity import KERNELS, assert_as_accurate, assert_same, eager_twin, launches, step, to, unpadded
-from tiny import SETTINGS, tiny
+from tiny import ROUTED, SETTINGS, tiny
 from torch.nn.functional import mish
 from zoo import LOSSES, VOCAB
 
@@ -218,7 +218,9 @@ def sweep(model_type, head=CAUSAL, device=CPU, dtype=None, data=batch_for, seed=
     Returns the report's entries for the modules that were called.
     """
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    with contextlib.nullcontext({}) if dtype == torch.float32 else _without_flips(model_type) as settings:
+    with (
+        contextlib.nullcontext({"sizes": ROUTED}) if dtype == torch.float32 else _without_flips(model_type) as settings
+    ):
         torch.manual_seed(seed)
         with _stock_code():
             model = tiny(model_type, getattr(transformers, head), **settings)

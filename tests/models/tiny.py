@@ -41,6 +41,10 @@ _SIZES = {
 }
 SETTINGS = {name: value for value, names in _SIZES.items() for name in names.split()}
 SETTINGS |= dict.fromkeys(["attention_bias", "mlp_bias", "use_sliding_window", "use_qk_norm", "qk_layernorm"], True)
+# For float32, where a router can be given a real choice: three of eight experts, from two of four groups.
+ROUTED = SETTINGS | {"n_group": 4, "num_expert_group": 4, "topk_group": 2}
+ROUTED |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 8)
+ROUTED |= dict.fromkeys(["num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "moe_top_k"], 3)
 # By a pattern in the name, for settings that are floats: values at which a dropped term would show.
 _PATTERNS = {
     r"drop|jitter": 0.0,

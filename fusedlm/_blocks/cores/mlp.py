@@ -1,24 +1,12 @@
 """The core `output(dropout(f(gate) * up))`, or `output(dropout(f(up)))`."""
 
-import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import torch.nn.functional as F
-from torch import Tensor
 
 from fusedlm._blocks.trace import Section, Trace
 from fusedlm._fallback import Unsupported
-from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SILU
-
-FUNCTIONS: dict[int, Callable[[Tensor], Tensor]] = {
-    SILU: F.silu,
-    GELU_ERF: F.gelu,
-    GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
-    RELU: F.relu,
-    RELU_SQUARED: lambda x: F.relu(x).square(),
-}
+from fusedlm._ops.activation import FUNCTIONS, stock_activation
 
 
 class Mlp(NamedTuple):
@@ -38,8 +26,8 @@ class Mlp(NamedTuple):
             values = [call.results[0] for call in inputs]
             can_halve = len(values) == 1 and values[0].size(-1) % 2 == 0
             readings = [values, values[0].chunk(2, -1)] if can_halve else [values]
-            for (gate, *up), (code, function) in itertools.product(readings, FUNCTIONS.items()):
-                if trace.same(activated, function(gate) * up[0] if up else function(gate)):
+            for (gate, *up), code in itertools.product(readings, FUNCTIONS):
+                if trace.same(activated, stock_activation(code, gate, *up)):
                     return cls(
                         tuple(call.subject for call in inputs), section.output.subject, code, bool(up), dropout or 0.0
                     )

@@ -25,7 +25,7 @@ from fusedlm._hf.recognise.probe import agree, fingerprint, isolated, random, st
 
 _UNLIKE = "the model does more than embed, run its layers, normalise and project"
 # Given positions and no image, these only embed and call their language model. A dry run has no cache to show that.
-_VISION_MODELS = "Qwen2VLModel", "Qwen2_5_VLModel", "Qwen3VLModel", "Qwen3_5Model"
+_VISION_MODELS = "Qwen2VLModel", "Qwen2_5_VLModel", "Qwen3VLModel", "Qwen3VLMoeModel", "Qwen3_5Model", "Qwen3_5MoeModel"
 
 
 def require_kind(is_plain: bool, role: str, module: object) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedlm._blocks.experts import AUTOCAST
 from fusedlm._blocks.halves import Frozen, named
 from fusedlm._blocks.weights import has_reader
 from fusedlm._compat.accelerate import autocast_in
@@ -18,7 +19,7 @@ from fusedlm._hf.generate.stack import Parts, Stack, require_kind
 from fusedlm._hf.head.inputs import read_head, scales_of
 from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
 from fusedlm._hf.layers.caches import usual_conv_state
-from fusedlm._hf.layers.decoder import position_inputs
+from fusedlm._hf.layers.decoder import position_inputs, require_block
 from fusedlm._hf.layers.operands import norm_operand
 from fusedlm._hf.layers.program import Form
 from fusedlm._hf.layers.spec import child
@@ -61,6 +62,7 @@ class Weights:
         stored, device, autocast = self.source.dtype, self.source.device, _autocast_of(model, self.source)
         # Autocast would round the weights at every step. bfloat16 also has the range for the residual stream.
         self.dtype = dtype = torch.bfloat16 if (stored, autocast) == (torch.float32, torch.bfloat16) else stored
+        self.autocast = AUTOCAST, autocast is not None
         self._cast = functools.cache(lambda weight: weight.detach().to(dtype))  # tied weights share a copy
         outer = parts.base, parts.backbone, *parts.backbone.children(), *parts.layers, parts.head
         require(not any(is_watched(module, is_idle_in_generation) for module in outer), _WATCHED)
@@ -108,8 +110,10 @@ class Weights:
             fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
         else:
             usual_conv_state(layer, fusion.spec.delta_net)
+        if fusion.spec.experts:
+            require_block(layer, fusion.spec, like)
         names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
-        form = Form(self.dtype, self.dtype if casts else None, names, (("window", window),), casts)
+        form = Form(self.dtype, self.dtype if casts else None, names, (("window", window), self.autocast), casts)
         program, weights = fusion.programs.find(layer, form)
         require(not program.drops_outside_adapters, "dropout is on")
         require(program.dtypes == {like.dtype} and all(weight.device == like.device for weight in weights), _MIXED)

@@ -10,15 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.experts import AUTOCAST
 from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
 from fusedlm._compat.torch import is_recomputing
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.documents.splitting import without_boundaries
+from fusedlm._hf.experts.leaf import leaf_of
+from fusedlm._hf.hooks import ROUTER_LOGITS
 from fusedlm._hf.layers import caches
 from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
-from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise
+from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise, with_experts
 from fusedlm._hf.layers.spec import HIDDEN, MASK, POSITIONS, TABLES, LayerSpec, child
 from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
 from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans, slow_rule
@@ -30,6 +33,7 @@ from fusedlm._hf.switches import Switches
 from fusedlm._ops.torch_library import TORCH, float_obstacle
 
 LAYER, HALF = "layer", "half"  # in a report: every half is in C, or some are
+_OUTPUT_LOGITS = f"output_{ROUTER_LOGITS}"
 
 
 def _checkpoints(forward: Callable[..., Any]) -> bool:
@@ -64,12 +68,12 @@ class FusedLayer(Rebinding):
 
     ends_checkpoint = True  # as far as is known, nothing after this layer saves a tensor in the same checkpoint
 
-    def bind(self, spec: LayerSpec, without_net: LayerSpec | None = None) -> None:
-        """`without_net` has the delta net as an opaque core. It serves the calls that only that net's leaf can."""
+    def bind(self, spec: LayerSpec, simpler: tuple[LayerSpec, ...] = ()) -> None:
+        """Each of `simpler` has one more core opaque: the experts, then the delta net. Leaves serve more calls."""
         self.spec, self.programs, self.name = spec, Programs(spec), HALF if spec.opaque else LAYER
-        self.without_net = without_net and FusedLayer(spec=without_net)
-        if self.without_net:
-            self.without_net.served, self.without_net.fallbacks = self.served, self.fallbacks
+        self.simpler = FusedLayer(spec=simpler[0], simpler=simpler[1:]) if simpler else None
+        for form in self.forms():
+            form.served, form.fallbacks = self.served, self.fallbacks
         kinds = {part.path: part.kind for part in spec.parts}
         self.kind = kinds[()]
         self.stock = inspect.unwrap(self.kind.forward, stop=lambda forward: not _checkpoints(forward))
@@ -81,6 +85,9 @@ class FusedLayer(Rebinding):
             self.cache = "" if core.cache_slot is None else spec.arguments.cache or ""
             if not core.query_scale and not (core.rope and core.rope.angle_per_pair):  # which make tensors of their own
                 self.reading = repr((kinds[core.module], core.rope, core.rotary, core.needs_tables))
+
+    def forms(self) -> list["FusedLayer"]:
+        return [self, *(self.simpler.forms() if self.simpler else ())]
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.spec.evidence
@@ -107,11 +114,12 @@ class FusedLayer(Rebinding):
         x: Any = given.get(spec.arguments.positional[0])
         cache, has_exchanged, modules, entry = given.get(self.cache), False, layer, None
         answers: list[tuple[str, Any]] = []  # of the opaque cores so far
-        if self.without_net:
+        if self.simpler and spec.delta_net:
             if reason := _why_only_the_leaf(x, given, spec):
                 self.count_fallback(self.name, reason)
-                return self.without_net._run(layer, args, kwargs, refusals)
+                return self.simpler._run(layer, args, kwargs, refusals)
             given = without_boundaries(given) if DOCUMENTS in given else given
+        padded = args, kwargs
         if spec.opaque and type(repadding := given.get(MASK)) is Repadding:
             args, kwargs = self.mask.replace(args, kwargs, repadding.mask)
             given[MASK], modules = repadding.mask, repadding.view(layer)
@@ -120,6 +128,8 @@ class FusedLayer(Rebinding):
         try:
             if refusals:
                 refuse(refusals.get(self))
+            if spec.experts:
+                require_block(layer, spec, x, given)
             if cache is not None:
                 caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
             form, inputs = self._judge(layer, x, given)
@@ -158,15 +168,15 @@ class FusedLayer(Rebinding):
             elif not torch.compiler.is_compiling():
                 refusals[self] = refusal.args[0]
             self.count_fallback(self.name, refusal.args[0])
-            if self.without_net and not answers:
-                return self.without_net._run(layer, args, kwargs, refusals)
+            if self.simpler and not answers:
+                return self.simpler._run(layer, *padded, refusals)
             return self.stock(modules, *args, **kwargs)
 
         self.count_served(self.name)
         if spec.attention and not has_exchanged and (mask := given.get(MASK)) is not None:
             stream = mask.pattern.checked(stream, x, self)
         if cache is not None:
-            self._store(cache, state, stream, given.get(TABLES), bool(program.frozen))
+            self._store(cache, state, stream, given.get(TABLES), program.packs_attention)
         if entry is not None:
             caches.store_states(entry, states, x.size(1))
         return (stream,) if spec.in_tuple else stream
@@ -203,6 +213,7 @@ class FusedLayer(Rebinding):
             options["returns_state"] = given.get(self.cache) is not None
         if self.spec.delta_net:
             inputs = _delta_net_inputs(x, given)
+        options[AUTOCAST] = autocast is not None
         return Form(x.dtype, autocast, tuple(inputs), tuple(options.items())), tuple(inputs.values())
 
     def _mask_inputs(self, layer: Any, x: Tensor, mask: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -253,6 +264,25 @@ class FusedLayer(Rebinding):
         dtypes = [y.dtype if widens else state.dtype for widens in (is_widened or is_packed, is_packed)]
         make = functools.partial(_keys_and_values, core, state, *dtypes)
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
+
+
+def require_block(layer: nn.Module, spec: LayerSpec, x: Any, given: Mapping[str, Any] | None = None) -> None:
+    """What a core of experts needs that `Programs` does not watch. Only a router that is called can be recorded."""
+    core: Any = spec.experts
+    module: Any = layer
+    for name in core.mixture.path:
+        module = module._modules.get(name)
+        require(module is not None, "a module in it has been replaced")
+    module, leaf = leaf_of(module)
+    require(isinstance(x, Tensor), "its input is not [batch, seq, width]")
+    refuse(leaf.obstacle(module, x))
+    if given is not None:
+        is_asked = getattr(module.config, _OUTPUT_LOGITS, None) if (own := given.get(_OUTPUT_LOGITS)) is None else own
+        if torch.compiler.is_compiling():
+            is_recorded = any(part._forward_hooks for part in child(layer, core.module).modules())
+        else:
+            is_recorded = routes.is_recording(ROUTER_LOGITS)
+        require(not (is_asked or is_recorded), f"it was given `{_OUTPUT_LOGITS}`")
 
 
 def _why_only_the_leaf(x: Any, given: dict[str, Any], spec: LayerSpec) -> str | None:
@@ -340,19 +370,21 @@ def layers_in(plans: Mapping[nn.Module, Plan]) -> set[nn.Module]:
 def plan_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches) -> Plan:
     """`plans` has the verdicts on the leaves."""
     try:
-        spec = usual = recognise(layer, plans, switches)
-        if spec.delta_net:
-            usual = recognise(layer, plans, switches, **{spec.delta_net.module[0]: "its leaf serves this call"})
+        specs = [recognise(layer, plans, switches)]
+        if net := specs[0].delta_net:
+            specs.append(recognise(layer, plans, switches, **{net.module[0]: "its leaf serves this call"}))
     except Unsupported as refusal:
         return Plan.decline(LAYER, refusal.args[0])
     plan = Plan.decline(LAYER, SWITCHED_OFF)
     if switches.fuse_layers:
-        is_partly = any(0 < len(each.opaque) < len(each.halves) for each in (spec, usual))
+        spec = with_experts(layer, plans, specs[0])
+        simpler = specs if spec.experts else specs[1:]
+        is_partly = any(0 < len(each.opaque) < len(each.halves) for each in (spec, *simpler))
         plan = Plan(
-            FusedLayer(spec=spec, without_net=None if usual is spec else usual),
+            FusedLayer(spec=spec, simpler=tuple(simpler)),
             {LAYER: spec.refusal} | ({HALF: None} if is_partly else {}),
         )
         for findings in (plans[child(layer, part.path)].findings for part in spec.parts[1:]):
             findings |= {name: None for name in ACTIVATIONS if name in findings}
-    plan.spec = usual  # padding treats a delta net as a mixer, whichever runs it
+    plan.spec = specs[-1]  # padding treats a delta net and experts as modules, whichever runs them
     return plan

@@ -104,7 +104,7 @@ def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switch
         return None
     # Quantisers come and go with add_qdq, which the Linears show at each call.
     lasting = tuple(part for part in parts if not getattr(part.kind, "_comes_and_goes", False))
-    spec = spec._replace(parts=lasting, evidence=recognition.evidence_of(candidate.subject, lasting))
+    spec = spec._replace(parts=lasting, evidence=recognition.evidence_of(layer, plans, lasting))
     return Plan.fuse(OPERATION, switches.fuse_layers, FusedEncoderLayer(spec, switches.skip_padding))
 
 

@@ -4,16 +4,15 @@ Training, inference and decoding all get theirs from `Programs.find`, which is t
 """
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedlm._blocks.cores.attention import Attention
-from fusedlm._blocks.halves import MOST_HALVES, Frozen, Tensors, bind, describe_halves
+from fusedlm._blocks.halves import MOST_HALVES, Frozen, Tensors, bind, describe_halves, detached
 from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
-from fusedlm._compat.torch import without_subclass_overrides
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.layers.operands import Operands, operands_of, resolve
 from fusedlm._hf.layers.recognition import unprobed_code
@@ -51,7 +50,8 @@ class Program(NamedTuple):
     seeds: int
     drops_outside_adapters: bool
     dtypes: frozenset[torch.dtype]  # of the weights, less any adapters' and any that are packed
-    frozen: tuple[int, ...]  # the places, among the weights, of the packed ones' tensors
+    frozen: tuple[int, ...]  # the places, among the weights, of those that are taken as they are stored
+    packs_attention: bool
     is_kept: bool = False  # so its weights are plain tensors, or their description would have changed
 
 
@@ -84,13 +84,15 @@ def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
 
 def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozenset[torch.dtype]:
     linears = [operand for operand in operands.values() if type(operand) is Linear]
+    linears += spec.experts.own_linears(functools.partial(resolve, operands)) if spec.experts else []
     is_cast = form.autocast is not None and form.x_dtype in (form.autocast, torch.float32)
     floats = [linear.weight.data for linear in linears if not linear.weight.packing]
     is_alike = form.autocast is None and all(weight.dtype == form.x_dtype for weight in floats)
     require(is_cast or is_alike, f"there are no kernels for these weights and an input of {form.x_dtype}")
     for half in spec.halves:
-        # A packed Linear's result has its input's dtype, even under autocast.
-        is_last = half.post_norm or type(half.core) is Opaque or not operands[half.core.output.path].weight.packing
+        # The result of experts, or of a packed Linear, has its input's dtype even under autocast.
+        is_last = half.post_norm or type(half.core) is Opaque
+        is_last = is_last or not (half.core is spec.experts or operands[half.core.output.path].weight.packing)
         norm = half.post_norm if is_last else half.pre_norm
         form_of_norm = norm and next(part.norm[0] for part in spec.parts if part.path == norm.path)
         if form_of_norm and form_of_norm.promotes and form.x_dtype != torch.float32 and type(half.core) is not Opaque:
@@ -123,28 +125,12 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
                     places.append(len(form.inputs) + len(weights))
                     frozen += [len(weights)] * isinstance(source, Frozen)
                     weights.append(source.tensor if isinstance(source, Frozen) else source)
-            refuse(obstacle(*_detached(weights, frozen)))
+            refuse(obstacle(*detached(weights, frozen)))
             step = Fused(bind(key), tuple(places))
         steps.append(step)
     rates = [rate for half in spec.halves for rate in (half.dropout, getattr(half.core, "dropout", 0.0))]
-    return Program(tuple(steps), seeds, any(map(read, rates)), dtypes, tuple(frozen)), weights
-
-
-def _detached(weights: Sequence[Tensor], frozen: Sequence[int]) -> Tensors:
-    """bitsandbytes keeps its codes in a subclass of Parameter, and FP8 tensors may require a gradient.
-
-    The codes' cannot be given. Such a call is left to the leaf, which says so if a backward pass comes.
-    """
-    if not frozen:
-        return tuple(weights)
-    plain = list(weights)
-    with without_subclass_overrides():
-        for place in frozen:
-            if (needs_grad := (weight := plain[place]).requires_grad) or type(weight) is not Tensor:
-                trains = needs_grad and weight.dtype == torch.float8_e4m3fn
-                require(not (trains and torch.is_grad_enabled()), "an FP8 weight is not frozen")
-                plain[place] = weight.detach()
-    return tuple(plain)
+    is_packed = any(read(linear).weight.packing for linear in spec.attention.inputs) if spec.attention else False
+    return Program(tuple(steps), seeds, any(map(read, rates)), dtypes, tuple(frozen), is_packed), weights
 
 
 def _call_of(first: HalfSpec, call: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,18 +152,18 @@ class Programs:
             # Layers that are compiled one by one share a graph, unless it depends on their numbers.
             is_numbered = self.spec.numbered or dict(form.options).get("returns_state")
             program, used = _build(layer, self.spec, form, "" if is_numbered else NUMBER)
-            return program, _detached(used, program.frozen)
+            return program, detached(used, program.frozen)
 
         watched = self._without_opaque(layer) if self.opaque else layer
         seen, (description, code, programs) = describe(watched), self.state
         is_same = seen is not None and description.is_of(seen) and code.holds()
         if is_same and (program := programs.get(form)):  # type: ignore[assignment]
-            return program, _detached(seen[1], program.frozen)  # type: ignore[index]
+            return program, detached(seen[1], program.frozen)  # type: ignore[index]
 
         program, used = _build(layer, self.spec, form, "")
         places = {id(tensor): place for place, tensor in enumerate(seen[1] if seen else ())}
         if not seen or not all(id(tensor) in places and not tensor.is_neg() for tensor in used):
-            return program, _detached(used, program.frozen)
+            return program, detached(used, program.frozen)
         if not is_same:
             self.state = _, _, programs = Description(watched), unprobed_code(layer, self.spec.parts), {}
         first = len(form.inputs)
@@ -187,7 +173,7 @@ class Programs:
         )
         frozen = tuple(places[id(used[use])] for use in program.frozen)
         programs[form] = program._replace(steps=tuple(steps), frozen=frozen, is_kept=True)
-        return programs[form], _detached(seen[1], frozen)
+        return programs[form], detached(seen[1], frozen)
 
     def _without_opaque(self, layer: nn.Module) -> Any:
         """An opaque module is called whatever has become of it, and may be large."""

@@ -17,11 +17,14 @@ from fusedlm._blocks.cores import CORES
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.cores.mlp import Mlp
-from fusedlm._blocks.spec import Given, HalfSpec, Opaque, Path, Ref
+from fusedlm._blocks.spec import Given, HalfSpec, Opaque, Path, Ref, X
 from fusedlm._blocks.trace import NOT_BRANCHES, read_halves
 from fusedlm._compat import transformers as routes
+from fusedlm._compat.peft import innermost
 from fusedlm._compat.reflection import names_used
 from fusedlm._fallback import Unsupported, require
+from fusedlm._hf.experts.block import read_block
+from fusedlm._hf.experts.leaf import EXPERTS
 from fusedlm._hf.layers.recorder import Recorder, Subject
 from fusedlm._hf.layers.spec import MASK, NUMBER, LayerSpec, Part, child
 from fusedlm._hf.leaves.attention import FusedAttention
@@ -36,6 +39,7 @@ from fusedlm._ops.activation import GELU_ERF, GELU_TANH
 
 ACTIVATIONS = ("swiglu", "gelu")  # findings of leaves, which a half in C may improve on
 _MOST_CORES = 3
+_MIXTURE = "it is a mixture of experts"
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,11 @@ class Candidate:
 # ---- Parts ----
 
 
-def _part_of(module: nn.Module, plan: Plan, path: Path) -> Part:
+def _part_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path) -> Part:
+    if EXPERTS in (plan := plans[innermost(module)]).findings:
+        require(plan.fuses(EXPERTS), "its experts are not fused")
+        return Part(path, type(module), gate=plan.fusion.gate)  # type: ignore[union-attr]
+    plan = plans[module]
     if features := linear_features(module._modules.get("base_layer", module)):  # less PEFT's wrapper
         require(all(features), "a projection in it is empty")
         return Part(path, type(module), features=features)
@@ -74,13 +82,13 @@ def _part_of(module: nn.Module, plan: Plan, path: Path) -> Part:
 
 def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
     """The module and those in it, parents first."""
-    yield (part := _part_of(module, plans[module], path))
-    for name, inner in () if part.features else module.named_children():
+    yield (part := _part_of(module, plans, path))
+    for name, inner in () if part.features or part.gate else module.named_children():
         yield from parts_of(inner, plans, (*path, name))
 
 
 def _is_probed(part: Part) -> bool:
-    return not part.features and part.kind is not nn.Dropout
+    return not (part.features or part.gate) and part.kind is not nn.Dropout
 
 
 def unprobed_code(layer: nn.Module, parts: Iterable[Part]) -> Code:
@@ -89,10 +97,10 @@ def unprobed_code(layer: nn.Module, parts: Iterable[Part]) -> Code:
     return code_of(*dict.fromkeys(type(module) for part in unprobed for module in part.modules()))
 
 
-def evidence_of(subject: Subject, parts: Iterable[Part]) -> Evidence:
+def evidence_of(layer: nn.Module, plans: Mapping[nn.Module, Plan], parts: Iterable[Part]) -> Evidence:
     """Projections and dropouts come and go, so `operands_of` looks at those, and at each module's own settings."""
-    probed = {part.path: child(subject.layer, part.path) for part in parts if _is_probed(part)}
-    attentions = [fusion for path, fusion in subject.attentions.items() if path in probed]
+    probed = {part.path: child(layer, part.path) for part in parts if _is_probed(part)}
+    attentions = [fusion for module in probed.values() if isinstance(fusion := plans[module].fusion, FusedAttention)]
     return Evidence.of_tree(probed, [function for fusion in attentions for function in fusion.skipped_functions()])
 
 
@@ -201,17 +209,20 @@ def _identify(candidate: Candidate) -> tuple[LayerSpec | str, bool]:
                 refusals[path] = refusal.args[0]
         spec = _confirm(subject, opaque)
     except Unsupported as refusal:
-        return next(iter(candidate.refusals.values()), refusal.args[0]), bool(subject.numbers_read)
+        known = (reason for reason in candidate.refusals.values() if reason != _MIXTURE)
+        return next(known, refusal.args[0]), bool(subject.numbers_read)
     reasons = [f"`{core.path[0]}` is a stock module: {refusals[core.path]}" for core in spec.opaque]
     return replace(spec, refusal="; ".join(reasons) or None), bool(subject.numbers_read)
 
 
 def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches, /, **refusals: str) -> LayerSpec:
     """`plans` has the verdicts on the leaves. The children in `refusals` are made opaque, for those reasons."""
-    parts = [_part_of(layer, plans[layer], ())]
+    parts = [_part_of(layer, plans, ())]
     for name, inner in layer.named_children():
         try:
-            parts += list(parts_of(inner, plans, (name,)))
+            found = list(parts_of(inner, plans, (name,)))
+            require(not any(part.gate for part in found), _MIXTURE)
+            parts += found
         except Unsupported as refusal:
             require(inner._modules or has_weights(inner), refusal.args[0])
             require(not {"rms_norm", "layer_norm"} & plans[inner].findings.keys(), refusal.args[0])
@@ -231,4 +242,26 @@ def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switc
         spec = _with_attention(spec, cache_slot=getattr(child(layer, slot.path), NUMBER))
     opaque = {core.path for core in spec.opaque}
     own = tuple(part for part in parts if part.path[:1] not in opaque)
-    return replace(spec, parts=own, numbered=numbered, evidence=evidence_of(candidate.subject, own))
+    return replace(spec, parts=own, numbered=numbered, evidence=evidence_of(layer, plans, own))
+
+
+def with_experts(layer: nn.Module, plans: Mapping[nn.Module, Plan], spec: LayerSpec) -> LayerSpec:
+    """With its block of experts as a core. If that cannot be, the refusal gives the reason."""
+    for place, half in enumerate(spec.halves):
+        phrase = type(half.core) is Opaque and f"`{half.core.path[0]}` is a stock module: {_MIXTURE}"
+        if not phrase or phrase not in (reasons := (spec.refusal or "").split("; ")):
+            continue
+        parts = list(parts_of(child(layer, half.core.path), plans, half.core.path))
+        try:
+            require(half.core == Opaque(half.core.path, (X,), (), False), "it is given more than its input")
+            halves = (
+                *spec.halves[:place],
+                half._replace(core=read_block(layer, plans, parts)),
+                *spec.halves[place + 1 :],
+            )
+        except Unsupported as refusal:
+            return replace(spec, refusal="; ".join(reasons).replace(_MIXTURE, refusal.args[0]))
+        refusals, parts = "; ".join(reason for reason in reasons if reason != phrase), [*spec.parts, *parts]
+        evidence = evidence_of(layer, plans, parts)
+        return replace(spec, halves=halves, refusal=refusals or None, parts=tuple(parts), evidence=evidence)
+    return spec

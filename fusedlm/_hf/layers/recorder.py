@@ -139,6 +139,7 @@ class Recorder(TorchFunctionMode):
         if path in self.opaque:
             return _Stub(functools.partial(self._call_opaque, path))
         part = subject.parts[path]
+        require(not part.gate, _READS_MORE)
         if features := part.features:
             return _Stub(lambda x: self._answer("projection", Ref(path), x, shape=(*x.shape[:-1], features[0]))[0])
         if part.gates:

@@ -10,11 +10,13 @@ from torch import nn
 
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.cores.delta_net import DeltaNet
+from fusedlm._blocks.experts import Experts
 from fusedlm._blocks.spec import HalfSpec, Opaque, Path
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.rebind import positional_names
 from fusedlm._hf.recognise.evidence import Evidence, Settings
+from fusedlm._ops.experts import Gate
 
 # What transformers calls a layer's arguments, and its place in the stack.
 MASK, TABLES, POSITIONS, NUMBER = "attention_mask", "position_embeddings", "position_ids", "layer_idx"
@@ -32,6 +34,7 @@ class Part(NamedTuple):
     features: tuple[int, int] | None = None  # of a projection: out and in
     norm: Any = None  # of a norm: its Form and its Members
     gates: bool = False  # that norm's result is multiplied by silu(gate)
+    gate: Gate | None = None  # of a module of experts, which PEFT may have wrapped
 
 
 class Arguments(NamedTuple):
@@ -80,12 +83,13 @@ class LayerSpec:
     evidence: Evidence | None = field(default=None, compare=False)
     attention: Attention | None = field(init=False)  # the core that runs it in C
     delta_net: DeltaNet | None = field(init=False)  # likewise
+    experts: Experts | None = field(init=False)  # likewise
     opaque: tuple[Opaque, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         cores = [half.core for half in self.halves]
-        object.__setattr__(self, "attention", next((core for core in cores if type(core) is Attention), None))
-        object.__setattr__(self, "delta_net", next((core for core in cores if type(core) is DeltaNet), None))
+        for name, kind in (("attention", Attention), ("delta_net", DeltaNet), ("experts", Experts)):
+            object.__setattr__(self, name, next((core for core in cores if type(core) is kind), None))
         object.__setattr__(self, "opaque", tuple(core for core in cores if type(core) is Opaque))
 
     def paths_in_c(self) -> set[Path]:

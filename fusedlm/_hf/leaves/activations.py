@@ -1,8 +1,7 @@
-"""Gated MLPs, experts and lone GELUs. Projections are still called as modules, so adapters and hooks work."""
+"""Gated MLPs and lone GELUs. Projections are still called as modules, so adapters and hooks work."""
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,12 +13,11 @@ from transformers import PreTrainedModel
 from fusedlm._fallback import Unsupported
 from fusedlm._hf.hooks import GLOBAL_HOOKS, has_hooks, now_or_at_first
 from fusedlm._hf.leaves import only_argument, require_gain
-from fusedlm._hf.patch import Fusion, Plan, require_kernels, unpatched_state
+from fusedlm._hf.patch import Fusion, Plan, require_kernels
 from fusedlm._hf.recognise.evidence import Evidence, require_probeable, why_unmatched
-from fusedlm._hf.recognise.probe import agree, has_weights, probe, random, rows, settings, stand_in
+from fusedlm._hf.recognise.probe import agree, has_weights, probe, random, rows, stand_in
 from fusedlm._hf.switches import Switches
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU, gated, gelu
-from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu, stock_clamped_swiglu
 
 # By GELU's `approximate` argument, with None for SiLU.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -28,7 +26,6 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "tanh": functools.partial(F.gelu, approximate="tanh"),
 }
 KERNEL_CODES = {None: SILU, "none": GELU_ERF, "tanh": GELU_TANH}
-_APPLY_GATE = "_apply_gate"
 _WIDTH = 16
 _TOLERANCE = 1e-6  # the two GELUs differ by about 1e-4
 
@@ -94,45 +91,6 @@ class FusedGatedMlp(FusedGate):
         return x
 
 
-class FusedExperts(FusedGate):
-    """transformers' experts. Their GEMMs stay with its back ends, which call `_apply_gate` in between."""
-
-    def __init__(self, form: str | ClampOptions | None, child: str | None) -> None:
-        """`form` is the activation or, for experts that clamp gate and up first as gpt-oss's do, how."""
-        super().__init__(None if isinstance(form, ClampOptions) else form, child)
-        self.clamp = form if isinstance(form, ClampOptions) else None
-        self.calls = 0  # of `apply_gate`, to learn whether the back end uses it
-
-    def witness(self, module: nn.Module) -> None:
-        self.evidence = Evidence.of_formula(module, [self.child] if self.child else [], method=_APPLY_GATE)
-
-    def other_methods(self) -> dict[str, Callable[..., Any]]:
-        return {_APPLY_GATE: self.apply_gate}
-
-    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return type(module).forward(module, *args, **kwargs)
-        calls = self.calls
-        output = type(module).forward(module, *args, **kwargs)
-        if self.calls == calls:
-            self.count_fallback(self.operation, "its experts implementation applies the activation itself")
-        return output
-
-    def apply_gate(self, module: Any, gate_up: Tensor) -> Tensor:
-        if not self.change(module):
-            if not torch.compiler.is_compiling():
-                self.calls += 1
-            if self.clamp is None:
-                gate, up = gate_up.chunk(2, dim=-1)
-                return self.activate(gate, up, None)
-            try:
-                require_kernels(gate_up)
-                return self.counted(self.operation, clamped_swiglu(gate_up, self.clamp))
-            except Unsupported as refusal:
-                self.count_refusal(self.operation, refusal)
-        return getattr(type(module), _APPLY_GATE)(module, gate_up)
-
-
 class FusedGelu(Fusion):
     """A GELU module on its own."""
 
@@ -153,7 +111,7 @@ class FusedGelu(Fusion):
         return self.counted(self.operation, gelu(x, approximate=self.approximate))
 
 
-def _activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
+def activation_of(module: nn.Module, child: str | None) -> dict[str, Any]:
     """The activation child as a member of the module's stand-in."""
     if child is None:
         return {}
@@ -174,7 +132,7 @@ def _identify_gated(module: nn.Module, child: str | None, projections: int) -> t
         matrices[name] = random(_WIDTH, width, dtype=torch.float64)
         return x @ matrices[name]
 
-    members = {name: functools.partial(project, name) for name in names} | _activation_of(module, child)
+    members = {name: functools.partial(project, name) for name in names} | activation_of(module, child)
     x = rows(_WIDTH, dtype=torch.float64)
     actual = stand_in(module, **members).forward(x.clone())
     inputs, down = called[:projections], tuple(called[projections:])
@@ -189,32 +147,6 @@ def _identify_gated(module: nn.Module, child: str | None, projections: int) -> t
             )
             if agree(actual, expected, _TOLERANCE):
                 return approximate, Wiring(gate, up, down)
-    return None
-
-
-def _clamp_is_inclusive() -> bool:
-    """Whether this release of torch gives a gradient to a value that lies on the limit."""
-    with torch.inference_mode(False), torch.enable_grad():
-        x = torch.ones((), requires_grad=True)
-        return bool(torch.autograd.grad(x.clamp(max=1), x)[0])
-
-
-@probe
-def _identify_experts(module: Any, child: str | None) -> tuple[str | ClampOptions | None] | None:
-    """A limit and a sharpness are looked for among the module's settings. The last rows exceed any of those."""
-    twin, apply_gate = stand_in(module, **_activation_of(module, child)), getattr(type(module), _APPLY_GATE)
-    x = rows(2 * _WIDTH, dtype=torch.float64).flatten(0, 1)
-    actual, (gate, up) = apply_gate(twin, x.clone()), x.chunk(2, dim=-1)
-    for approximate, function in ACTIVATIONS.items():
-        if agree(actual, function(gate) * up, _TOLERANCE):
-            return (approximate,)
-
-    x = torch.cat((x, x[-4:] * 1e12))
-    actual, inclusive = apply_gate(twin, x.clone()), _clamp_is_inclusive()
-    numbers = [float(n) for n in settings(module).values() if type(n) in (int, float) and 0 < n < 1e12]
-    for form in itertools.product(numbers, [1.0, *numbers], (0.0, 1.0), (False, True)):
-        if agree(actual, stock_clamped_swiglu(x, options := ClampOptions(*form, inclusive)), _TOLERANCE):
-            return (options,)
     return None
 
 
@@ -235,26 +167,21 @@ def _is_gelu(module: nn.Module) -> bool:
     return "gelu" in type(module).__name__.lower() and not has_weights(module)
 
 
-def _fusion(module: nn.Module) -> FusedGate | None:
-    """The activation is the one child, other than dropouts, that has no weights."""
-    children = dict(module.named_children())
-    weightless = [name for name, child in children.items() if not has_weights(child)]
-    activations = [name for name in weightless if not isinstance(children[name], nn.Dropout)]
-    if len(activations) > 1:
-        return None
-    child = activations[0] if activations else None
+def activation_children(module: nn.Module) -> list[str]:
+    """Those, other than dropouts, that have no weights."""
+    return [
+        name for name, child in module.named_children() if not (has_weights(child) or isinstance(child, nn.Dropout))
+    ]
 
-    if hasattr(type(module), _APPLY_GATE):
-        is_stock = getattr(module, "has_gate", True) and _APPLY_GATE not in unpatched_state(module)
-        for activation in dict.fromkeys((None, child)) if is_stock else ():  # a gate may never call the child
-            if form := _identify_experts(module, activation):
-                return FusedExperts(*form, activation)
-        return None
+
+def _fusion(module: nn.Module) -> FusedGate | None:
+    children, projections = activation_children(module), sum(map(has_weights, module.children()))
     takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
-    if 2 <= len(children) - len(weightless) <= 4 and (child or takes_one_tensor):
-        found = _identify_gated(module, child, 2) or _identify_gated(module, child, 1)
-        return FusedGatedMlp(*found, child) if found else None
-    return None
+    if len(children) > 1 or not (2 <= projections <= 4 and (children or takes_one_tensor)):
+        return None
+    child = children[0] if children else None
+    found = _identify_gated(module, child, 2) or _identify_gated(module, child, 1)
+    return FusedGatedMlp(*found, child) if found else None
 
 
 def _is_named_mlp(module: nn.Module) -> bool:

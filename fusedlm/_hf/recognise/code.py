@@ -176,7 +176,8 @@ class Code:
             self._found[id(owner), name] = owner, name, value
         is_shared = isinstance(owner, (type, ModuleType)) and is_stock(owner) and ".models." not in _module_of(owner)
         is_code = callable(value) and not isinstance(value, (type, BuiltinFunctionType))
-        if is_shared and is_code and not is_stock(value) and not _is_from_python(value):
+        is_ours = _module_of(value).startswith("fusedlm._compat.")  # which pass on all but packed weights
+        if is_shared and is_code and not (is_stock(value) or is_ours or _is_from_python(value)):
             self.replaced = self.replaced or f"{owner.__name__}.{name}"
         return value
 

@@ -33,7 +33,8 @@ PLUMBING = {
 # These choose a route, which every call looks at, or are defaults for a model's arguments.
 _UNWATCHED = {
     *PLUMBING,
-    *("config", "gradient_checkpointing", "_gradient_checkpointing_func", "_attn_implementation", "__call__"),
+    *("config", "gradient_checkpointing", "_gradient_checkpointing_func", "__call__"),
+    *("_attn_implementation", "_experts_implementation"),
     *("dtype", "torch_dtype", "use_cache", "return_dict", "output_attentions", "output_hidden_states"),
 }
 
@@ -164,12 +165,16 @@ class Evidence:
 
     @classmethod
     def of_formula(
-        cls, module: nn.Module, children: Iterable[str] = (), live: Collection[object] = (), method: str = "forward"
+        cls,
+        module: nn.Module,
+        children: Iterable[str] = (),
+        live: Collection[object] = (),
+        methods: Iterable[str] = ("forward",),
     ) -> Evidence:
-        """For a fusion that calls neither this method nor these children, and reads the `live` settings itself."""
+        """For a fusion that calls neither these methods nor these children, and reads the `live` settings itself."""
         skipped: dict[Path, nn.Module] = {(name,): module.get_submodule(name) for name in children}
         roots = [root for child in skipped.values() for root in roots_of(child)]
-        code = code_of((type(module), method), *roots_of(module)[1:], *roots)
+        code = code_of(*((type(module), method) for method in methods), *roots_of(module)[1:], *roots)
         return cls(module, code, (_Part.of(path, part, code, live) for path, part in {(): module, **skipped}.items()))
 
     @classmethod
