@@ -18,7 +18,7 @@ from ops import (
     test_rope_tables,
     test_sample,
 )
-from ops.examples import divergence_noise, head_noise
+from ops.examples import divergence_noise, head_noise, mixture
 from ops.harness import assert_accurate, check, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
 from torch.utils._pytree import tree_map
@@ -261,6 +261,16 @@ def chunk_gated_delta_rule(dice):
     if dice.option():
         options |= {"A_log": gate(heads)} | dice.options(dt_bias=gate(heads))
     dice.check("chunk_gated_delta_rule", tensors | options)
+
+
+@case(*both("experts"))
+def experts(dice):
+    dice.needs_16_bits_on_cuda()
+    width, inner = (dice.size(140) if dice.device.type == "cpu" else 8 * dice.size(17) for _ in range(2))
+    count, options = dice.size(20), dice.options(biased=True, transposed=True, gated=False)
+    arguments = mixture(dice.device, dice.dtype, dice.size(70), count, dice.randint(1, count), width, inner, **options)
+    indices = torch.randint_like(arguments["indices"], count + dice.coin(), dtype=dice.choice(INTEGERS))
+    dice.check("experts", arguments | {"indices": indices, "weights": arguments["weights"].to(dice.choice(FLOATS))})
 
 
 def half_options(dice, head_norms=False, whole_norms=False):

@@ -7,6 +7,17 @@ import torch
 from .harness import check, labels, randn
 
 
+def mixture(on, dtype, tokens=12, count=5, top_k=2, width=24, inner=16, biased=False, **options):
+    """Keyword arguments for `experts`."""
+    random, indices = partial(randn, on=on, dtype=dtype), torch.rand(tokens, count).argsort()[:, :top_k].to(on)
+    arguments = {"x": random(tokens, width), "indices": indices.contiguous(), "weights": random(tokens, top_k)}
+    for name, shape in (("up", (inner * (1 + options.get("gated", True)), width)), ("down", (width, inner))):
+        arguments[name] = random(count, *(shape[::-1] if options.get("transposed") else shape), std=shape[1] ** -0.5)
+        if biased:
+            arguments[f"{name}_bias"] = random(count, shape[0], std=0.5)
+    return arguments | options
+
+
 def example(name, device, dtype, length=12):
     """Keyword arguments for fusedlm.functional's `name`. They are drawn afresh on each call."""
     random = partial(randn, on=device, dtype=dtype)
@@ -23,6 +34,8 @@ def example(name, device, dtype, length=12):
     if name == "attention":
         heads = {"q": random(2, length, 4, 16), "k": random(2, length, 2, 16), "v": random(2, length, 2, 16)}
         return {**heads, "key_mask": (torch.rand(2, length) < 0.8).to(device), "causal": True, "window": 7}
+    if name == "experts":
+        return mixture(device, dtype, length, biased=True)
     stateful = {"restarts": (torch.rand(2, length) < 0.1).to(device), "output_final_state": True}
     if name == "causal_conv1d":
         filters = {"weight": random(40, 4), "bias": random(40), "activation": "silu"}

@@ -27,6 +27,7 @@ KERNELS = {
     "attention": ("attention_forward", "attention_backward"),
     "causal_conv1d": ("conv_forward", "conv_backward"),
     "chunk_gated_delta_rule": ("delta_rule_forward", "delta_rule_backward"),
+    "experts": ("experts_forward", "experts_backward"),
     "halves": ("halves_forward", "halves_backward"),
     "cross_entropy": ("cross_entropy_forward", "cross_entropy_backward"),
     "linear_cross_entropy": ("head_forward", "head_backward"),

@@ -272,3 +272,34 @@ def chunk_gated_delta_rule(
     zeros = v[0].new_zeros(*k[0].shape[:3], v[0].size(2))
     out, final = token_by_token(step, zeros, len(v), initial_state, cu_seqlens, restarts)
     return out.to(dtype), final if output_final_state else None
+
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+}
+
+
+def expert_gate(h, activation="silu", gated=True, interleaved=False, limit=None, sharpness=1.0, up_offset=0.0):
+    if not gated:
+        return ACTIVATIONS[activation](h)
+    gate, up = (h[..., ::2], h[..., 1::2]) if interleaved else h.chunk(2, -1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](sharpness * gate) / sharpness * (up + up_offset)
+
+
+def experts(x, indices, weights, up, down, up_bias=None, down_bias=None, transposed=False, **gate):
+    """Every expert on every token, of which the routes then pick some."""
+
+    def linear(x, stack, bias):
+        y = x @ (stack if transposed else stack.mT).to(x.dtype)
+        return y if bias is None else y + bias[:, None].to(x.dtype)
+
+    results = linear(expert_gate(linear(x, up, up_bias), **gate), down, down_bias)
+    results = torch.cat((results, results.new_zeros(1, *x.shape)))  # for another rank's expert
+    picked = results[indices.clamp(max=len(up)), torch.arange(len(x), device=x.device)[:, None]]
+    return (picked * weights[..., None]).sum(1).to(x.dtype)

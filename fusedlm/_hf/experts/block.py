@@ -57,7 +57,7 @@ def _members(layer: nn.Module, parts: list[Part], shared: Path | None) -> _Membe
         found = next((ref for ref, shape in shapes.items() if matches(ref, shape)), None)
         return found if found is None or shapes.pop(found) else None
 
-    shape = max(shapes.values(), key=lambda shape: (len(shape), shape), default=())
+    shape: Any = max(shapes.values(), key=lambda shape: (len(shape), shape), default=())
     require(len(mixtures) == 1 and len(shape) == 2 and not any(part.norm for part in own), _UNUSUAL)
     router = take(lambda _, other: other == shape)
     bias = take(lambda ref, other: ref == Ref(router.path, "bias") and other == shape[:1])

@@ -173,7 +173,7 @@ def _identify_gate(module: Any, child: str | None) -> Gate | None:
     twin, gated = stand_in(module, **activation_of(module, child)), getattr(module, "has_gate", True)
     if not (gated or child == "act_fn"):
         return None
-    apply = functools.partial(getattr(type(module), _APPLY_GATE), twin) if gated else twin.act_fn
+    apply: Any = functools.partial(getattr(type(module), _APPLY_GATE), twin) if gated else twin.act_fn
     x = rows(2 * _WIDTH, dtype=torch.float64).flatten(0, 1)
     actual = apply(x.clone())
     for function in (SILU, GELU_ERF, GELU_TANH, RELU, RELU_SQUARED):
@@ -226,8 +226,8 @@ def plan_experts(module: Any, switches: Switches) -> Plan | None:
     gates = ((child, _identify_gate(module, child)) for child in (None, *children) if len(children) < 2)
     child, gate = next((found for found in gates if found[1]), (None, None))
     if gate is None:
-        reason = why_unmatched(module, "it does not compute down(act(gate(x)) * up(x)) with SiLU, GELU or ReLU")
-        return Plan(None, {EXPERTS: reason, "swiglu": reason})
+        unlike = why_unmatched(module, "it does not compute down(act(gate(x)) * up(x)) with SiLU, GELU or ReLU")
+        return Plan(None, dict.fromkeys((EXPERTS, "swiglu"), unlike))
     is_on = getattr(switches, operation := switch_of(_APPROXIMATIONS.get(gate.function)))
     reason = _why_not_whole(module, child, gate) if is_on and switches.experts else SWITCHED_OFF
     fusion = FusedExperts(gate, child, is_whole=not reason)
