@@ -1,10 +1,10 @@
 """The core of a mixture of experts. It is not in cores/, since no trace of projections shows one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fusedlm._blocks.cores.mlp import Mlp
-from fusedlm._blocks.spec import Linear, Path, Ref, Weight
+from fusedlm._blocks.spec import Linear, Path
 from fusedlm._ops.experts import Gate
 
 ROUTES = "indices", "weights"  # the inputs of a core with no router
@@ -50,9 +50,3 @@ class Experts(NamedTuple):
         if self.routing is None:
             return own | {name: call[name] for name in ROUTES}
         return own | {"routing": self.routing._replace(is_wide=self.routing.is_wide and not call[AUTOCAST])}
-
-    def own_linears(self, read: Callable[[Any], Any]) -> list[Linear]:
-        """Those that are no module's."""
-        mixture, router = read(self.mixture), self.router
-        routers = [] if isinstance(router, Ref) else [Linear(Weight(read(router.weight.data)), read(router.bias))]
-        return [mixture.up, mixture.down, *routers]

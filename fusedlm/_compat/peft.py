@@ -23,7 +23,8 @@ def innermost(module: Any) -> Any:
 
 def knows_inputs(wrapper: Any) -> bool:
     """Older releases take every stack of experts for a transposed one."""
-    return getattr(wrapper, "_did_swap_in_out_features", False) != innermost(wrapper).is_transposed
+    is_transposed = getattr(innermost(wrapper), "is_transposed", True)  # a lone matrix is not swapped
+    return getattr(wrapper, "_did_swap_in_out_features", False) != is_transposed
 
 
 def copy_in_use(module: Any) -> list[str]:

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from fusedlm._compat import trl
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.guards import plan_documents
-from fusedlm._hf.experts.leaf import plan_experts, plan_holders
+from fusedlm._hf.experts.holder import plan_holders
+from fusedlm._hf.experts.leaf import plan_experts
 from fusedlm._hf.generate.loop import plan_generation
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
 from fusedlm._hf.head.trl import Comparison, distil_for_trl, serve_trl

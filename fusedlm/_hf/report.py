@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedlm._compat.trl import why_bypassed
 from fusedlm._hf.advice import REASONS, advice_for
-from fusedlm._hf.experts.leaf import EXPERT_LORA
+from fusedlm._hf.experts.holder import EXPERT_LORA
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
 from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
 from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER

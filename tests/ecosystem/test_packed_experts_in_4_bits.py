@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from four_bits import in_nf4
-from packed_checkpoints import STACKS, adapted, lora, mixture, packed_stacks, rewrite, write_mxfp4
+from packed_checkpoints import STACKS, adapted, mixture, packed_stacks, rewrite
 from parity import assert_same, step
 from zoo import left_padded, padded, plain
 

@@ -22,6 +22,7 @@ COLUMNS = {
     "RoPE": {"rope"},
     "Gated MLP": {"swiglu", "geglu"},
     "GELU": {"gelu"},
+    "Experts": {"experts"},
 }
 # How fast a recurrence forgets: in Mamba and DeltaNet, RecurrentGemma, RWKV and MiniMax's linear attention.
 DECAYS = {"A_log", "recurrent_param", "time_decay", "slope_rate"}
@@ -128,8 +129,9 @@ def table():
         f"{count(BASIC)} have their norms, attention and loss wholly fused, and {count(FULL)} of them RoPE and the "
         "gated MLP too.",
         f"{whole} have every half of every layer in C, and {skipping} skip padding.",
+        f"{count(['Experts'])} run their [experts](experts.md) in C.",
         "",
-        "- In the first six columns, a number refers to a reason below the table. An empty cell means no such module.",
+        "- In the first seven columns, a number refers to a reason under the table. A blank cell means no such module.",
         "- **Stock mixer** names a token mixer that runs the stock code, in some layers or calls. It gets no faster.",
         "  In a hybrid model that is usually the mixer of most layers, whatever the Attention column says.",
         "- **[Whole layers](patching.md#whole-layers)** is yes if every half of every layer is in C, and partly",

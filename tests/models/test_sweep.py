@@ -12,10 +12,11 @@ from tiny import IMAGE_TOKEN
 import fusedlm
 from fusedlm import _C
 
-GATED = "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi3 olmo2 granite glm4 smollm3 cohere"
+GATED = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 olmo2 granite glm4 smollm3 cohere"
+MIXTURES = "mixtral qwen2_moe qwen3_moe gpt_oss glm4_moe granitemoe olmoe"
 FAMILIES = {
     **dict.fromkeys(GATED.split(), FULL),
-    "gpt_oss": FULL,
+    **dict.fromkeys(MIXTURES.split(), (*FULL, "Experts")),
     "gpt2": (*BASIC, "GELU"),
     "gpt_neox": (*BASIC, "RoPE", "GELU"),
     "starcoder2": (*BASIC, "RoPE", "GELU"),
@@ -150,6 +151,7 @@ def test_every_type_under_every_other_head(head, subtests):
 def test_how_many_types_are_fused():
     assert support.count(BASIC) >= 100
     assert support.count(FULL) >= 70
+    assert support.count(["Experts"]) >= 40
     compared = [model_type for model_type in support.types_with(support.CAUSAL) if support.swept(model_type)]
     assert [*map(support.whole_layers, compared)].count("yes") >= 50
     assert [*map(support.skips_padding, compared)].count("yes") >= 95

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._blocks.experts import Experts, Routing
-from fusedlm._blocks.spec import Linear, Path, Ref, Weight
+from fusedlm._blocks.spec import Path, Ref
 from fusedlm._fallback import Unsupported, require
-from fusedlm._hf.layers.spec import Part, child
+from fusedlm._hf.layers.spec import Part, bare_child
 from fusedlm._hf.leaves.activations import KERNEL_CODES, FusedGatedMlp
 from fusedlm._hf.patch import Plan
 from fusedlm._hf.recognise.probe import agree, as_input, probe, random, settings, stand_in
@@ -43,13 +43,13 @@ class _Members(NamedTuple):
 
 def _members(layer: nn.Module, parts: list[Part], shared: Path | None) -> _Members:
     """By their shapes. Paths start at the block."""
-    block, own = child(layer, parts[0].path), [part._replace(path=part.path[1:]) for part in parts]
+    block, own = bare_child(layer, parts[0].path), [part._replace(path=part.path[1:]) for part in parts]
     own = [part for part in own if not shared or part.path[: len(shared)] != shared]
     mixtures = [part for part in own if part.gate]
     others = [part.path for part in own if not (part.gate or part.features)]
     shapes: dict[Ref, Any] = {Ref(part.path): part.features for part in own if part.features}
     for path in others:
-        module = child(block, path)
+        module = bare_child(block, path)
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             shapes[Ref(path, name)] = tuple(getattr(tensor, "ds_shape", tensor.shape))
 
@@ -63,7 +63,7 @@ def _members(layer: nn.Module, parts: list[Part], shared: Path | None) -> _Membe
     bias = take(lambda ref, other: ref == Ref(router.path, "bias") and other == shape[:1])
     choice_bias = take(lambda _, other: other == shape[:1])
     shared_gate = take(lambda ref, other: shared and not ref.name and other == (1, shape[1]))
-    require(not shapes, _UNUSUAL)
+    require(not shapes and router.name in (None, "weight") and router.path, _UNUSUAL)
     return _Members(mixtures[0].path, shared, router, bias, choice_bias, shared_gate, tuple(others), shape)
 
 
@@ -95,7 +95,7 @@ class _Trial(TorchFunctionMode):
 
     def _stand_in(self, block: nn.Module) -> nn.Module:
         members = self.members
-        twins = {path: stand_in(child(block, path)) for path in members.others}
+        twins = {path: stand_in(bare_child(block, path)) for path in members.others}
         values: dict[Any, Any] = {Ref(path): twin for path, twin in twins.items() if path}
         values |= {
             Ref(members.experts): self._call_experts,
@@ -169,7 +169,7 @@ def _identify(members: _Members, block: nn.Module) -> tuple[int, Routing] | None
     trial = _Trial(block, members, torch.float32)
     if trial.indices is None or trial.indices.shape[:-1] != (math.prod(_BATCH),):
         return None
-    own = {name: value for path in members.others for name, value in settings(child(block, path)).items()}
+    own = {name: value for path in members.others for name, value in settings(bare_child(block, path)).items()}
     routing = _routing(trial, own)
     with torch.no_grad():
         narrow = _Trial(block, members, torch.bfloat16)
@@ -182,7 +182,7 @@ def _identify(members: _Members, block: nn.Module) -> tuple[int, Routing] | None
 
 def _shared_mlp(layer: nn.Module, plans: Mapping[nn.Module, Plan], parts: list[Part]) -> tuple[Path, Mlp] | None:
     for part in parts:
-        if isinstance(fusion := plans[child(layer, part.path)].fusion, FusedGatedMlp):
+        if isinstance(fusion := plans[bare_child(layer, part.path)].fusion, FusedGatedMlp):
             gate, up, down = fusion.wiring
             refs = [Ref((*part.path, name)) for name in (gate, up, *down) if name]
             projections = {each.path for each in parts if each.features}
@@ -195,14 +195,13 @@ def read_block(layer: nn.Module, plans: Mapping[nn.Module, Plan], parts: list[Pa
     """`parts` are the block, which is a child of the layer, and those in it."""
     path, (shared, mlp) = parts[0].path, _shared_mlp(layer, plans, parts) or (None, None)
     members = _members(layer, parts, shared)
-    if not (found := _identify(members, child(layer, path))):
+    if not (found := _identify(members, bare_child(layer, path))):
         raise Unsupported(_UNUSUAL)
 
     def in_layer(ref: Any, **fields: Any) -> Any:
         return ref and ref._replace(path=(*path, *ref.path), **fields)
 
     top_k, routing = found
-    router = in_layer(members.router)
-    router = Linear(Weight(router), in_layer(members.bias)) if router.name else router
+    router = Ref((*path, *members.router.path, *filter(None, [members.router.name])))
     routing = routing._replace(choice_bias=in_layer(members.choice_bias, is_frozen=True))
     return Experts(Ref((*path, *members.experts)), top_k, router, routing, mlp, in_layer(members.shared_gate), path)

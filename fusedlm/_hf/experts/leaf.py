@@ -14,10 +14,9 @@ from fusedlm._blocks.halves import run_once
 from fusedlm._blocks.packed_stacks import is_fp8_experts, stack_names
 from fusedlm._blocks.spec import HalfSpec
 from fusedlm._blocks.weights import HOOKED
-from fusedlm._compat.peft import innermost, is_parameter_wrapper
+from fusedlm._compat.peft import innermost
 from fusedlm._compat.transformers import experts_function
 from fusedlm._fallback import Unsupported, refuse, require
-from fusedlm._hf import context
 from fusedlm._hf.experts.stacks import read_mixture
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, is_watched
 from fusedlm._hf.layers.operands import read_checked
@@ -30,14 +29,12 @@ from fusedlm._hf.leaves.activations import (
 from fusedlm._hf.patch import (
     RECORD,
     SWITCHED_OFF,
-    Fusion,
     Plan,
-    has_foreign_forward,
     require_kernels,
     unpatched_state,
 )
-from fusedlm._hf.recognise.evidence import Evidence, is_plain, why_unmatched
-from fusedlm._hf.recognise.probe import Disguised, WithMethods, agree, probe, random, rows, settings, stand_in
+from fusedlm._hf.recognise.evidence import Evidence, is_untouched, why_unmatched
+from fusedlm._hf.recognise.probe import agree, probe, random, rows, settings, stand_in
 from fusedlm._hf.switches import Switches
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SILU
 from fusedlm._ops.clamped_swiglu import ClampOptions, clamped_swiglu
@@ -46,7 +43,6 @@ from fusedlm._ops.operation import named
 from fusedlm._ops.torch_library import TORCH
 
 EXPERTS = "experts"  # as a switch, and as an operation in a report
-EXPERT_LORA = "expert_lora"  # in a report, once PEFT's wrappers have been called
 _APPLY_GATE = "_apply_gate"
 _APPROXIMATIONS = {SILU: None, GELU_ERF: "none", GELU_TANH: "tanh"}
 _WIDTH, _INNER = 16, 8
@@ -85,7 +81,7 @@ class FusedExperts(FusedGate):
     def obstacle(self, module: Any, x: Tensor) -> str | None:
         """What keeps the experts from C, besides a `change` and their weights."""
         function = experts_function(module.config)
-        if function is not None and not is_plain(function):
+        if function is not None and not is_untouched(function):
             return "its experts implementation is from outside transformers"
         if self.fuses_gate and getattr(module.__dict__.get(_APPLY_GATE), "function", None) != self.apply_gate:
             return "other code has replaced its gate"
@@ -132,32 +128,6 @@ def leaf_of(outer: Any) -> tuple[Any, FusedExperts]:
     require(not is_watched(module), HOOKED)
     refuse(fusion.change(module))
     return module, fusion
-
-
-class FusedHolder(Fusion):
-    """The parent of the experts `name`. It stands in for PEFT's wrappers, which would merge a copy of each stack."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def __call__(self, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_parameter_wrapper(holder._modules.get(self.name)):
-            view = (WithMethods if torch.compiler.is_compiling() else Disguised)(holder, {self.name: self._call})
-            return type(holder).forward(view, *args, **kwargs)
-        return type(holder).forward(holder, *args, **kwargs)
-
-    def _call(self, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        wrapper = holder._modules[self.name]
-        refusals = None if torch.compiler.is_compiling() else context.current().refusals
-        try:
-            refuse(refusals and refusals.get(self))
-            return self.counted(EXPERT_LORA, leaf_of(wrapper)[1].run(wrapper, args, kwargs))
-        except Unsupported as refusal:
-            if refusals is not None:  # a checkpoint's second pass must save the same tensors
-                refusals[self] = refusal.args[0]
-            self.count_refusal(EXPERT_LORA, refusal)
-        return wrapper(*args, **kwargs)
 
 
 def _clamp_is_inclusive() -> bool:
@@ -233,10 +203,3 @@ def plan_experts(module: Any, switches: Switches) -> Plan | None:
     fusion = FusedExperts(gate, child, is_whole=not reason)
     findings = {EXPERTS: reason} | ({operation: None if is_on else SWITCHED_OFF} if fusion.fuses_gate else {})
     return Plan(fusion if None in findings.values() else None, findings)
-
-
-def plan_holders(plans: Mapping[nn.Module, Plan]) -> None:
-    for module, plan in plans.items():
-        names = [name for name, child in module.named_children() if plans[innermost(child)].fuses(EXPERTS)]
-        if len(names) == 1 and not (plan.fusion or is_parameter_wrapper(module) or has_foreign_forward(module)):
-            plan.fusion = FusedHolder(names[0])

@@ -1,11 +1,11 @@
-"""Reads a module of experts as the kernels take it, with the LoRA that PEFT's wrappers would merge into its weights."""
+"""Reads experts and routers as the kernels take them, with the LoRA that PEFT's wrappers would merge into them."""
 
 from typing import Any
 
 from fusedlm._blocks.experts import Mixture
 from fusedlm._blocks.packed_stacks import read_packed_stack, stack_names
 from fusedlm._blocks.spec import Linear, Lora, Weight
-from fusedlm._blocks.weights import HOOKED, REWRITTEN, SHARDED, Read, adapter_of
+from fusedlm._blocks.weights import HOOKED, REWRITTEN, SHARDED, Read, adapter_of, own_tensor
 from fusedlm._compat.peft import innermost, is_parameter_wrapper, knows_inputs
 from fusedlm._fallback import require
 from fusedlm._hf.hooks import is_watched
@@ -14,7 +14,7 @@ from fusedlm._ops.experts import Gate
 
 
 def _adapters(wrapper: Any, read: Read) -> dict[str, Lora | None]:
-    """By the name of the stack. Each has a wrapper of its own, round the last."""
+    """By the name of the parameter. Each has a wrapper of its own, round the last."""
     adapters: dict[str, Lora | None] = {}
     while is_parameter_wrapper(wrapper):
         require(not is_watched(wrapper), HOOKED)
@@ -38,3 +38,10 @@ def read_mixture(outer: Any, gate: Gate, read: Read) -> Mixture:
     up, down = (_stack(module, name, adapters.pop(name, None)) for name in stack_names(module))
     require(not adapters, "an adapter is not plain LoRA")
     return Mixture(module.num_experts, up, down, gate)
+
+
+def read_router(outer: Any, read: Read) -> Linear:
+    """Of a module that has a `weight` and perhaps a `bias` of its own, and is no Linear."""
+    module, adapters = innermost(outer), _adapters(outer, read)
+    require(adapters.keys() <= {"weight"}, "an adapter is not plain LoRA")
+    return Linear(Weight(own_tensor(module, "weight")), getattr(module, "bias", None), adapters.get("weight"))

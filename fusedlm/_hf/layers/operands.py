@@ -13,8 +13,9 @@ from fusedlm._blocks import packed  # noqa: F401  # for its readers
 from fusedlm._blocks.halves import Frozen
 from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, Linear, Norm, Path, Rate, Ref
 from fusedlm._blocks.weights import HOOKED, REWRITTEN, Read, adapter_of, float_linear, reader_of, reads
+from fusedlm._compat.peft import innermost
 from fusedlm._fallback import refuse, require
-from fusedlm._hf.experts.stacks import read_mixture
+from fusedlm._hf.experts.stacks import read_mixture, read_router
 from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, is_watched
 from fusedlm._hf.layers.spec import Part
 from fusedlm._hf.patch import RECORD, is_fp8_leaf
@@ -64,14 +65,18 @@ def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", check
     """`unread` names a setting that this call ignores. A layer that is as it was when accepted needs no `checks`."""
     require(not any(GLOBAL_HOOKS), ALL_HOOKED)
     operands: Operands = {}
-    for path, kind, settings, features, norm, _, gate in parts:
+    read = read_checked if checks else read_unchecked
+    for path, kind, settings, features, norm, _, gate, routes in parts:
         module: Any = operands[path[:-1]]._modules.get(path[-1]) if path else layer
+        outer, module = module, innermost(module) if routes else module
         require(module is not None and (features or gate or not path or type(module) is kind), _REPLACED)
+        if routes:
+            operands[(*path, "weight")] = read_router(outer, read)
         if gate:  # whose leaf each call asks whether it has changed
-            operands[path] = read_mixture(module, gate, read_checked if checks else read_unchecked)
+            operands[path] = read_mixture(module, gate, read)
             continue
         if features or kind is nn.Dropout:
-            operands[path] = read_checked(module) if checks else read_unchecked(module)
+            operands[path] = read(module)
             require(not features or type(operands[path]) is Linear, _REPLACED)
             continue
         require(not (checks and path and is_watched(module)), HOOKED)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._blocks.cores.attention import Attention
+from fusedlm._blocks.experts import Mixture
 from fusedlm._blocks.halves import MOST_HALVES, Frozen, Tensors, bind, describe_halves, detached
 from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
 from fusedlm._fallback import refuse, require
@@ -84,7 +85,7 @@ def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
 
 def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozenset[torch.dtype]:
     linears = [operand for operand in operands.values() if type(operand) is Linear]
-    linears += spec.experts.own_linears(functools.partial(resolve, operands)) if spec.experts else []
+    linears += [stack for each in operands.values() if type(each) is Mixture for stack in (each.up, each.down)]
     is_cast = form.autocast is not None and form.x_dtype in (form.autocast, torch.float32)
     floats = [linear.weight.data for linear in linears if not linear.weight.packing]
     is_alike = form.autocast is None and all(weight.dtype == form.x_dtype for weight in floats)

@@ -26,7 +26,7 @@ from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.experts.block import read_block
 from fusedlm._hf.experts.leaf import EXPERTS
 from fusedlm._hf.layers.recorder import Recorder, Subject
-from fusedlm._hf.layers.spec import MASK, NUMBER, LayerSpec, Part, child
+from fusedlm._hf.layers.spec import MASK, NUMBER, LayerSpec, Part, bare_child, child
 from fusedlm._hf.leaves.attention import FusedAttention
 from fusedlm._hf.leaves.delta_net import FusedDeltaNet
 from fusedlm._hf.leaves.norms import FusedGatedNorm, FusedNorm
@@ -54,11 +54,10 @@ class Candidate:
 # ---- Parts ----
 
 
-def _part_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path) -> Part:
-    if EXPERTS in (plan := plans[innermost(module)]).findings:
+def _part_of(module: nn.Module, plan: Plan, path: Path) -> Part:
+    if EXPERTS in plan.findings:
         require(plan.fuses(EXPERTS), "its experts are not fused")
         return Part(path, type(module), gate=plan.fusion.gate)  # type: ignore[union-attr]
-    plan = plans[module]
     if features := linear_features(module._modules.get("base_layer", module)):  # less PEFT's wrapper
         require(all(features), "a projection in it is empty")
         return Part(path, type(module), features=features)
@@ -80,11 +79,12 @@ def _part_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path) -> 
     return Part(path, type(module), settings_of(module, code_of(*roots_of(module), *functions)), norm=norm, gates=gates)
 
 
-def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = ()) -> Iterator[Part]:
-    """The module and those in it, parents first."""
-    yield (part := _part_of(module, plans, path))
+def parts_of(module: nn.Module, plans: Mapping[nn.Module, Plan], path: Path = (), bare: bool = False) -> Iterator[Part]:
+    """The module and those in it, parents first. If `bare`, less PEFT's wrappers of parameters."""
+    module = innermost(module) if bare else module
+    yield (part := _part_of(module, plans[module], path))
     for name, inner in () if part.features or part.gate else module.named_children():
-        yield from parts_of(inner, plans, (*path, name))
+        yield from parts_of(inner, plans, (*path, name), bare)
 
 
 def _is_probed(part: Part) -> bool:
@@ -93,13 +93,13 @@ def _is_probed(part: Part) -> bool:
 
 def unprobed_code(layer: nn.Module, parts: Iterable[Part]) -> Code:
     """That of its projections and dropouts as they are now, with any adapters in them."""
-    unprobed = (child(layer, part.path) for part in parts if not _is_probed(part))
+    unprobed = (child(layer, part.path) for part in parts if part.routes or not _is_probed(part))
     return code_of(*dict.fromkeys(type(module) for part in unprobed for module in part.modules()))
 
 
 def evidence_of(layer: nn.Module, plans: Mapping[nn.Module, Plan], parts: Iterable[Part]) -> Evidence:
     """Projections and dropouts come and go, so `operands_of` looks at those, and at each module's own settings."""
-    probed = {part.path: child(layer, part.path) for part in parts if _is_probed(part)}
+    probed = {part.path: bare_child(layer, part.path) for part in parts if _is_probed(part)}
     attentions = [fusion for module in probed.values() if isinstance(fusion := plans[module].fusion, FusedAttention)]
     return Evidence.of_tree(probed, [function for fusion in attentions for function in fusion.skipped_functions()])
 
@@ -217,12 +217,11 @@ def _identify(candidate: Candidate) -> tuple[LayerSpec | str, bool]:
 
 def recognise(layer: nn.Module, plans: Mapping[nn.Module, Plan], switches: Switches, /, **refusals: str) -> LayerSpec:
     """`plans` has the verdicts on the leaves. The children in `refusals` are made opaque, for those reasons."""
-    parts = [_part_of(layer, plans, ())]
+    parts = [_part_of(layer, plans[layer], ())]
     for name, inner in layer.named_children():
         try:
-            found = list(parts_of(inner, plans, (name,)))
-            require(not any(part.gate for part in found), _MIXTURE)
-            parts += found
+            require(not any(plans[each].fuses(EXPERTS) for each in inner.modules()), _MIXTURE)
+            parts += list(parts_of(inner, plans, (name,)))
         except Unsupported as refusal:
             require(inner._modules or has_weights(inner), refusal.args[0])
             require(not {"rms_norm", "layer_norm"} & plans[inner].findings.keys(), refusal.args[0])
@@ -251,17 +250,15 @@ def with_experts(layer: nn.Module, plans: Mapping[nn.Module, Plan], spec: LayerS
         phrase = type(half.core) is Opaque and f"`{half.core.path[0]}` is a stock module: {_MIXTURE}"
         if not phrase or phrase not in (reasons := (spec.refusal or "").split("; ")):
             continue
-        parts = list(parts_of(child(layer, half.core.path), plans, half.core.path))
         try:
+            parts = list(parts_of(child(layer, half.core.path), plans, half.core.path, bare=True))
             require(half.core == Opaque(half.core.path, (X,), (), False), "it is given more than its input")
-            halves = (
-                *spec.halves[:place],
-                half._replace(core=read_block(layer, plans, parts)),
-                *spec.halves[place + 1 :],
-            )
+            core = read_block(layer, plans, parts)
         except Unsupported as refusal:
             return replace(spec, refusal="; ".join(reasons).replace(_MIXTURE, refusal.args[0]))
-        refusals, parts = "; ".join(reason for reason in reasons if reason != phrase), [*spec.parts, *parts]
+        halves = *spec.halves[:place], half._replace(core=core), *spec.halves[place + 1 :]
+        parts = [*spec.parts, *(part._replace(routes=core.router == Ref((*part.path, "weight"))) for part in parts)]
+        refusals = "; ".join(reason for reason in reasons if reason != phrase)
         evidence = evidence_of(layer, plans, parts)
         return replace(spec, halves=halves, refusal=refusals or None, parts=tuple(parts), evidence=evidence)
     return spec

@@ -12,6 +12,7 @@ from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.experts import Experts
 from fusedlm._blocks.spec import HalfSpec, Opaque, Path
+from fusedlm._compat.peft import innermost
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import patch_of
 from fusedlm._hf.rebind import positional_names
@@ -35,6 +36,7 @@ class Part(NamedTuple):
     norm: Any = None  # of a norm: its Form and its Members
     gates: bool = False  # that norm's result is multiplied by silu(gate)
     gate: Gate | None = None  # of a module of experts, which PEFT may have wrapped
+    routes: bool = False  # it is a router, likewise. Its Linear has the path of its `weight`.
 
 
 class Arguments(NamedTuple):
@@ -108,3 +110,8 @@ def spec_of(layer: nn.Module) -> LayerSpec | None:
 
 def child(layer: nn.Module, path: Path) -> Any:
     return functools.reduce(lambda module, name: module._modules[name], path, layer)  # type: ignore[arg-type,return-value]
+
+
+def bare_child(layer: nn.Module, path: Path) -> Any:
+    """Less any of PEFT's wrappers of parameters."""
+    return functools.reduce(lambda module, name: innermost(module._modules[name]), path, layer)

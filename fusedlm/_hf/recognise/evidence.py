@@ -61,6 +61,12 @@ def is_plain(root: Any, *methods: str) -> bool:
     return not (code.foreign or code.replaced)
 
 
+@run_while_tracing
+def is_untouched(function: Any) -> bool:
+    """Whether it is its library's, with all that it calls there. It may load other packages' kernels."""
+    return is_stock(function) and not code_of(function).replaced
+
+
 def _is_data(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_is_data, value.values()))

@@ -1,0 +1,52 @@
+"""Mixtures of experts in the decoder."""
+
+import pytest
+import torch
+from calls import assert_like_stock, generate, prompts
+from parity import assert_same, eager_twin, stock_and_fused
+from test_experts import routed
+
+import fusedlm
+
+TYPES = ["qwen3_moe", "qwen2_moe", "gpt_oss", "glm4_moe", "granitemoeshared", "qwen3_next", "qwen3_5_moe_text"]
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_one_row_and_batches(model_type):
+    stock, fused = stock_and_fused(routed(model_type).eval())
+    for rows in (1, 3, 20):
+        assert_like_stock(stock, fused, prompts(rows), eos_token_id=None)
+
+
+def test_with_lora_on_the_experts():
+    from test_expert_lora import adapted
+
+    stock, fused = (model.eval() for model in adapted("glm4_moe", target_modules="all-linear"))
+    assert_like_stock(stock, fused, prompts(), eos_token_id=None)
+
+
+def test_after_training_with_the_balancing_loss():
+    stock, fused = stock_and_fused(routed())
+    inputs = prompts()
+    fused(**inputs, labels=inputs["input_ids"], output_router_logits=True).loss.backward()
+    assert_like_stock(stock.eval(), fused.eval(), inputs, eos_token_id=None)
+
+
+def test_a_hook_on_a_router_is_called():
+    stock, fused = stock_and_fused(routed().eval())
+    for model in (stock, fused):
+        model.model.layers[0].mlp.gate.register_forward_hook(lambda _, args, y: (y[0], 2 * y[1], y[2]))
+    assert_like_stock(stock, fused, prompts(), "a module in it has hooks", eos_token_id=None)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_a_bias_of_the_choice_stays_in_float32(device, rows):
+    """Rounded to bfloat16, the experts' biases would all be equal."""
+    model = routed("glm4_moe").to(device, torch.bfloat16).eval()
+    model.model.layers[1].mlp.gate.e_score_correction_bias = 4096 + 1.5 * torch.arange(8.0, device=device)
+    stock, inputs = eager_twin(model), prompts(rows, device=device)
+    actual, steps, _ = generate(fusedlm.patch_model(model), inputs, eos_token_id=None, max_new_tokens=4)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
+    logits = stock(actual.sequences[:, :-1], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits
+    assert_same(torch.stack(actual.logits, 1), logits[:, -4:].float(), 0.05)
+    assert steps == 3
