@@ -30,10 +30,13 @@ def copy_bandwidth(device: str) -> float:
 
 
 def bytes_a_step(model: Any, batch: int, length: float) -> float:
-    """Every weight but the embedding's, and the cache at this length."""
+    """Every weight but the embedding's and those of experts that even routing would miss, and the cache."""
     config, head = model.config, model.get_output_embeddings().weight
     stored = sum(tensor.nbytes for tensor in model.base_model.state_dict().values())
     weights = stored - model.get_input_embeddings().weight.nbytes + head.nbytes
+    for experts in (module for module in model.modules() if hasattr(module, "is_concatenated")):
+        missed = (1 - config.num_experts_per_tok / experts.num_experts) ** batch
+        weights -= missed * sum(tensor.nbytes for tensor in experts.state_dict().values())
     heads = config.num_attention_heads
     kv_width = getattr(config, "num_key_value_heads", heads) * getattr(config, "head_dim", config.hidden_size // heads)
     nets = [module for module in model.modules() if hasattr(module, "A_log")]

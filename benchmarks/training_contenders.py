@@ -94,7 +94,8 @@ class Compiled(Contender):
     def __init__(self, stock: nn.Module, workload: Workload) -> None:
         super().__init__(stock, workload)
         on_gpu = workload.device == "cuda"
-        if on_gpu and (workload.padded or workload.packed) and self.inner._supports_flex_attn:
+        needs_flex = workload.padded or workload.packed or not self.inner._supports_sdpa
+        if on_gpu and needs_flex and self.inner._supports_flex_attn:
             self.inner.set_attn_implementation("flex_attention")
         # torch 2.11 says that it is exporting under any trace, and a hybrid would then drop flash-linear-attention.
         if hasattr(hub_kernels, "is_torchdynamo_exporting"):

@@ -32,6 +32,9 @@ def _decoder(
 
 
 _DELTA_NETS = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
+_QWEN3_EXPERTS = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "norm_topk_prob": True}
+_GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "max_position_embeddings": 131072}
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 MODELS: dict[str, dict[str, Any]] = {
     "Llama-3.2-1B": _decoder("llama", 2048, 8192, 16, 32, 8, 128256),
     "Qwen2.5-0.5B": _decoder("qwen2", 896, 4864, 24, 14, 2, 151936),
@@ -40,6 +43,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "OLMo-2-1B": _decoder("olmo2", 2048, 8192, 16, 16, 16, 100352, tied=False),
     "Qwen3.5-0.8B": _decoder("qwen3_5_text", 1024, 3584, 24, 8, 2, 248320) | _DELTA_NETS,
     "Qwen3.5-2B": _decoder("qwen3_5_text", 2048, 6144, 24, 8, 2, 248320) | _DELTA_NETS,
+    "Qwen3-30B-A3B": _decoder("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, tied=False) | _QWEN3_EXPERTS,
+    "gpt-oss-20b": _decoder("gpt_oss", 2880, 2880, 24, 64, 8, 201088, tied=False) | _GPT_OSS,
     "SmolLM2-135M": _decoder("llama", 576, 1536, 30, 9, 3, 49152),
     "Gemma-2-2B": {"model_type": "gemma2"},
     "GPT-2": {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
@@ -52,6 +57,7 @@ _NARROW = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 16,
+    "moe_intermediate_size": 16,
 }
 
 
@@ -65,6 +71,8 @@ class Workload:
     packed: bool = False  # four times 4 + 2 + 1 + 1 thirty-seconds of `length`
     varying: bool = False  # no two steps have the same length
     lora: bool = False
+    skewed: bool = False  # routers favour their first experts
+    layers: int | None = None  # if the model is cut short
     float32: bool = False  # the weights; GEMMs are in bfloat16 all the same
     checkpointing: bool = False
     extras: tuple[str, ...] = ()  # contenders that are shown for information
@@ -74,7 +82,12 @@ class Workload:
 
     @property
     def title(self) -> str:
-        return f"{self.model}, {self.batch} x {self.length}" + (self.note and f", {self.note}")
+        cut = f", {self.layers} layers" if self.layers else ""
+        return f"{self.model}{cut}, {self.batch} x {self.length}" + (self.note and f", {self.note}")
+
+    @property
+    def has_experts(self) -> bool:
+        return not {"num_experts", "num_local_experts"}.isdisjoint(MODELS[self.model])
 
     def shallow(self) -> Workload:
         """Two layers of the same shapes, which compile to the same kernels, and little memory."""
@@ -88,22 +101,25 @@ class Workload:
 
     def config(self) -> Any:
         """Without a cache, which costs the peers time and keeps their packed documents from being separated."""
-        return AutoConfig.for_model(**MODELS[self.model] | (self.resized or {}), use_cache=False)
+        cut = {"num_hidden_layers": self.layers} if self.layers else {}
+        return AutoConfig.for_model(**MODELS[self.model] | cut | (self.resized or {}), use_cache=False)
 
     def build(self) -> nn.Module:
         dtype = torch.float32 if self.float32 else torch.bfloat16
         torch.manual_seed(0)
         with torch.device(self.device):
             model = AutoModelForCausalLM.from_config(self.config(), dtype=dtype)  # sdpa, if the model has it
+            for router in (part for part in model.modules() if self.skewed and "Router" in type(part).__name__):
+                router.weight.data *= torch.arange(1, len(router.weight) + 1)[:, None] ** -0.25
             if self.checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
             if self.lora:
                 import peft
 
                 # The usual start has a factor of zeros, which a GPU multiplies faster than real data.
-                lora = peft.LoraConfig(
-                    task_type="CAUSAL_LM", r=16, target_modules="all-linear", init_lora_weights=False
-                )
+                of_experts = {"target_modules": r".*\.[qkvo]_proj", "target_parameters": STACKS}
+                targets = of_experts if self.has_experts else {"target_modules": "all-linear"}
+                lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, **targets, init_lora_weights=False)
                 model = peft.get_peft_model(model, lora)
         return model.train()
 
@@ -149,6 +165,10 @@ WORKLOADS = {
     "12": Workload("OLMo-2-1B", 4, 2048),
     "13": Workload("Qwen3.5-2B", 4, 2048),
     "14": Workload("Qwen3.5-2B", 8, 2048, "padded", padded=True, fills_the_card=True),
+    "17": Workload("Qwen3-30B-A3B", 4, 2048, layers=12, fills_the_card=True),
+    "17s": Workload("Qwen3-30B-A3B", 4, 2048, "skewed", layers=12, skewed=True, fills_the_card=True),
+    "18": Workload("Qwen3-30B-A3B", 4, 2048, "LoRA", layers=12, lora=True, fills_the_card=True),
+    "19": Workload("gpt-oss-20b", 2, 2048, layers=6, fills_the_card=True),
     "trainer": Workload("Llama-3.2-1B", 4, 2048, "Trainer", float32=True, checkpointing=True),
     "context": Workload("Llama-3.2-1B", 1, 8192, checkpointing=True),
 }

@@ -115,7 +115,8 @@ def test_every_row_runs_whole_layers(script):
         contender.step()
         ran = {core: backward - before[core][1] for core, (_, backward) in _C.core_counts().items()}
         nets = int(workload.model.startswith("Qwen3.5"))
-        assert (ran["Attention"], ran["DeltaNet"], ran["Mlp"]) == (2 - nets, nets, 2), workload.title
+        mlps = ran["Experts" if workload.has_experts else "Mlp"]
+        assert (ran["Attention"], ran["DeltaNet"], mlps) == (2 - nets, nets, 2), workload.title
         assert not fusedlm.report(contender.model).fallbacks
 
 

@@ -78,6 +78,8 @@ def assert_steady(work, times, watched, device, slack_bytes=64 << 10):
     before, after = measure(max(times // 10, 3)), measure(times)
     assert after[:2] == before[:2]
     assert after[2] - before[2] < max(times // 4, 50), "Python's objects grew"
+    if after[3] - before[3] >= slack_bytes:  # a table that doubles does so once, and a leak goes on
+        before, after = after, measure(times)
     assert after[3] - before[3] < slack_bytes or is_traced(device), "the C heap grew"
 
 
@@ -166,7 +168,7 @@ def test_operations_with_their_gradients(device, count):
 def test_patching_and_unpatching(device, count):
     """The slow test notices one object in four rounds, or 64 bytes a round."""
     model = zoo.build("llama", num_hidden_layers=1).to(device, torch.bfloat16)
-    tokens, cycle = zoo.plain(1, 4)["input_ids"].to(device), iter(range(2 * count))
+    tokens, cycle = zoo.plain(1, 4)["input_ids"].to(device), iter(range(3 * count))
 
     def work():
         fusedlm.patch_model(model)
