@@ -30,6 +30,7 @@ SHRINK = {
     "benchmarks/delta_rule.py": "--tiny",
     "benchmarks/distillation.py": "--tiny",
     "benchmarks/encoder.py": "--tiny",
+    "benchmarks/experts.py": "--tiny",
     "benchmarks/generation.py": "--tiny --repeats 1",
     "benchmarks/leaves.py": "--tiny",
     "benchmarks/logprobs.py": "--tiny",
