@@ -1,9 +1,8 @@
 """The inner steps by which transformers loads a quantised model. They are those of release 5.17 and later."""
 
 import contextlib
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,13 +48,17 @@ def are_safetensors(files: Any) -> bool:
     return bool(files) and all(str(file).endswith(".safetensors") for file in files)
 
 
+def renamings_among(transforms: list[Any]) -> list[Any]:
+    return [each for each in transforms if not isinstance(each, WeightConverter)]
+
+
 def stored_tensors(model: Any, files: Sequence[str], converts: bool = True) -> dict[str, tuple[str, list[int]]]:
     """The dtype and shape of each tensor in these safetensors files, by its name in the base model.
 
     One that the loader would split, join or reorder has no dtype. Without `converts`, it is only renamed.
     """
     transforms, found = get_model_conversion_mapping(model), {}
-    transforms = [each for each in transforms if converts or not isinstance(each, WeightConverter)]
+    transforms = transforms if converts else renamings_among(transforms)
     for file in files:
         with safe_open(file, "pt") as tensors:
             for key in tensors.keys():  # noqa: SIM118 (it is no dict)
@@ -67,14 +70,9 @@ def stored_tensors(model: Any, files: Sequence[str], converts: bool = True) -> d
     return found
 
 
-def converts_to(transform: Any, pattern: str) -> bool:
-    """Whether it does more than rename, to a parameter that matches."""
-    return isinstance(transform, WeightConverter) and any(re.search(pattern, p) for p in transform.target_patterns)
-
-
-def filter_conversions(model: Any, keep: Callable[[list[Any]], list[Any]]) -> None:
-    """Of those that loading has used, and that saving reverses."""
-    model._weight_conversions = keep(model._weight_conversions)
+def save_as_in_memory(model: Any) -> None:
+    """Saving would reverse the conversions that loading has used."""
+    model._weight_conversions = []
 
 
 def forget_quantization(model: Any) -> None:

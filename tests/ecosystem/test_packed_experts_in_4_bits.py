@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 from four_bits import in_nf4
-from packed_checkpoints import STACKS, adapted, lora, mixture, packed_stacks, rewrite, write_mxfp4
+from packed_checkpoints import STACKS, adapted, expanded, lora, mixture, packed_stacks, rewrite, write_mxfp4
 from parity import assert_same, step
-from zoo import left_padded, padded, plain
+from zoo import left_padded, padded, plain, save_on_bytes
 
 import fusedlm
 from fusedlm._hf.packed_experts import four_bits
@@ -145,3 +145,31 @@ def test_checkpoints_that_do_not_suit_are_errors(folder, tmp_path):
     mixture("qwen3_moe", moe_intermediate_size=33).save_pretrained(folder)
     with pytest.raises(ValueError, match="needs an even width"):
         quantised(folder)
+
+
+@pytest.mark.usefixtures("accelerate")
+@pytest.mark.parametrize("kind", ["nf4", "mxfp4"])
+def test_sft_with_its_defaults_trains_the_experts_adapters_and_resumes(kind, tmp_path):
+    trl, datasets = (pytest.importorskip(name) for name in ("trl", "datasets"))
+
+    def train(model, resume=None):
+        settings = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, "logging_steps": 1, "use_cpu": True}
+        config = trl.SFTConfig(tmp_path / "out", report_to="none", **settings)
+        torch.manual_seed(0)
+        rows = datasets.Dataset.from_dict({"input_ids": torch.randint(4, 50, (4, 12)).tolist()})
+        adapter = lora(init_lora_weights=True, target_modules=[])
+        trainer = trl.SFTTrainer(model, config, train_dataset=rows, peft_config=adapter, processing_class=tokenizer)
+        trainer.train(resume)
+        return [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+    save_on_bytes("llama", tmp_path / "bytes")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "bytes", pad_token="!", eos_token="#")
+    if kind == "nf4":
+        mixture("qwen3_moe").save_pretrained(folder := tmp_path / "base")
+        load, stock = quantised, reference(folder)
+    else:
+        write_mxfp4(folder := tmp_path / "base")
+        load, stock = functools.partial(FUSED.from_pretrained, keep_mxfp4=True), expanded(folder)
+    expected, losses = train(stock), train(model := load(folder))
+    assert losses == pytest.approx(expected, rel=2e-2) and losses[-1] < losses[0] - 0.1 and packed_stacks(model) == 4
+    assert train(load(folder), str(tmp_path / "out/checkpoint-2")) == pytest.approx(losses, rel=1e-2)

@@ -1,7 +1,6 @@
 """Experts that stay in MXFP4 or FP8, against the same checkpoints loaded with `dequantize=True`."""
 
 import copy
-import pickle
 from unittest import mock
 
 import peft
@@ -187,9 +186,10 @@ def test_saving_leaves_the_checkpoint_as_it_was(folder, tmp_path):
 
 
 @each_format
-def test_copies_and_casts_stay_packed(folder, device):
+def test_copies_and_casts_stay_packed(folder, device, tmp_path):
     model, stock, batch = kept(folder), expanded(folder).double().to(device), to(device, plain())
-    twin = fusedlm.unpatch_model(pickle.loads(pickle.dumps(copy.deepcopy(model)))).double().to(device)
+    torch.save(copy.deepcopy(model), tmp_path / "pickle")
+    twin = fusedlm.unpatch_model(torch.load(tmp_path / "pickle", weights_only=False)).double().to(device)
     dtypes = [[x.dtype for x in experts_of(each).parameters() if not x.requires_grad] for each in (model, twin)]
     assert dtypes[0] == dtypes[1] and len(dtypes[0]) == 4
     assert_same(twin(**batch).loss, stock(**batch).loss, 1e-6)  # with no kernels, in float64

@@ -37,7 +37,8 @@ def _stand_in(wrapper: Any) -> Tensor:
     """It takes no memory, and spoils any result that reads its values."""
     module = wrapper.get_base_layer()
     experts, outputs, inputs = stack_shape(codes := getattr(module, wrapper.parameter_name))
-    value = codes.new_full((), torch.nan, dtype=module.config.dtype or torch.float32)
+    dtype = str(module.config.dtype or torch.float32).removeprefix("torch.")  # saving turns it into its name
+    value = codes.new_full((), torch.nan, dtype=getattr(torch, dtype))
     return value.expand(experts, *((inputs, outputs) if module.is_transposed else (outputs, inputs)))
 
 

@@ -1,6 +1,6 @@
 """`quantize_experts`: gives stacks of experts a 4-bit BitsAndBytesConfig's format, one at a time as they load.
 
-transformers saves the stacks as they are in memory. Only this quantizer loads them again, which needs no switch.
+Such a model is saved as it is in memory. Only this quantizer loads it again, which needs no switch.
 """
 
 import functools
@@ -93,7 +93,9 @@ class Quantizer(compat.Bnb4BitQuantizer):
         return _Quantise(self, super().get_quantize_ops()) if self.stacks else super().get_quantize_ops()
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> Any:
-        return super().update_weight_conversions(_sparing_stacks(conversions) if self.reloads else conversions, *args)
+        """Codes cannot be split, joined or transposed."""
+        conversions = compat.renamings_among(conversions) if self.reloads else conversions
+        return super().update_weight_conversions(conversions, *args)
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         if self.stacks:
@@ -101,15 +103,11 @@ class Quantizer(compat.Bnb4BitQuantizer):
                 names = stack_names(module) if has_packed_stacks(module) else ()
                 if missing := [name for name in names if getattr(module, name).dtype != torch.uint8]:
                     raise ValueError(f"the checkpoint lacks {path}.{missing[0]}")
-            compat.filter_conversions(model, _sparing_stacks)
+        if self.stacks or self.reloads:
+            compat.save_as_in_memory(model)
         freeze(model)
         return super().postprocess_model(model, **options)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         unpack(model, dtype or model.config.dtype)
         return super().dequantize(model, dtype)
-
-
-def _sparing_stacks(conversions: list[Any]) -> list[Any]:
-    """Less those that split, join or transpose stacks of experts, which cannot be done to codes."""
-    return [each for each in conversions if not compat.converts_to(each, r"experts\\?\.(gate_up|up|down)_proj\$?$")]
