@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.core_model_loading import WeightRenaming as WeightRenaming
 from transformers.quantizers import auto
 from transformers.quantizers import quantizer_finegrained_fp8 as home
@@ -48,8 +48,9 @@ def are_safetensors(files: Any) -> bool:
     return bool(files) and all(str(file).endswith(".safetensors") for file in files)
 
 
-def renamings_among(transforms: list[Any]) -> list[Any]:
-    return [each for each in transforms if not isinstance(each, WeightConverter)]
+def prefix_changes_among(transforms: list[Any]) -> list[Any]:
+    """Those that let one class of a model load what another has saved."""
+    return [each for each in transforms if isinstance(each, PrefixChange)]
 
 
 def stored_tensors(model: Any, files: Sequence[str], converts: bool = True) -> dict[str, tuple[str, list[int]]]:
@@ -58,7 +59,7 @@ def stored_tensors(model: Any, files: Sequence[str], converts: bool = True) -> d
     One that the loader would split, join or reorder has no dtype. Without `converts`, it is only renamed.
     """
     transforms, found = get_model_conversion_mapping(model), {}
-    transforms = transforms if converts else renamings_among(transforms)
+    transforms = [each for each in transforms if converts or not isinstance(each, WeightConverter)]
     for file in files:
         with safe_open(file, "pt") as tensors:
             for key in tensors.keys():  # noqa: SIM118 (it is no dict)
@@ -78,5 +79,6 @@ def save_as_in_memory(model: Any) -> None:
 def forget_quantization(model: Any) -> None:
     """Leaves the model as if it had been loaded with `dequantize`."""
     model.hf_quantizer.remove_quantization_config(model)
+    vars(model).pop("_weight_conversions", None)  # some releases would save the floats under the names of codes
     for module in model.modules():
         vars(getattr(module, "config", module)).pop("_is_quantized", None)

@@ -12,6 +12,7 @@ import transformers
 from four_bits import in_nf4
 from packed_checkpoints import STACKS, adapted, expanded, lora, mixture, packed_stacks, rewrite, write_mxfp4
 from parity import assert_same, step
+from tiny import tiny
 from zoo import left_padded, padded, plain, save_on_bytes
 
 import fusedlm
@@ -118,6 +119,13 @@ def test_stock_gives_no_result_from_what_was_saved(folder, tmp_path):
     quantised(folder).save_pretrained(tmp_path / "saved")
     with pytest.raises((RuntimeError, ValueError)):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").train()(**plain())
+
+
+def test_what_would_not_load_again_is_not_saved(tmp_path):
+    tiny("qwen4_exp_text").save_pretrained(tmp_path / "floats")
+    with pytest.raises(ValueError, match="add it to llm_int8_skip_modules"):
+        quantised(tmp_path / "floats").save_pretrained(tmp_path / "saved")
+    assert not any((tmp_path / "saved").glob("*"))
 
 
 def test_merging_is_refused_before_anything_changes(folder):

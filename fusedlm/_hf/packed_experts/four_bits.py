@@ -93,8 +93,8 @@ class Quantizer(compat.Bnb4BitQuantizer):
         return _Quantise(self, super().get_quantize_ops()) if self.stacks else super().get_quantize_ops()
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> Any:
-        """Codes cannot be split, joined or transposed."""
-        conversions = compat.renamings_among(conversions) if self.reloads else conversions
+        """What was saved as it was in memory needs none, and they would garble codes and the names of scales."""
+        conversions = compat.prefix_changes_among(conversions) if self.reloads else conversions
         return super().update_weight_conversions(conversions, *args)
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
@@ -107,6 +107,13 @@ class Quantizer(compat.Bnb4BitQuantizer):
             compat.save_as_in_memory(model)
         freeze(model)
         return super().postprocess_model(model, **options)
+
+    def get_state_dict_and_metadata(self, model: Any) -> Any:
+        """The loader finds a Linear's scales by the first "weight" in their names."""
+        linears = (path for path, module in model.named_modules() if hasattr(module, "quant_state"))
+        if self.stacks and not hasattr(model, "peft_config") and (lost := [p for p in linears if "weight" in p]):
+            raise ValueError(f"transformers could not load {lost[0]} in 4 bits again: add it to llm_int8_skip_modules")
+        return super().get_state_dict_and_metadata(model)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         unpack(model, dtype or model.config.dtype)
