@@ -85,6 +85,16 @@ def packed_weight(module: Any, name: str) -> Weight | None:
     return Weight(codes, FORMATS[module.quant_type], scales, packing=packing)
 
 
+def fp8_obstacle(module: nn.Module) -> str | None:
+    """Why an FP8Experts cannot be read."""
+    try:
+        return (
+            None if all(packed_weight(module, name) for name in stack_names(module)) else "its weights are not in FP8"
+        )
+    except (Unsupported, ValueError) as error:
+        return error.args[0]
+
+
 def _whole(module: nn.Module, name: str) -> Tensor:
     tensor = own_tensor(module, name)
     require(tensor is not None and not hasattr(tensor, "placements"), SHARDED)

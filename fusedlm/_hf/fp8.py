@@ -8,7 +8,7 @@ import copy
 import functools
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,18 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlm._blocks.packed import DEQUANTIZE, FP8_HOME, is_kept, read_fp8
-from fusedlm._blocks.packed_stacks import is_fp8_experts, packed_weight, stack_names
+from fusedlm._blocks.packed_stacks import fp8_obstacle, is_fp8_experts
 from fusedlm._blocks.weights import reads
 from fusedlm._compat import quantizers as compat
 from fusedlm._compat.loading import after_import
 from fusedlm._compat.peft import announce, needs_float_weights
-from fusedlm._fallback import Unsupported
 from fusedlm._hf.keeping import expand_kept, is_loading, switches_for
 from fusedlm._hf.layers.decoder import FusedLayer
 from fusedlm._hf.layers.spec import child
 from fusedlm._hf.leaves.fp8 import block_obstacle, is_fp8_linear, moving_only, untrainable
-from fusedlm._hf.model import plan_model
-from fusedlm._hf.packed_experts.adapters import runs_packed
+from fusedlm._hf.model import plan_again, plan_model
+from fusedlm._hf.packed_experts.adapters import is_fp8_experts_leaf
 from fusedlm._hf.packed_experts.module import float_experts, freeze, pack, packed_tensors, unpack
 from fusedlm._hf.patch import Plan, is_fp8_leaf, patch_of
 from fusedlm._hf.switches import Switches
@@ -106,12 +105,7 @@ def _fp8_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def _can_read(module: nn.Module) -> bool:
-    if not is_fp8_experts(module):
-        return is_fp8_linear(module) and not block_obstacle(module)
-    try:
-        return all(packed_weight(module, name) for name in stack_names(module))
-    except (Unsupported, ValueError):
-        return False
+    return not fp8_obstacle(module) if is_fp8_experts(module) else is_fp8_linear(module) and not block_obstacle(module)
 
 
 def _can_run(model: nn.Module) -> bool:
@@ -138,7 +132,7 @@ def _holds_experts(stored: Mapping[str, tuple[str, list[int]]], prefix: str, mod
     )
 
 
-def _holds_just(files: Sequence[str], model: Any, experts: Collection[str]) -> bool:
+def _holds_just(files: Any, model: Any, experts: Collection[str]) -> bool:
     """Whether the model's FP8 modules are just those that the checkpoint has in FP8, with scales that fit.
 
     `dequantize` goes by the files alone, so it also loads a checkpoint whose config says otherwise.
@@ -171,7 +165,7 @@ def _only_calls_them(model: nn.Module, switches: Switches) -> bool:
     """Whether all its FP8 Linears are projections of whole layers. Other code may read a weight, as Mamba's does."""
     specs = {m: p.fusion.spec for m, p in plan_model(model, switches).items() if isinstance(p.fusion, FusedLayer)}
     called = {child(layer, part.path) for layer, spec in specs.items() for part in spec.parts if part.features}
-    return called.issuperset(filter(is_fp8_linear, model.modules()))
+    return all(module in called for module in model.modules() if is_fp8_linear(module))
 
 
 class Quantizer(compat.Fp8Quantizer):
@@ -231,7 +225,7 @@ class Quantizer(compat.Fp8Quantizer):
     def is_trainable(self) -> bool:
         """Some releases have no backward pass of their own."""
         return super().is_trainable or (
-            bool(self.modules) and all(is_fp8_leaf(m) or runs_packed(m) for m in self.modules)
+            bool(self.modules) and all(is_fp8_leaf(m) or is_fp8_experts_leaf(m) for m in self.modules)
         )
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -241,7 +235,7 @@ class Quantizer(compat.Fp8Quantizer):
         kept = _kept_in(model).values()  # with any copies that PEFT has made
         if any(module.weight.is_meta for module in kept):
             raise ValueError(f"FP8 weights that have been offloaded cannot be expanded: {DEQUANTIZE}")
-        unpack(model, dtype or model.dtype)
+        had_experts = unpack(model, dtype or model.dtype)
         for module in kept:
             with torch.inference_mode(False), torch.no_grad():
                 weight = nn.Parameter(module.floats(dtype or model.dtype), module.weight.requires_grad)
@@ -253,4 +247,4 @@ class Quantizer(compat.Fp8Quantizer):
             if "_old_forward" in vars(module):  # which accelerate's hooks call
                 module._old_forward = nn.Linear.forward.__get__(module)
         compat.forget_quantization(model)
-        return model
+        return plan_again(model) if had_experts else model

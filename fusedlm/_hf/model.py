@@ -176,6 +176,13 @@ def _match_reference(policy: nn.Module, reference: nn.Module) -> None:
         del _followers[unpatch_model(reference)]
 
 
+def plan_again(model: Model) -> Model:
+    """After its modules have changed their classes. Only a language model's head remembers the switches."""
+    if (patch := patch_of(model)) and isinstance(patch.plan.fusion, FusedHead):
+        apply_plans(plan_model(model, patch.plan.fusion.switches), patch.monkey_type)
+    return model
+
+
 def patch_unnamed(model: nn.Module, switches: Switches, monkey_type: str) -> None:
     check_transformers_version()
     apply_plans(plan_unnamed(model, switches), monkey_type)

@@ -1,5 +1,6 @@
 """Experts that stay in MXFP4 or FP8, against the same checkpoints loaded with `dequantize=True`."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -13,24 +14,24 @@ from safetensors.torch import load_file
 from zoo import left_padded, padded, plain
 
 import fusedlm
+from fusedlm._blocks.packed_stacks import read_packed_stack
+from fusedlm._hf.experts import leaf
+from fusedlm._ops.expand import expand
 
 pytestmark = pytest.mark.usefixtures("remembered_probes")
-BF16, FUSED = torch.bfloat16, fusedlm.AutoFusedForCausalLM
+BF16, F32, FUSED = torch.bfloat16, torch.float32, fusedlm.AutoFusedForCausalLM
+OFF = "the kernels are off"
 each_format = pytest.mark.parametrize("folder", ["mxfp4", "fp8"], indirect=True)
 
 
-def kept(folder, dtype=torch.float32, **options):
+def kept(folder, dtype=F32, **options):
+    """Any GPU passes for an A100, and the Hub has no kernels."""
     switch = "keep_fp8" if '"fp8"' in (folder / "config.json").read_text() else "keep_mxfp4"
-    return FUSED.from_pretrained(folder, dtype=dtype, **{switch: True}, **options)
-
-
-@pytest.fixture(autouse=True)
-def _an_a100_with_no_hub():
     with (
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (8, 0)),
-        mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=AssertionError("the Hub was asked")),
+        mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=AssertionError),
     ):
-        yield
+        return FUSED.from_pretrained(folder, dtype=dtype, **{switch: True}, **options)
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,10 @@ def folder(request, folders):
     return folders / getattr(request, "param", "mxfp4")
 
 
+def without_kernels():
+    return mock.patch.object(leaf.FusedExperts, "obstacle", lambda *_: OFF)
+
+
 def experts_of(model):
     return next(module for module in model.modules() if "down_proj" in module._parameters)
 
@@ -55,7 +60,12 @@ def experts_of(model):
 def test_a_step_is_that_of_the_expanded_model_patched_or_not(folder):
     model, batch = adapted(kept(folder)), padded()
     expected = step(adapted(expanded(folder)), batch)
-    assert_same(step(model, batch), expected)
+    with launches() as ran:
+        assert_same(step(model, batch), expected)
+    assert ran["experts_half_backward"] == 2 and not ran["expand_weight"] and not fusedlm.report(model).fallbacks
+    with without_kernels():
+        assert_same(step(model, batch), expected)
+    assert OFF in fusedlm.report(model).fallbacks["experts"]
     assert packed_stacks(model) == 4 and sum("experts" in name for name in expected) == 8
     model.gradient_checkpointing_enable()
     assert_same(step(fusedlm.unpatch_model(model).train(), batch), expected)
@@ -106,8 +116,59 @@ def test_the_plain_forward_expands_only_the_chosen_experts_and_saves_none(folder
 def test_generation(folder):
     options = left_padded() | {"max_new_tokens": 4, "eos_token_id": None}
     options |= {"return_dict_in_generate": True, "output_logits": True}
-    actual, expected = (adapted(load(folder)).generate(**options) for load in (kept, expanded))
-    assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
+    model, expected = adapted(kept(folder)), torch.stack(adapted(expanded(folder)).generate(**options).logits)
+    for context, steps in ((contextlib.nullcontext(), 3), (without_kernels(), 0)):
+        with context, launches() as ran:
+            assert_same(torch.stack(model.generate(**options).logits), expected)
+        assert ran["decoder_step"] == steps
+
+
+@each_format
+@pytest.mark.slow
+def test_under_torch_compile(folder):
+    batch, model = plain(), adapted(kept(folder))
+    expected = step(adapted(expanded(folder)), batch)
+    for context in (contextlib.nullcontext(), without_kernels()):
+        with context:
+            actual = step(torch.compile(model, backend="aot_eager"), batch | {"skip_logits": False})
+        assert_same({name.removeprefix("_orig_mod."): value for name, value in actual.items()}, expected)
+
+
+# ---- Where transformers keeps FP8 experts packed itself ----
+
+
+def with_fp8_arithmetic(loader, folder):
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (9, 0)),
+        mock.patch("transformers.quantizers.quantizer_finegrained_fp8.is_torch_xpu_available", lambda: True),
+    ):
+        return loader.from_pretrained(folder)
+
+
+def test_fp8_experts_run_as_frozen_weights(folders):
+    model, batch = with_fp8_arithmetic(FUSED, folders / "fp8"), padded()
+    assert type(experts_of(model).to(BF16)).__name__ == "FP8Experts" and model.hf_quantizer.is_trainable
+    stock, model = (adapted(each, target_modules=[]) for each in (expanded(folders / "fp8"), model))
+    for context, halves in ((contextlib.nullcontext(), 2), (without_kernels(), 0)):
+        with context, launches() as ran:
+            assert_same(step(model, batch), step(stock, batch))
+        assert ran["experts_half_backward"] == halves
+    assert packed_stacks(model) == 4 and fusedlm.report(model).fused_calls["skip_padding"]
+    with pytest.raises(ValueError, match="cannot be merged into packed experts"):
+        model.merge_and_unload()
+    with pytest.raises(ValueError, match="would be added to their codes"):
+        fusedlm.patch_model(model, experts=False)(**batch)
+
+
+def test_an_fp8_checkpoints_experts_may_be_in_mxfp4(folders):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    module = experts_of(with_fp8_arithmetic(STOCK, folders / "fp8"))
+    codes = torch.randint(-128, 128, (4, 64, 48), dtype=torch.int8)
+    scales = torch.randint(120, 130, (4, 64, 3), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    module.down_proj, module.down_proj_scale_inv = (torch.nn.Parameter(x, False) for x in (codes, scales))
+    expected = Fp8Dequantize(None)._dequantize_one(codes, scales, F32)
+    assert torch.equal(expand(read_packed_stack(module, "down_proj"), F32), expected.flatten(0, 1))
 
 
 # ---- Adapters ----
@@ -144,6 +205,7 @@ def test_merging_expands_the_experts_first(folder, tmp_path):
         model.get_base_model().model.layers[0].mlp.experts.merge()
     merged = model.merge_and_unload()
     assert_same(merged(**batch).loss, expected(**batch).loss)
+    assert not fusedlm.report(merged).fallbacks
     merged.save_pretrained(tmp_path)
     torch.testing.assert_close(STOCK.from_pretrained(tmp_path).state_dict(), expected.state_dict())
 

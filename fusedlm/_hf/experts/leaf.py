@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusedlm._blocks.experts import ROUTES, Experts
 from fusedlm._blocks.halves import run_once
-from fusedlm._blocks.packed_stacks import is_fp8_experts, stack_names
+from fusedlm._blocks.packed_stacks import fp8_obstacle, is_fp8_experts, stack_names
 from fusedlm._blocks.spec import HalfSpec
 from fusedlm._blocks.weights import HOOKED
 from fusedlm._compat.peft import innermost, is_parameter_wrapper
@@ -27,6 +27,9 @@ from fusedlm._hf.leaves.activations import (
     activation_of,
     switch_of,
 )
+from fusedlm._hf.packed_experts import plain
+from fusedlm._hf.packed_experts.adapters import watch_peft
+from fusedlm._hf.packed_experts.module import apply_sparing_codes
 from fusedlm._hf.patch import (
     RECORD,
     SWITCHED_OFF,
@@ -75,12 +78,15 @@ class FusedExperts(FusedGate):
             except Unsupported as refusal:
                 self.count_refusal(EXPERTS, refusal)
         if torch.compiler.is_compiling() or not self.fuses_gate:
-            return type(module).forward(module, *args, **kwargs)
+            return self.in_torch(module, *args, **kwargs)
         calls = self.calls
-        output = type(module).forward(module, *args, **kwargs)
+        output = self.in_torch(module, *args, **kwargs)
         if self.calls == calls:
             self.count_fallback(self.operation, "its experts implementation applies the activation itself")
         return output
+
+    def in_torch(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return type(module).forward(module, *args, **kwargs)
 
     def obstacle(self, module: Any, x: Tensor) -> str | None:
         """What keeps the experts from C, besides a `change` and their weights."""
@@ -120,6 +126,26 @@ class FusedExperts(FusedGate):
             except Unsupported as refusal:
                 self.count_refusal(self.operation, refusal)
         return getattr(type(module), _APPLY_GATE)(module, gate_up)
+
+
+class FusedFp8Experts(FusedExperts):
+    """For transformers' FP8Experts. Its own forward needs kernels from the Hub, and rounds its input to 8 bits."""
+
+    takes_adapters = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        watch_peft()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        watch_peft()  # it may be in another process
+
+    def other_methods(self) -> dict[str, Callable[..., Any]]:
+        return super().other_methods() | {"_apply": apply_sparing_codes}
+
+    def in_torch(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return plain.forward(module, *args, **kwargs)
 
 
 def leaf_of(outer: Any) -> tuple[Any, FusedExperts]:
@@ -212,8 +238,10 @@ def _follows_interface(module: Any, child: str | None, gate: Gate) -> bool:
 def _why_not_whole(module: Any, child: str | None, gate: Gate) -> str | None:
     if getattr(module, "has_post_expert_norm", False):
         return "it norms each expert's result"
+    if is_fp8_experts(module):
+        return fp8_obstacle(module)
     has_layout = all(hasattr(module, name) for name in ("num_experts", "has_gate", "has_bias", "is_transposed"))
-    if has_layout and (is_fp8_experts(module) or _follows_interface(module, child, gate)):
+    if has_layout and _follows_interface(module, child, gate):
         return None
     return why_unmatched(module, "it does not compute a weighted sum of down(gate(up(x)))")
 
@@ -230,7 +258,9 @@ def plan_experts(module: Any, switches: Switches) -> Plan | None:
         return Plan(None, dict.fromkeys((EXPERTS, "swiglu"), unlike))
     is_on = getattr(switches, operation := switch_of(_APPROXIMATIONS.get(gate.function)))
     reason = _why_not_whole(module, child, gate) if is_on and switches.experts else SWITCHED_OFF
-    fusion = FusedExperts(gate, child, is_whole=not reason)
+    fusion = (FusedFp8Experts if is_fp8_experts(module) and not reason else FusedExperts)(
+        gate, child, is_whole=not reason
+    )
     findings = {EXPERTS: reason} | ({operation: None if is_on else SWITCHED_OFF} if fusion.fuses_gate else {})
     return Plan(fusion if None in findings.values() else None, findings)
 

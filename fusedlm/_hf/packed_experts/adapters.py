@@ -12,20 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedlm._blocks.packed import has_packed_stacks
+from fusedlm._blocks.packed import DEQUANTIZE, has_packed_stacks
 from fusedlm._blocks.packed_stacks import ADAPTERS, is_fp8_experts, stack_names, stack_shape
 from fusedlm._compat import peft as compat
 from fusedlm._compat.loading import after_import
 from fusedlm._hf.keeping import expand_kept
-from fusedlm._hf.patch import patch_of
+from fusedlm._hf.patch import RECORD, patch_of
 
 
 def runs_packed(module: Any) -> bool:
-    """Whether its forward reads ADAPTERS."""
-    if not is_fp8_experts(module) or module.down_proj.itemsize > 1:
-        return has_packed_stacks(module)
-    patch = patch_of(module)
-    return bool(patch and patch.plan.fusion and patch.in_call_path)
+    """Whether fusedlm answers for its packed stacks."""
+    return has_packed_stacks(module) or bool(
+        is_fp8_experts(module) and module.down_proj.itemsize == 1 and patch_of(module)
+    )
+
+
+def is_fp8_experts_leaf(module: nn.Module) -> bool:
+    """Whether its patch runs in place of FP8Experts' own forward, which rounds its input and knows no ADAPTERS."""
+    patch: Any = is_fp8_experts(module) and patch_of(module)
+    return bool(patch and getattr(patch.plan.fusion, "takes_adapters", False) and patch.in_call_path)
 
 
 def _wraps_packed(wrapper: Any) -> bool:
@@ -45,7 +50,12 @@ def _stand_in(wrapper: Any) -> Tensor:
 @contextlib.contextmanager
 def _passing_factors(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     factors = [compat.stacked_factors(wrapper, name) for name in adapters if name in wrapper.lora_A]
-    state = vars(wrapper.get_base_layer())
+    state = vars(module := wrapper.get_base_layer())
+    is_read = has_packed_stacks(module) or (
+        is_fp8_experts_leaf(module) and not state[RECORD].plan.fusion.change(module)
+    )
+    if factors and not is_read:
+        raise ValueError(f"these FP8 experts are not fused, so an adapter would be added to their codes: {DEQUANTIZE}")
     outer = state.get(ADAPTERS, {})
     state[ADAPTERS] = outer | {wrapper.parameter_name: factors}
     try:

@@ -15,6 +15,7 @@ from fusedlm._blocks.packed import SCALE_GROUP, has_packed_stacks
 from fusedlm._blocks.packed_stacks import BNB_BLOCK, bnb_layout, stack_names
 from fusedlm._compat import quantizers as compat
 from fusedlm._hf.keeping import is_loading, switches_for
+from fusedlm._hf.model import plan_again
 from fusedlm._hf.packed_experts.module import float_experts, float_shape, freeze, pack, placeholders, unpack
 from fusedlm._hf.packed_experts.stored import pack_as_stored
 
@@ -76,7 +77,7 @@ class Quantizer(compat.Bnb4BitQuantizer):
                 continue
             if self.pre_quantized:
                 raise ValueError("quantize_experts needs a checkpoint in floats, but this one's Linears are in 4 bits")
-            scales = {}
+            scales: dict[str, Tensor] = {}
             for name in stack_names(module):
                 _, *sides = shape = float_shape(module, name)
                 if sides[1] % 2 or math.prod(sides) % BNB_BLOCK:
@@ -116,5 +117,5 @@ class Quantizer(compat.Bnb4BitQuantizer):
         return super().get_state_dict_and_metadata(model)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        unpack(model, dtype or model.config.dtype)
-        return super().dequantize(model, dtype)
+        had_experts, model = unpack(model, dtype or model.dtype), super().dequantize(model, dtype)
+        return plan_again(model) if had_experts else model

@@ -27,14 +27,18 @@ def packed_tensors(module: Any) -> dict[str, nn.Parameter]:
     return {name: tensor for name, tensor in own if name.startswith(stacks) and not name.endswith("_bias")}
 
 
+def apply_sparing_codes(module: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`Module._apply`, which moves codes and scales but does not cast them."""
+    kind = getattr(module, "float_class", type(module))
+    return kind._apply(module, moving_only(packed_tensors(module).values(), fn), *args, **kwargs)
+
+
 class PackedExperts(nn.Module):
     float_class: type[nn.Module]
+    _apply = apply_sparing_codes
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return plain.forward(self, hidden_states, top_k_index, top_k_weights)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        return super()._apply(moving_only(packed_tensors(self).values(), fn), *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in stack_names(self):
@@ -48,7 +52,7 @@ class _Made(type):
 
 
 @functools.cache
-def _subclass(kind: type) -> Any:
+def _subclass(kind: Any) -> Any:
     watch_peft()
     return _Made(f"Packed{kind.__name__}", (PackedExperts, kind), {"float_class": kind})
 
@@ -76,9 +80,9 @@ def placeholders(name: str, layout: Layout) -> dict[str, Tensor]:
     return {name + ending: torch.empty(shape, dtype=dtype, device="meta") for ending, (shape, dtype) in layout.items()}
 
 
-def pack(module: nn.Module, tensors: Mapping[str, Tensor], **settings: Any) -> None:
+def pack(module: Any, tensors: Mapping[str, Tensor], **settings: Any) -> None:
     """In place, before the weights are loaded."""
-    module.__class__ = _subclass(type(module))
+    module.__class__ = _subclass(module.__class__)
     vars(module).update(settings)
     for name, tensor in tensors.items():
         setattr(module, name, nn.Parameter(tensor, requires_grad=False))
@@ -91,8 +95,8 @@ def freeze(model: nn.Module) -> None:
             tensor.requires_grad_(False)
 
 
-def unpack(model: nn.Module, dtype: torch.dtype) -> None:
-    """In place, back to the classes that they had, with float stacks."""
+def unpack(model: nn.Module, dtype: torch.dtype) -> bool:
+    """In place, back to the classes that they had, with float stacks. Says whether there were any."""
     modules: list[Any] = [*filter(has_packed_stacks, model.modules())]
     if any(module.down_proj.is_meta for module in modules):
         raise ValueError("packed experts that have been offloaded cannot be expanded")
@@ -106,6 +110,7 @@ def unpack(model: nn.Module, dtype: torch.dtype) -> None:
             setattr(module, name, nn.Parameter(stack, next(model.parameters()).requires_grad))
         if getattr(vars(module).get("_old_forward"), "__func__", None) is PackedExperts.forward:  # accelerate's
             module._old_forward = type(module).forward.__get__(module)
+    return bool(modules)
 
 
 def _floats(module: Any, name: str, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from fusedlm._blocks.packed_stacks import mxfp4_layout
 from fusedlm._compat import quantizers as compat
 from fusedlm._hf.keeping import is_loading, switches_for
+from fusedlm._hf.model import plan_again
 from fusedlm._hf.packed_experts.module import unpack
 from fusedlm._hf.packed_experts.stored import pack_as_stored
 
@@ -56,4 +57,4 @@ class Quantizer(compat.Mxfp4Quantizer):
             return super().dequantize(model, dtype)
         unpack(model, dtype or model.dtype)
         compat.forget_quantization(model)
-        return model
+        return plan_again(model)

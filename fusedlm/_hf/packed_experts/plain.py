@@ -44,7 +44,7 @@ def _project(module: Any, name: str, x: Tensor, runs: Runs, experts: Tensor) -> 
     return y
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """An index past the last expert is another rank's, and adds nothing."""
     (up, down), (tokens, top_k) = stack_names(module), top_k_index.shape

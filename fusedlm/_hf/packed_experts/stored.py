@@ -21,7 +21,7 @@ def pack_as_stored(model: Any, files: Any, layout: Callable[[int, int, int], Lay
     stored = stored_tensors(model, files, converts=False) if modules else {}
     for path, module in modules.items():
         prefix, names = f"{path.removeprefix(f'{model.base_model_prefix}.')}.", stack_names(module)
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name in names:
             tensors |= placeholders(name, layout(*float_shape(module, name)))
         held = {name: stored.get(f"{prefix}{name}_blocks") or stored.get(prefix + name) for name in tensors}

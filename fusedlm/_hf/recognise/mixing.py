@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from fusedlm._compat import transformers as routes
 from fusedlm._compat.torch import COMPILED_FUNCTION, WRAPPED_CHILDREN
 from fusedlm._fallback import Unsupported, require
+from fusedlm._hf.packed_experts.adapters import is_fp8_experts_leaf
 from fusedlm._hf.patch import RECORD, Detour, Patch, has_foreign_forward, is_fp8_leaf
 from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.evidence import is_plain, roots_of
@@ -70,9 +71,14 @@ def convolves(module: nn.Module) -> bool:
     return any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in children)
 
 
+def _kind(module: nn.Module) -> Any:
+    """Packed experts compute what their float class does."""
+    return getattr(type(module), "float_class", type(module))
+
+
 def _is_stock_experts(module: nn.Module) -> bool:
     has_experts = hasattr(module, "_apply_gate") or type(module).__name__ in _OTHER_EXPERTS
-    return has_experts and _identity(type(module).forward).startswith("transformers.")
+    return has_experts and _identity(_kind(module).forward).startswith("transformers.")
 
 
 def _has_unknown_variant(lora: Any) -> bool:
@@ -137,10 +143,11 @@ def require_tokenwise(module: nn.Module) -> None:
     """
     needs_probe = False
     for part in module.modules():
-        name, state = _identity(type(part).forward), vars(part)
+        name, state = _identity(_kind(part).forward), vars(part)
         is_stock = name.startswith(("transformers.models.", "torch.nn.modules.normalization."))
         needs_probe |= is_stock and not _is_stock_experts(part)
-        is_known = (is_stock or name.startswith(_TOKENWISE) or is_fp8_leaf(part)) and all(map(is_plain, roots_of(part)))
+        is_known = is_stock or name.startswith(_TOKENWISE) or is_fp8_leaf(part) or is_fp8_experts_leaf(part)
+        is_known = is_known and all(map(is_plain, (_kind(part), *roots_of(part)[1:])))
         is_changed = is_replaced(part) or (state.get("lora_variant") and _has_unknown_variant(part))
         is_quantised = RECORD in state and linear_features(part) and not is_fp8_leaf(part)
         drops_tokens = any("capacity" in setting for setting in state)  # as only a long batch would show
