@@ -1,15 +1,14 @@
 """The inner steps by which transformers loads a quantised model. They are those of release 5.17 and later."""
 
 import contextlib
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.core_model_loading import WeightRenaming as WeightRenaming
 from transformers.quantizers import auto
 from transformers.quantizers import quantizer_finegrained_fp8 as home
@@ -49,6 +48,11 @@ def are_safetensors(files: Any) -> bool:
     return bool(files) and all(str(file).endswith(".safetensors") for file in files)
 
 
+def prefix_changes_among(transforms: list[Any]) -> list[Any]:
+    """Those that let one class of a model load what another has saved."""
+    return [each for each in transforms if isinstance(each, PrefixChange)]
+
+
 def stored_tensors(model: Any, files: Sequence[str], converts: bool = True) -> dict[str, tuple[str, list[int]]]:
     """The dtype and shape of each tensor in these safetensors files, by its name in the base model.
 
@@ -67,18 +71,14 @@ def stored_tensors(model: Any, files: Sequence[str], converts: bool = True) -> d
     return found
 
 
-def converts_to(transform: Any, pattern: str) -> bool:
-    """Whether it does more than rename, to a parameter that matches."""
-    return isinstance(transform, WeightConverter) and any(re.search(pattern, p) for p in transform.target_patterns)
-
-
-def filter_conversions(model: Any, keep: Callable[[list[Any]], list[Any]]) -> None:
-    """Of those that loading has used, and that saving reverses."""
-    model._weight_conversions = keep(model._weight_conversions)
+def save_as_in_memory(model: Any) -> None:
+    """Saving would reverse the conversions that loading has used."""
+    model._weight_conversions = []
 
 
 def forget_quantization(model: Any) -> None:
     """Leaves the model as if it had been loaded with `dequantize`."""
     model.hf_quantizer.remove_quantization_config(model)
+    vars(model).pop("_weight_conversions", None)  # some releases would save the floats under the names of codes
     for module in model.modules():
         vars(getattr(module, "config", module)).pop("_is_quantized", None)

@@ -1,6 +1,6 @@
 """`quantize_experts`: gives stacks of experts a 4-bit BitsAndBytesConfig's format, one at a time as they load.
 
-transformers saves the stacks as they are in memory. Only this quantizer loads them again, which needs no switch.
+Such a model is saved as it is in memory. Only this quantizer loads it again, which needs no switch.
 """
 
 import functools
@@ -15,6 +15,7 @@ from fusedlm._blocks.packed import SCALE_GROUP, has_packed_stacks
 from fusedlm._blocks.packed_stacks import BNB_BLOCK, bnb_layout, stack_names
 from fusedlm._compat import quantizers as compat
 from fusedlm._hf.keeping import is_loading, switches_for
+from fusedlm._hf.model import plan_again
 from fusedlm._hf.packed_experts.module import float_experts, float_shape, freeze, pack, placeholders, unpack
 from fusedlm._hf.packed_experts.stored import pack_as_stored
 
@@ -76,7 +77,7 @@ class Quantizer(compat.Bnb4BitQuantizer):
                 continue
             if self.pre_quantized:
                 raise ValueError("quantize_experts needs a checkpoint in floats, but this one's Linears are in 4 bits")
-            scales = {}
+            scales: dict[str, Tensor] = {}
             for name in stack_names(module):
                 _, *sides = shape = float_shape(module, name)
                 if sides[1] % 2 or math.prod(sides) % BNB_BLOCK:
@@ -93,7 +94,9 @@ class Quantizer(compat.Bnb4BitQuantizer):
         return _Quantise(self, super().get_quantize_ops()) if self.stacks else super().get_quantize_ops()
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> Any:
-        return super().update_weight_conversions(_sparing_stacks(conversions) if self.reloads else conversions, *args)
+        """What was saved as it was in memory needs none, and they would garble codes and the names of scales."""
+        conversions = compat.prefix_changes_among(conversions) if self.reloads else conversions
+        return super().update_weight_conversions(conversions, *args)
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         if self.stacks:
@@ -101,15 +104,18 @@ class Quantizer(compat.Bnb4BitQuantizer):
                 names = stack_names(module) if has_packed_stacks(module) else ()
                 if missing := [name for name in names if getattr(module, name).dtype != torch.uint8]:
                     raise ValueError(f"the checkpoint lacks {path}.{missing[0]}")
-            compat.filter_conversions(model, _sparing_stacks)
+        if self.stacks or self.reloads:
+            compat.save_as_in_memory(model)
         freeze(model)
         return super().postprocess_model(model, **options)
 
+    def get_state_dict_and_metadata(self, model: Any) -> Any:
+        """The loader finds a Linear's scales by the first "weight" in their names."""
+        linears = (path for path, module in model.named_modules() if hasattr(module, "quant_state"))
+        if self.stacks and not hasattr(model, "peft_config") and (lost := [p for p in linears if "weight" in p]):
+            raise ValueError(f"transformers could not load {lost[0]} in 4 bits again: add it to llm_int8_skip_modules")
+        return super().get_state_dict_and_metadata(model)
+
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        unpack(model, dtype or model.config.dtype)
-        return super().dequantize(model, dtype)
-
-
-def _sparing_stacks(conversions: list[Any]) -> list[Any]:
-    """Less those that split, join or transpose stacks of experts, which cannot be done to codes."""
-    return [each for each in conversions if not compat.converts_to(each, r"experts\\?\.(gate_up|up|down)_proj\$?$")]
+        had_experts, model = unpack(model, dtype or model.dtype), super().dequantize(model, dtype)
+        return plan_again(model) if had_experts else model
