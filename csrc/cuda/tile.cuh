@@ -187,6 +187,19 @@ FL_DEVICE void store_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int ro
     }
 }
 
+// The same for a float32 matrix, where the four lanes that share a row already fill a sector.
+template <int ROWS, int COLS>
+FL_DEVICE void store_floats(const Accumulator<ROWS, COLS> &x, fl_rows matrix, int row, int col, int rows,
+                            int cols) {
+    const int own_col = col + x.col_of(0);
+    UNROLLED (r, x.OWN_ROWS) {
+        float2 *to = (float2 *)((float *)matrix.data + (row + x.row_of(r)) * matrix.stride + own_col);
+        const int spare_cols = row + x.row_of(r) < rows ? cols - own_col : 0;
+        UNROLLED (j, COLS / 8)
+            if (8 * j < spare_cols) to[4 * j] = {x(r, 2 * j), x(r, 2 * j + 1)};
+    }
+}
+
 enum Side { LEFT, RIGHT };
 enum Reduction { ALONG_ROWS, DOWN_COLUMNS }; // which way the summed index runs in the tile
 

@@ -229,6 +229,15 @@ FL_DEVICE float reduce_lanes(float x, int lanes, Combine combine) {
     return x;
 }
 
+// The sum over this lane and those before it. Whole warps must call it.
+FL_DEVICE int running_sum(int x) {
+    UNROLLED (step, 5) {
+        const int earlier = __shfl_up_sync(ALL_LANES, x, 1 << step);
+        if (threadIdx.x % 32 >= 1 << step) x += earlier;
+    }
+    return x;
+}
+
 // Combines each element along threadIdx.x, in a fixed order, and gives every thread the result. blockDim.x is
 // a power of two or a multiple of 32, and the whole block must call it.
 template <int N, typename Combine = Sum>

@@ -121,6 +121,9 @@ fl_status take_fault(fl_context *context) {
                        " once; that layer's result is wrong");
     case Fault::UNSORTED_ID:
         return EARLIER("ids held %" PRId64 " after %" PRId64 ", but must be sorted; that gradient is wrong");
+    case Fault::EXPERT:
+        return EARLIER("indices held %" PRId64 ", but the %" PRId64
+                       " experts are numbered from 0; that slot added nothing");
     default: return FL_OK; // another thread took it
     }
 #undef EARLIER

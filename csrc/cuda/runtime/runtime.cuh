@@ -12,7 +12,7 @@ namespace fl {
 // Where kernels report an index that the host could not check. It lives in mapped host memory, so the next
 // call reads it without synchronising.
 struct Fault {
-    enum Kind { NONE, LABEL, BOUNDARY, SEQUENCE_BOUNDARY, SLOT, UNSORTED_ID };
+    enum Kind { NONE, LABEL, BOUNDARY, SEQUENCE_BOUNDARY, SLOT, UNSORTED_ID, EXPERT };
     int64_t value, limit; // the index, and what it was compared with
     int kind;
 };

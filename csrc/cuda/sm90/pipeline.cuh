@@ -13,9 +13,10 @@ template <int STAGES, Readers READERS>
 struct Ring {
     Barrier full[STAGES], empty[STAGES];
 
-    FL_DEVICE void init(int warpgroups) {
+    FL_DEVICE void init(int warpgroups, int producers = 1) {
         UNROLLED (stage, STAGES)
-            full[stage].init(1), empty[stage].init(warpgroups * (READERS == BY_WARPS ? 4 : WARPGROUP));
+            full[stage].init(producers),
+                empty[stage].init(warpgroups * (READERS == BY_WARPS ? 4 : WARPGROUP));
     }
 
     FL_DEVICE void wait(unsigned item) { full[item % STAGES].wait(item / STAGES); }

@@ -45,6 +45,12 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    // Arrives once this thread's cp.async copies so far have landed. The thread does not wait for that.
+    FL_DEVICE void arrive_after_own_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
     // At this barrier's twin in a block of the cluster.
     FL_DEVICE void arrive_in(int block) {
         asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"

@@ -1,0 +1,180 @@
+// grouped_matmul for decoding, where an expert has a few rows and reading its weights is all the cost.
+//
+// A block takes 64 columns of up to 16 rows. Its warps take turns along the depth, and their sums are added
+// in a fixed order. Weights go from memory to registers, and are the instruction's left side, so that rows
+// come in eights.
+//
+// The order of a sum is free, and so is that of the columns. So a lane need not hold the weights that mma
+// names: it holds a square of 8 adjacent columns by 8 adjacent terms, which is eight packs in either
+// orientation, and the same 8 terms of two rows of a.
+#include "cuda/experts/grouped.cuh"
+
+namespace fl {
+namespace {
+
+constexpr int ROWS = 16, COLS = 64, WARPS = 8, THREADS = 32 * WARPS;
+constexpr int RUN = 32; // packed weights along a row that must share a scale: 16 bytes of 4-bit codes
+
+using Tiles = Tiling<ROWS, COLS>;
+using Sums = Accumulator<COLS, ROWS>; // its row r is the lane's column r, and its columns are the rows of a
+
+// A pack for each column.
+template <typename T>
+struct Square {
+    Pack<T, WIDE> packs[WIDE];
+
+    FL_DEVICE Square transposed() const {
+        Square t;
+        UNROLLED (i, WIDE)
+            UNROLLED (j, WIDE / 2)
+                t.packs[i].words[j] = __byte_perm(packs[2 * j].words[i / 2], packs[2 * j + 1].words[i / 2],
+                                                  i % 2 ? 0x7632 : 0x5410);
+        return t;
+    }
+};
+
+// A pack of each of a lane's rows of a.
+template <typename T>
+struct Inputs {
+    Pack<T, WIDE> packs[ROWS / 8];
+};
+
+// Those rows. Any that the job lacks are zeros.
+template <typename T>
+class Rows {
+    const Pack<T, WIDE> *starts[ROWS / 8];
+
+  public:
+    FL_DEVICE Rows(const fl_plan &plan, const fl_routed &a, const Job &job) {
+        UNROLLED (j, ROWS / 8) {
+            const int row = job.first + 8 * j + lane_index() / 4;
+            starts[j] =
+                row < job.end ? &pack_at<T, WIDE>(a.matrix, fl_source_row(&plan, a, row), 0) : nullptr;
+        }
+    }
+
+    FL_DEVICE Inputs<T> at(int k, int depth) const {
+        Inputs<T> x = {};
+        UNROLLED (j, ROWS / 8)
+            if (starts[j] && k < depth) x.packs[j] = starts[j][k / WIDE];
+        return x;
+    }
+};
+
+template <typename T>
+FL_DEVICE void add_square(Sums &sums, const Square<T> &b, const Inputs<T> &x) {
+    UNROLLED (piece, COLS / 16)
+        UNROLLED (step, 2) {
+            Fragment left;
+            UNROLLED (i, 4) left.r[i] = b.packs[2 * piece + i % 2].words[2 * step + i / 2];
+            UNROLLED (j, ROWS / 8)
+                mma<T>(sums.pieces[piece][j], left, x.packs[j].words[2 * step],
+                       x.packs[j].words[2 * step + 1]);
+        }
+}
+
+FL_DEVICE int first_own_col(const Job &job) { return job.col + lane_index() / 4 * WIDE; }
+
+template <typename T>
+FL_DEVICE void add_term(Sums &sums, const fl_grouped_matmul_problem &p, const fl_grouped_term &term,
+                        const Job &job) {
+    constexpr int STEP = 4 * WIDE;
+    const Rows<T> a(p.plan, term.a, job);
+    const int64_t first_row = StoredWeights(term, p.n, job.expert).first_row;
+    const int col = first_own_col(job), depth = (int)term.k;
+#pragma unroll 1
+    for (int first = warp_index() * STEP; first < depth; first += WARPS * STEP) {
+        const int k = first + lane_index() % 4 * WIDE;
+        const int2 at = stored_place(term, k, col);
+        Square<T> b = {};
+        if (k < depth && col < p.n)
+            UNROLLED (i, WIDE)
+                b.packs[i] = load_streaming(&pack_at<T, WIDE>(term.b, first_row + at.x + i, at.y), true);
+        const Inputs<T> x = a.at(k, depth);
+        add_square(sums, term.b_transposed ? b : b.transposed(), x);
+    }
+}
+
+// A lane reads 16 bytes of codes from each of its columns, which make two or four squares.
+template <typename T, typename Format>
+FL_DEVICE void add_packed_term(Sums &sums, const fl_grouped_matmul_problem &p, const Job &job,
+                               const typename Format::Table &table) {
+    constexpr int SQUARES = 4 / Format::WORDS, STEP = 4 * SQUARES * WIDE;
+    static_assert(RUN % (SQUARES * WIDE) == 0, "a lane's codes of a column have one scale");
+    const fl_grouped_term &term = p.terms[0];
+    const fl_packed &w = term.packed;
+    const Rows<T> a(p.plan, term.a, job);
+    const int col = first_own_col(job), depth = (int)term.k;
+    const auto row = [&](int i) { return job.expert * p.n + col + i; };
+#pragma unroll 1
+    for (int first = warp_index() * STEP; first < depth; first += WARPS * STEP) {
+        const int k = first + lane_index() % 4 * SQUARES * WIDE;
+        Pack<T, WIDE> codes[WIDE] = {};
+        Vec<WIDE> scales = {};
+        if (k < depth && col < p.n) {
+            UNROLLED (i, WIDE) {
+                const uint8_t *from = w.codes + (uint64_t)fl_code_index(&w, row(i), k) / (8 / Format::BITS);
+                codes[i] = load_streaming((const Pack<T, WIDE> *)from, true);
+            }
+            scales = Format::template scales<WIDE>(w, row, k);
+        }
+        UNROLLED (square, SQUARES) {
+            const Inputs<T> x = a.at(k + square * WIDE, depth);
+            Square<T> b;
+            UNROLLED (i, WIDE)
+                b.packs[i] =
+                    pack<T>(Format::decode(table, codes[i].words + square * Format::WORDS, scales[i]));
+            add_square(sums, b, x);
+        }
+    }
+}
+
+template <typename T, typename Format>
+__global__ void __launch_bounds__(THREADS, 2)
+    matvec_kernel(const __grid_constant__ fl_grouped_matmul_problem p) {
+    __shared__ __align__(16) float of_warp[WARPS][ROWS][COLS + 4];
+    __shared__ typename Format::Table table;
+    table.fill(p.terms[0].packed);
+    __syncthreads();
+    follow_previous_kernel();
+    const Job job = Tiles::job(p, blockIdx.x);
+    if (!job.exists()) return;
+
+    Sums sums = {};
+    if constexpr (IS_PACKED<Format>) add_packed_term<T, Format>(sums, p, job, table);
+#pragma unroll 1
+    for (int term = IS_PACKED<Format>; term < 2; term++)
+        if (p.terms[term].k) add_term<T>(sums, p, p.terms[term], job);
+
+    const int own_col = threadIdx.x % COLS, col = job.col + own_col;
+    const float bias = p.bias.data && col < p.n ? load_any<1>(p.bias, job.expert, col)[0] : 0;
+    UNROLLED (c, sums.OWN_COLS)
+        *(Pack<float, WIDE> *)&of_warp[warp_index()][sums.col_of(c)][lane_index() / 4 * WIDE] =
+            pack<float>(tabulate<WIDE>([&](int r) { return sums(r, c); }));
+    __syncthreads();
+    if (col >= p.n) return;
+#pragma unroll 1
+    for (int row = threadIdx.x / COLS; row < job.end - job.first; row += THREADS / COLS) {
+        Vec<1> sum = {bias};
+        UNROLLED (warp, WARPS) sum[0] += of_warp[warp][row][own_col];
+        store<T>(p.c, job.first + row, col, sum);
+    }
+}
+
+} // namespace
+
+// It serves while the average expert fits in one tile. Codes must run along the depth, as in a forward pass.
+bool suits_grouped_matvec(const fl_grouped_matmul_problem &p) {
+    const fl_grouped_term &term = p.terms[0];
+    if (term.packed.codes && !(term.b_transposed && has_whole_runs(term.packed, RUN))) return false;
+    return fl_pair_count(&p.plan) <= ROWS * p.plan.experts;
+}
+
+fl_status grouped_matvec(const fl_call *call, const fl_grouped_matmul_problem &p) {
+    return with_operands(p, [&](auto type, auto format) {
+        const Grid grid = {Tiles::most_jobs(p), dim3(THREADS), 0, EARLY};
+        return launch(call, matvec_kernel<decltype(type), decltype(format)>, grid, p);
+    });
+}
+
+} // namespace fl
