@@ -11,7 +11,6 @@ bool fl_cpu_has_vnni(int bits);
 
 #define FL_DECLARE(result, name, ...) result fl_cpu_##name(const fl_call *, __VA_ARGS__);
 FL_EACH_COMPOSITE_KERNEL(FL_DECLARE)
-FL_EACH_COMPOSITE_EXPERT_KERNEL(FL_DECLARE)
 #undef FL_DECLARE
 
 #endif

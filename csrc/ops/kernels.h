@@ -38,6 +38,11 @@
     X(fl_status, int8_matmul, const fl_int8_matmul_problem *, int count)                                     \
     X(fl_status, add_norm, const fl_add_norm_problem *)                                                      \
     X(fl_status, pack_rows, const fl_pack_rows_problem *)                                                    \
+    X(fl_status, route, const fl_route_problem *)                                                            \
+    X(fl_status, combine, const fl_combine_problem *)                                                        \
+    X(fl_status, weigh, const fl_weigh_problem *)                                                            \
+    X(fl_status, grouped_sum, const fl_grouped_sum_problem *)                                                \
+    X(fl_status, stage_factor, const fl_stage_factor_problem *)                                              \
     /* Decoding. These run within a sequence, and matvec only on a problem that suits it. */                 \
     X(bool, suits_matvec, const fl_matvec_problem *)                                                         \
     X(fl_status, matvec, const fl_matvec_problem *)                                                          \
@@ -47,19 +52,10 @@
 /* The CPU makes these of other kernels or of the caller's GEMM, so it compiles them once, as fl_cpu_NAME. */
 #define FL_EACH_COMPOSITE_KERNEL(X)                                                                          \
     X(fl_status, matmul, const fl_matmul_problem *)                                                          \
-    X(fl_status, cached_attention, const fl_cached_attention_problem *)
-
-/* Those of routed.h, which only the CPU has. */
-#define FL_EACH_EXPERT_KERNEL(X)                                                                             \
-    X(fl_status, route, const fl_route_problem *)                                                            \
-    X(fl_status, combine, const fl_combine_problem *)                                                        \
-    X(fl_status, weigh, const fl_weigh_problem *)                                                            \
-    X(fl_status, grouped_sum, const fl_grouped_sum_problem *)                                                \
-    X(fl_status, stage_factor, const fl_stage_factor_problem *)
-#define FL_EACH_COMPOSITE_EXPERT_KERNEL(X)                                                                   \
     X(fl_status, plan, const fl_plan *)                                                                      \
     X(fl_status, grouped_matmul, const fl_grouped_matmul_problem *)                                          \
-    X(fl_status, grouped_outer, const fl_grouped_outer_problem *)
+    X(fl_status, grouped_outer, const fl_grouped_outer_problem *)                                            \
+    X(fl_status, cached_attention, const fl_cached_attention_problem *)
 
 /* Null on the CPU, where launches cost nothing, and so the separate kernels serve as well. */
 #define FL_EACH_GPU_KERNEL(X) X(fl_status, delta_step, const fl_delta_step_problem *)
