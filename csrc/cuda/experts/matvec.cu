@@ -61,19 +61,23 @@ class Rows {
     }
 };
 
-template <typename T>
-FL_DEVICE void add_square(Sums &sums, const Square<T> &b, const Inputs<T> &x) {
-    UNROLLED (piece, COLS / 16)
+// column(i) is a pack of the square.
+template <typename T, typename Column>
+FL_DEVICE void add_square(Sums &sums, const Inputs<T> &x, Column column) {
+    UNROLLED (piece, COLS / 16) {
+        const Pack<T, WIDE> b[] = {column(2 * piece), column(2 * piece + 1)};
         UNROLLED (step, 2) {
             Fragment left;
-            UNROLLED (i, 4) left.r[i] = b.packs[2 * piece + i % 2].words[2 * step + i / 2];
+            UNROLLED (i, 4) left.r[i] = b[i % 2].words[2 * step + i / 2];
             UNROLLED (j, ROWS / 8)
                 mma<T>(sums.pieces[piece][j], left, x.packs[j].words[2 * step],
                        x.packs[j].words[2 * step + 1]);
         }
+    }
 }
 
-FL_DEVICE int first_own_col(const Job &job) { return job.col + lane_index() / 4 * WIDE; }
+// Found anew at each use, or the addresses of eight columns' scales would be hoisted and spilled.
+FL_DEVICE int first_own_col(const Job &job) { return job.col + fresh_thread_index() % 32 / 4 * WIDE; }
 
 template <typename T>
 FL_DEVICE void add_term(Sums &sums, const fl_grouped_matmul_problem &p, const fl_grouped_term &term,
@@ -91,7 +95,8 @@ FL_DEVICE void add_term(Sums &sums, const fl_grouped_matmul_problem &p, const fl
             UNROLLED (i, WIDE)
                 b.packs[i] = load_streaming(&pack_at<T, WIDE>(term.b, first_row + at.x + i, at.y), true);
         const Inputs<T> x = a.at(k, depth);
-        add_square(sums, term.b_transposed ? b : b.transposed(), x);
+        if (!term.b_transposed) b = b.transposed();
+        add_square(sums, x, [&](int i) { return b.packs[i]; });
     }
 }
 
@@ -99,33 +104,27 @@ FL_DEVICE void add_term(Sums &sums, const fl_grouped_matmul_problem &p, const fl
 template <typename T, typename Format>
 FL_DEVICE void add_packed_term(Sums &sums, const fl_grouped_matmul_problem &p, const Job &job,
                                const typename Format::Table &table) {
-    constexpr int SQUARES = 4 / Format::WORDS, STEP = 4 * SQUARES * WIDE;
-    static_assert(RUN % (SQUARES * WIDE) == 0, "a lane's codes of a column have one scale");
+    constexpr int SQUARES = 4 / Format::WORDS, OWN = SQUARES * WIDE, STEP = 4 * OWN;
+    static_assert(RUN % OWN == 0, "a lane's codes of a column have one scale");
     const fl_grouped_term &term = p.terms[0];
     const fl_packed &w = term.packed;
     const Rows<T> a(p.plan, term.a, job);
-    const int col = first_own_col(job), depth = (int)term.k;
-    const auto row = [&](int i) { return job.expert * p.n + col + i; };
+    const int depth = (int)term.k;
 #pragma unroll 1
     for (int first = warp_index() * STEP; first < depth; first += WARPS * STEP) {
-        const int k = first + lane_index() % 4 * SQUARES * WIDE;
-        Pack<T, WIDE> codes[WIDE] = {};
-        Vec<WIDE> scales = {};
-        if (k < depth && col < p.n) {
-            UNROLLED (i, WIDE) {
-                const uint8_t *from = w.codes + (uint64_t)fl_code_index(&w, row(i), k) / (8 / Format::BITS);
-                codes[i] = load_streaming((const Pack<T, WIDE> *)from, true);
-            }
-            scales = Format::template scales<WIDE>(w, row, k);
-        }
-        UNROLLED (square, SQUARES) {
-            const Inputs<T> x = a.at(k + square * WIDE, depth);
-            Square<T> b;
-            UNROLLED (i, WIDE)
-                b.packs[i] =
-                    pack<T>(Format::decode(table, codes[i].words + square * Format::WORDS, scales[i]));
-            add_square(sums, b, x);
-        }
+        // Past an edge, a lane repeats the last weights. They meet zeros, or their sums are not stored.
+        const int k = first + lane_index() % 4 * OWN, stored_k = min(k, depth - OWN);
+        const int col = min(first_own_col(job), (int)p.n - WIDE);
+        const auto row = [&](int i) { return job.expert * p.n + col + i; };
+        const auto *from =
+            (const Pack<T, WIDE> *)w.codes + (uint64_t)fl_code_index(&w, row(0), stored_k) / OWN;
+        Pack<T, WIDE> codes[WIDE];
+        UNROLLED (i, WIDE) codes[i] = load_streaming(from + i * (depth / OWN), true);
+        const Vec<WIDE> scales = Format::template scales<WIDE>(w, row, stored_k);
+        UNROLLED (square, SQUARES)
+            add_square(sums, a.at(k + square * WIDE, depth), [&](int i) {
+                return pack<T>(Format::decode(table, codes[i].words + square * Format::WORDS, scales[i]));
+            });
     }
 }
 

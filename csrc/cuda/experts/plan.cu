@@ -38,7 +38,7 @@ FL_DEVICE void for_each_pair(const Sort &sort, Visit visit) {
     }
 }
 
-FL_DEVICE void count(const Sort &sort, int *counts) {
+FL_DEVICE void count_pairs(const Sort &sort, int *counts) {
     for_each_pair(sort, [&](int, int expert) {
         if (expert >= 0) atomicAdd(&counts[expert], 1);
     });
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(THREADS) count_kernel(const __grid_constant__ 
     for (int e = threadIdx.x; e < experts; e += THREADS) counts[e] = 0;
     __syncthreads();
     follow_previous_kernel();
-    count(sort, counts);
+    count_pairs(sort, counts);
     __syncthreads();
     for (int e = threadIdx.x; e < experts; e += THREADS) sort.of_block[blockIdx.x * experts + e] = counts[e];
 }
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(THREADS) place_kernel(const __grid_constant__ 
     for (int e = lane_index(); e < plan.experts; e += 32) own[e] = 0;
     __syncwarp();
     follow_previous_kernel();
-    count(sort, own);
+    count_pairs(sort, own);
     __syncthreads();
 
     for (int e = threadIdx.x; e < plan.experts; e += THREADS) {

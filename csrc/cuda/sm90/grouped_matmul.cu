@@ -1,9 +1,9 @@
 // grouped_matmul and grouped_outer on Hopper: a persistent block on each SM, which makes 128 x 256 tiles.
 //
-//   warpgroup 0       fills the stages, of 64 terms each. Its first warp also claims the jobs, and posts
-//   them. warpgroups 1, 2   sum 64 rows each and store them. One whose rows are not wanted leaves the tensor
-//   cores
-//                     to the other.
+//   warpgroup 0       the producers: fill the stages, of 64 terms each. Warp 0 also claims and posts jobs.
+//   warpgroups 1, 2   sum 64 rows each, and store them
+//
+// In half of the experts' last tiles, warpgroup 2 has no rows. It then leaves the tensor cores to the other.
 //
 // TMA can neither gather rows nor stop at an expert's last. Where one of those is needed, the producers copy
 // with cp.async instead, into the same panels. So a stage is full when TMA's bytes have come, and each
@@ -32,11 +32,11 @@ struct alignas(1024) Stage {
     Panel a[A_PANELS], b[B_PANELS];
 };
 
-// One panel of a side, or all of them.
+// A side that starts at `first`. Its next panels lie below that in a tile that is summed along its rows, and
+// beside it otherwise: in shared memory, the two are the same.
 template <Reduction REDUCTION>
 FL_DEVICE SharedOperand<REDUCTION, sizeof(Panel)> side_from(const Panel &first) {
-    static_assert(sizeof(Panel) == sizeof(Tile<PANEL, PANEL>),
-                  "at this width, both kinds of tile have one layout");
+    static_assert(PANEL == 64, "at this width alone, a portable tile has the layout of TMA and wgmma");
     return {shared_address(&first)};
 }
 
@@ -92,7 +92,7 @@ class Reader {
     template <typename T, Reduction OF_A, Reduction OF_B>
     FL_DEVICE void multiply(Sums &sums, int steps, int by_tma, bool adds) {
         const int own = own_consumer();
-        __builtin_assume(steps > 0); // or ptxas would serialise the wgmmas
+        __builtin_assume(steps > 0); // a path round the loop would make ptxas serialise the wgmmas
 #pragma unroll 1
         for (int step = 0; step < steps; step++, item++) {
             const Stage &stage = shared.stages[item % STAGES];
@@ -109,8 +109,7 @@ class Reader {
 
     FL_DEVICE void skip(int steps) {
 #pragma unroll 1
-        for (int step = 0; step < steps; step++, item++)
-            shared.ring.wait(item), __syncwarp(), shared.ring.release(item);
+        for (int step = 0; step < steps; step++, item++) shared.ring.wait(item), shared.ring.release(item);
     }
 };
 
@@ -125,10 +124,19 @@ struct Matmul {
         TensorMap a, b; // b has a head for each expert, so that its edges are the expert's own
     } maps[2];
 
+    // The ring drains meanwhile, so the loads must not wait for each other, as load_any's would.
+    template <typename Bias>
+    FL_DEVICE void post_bias(Notice &notice, const Job &job) const {
+        const auto bias = tabulate<COLS / 32>([&](int i) {
+            return load<Bias, 1>(p.bias, job.expert, min(job.col + 32 * i + lane_index(), (int)p.n - 1))[0];
+        });
+        UNROLLED (i, COLS / 32) notice.bias[32 * i + lane_index()] = bias[i];
+    }
+
     FL_DEVICE void post(Notice &notice, const Job &job) const {
         if (!p.bias.data) return;
-        for (int col = lane_index(); col < COLS; col += 32)
-            notice.bias[col] = job.col + col < p.n ? load_any<1>(p.bias, job.expert, job.col + col)[0] : 0;
+        if (p.bias.dtype == FL_FLOAT32) return post_bias<float>(notice, job);
+        p.bias.dtype == FL_BFLOAT16 ? post_bias<nv_bfloat16>(notice, job) : post_bias<half>(notice, job);
     }
 
     FL_DEVICE void feed(Feeder &feeder, const Job &job) const {
@@ -275,15 +283,9 @@ __global__ void __launch_bounds__(THREADS, 1)
         consume<T>(work, shared);
 }
 
-// The GEMM touches nothing before its own wait, so it may be admitted before this kernel's.
-__global__ void reset_kernel(unsigned *counter) {
-    admit_next_kernel(), wait_for_previous_kernel();
-    *counter = 0;
-}
-
 template <typename Work>
 fl_status run(const fl_call *call, const Work &work, fl_dtype dtype, unsigned *jobs_taken) {
-    FL_TRY(launch(call, reset_kernel, {1, dim3(1), 0, EARLY}, jobs_taken));
+    FL_TRY(reset_counter(call, jobs_taken));
     const Grid grid = persistent_grid<Shared>(gpu_of(call), Tiles::most_jobs(work.p), THREADS);
     return with_half_type(dtype, [&](auto type) {
         return launch(call, grouped_kernel<decltype(type), Work>, grid, work, jobs_taken);

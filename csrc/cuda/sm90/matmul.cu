@@ -2,6 +2,17 @@
 #include "cuda/sm90/matmul.cuh"
 
 namespace fl::sm90 {
+
+// The next kernel touches nothing before its own wait, so it may be admitted before this kernel's.
+__global__ void reset_kernel(unsigned *counter) {
+    admit_next_kernel(), wait_for_previous_kernel();
+    *counter = 0;
+}
+
+fl_status reset_counter(const fl_call *call, unsigned *counter) {
+    return launch(call, reset_kernel, {1, dim3(1), 0, EARLY}, counter);
+}
+
 namespace gemm {
 
 // A band's left side should stay in the half of L2 that is near each SM. With fewer than eight
@@ -12,12 +23,6 @@ constexpr int64_t BAND_BYTES = 16 << 20;
 int64_t tallest_band(const Problem &p) {
     const int64_t fitting = BAND_BYTES / (2 * sizeof(Tile<TILE_ROWS, DEPTH>) * p.total_steps);
     return p.jobs_across <= fitting ? 2 : fl_max(8, fitting);
-}
-
-// The GEMM touches nothing before its own wait, so it may be admitted before this kernel's.
-__global__ void reset_kernel(int *counter) {
-    admit_next_kernel(), wait_for_previous_kernel();
-    *counter = 0;
 }
 
 fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_matmul_problem *right,
@@ -43,7 +48,7 @@ fl_status prepare(const fl_call *call, const fl_matmul_problem &left, const fl_m
 
     if (p->jobs_down * p->jobs_across <= gpu_of(call).sm_count) return FL_OK; // two rounds
     p->jobs_taken = (int *)((char *)left.scratch + EPILOGUE_SCRATCH_BYTES);
-    return launch(call, reset_kernel, {1, dim3(1), 0, EARLY}, p->jobs_taken);
+    return reset_counter(call, (unsigned *)p->jobs_taken);
 }
 
 template <typename T>

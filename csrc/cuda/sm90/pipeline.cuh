@@ -102,6 +102,9 @@ FL_DEVICE void begin_pipeline() {
     follow_previous_kernel();
 }
 
+// Zeroes the count of jobs taken, for the persistent kernel that is launched next.
+fl_status reset_counter(const fl_call *call, unsigned *counter);
+
 template <typename Shared>
 Grid persistent_grid(const Gpu &gpu, int64_t jobs, int threads) {
     static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "a block has no more shared memory");
