@@ -1,8 +1,8 @@
 // The block of the portable grouped GEMMs. It makes a 128 x 128 tile, and each of its eight warps 32 x 64 of
 // that. Each warpgroup fetches one panel of each side.
 //
-// With two stages, two blocks fit on an A100's SM. An expert's GEMM is shallow, so it matters more that one
-// block multiplies while the other starts or stores, than that either has a third stage.
+// An expert's GEMM is shallow, so much of a block's time goes to starting and storing. With only two stages,
+// a second block fits on an A100's SM, and multiplies meanwhile.
 #pragma once
 
 #include "cuda/experts/panel.cuh"

@@ -56,9 +56,9 @@ struct Codes {
     template <typename T>
     FL_DEVICE void expand(Panel &panel, const Packs &packs, const typename Format::Table &table) const {
         UNROLLED (i, TURNS) {
-            auto &to = *(Pack<T, WIDE> *)__cvta_shared_to_generic(own_pack(panel, i));
-            to =
-                packs.exists(i) ? pack<T>(Format::decode(table, codes[i].words, scales[i])) : Pack<T, WIDE>{};
+            Pack<T, WIDE> weights = {};
+            if (packs.exists(i)) weights = pack<T>(Format::decode(table, codes[i].words, scales[i]));
+            *(Pack<T, WIDE> *)__cvta_shared_to_generic(own_pack(panel, i)) = weights;
         }
     }
 };

@@ -38,6 +38,7 @@ class Tokens {
 FL_DEVICE bool gathers(const fl_grouped_matmul_problem &p) {
     return p.terms[0].a.by_token || p.terms[1].a.by_token;
 }
+
 FL_DEVICE bool gathers(const fl_grouped_outer_problem &p) { return p.a.by_token || p.b.by_token; }
 
 // The rows of the plan from `first` on, as the rows of panels. Those from `end` on are zeros, whatever lies
