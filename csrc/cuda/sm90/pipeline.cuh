@@ -13,9 +13,10 @@ template <int STAGES, Readers READERS>
 struct Ring {
     Barrier full[STAGES], empty[STAGES];
 
-    FL_DEVICE void init(int warpgroups) {
+    FL_DEVICE void init(int warpgroups, int producers = 1) {
         UNROLLED (stage, STAGES)
-            full[stage].init(1), empty[stage].init(warpgroups * (READERS == BY_WARPS ? 4 : WARPGROUP));
+            full[stage].init(producers),
+                empty[stage].init(warpgroups * (READERS == BY_WARPS ? 4 : WARPGROUP));
     }
 
     FL_DEVICE void wait(unsigned item) { full[item % STAGES].wait(item / STAGES); }
@@ -100,6 +101,9 @@ FL_DEVICE void begin_pipeline() {
     __syncthreads();
     follow_previous_kernel();
 }
+
+// Zeroes the count of jobs taken, for the persistent kernel that is launched next.
+fl_status reset_counter(const fl_call *call, unsigned *counter);
 
 template <typename Shared>
 Grid persistent_grid(const Gpu &gpu, int64_t jobs, int threads) {
