@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -53,3 +54,9 @@ def warn_of_fallback(reason: str) -> None:
         message = f"fusedlm runs stock PyTorch code in place of its kernels: {reason}"
         warnings.warn(message, FallbackWarning, stacklevel=3)
         _announced.add(reason)
+
+
+@run_while_tracing
+def is_turned_on(variable: str) -> bool:
+    """For CUDA kernels that have not yet run on a GPU, and so serve only those who ask."""
+    return os.environ.get(variable) == "1"

@@ -30,16 +30,13 @@ static fl_status normalise_whole_rows(const fl_call *call, const fl_cached_atten
     return call->backend->norm_forward(call, &norm);
 }
 
-/* q is normed and rotated where it lies, and k in the KV cache. */
-static fl_status append(const fl_call *call, const fl_cached_attention_problem *p, int step, int slot) {
+fl_status fl_cpu_prepare_token(const fl_call *call, const fl_cached_attention_problem *p) {
     const fl_attention_problem *a = &p->attention;
-    const fl_heads k = from_position(a->k, slot);
+    const int step = fl_current_step(p->clock);
     for (int side = 0; p->norms_whole_rows && side < 2; side++) FL_TRY(normalise_whole_rows(call, p, side));
-    copy_token(a, p->k, k);
-    copy_token(a, p->v, from_position(a->v, slot));
     fl_rope_problem rope = {.batch = a->batch, .seq = 1, .q_heads = a->heads, .k_heads = a->kv_heads};
     rope.dim = a->dim, rope.rotary = p->rotary, rope.interleaved = p->interleaved;
-    rope.q = rope.q_out = a->q, rope.k = rope.k_out = k;
+    rope.q = rope.q_out = a->q, rope.k = rope.k_out = p->k;
     if (p->rotary) rope.cos = from_position(p->cos, step), rope.sin = from_position(p->sin, step);
     const fl_qk_norm_problem norm = {
         rope, {p->gains[0], p->gains[1]}, .eps = p->eps, .weight_offset = p->gain_offset};
@@ -64,7 +61,9 @@ fl_status fl_cpu_cached_attention(const fl_call *call, const fl_cached_attention
         const int step = fl_current_step(p->clock), slot = attention.mask.k_len - p->clock.steps + step;
         const int window = p->attention.mask.window;
         visible[0] = window ? slot + 1 - window : 0, visible[1] = slot + 1;
-        FL_TRY(append(call, p, step, slot));
+        FL_TRY(fl_cpu_prepare_token(call, p));
+        copy_token(&attention, p->k, from_position(attention.k, slot));
+        copy_token(&attention, p->v, from_position(attention.v, slot));
     }
     return call->backend->attention_forward(call, &attention);
 }

@@ -57,6 +57,11 @@
     X(fl_status, grouped_outer, const fl_grouped_outer_problem *)                                            \
     X(fl_status, cached_attention, const fl_cached_attention_problem *)
 
+/* Null on CUDA. */
+#define FL_EACH_CPU_KERNEL(X)                                                                                \
+    X(fl_status, paged_attention, const fl_paged_attention_problem *)                                        \
+    X(fl_status, draw_noise, const fl_noise_problem *)
+
 /* Null on the CPU, where launches cost nothing, and so the separate kernels serve as well. */
 #define FL_EACH_GPU_KERNEL(X) X(fl_status, delta_step, const fl_delta_step_problem *)
 

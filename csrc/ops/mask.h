@@ -3,7 +3,7 @@
 #ifndef FUSEDLM_MASK_H
 #define FUSEDLM_MASK_H
 
-#include "ops/backend.h"
+#include "ops/problems.h"
 
 /* Keys [first, end); {0, 0} when empty. */
 typedef struct {

@@ -126,7 +126,6 @@ fl_status fl_check_mixture_call(const fl_sequence *s, const fl_mixture *m, int64
         FL_REQUIRE(call, call->context->matmul, "experts need a matmul callback on the CPU");
         return FL_OK;
     }
-    FL_REQUIRE(call, call->backend->grouped_matmul, "there are no CUDA kernels for experts");
     FL_REQUIRE(call, s->dtype != FL_FLOAT32, "experts on CUDA need bfloat16 or float16");
     FL_REQUIRE(call, suits_cuda(&m->up) && suits_cuda(&m->down),
                "experts on CUDA need widths, and blocks of packed weights, that are multiples of 8");

@@ -535,6 +535,13 @@ typedef struct {
     fl_clock clock;
 } fl_embed_problem;
 
+/* fl_draw_noise has the meaning, and sample.h the arithmetic. */
+typedef struct {
+    int64_t rows, vocab, offset;
+    const int64_t *keys;
+    float *noise;
+} fl_noise_problem;
+
 /* fl_sampler has the meaning, and sample.h the arithmetic. All but `raw_logits` are contiguous. */
 typedef struct {
     int64_t rows, vocab;

@@ -66,6 +66,24 @@ fl_status fl_sample(fl_context *context, const fl_sample_args *a) {
     FL_RETURN_ON_DEVICE(&call, call.backend->sample(&call, &p));
 }
 
+fl_status fl_draw_noise(fl_context *context, const fl_draw_noise_args *a) {
+    fl_call call;
+    FL_TRY(fl_begin(&call, context, "noise", a->noise, 2));
+    FL_REQUIRE(&call, call.backend->draw_noise, "there are no CUDA kernels for pages");
+    FL_TRY(fl_check(&call, "noise", a->noise, FL_DTYPE(FL_FLOAT32) | FL_OUTPUT | FL_CONTIGUOUS,
+                    FL_SHAPE(FL_ANY, FL_ANY)));
+    FL_TRY(
+        fl_check(&call, "keys", a->keys, FL_DTYPE(FL_INT64) | FL_CONTIGUOUS, FL_SHAPE(a->noise->shape[0])));
+    const fl_noise_problem p = {a->noise->shape[0], a->noise->shape[1], a->offset, a->keys->data,
+                                a->noise->data};
+    if (p.rows == 0 || p.vocab == 0) return FL_OK;
+    FL_RETURN_ON_DEVICE(&call, call.backend->draw_noise(&call, &p));
+}
+
+#define FL_ARGS fl_draw_noise_args
+FL_OPERATION(draw_noise, FL_OUT(noise), FL_IN(keys), FL_IN(offset))
+#undef FL_ARGS
+
 #define FL_ARGS fl_sample_args
 FL_OPERATION(sample, FL_IN(raw_logits), FL_SAMPLER)
 #undef FL_ARGS

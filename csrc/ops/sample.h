@@ -66,6 +66,22 @@ FL_INLINE void fl_commit_token(const fl_sample_problem *p, int64_t row, fl_rank 
     p->counts[row] = fl_min(p->counts[row], INT64_MAX - 1) + 1;
 }
 
+/* The output function of SplitMix64. */
+FL_INLINE uint64_t fl_mix(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u, x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return x ^ x >> 31;
+}
+
+FL_INLINE uint64_t fl_noise_stream(const fl_noise_problem *p, int64_t row) {
+    return fl_mix((uint64_t)p->keys[row] + (uint64_t)p->offset);
+}
+
+/* Positive and finite. An unlikely token wins only on noise near zero, so that is where the bits go. */
+FL_INLINE float fl_noise_of(uint64_t stream, int64_t token) {
+    const int64_t bits = (int64_t)(fl_mix(stream + (token + 1) * 0x9e3779b97f4a7c15u) >> 1 | 1);
+    return -log1pf(-fminf((float)bits * 0x1p-63f, 1 - 0x1p-24f));
+}
+
 /* Fills all of the problem but its raw logits. */
 fl_status fl_check_sampler(const fl_call *call, const fl_sampler *from, int64_t rows, int64_t vocab,
                            fl_sample_problem *p);

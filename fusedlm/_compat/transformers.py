@@ -63,6 +63,16 @@ def experts_function(config: Any) -> Any:
     return functions.get(getattr(config, "_experts_implementation", None))
 
 
+def logits_processors(model: Any, config: Any) -> list[Any]:
+    """Those that `generate_batch` starts from."""
+    return list(model._get_logits_processor(config))
+
+
+def has_batching_manager(model: Any) -> bool:
+    """Whether an earlier call has left one for `generate_batch` to use."""
+    return getattr(model, "_cached_continuous_batching_manager", None) is not None
+
+
 def is_recording(output: str) -> bool:
     """Whether a model's forward is collecting these from hooks. torch.compile cannot trace it."""
     collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)

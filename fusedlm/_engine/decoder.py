@@ -12,6 +12,8 @@ from fusedlm._ops.torch_library import TORCH
 
 SEGMENT_STEPS = 512  # the KV cache grows by this many tokens at a time
 
+RECURRENT_INPUTS = "conv_states", "recurrent_states"  # as a DynamicCache's entry names them too
+
 Store = Callable[[int], None]  # leaves a layer's cache as it would be after this many of a segment's steps
 
 
@@ -20,20 +22,21 @@ class Model(Protocol):
 
     embedding: Tensor
     seeds: Tensor | None  # of LoRA's dropout, which each step draws anew
+    generator: torch.Generator | None  # for those
     logit_transform: dict[str, float]
 
     def ends(self, start: int, end: int) -> dict[str, Any]:
         """The embedding, the norm and the head, as `decoder_begin` names them, for the steps from start to end."""
 
-    def halves(self, start: int, end: int, stores: list[Store]) -> Iterable[tuple[Any, Any]]:
-        """The bindings and their tensors. Each layer's state gets room for those steps, and an entry in `stores`."""
+    def halves(self, start: int, end: int, stores: list[Store]) -> Iterable[dict[str, Any]]:
+        """The arguments of each `decoder_add`. Each layer's state gets room for those steps, and an entry in `stores`."""
 
 
 class Decoder:
-    """Takes up to `steps` steps after the tokens in the model's cache."""
+    """Takes up to `steps` steps after the tokens in the model's cache. Each row has `drawn` tokens so far."""
 
-    def __init__(self, model: Model, sampler: Sampler, steps: int) -> None:
-        self.model, self.sampler, self.steps = model, sampler, steps
+    def __init__(self, model: Model, sampler: Sampler, steps: int, drawn: int) -> None:
+        self.model, self.sampler, self.steps, self.drawn = model, sampler, steps, drawn
         self.x = model.embedding.new_empty(len(sampler.tokens), model.embedding.size(1))  # the residual stream
         self.stream = torch.cuda.current_stream(self.x.device).cuda_stream if self.x.is_cuda else None
         self.taken = self.start = self.end = 0  # steps, and the segment that they are in
@@ -47,7 +50,7 @@ class Decoder:
             self._begin_segment()
         self.sampler.renew_noise()
         if self.model.seeds is not None:
-            self.model.seeds.random_()
+            self.model.seeds.random_(generator=self.model.generator)
         while wanted_bytes := _C.decoder_step(
             decoder=self.handle,
             workspace=self.workspace,
@@ -70,8 +73,8 @@ class Decoder:
 
     def _begin_segment(self) -> None:
         start, end = self.start, self.end = self.taken, min(self.taken + SEGMENT_STEPS, self.steps)
-        sampler, self.handle = self.sampler.restart(start + 1, **self.model.logit_transform), _C.new_decoder()
+        sampler, self.handle = self.sampler.restart(start + self.drawn, **self.model.logit_transform), _C.new_decoder()
         ends = self.model.ends(start, end)
         TORCH.launch(_C.decoder_begin, x=self.x, steps=end - start, **ends, **sampler, decoder=self.handle)
         for halves in self.model.halves(start, end, self.stores):
-            TORCH.launch(_C.decoder_add, halves=halves, decoder=self.handle)
+            TORCH.launch(_C.decoder_add, **halves, decoder=self.handle)

@@ -11,6 +11,7 @@ from fusedlm._ops.torch_library import TORCH
 
 SEEN, STOP, BANNED = 1, 2, 4  # a token's marks
 RUNNING, FINISHED, INVALID = range(3)  # a row's status
+CANNOT_SAMPLE = "cannot sample: the scores hold NaN or +inf, or are all -inf"
 
 
 class Options(NamedTuple):
@@ -25,20 +26,33 @@ class Options(NamedTuple):
     pad_token: int = 0
 
 
+class Sampling(NamedTuple):
+    """How a call chooses its tokens."""
+
+    options: Options
+    marks: Tensor  # before the first token: for each prompt, or one row for all
+    is_random: bool
+    top_p: Callable[[Tensor], Tensor] | None  # if an unstable sort defines it: gives the scores that pass
+
+    def sampler(self, marks: Tensor, reports_logits: bool, reports_scores: bool) -> "Sampler":
+        """For rows with these marks, which it writes to."""
+        kind = SortingSampler if self.top_p else Sampler
+        return kind(self, marks, self.is_random, reports_logits, reports_scores)
+
+
 class Sampler:
-    def __init__(self, options: Options, stops: set[int], prompts: Tensor, vocab: int, *wanted: bool) -> None:
+    fill_noise: Callable[[Tensor], object] = staticmethod(Tensor.exponential_)  # so a seed gives stock's tokens
+
+    def __init__(self, sampling: Sampling, marks: Tensor, *wanted: bool) -> None:
         """`wanted` says whether to sample at random, to report each step's logits, and to report its scores."""
-        self.options, self.state = options, prompts.new_zeros(3, len(prompts), dtype=torch.int64)
+        self.options, self.top_p, self.marks = sampling.options, sampling.top_p, marks
+        self.state = marks.new_zeros(3, len(marks), dtype=torch.int64)
         self.tokens, self.statuses, self.counts = self.state
-        self.marks = prompts.new_zeros(len(prompts), vocab, dtype=torch.uint8)
-        for token in stops:
-            if 0 <= token < vocab:  # no other is ever sampled
-                self.marks[:, token] = STOP
         self.noise, self.logits, self.scores = (
             torch.empty_like(self.marks, dtype=torch.float32) if wants else None for wants in wanted
         )
-        is_random = self.noise is not None and prompts.is_cuda
-        self.generator = torch.cuda.default_generators[prompts.get_device()] if is_random else None
+        is_random = self.noise is not None and marks.is_cuda
+        self.generator = torch.cuda.default_generators[marks.get_device()] if is_random else None
         self.offsets = 0, 0  # of that generator, before and after the latest noise
 
     def restart(self, drawn: int, **transform: float) -> dict[str, Any]:
@@ -48,11 +62,10 @@ class Sampler:
         return options._asdict() | {name: vars(self)[name] for name in ("noise", "marks", "state", "logits", "scores")}
 
     def renew_noise(self) -> None:
-        """torch.multinomial draws the same, so a seed gives the tokens that it gives in transformers' loop."""
         if self.noise is None:
             return
         before = self._offset()
-        self.noise.exponential_()
+        self.fill_noise(self.noise)
         self.offsets = before, self._offset()
 
     def take_back_noise(self) -> None:
@@ -75,7 +88,7 @@ class Sampler:
 class SortingSampler(Sampler):
     """For a top-p that an unstable sort defines. The kernel first only scores; `finish` undoes its draw, and cuts."""
 
-    top_p: Callable[[Tensor], Tensor]  # gives the scores that pass
+    top_p: Any
 
     def restart(self, drawn: int, **transform: float) -> dict[str, Any]:
         self.uncut = torch.empty_like(self.marks, dtype=torch.float32)

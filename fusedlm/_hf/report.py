@@ -9,7 +9,9 @@ from torch import nn
 from fusedlm._compat.trl import why_bypassed
 from fusedlm._hf.advice import REASONS, advice_for
 from fusedlm._hf.experts.holder import EXPERT_LORA
+from fusedlm._hf.generate.batch import GENERATE_BATCH
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
+from fusedlm._hf.generate.paged import PAGED
 from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
 from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER
 from fusedlm._hf.layers.encoder import FusedEncoderLayer
@@ -216,9 +218,10 @@ def report(model: nn.Module) -> Report:
                 enclosing = None if reason else layers.get(name.replace(".base_layer", ""))  # less PEFT's wrappers
                 counts = _counts(operation, fusion, enclosing)
                 entries.append(Entry(name, kind, operation, reason or removed or bypassed, *counts))
-            for operation in (OFFLOAD, EXPERT_LORA):
-                if any(counts := _counts(operation, fusion, None)):
-                    entries.append(Entry(name, kind, operation, None, *counts))
             if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
                 entries.append(Entry(name, kind, GENERATE, None, *_counts(GENERATE, generate, None)))
+            counters = {OFFLOAD: fusion, EXPERT_LORA: fusion, PAGED: generate}  # listed once they have counted
+            for operation, counter in (*counters.items(), (GENERATE_BATCH, patch.plan.methods.get(GENERATE_BATCH))):
+                if isinstance(counter, Fusion) and any(counts := _counts(operation, counter, None)):
+                    entries.append(Entry(name, kind, operation, None, *counts))
     return Report(type(model).__name__, tuple(entries))

@@ -1,10 +1,9 @@
 """The experts of a mixture, given each token's routes."""
 
 import math
-import os
 from typing import NamedTuple
 
-from fusedlm._fallback import UnsupportedValueError, require, run_while_tracing
+from fusedlm._fallback import UnsupportedValueError, is_turned_on, require
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SILU, stock_activation
 from fusedlm._ops.clamped_swiglu import ClampOptions, stock_clamped_swiglu
 from fusedlm._ops.library import library_of
@@ -43,13 +42,8 @@ class Gate(NamedTuple):
         return stock_activation(self.function, *(x.chunk(2, -1) if self.gated else (x,)))
 
 
-@run_while_tracing
-def _may_use_cuda() -> bool:
-    return os.environ.get("FUSEDLM_CUDA_EXPERTS") == "1"
-
-
 def why_no_kernels(x: Array) -> str | None:
-    return "the experts' CUDA kernels are off" if x.is_cuda and not _may_use_cuda() else None
+    return "the experts' CUDA kernels are off" if x.is_cuda and not is_turned_on("FUSEDLM_CUDA_EXPERTS") else None
 
 
 def _outputs(library: Library, needs: Needs, given: Named) -> Named:

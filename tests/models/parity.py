@@ -25,7 +25,7 @@ KERNELS = {
     "fused_linear_cross_entropy": "head",
 }
 HALVES = {"attention_half": "attention", "mlp_half": "activation"}
-DEEP = {"layer", "skip_padding", "generate", "encoder_layer", "tied_embedding"}
+DEEP = {"layer", "skip_padding", "generate", "paged_cache", "encoder_layer", "tied_embedding"}
 
 
 _uncounted = Counter()  # the kernels that `step` has run only to read the output

@@ -1,10 +1,6 @@
 /* The forward pass of attention when a group has too few rows to fill the lanes, as in decoding. Keys take
  * the lanes instead, at the price of transposing each block of them. A task is one group. */
-#include "cpu/kernels/attention.h"
-#include "cpu/kernels/elementary.h"
-
-#define KEYS 64 /* in a block */
-#define KEY_VECTORS (KEYS / LANES)
+#include "cpu/kernels/few_rows.h"
 
 _Static_assert(FEW_ROWS <= LANES, "a group's rows must fit one vector of a tile");
 
@@ -13,32 +9,8 @@ typedef struct {
     vec *scratch;
 } decode_job;
 
-typedef struct {
-    vec sum;
-    float largest;
-} row_state;
-
 /* A worker's queries and outputs, a block and its transpose. */
 static int64_t worker_size(const attention_plan *plan) { return 2 * (LANES + KEYS) * plan->head_vectors; }
-
-/* Turns one row's scores for a block into weights, and returns how much of its earlier output to keep. */
-static vec update_softmax(row_state *state, fl_interval visible, fl_interval block, const ivec *seen,
-                          float cap, vec *scores) {
-    const int vectors = (int)fl_ceil_div(block.end - block.first, LANES);
-    vec largest = splat(state->largest), sum = {0};
-    for (int j = 0; j < vectors; j++) {
-        const ivec keys = lane_numbers() + (block.first + j * LANES);
-        const vec score = cap > 0 ? cap * hyperbolic_tangent(scores[j] * (1 / cap)) : scores[j];
-        scores[j] =
-            choose((keys >= visible.first) & (keys < visible.end) & -seen[j], score, splat(-INFINITY));
-        largest = larger(scores[j], largest);
-    }
-    largest = splat(largest_lane(largest));
-    const vec shift = softmax_shift(largest), keep = exponential(state->largest - shift);
-    for (int j = 0; j < vectors; j++) sum += scores[j] = exponential(scores[j] - shift);
-    *state = (row_state){state->sum * keep + sum, largest[0]};
-    return keep;
-}
 
 static void decode_part(const attention_plan *plan, const panel *at, vec *scratch) {
     const fl_attention_problem *p = plan->p;
@@ -60,33 +32,17 @@ static void decode_part(const attention_plan *plan, const panel *at, vec *scratc
 
         vec scores[FEW_ROWS * KEY_VECTORS];
         PER_ISA(pack_block)(plan, at, p->k, block, packed);
-        memset(packed + count * width, 0, (vectors * LANES - count) * width * sizeof(vec));
-        PER_ISA(transpose)(vectors, width, packed, width, k_lanes, KEY_VECTORS);
-        PER_ISA(multiply)(&(gemm){.rows = rows,
-                                  .depth = p->dim,
-                                  .vectors = vectors,
-                                  .a = {q, width * LANES, 1},
-                                  .b = k_lanes,
-                                  .c = scores,
-                                  .stride = KEY_VECTORS});
+        score_keys(rows, p->dim, width, q, count, packed, k_lanes, scores);
         for (int row = 0; row < rows; row++) {
             const fl_interval visible = {t->first[0][row], t->end[0][row]};
-            const vec keep =
-                update_softmax(&states[row], visible, block, seen, p->softcap, scores + row * KEY_VECTORS);
-            for (int j = 0; j < width; j++) out[row * width + j] *= keep;
+            update_softmax(&states[row], visible, block, seen, p->softcap, scores + row * KEY_VECTORS, width,
+                           out + row * width);
             for (int j = 0; p->dropout.seed && j < vectors; j++)
                 scores[row * KEY_VECTORS + j] *= dropout_factors(&p->dropout, t->words[0][row] + (uvec){0},
                                                                  (uvec)lane_numbers() + (first + j * LANES));
         }
         PER_ISA(pack_block)(plan, at, p->v, block, packed);
-        PER_ISA(multiply)(&(gemm){.rows = rows,
-                                  .depth = count,
-                                  .vectors = width,
-                                  .a = {scores, KEYS, 1},
-                                  .b = packed,
-                                  .c = out,
-                                  .stride = width,
-                                  .accumulate = true});
+        add_values(rows, width, scores, count, packed, out);
     }
 
     for (int row = 0; row < rows; row++) {

@@ -19,6 +19,20 @@ fl_status PER_ISA(embed)(const fl_call *call, const fl_embed_problem *p) {
     return FL_OK;
 }
 
+static void draw_rows(const void *job, int64_t begin, int64_t end) {
+    const fl_noise_problem *p = job;
+    for (int64_t row = begin; row < end; row++) {
+        const uint64_t stream = fl_noise_stream(p, row);
+        for (int64_t token = 0; token < p->vocab; token++)
+            p->noise[row * p->vocab + token] = fl_noise_of(stream, token);
+    }
+}
+
+fl_status PER_ISA(draw_noise)(const fl_call *call, const fl_noise_problem *p) {
+    fl_parallel_ranges(call, p->rows, 16 * p->vocab, draw_rows, p);
+    return FL_OK;
+}
+
 /* Each worker has `vocab` of each. */
 typedef struct {
     const fl_sample_problem *p;

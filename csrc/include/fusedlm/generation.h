@@ -39,6 +39,43 @@ typedef struct {
 
 FL_API fl_status fl_sample(fl_context *context, const fl_sample_args *args);
 
+/* Fills each row with exponential noise that depends on its key alone. */
+typedef struct {
+    const fl_tensor *noise; /* out: float32 [batch, vocab], contiguous */
+    const fl_tensor *keys;  /* int64 [batch] */
+    int64_t offset;         /* added to each key */
+} fl_draw_noise_args;
+
+FL_API fl_status fl_draw_noise(fl_context *context, const fl_draw_noise_args *args);
+
+/* ---- A paged KV cache ----
+ * A page holds FL_PAGE_TOKENS tokens for all the layers that use its pool. Each has a part of it, which is
+ * [2, kv_heads, FL_PAGE_TOKENS, dim]: keys, then values. A row's tokens are a prompt's, which the rows of its
+ * group share, and then its own. Each kind starts a page, so no page is shared in part. */
+
+#define FL_PAGE_TOKENS 64
+#define FL_MAX_CHUNKS 32
+#define FL_MAX_POOLS 2
+
+typedef struct {
+    const fl_tensor *data; /* in and out: [pages, elements], contiguous */
+} fl_chunk;
+
+typedef struct {
+    fl_chunk chunks[FL_MAX_CHUNKS]; /* whose pages are numbered in turn */
+    /* int32 [batch, any]: a row's prompt's pages, then its own. A number that is no page's hides its tokens.
+     */
+    const fl_tensor *table;
+} fl_page_pool;
+
+typedef struct {
+    fl_page_pool pools[FL_MAX_POOLS];
+    const fl_tensor *shared_lengths,
+        *own_lengths;        /* int32 [batch]: the tokens that are cached before step 0 */
+    const fl_tensor *groups; /* int32 [groups + 1]: where each starts, from 0 to batch */
+    int64_t largest_group;
+} fl_paged_cache;
+
 /* ---- A decoder: whole steps of generation ----
  * A step embeds the sampler's last tokens, runs the halves in the order in which they were added, and samples
  * the next tokens. The sampler's first count says which step it is, from 0, so the host need not wait for
@@ -57,12 +94,14 @@ typedef struct {
     fl_norm_parameters norm;    /* before the head */
     fl_linear_parameters head;
     fl_sampler sampler;
+    fl_paged_cache cache; /* if it has groups, attention uses it, and skips the rows that are not running */
     fl_decoder *decoder;
 } fl_decoder_begin_args;
 
 typedef struct {
     fl_halves halves; /* in x's dtype, with no dropout but LoRA's, and with whatever state their cores keep in
                          decoding */
+    int64_t pool, page_offset; /* in a paged cache: the part of these halves, in elements */
     fl_decoder *decoder;
 } fl_decoder_add_args;
 

@@ -49,8 +49,9 @@ typedef struct {
     float clamp;
     fl_norm norms[2]; /* q's and k's */
     const float *query_scales;
-    fl_rope_problem rope;               /* but for its heads */
-    fl_cached_attention_problem cached; /* likewise. Outside a decoder, only its `attention` is used. */
+    fl_rope_problem rope;             /* but for its heads */
+    fl_paged_attention_problem paged; /* likewise. Without pages only its step is used, and outside a decoder
+                                         only that step's `attention`. */
     fl_rows staged[2], attended;
     fl_rows gate, dattended, dgate; /* with no inputs */
 } attention;
@@ -97,7 +98,7 @@ static bool is_in_state(const fl_pass *h, int part) { return state_col(h, part) 
 /* Points the problem at q, k, v and the output. Staged heads are yet to be made. */
 static void place_heads(fl_sequence *s, fl_pass *h, bool may_use_state) {
     attention *a = (attention *)h->own;
-    fl_attention_problem *p = &a->cached.attention;
+    fl_attention_problem *p = &a->paged.step.attention;
     p->q = heads_of(a, h->projected, Q), p->k = heads_of(a, h->projected, K),
     p->v = heads_of(a, h->projected, V);
     p->out = dense_heads(a, a->attended);
@@ -150,7 +151,7 @@ static fl_status clamp(fl_sequence *s, const fl_pass *h, fl_rows dprojected) {
 /* The norm, RoPE and the queries' factors. */
 static fl_status make_heads(fl_sequence *s, const fl_pass *h, bool saves_stats) {
     const attention *a = (const attention *)h->own;
-    const fl_rope_problem rope = rope_into(h, a->cached.attention.q, a->cached.attention.k, false);
+    const fl_rope_problem rope = rope_into(h, a->paged.step.attention.q, a->paged.step.attention.k, false);
     for (int part = Q; norms_whole_rows(a) && part <= K; part++) {
         fl_norm norm = a->norms[part];
         if (!saves_stats) norm.stats = NULL;
@@ -173,7 +174,8 @@ static fl_status project(fl_sequence *s, const fl_pass *h, fl_rows normed) {
         const fl_matmul_problem gemm =
             fl_forward_gemm(s, g, together ? &g->whole : &g->linears[i], normed, h->projected);
         if (together && a->rope.rotary && !a->is_staged && a->order == SIDE_BY_SIDE) {
-            const fl_rope_problem rope = rope_into(h, a->cached.attention.q, a->cached.attention.k, false);
+            const fl_rope_problem rope =
+                rope_into(h, a->paged.step.attention.q, a->paged.step.attention.k, false);
             FL_TRY(fl_multiply_and_rotate(s, (fl_matmul_rope_problem){gemm, rope}));
             return scale_queries(s, a, h->projected);
         }
@@ -206,7 +208,7 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
         place_heads(s, h, true);
         FL_TRY(project(s, h, normed));
         if (!h->output.count) return FL_OK;
-        FL_TRY(FL_RESERVING_STEP(s, attention_forward, &a->cached.attention));
+        FL_TRY(FL_RESERVING_STEP(s, attention_forward, &a->paged.step.attention));
         fl_pop(s, mark);
     }
     const fl_rows core = a->gated ? fl_push_activation(s, a->q_cols) : a->attended;
@@ -237,7 +239,7 @@ static fl_status output_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, 
 /* From the gradients of `attended` and of the state to that of `projected`. */
 static fl_status heads_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, fl_rows dprojected) {
     attention *a = (attention *)h->own;
-    fl_attention_problem *p = &a->cached.attention;
+    fl_attention_problem *p = &a->paged.step.attention;
     p->dq = heads_of(a, dprojected, Q), p->dk = heads_of(a, dprojected, K),
     p->dv = heads_of(a, dprojected, V);
     const fl_rope_problem adjoint = rope_into(h, p->dq, p->dk, true), in_place = fl_rope_in_place(adjoint);
@@ -271,7 +273,7 @@ static fl_status heads_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, f
 static fl_status backward(fl_sequence *s, fl_pass *h) {
     const attention *a = (const attention *)h->own;
     FL_TRY(fl_begin_half_backward(s, h));
-    bool reaches_heads = fl_wants_dprojected(h) || a->cached.attention.dsinks.data;
+    bool reaches_heads = fl_wants_dprojected(h) || a->paged.step.attention.dsinks.data;
     for (int part = Q; part <= K; part++)
         reaches_heads |= a->norms[part].dweight.data || a->norms[part].dbias.data;
     const int64_t cols = reaches_heads ? h->inputs.whole.cols : 0;
@@ -293,15 +295,16 @@ static fl_status decode(fl_sequence *s, fl_pass *h) {
     a->attended = fl_push_activation(s, a->q_cols);
     FL_TRY(fl_project_inputs(s, h, NULL, h->projected));
     FL_TRY(clamp(s, h, none));
-    for (int part = Q; norms_whole_rows(a) && !a->cached.norms_whole_rows && part <= K; part++) {
+    for (int part = Q; norms_whole_rows(a) && !a->paged.step.norms_whole_rows && part <= K; part++) {
         const fl_rows own = rows_of(a, h->projected, part);
         FL_TRY(fl_normalise(s, cols_of(a, part), a->norms[part], own, none, own));
     }
 
-    fl_cached_attention_problem *p = &a->cached;
+    fl_cached_attention_problem *p = &a->paged.step;
     p->attention.q = heads_of(a, h->projected, Q), p->attention.out = dense_heads(a, a->attended);
     p->k = heads_of(a, h->projected, K), p->v = heads_of(a, h->projected, V);
-    FL_TRY(FL_RESERVING_STEP(s, cached_attention, p));
+    FL_TRY(h->pages.of ? FL_RESERVING_STEP(s, paged_attention, &a->paged)
+                       : FL_RESERVING_STEP(s, cached_attention, p));
     if (a->gated) FL_TRY(gate(s, h, a->attended, none, none));
     return fl_project_output(s, h, a->attended);
 }
@@ -367,7 +370,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
         h->state_cols = cols + a->is_staged * (a->k_cols + (h->output.count ? 0 : a->q_cols));
     if (h->inputs.count && h->output.count) {
         a->attended = fl_save_rows(saved, a->q_cols, s->dtype);
-        a->cached.attention.lse = fl_save_rows(saved, p->heads, FL_FLOAT32).data;
+        a->paged.step.attention.lse = fl_save_rows(saved, p->heads, FL_FLOAT32).data;
     }
     return FL_OK;
 }
@@ -390,7 +393,7 @@ static fl_status check_positions(const fl_sequence *s, fl_pass *h, const paramet
     fl_attention_inputs options = p->options;
     options.seed = h->seed;
     const fl_attention_sizes sizes = {h->batch, h->seq, keys, p->heads, p->kv_heads, p->dim};
-    return fl_check_attention_options(call, &options, sizes, &a->cached.attention);
+    return fl_check_attention_options(call, &options, sizes, &a->paged.step.attention);
 }
 
 static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients) {
@@ -416,28 +419,43 @@ static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, cons
     const int64_t cols = h->inputs.whole.cols;
     h->gathers = cols * ROWS_FOR_EACH_GATHERED_COLUMN <= s->rows ||
                  (s->call.device.type == FL_CUDA && cols * h->width <= ALWAYS_GATHERED_ELEMENTS);
-    return fl_check_dsinks(&s->call, d->options.sinks, &a->cached.attention);
+    return fl_check_dsinks(&s->call, d->options.sinks, &a->paged.step.attention);
+}
+
+static fl_status check_dense_cache(const fl_sequence *s, const parameters *p, fl_clock clock,
+                                   fl_attention_problem *a) {
+    const fl_call *call = &s->call;
+    const fl_rule rule = FL_DTYPE(s->dtype) | FL_OUTPUT;
+    FL_TRY(fl_check_heads(call, "k_cache", p->k_cache, rule, FL_SHAPE(s->rows, FL_ANY, p->kv_heads, p->dim),
+                          16, &a->k));
+    FL_TRY(fl_check_heads(call, "v_cache", p->v_cache, rule, fl_shape_of(p->k_cache), 16, &a->v));
+    FL_REQUIRE(call, p->k_cache->shape[1] >= clock.steps,
+               "k_cache has room for %" PRId64 " keys, but there are %d steps", p->k_cache->shape[1],
+               clock.steps);
+    return FL_OK;
+}
+
+static fl_status check_pages(const fl_sequence *s, fl_pass *h, const parameters *p) {
+    attention *a = (attention *)h->own;
+    FL_REQUIRE(&s->call, !p->k_cache && !p->v_cache && !p->options.key_mask,
+               "the decoder has pages, so it takes no k_cache, v_cache or key_mask");
+    return fl_check_pages(s, h->pages, a->k_cols, &a->paged);
 }
 
 static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *given, fl_clock clock) {
     const fl_call *call = &s->call;
     const parameters *p = given;
     attention *a = (attention *)h->own;
-    fl_cached_attention_problem *cached = &a->cached;
-    const fl_rule rule = FL_DTYPE(s->dtype) | FL_OUTPUT;
+    fl_cached_attention_problem *cached = &a->paged.step;
     FL_REQUIRE(call, !p->options.dropout, "dropout is on");
-    FL_TRY(fl_check_heads(call, "k_cache", p->k_cache, rule, FL_SHAPE(s->rows, FL_ANY, p->kv_heads, p->dim),
-                          16, &cached->attention.k));
-    FL_TRY(
-        fl_check_heads(call, "v_cache", p->v_cache, rule, fl_shape_of(p->k_cache), 16, &cached->attention.v));
-    const int64_t capacity = p->k_cache->shape[1];
-    FL_REQUIRE(call, capacity >= clock.steps, "k_cache has room for %" PRId64 " keys, but there are %d steps",
-               capacity, clock.steps);
+    FL_TRY(h->pages.of ? check_pages(s, h, p) : check_dense_cache(s, p, clock, &cached->attention));
+    const int64_t capacity = h->pages.of ? 1 : p->k_cache->shape[1];
     FL_REQUIRE(call, p->options.causal && !p->options.key_range && !p->options.cu_seqlens,
                "its attention is not causal");
     FL_TRY(
         fl_check(call, "cos", p->cos, FL_DTYPE(FL_FLOAT32) | FL_OPTIONAL, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
     FL_TRY(check_positions(s, h, p, clock.steps, capacity));
+    if (h->pages.of) cached->attention.mask.window = fl_clamp(p->options.window, 0, FL_MAX_COUNT);
 
     cached->clock = clock, cached->query_scales = a->query_scales;
     cached->cos = a->rope.cos, cached->sin = a->rope.sin;

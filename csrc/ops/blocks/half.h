@@ -8,6 +8,7 @@
 #define FUSEDLM_HALF_H
 
 #include "ops/blocks/linear.h"
+#include "ops/decode/paging.h"
 
 #define FL_MAX_CORE_BYTES 4608
 
@@ -53,6 +54,7 @@ typedef struct fl_pass {
     fl_rows dstate;
     fl_rows spare;                    /* optional: `stride` columns that a later half saved, and has spent */
     const struct fl_pass *unfinished; /* in a decoder: the previous half, if its tail has yet to make x */
+    fl_pages pages;                   /* in a decoder */
     max_align_t own[FL_MAX_CORE_BYTES / sizeof(max_align_t)]; /* the core's, zero at first */
 } fl_pass;
 

@@ -13,6 +13,7 @@ struct fl_decoder {
     fl_norm norm;
     fl_group head;
     fl_sample_problem sample;
+    fl_paging paging;
     void *recording;
     fl_tensor workspace; /* that the recording uses */
 };
@@ -130,6 +131,8 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
     FL_TRY(fl_add_linear(&s, "head", FL_OUTPUT_SITE, &a->head, &no_gradients, NULL, &d.head));
     FL_REQUIRE(call, d.norm.kind && d.head.width == width, "there is no norm, or the head does not read x");
     FL_TRY(fl_check_sampler(call, &a->sampler, rows, d.head.whole.cols, &d.sample));
+    if (a->cache.groups)
+        FL_TRY(fl_within(call, "cache", fl_check_paging(call, &a->cache, &d.sample, s.dtype, &d.paging)));
 
     d.embed.rows = rows, d.embed.width = width, d.embed.vocab = a->embedding->shape[0],
     d.embed.tokens = d.sample.tokens;
@@ -138,13 +141,14 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
     return FL_OK;
 }
 
-static fl_status check_half(const fl_sequence *s, const fl_decoder *d, const fl_half *given, fl_pass *h) {
+static fl_status check_half(const fl_sequence *s, const fl_decoder *d, const fl_half *given, fl_pages pages,
+                            fl_pass *h) {
     FL_REQUIRE(&s->call, !given->dropout, "dropout is on");
     FL_TRY(fl_bind(s, given, NULL, &(fl_saved){0}, h));
     FL_REQUIRE(&s->call, h->core->decode, "a decoder has no step for the core %s", h->core->name);
     FL_REQUIRE(&s->call, h->reads_x && h->makes_y && h->width == d->embed.width,
                "the half does not both read and make the %" PRId64 " features of x", d->embed.width);
-    h->batch = s->rows, h->seq = 1;
+    h->batch = s->rows, h->seq = 1, h->pages = pages;
     return h->core->check_decode ? h->core->check_decode(s, h, given->core.parameters, d->embed.clock)
                                  : FL_OK;
 }
@@ -159,8 +163,9 @@ fl_status fl_decoder_add(fl_context *context, const fl_decoder_add_args *a) {
     fl_pass *halves = realloc(d->halves, (d->half_count + FL_MAX_HALVES) * sizeof *halves);
     if (!halves) return fl_fail(context, FL_ERROR_BACKEND, "there is no memory for more halves");
     d->halves = halves;
+    const fl_pages pages = {d->paging.rows.groups ? &d->paging : NULL, a->pool, a->page_offset};
     for (int i = 0; i < a->halves.count; i++)
-        FL_TRY(check_half(&s, d, &a->halves.of[i], &halves[d->half_count + i]));
+        FL_TRY(check_half(&s, d, &a->halves.of[i], pages, &halves[d->half_count + i]));
     d->half_count += a->halves.count;
     return FL_OK;
 }
@@ -168,11 +173,11 @@ fl_status fl_decoder_add(fl_context *context, const fl_decoder_add_args *a) {
 #define FL_ARGS fl_decoder_begin_args
 FL_OPERATION(decoder_begin, FL_OUT(x), FL_IN(steps), FL_IN(embedding), FL_IN(embedding_scale),
              FL_IN(positions), FL_STRUCT(norm, fl_norm_table), FL_STRUCT(head, fl_linear_table), FL_SAMPLER,
-             FL_IN(decoder))
+             FL_STRUCT(cache, fl_paged_cache_table), FL_IN(decoder))
 #undef FL_ARGS
 
 #define FL_ARGS fl_decoder_add_args
-FL_OPERATION(decoder_add, FL_IN(halves), FL_IN(decoder))
+FL_OPERATION(decoder_add, FL_IN(halves), FL_IN(pool), FL_IN(page_offset), FL_IN(decoder))
 #undef FL_ARGS
 
 #define FL_ARGS fl_decoder_step_args

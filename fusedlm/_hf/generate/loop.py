@@ -1,4 +1,8 @@
-"""transformers' `generate` reads the arguments and runs the prompt. This makes the tokens after that, if it can."""
+"""transformers' `generate` reads the arguments. This takes the place of its loop, if it can.
+
+A batch of which only the tokens are wanted runs on pages. In any other call, transformers runs the prompt and this goes
+on from its cache.
+"""
 
 import functools
 import inspect
@@ -15,12 +19,14 @@ from transformers.generation import utils
 
 from fusedlm._compat.transformers import since
 from fusedlm._engine.decoder import Decoder
-from fusedlm._engine.sampler import FINISHED, INVALID, RUNNING
+from fusedlm._engine.sampler import CANNOT_SAMPLE, FINISHED, INVALID, RUNNING
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.documents.caches import require_continuable
-from fusedlm._hf.generate.processors import sampler_of, stop_tokens
-from fusedlm._hf.generate.stack import Parts, Stack, grounds_of, recognise
-from fusedlm._hf.generate.weights import Weights
+from fusedlm._hf.generate import paged
+from fusedlm._hf.generate.batch import GENERATE_BATCH, FusedGenerateBatch
+from fusedlm._hf.generate.dense import Dense
+from fusedlm._hf.generate.processors import sampling_of, stop_tokens
+from fusedlm._hf.generate.weights import Reader, Weights
 from fusedlm._hf.layers.snapshots import Description, describe
 from fusedlm._hf.patch import Fusion, Plan, unpatched_state
 from fusedlm._hf.rebind import can_rebind, rebind
@@ -85,7 +91,8 @@ class _Loop:
             is_changed = is_stock(type(each)) and not is_plain(type(each), "__call__")
             require(not is_changed, f"other code has changed {type(each).__name__}")
         stops = set().union(*(stop_tokens(each) for each in criteria if type(each) is EosTokenCriteria))
-        self.sampler = sampler_of(processors, stops, config, input_ids, weights.vocab)
+        pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        self.sampling = sampling_of(processors, stops, config.do_sample, pad, input_ids, weights.vocab)
         self.weights, self.criteria, self.config, self.sequences = weights, criteria, config, input_ids
         max_length = math.ceil(min(criteria.max_length or sys.maxsize, sys.maxsize))  # it may be any real number
         self.budget = max(1, max_length - input_ids.size(1))
@@ -96,12 +103,30 @@ class _Loop:
         self.asks = tuple(map(type, criteria)) not in _KNOWN_CRITERIA
         self.asks |= not all(is_plain(type(each), "__call__") for each in (criteria, *criteria))
         self.stopped = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
-        self.scores: Any = None if self.sampler.scores is None else ()
-        self.logits: Any = None if self.sampler.logits is None else ()
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+
+    def paged_prompts(self, streamer: Any, given: dict[str, Any], owns_cache: bool) -> list[tuple[int, ...]] | None:
+        """None for a call that could tell the difference, or that one row would serve faster."""
+        is_seen = self.asks or streamer is not None or self.config.return_dict_in_generate or not owns_cache
+        if is_seen or len(self.sequences) == 1 or self.config.prefill_chunk_size or not paged.has_kernels(self.weights):
+            return None
+        return paged.prompts_of(self.sequences, given)
+
+    def run_paged(self, prompts: list[tuple[int, ...]]) -> Tensor:
+        self._append(paged.generate(self.weights, prompts, self.budget, self.sampling))
+        return self.sequences
+
+    def _append(self, tokens: Tensor) -> None:
+        self.sequences = torch.cat((self.sequences, tokens.to(self.sequences.device)), 1)
+        self.criteria[0](self.sequences[:, :-1], None)  # MaxLengthCriteria, for its warning
 
     def run(self, model: Any, streamer: Any, given: dict[str, Any], owns_cache: bool) -> Any:
-        mask, sampler = given.get("attention_mask"), self.sampler
+        mask: Any = given.get("attention_mask")
         padded = mask is not None and not mask.all()  # asked now, the device has nothing to finish first
+        if padded and not (is_real := mask.any(1)).all():
+            raise ValueError(f"prompt {int(is_real.byte().argmin())} is empty")
+        sampler = self.sampler = self.sampling.sampler(self.sampling.marks, self.logits == (), self.scores == ())
         outputs = model._prefill(self.sequences, self.config, given)
         given = model._update_model_kwargs_for_generation(outputs, given)
         sampler.sample_first(outputs.logits[:, -1])
@@ -110,8 +135,8 @@ class _Loop:
         cache_name = next(name for name in _CACHES if name in given)
         require_continuable(given[cache_name])
         mask = given["attention_mask"] if padded else None
-        self.weights.resume(given[cache_name], len(self.sequences), mask, given.get("position_ids"))
-        decoder = Decoder(self.weights, sampler, self.budget - 1)
+        dense = Dense(self.weights, given[cache_name], len(self.sequences), mask, given.get("position_ids"))
+        decoder = Decoder(dense, sampler, self.budget - 1, drawn=1)
         tokens: list[Tensor] = []
         try:
             self._decode(decoder, streamer, tokens)
@@ -122,8 +147,7 @@ class _Loop:
             streamer.end()
 
         if not self.asks:
-            self.sequences = torch.cat((self.sequences, torch.stack(tokens, 1).to(self.sequences.device)), 1)
-            self.criteria[0](self.sequences[:, :-1], None)  # MaxLengthCriteria, for its warning
+            self._append(torch.stack(tokens, 1))
         if not self.config.return_dict_in_generate:
             return self.sequences
         return utils.GenerateDecoderOnlyOutput(
@@ -152,7 +176,7 @@ class _Loop:
             tokens.append(state[0].clone())
             statuses = state[1].tolist()
             if INVALID in statuses:
-                raise RuntimeError("cannot sample: the scores hold NaN or +inf, or are all -inf")
+                raise RuntimeError(CANNOT_SAMPLE)
             done = self._ask_criteria() if self.asks else RUNNING not in statuses
             if done and runs_ahead and not is_last:
                 sampler.take_back_noise()
@@ -179,8 +203,7 @@ class FusedGenerate(Fusion):
 
     def __init__(self) -> None:
         super().__init__()
-        self.verdict: tuple[tuple[Any, ...], Stack | str] = (), ""  # and what it rests on
-        self.used = False
+        self.reader, self.used = Reader(), False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedGenerate, ()
@@ -218,26 +241,17 @@ class FusedGenerate(Fusion):
             # The tokens reach the cache when the loop ends.
             is_unseen = owns_cache or not _runs_other_code(stopping_criteria, streamer)
             require(is_unseen, "a streamer or a stopping criterion of the caller's may read the caller's cache")
-            loop = _Loop(self._weights(model, cache), given.get("position_ids"), *settings)
+            loop = _Loop(self.reader.weights(model, cache), given.get("position_ids"), *settings)
         except Unsupported as reason:
             self.count_fallback(GENERATE, str(reason))
         else:
             self.count_served(GENERATE)
+            if prompts := loop.paged_prompts(streamer, given, owns_cache):
+                return self.counted(paged.PAGED, loop.run_paged(prompts))
             given.pop("synced_gpus", None)
             given.pop("tokenizer", None)
             return loop.run(model, streamer, given, owns_cache)
         return type(model)._sample(model, *settings, streamer=streamer, **given)
-
-    def _weights(self, model: Any, cache: Any) -> Weights:
-        parts = Parts.of(model)
-        if self.verdict[0] != (grounds := grounds_of(model, parts)):
-            try:
-                self.verdict = grounds, recognise(model, parts)
-            except Unsupported as refusal:
-                self.verdict = grounds, refusal.args[0]
-        if isinstance(stack := self.verdict[1], str):
-            raise Unsupported(stack)
-        return Weights(model, parts, stack, cache)
 
 
 def _has_stock_generate(model: nn.Module) -> bool:
@@ -254,3 +268,5 @@ def plan_generation(plans: Mapping[nn.Module, Plan], switches: Switches) -> None
     for module, plan in plans.items():
         if _has_stock_generate(module) and GENERATE not in unpatched_state(module):
             plan.methods[GENERATE] = FusedGenerate()
+            if hasattr(module, GENERATE_BATCH) and GENERATE_BATCH not in unpatched_state(module):
+                plan.methods[GENERATE_BATCH] = FusedGenerateBatch()

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from fusedlm._engine.sampler import BANNED, SEEN, Options, Sampler, SortingSampler
+from fusedlm._engine.sampler import BANNED, SEEN, STOP, Options, Sampling
 from fusedlm._fallback import require
 
 # In the kernel's order, which is transformers': each processor's option, and the attribute that holds it.
@@ -53,17 +53,14 @@ def _options_of(processors: Sequence[Any], prompt_length: int, stops: set[int]) 
     return Options(**options)
 
 
-def sampler_of(processors: Any, stops: set[int], config: Any, input_ids: Tensor, vocab: int) -> Sampler:
-    options, pad = _options_of(processors, input_ids.size(1), stops), config._pad_token_tensor
-    reports = config.return_dict_in_generate
-    wanted = config.do_sample, reports and config.output_logits, reports and config.output_scores
+def sampling_of(processors: Any, stops: set[int], is_random: bool, pad: int, input_ids: Tensor, vocab: int) -> Sampling:
+    options, top_p = _options_of(processors, input_ids.size(1), stops), None
+    marks = input_ids.new_zeros(len(input_ids), vocab, dtype=torch.uint8)
+    marks[:, [token for token in stops if 0 <= token < vocab]] = STOP  # no other is ever sampled
     sorts = options.top_p < 1 and (not input_ids.is_cuda or vocab <= _LONGEST_UNSTABLE_SORT)
-    kind = SortingSampler if sorts else Sampler
-    sampler = kind(options._replace(pad_token=0 if pad is None else int(pad)), stops, input_ids, vocab, *wanted)
     for processor in processors:  # releases differ on which tokens count, so ask
-        if isinstance(sampler, SortingSampler) and type(processor) is transformers.TopPLogitsWarper:
-            sampler.top_p = functools.partial(processor, input_ids)
+        if sorts and type(processor) is transformers.TopPLogitsWarper:
+            top_p = functools.partial(processor, input_ids)
         if mark := _MARKS.get(type(processor)):
-            changed = processor(input_ids.long(), torch.ones_like(sampler.marks, dtype=torch.float32)) != 1
-            sampler.marks |= mark * changed.byte()
-    return sampler
+            marks |= mark * (processor(input_ids.long(), torch.ones_like(marks, dtype=torch.float32)) != 1).byte()
+    return Sampling(options._replace(pad_token=pad), marks, bool(is_random), top_p)

@@ -1,9 +1,9 @@
-"""A stack of whole layers and its DynamicCache, as the engine's Model."""
+"""A stack of whole layers, as the engine's Model."""
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,22 +13,22 @@ from fusedlm._blocks.experts import AUTOCAST
 from fusedlm._blocks.halves import Frozen, named
 from fusedlm._blocks.weights import has_reader
 from fusedlm._compat.accelerate import autocast_in
-from fusedlm._engine.decoder import Store
-from fusedlm._fallback import refuse, require
-from fusedlm._hf.generate.stack import Parts, Stack, require_kind
+from fusedlm._engine.cache import Attends, Recurs
+from fusedlm._engine.decoder import RECURRENT_INPUTS
+from fusedlm._fallback import Unsupported, refuse, require
+from fusedlm._hf.generate.stack import Parts, Stack, grounds_of, recognise, require_kind
 from fusedlm._hf.head.inputs import read_head, scales_of
 from fusedlm._hf.hooks import has_active_hooks, is_idle_in_generation, is_watched
 from fusedlm._hf.layers.caches import usual_conv_state
 from fusedlm._hf.layers.decoder import position_inputs, require_block
 from fusedlm._hf.layers.operands import norm_operand
-from fusedlm._hf.layers.program import Form
+from fusedlm._hf.layers.program import Form, Program
 from fusedlm._hf.layers.spec import child
 from fusedlm._hf.patch import known_wrappers, patch_of
 from fusedlm._ops.group import parallel_group
 from fusedlm._ops.torch_library import KERNEL_DTYPES, TORCH, obstacle
 
 _ATTENTION_INPUTS = "k_cache", "v_cache", "key_mask", "cos", "sin", "query_scales"
-_RECURRENT_INPUTS = "conv_states", "recurrent_states"  # as a cache's entry names them too
 _MIXED = "it mixes dtypes or devices"
 _WATCHED = "a module has hooks, or another forward"
 
@@ -47,14 +47,28 @@ def _fusion_of(module: nn.Module) -> Any:
     return fusion
 
 
-class Weights:
-    """Making one raises Unsupported if reading the modules' tensors differs from calling them."""
+class _Bound(NamedTuple):
+    """A layer's program for one form of call."""
 
-    cache: Any
+    core: Any  # its attention, if it has one
+    names: tuple[str, ...]  # of the program's inputs
+    program: Program
+    weights: Sequence[Tensor]
+
+    def calls(self, inputs: dict[str, Any], seeds: Iterator[Tensor]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+        """Each binding, with its tensors."""
+        pool = [*map(inputs.get, self.names), *self.weights, *itertools.islice(seeds, self.program.seeds)]
+        return ((step.run, tuple(pool[place] for place in step.places)) for step in self.program.steps)
+
+
+class Weights:
+    """Making one raises Unsupported if reading the modules' tensors differs from calling them.
+
+    Of the `cache` it reads only the kinds of entry, and their windows.
+    """
+
     embedding: Tensor
-    mask: Tensor | None
-    batch: int
-    position: Tensor | int  # of the first step's token
+    generator: torch.Generator | None = None
 
     def __init__(self, model: Any, parts: Parts, stack: Stack, cache: Any) -> None:
         self.backbone, self.stack, self.source = parts.backbone, stack, parts.embedding.weight
@@ -87,11 +101,12 @@ class Weights:
         require(has_kernels, f"it is {dtype} on {device.type}")
         entries = [getattr(entry, "sliding_window", None) for entry in cache.layers] + [None] * len(parts.layers)
         windows = [min(filter(None, pair), default=0) for pair in zip(stack.windows, entries, strict=False)]
-        self.layers = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
+        read = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
+        self.layers, self.mixers, self.steps = parts.layers, [mixer for mixer, _ in read], [step for _, step in read]
         recurrent = [slot for slot, entry in enumerate(cache.layers) if hasattr(entry, "recurrent_states")]
         nets = [slot for slot, spec in enumerate(parts.specs) if spec.delta_net]
         require(recurrent == nets, "its cache has entries for other kinds of layer")
-        seeds = sum(program.seeds for _, _, program, _ in self.layers)
+        seeds = sum(step.program.seeds for step in self.steps)
         self.seeds = self.source.new_empty(seeds, 1, dtype=torch.int64) if seeds else None
 
     def _taken(self, value: Any) -> Any:
@@ -101,97 +116,106 @@ class Weights:
         # A float16 adapter's terms are scaled at each step, lest they underflow.
         return self._cast(value) if self.dtype == torch.bfloat16 != value.dtype else value.detach()
 
-    def _read(self, layer: Any, window: int) -> tuple[Any, ...]:
-        """Its attention core if it has one, the names of its program's inputs, that program, and their weights."""
-        fusion, like, casts = _fusion_of(layer), self.source, self.dtype == torch.bfloat16
-        core = fusion.spec.attention
-        if core:
+    def _read(self, layer: Any, window: int) -> tuple[Attends | Recurs, _Bound]:
+        """For steps. A prefill's program has the same weights."""
+        fusion, like = _fusion_of(layer), self.source
+        mixer: Attends | Recurs
+        if core := fusion.spec.attention:
             require(core.causal, "its attention is not causal")
             fusion.dispatcher.require_implementation(child(layer, core.module).config._attn_implementation)
+            mixer = Attends(core.kv_heads, core.dim, window)
         else:
-            usual_conv_state(layer, fusion.spec.delta_net)
+            net = fusion.spec.delta_net
+            mixer = Recurs(usual_conv_state(layer, net), (net.heads, net.key_dim, net.value_dim))
         if fusion.spec.experts:
             require_block(layer, fusion.spec, like)
-        names = _ATTENTION_INPUTS if core else _RECURRENT_INPUTS
-        form = Form(self.dtype, self.dtype if casts else None, names, (("window", window), self.autocast), casts)
-        program, weights = fusion.programs.find(layer, form)
-        require(not program.drops_outside_adapters, "dropout is on")
-        require(program.dtypes == {like.dtype} and all(weight.device == like.device for weight in weights), _MIXED)
-        return core, names, program, weights
+        bound = self._bind(layer, _ATTENTION_INPUTS if core else RECURRENT_INPUTS, window=window)
+        require(not bound.program.drops_outside_adapters, "dropout is on")
+        require(bound.program.dtypes == {like.dtype} and all(w.device == like.device for w in bound.weights), _MIXED)
+        return mixer, bound
 
-    def resume(self, cache: Any, batch: int, mask: Tensor | None, positions: Tensor | None) -> None:
-        """After the prompt. `mask` and `positions` include the next token."""
-        self.cache, self.batch, self.mask, self.embedding = cache, batch, mask, self._taken(self.source)
-        for place, (core, names, program, weights) in enumerate(self.layers):
-            frozen = set(program.frozen)  # which are plain tensors already
-            taken = [w if at in frozen else self._taken(w) for at, w in enumerate(weights)]
-            self.layers[place] = core, names, program, taken
+    def _bind(self, layer: Any, names: tuple[str, ...], **options: Any) -> _Bound:
+        fusion, casts = _fusion_of(layer), self.dtype == torch.bfloat16
+        form = Form(self.dtype, self.dtype if casts else None, names, (*options.items(), self.autocast), casts)
+        return _Bound(fusion.spec.attention, names, *fusion.programs.find(layer, form))
+
+    def _with_taken_weights(self, bound: _Bound) -> _Bound:
+        frozen = set(bound.program.frozen)  # which are plain tensors already
+        return bound._replace(weights=[w if at in frozen else self._taken(w) for at, w in enumerate(bound.weights)])
+
+    def take(self, own_generator: bool = False) -> None:
+        """Makes any copies of the weights. With `own_generator`, steps then leave the global one to the sampler."""
+        self.embedding, self.steps = self._taken(self.source), [*map(self._with_taken_weights, self.steps)]
         self.norm, self.head = (named(part, self._taken) for part in (self.norm, self.head))
-        positions = positions if positions is None or positions.dim() == 2 else positions[0]  # the axes agree
-        self.position = int(cache.get_seq_length()) if positions is None else positions[:, -1:]
+        if own_generator and self.seeds is not None:
+            self.generator = torch.Generator(self.source.device).manual_seed(int(TORCH.draw_seed(self.source)))
 
-    def _positions(self, start: int, end: int) -> Tensor:
-        return self.position + torch.arange(start, end, device=self.embedding.device)[None]
+    def _learned(self, positions: Tensor) -> Tensor | None:
+        """A row that has finished may run past the last."""
+        if not self.learned:
+            return None
+        return self.learned(positions.clamp(max=len(self.learned.weight) - 1)).detach().to(self.dtype)
 
-    def ends(self, start: int, end: int) -> dict[str, Any]:
-        learned = self.learned and self.learned(self._positions(start, end)).expand(self.batch, -1, -1)[:, :, None]
-        learned = None if learned is None else learned.detach().to(self.dtype)
+    def ends(self, positions: Tensor) -> dict[str, Any]:
+        learned = None if (learned := self._learned(positions)) is None else learned[:, :, None]
         embedding = {"embedding": self.embedding, "embedding_scale": self.stack.embedding_scale, "positions": learned}
         return embedding | {"norm": self.norm, "head": self.head}
 
-    def halves(self, start: int, end: int, stores: list[Store]) -> Iterator[tuple[Any, Any]]:
-        like, positions, batch = self.embedding, self._positions(start, end), self.batch
-        seeds = iter(() if self.seeds is None else self.seeds)
-        mask = None if self.mask is None else F.pad(self.mask.bool(), (0, end - 1), value=True)
-        zeros = functools.cache(lambda heads, dim: like.new_zeros(batch, heads, end - start, dim))
+    def _position_inputs(self, positions: Tensor, batch: int, dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
+        """For each layer, from the model's own tables. Layers that are alike share them."""
 
         @functools.cache
-        def of_positions(rotary: Any, core: Any) -> dict[str, Tensor]:
-            """The model's own tables, for the segment's positions."""
+        def inputs_of(rotary: Any, core: Any) -> dict[str, Tensor]:
             tables = rotary and getattr(self.backbone, rotary.child)(
-                self.source[:batch, None], positions.expand(*rotary.axes, -1, -1), *rotary.extras
+                self.source[:1, None].expand(batch, -1, -1), positions.expand(*rotary.axes, -1, -1), *rotary.extras
             )
-            return {name: x.float() for name, x in position_inputs(core, tables, positions, batch, like.dtype).items()}
+            inputs = position_inputs(core, tables, positions, batch, self.dtype)
+            return {name: x.to(dtype) for name, x in inputs.items()}
 
-        inputs: dict[str, Any]
-        for slot, (rotary, (core, names, program, weights)) in enumerate(
-            zip(self.stack.rotaries, self.layers, strict=True)
-        ):
-            entry = self.cache.layers[slot]
-            if core is None:
-                inputs = _recurrent_inputs(entry, stores)
-            else:
-                inputs = self._kv_inputs(slot, zeros(entry.keys.size(1), entry.keys.size(3)), stores)
-                inputs["key_mask"] = None if mask is None else mask[:, -inputs["k_cache"].size(1) :]
-                inputs |= of_positions(rotary, core._replace(cache_slot=None, dropout=0.0))
-            pool = [*map(inputs.get, names), *weights, *itertools.islice(seeds, program.seeds)]
-            yield from ((step.run.handles, tuple(pool[place] for place in step.places)) for step in program.steps)
+        for rotary, (core, *_) in zip(self.stack.rotaries, self.steps, strict=True):
+            yield inputs_of(rotary, core._replace(cache_slot=None, dropout=0.0)) if core else {}
 
-    def _kv_inputs(self, slot: int, room: Tensor, stores: list[Store]) -> dict[str, Any]:
-        """The entry becomes a view of the buffers, so that its tokens are not held twice."""
-        cache, entry = self.cache, self.cache.layers[slot]
-        length, dtypes = entry.keys.size(2), (entry.keys.dtype, entry.values.dtype)  # under autocast, RoPE widens keys
-        keys, values = (torch.cat((old, room), 2).to(room.dtype) for old in (entry.keys, entry.values))
-        entry.keys, entry.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
+    def halves(
+        self, positions: Tensor, inputs_of: Callable[[int], dict[str, Any]], batch: int = 0
+    ) -> Iterator[tuple[int, Any]]:
+        """A `batch` of rows may share one row of positions."""
+        seeds = iter(() if self.seeds is None else self.seeds)
+        tables = self._position_inputs(positions, batch or len(positions), torch.float32)
+        for slot, (bound, of_positions) in enumerate(zip(self.steps, tables, strict=True)):
+            for binding, tensors in bound.calls(inputs_of(slot) | of_positions, seeds):
+                yield slot, (binding.handles, tensors)
 
-        def store(steps: int) -> None:
-            cache.update(keys.narrow(2, length, steps), values.narrow(2, length, steps), slot)
-            entry.keys, entry.values = map(Tensor.to, (entry.keys, entry.values), dtypes)
+    def prefill(self, tokens: Tensor, positions: Tensor, cu_seqlens: Tensor) -> Iterator[Sequence[Tensor]]:
+        x = F.embedding(tokens[None], self.embedding) * self.stack.embedding_scale
+        x = x if (learned := self._learned(positions)) is None else x + learned
+        seeds = iter(() if self.seeds is None else self.seeds.random_(generator=self.generator))
+        tables = self._position_inputs(positions[None], 1, None)
+        for layer, mixer, window, inputs in zip(self.layers, self.mixers, self.stack.windows, tables, strict=True):
+            if isinstance(mixer, Recurs):
+                conv, state = ((len(cu_seqlens) - 1, *shape) for shape in mixer)
+                inputs = {"final_conv": x.new_empty(conv), "final_state": x.new_empty(state, dtype=torch.float32)}
+            given = inputs | {"cu_seqlens": cu_seqlens}
+            bound = self._bind(layer, tuple(given), causal=True, window=window, returns_state=True)
+            made = list(inputs.values())
+            for binding, tensors in self._with_taken_weights(bound).calls(given, seeds):
+                x, state, _ = binding.forward(x, tensors, saves=False)
+                made = made if state is None else [each[0] for each in bound.core.split(state)[1:3]]
+            yield made
 
-        stores.append(store)
-        return {"k_cache": keys.transpose(1, 2), "v_cache": values.transpose(1, 2)}
 
+class Reader:
+    """Reads a model for each call. It remembers what a dry run has shown of the stack."""
 
-def _recurrent_inputs(entry: Any, stores: list[Store]) -> dict[str, Any]:
-    """Steps alternate between two copies of each state, so a step that is interrupted or unwanted leaves no trace."""
-    conv_state, state = (getattr(entry, name)[0] for name in _RECURRENT_INPUTS)
-    copies = torch.stack([conv_state] * 2), torch.stack([state.float()] * 2)
+    def __init__(self) -> None:
+        self.verdict: tuple[tuple[Any, ...], Stack | str] = (), ""  # and what it rests on
 
-    def store(steps: int) -> None:
-        conv_state.copy_(copies[0][steps % 2])
-        state.copy_(copies[1][steps % 2])
-        if hasattr(entry, "cumulative_length_linear"):
-            entry.cumulative_length_linear.add_(steps)
-
-    stores.append(store)
-    return dict(zip(_RECURRENT_INPUTS, copies, strict=True))
+    def weights(self, model: Any, cache: Any) -> Weights:
+        parts = Parts.of(model)
+        if self.verdict[0] != (grounds := grounds_of(model, parts)):
+            try:
+                self.verdict = grounds, recognise(model, parts)
+            except Unsupported as refusal:
+                self.verdict = grounds, refusal.args[0]
+        if isinstance(stack := self.verdict[1], str):
+            raise Unsupported(stack)
+        return Weights(model, parts, stack, cache)

@@ -1,0 +1,46 @@
+"""Calls of `generate` that return nothing but tokens, on the paged KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlm._engine.noise import StockNoise
+from fusedlm._engine.rollouts import Rollouts
+from fusedlm._engine.sampler import Sampling
+from fusedlm._engine.scheduler import Row
+from fusedlm._fallback import is_turned_on
+from fusedlm._hf.generate.weights import Weights
+
+PAGED = "paged_cache"  # in a report
+
+
+def has_kernels(weights: Weights) -> bool:
+    return not weights.source.is_cuda or is_turned_on("FUSEDLM_CUDA_PAGES")
+
+
+def prompts_of(input_ids: Tensor, given: dict[str, Any]) -> list[tuple[int, ...]] | None:
+    """Less their padding. None unless that is all on the left, and each prompt's positions count from zero."""
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    mask = torch.ones_like(input_ids) if mask is None else mask
+    if given.get("inputs_embeds") is not None or mask.shape != input_ids.shape:
+        return None
+    real, counts = mask != 0, (mask != 0).cumsum(1)
+    is_usual = (real == (counts > 0)).all() & ((mask == 1) == real).all()
+    if positions is None:
+        is_usual &= real.all()
+    elif positions.shape[-1] == input_ids.size(1):
+        is_usual &= ((positions == counts - 1) | ~real).all()
+    else:
+        return None
+    rows = zip(input_ids.tolist(), real.sum(1).tolist(), strict=True)
+    return [tuple(tokens[len(tokens) - length :]) for tokens, length in rows] if is_usual else None
+
+
+def generate(weights: Weights, prompts: list[tuple[int, ...]], limit: int, sampling: Sampling) -> Tensor:
+    """The new tokens, padded after each row's stop to the longest."""
+    rows, device = [Row(*numbered) for numbered in enumerate(prompts)], weights.source.device
+    weights.take(own_generator=True)
+    Rollouts(weights, rows, limit, sampling, StockNoise(len(rows), device) if sampling.is_random else None).run()
+    longest, pad = max(len(row.tokens) for row in rows), sampling.options.pad_token
+    return torch.tensor([row.tokens + [pad] * (longest - len(row.tokens)) for row in rows], device=device)
