@@ -29,7 +29,7 @@ class Model(Protocol):
         """The embedding, the norm and the head, as `decoder_begin` names them, for the steps from start to end."""
 
     def halves(self, start: int, end: int, stores: list[Store]) -> Iterable[dict[str, Any]]:
-        """The arguments of each `decoder_add`. Each layer's state gets room for those steps, and an entry in `stores`."""
+        """The arguments of each `decoder_add`. A layer's state gets room for those steps, and a place in `stores`."""
 
 
 class Decoder:

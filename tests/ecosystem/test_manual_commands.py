@@ -36,6 +36,7 @@ SHRINK = {
     "benchmarks/logprobs.py": "--tiny",
     "benchmarks/operations.py": "--tiny",
     "benchmarks/publish.py": "",
+    "benchmarks/rollouts.py": "--tiny --repeats 1",
     "benchmarks/training.py": "--tiny --in-process --repeats 1",
     "benchmarks/training_chart.py": "",
     "benchmarks/training_curves.py": "--tiny --steps 20",

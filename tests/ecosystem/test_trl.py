@@ -1,7 +1,10 @@
 """TRL's trainers give a patched model the losses, metrics and updates that they give the stock one."""
 
 import inspect
+import runpy
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from trainers import SETTINGS, update
 from zoo import SOFTCAPPED, build, padded, plain, save_on_bytes
 
 import fusedlm
+from fusedlm._hf.generate import paged
 from fusedlm._hf.padding.packing import Packing
 from fusedlm._ops.torch_library import Torch
 
@@ -64,7 +68,8 @@ def compare(trl, tmp_path, device, monkeypatch):
             assert metrics == pytest.approx({name: stock_step[name] for name in metrics}, rel=1e-3, abs=1e-4)
         assert ran["head_backward"]
         if device.type == "cpu":  # on a GPU float32 has no attention kernel
-            assert fused_layers_of(ran) and set(fusedlm.report(compare.model).fallbacks) <= {HEAD}
+            allowed = {HEAD, "layer"} if ran["experts_half_forward"] else {HEAD}
+            assert fused_layers_of(ran) and set(fusedlm.report(compare.model).fallbacks) <= allowed
             assert packed or "padding_free" in settings or "packing" in settings
         return ran
 
@@ -329,3 +334,24 @@ def test_an_unknown_release_keeps_its_code(trl, monkeypatch):
     assert_same(fused(**batch).log_probs, stock(**batch).log_probs)
     report = fusedlm.report(fused)
     assert "TRL's own code runs" in str(report.declined[HEAD]) and "TRL's own" in str(report.fallbacks["skip_padding"])
+
+
+def test_the_grpo_example_follows_stocks_rewards(trl, tmp_path):
+    save_on_bytes("llama", tmp_path)
+    transformers.AutoTokenizer.from_pretrained(tmp_path, pad_token="<pad>", eos_token="<end>").save_pretrained(tmp_path)
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples/grpo_trainer.py"))["main"]
+    arguments = ["--model", str(tmp_path), "--steps=4", "--learning-rate=1e-3"]
+    with mock.patch.object(paged, "generate", wraps=paged.generate) as on_pages:
+        rewards, expected = main(arguments), main([*arguments, "--stock"])
+    assert rewards == pytest.approx(expected, abs=0.03 if torch.cuda.is_available() else 1e-6) and all(rewards)
+    assert on_pages.call_count == 4
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_sft_of_a_mixture_skips_padding_with_its_balancing_loss(adapts, trl, compare, tmp_path):
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "router_aux_loss_coef": 0.5}
+    build("qwen3_moe", vocab_size=260, **sizes).save_pretrained(tmp_path / "model")
+    parts = {"peft_config": pytest.importorskip("peft").LoraConfig(r=4, target_modules="all-linear")} if adapts else {}
+    ran = compare(trl.SFTTrainer, trl.SFTConfig, [{"text": text} for text in TEXTS], parts, **SFT)
+    assert ran["experts_half_backward"] == 8
+    assert fusedlm.report(compare.model).fallbacks["layer"].keys() == {"it was given `output_router_logits`"}

@@ -173,7 +173,7 @@ DENSE = {
 
 @pytest.mark.parametrize("name", DENSE)
 def test_a_call_that_could_tell_takes_the_dense_cache(llamas, name):
-    stock, fused = llamas
+    fused = llamas[1]
     expected, actual = (
         seeded(model, DENSE[name](grouped((9, 4))), **SAMPLING) for model in llamas if torch.manual_seed(0)
     )

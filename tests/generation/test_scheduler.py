@@ -1,4 +1,4 @@
-"""The scheduler and its page tables, on seeded random workloads. A page here holds the tokens that were written to it."""
+"""The scheduler and its page tables, on seeded random workloads. A page here holds the tokens written to it."""
 
 import math
 import random
