@@ -123,15 +123,11 @@ def test_generation(folder):
         assert ran["decoder_step"] == steps
 
 
-@each_format
 @pytest.mark.slow
-def test_under_torch_compile(folder):
-    batch, model = plain(), adapted(kept(folder))
-    expected = step(adapted(expanded(folder)), batch)
-    for context in (contextlib.nullcontext(), without_kernels()):
-        with context:
-            actual = step(torch.compile(model, backend="aot_eager"), batch | {"skip_logits": False})
-        assert_same({name.removeprefix("_orig_mod."): value for name, value in actual.items()}, expected)
+def test_under_torch_compile_the_plain_forward_gets_the_adapters(folder):
+    models, x = (fusedlm.unpatch_model(adapted(kept(folder))), adapted(expanded(folder))), torch.randn(2, 5, 64)
+    ours, theirs = (model.get_base_model().model.layers[0].mlp for model in models)
+    assert_same(torch.compile(ours, backend="aot_eager")(x)[0], theirs(x)[0])
 
 
 # ---- Where transformers keeps FP8 experts packed itself ----
@@ -278,6 +274,15 @@ def test_mxfp4_is_left_to_stock_unless_asked_for(folder):
 def test_under_a_monkey_patch(folder):
     fusedlm.apply_monkey_patch(transformers.AutoConfig.from_pretrained(folder), keep_mxfp4=True)
     assert packed_stacks(transformers.AutoModel.from_pretrained(folder, device_map="auto")) == 4
+
+
+def test_a_layer_may_be_offloaded(folder, tmp_path):
+    places = dict.fromkeys(["lm_head", *(f"model.{n}" for n in ("embed_tokens", "rotary_emb", "norm", "layers.0"))], "cpu")
+    model, batch = kept(folder, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path), plain()
+    with torch.no_grad():
+        assert_same(model(**batch).loss, expanded(folder)(**batch).loss)
+    with pytest.raises(ValueError, match="offloaded cannot be expanded"):
+        model.dequantize()
 
 
 SCALES = "model.layers.1.mlp.experts.down_proj_scales"

@@ -86,6 +86,7 @@ def pack(module: Any, tensors: Mapping[str, Tensor], **settings: Any) -> None:
     vars(module).update(settings)
     for name, tensor in tensors.items():
         setattr(module, name, nn.Parameter(tensor, requires_grad=False))
+        getattr(module, name)._is_hf_initialized = True  # or one that is offloaded would be drawn at random
 
 
 def freeze(model: nn.Module) -> None:
