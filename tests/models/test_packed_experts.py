@@ -277,7 +277,9 @@ def test_under_a_monkey_patch(folder):
 
 
 def test_a_layer_may_be_offloaded(folder, tmp_path):
-    places = dict.fromkeys(["lm_head", *(f"model.{n}" for n in ("embed_tokens", "rotary_emb", "norm", "layers.0"))], "cpu")
+    places = dict.fromkeys(
+        ["lm_head", *(f"model.{n}" for n in ("embed_tokens", "rotary_emb", "norm", "layers.0"))], "cpu"
+    )
     model, batch = kept(folder, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path), plain()
     with torch.no_grad():
         assert_same(model(**batch).loss, expanded(folder)(**batch).loss)
