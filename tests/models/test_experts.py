@@ -265,6 +265,7 @@ def test_in_bfloat16_no_more_choices_flip_than_in_stock(device, model_type):
 
 
 def compare_compiled(stock, fused, inputs, **options):
+    fused(**inputs)  # transformers adds its recorders under a lock, which cannot be traced
     with launches() as ran:
         loss = torch.compile(fused, backend="aot_eager", **options)(**inputs).loss
         loss.backward()

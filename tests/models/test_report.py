@@ -43,9 +43,9 @@ def test_a_leaf_is_counted_once_inside_a_layer_or_on_its_own(whole):
 
 
 def test_the_norm_before_a_stock_core_is_counted_once():
-    model = fusedlm.patch_model(tiny("mixtral"))
+    model = fusedlm.patch_model(tiny("mixtral", router_jitter_noise=0.1))
     model(plain()["input_ids"])
-    assert fusedlm.report(model).fused_calls == LEAVES | {"half": 2}
+    assert fusedlm.report(model).fused_calls == LEAVES | {"half": 2, "experts": 2}
 
 
 def test_a_call_is_either_fused_or_stock():

@@ -32,6 +32,7 @@ from fusedlm._hf.packed_experts.module import apply_sparing_codes
 from fusedlm._hf.patch import (
     RECORD,
     SWITCHED_OFF,
+    Method,
     Plan,
     require_kernels,
     unpatched_state,
@@ -89,7 +90,7 @@ class FusedExperts(FusedGate):
         function = experts_function(module.config)
         if function is not None and not is_untouched(function):
             return "its experts implementation is from outside transformers"
-        if self.fuses_gate and getattr(module.__dict__.get(_APPLY_GATE), "function", None) != self.apply_gate:
+        if self.fuses_gate and not isinstance(module.__dict__.get(_APPLY_GATE), Method):
             return "other code has replaced its gate"
         return why_no_kernels(x)
 

@@ -29,11 +29,14 @@ class Form:
     offset: float = 0.0
     cast_before_weight: bool = False
     promotes: bool = False  # the result has the wider of the input's and the weight's dtypes, not the input's
+    narrows: bool = False  # and the weight's even if that is the narrower, as in T5
 
     def dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
         """Of the result."""
         is_mixed = self.promotes and weight is not None and weight.dtype != x.dtype
-        return torch.promote_types(x.dtype, weight.dtype) if is_mixed else x.dtype  # type: ignore[union-attr]
+        if not is_mixed or weight is None:
+            return x.dtype
+        return weight.dtype if self.narrows else torch.promote_types(x.dtype, weight.dtype)
 
     def options(self) -> dict[str, Any]:
         """As the kernel names them."""
@@ -167,7 +170,7 @@ def _identify(module: nn.Module, members: Members) -> Form | None:
         form = replace(form, promotes=run(form, torch.bfloat16, torch.float32)[0].dtype == torch.float32)
     with contextlib.suppress(RuntimeError):
         if run(form, torch.float32, torch.bfloat16)[0].dtype != torch.float32:
-            return None  # T5's takes the weight's dtype
+            return replace(form, narrows=True) if form.promotes and not form.centered else None
     return form
 
 
