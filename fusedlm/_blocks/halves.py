@@ -120,6 +120,8 @@ class Binding:
         groups = [[each for each in core.get("inputs", ()) if not each["weight"]["transposed"]] for core in cores]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
         self.neighbours += [[each["bias"][0] for each in group if each["bias"]] for group in groups]
+        routings = filter(None, (half["core"].get("routing") for half in halves))
+        self.forward_only = {routing["choice_bias"][0] for routing in routings if routing["choice_bias"]}
         self.workspace_bytes: dict[tuple[Any, int], int] = {}
         self.gradient_plans: dict[tuple[bool, ...], list[Any]] = {}
 
@@ -283,6 +285,8 @@ def _gradients(
 def _keep(ctx: Any, binding: Binding, x: Tensor, state: Any, saved: Tensor, tensors: Sequence[Tensor]) -> None:
     ctx.binding = binding
     ctx.set_materialize_grads(False)
+    if binding.forward_only:  # balancing may update a router's bias in place before the backward pass
+        tensors = [torch.empty_like(t) if place in binding.forward_only else t for place, t in enumerate(tensors)]
     ctx.save_for_backward(x, state if binding.state_cols and binding.reads_state else None, saved, *tensors)
 
 

@@ -3,6 +3,7 @@
 csrc/include/fusedlm/generation.h has a page's layout. All of it comes from torch's allocator.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -39,17 +40,17 @@ class Pages(Pool):
         super().__init__(window, elements * like.element_size())
         self.elements, self.like, self.chunks = elements, like, list[Tensor]()
 
-    def allocate(self) -> None:
-        """For every page that has been handed out."""
-        held = sum(map(len, self.chunks))
-        if self.size <= held:
-            return
-        if len(self.chunks) == MOST_CHUNKS:
-            raise torch.OutOfMemoryError("the KV cache is in too many pieces")
-        try:
-            self._add_chunk(max(self.size - held, held // 4, _FEWEST_PAGES))
-        except torch.OutOfMemoryError:
-            self._add_chunk(self.size - held)
+    @property
+    def held(self) -> int:
+        return sum(map(len, self.chunks))
+
+    def allocate(self) -> bool:
+        """Whether there is now memory for every page that has been handed out."""
+        for pages in (max(self.size - self.held, self.held // 4, _FEWEST_PAGES), self.size - self.held):
+            if self.size > self.held and len(self.chunks) < MOST_CHUNKS:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    self._add_chunk(pages)
+        return self.size <= self.held
 
     def _add_chunk(self, pages: int) -> None:
         self.chunks.append(self.like.new_empty(pages, self.elements))

@@ -94,10 +94,15 @@ class Rollouts:
     @torch.no_grad()
     def run(self) -> None:
         is_alone = False  # in memory: nothing is left of earlier segments
+        pools = self.cache.pools
         try:
             while segment := self.scheduler.plan(min(MOST_STEPS, decoder.SEGMENT_STEPS)):
-                if self._fits(segment):
+                has_pages = all(pool.allocate() for pool in pools)
+                if has_pages and self._fits(segment):
                     is_alone = False
+                    continue
+                if not has_pages and len(segment.rows) > 1:  # nothing has run, so the cache is whole
+                    self.scheduler.withdraw(segment.joining, [pool.held for pool in pools])
                     continue
                 self.cache.release()
                 if is_alone and len(segment.rows) == 1:
@@ -106,7 +111,7 @@ class Rollouts:
                         f"prompt {row.number} does not fit in memory alone, at {length} tokens"
                     )
                 is_alone, self.prefill_tokens = True, self.prefill_tokens // 2
-                self.scheduler.start_again()
+                self.scheduler.withdraw(segment.groups, [0] * len(pools))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # a notebook keeps it, and would keep the pages
             raise
@@ -118,8 +123,6 @@ class Rollouts:
     def _fits(self, segment: Segment) -> bool:
         """Runs it. If memory runs out, each row has the tokens of the steps that were done."""
         try:
-            for pool in self.cache.pools:
-                pool.allocate()
             for groups in _batches([group for group in segment.joining if group.prefix], self.prefill_tokens):
                 self._prefill(groups)
             self.cache.arrange(segment)

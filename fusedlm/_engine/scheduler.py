@@ -120,12 +120,20 @@ class Scheduler:
         self._move_pages(earlier, steps)
         return Segment(list(self.running), joining, steps)
 
-    def start_again(self) -> None:
-        """For when memory has run out: every page is given up, and later segments take less than the latest."""
-        self._enqueue(row for group in self.running for row in group.rows)
-        self.running, self.budget = [], 0.75 * min(self.planned, self.budget)
-        for pool in self.pools:
-            pool.size, pool.free = 0, []
+    def withdraw(self, groups: Sequence[Group], sizes: Sequence[int]) -> None:
+        """For when memory has run out. The groups wait again, and later segments take less than the latest.
+
+        Each pool is cut to its size, past which no page of another group may have been written.
+        """
+        self._enqueue(row for group in groups for row in group.rows)
+        self.running = [group for group in self.running if group not in groups]
+        self.budget = 0.75 * min(self.planned, self.budget)
+        for pool, size in zip(self.pools, sizes, strict=True):
+            pool.size = min(pool.size, size)
+            lists = [pages for group in self.running for (its, _), pages in group.pages.items() if its is pool]
+            for pages in lists:
+                pages[:] = [page if page < size else NO_PAGE for page in pages]
+            pool.free = sorted(set(range(pool.size)).difference(*lists))
 
     def _enqueue(self, rows: Iterable[Row]) -> None:
         """At the front."""

@@ -16,7 +16,7 @@ from fusedlm._hf.recognise.evidence import is_plain
 from fusedlm._hf.recognise.mixing import is_replaced
 
 ALL_HOOKED = "there are hooks on all modules"
-ROUTER_LOGITS = "router_logits"
+ROUTER_LOGITS, OUTPUT_ROUTER_LOGITS = "router_logits", "output_router_logits"
 _RECORDERS = "transformers.utils.output_capturing"  # whose hooks are idle unless a call asks for more outputs
 _ZERO3 = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second decorates some of its hooks
 _INDIFFERENT = ("torch.distributed.fsdp", "deepspeed.runtime", *_ZERO3, _RECORDERS)  # whose hooks ignore tokens
@@ -44,7 +44,7 @@ def recorded_by(hook: Any) -> str | None:
 
 
 def is_idle_in_layers(hook: Any) -> bool:
-    """A whole layer takes no call that asks for these."""
+    """A whole layer takes no call that asks for attention's weights, and calls its router if that is asked for."""
     return recorded_by(hook) in ("attentions", ROUTER_LOGITS)
 
 

@@ -218,11 +218,43 @@ def chunks(monkeypatch):
 @pytest.mark.parametrize("make", [lambda: build("llama", **LONG), MODELS["qwen3_5_text"]], ids=["llama", "hybrid"])
 def test_when_memory_is_short_rows_wait_and_get_the_same_tokens(make, most, chunks):
     chunks.most, options = most, SAMPLING | {"max_new_tokens": 80, "eos_token_id": [20, 21], "repetition_penalty": 1.5}
-    with mock.patch.object(
-        scheduler.Scheduler, "start_again", autospec=True, side_effect=scheduler.Scheduler.start_again
-    ) as again:
+    withdraw = scheduler.Scheduler.withdraw
+    with mock.patch.object(scheduler.Scheduler, "withdraw", autospec=True, side_effect=withdraw) as again:
         assert_like_stock(*stock_and_fused(make().eval()), grouped((70, 1, 60, 5)), **options)
     assert again.called and not chunks.pages()
+
+
+def test_rows_that_still_fit_keep_their_pages(llamas, chunks, monkeypatch):
+    monkeypatch.setattr(rollouts, "MOST_STEPS", 16)
+    chunks.most, inputs = 14, grouped((129,), 8)  # the prompt's two pages, and one of two for each row
+    with mock.patch.object(Weights, "prefill", autospec=True, side_effect=Weights.prefill) as prefill:
+        assert_like_stock(*llamas, inputs, do_sample=True, top_k=0, max_new_tokens=70, pad_token_id=0)
+    run = sum(len(call.args[1]) for call in prefill.call_args_list)
+    assert 128 < run <= 128 + 3 * (128 + 64)
+
+
+def test_a_cache_with_a_window_that_the_mask_lacks():
+    stock, fused = models("llama", {"sliding_window": 4})
+    assert_like_stock(stock, fused, grouped((9, 7), 1), is_paged=False, max_new_tokens=4, pad_token_id=0)
+
+
+def test_a_prefill_of_the_callers_is_called(llamas):
+    fused = llamas[1]
+    with mock.patch.object(fused, "_prefill", wraps=fused._prefill) as prefill:
+        assert_like_stock(*llamas, grouped((9, 7), 1), is_paged=False, max_new_tokens=4, pad_token_id=0)
+    assert prefill.called
+
+
+def test_no_prompt_where_the_first_token_is_also_the_padding(llamas):
+    options = {"bos_token_id": 1, "pad_token_id": 1, "eos_token_id": 2, "max_new_tokens": 4}
+    llamas[0].set_attn_implementation("sdpa")  # the query sees no key
+    assert seeded(llamas[1], {}, **options) == seeded(llamas[0], {}, **options)
+
+
+def test_a_config_that_asks_for_router_logits():
+    stock, fused = stock_and_fused(routed(**LONG).eval())
+    fused.config.output_router_logits = True
+    assert_like_stock(stock, fused, grouped((9, 7), 1), max_new_tokens=4, pad_token_id=0, output_router_logits=False)
 
 
 def test_the_cache_grows_without_moving(llamas, chunks, monkeypatch):
@@ -332,6 +364,11 @@ def test_free_slots_are_refilled_and_change_no_token(name, segments):
         scores = stock(tokens).logits[0, len(result.prompt_ids) - 1 : -1] / 0.8
         scores = scores.masked_fill(scores < scores.topk(40).values[:, -1:], -torch.inf).log_softmax(1)
         assert result.logprobs == pytest.approx(scores[range(len(scores)), result.generated_tokens].tolist(), abs=1e-4)
+
+
+def test_generate_batch_leaves_training_mode(llamas):
+    batched(llamas[1].train())
+    assert not llamas[1].training and fusedlm.report(llamas[1]).fused_calls["generate_batch"] == 1
 
 
 def test_generate_batch_follows_the_global_seed_and_refuses_what_it_lacks(llamas):

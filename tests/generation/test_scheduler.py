@@ -31,14 +31,19 @@ class Simulation:
         self.memory, self.prefilled = {}, 0
 
     def run(self, failures=0.1):
+        held = [0] * len(self.pools)
         while segment := self.scheduler.plan(self.dice.choice((5, 64, 128))):
             self.check_plan(segment)
+            if self.dice.random() < failures:
+                self.scheduler.withdraw(segment.joining, held)
+                continue
+            held = [pool.size for pool in self.pools]
             self.prefill(segment.joining)
             fails = self.dice.random() < failures
             for step in range(self.dice.randint(not fails, segment.steps)):
                 self.step(segment, checks=step == 0 or self.dice.random() < 0.05)
             if fails:
-                self.scheduler.start_again()
+                self.scheduler.withdraw(segment.groups, held := [0] * len(self.pools))
                 self.memory.clear()
 
     def check_plan(self, segment):

@@ -17,7 +17,6 @@ from fusedlm._hf.patch import patch_of
 from fusedlm._hf.recognise import code
 
 moe = pytest.importorskip("transformers.integrations.moe")
-ASKED = "it was given `output_router_logits`"
 
 
 def routed(model_type="qwen3_moe", **settings):
@@ -200,18 +199,30 @@ def test_the_balancing_loss(model_type, by_config, checkpoints):
     stock, fused = stock_and_fused(model)
     inputs = batch(padded) | ({} if by_config else {"output_router_logits": True})
     assert compare(stock, fused, inputs)["experts_half_backward"] == 2
-    assert of_experts(fused) == {ASKED}
+    assert not of_experts(fused) and fusedlm.report(fused).fused_calls["layer"] >= 2
 
     (ours, theirs), is_real = (each(**inputs) for each in (fused, stock)), inputs["attention_mask"].flatten() > 0
     assert_same(ours.aux_loss, theirs.aux_loss)
     assert_same(*(torch.stack(each.router_logits)[:, is_real] for each in (ours, theirs)))
 
 
-def test_recorders_that_are_left_behind_do_not_keep_the_router_out():
-    stock, fused = stock_and_fused(routed())
-    assert len(fused(**batch(), output_router_logits=True).router_logits) == 2
-    compare(stock, fused, batch())
-    assert fusedlm.report(fused).fused_calls["layer"] == 2
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "cohere2_moe", "minimax_m2"])
+def test_asking_for_the_logits_changes_no_other_bit(model_type):
+    (stock, fused), inputs = stock_and_fused(routed(model_type)), batch()
+    recorded = [torch.stack(each(**inputs, output_router_logits=True).router_logits) for each in (fused, stock)]
+    assert_same(*recorded)
+    compare(stock, fused, inputs)  # the recorders are left behind
+    asked, plain = (fused.bfloat16()(**inputs, output_router_logits=asks).logits for asks in (True, False))
+    assert torch.equal(asked, plain) and fusedlm.report(fused).fused_calls["layer"] == 8
+
+
+def test_the_bias_of_the_choice_may_be_updated_before_the_backward_pass():
+    models, inputs = stock_and_fused(routed("glm4_moe").train()), batch()
+    for model in models:
+        loss = model(**inputs).loss
+        model.model.layers[1].mlp.gate.e_score_correction_bias.neg_()
+        loss.backward()
+    assert_same(*(model.model.layers[1].mlp.gate.weight.grad for model in reversed(models)))
 
 
 # ---- Rounding ----

@@ -12,7 +12,7 @@ from fusedlm._compat.transformers import has_batching_manager, logits_processors
 from fusedlm._engine.noise import KeyedNoise
 from fusedlm._engine.rollouts import Rollouts
 from fusedlm._engine.scheduler import Row
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.generate import paged
 from fusedlm._hf.generate.processors import sampling_of
 from fusedlm._hf.generate.weights import Reader, Weights
@@ -74,8 +74,9 @@ class FusedGenerateBatch(Fusion):
         batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
         limit = config.max_new_tokens if options.get("max_new_tokens") is None else options["max_new_tokens"]
         require(limit is None or limit > 0, "it is to make no tokens")
+        model.eval()  # for good, as transformers does
         weights = self.reader.weights(model, transformers.DynamicCache(config=model.config))
-        require(paged.has_kernels(weights), "the CUDA kernels for pages are off")
+        refuse(paged.obstacle(weights))
         if weights.learned:
             longest = max(map(len, inputs), default=0) + (limit or sys.maxsize)
             require(longest <= len(weights.learned.weight) + 1, "it may run past the model's last position")

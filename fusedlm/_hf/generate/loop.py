@@ -52,11 +52,22 @@ _FLAGS = ("output_attentions", "output_hidden_states", "is_assistant")
 _REPLACED_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
+def _is_inherited(model: Any, name: str) -> bool:
+    method = getattr(getattr(model, name), "__func__", None)
+    return method is getattr(GenerationMixin, name) and is_plain(method)
+
+
+def _check_prompts(mask: Any, is_inferred: bool) -> None:
+    """With no mask from the caller, transformers takes a first token that is also the padding for an empty prompt."""
+    if mask is not None and not (is_real := mask.any(1)).all():
+        require(not is_inferred, "a prompt is all padding")
+        raise ValueError(f"prompt {int(is_real.byte().argmin())} is empty")
+
+
 def _check_call(model: Any, config: Any, given: dict[str, Any]) -> Any:
     """Returns the call's cache."""
     for name in _REPLACED_METHODS:
-        method = getattr(getattr(model, name), "__func__", None)
-        require(method is getattr(GenerationMixin, name) and is_plain(method), f"the model has its own `{name}`")
+        require(_is_inherited(model, name), f"the model has its own `{name}`")
     given = given | {name: getattr(config, name) for name in _FLAGS}
     given["mm_encoder_outputs"] = given.get("mm_encoder_outputs") or None  # empty for text
     for name, value in given.items():
@@ -109,7 +120,7 @@ class _Loop:
     def paged_prompts(self, streamer: Any, given: dict[str, Any], owns_cache: bool) -> list[tuple[int, ...]] | None:
         """None for a call that could tell the difference, or that one row would serve faster."""
         is_seen = self.asks or streamer is not None or self.config.return_dict_in_generate or not owns_cache
-        if is_seen or len(self.sequences) == 1 or self.config.prefill_chunk_size or not paged.has_kernels(self.weights):
+        if is_seen or len(self.sequences) == 1 or self.config.prefill_chunk_size or paged.obstacle(self.weights):
             return None
         return paged.prompts_of(self.sequences, given)
 
@@ -124,8 +135,6 @@ class _Loop:
     def run(self, model: Any, streamer: Any, given: dict[str, Any], owns_cache: bool) -> Any:
         mask: Any = given.get("attention_mask")
         padded = mask is not None and not mask.all()  # asked now, the device has nothing to finish first
-        if padded and not (is_real := mask.any(1)).all():
-            raise ValueError(f"prompt {int(is_real.byte().argmin())} is empty")
         sampler = self.sampler = self.sampling.sampler(self.sampling.marks, self.logits == (), self.scores == ())
         outputs = model._prefill(self.sequences, self.config, given)
         given = model._update_model_kwargs_for_generation(outputs, given)
@@ -214,19 +223,19 @@ class FusedGenerate(Fusion):
             self.count_fallback(GENERATE, "the model has its own `generate`")
             return type(model).generate(model, *args, **kwargs)
         # `generate` looks its loop up by name on the model's class, which patches leave alone.
-        look_up = functools.partial(self._look_up, all(kwargs.get(name) is None for name in _CACHES))
+        look_up = functools.partial(self._look_up, {name for name, value in kwargs.items() if value is not None})
         return rebind(GenerationMixin.generate, {"getattr": look_up})(model, *args, **kwargs)
 
-    def _look_up(self, owns_cache: bool, owner: object, name: str, *default: Any) -> Any:
+    def _look_up(self, passed: set[str], owner: object, name: str, *default: Any) -> Any:
         if name == "_sample":
-            return functools.partial(self._sample, owns_cache)
+            return functools.partial(self._sample, passed)
         if name in utils.GENERATION_MODES_MAPPING.values():
             self.count_fallback(GENERATE, "it is neither greedy search nor sampling")
         return getattr(owner, name, *default)
 
     def _sample(
         self,
-        owns_cache: bool,  # the caller gave none, and so sees it only if it is returned
+        passed: set[str],  # the keywords that the caller gave
         model: Any,
         input_ids: Tensor,
         logits_processor: Any,
@@ -236,8 +245,10 @@ class FusedGenerate(Fusion):
         **given: Any,
     ) -> Any:
         settings = input_ids, logits_processor, stopping_criteria, generation_config
+        owns_cache = passed.isdisjoint(_CACHES)  # so the caller sees it only if it is returned
         try:
             cache = _check_call(model, generation_config, given)
+            _check_prompts(given.get("attention_mask"), "attention_mask" not in passed)
             # The tokens reach the cache when the loop ends.
             is_unseen = owns_cache or not _runs_other_code(stopping_criteria, streamer)
             require(is_unseen, "a streamer or a stopping criterion of the caller's may read the caller's cache")
@@ -246,7 +257,7 @@ class FusedGenerate(Fusion):
             self.count_fallback(GENERATE, str(reason))
         else:
             self.count_served(GENERATE)
-            if prompts := loop.paged_prompts(streamer, given, owns_cache):
+            if _is_inherited(model, "_prefill") and (prompts := loop.paged_prompts(streamer, given, owns_cache)):
                 return self.counted(paged.PAGED, loop.run_paged(prompts))
             given.pop("synced_gpus", None)
             given.pop("tokenizer", None)

@@ -15,8 +15,10 @@ from fusedlm._hf.generate.weights import Weights
 PAGED = "paged_cache"  # in a report
 
 
-def has_kernels(weights: Weights) -> bool:
-    return not weights.source.is_cuda or is_turned_on("FUSEDLM_CUDA_PAGES")
+def obstacle(weights: Weights) -> str | None:
+    if weights.source.is_cuda and not is_turned_on("FUSEDLM_CUDA_PAGES"):
+        return "the CUDA kernels for pages are off"
+    return None if weights.has_one_window else "its cache has a window that its masks lack"
 
 
 def prompts_of(input_ids: Tensor, given: dict[str, Any]) -> list[tuple[int, ...]] | None:

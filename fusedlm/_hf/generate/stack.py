@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fusedlm._fallback import require
 from fusedlm._hf.head.logits import lazy_linear, loss_options
+from fusedlm._hf.hooks import OUTPUT_ROUTER_LOGITS
 from fusedlm._hf.layers.decoder import FusedLayer
 from fusedlm._hf.layers.spec import MASK, NUMBER, POSITIONS, TABLES, child, spec_of
 from fusedlm._hf.leaves.norms import FusedNorm
@@ -203,7 +204,8 @@ def _run_dry(model: Any, parts: Parts) -> Stack:
     vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]
     twins.setdefault(parts.base, with_twins(parts.base))
     padding = torch.ones_like(dry_run.ids).triu()  # without any, the layers might be given no mask
-    inputs = {"input_ids": dry_run.ids, "position_ids": dry_run.positions, MASK: padding}
+    inputs: dict[str, Any] = {"input_ids": dry_run.ids, "position_ids": dry_run.positions, MASK: padding}
+    inputs |= {OUTPUT_ROUTER_LOGITS: False} if getattr(model.config.get_text_config(), OUTPUT_ROUTER_LOGITS, 0) else {}
     logits = type(model).forward(with_twins(model), **inputs, use_cache=False, return_dict=True).logits
     transform: Any = hasattr(logits, "recipe") and loss_options(logits.recipe.steps)
     _expect(transform and logits.recipe.value is None and logits.shape == (2, 12, 24))

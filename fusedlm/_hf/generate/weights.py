@@ -101,6 +101,7 @@ class Weights:
         require(has_kernels, f"it is {dtype} on {device.type}")
         entries = [getattr(entry, "sliding_window", None) for entry in cache.layers] + [None] * len(parts.layers)
         windows = [min(filter(None, pair), default=0) for pair in zip(stack.windows, entries, strict=False)]
+        self.has_one_window = windows == [window or 0 for window in stack.windows]  # in a prefill and in a step
         read = [self._read(layer, window) for layer, window in zip(parts.layers, windows, strict=True)]
         self.layers, self.mixers, self.steps = parts.layers, [mixer for mixer, _ in read], [step for _, step in read]
         recurrent = [slot for slot, entry in enumerate(cache.layers) if hasattr(entry, "recurrent_states")]

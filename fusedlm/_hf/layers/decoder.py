@@ -17,10 +17,10 @@ from fusedlm._compat.torch import is_recomputing
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.documents.splitting import without_boundaries
+from fusedlm._hf.experts import recording
 from fusedlm._hf.experts.leaf import leaf_of
-from fusedlm._hf.hooks import ROUTER_LOGITS
 from fusedlm._hf.layers import caches
-from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs
+from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs, RouterCall
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise, with_experts
 from fusedlm._hf.layers.spec import HIDDEN, MASK, POSITIONS, TABLES, LayerSpec, child
 from fusedlm._hf.leaves.attention import Dispatcher, holds_one_block
@@ -33,7 +33,6 @@ from fusedlm._hf.switches import Switches
 from fusedlm._ops.torch_library import TORCH, float_obstacle
 
 LAYER, HALF = "layer", "half"  # in a report: every half is in C, or some are
-_OUTPUT_LOGITS = f"output_{ROUTER_LOGITS}"
 
 
 def _checkpoints(forward: Callable[..., Any]) -> bool:
@@ -129,7 +128,7 @@ class FusedLayer(Rebinding):
             if refusals:
                 refuse(refusals.get(self))
             if spec.experts:
-                require_block(layer, spec, x, given)
+                require_block(layer, spec, x)
             if cache is not None:
                 caches.require_empty(cache, spec.attention.cache_slot)  # type: ignore[union-attr]
             form, inputs = self._judge(layer, x, given)
@@ -140,6 +139,8 @@ class FusedLayer(Rebinding):
             ):
                 entry, states = caches.states_of(held, layer, spec.delta_net, x, form.autocast or x.dtype)
                 form, inputs = form._replace(inputs=(*form.inputs, *states)), (*inputs, *states.values())
+            if spec.experts and refusals.setdefault(RouterCall, recording.is_asked_for(layer, spec.experts, given)):
+                form = form._replace(records_router=True)
             program, weights = self.programs.find(layer, form)
             pool = [*inputs, *weights, *map(TORCH.draw_seed, [x] * program.seeds)]
 
@@ -151,6 +152,8 @@ class FusedLayer(Rebinding):
                     if is_last:  # and yet the recomputation goes on
                         self.ends_checkpoint = False
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
+                elif type(step) is RouterCall:
+                    recording.call_router(layer, step.half, stream)
                 elif type(step) is Exchange:
                     has_exchanged, unchecked = True, None
                     exchanged = self._attend_across_ranks(layer, state, given.get(MASK), step.dropout)
@@ -266,8 +269,8 @@ class FusedLayer(Rebinding):
         caches.store(cache, core.cache_slot, make, y.size(1), state.requires_grad and not torch.compiler.is_compiling())
 
 
-def require_block(layer: nn.Module, spec: LayerSpec, x: Any, given: Mapping[str, Any] | None = None) -> None:
-    """What a core of experts needs that `Programs` does not watch. Only a router that is called can be recorded."""
+def require_block(layer: nn.Module, spec: LayerSpec, x: Any) -> None:
+    """What a core of experts needs that `Programs` does not watch."""
     core: Any = spec.experts
     module: Any = layer
     for name in core.mixture.path:
@@ -276,13 +279,6 @@ def require_block(layer: nn.Module, spec: LayerSpec, x: Any, given: Mapping[str,
     module, leaf = leaf_of(module)
     require(isinstance(x, Tensor), "its input is not [batch, seq, width]")
     refuse(leaf.obstacle(module, x))
-    if given is not None:
-        is_asked = getattr(module.config, _OUTPUT_LOGITS, None) if (own := given.get(_OUTPUT_LOGITS)) is None else own
-        if torch.compiler.is_compiling():
-            is_recorded = any(part._forward_hooks for part in child(layer, core.module).modules())
-        else:
-            is_recorded = routes.is_recording(ROUTER_LOGITS)
-        require(not (is_asked or is_recorded), f"it was given `{_OUTPUT_LOGITS}`")
 
 
 def _why_only_the_leaf(x: Any, given: dict[str, Any], spec: LayerSpec) -> str | None:

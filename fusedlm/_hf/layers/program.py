@@ -33,6 +33,7 @@ class Form(NamedTuple):
     inputs: tuple[str, ...]  # the names of the cores' tensors. With those of EXCHANGED, ranks share the sequence.
     options: tuple[tuple[str, Any], ...]
     casts_weights: bool = False  # the caller makes copies in x's dtype, for many calls
+    records_router: bool = False
 
 
 class Fused(NamedTuple):
@@ -46,8 +47,14 @@ class Exchange(NamedTuple):
     dropout: float
 
 
+class RouterCall(NamedTuple):
+    """For transformers to record the logits of a half that reads the next step's input."""
+
+    half: HalfSpec
+
+
 class Program(NamedTuple):
-    steps: tuple[Any, ...]  # each is Fused, an Exchange, or a HalfSpec with an opaque core, and its rate of dropout
+    steps: tuple[Any, ...]  # each is one of those, or a HalfSpec with an opaque core, and its rate of dropout
     seeds: int
     drops_outside_adapters: bool
     dtypes: frozenset[torch.dtype]  # of the weights, less any adapters' and any that are packed
@@ -71,6 +78,10 @@ def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
         # Halves in parallel read a call's input.
         leads = any(each.parallel for each in spec.halves[place + 1 : place + 2]) and not half.parallel
         is_split = type(half.core) is Attention and EXCHANGED[0] in form.inputs
+        if form.records_router and half.core is spec.experts:
+            lora = read(half.core.router).lora
+            require(not (lora and lora.dropout), "its router has dropout, and is to be recorded")
+            steps.insert(len(steps) - half.parallel, RouterCall(half))
         for step in _split(half, read) if is_split else [half]:
             if type(step) is Exchange:
                 steps.append(step)

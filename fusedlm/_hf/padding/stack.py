@@ -24,7 +24,14 @@ from fusedlm._compat.transformers import chosen_functions
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.head.loss import FusedLoss
-from fusedlm._hf.hooks import ALL_HOOKED, GLOBAL_HOOKS, ROUTER_LOGITS, any_looks, tokens_are_watched
+from fusedlm._hf.hooks import (
+    ALL_HOOKED,
+    GLOBAL_HOOKS,
+    OUTPUT_ROUTER_LOGITS,
+    ROUTER_LOGITS,
+    any_looks,
+    tokens_are_watched,
+)
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.spec import HIDDEN, MASK, LayerSpec, child, spec_of
 from fusedlm._hf.leaves.delta_net import delta_net_of
@@ -47,7 +54,7 @@ PADDING = "skip_padding"
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 _OUTPUT_IS_WATCHED = "the stack or a module after its layers has hooks"
 _OF_TEXT = {"input_ids", "inputs_embeds", MASK, "position_ids", "token_type_ids", "cache_position"}
-_OUTPUTS = ("output_hidden_states", f"output_{ROUTER_LOGITS}")  # these have a row for each position
+_OUTPUTS = ("output_hidden_states", OUTPUT_ROUTER_LOGITS)  # these have a row for each position
 _MOST_STATES = 4  # such as training and evaluation, with an adapter and without
 
 

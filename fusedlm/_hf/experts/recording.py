@@ -1,0 +1,47 @@
+"""The router's logits, for the balancing loss. transformers records them with a hook, so the router must be called.
+
+The experts still take their routes from the kernels. So asking for the logits changes no other result, and a policy
+that is asked agrees with a reference that is not.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fusedlm._blocks.spec import HalfSpec
+from fusedlm._compat.transformers import is_recording
+from fusedlm._hf.hooks import OUTPUT_ROUTER_LOGITS, ROUTER_LOGITS
+from fusedlm._hf.layers.spec import bare_child, child
+from fusedlm._hf.recognise.probe import Disguised
+
+
+class _Routed(Exception):
+    """The block has reached its experts."""
+
+
+def _stop(*args: Any, **kwargs: Any) -> NoReturn:
+    raise _Routed
+
+
+def is_asked_for(layer: nn.Module, core: Any, given: Mapping[str, Any]) -> bool:
+    if (asked := given.get(OUTPUT_ROUTER_LOGITS)) is None:
+        asked = getattr(bare_child(layer, core.mixture.path).config, OUTPUT_ROUTER_LOGITS, None)
+    if torch.compiler.is_compiling():
+        return bool(asked) or any(part._forward_hooks for part in child(layer, core.module).modules())
+    return bool(asked) or is_recording(ROUTER_LOGITS)
+
+
+def call_router(layer: nn.Module, half: HalfSpec, x: Tensor) -> None:
+    """Runs the half's own code as far as its experts, less any shared MLP."""
+    core, depth = half.core, len(half.core.module)
+    block = child(layer, core.module)
+    view = Disguised(block, {})
+    vars(view)[core.mixture.path[depth]] = _stop
+    if core.shared:
+        vars(view)[core.shared.output.path[depth]] = torch.detach
+    try:  # noqa: SIM105, since torch.compile cannot trace `suppress`
+        type(block).forward(view, child(layer, half.pre_norm.path)(x) if half.pre_norm else x)
+    except _Routed:
+        pass
