@@ -34,6 +34,22 @@ static fl_status check_activation(const fl_sequence *s, const char *name, const 
     return t ? fl_check_aligned(&s->call, name, t) : FL_OK;
 }
 
+/* So that a message has this operation's name for it. */
+static fl_status check_stack(const fl_call *call, const char *name, const fl_tensor *t, fl_rule flags) {
+    FL_TRY(fl_check(call, name, t, FL_FLOATS | FL_CONTIGUOUS | flags, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
+    return t ? fl_check_aligned(call, name, t) : FL_OK;
+}
+
+static fl_status check_gradients(const fl_call *call, const fl_mixture_parameters *g) {
+    const fl_rule output = FL_OPTIONAL | FL_OUTPUT;
+    const fl_shape matrix = FL_SHAPE(FL_ANY, FL_ANY);
+    fl_rows unused;
+    FL_TRY(check_stack(call, "dup", g->up.weight.data, output));
+    FL_TRY(check_stack(call, "ddown", g->down.weight.data, output));
+    FL_TRY(fl_check_rows(call, "dup_bias", g->up.bias, FL_FLOATS | output, matrix, &unused));
+    return fl_check_rows(call, "ddown_bias", g->down.bias, FL_FLOATS | output, matrix, &unused);
+}
+
 static fl_status check(fl_sequence *s, fl_context *context, const fl_experts_inputs *in,
                        const fl_mixture_parameters *gradients, job *j) {
     const fl_call *call = &s->call;
@@ -41,7 +57,9 @@ static fl_status check(fl_sequence *s, fl_context *context, const fl_experts_inp
     FL_TRY(fl_begin(&s->call, context, "x", in->x, 2));
     s->rows = in->x->shape[0], s->dtype = in->x->dtype;
     FL_REQUIRE(call, s->rows > 0, "x has no rows");
-    FL_TRY(fl_check(call, "up", in->up, FL_FLOATS, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY)));
+    FL_TRY(check_stack(call, "up", in->up, 0));
+    FL_TRY(check_stack(call, "down", in->down, 0));
+    FL_TRY(check_gradients(call, gradients));
     const fl_mixture_parameters given = {in->up->shape[0],
                                          {{in->up, .transposed = in->transposed}, .bias = in->up_bias},
                                          {{in->down, .transposed = in->transposed}, .bias = in->down_bias},

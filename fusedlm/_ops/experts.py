@@ -72,7 +72,9 @@ def stock_experts(x: Array, indices: Array, weights: Array, transposed: bool, **
         biases = [None] * len(stack) if bias is None else bias.to(x.dtype)
         return list(zip(stack.mT if transposed else stack, biases, strict=True))
 
-    if not x.is_meta and (indices < 0).any():
+    if x.is_meta:
+        return (x.clone(),)
+    if (indices < 0).any():
         raise IndexError("an expert's index is negative")
     gate, y = Gate(*(given[name] for name in Gate._fields)), torch.zeros_like(widened(x))
     for expert, (up, down) in enumerate(zip(linear("up"), linear("down"), strict=True)):

@@ -110,7 +110,7 @@ def test_the_text_generation_pipeline(given, tmp_path):
     with launches() as ran:
         model = str(tmp_path) if given == "folder" else fusedlm.AutoFusedForCausalLM.from_pretrained(tmp_path)
         assert generate(model) == expected
-    assert ran["attention_forward"] + 2 * ran["decoder_step"] == 2 * 5
+    assert (ran["attention_forward"], ran["decoder_step"]) == (2, 5)
 
 
 def test_the_classification_pipeline(tmp_path):

@@ -470,6 +470,16 @@ def sample(dice):
     assert torch.equal(marks, F.one_hot(state[0], shape[1]).to(torch.uint8))
 
 
+@case("draw_noise")
+def draw_noise(dice):
+    keys, offset = torch.randint(2**62, (dice.size(5),)).to(dice.device), dice.size(1000)
+    with guarded_memory():
+        noise, last = (TORCH.empty(keys, (rows, 1 + offset), torch.float32) for rows in (len(keys), 1))
+        TORCH.launch(_C.draw_noise, noise=noise, keys=keys, offset=offset)
+        TORCH.launch(_C.draw_noise, noise=last, keys=keys[-1:] + offset)
+    assert torch.equal(noise[-1:], last) and ((noise > 0) & (noise < 30)).all()
+
+
 @case("decoder_begin", "decoder_add", "decoder_step")
 def decoder(dice):
     dice.needs_16_bits_on_cuda()

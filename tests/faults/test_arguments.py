@@ -188,11 +188,13 @@ def test_other_shapes_and_dtypes(benches):
 
 def test_wild_contents_lead_nowhere_outside(benches):
     """Bench checks the guards. No more is asked of a GPU, which refuses wrong indices only afterwards, nor with int8
-    weights, whose padding is taken on trust.
+    weights, whose padding is taken on trust, nor of experts, which save nothing for another rank's index.
     """
     for judge in (judges := list(map(Judge, benches))):
         for index, tensor in enumerate(judge.program.tensors):
-            attempt = judge.run if tensor.is_cuda or tensor.dtype == torch.int8 else judge.refuses_or_is_consistent
+            are_routes = judge.program.calls[0][0] is _C.experts_forward and not tensor.is_floating_point()
+            is_trusted = tensor.is_cuda or tensor.dtype == torch.int8 or are_routes
+            attempt = judge.run if is_trusted else judge.refuses_or_is_consistent
             for what, wild in () if judge.program.outputs.get(index) else wild_contents(tensor):
                 attempt(f"tensor {index} {what}", replaced=(index, laid_out(change=lambda _, wild=wild: wild)))
     finish(judges)

@@ -73,12 +73,20 @@ def test_other_targets(options, patch_first):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_beside_a_router_that_is_called(checkpoints):
+def test_with_the_balancing_loss(checkpoints):
     stock, fused = adapted()
     for model in (stock, fused) * checkpoints:
         model.train().gradient_checkpointing_enable()
     compare_unmerged(stock, fused, batch(padded, output_router_logits=True))
-    assert fusedlm.report(fused).fused_calls["expert_lora"] >= 2
+    assert fusedlm.report(fused).fused_calls["layer"] >= 2
+
+
+def test_beside_a_router_that_is_called():
+    stock, fused = adapted()
+    for model in (stock, fused):
+        model.base_model.model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    compare_unmerged(stock, fused, batch(padded))
+    assert fusedlm.report(fused).fused_calls["expert_lora"] >= 1
 
 
 def test_where_the_layer_itself_holds_the_experts():

@@ -48,12 +48,12 @@ PARTLY = {  # how many attention halves and MLP halves run in C
 }
 
 
-def pair(model_type, settings, *_):
+def pair(model_type, settings, *_, **switches):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
     torch.manual_seed(0)
     stock = tiny(model_type, **settings).eval()
-    return stock, fusedlm.patch_model(copy.deepcopy(stock))
+    return stock, fusedlm.patch_model(copy.deepcopy(stock), **switches)
 
 
 def right_padded():
@@ -117,7 +117,7 @@ def test_sixteen_bits_on_a_gpu(form, gpu):
 
 @pytest.mark.parametrize("form", PARTLY)
 def test_an_opaque_core_costs_only_itself(form):
-    (stock, fused), (attentions, mlps), batch = pair(*PARTLY[form]), PARTLY[form][2:], right_padded()
+    (stock, fused), (attentions, mlps), batch = pair(*PARTLY[form], experts=False), PARTLY[form][2:], right_padded()
     with launches() as ran:
         actual = fused(**batch)
         actual.loss.backward()
@@ -178,7 +178,7 @@ def test_lora_under_checkpointing(model_type, reentrant):
 
 
 def test_a_hook_on_an_opaque_core_sees_the_whole_batch():
-    (stock, fused), batch, seen = pair("qwen3_moe", {}), right_padded(), []
+    (stock, fused), batch, seen = pair("qwen3_moe", {}, experts=False), right_padded(), []
     for model in (fused, stock):
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: seen.append(y.detach()))
         model(**batch)
@@ -215,7 +215,7 @@ def test_functional_dropout_follows_the_mode(model_type, settings):
 
 
 def test_generate_says_which_core_it_cannot_serve():
-    (stock, fused), prompts = pair("qwen3_moe", {}), left_padded()
+    (stock, fused), prompts = pair("qwen3_moe", {}, experts=False), left_padded()
     outputs = [model.generate(**prompts, max_new_tokens=3, do_sample=False) for model in (fused, stock)]
     assert torch.equal(*outputs)
     assert "`mlp` is a stock module" in str(fusedlm.report(fused).fallbacks["generate"])

@@ -153,7 +153,8 @@ class Entry:
         return build(self.model_type, **self.settings)
 
     def operations(self, fuse_layers=True):
-        return self.fused | {"layer"} if fuse_layers and self.layer_depth else self.fused
+        depths = {"layer", "half"} if "experts" in self.fused else {"layer"}
+        return self.fused | depths if fuse_layers and self.layer_depth else self.fused
 
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
@@ -203,6 +204,6 @@ ZOO = {
     "mixtral_router_loss": Entry(
         "mixtral",
         {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0},
-        layer_depth=False,
+        fused=LLAMA_LIKE | LOSSES | {"experts"},
     ),
 }
