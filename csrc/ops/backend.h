@@ -41,7 +41,6 @@ struct fl_backend {
 #define FL_DECLARE(result, name, ...) result (*name)(const fl_call *, __VA_ARGS__);
     FL_EACH_KERNEL(FL_DECLARE)
     FL_EACH_COMPOSITE_KERNEL(FL_DECLARE)
-    FL_EACH_CPU_KERNEL(FL_DECLARE)
     FL_EACH_GPU_KERNEL(FL_DECLARE)
     FL_EACH_HOPPER_KERNEL(FL_DECLARE)
 #undef FL_DECLARE

@@ -43,10 +43,12 @@
     X(fl_status, weigh, const fl_weigh_problem *)                                                            \
     X(fl_status, grouped_sum, const fl_grouped_sum_problem *)                                                \
     X(fl_status, stage_factor, const fl_stage_factor_problem *)                                              \
-    /* Decoding. These run within a sequence, and matvec only on a problem that suits it. */                 \
+    /* Decoding. All but the last two run only within a sequence, and matvec on a problem that suits it. */  \
     X(bool, suits_matvec, const fl_matvec_problem *)                                                         \
     X(fl_status, matvec, const fl_matvec_problem *)                                                          \
     X(fl_status, embed, const fl_embed_problem *)                                                            \
+    X(fl_status, paged_attention, const fl_paged_attention_problem *)                                        \
+    X(fl_status, draw_noise, const fl_noise_problem *)                                                       \
     X(fl_status, sample, const fl_sample_problem *)
 
 /* The CPU makes these of other kernels or of the caller's GEMM, so it compiles them once, as fl_cpu_NAME. */
@@ -56,11 +58,6 @@
     X(fl_status, grouped_matmul, const fl_grouped_matmul_problem *)                                          \
     X(fl_status, grouped_outer, const fl_grouped_outer_problem *)                                            \
     X(fl_status, cached_attention, const fl_cached_attention_problem *)
-
-/* Null on CUDA. */
-#define FL_EACH_CPU_KERNEL(X)                                                                                \
-    X(fl_status, paged_attention, const fl_paged_attention_problem *)                                        \
-    X(fl_status, draw_noise, const fl_noise_problem *)
 
 /* Null on the CPU, where launches cost nothing, and so the separate kernels serve as well. */
 #define FL_EACH_GPU_KERNEL(X) X(fl_status, delta_step, const fl_delta_step_problem *)

@@ -69,7 +69,6 @@ fl_status fl_sample(fl_context *context, const fl_sample_args *a) {
 fl_status fl_draw_noise(fl_context *context, const fl_draw_noise_args *a) {
     fl_call call;
     FL_TRY(fl_begin(&call, context, "noise", a->noise, 2));
-    FL_REQUIRE(&call, call.backend->draw_noise, "there are no CUDA kernels for pages");
     FL_TRY(fl_check(&call, "noise", a->noise, FL_DTYPE(FL_FLOAT32) | FL_OUTPUT | FL_CONTIGUOUS,
                     FL_SHAPE(FL_ANY, FL_ANY)));
     FL_TRY(

@@ -11,7 +11,6 @@
 
 #define FL_DECLARE(result, name, ...) result PER_ISA(name)(const fl_call *, __VA_ARGS__);
 FL_EACH_KERNEL(FL_DECLARE)
-FL_EACH_CPU_KERNEL(FL_DECLARE)
 #undef FL_DECLARE
 
 #endif

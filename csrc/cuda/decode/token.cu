@@ -1,4 +1,4 @@
-// The two ends of a decode step: a token's embedding, and the sampling of the next.
+// The two ends of a decode step: a token's embedding, and the sampling of the next, with its noise.
 //
 // Sampling sorts nothing, and takes up to three kernels:
 //
@@ -25,6 +25,17 @@ __global__ void embed_kernel(const fl_embed_problem p) {
     if (p.positions.data)
         y += load_any<1>(fl_head_rows(p.positions, row, 0), fl_current_step(p.clock), col)[0];
     store_any(p.y, row, col, Vec<1>{y});
+}
+
+constexpr int NOISE_THREADS = 256, NOISE_TOKENS = 16 * NOISE_THREADS; // of a block
+
+// `shares` blocks draw a row.
+__global__ void noise_kernel(const fl_noise_problem p, unsigned shares) {
+    const int64_t row = blockIdx.x / shares, first = (int64_t)(blockIdx.x % shares) * NOISE_TOKENS;
+    const uint64_t stream = fl_noise_stream(&p, row);
+    const int count = (int)fl_min(p.vocab - first, NOISE_TOKENS);
+    float *noise = p.noise + row * p.vocab + first;
+    for (int i = threadIdx.x; i < count; i += NOISE_THREADS) noise[i] = fl_noise_of(stream, first + i);
 }
 
 // ---- Across the block ----
@@ -250,6 +261,11 @@ __global__ void commit_kernel(const __grid_constant__ fl_sample_problem p, int s
 // It starts in its turn, so the kernels of a step may read early whatever earlier steps wrote.
 fl_status embed(const fl_call *call, const fl_embed_problem *p) {
     return launch(call, embed_kernel, grid_over(p->rows * p->width), *p);
+}
+
+fl_status draw_noise(const fl_call *call, const fl_noise_problem *p) {
+    const int64_t shares = fl_ceil_div(p->vocab, NOISE_TOKENS);
+    return launch(call, noise_kernel, {p->rows * shares, dim3(NOISE_THREADS)}, *p, (unsigned)shares);
 }
 
 fl_status sample(const fl_call *call, const fl_sample_problem *p) {

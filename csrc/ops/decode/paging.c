@@ -32,7 +32,6 @@ fl_status fl_check_paging(const fl_call *call, const fl_paged_cache *given, cons
                           fl_dtype dtype, fl_paging *paging) {
     const fl_rule rule = FL_DTYPE(FL_INT32) | FL_CONTIGUOUS;
     const int64_t rows = sampler->rows;
-    FL_REQUIRE(call, call->backend->paged_attention, "there are no CUDA kernels for pages");
     FL_TRY(fl_check(call, "shared_lengths", given->shared_lengths, rule, FL_SHAPE(rows)));
     FL_TRY(fl_check(call, "own_lengths", given->own_lengths, rule, FL_SHAPE(rows)));
     FL_TRY(fl_check(call, "groups", given->groups, rule, FL_SHAPE(FL_ANY)));
