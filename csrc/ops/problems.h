@@ -478,6 +478,7 @@ typedef struct {
     bool activates, gated;
     int function;
     bool centered;       /* the norm is a LayerNorm */
+    bool has_pages;      /* the decoder does. Only then may a GPU choose sm90/decode_gemm.cu. */
     fl_rows norm_bias;   /* optional, given a gain */
     fl_matvec_tail tail; /* optional. If it has a residual, its sum takes the place of x above. */
 } fl_matvec_problem;

@@ -1,6 +1,7 @@
 // The GEMMs of a decode step: up to eight rows of x against weights that are read once, with the norm
 // before them and the bias, activation and residual after them. skinny_gemm.cu takes more rows, or wider
-// ones. four_bit_matvec.cu and packed_gemm.cu are the same pair for packed weights.
+// ones. four_bit_matvec.cu and packed_gemm.cu are the same pair for packed weights. On Hopper,
+// sm90/decode_gemm.cu takes up to 256 rows.
 //
 // A block keeps all of x in shared memory, and streams tiles of 16 weight rows through a ring, COLS columns
 // at a time. Its warps split those columns, and the tensor cores take the weights as their left side.
@@ -149,6 +150,14 @@ bool can_keep_x(const fl_call *call, const fl_matvec_problem &p) {
     return can;
 }
 
+#ifdef FL_HOPPER
+// It has not run on a GPU, so only a decoder with pages gets it, and those are off unless asked for.
+bool wants_hopper_gemm(const fl_call *call, const fl_matvec_problem &p) {
+    return p.has_pages && !is_packed(p) && p.rows > MAX_ROWS && sm90::suits_decode_gemm(p) &&
+           prefers_hopper(call, p.rows > MAX_SKINNY_ROWS);
+}
+#endif
+
 fl_status packed_matvec(const fl_call *call, const fl_matvec_problem &p) {
     const bool keeps_x = suits_four_bit_matvec(call, p);
     Adapters adapters = adapters_of(p);
@@ -167,6 +176,9 @@ bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
     bool has_packs = p->x.dtype != FL_FLOAT32 && p->width % WIDE == 0 &&
                      all_aligned(p->x, p->gain, p->norm_bias, p->tail.residual, p->tail.sum, p->tail.gain);
     for (int i = 0; i < p->part_count; i++) has_packs &= is_aligned(p->parts[i].weight);
+#ifdef FL_HOPPER
+    if (has_packs && wants_hopper_gemm(call, *p)) return true;
+#endif
     return has_packs && suits_lora_down(*p) &&
            (is_packed(*p) ? suits_four_bit_matvec(call, *p) || suits_packed_gemm(call, *p)
                           : can_keep_x(call, *p) || suits_skinny_gemm(call, *p));
@@ -174,6 +186,9 @@ bool suits_matvec(const fl_call *call, const fl_matvec_problem *p) {
 
 fl_status matvec(const fl_call *call, const fl_matvec_problem *p) {
     if (is_packed(*p)) return packed_matvec(call, *p);
+#ifdef FL_HOPPER
+    if (wants_hopper_gemm(call, *p)) return sm90::decode_gemm(call, *p);
+#endif
     FL_TRY(fl_reserve(call, 0, nullptr, nullptr)); // which ends a dry run
     if (!can_keep_x(call, *p)) return skinny_gemm(call, *p);
     const int64_t tiles = tile_count(*p);

@@ -27,6 +27,8 @@ FL_DEVICE void wait_for_all_but(int newest) {
     wait_for_older_copies<MOST>();
 }
 
+constexpr int MAX_SKINNY_ROWS = 64;
+
 inline bool is_packed(const fl_matvec_problem &p) { return p.parts[0].packed.codes; }
 
 // LoRA's down projections, times their scales: t is [rows, ranks], with each part's from its `first`.
@@ -73,5 +75,10 @@ fl_status lora_down(const fl_call *, const fl_matvec_problem &, const Adapters &
 fl_status four_bit_matvec(const fl_call *, const fl_matvec_problem &, const Adapters &);
 fl_status skinny_gemm(const fl_call *, const fl_matvec_problem &);
 fl_status packed_gemm(const fl_call *, const fl_matvec_problem &, const Adapters &, float *sums);
+
+namespace sm90 {
+bool suits_decode_gemm(const fl_matvec_problem &);
+fl_status decode_gemm(const fl_call *, const fl_matvec_problem &); // it reserves its own workspace
+} // namespace sm90
 
 } // namespace fl

@@ -15,7 +15,7 @@ namespace fl {
 namespace {
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, WARP_DEPTH = 32;
-constexpr int MAX_ROWS = 64, MIN_OUTPUTS = 16, MAX_OUTPUTS = 128;
+constexpr int MAX_ROWS = MAX_SKINNY_ROWS, MIN_OUTPUTS = 16, MAX_OUTPUTS = 128;
 constexpr int MIN_STAGES = 2, MAX_STAGES = 8;
 
 template <int ROWS_, int OUTPUTS_>

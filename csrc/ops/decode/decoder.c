@@ -49,7 +49,8 @@ static fl_status step(fl_sequence *s, const void *job) {
     fl_sample_problem sample = d->sample;
     sample.raw_logits = fl_push_activation(s, fl_round_up(sample.vocab, FL_LOGITS_ALIGNMENT));
     FL_TRY(fl_project_step(s, (fl_projection_step){&d->norm, &d->head, .x = buffers[stream],
-                                                   .y = sample.raw_logits, unfinished}));
+                                                   .y = sample.raw_logits, unfinished,
+                                                   .has_pages = d->paging.rows.groups}));
     return FL_RESERVING_STEP(s, sample, &sample);
 }
 

@@ -10,7 +10,8 @@ static bool as_matvec_tail(const fl_sequence *s, const fl_pass *h, fl_matvec_pro
 
 static bool as_matvec(const fl_sequence *s, const fl_projection_step *p, fl_matvec_problem *m) {
     const fl_group *g = p->group;
-    *m = (fl_matvec_problem){s->rows, g->width, p->x, p->y, p->addend, .part_count = g->count};
+    *m = (fl_matvec_problem){
+        s->rows, g->width, p->x, p->y, p->addend, .part_count = g->count, .has_pages = p->has_pages};
     if (g->count * sizeof *m->parts > sizeof m->parts) return false;
     if (p->unfinished && !as_matvec_tail(s, p->unfinished, m)) return false;
     if (p->norm) {
@@ -101,11 +102,13 @@ fl_status fl_project_step(fl_sequence *s, fl_projection_step p) {
 
 fl_status fl_project_inputs(fl_sequence *s, const fl_pass *h, const fl_nonlinearity *f, fl_rows out) {
     const fl_norm *norm = h->pre_norm.kind ? &h->pre_norm : NULL;
-    return fl_project_step(s, (fl_projection_step){norm, &h->inputs, f, .x = h->x, .y = out, h->unfinished});
+    return fl_project_step(s, (fl_projection_step){norm, &h->inputs, f, .x = h->x, .y = out, h->unfinished,
+                                                   .has_pages = h->pages.of});
 }
 
 fl_status fl_project_output(fl_sequence *s, const fl_pass *h, fl_rows core) {
-    fl_projection_step p = {.group = &h->output, .x = core, .addend = h->residual, .y = h->y};
+    fl_projection_step p = {
+        .group = &h->output, .x = core, .addend = h->residual, .y = h->y, .has_pages = h->pages.of};
     if (fl_has_tail(h)) p.addend = (fl_rows){0}, p.y = h->branch;
     return fl_project_step(s, p);
 }

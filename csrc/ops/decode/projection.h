@@ -22,6 +22,7 @@ typedef struct {
     const fl_nonlinearity *f;
     fl_rows x, addend, y;
     const fl_pass *unfinished;
+    bool has_pages; /* the decoder does */
 } fl_projection_step;
 
 /* What the kernels of a step can absorb: an RMSNorm with a weight of this dtype, and no bias. */
