@@ -113,6 +113,7 @@ class Binding:
         self.handles, *sizes = zip(*map(_C.bind_half, halves), strict=True)
         self.row_bytes, self.fixed_bytes, self.state_cols = map(sum, sizes)
         self.streams = sum(not half["parallel"] for half in halves[1:])  # saved, between two halves in sequence
+        self.streams += sum(bool(half["sum_norm"]) for half in halves)
         # Where the state is the only result, just a norm's or a clamp's gradient depends on it.
         self.reads_state = self.has_result or any(map(halves[0]["core"].get, ("q_norm", "k_norm", "clamp")))
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.

@@ -97,3 +97,4 @@ class HalfSpec(NamedTuple):
     scale: float = 1.0
     dropout: Any = 0.0
     parallel: bool = False  # the core reads what the previous half's did, and not that half's result
+    sum_norm: Any = None  # after the residual add, as in BERT

@@ -48,9 +48,14 @@ def is_idle_in_layers(hook: Any) -> bool:
     return recorded_by(hook) in ("attentions", ROUTER_LOGITS)
 
 
+def is_idle_in_encoders(hook: Any) -> bool:
+    """Gradient checkpointing leaves a hook that makes the embeddings require a gradient."""
+    return is_idle_in_layers(hook) or (_home(hook), getattr(hook, "__name__", None)) == _REQUIRES_GRAD
+
+
 def is_idle_in_generation(hook: Any) -> bool:
-    """Gradient checkpointing leaves a hook that makes the embeddings require a gradient. `generate` takes none."""
-    return _home(hook) == _RECORDERS or (_home(hook), getattr(hook, "__name__", None)) == _REQUIRES_GRAD
+    """`generate` takes no gradient, and no call that records anything."""
+    return _home(hook) == _RECORDERS or is_idle_in_encoders(hook)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from fusedlm._hf.generate.loop import plan_generation
 from fusedlm._hf.head.loss import FusedHead, plan_loss, plan_tying
 from fusedlm._hf.head.trl import Comparison, distil_for_trl, serve_trl
 from fusedlm._hf.layers.decoder import layers_in, plan_layer
-from fusedlm._hf.layers.encoder import plan_classifiers, plan_encoder_layer
+from fusedlm._hf.layers.encoder import plan_encoder_layer, plan_encoders
 from fusedlm._hf.leaves.activations import FusedGate, plan_gelu, plan_mlp
 from fusedlm._hf.leaves.attention import plan_attention
 from fusedlm._hf.leaves.delta_net import plan_delta_net
@@ -73,7 +73,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
             found = plan_encoder_layer(module, plans, switches)
             plans[module] = found or (plan_layer(module, plans, switches) if module in layers else plan)
     plan_holders(plans)
-    plan_classifiers(plans)
+    plan_encoders(plans, switches)
     plan_padding(plans, switches)
     plan_tying(plans)
     plan_generation(plans, switches)

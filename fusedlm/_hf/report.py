@@ -13,8 +13,7 @@ from fusedlm._hf.generate.batch import GENERATE_BATCH
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
 from fusedlm._hf.generate.paged import PAGED
 from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
-from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER
-from fusedlm._hf.layers.encoder import FusedEncoderLayer
+from fusedlm._hf.layers.two_way import OPERATION as ENCODER_LAYER
 from fusedlm._hf.offload import OFFLOAD
 from fusedlm._hf.padding.stack import PADDING
 from fusedlm._hf.patch import Fusion, patch_of
@@ -176,15 +175,11 @@ def _enclosing_layers(model: nn.Module) -> dict[str, tuple[Fusion, set[str]]]:
     layers: dict[str, tuple[Fusion, set[str]]] = {}
     for name, module in model.named_modules():
         fusion = patch.plan.fusion if (patch := patch_of(module)) else None
-        if isinstance(fusion, FusedLayer):
-            forms = [(each.spec.paths_in_c(), each.name) for each in fusion.forms()]
-        elif isinstance(fusion, FusedEncoderLayer):
-            forms = [({part.path for part in fusion.spec.parts}, ENCODER_LAYER)]
-        else:
+        if not isinstance(fusion, FusedLayer):
             continue
-        for paths, operation in forms:
-            for path in filter(None, paths):
-                layers.setdefault(".".join(filter(None, (name, *path))), (fusion, set()))[1].add(operation)
+        for form in fusion.forms():
+            for path in filter(None, form.spec.paths_in_c()):
+                layers.setdefault(".".join(filter(None, (name, *path))), (fusion, set()))[1].add(form.name)
     return layers
 
 

@@ -37,7 +37,7 @@ def check(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("model_type", "auto", "words"),
     [
-        ("bert", "AutoModel", "encoder_layer 2"),
+        ("bert", "AutoModel", "encoder_layer 8"),
         ("roberta", "AutoModelForMaskedLM", "fused_linear_cross_entropy 4"),
         ("gpt2", "AutoModelForSequenceClassification", "GPT2ForSequenceClassification"),
         ("bart", "AutoModelForSeq2SeqLM", "fused_linear_cross_entropy 3"),

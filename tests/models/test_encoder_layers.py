@@ -1,10 +1,12 @@
-"""A float encoder layer as one call in inference, and the padding that it may skip."""
+"""Whole layers of encoders, and the padding that they may skip."""
 
 import copy
 import functools
+import itertools
 import pickle
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -15,6 +17,9 @@ from zoo import packed
 
 import fusedlm
 from fusedlm import _C, quantization
+from fusedlm._fallback import Unsupported
+from fusedlm._hf.layers.program import Programs
+from fusedlm._hf.leaves.attention import Dispatcher
 
 pytestmark = pytest.mark.usefixtures("remembered_probes")
 BASE, CLASSIFIER = transformers.AutoModel, transformers.AutoModelForSequenceClassification
@@ -227,10 +232,10 @@ def test_changes_since_patching_take_effect(change, layers):
     change(stock), change(fused)
     output, ran, _ = run(fused, batch)
     assert_same(output, run(stock, batch)[0])
-    assert ran == layers and "encoder_layer" in fusedlm.report(fused).fallbacks
+    assert ran == layers and ("encoder_layer" in fusedlm.report(fused).fallbacks) == (change is not _no_bias)
 
 
-def test_gradients_attention_weights_and_autocast_run_the_modules():
+def test_gradients_attention_weights_and_autocast_are_not_for_the_inference_kernel():
     (stock, fused), batch = stock_and_fused(eager_twin(tiny("bert", CLASSIFIER).eval())), padded()
     with launches() as ran:
         labelled = batch | {"labels": torch.tensor([0, 1, 1])}
@@ -250,3 +255,100 @@ def test_a_copy_is_fused_too():
     fused, batch = pair(auto=CLASSIFIER)[1], padded()
     for twin in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
         assert run(twin, batch)[1:] == (2, True)
+
+
+# ---- Halves ----
+
+STILL = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODERS = {
+    "bert": STILL,
+    "xlm-roberta": STILL,
+    "distilbert": {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0},
+    "modernbert": {
+        "local_attention": 8,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "classifier_pooling": "cls",
+    },
+}
+
+
+def labelled(holes=False):
+    batch = padded() | {"labels": torch.tensor([0, 1, 1])}
+    batch["attention_mask"][0, 3:6] = int(not holes)
+    return batch
+
+
+def skipped(model):
+    return fusedlm.report(model).skipped.get("encoder_layer", 0)
+
+
+@pytest.mark.parametrize("model_type", ENCODERS)
+def test_training_runs_halves_and_a_classifier_skips_padding(model_type):
+    stock, fused = (model.train() for model in pair(model_type, CLASSIFIER, **ENCODERS[model_type]))
+    stock.set_attn_implementation("sdpa")  # some of ModernBERT's padding sees no key
+    batch, inputs, weights = labelled(holes=True), padded(), torch.randn(3, 19, stock.config.hidden_size)
+    with launches() as ran:
+        states = [step(each.base_model, inputs, lambda y: (y[0] * weights).sum()) for each in (fused, stock)]
+        assert not skipped(fused)
+        assert_same(step(fused, batch), step(stock, batch))
+    assert_same(*states, floor=1e-5)  # a key's bias has no gradient but rounding
+    assert ran["halves_backward"] == ran["attention_half_backward"] == ran["mlp_half_backward"] == 4
+    assert skipped(fused) > 0.2 and not fusedlm.report(fused).fallbacks
+
+
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_training_under_autocast(model_type, device):
+    exact, fused = (model.to(device).train() for model in pair(model_type, CLASSIFIER, **ENCODERS[model_type]))
+    batch = padded((19, 4, 11, 7, 16, 2)) | {"labels": torch.arange(6) % 2}
+    with launches() as ran:
+        results = [step(model, batch, autocast=torch.bfloat16) for model in (fused, exact)]
+    assert_as_accurate(*results, step(exact, batch), torch.bfloat16, floor=1e-3)
+    assert ran["halves_backward"] == 2 and skipped(fused)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_the_packing_and_the_dropout(reentrant):
+    fused, batch = pair(auto=CLASSIFIER, hidden_dropout_prob=0.3)[1].train(), labelled()
+    results = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        results.append(step(fused, batch))
+        fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(*results[:2])
+    assert results[0]["loss"] != results[2]["loss"] and skipped(fused) > 0.2
+
+
+def test_dropout_is_as_strong_as_stocks():
+    models, batch = pair(hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3), padded()
+    with torch.no_grad():
+        for model in models:
+            model.train().embeddings.eval()
+        stock, fused = (torch.stack([model(**batch)[0] for _ in range(30)]).var(0).mean() for model in models)
+    assert 0.9 < fused / stock < 1.1
+
+
+def test_lora():
+    config = peft.LoraConfig(r=4, target_modules=["query", "value", "dense"], init_lora_weights=False)
+    stock, fused = stock_and_fused(peft.get_peft_model(tiny("bert", CLASSIFIER, **STILL), config).train())
+    batch = labelled()
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert ran["halves_backward"] == 2
+
+
+def test_a_packed_row_that_falls_back_keeps_its_rows_apart():
+    (stock, fused), batch = pair("modernbert", CLASSIFIER, **ENCODERS["modernbert"]), labelled()
+    refusing = mock.Mock(side_effect=Unsupported("planted"))
+    with mock.patch.object(Programs, "find", refusing), mock.patch.object(Dispatcher, "_launch", refusing):
+        assert_same(step(fused, batch), step(stock, batch))
+    assert skipped(fused) and "attention" in fusedlm.report(fused).fallbacks
+
+
+@pytest.mark.parametrize("dtypes", list(itertools.product((torch.float32, torch.bfloat16), repeat=2)), ids=str)
+def test_t5s_norm_takes_its_weights_dtype(dtypes, device):
+    stock = transformers.models.t5.modeling_t5.T5LayerNorm(48).to(device, dtypes[1])
+    torch.nn.init.normal_(stock.weight)
+    fused, x = fusedlm.patch_model(torch.nn.Sequential(copy.deepcopy(stock))), torch.randn(3, 48).to(device, dtypes[0])
+    with launches() as ran:
+        torch.testing.assert_close(fused(x), stock(x), rtol=1e-2 if torch.bfloat16 in dtypes else 1e-5, atol=1e-5)
+    assert ran["norm_forward"] == 1

@@ -68,12 +68,12 @@ def test_the_loss_alone_is_counted_when_the_logits_are_built():
 def test_encoder_layers_and_a_masked_models_head():
     model = fusedlm.patch_model(tiny("bert", transformers.AutoModelForMaskedLM))
     model(**half_padded())
-    assert "encoder_layer" not in fusedlm.report(model).fused_calls
+    assert fusedlm.report(model).fused_calls["encoder_layer"] == 2
     with torch.no_grad():
         model.eval()(plain()["input_ids"])
     report = fusedlm.report(model)
     leaves = {"attention": 4, "gelu": 6, "layer_norm": 12}
-    assert report.fused_calls == leaves | {"encoder_layer": 2, HEAD: 1, "tied_embedding": 1}
+    assert report.fused_calls == leaves | {"encoder_layer": 4, HEAD: 1, "tied_embedding": 1}
     assert report.skipped == {HEAD: 0.5, "encoder_layer": 0}
 
 

@@ -153,8 +153,7 @@ class Entry:
         return build(self.model_type, **self.settings)
 
     def operations(self, fuse_layers=True):
-        depths = {"layer", "half"} if "experts" in self.fused else {"layer"}
-        return self.fused | depths if fuse_layers and self.layer_depth else self.fused
+        return self.fused | {"layer"} if fuse_layers and self.layer_depth else self.fused
 
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
@@ -205,5 +204,6 @@ ZOO = {
         "mixtral",
         {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 1.0},
         fused=LLAMA_LIKE | LOSSES | {"experts"},
+        layer_depth=False,
     ),
 }

@@ -146,6 +146,7 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
 
     inputs, output = tuple([linear(name) for name in INPUTS if f"{name}_weight" in flat]), linear("out")
     pre_norm, post_norm, parallel = norm("norm"), norm("post_norm"), flat.pop("parallel", False)
+    sum_norm = norm("sum_norm")
     if "key_heads" in flat:
         core = DeltaNet(inputs, output, norm=norm("head"), **flat)
     elif "heads" in flat:
@@ -153,7 +154,7 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
         core = Attention(inputs, output, **{"scale": flat["dim"] ** -0.5} | flat, **norms)
     else:
         core = Mlp(inputs, output, **flat)
-    return HalfSpec(pre_norm, core, post_norm, residual_scale, residual_dropout, parallel)
+    return HalfSpec(pre_norm, core, post_norm, residual_scale, residual_dropout, parallel, sum_norm)
 
 
 def structured(shares_norm=False, **flat):
@@ -286,7 +287,7 @@ def _delta_net(core, projected, call):
 def plain(x, autocast=None, packed=(), next_packed=(), **flat):
     (specs, call), stream, heads = structured(**flat), x, []
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
-        for pre_norm, core, post_norm, scale, dropout, parallel in specs:
+        for pre_norm, core, post_norm, scale, dropout, parallel, sum_norm in specs:
             x = x if parallel else stream
             normed = _norm(pre_norm, x)
             parts = [_linear(linear, normed, INPUT_SITES[i]) for i, linear in enumerate(core.inputs)]
@@ -298,4 +299,5 @@ def plain(x, autocast=None, packed=(), next_packed=(), **flat):
                 return _results(None, heads)
             branch = _norm(post_norm, _linear(core.output, result, OUTPUT_SITE))
             stream = (stream + scale * _dropout(branch, dropout, RESIDUAL_SITE)).to(x.dtype)
+            stream = _norm(sum_norm, stream).to(x.dtype)
     return _results(stream, heads)

@@ -69,7 +69,7 @@ typedef struct {
     bool cast_before_weight;
 } fl_norm_parameters;
 
-/* ---- A half: y = x + scale dropout(post_norm(core(pre_norm(x)))) ----
+/* ---- A half: y = sum_norm(x + scale dropout(post_norm(core(pre_norm(x))))) ----
  * Each core's file in csrc/ops/blocks defines its parameters. GEMMs run in `dtype`, and parameters of another
  * dtype are cast on the way. */
 
@@ -83,7 +83,7 @@ typedef struct {
 } fl_core_parameters;
 
 typedef struct {
-    fl_norm_parameters pre_norm, post_norm;
+    fl_norm_parameters pre_norm, post_norm, sum_norm;
     fl_core_parameters core;
     float scale, dropout;
     bool parallel;         /* the core reads what the previous half's did, and not that half's result */

@@ -12,7 +12,8 @@ static const fl_rows none;
 #define FL_ARGS fl_half
 const fl_parameter fl_half_table[] =
     FL_TABLE(FL_STRUCT(pre_norm, fl_norm_table), FL_IN(core), FL_STRUCT(post_norm, fl_norm_table),
-             FL_IN(scale), FL_IN(dropout), FL_IN(parallel), FL_IN(dtype), FL_IN(seed));
+             FL_STRUCT(sum_norm, fl_norm_table), FL_IN(scale), FL_IN(dropout), FL_IN(parallel), FL_IN(dtype),
+             FL_IN(seed));
 
 static void *save(fl_saved *saved, size_t row_bytes, size_t fixed_bytes) {
     void *piece = saved->base ? saved->base + saved->used : NULL;
@@ -113,7 +114,10 @@ fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gra
                         &h->pre_norm));
     FL_TRY(fl_bind_norm(call, "post_norm", &given->post_norm, &gradients->post_norm, h->width, saved,
                         &h->post_norm));
-    FL_REQUIRE(call, (h->reads_x || !h->pre_norm.kind) && (h->makes_y || !h->post_norm.kind),
+    FL_TRY(fl_bind_norm(call, "sum_norm", &given->sum_norm, &gradients->sum_norm, h->width, saved,
+                        &h->sum_norm));
+    FL_REQUIRE(call,
+               (h->reads_x || !h->pre_norm.kind) && (h->makes_y || !(h->post_norm.kind || h->sum_norm.kind)),
                "a norm was given without the Linear that it belongs to");
 
     if (!h->state_cols) h->projected = fl_save_rows(saved, h->inputs.whole.cols, s->dtype);

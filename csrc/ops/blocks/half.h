@@ -2,6 +2,7 @@
  *
  *     y = residual + scale dropout(post_norm(core(pre_norm(x))))
  *
+ * Any sum_norm follows in halves.c, unseen by the core.
  * A core drives its passes itself, with the steps below, so that it can fuse its own work into their GEMMs.
  * It usually starts with a group of input Linears, and ends with an output Linear. */
 #ifndef FUSEDLM_HALF_H
@@ -39,7 +40,8 @@ typedef struct fl_pass {
     int64_t batch, seq, width;
     fl_rows x, residual, y;
     fl_rows dy, dresidual, dx; /* dx, if wanted, is x's gradient plus the optional dresidual */
-    fl_norm pre_norm, post_norm;
+    fl_norm pre_norm, post_norm, sum_norm;
+    fl_rows sum;             /* what a sum_norm reads */
     fl_group inputs, output; /* either may be empty */
     bool reads_x, makes_y;   /* through those, or in the core's own way */
     fl_dropout dropout;      /* whose gain includes the scale */

@@ -28,10 +28,13 @@ static fl_status forward(fl_sequence *s, const void *job) {
         fl_pass h = all->of[i];
         h.x = x = h.parallel ? x : stream, h.residual = stream;
         if (!h.y.data && h.makes_y) h.y = push_like_x(s, &h);
-        const size_t mark = fl_mark(s);
-        FL_TRY(h.core->forward(s, &h));
-        fl_pop(s, mark);
         stream = h.y;
+        const size_t mark = fl_mark(s);
+        if (h.sum_norm.kind) h.y = h.sum.data ? h.sum : push_like_x(s, &h), h.only_saves = false;
+        const fl_rows sum = h.y;
+        FL_TRY(h.core->forward(s, &h));
+        if (h.sum_norm.kind) FL_TRY(fl_normalise(s, h.width, h.sum_norm, sum, (fl_rows){0}, stream));
+        fl_pop(s, mark);
     }
     return FL_OK;
 }
@@ -47,6 +50,11 @@ static fl_status backward(fl_sequence *s, const void *job) {
         if (i > 0) h.dx = push_like_x(s, &h);
         if (h.spends && i + 1 < all->count && !all->of[i + 1].state_cols) h.spare = all->of[i + 1].projected;
         const size_t mark = fl_mark(s);
+        if (h.sum_norm.kind) {
+            const fl_norm_backward_problem p = {.dy = dy, .x = h.sum, .dx = push_like_x(s, &h)};
+            FL_TRY(fl_normalise_backward(s, h.width, h.sum_norm, p));
+            h.dy = h.dresidual = p.dx;
+        }
         FL_TRY(h.core->backward(s, &h));
         fl_pop(s, mark);
         dresidual = h.dx, dy = h.parallel ? dy : h.dx;
@@ -69,7 +77,8 @@ fl_status fl_bind_half(fl_context *context, const fl_half *half, fl_half_sizes *
     fl_pass h;
     FL_TRY(fl_bind(&s, half, NULL, &saved, &h));
     *sizes = saved.sizes, sizes->state_cols = h.state_cols;
-    sizes->fixed_bytes += FL_WORKSPACE_ALIGNMENT; /* for its result */
+    sizes->fixed_bytes +=
+        (h.sum_norm.kind ? 2 : 1) * FL_WORKSPACE_ALIGNMENT; /* for its result, and its sum */
     return FL_OK;
 }
 
@@ -113,6 +122,9 @@ static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves
         if (i > 0) h->x = h->parallel ? h[-1].x : h[-1].y;
         if (i + 1 < all->count && !given[1].parallel)
             h->y = fl_save_rows(&saved, h->width, x->dtype), h->y.dtype = x->dtype;
+        if (h->sum_norm.kind) h->sum = fl_save_rows(&saved, h->width, x->dtype);
+        FL_REQUIRE(call, !h->parallel || !(h->sum_norm.kind || h[-1].sum_norm.kind),
+                   "halves in parallel cannot have a sum_norm");
         FL_REQUIRE(call, h->makes_y || all->count == 1, "a half with no output must be the only one");
         if (h->state_cols && states++ == 0)
             FL_TRY(

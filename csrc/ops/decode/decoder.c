@@ -145,6 +145,7 @@ fl_status fl_decoder_begin(fl_context *context, const fl_decoder_begin_args *a) 
 static fl_status check_half(const fl_sequence *s, const fl_decoder *d, const fl_half *given, fl_pages pages,
                             fl_pass *h) {
     FL_REQUIRE(&s->call, !given->dropout, "dropout is on");
+    FL_REQUIRE(&s->call, !given->sum_norm.kind, "a decoder has no step for a sum_norm");
     FL_TRY(fl_bind(s, given, NULL, &(fl_saved){0}, h));
     FL_REQUIRE(&s->call, h->core->decode, "a decoder has no step for the core %s", h->core->name);
     FL_REQUIRE(&s->call, h->reads_x && h->makes_y && h->width == d->embed.width,

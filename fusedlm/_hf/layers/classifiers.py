@@ -1,24 +1,25 @@
-"""Recognises an encoder whose outputs come from each row's first token alone, so that its padding needs no work."""
+"""Recognises the calls of an encoder in which padding needs no work: a classifier's, and those that are pooled."""
 
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from fusedlm._compat import sentence_transformers
 from fusedlm._compat.torch import tree_leaves
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf import context
-from fusedlm._hf.hooks import is_watched
+from fusedlm._hf.hooks import is_idle_in_encoders, is_watched
 from fusedlm._hf.patch import Fusion, patch_of
 from fusedlm._hf.recognise.code import SCALARS
-from fusedlm._hf.recognise.probe import isolated, random, stand_in_tree, their_errors_refused
+from fusedlm._hf.recognise.probe import isolated, random, stand_in, stand_in_tree, their_errors_refused
 
 _KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 # Any other argument may ask for more outputs, unless it is None or False.
@@ -65,11 +66,28 @@ def _outline(parts: list[nn.Module], layers: Collection[nn.Module]) -> list[Any]
     return outline + [item for state in configs.values() for item in state.items() if type(item[1]) in _SETTING_TYPES]
 
 
-class _Pass:
-    """A forward pass of a model that was a classifier when it was patched."""
+class _Verdict:
+    """A probe's, which is made again whenever the model's code or settings have changed."""
 
-    def __init__(self, model: PreTrainedModel, forward: "ClassifierForward") -> None:
-        self.model, self.forward = model, forward
+    def __init__(self, probe: Callable[[Any, Collection[nn.Module]], bool], accepted: list[Any]) -> None:
+        self.probe, self.latest = probe, (accepted, True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names functions, which may have other code where it is loaded."""
+        return _Verdict, (self.probe, [])
+
+    def holds(self, model: PreTrainedModel, parts: list[nn.Module], layers: Collection[nn.Module]) -> bool:
+        outline, latest = _outline(parts, layers), self.latest
+        if outline != latest[0]:
+            self.latest = latest = outline, self.probe(model, layers)
+        return latest[1]
+
+
+class _Pass:
+    """A forward pass whose caller sees no padding, if the verdict holds."""
+
+    def __init__(self, model: PreTrainedModel, verdict: _Verdict) -> None:
+        self.model, self.verdict = model, verdict
 
     @functools.cached_property
     def layers(self) -> set[nn.Module]:
@@ -79,7 +97,8 @@ class _Pass:
         """
         parts = list(_parts(self.model, _fusion_of))
         fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
-        if any(map(is_watched, parts[1:])) or not self.forward.still_classifies(self.model, parts, fusions):
+        is_hooked = any(is_watched(part, is_idle_in_encoders) for part in parts[1:])
+        if is_hooked or not self.verdict.holds(self.model, parts, fusions):
             return set()
         # A layer that must call its modules may mix in the padding that the layers before it left out.
         try:
@@ -91,14 +110,21 @@ class _Pass:
         return set(fusions)
 
 
-def is_classifying() -> bool:
-    return context.current().classifier is not None
+_embedders: weakref.WeakKeyDictionary[nn.Module, _Verdict] = weakref.WeakKeyDictionary()
+_pooled: weakref.WeakKeyDictionary[Any, Collection[nn.Module]] = weakref.WeakKeyDictionary()  # by the mask's pattern
 
 
-def is_padding_hidden(layer: nn.Module) -> bool:
-    """Whether the layer has no obstacle, is in a running classifier, and no one else can see its hidden states."""
-    current = context.current().classifier
-    return current is not None and layer in current.layers
+def is_padding_hidden(layer: nn.Module, pattern: Any) -> bool:
+    """Whether the layer has no obstacle, and no one can see its hidden states where this mask hides them."""
+    now = context.current()
+    if now.classifier is not None:
+        return layer in now.classifier.layers
+    if pattern not in _pooled:
+        _pooled[pattern] = ()
+        if isinstance(now.stack, PreTrainedModel) and sentence_transformers.only_pools(now.stack, is_watched):
+            verdict = _embedders.setdefault(now.stack, _Verdict(_keeps_padding_apart, []))
+            _pooled[pattern] = weakref.WeakSet(_Pass(now.stack, verdict).layers)
+    return now.stack is not None and layer in _pooled[pattern]
 
 
 class ClassifierForward(Fusion):
@@ -107,15 +133,11 @@ class ClassifierForward(Fusion):
     def __init__(self, model: PreTrainedModel, layers: Collection[nn.Module]) -> None:
         """For a model that `is_classifier` has just accepted."""
         super().__init__()
-        self.verdict = _outline(list(_parts(model, layers.__contains__)), layers), True
+        self.verdict = _Verdict(is_classifier, _outline(list(_parts(model, layers.__contains__)), layers))
         self.positional = list(inspect.signature(type(model).forward).parameters)[1:]
 
     def witness(self, module: nn.Module) -> None:
         """It calls whatever forward the class has."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle names functions, which may have other code where it is loaded."""
-        return {**vars(self), "verdict": ([], False)}
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -125,16 +147,9 @@ class ClassifierForward(Fusion):
             name not in _HARMLESS_ARGUMENTS and value is not None and value is not False for name, value in given
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
-        current = None if asks_for_more else _Pass(model, self)
+        current = None if asks_for_more else _Pass(model, self.verdict)
         with context.scope(classifier=current):
             return type(model).forward(model, *args, **kwargs)
-
-    def still_classifies(self, model: PreTrainedModel, parts: list[nn.Module], layers: Collection[nn.Module]) -> bool:
-        """Probes again whenever the model's code or settings have changed."""
-        outline, verdict = _outline(parts, layers), self.verdict
-        if outline != verdict[0]:
-            self.verdict = verdict = outline, is_classifier(model, layers)
-        return verdict[1]
 
 
 def _is_known(function: Any) -> bool:
@@ -154,25 +169,39 @@ def _blind(result: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return forward
 
 
-def _replacement(layers: Collection[nn.Module], width: int, module: Any) -> Any:
-    """Layers make NaN of every token but the first."""
+def _replacement(layers: Collection[nn.Module], width: int, kept: Tensor, module: Any) -> Any:
+    """Layers make NaN of every token that is not `kept`."""
     if module in layers:
-        return lambda x, *args, **kwargs: F.pad(x[:, :1], (0, 0, 0, x.size(1) - 1), value=torch.nan)
+        return stand_in(module, forward=lambda x, *args, **kwargs: x.where(kept[..., None], torch.nan))
     if hasattr(module, "out_features"):
         return _blind(lambda x: x.sum(-1, keepdim=True).expand(*x.shape[:-1], module.out_features))
     if any(isinstance(child, nn.Embedding) for child in module.children()):
         return _blind(lambda *args: random(2, 4, width))
+    if any(name.endswith("inv_freq") for name in module._buffers):  # RoPE's tables, which only layers read
+        return _blind(lambda *args: Tensor())
     is_known = _is_known(type(module).forward) and _is_known(type(module).__call__)
     require(is_known, "one call cannot show what other code keeps, or does with other arguments")
     return None
 
 
-def is_classifier(model: PreTrainedModel, layers: Collection[nn.Module]) -> bool:
-    """Whether its outputs depend on these layers, if at all, through each row's first token alone."""
+def _outputs(model: PreTrainedModel, layers: Collection[nn.Module], kept: list[int]) -> Any:
+    """For two rows of four tokens, of which the second has two real ones. None if the stand-in cannot run."""
     with isolated(), contextlib.suppress(Unsupported), their_errors_refused("", model):
-        ids, replace = torch.arange(5, 13).view(2, 4), functools.partial(_replacement, layers, model.config.hidden_size)
+        ids, is_kept = torch.arange(5, 13).view(2, 4), torch.arange(4) < torch.tensor(kept)[:, None]
+        replace = functools.partial(_replacement, layers, model.config.hidden_size, is_kept)
         twin = stand_in_tree(model, replace, training=False)
         require(isinstance(twin, nn.Module), "it is an embedding itself")
-        outputs = tree_leaves(twin.forward(input_ids=ids, attention_mask=(ids < 11).long()))
-        return bool(outputs) and all(isinstance(x, Tensor) and x.isfinite().all() for x in outputs)
-    return False
+        return twin.forward(input_ids=ids, attention_mask=(ids < 11).long())
+    return None
+
+
+def is_classifier(model: PreTrainedModel, layers: Collection[nn.Module]) -> bool:
+    """Whether its outputs depend on these layers, if at all, through each row's first token alone."""
+    outputs = tree_leaves(_outputs(model, layers, [1, 1]))
+    return bool(outputs) and all(isinstance(x, Tensor) and x.isfinite().all() for x in outputs)
+
+
+def _keeps_padding_apart(model: PreTrainedModel, layers: Collection[nn.Module]) -> bool:
+    """Whether its real tokens' last hidden states depend on nothing that these layers leave at the padding."""
+    states = getattr(_outputs(model, layers, [4, 2]), "last_hidden_state", None)
+    return states is not None and states.isfinite().all(-1).flatten().tolist() == [True] * 6 + [False] * 2

@@ -221,7 +221,7 @@ class FusedLayer(Rebinding):
 
     def _mask_inputs(self, layer: Any, x: Tensor, mask: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if mask is None:
-            attention = layer._modules.get(self.spec.attention.module[0])  # type: ignore[union-attr]
+            attention = child(layer, self.spec.attention.module)  # type: ignore[union-attr]
             name = getattr(getattr(attention, "config", None), "_attn_implementation", None)
             require(name == "sdpa", "it has no mask, and its attention is not sdpa")
         pattern = require_pattern(mask, x)

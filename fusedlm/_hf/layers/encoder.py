@@ -1,4 +1,4 @@
-"""A BERT-family layer in inference, as one kernel call. Any other call runs the layer's own forward, on fused leaves.
+"""A BERT-family layer. Plain inference has a kernel call of its own, which takes int8. Any other call runs two halves.
 
 h = norm(x + output(attention(query(x), key(x), value(x))))
 y = norm(h + down(activation(up(h))))
@@ -7,6 +7,7 @@ y = norm(h + down(activation(up(h))))
 import contextlib
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,74 +19,60 @@ from transformers import PreTrainedModel
 from fusedlm import _C
 from fusedlm._blocks.cores.attention import Attention
 from fusedlm._blocks.cores.mlp import Mlp
-from fusedlm._blocks.spec import Path
+from fusedlm._blocks.spec import HalfSpec
 from fusedlm._blocks.trace import read_core
 from fusedlm._compat.torch import is_any_autocast_enabled
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.layers import classifiers, recognition
-from fusedlm._hf.layers.decoder import require_pattern
+from fusedlm._hf.layers.decoder import FusedLayer, require_pattern
 from fusedlm._hf.layers.operands import Operands, operands_of
 from fusedlm._hf.layers.recorder import Recorder, Subject
-from fusedlm._hf.layers.snapshots import Description, describe
-from fusedlm._hf.layers.spec import MASK, Arguments, Part
+from fusedlm._hf.layers.spec import MASK, LayerSpec
+from fusedlm._hf.layers.two_way import OPERATION, TwoWayLayer, real_tokens
 from fusedlm._hf.leaves.attention import holds_one_block
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern
 from fusedlm._hf.patch import Plan, has_foreign_forward, patch_of
-from fusedlm._hf.recognise.code import Code
-from fusedlm._hf.recognise.evidence import Evidence
 from fusedlm._hf.recognise.probe import probe_once
 from fusedlm._hf.switches import Switches
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm._ops.autograd import can_call_directly
-from fusedlm._ops.torch_library import TORCH, is_capturing, obstacle
-
-OPERATION = "encoder_layer"
+from fusedlm._ops.torch_library import TORCH, obstacle
 
 _MOST_KEPT = 15 / 16  # of the tokens; beyond this, packing them costs more than it saves
-
-
 _OPERANDS = "query", "key", "value", "output", "up", "down", "attention_norm", "mlp_norm"
-
-
-class EncoderSpec(NamedTuple):
-    operands: tuple[Path, ...]  # of _OPERANDS
-    attention: Path
-    heads: int
-    scale: float
-    function: int
-    arguments: Arguments
-    parts: tuple[Part, ...] = ()
-    evidence: Evidence | None = None
-
 
 # ---- Recognition ----
 
 
-def _read(subject: Subject, training: bool, dtype: torch.dtype) -> EncoderSpec:
+def _read(subject: Subject, training: bool, dtype: torch.dtype) -> LayerSpec:
     recorder = Recorder(subject, {}, training, dtype)
-    trace, x, cores, norms = recorder.trace, recorder.x, list[Any](), list[Any]()
+    trace, x, halves = recorder.trace, recorder.x, list[HalfSpec]()
     for kind in (Attention, Mlp):
         core, branch = read_core(trace, x, [kind]) or (None, x)
-        norm, x = trace.reader("norm", x + trace.reader("dropout", branch)[1])
+        dropout, branch = trace.reader("dropout", branch)
+        norm, x = trace.reader("norm", x + branch)
         form, members = subject.parts[norm.path].norm if norm else (None, ())
         require(core and form and form.centered and not form.offset and None not in members, "")
-        cores, norms = [*cores, core], [*norms, norm]
-    attention, mlp = cores
-    fields = "inputs", "output", "heads", "kv_heads", "dim", "scale", "dropout", "module", "cache_slot"
+        halves.append(HalfSpec(None, core, dropout=dropout or 0.0, sum_norm=norm))
+    attention, mlp = (half.core for half in halves)
+    fields = "inputs", "output", "heads", "kv_heads", "dim", "scale", "dropout", "module"
     plain = Attention(**{name: getattr(attention, name) for name in fields})
-    is_plain = attention == plain and len(plain.inputs) == 3 and plain.heads == plain.kv_heads
+    is_plain = attention._replace(cache_slot=None) == plain and len(plain.inputs) == 3 and plain.heads == plain.kv_heads
     require(is_plain and recorder.windows == {None} and not (mlp.gated or mlp.dropout), "")
     require(mlp.function in (SILU, GELU_TANH, GELU_ERF) and not trace.calls and trace.same(recorder.result, x), "")
-    paths = tuple(ref.path for ref in (*plain.inputs, plain.output, *mlp.inputs, mlp.output, *norms))
-    return EncoderSpec(paths, plain.module, plain.heads, plain.scale, mlp.function, recorder.arguments)
+    return LayerSpec((halves[0]._replace(core=plain), halves[1]), recorder.arguments, in_tuple=False)
 
 
 @probe_once
-def _identify(candidate: recognition.Candidate) -> EncoderSpec | None:
+def _identify(candidate: recognition.Candidate) -> LayerSpec | None:
     """Only a trace in float64 can tell the two GELUs apart."""
-    with contextlib.suppress(Unsupported), torch.no_grad():
-        spec = _read(candidate.subject, False, torch.float64)
-        return spec if _read(candidate.subject, False, torch.bfloat16)[:3] == spec[:3] else None
+    with contextlib.suppress(Unsupported):
+        spec = _read(candidate.subject, True, torch.float64)
+        with torch.no_grad():
+            first, second = _read(candidate.subject, False, torch.float64).halves
+            _read(candidate.subject, False, torch.bfloat16)
+        first = first._replace(core=first.core._replace(dropout=spec.halves[0].core.dropout))
+        return spec if (first, second) == spec.halves else None
     return None
 
 
@@ -100,28 +87,29 @@ def plan_encoder_layer(layer: nn.Module, plans: Mapping[nn.Module, Plan], switch
         return None
     candidate = recognition.candidate_of(layer, plans, parts, False)
     spec = _identify(candidate) if sum(part.features is not None for part in parts) == 6 else None
-    if spec is None or not (switches.swiglu if spec.function == SILU else switches.geglu):
+    if spec is None or not (switches.swiglu if spec.halves[1].core.function == SILU else switches.geglu):
         return None
     # Quantisers come and go with add_qdq, which the Linears show at each call.
     lasting = tuple(part for part in parts if not getattr(part.kind, "_comes_and_goes", False))
-    spec = spec._replace(parts=lasting, evidence=recognition.evidence_of(layer, plans, lasting))
-    return Plan.fuse(OPERATION, switches.fuse_layers, FusedEncoderLayer(spec, switches.skip_padding))
+    spec = replace(spec, parts=lasting, evidence=recognition.evidence_of(layer, plans, lasting))
+    return Plan.fuse(OPERATION, switches.fuse_layers, FusedEncoderLayer(spec=spec, skips_padding=switches.skip_padding))
 
 
-def plan_classifiers(plans: Mapping[nn.Module, Plan]) -> None:
-    """Has each model whose padding no one can see tell its layers so."""
-    layers = {
-        layer
-        for layer, plan in plans.items()
-        if isinstance(plan.fusion, FusedEncoderLayer) and plan.fusion.skips_padding
-    }
+def plan_encoders(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
+    """Lets whole layers that attend both ways skip padding, and has each classifier tell its layers when to."""
+    for plan in plans.values():
+        spec = plan.fusion.spec if type(plan.fusion) is FusedLayer else None
+        core = spec and not (spec.opaque or spec.experts or spec.in_tuple) and spec.attention
+        if core and not (core.causal or core.query_scale or core.cache_slot is not None):
+            plan.fusion = TwoWayLayer(spec=spec, skips_padding=switches.skip_padding)
+    layers = {layer for layer, plan in plans.items() if isinstance(plan.fusion, TwoWayLayer) and switches.skip_padding}
     for model, plan in plans.items():
         is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
         if is_free and not layers.isdisjoint(model.modules()) and classifiers.is_classifier(model, layers):
             plan.fusion = classifiers.ClassifierForward(model, layers)
 
 
-# ---- Skipping padding ----
+# ---- Skipping padding in inference ----
 
 
 class Packing(NamedTuple):
@@ -138,7 +126,7 @@ _packings: weakref.WeakKeyDictionary[Pattern, Packing | None] = weakref.WeakKeyD
 def _pack(real: NDArray[np.bool_], device: torch.device) -> Packing | None:
     """On the host, where these few numbers cost less than launching the kernels that would count them."""
     tokens = int(np.count_nonzero(real))
-    if tokens > _MOST_KEPT * real.size or not tokens or not real[:, 0].all():
+    if tokens > _MOST_KEPT * real.size:
         return None
     counts = real.cumsum(dtype=np.int32).reshape(real.shape)
     both = np.concatenate(((counts * real - 1).ravel(), [0], counts[:, -1]), dtype=np.int32)
@@ -150,71 +138,56 @@ def packing_of(pattern: Pattern) -> Packing | None:
     """None unless it pays, and keeps each row's first token. Waits for the device, once for all layers."""
     with contextlib.suppress(KeyError):
         return _packings[pattern]
-    real = pattern.key_mask
-    if real is None or pattern.key_range is not None or is_capturing():
-        return None
-    pattern.may_pad &= not (on_host := real.cpu().numpy()).all()
-    return _packings.setdefault(pattern, _pack(on_host, real.device))
+    real = real_tokens(pattern) if pattern.key_range is None else None
+    return _packings.setdefault(pattern, None if real is None else _pack(real, pattern.request["device"]))
 
 
 # ---- Calls ----
 
 
-class FusedEncoderLayer(classifiers.LayerFusion):
-    """An encoder layer's forward. Training is not counted as a fallback: it is always left to the leaves."""
-
+class FusedEncoderLayer(TwoWayLayer):
     operation = OPERATION
 
-    def __init__(self, spec: EncoderSpec, skips_padding: bool) -> None:
-        super().__init__()
-        self.spec, self.skips_padding = spec, skips_padding
-        self.accepted: tuple[Description, Code] | None = None  # the layer when its modules were last read
+    def bind(self, spec: LayerSpec, skips_padding: bool) -> None:  # type: ignore[override]
+        super().bind(spec, skips_padding)
+        (attention, mlp), norms = (half.core for half in spec.halves), (half.sum_norm for half in spec.halves)
+        refs = *attention.inputs, attention.output, *mlp.inputs, mlp.output, *norms
+        self.name, self.paths = OPERATION, dict(zip(_OPERANDS, (ref.path for ref in refs), strict=True))
+        self.options = {"heads": attention.heads, "scale": attention.scale, "function": mlp.function}
         self.dropouts = [part.path for part in spec.parts if part.kind is nn.Dropout]
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tensors = (*args, *kwargs.values(), *layer.parameters()) if torch.is_grad_enabled() else ()
-        if layer.training or torch.compiler.is_compiling() or any(getattr(x, "requires_grad", False) for x in tensors):
-            return type(layer).forward(layer, *args, **kwargs)
-        spec = self.spec
-        given = dict(zip(spec.arguments.positional, args, strict=False), **kwargs)
-        x: Any = given.get(spec.arguments.positional[0])
+        arguments = self.spec.arguments
+        given = dict(zip(arguments.positional, args, strict=False), **kwargs)
+        require(given.get(arguments.cache or "") is None, f"it was given `{arguments.cache}`")
+        if not (layer.training or torch.compiler.is_compiling()):
+            tensors = (*given.values(), *layer.parameters()) if torch.is_grad_enabled() else ()
+            if not any(getattr(x, "requires_grad", False) for x in tensors):
+                with contextlib.suppress(Unsupported):  # the halves serve more calls, or say why not
+                    return self._infer(layer, given.get(arguments.positional[0]), given)
+        return super().__call__(layer, *args, **kwargs)
+
+    def _infer(self, layer: Any, x: Any, given: dict[str, Any]) -> Tensor:
         pattern = self._pattern_of(given, x)
-        packing = packing_of(pattern) if pattern and self.skips_padding and classifiers.is_classifying() else None
-        if packing is not None and classifiers.is_padding_hidden(layer):
+        is_hidden = pattern and self.skips_padding and self.is_padding_hidden(layer, pattern)
+        if packing := packing_of(pattern) if is_hidden else None:
             masks = packing._asdict()
         else:
             self.require_readable(layer)
             masks = {"key_mask": pattern.key_mask, "key_range": pattern.key_range} if pattern else {}
-        operands = operands_of(layer, spec.parts, checks=False)
+        operands = operands_of(layer, self.spec.parts, checks=False)
         self._require_inference(operands, pattern)
-        y, named = TORCH.empty_like(x), dict(zip(_OPERANDS, map(operands.get, spec.operands), strict=True))
-        TORCH.launch(
-            _C.encoder_layer, x=x, **named, heads=spec.heads, scale=spec.scale, function=spec.function, **masks, y=y
-        )
+        y, named = TORCH.empty_like(x), {name: operands[path] for name, path in self.paths.items()}
+        linears = [named[name] for name in _OPERANDS[:6]]
+        require(not any(linear.lora for linear in linears), "it has adapters")
+        refuse(obstacle(*(each for linear in linears for each in (linear.weight.data, linear.bias))))
+        TORCH.launch(_C.encoder_layer, x=x, **named, **self.options, **masks, y=y)
         tokens = x.size(0) * x.size(1)
         self.count_tokens(OPERATION, tokens, tokens - masks.get("tokens", tokens))
         return self.counted(OPERATION, pattern.checked(y, x, self) if pattern else y)
 
-    def witness(self, module: nn.Module) -> None:
-        self.evidence = self.spec.evidence
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "accepted": None}
-
-    def require_readable(self, layer: nn.Module) -> None:
-        seen, accepted = describe(layer, by_form=False), self.accepted
-        if not (seen and accepted and accepted[0].is_of(seen) and accepted[1].holds()):
-            operands = operands_of(layer, self.spec.parts)
-            self.accepted = None
-            for linear in map(operands.__getitem__, self.spec.operands[:6]):
-                require(not linear.lora, "it has adapters")
-                refuse(obstacle(linear.weight.data, linear.bias))
-            self.accepted = Description(layer, by_form=False), recognition.unprobed_code(layer, self.spec.parts)
-
     def _pattern_of(self, given: dict[str, Any], x: Any) -> Any:
-        arguments = self.spec.arguments
-        arguments.require_plain(given)
-        require(given.get(arguments.cache or "") is None, f"it was given `{arguments.cache}`")
+        self.spec.arguments.require_plain(given)
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
         require(can_call_directly((x,)) and not is_any_autocast_enabled(), "it is being traced, or runs under autocast")
         require(not holds_one_block(given.get(MASK)), "the sequence is shared among ranks")
@@ -225,7 +198,7 @@ class FusedEncoderLayer(classifiers.LayerFusion):
         return pattern
 
     def _require_inference(self, operands: Operands, pattern: Any) -> None:
-        attention = operands[self.spec.attention]
+        attention = operands[self.spec.halves[0].core.module]
         require(
             not attention.training and not any(map(operands.get, self.dropouts)), "a module in it is in training mode"
         )

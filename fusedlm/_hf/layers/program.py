@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._blocks.cores.attention import Attention
-from fusedlm._blocks.experts import Mixture
+from fusedlm._blocks.experts import Experts, Mixture
 from fusedlm._blocks.halves import MOST_HALVES, Frozen, Tensors, bind, describe_halves, detached
 from fusedlm._blocks.spec import HalfSpec, Linear, Norm, Opaque
 from fusedlm._fallback import refuse, require
@@ -78,7 +78,7 @@ def _runs(spec: LayerSpec, form: Form, read: Callable[[Any], Any]) -> list[Any]:
         # Halves in parallel read a call's input.
         leads = any(each.parallel for each in spec.halves[place + 1 : place + 2]) and not half.parallel
         is_split = type(half.core) is Attention and EXCHANGED[0] in form.inputs
-        if form.records_router and half.core is spec.experts:
+        if form.records_router and type(half.core) is Experts:
             lora = read(half.core.router).lora
             require(not (lora and lora.dropout), "its router has dropout, and is to be recorded")
             steps.insert(len(steps) - half.parallel, RouterCall(half))
@@ -102,6 +102,8 @@ def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozense
     is_alike = form.autocast is None and all(weight.dtype == form.x_dtype for weight in floats)
     require(is_cast or is_alike, f"there are no kernels for these weights and an input of {form.x_dtype}")
     for half in spec.halves:
+        is_widened = half.sum_norm and form.autocast and form.x_dtype != torch.float32  # by CUDA's autocast
+        require(not is_widened, "a norm would widen the residual stream")
         # The result of experts, or of a packed Linear, has its input's dtype even under autocast.
         is_last = half.post_norm or type(half.core) is Opaque
         is_last = is_last or not (half.core is spec.experts or operands[half.core.output.path].weight.packing)

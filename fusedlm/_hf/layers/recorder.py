@@ -246,8 +246,10 @@ class Recorder(TorchFunctionMode):
         self.trace.calls.append(Call("query_scale", scale, (), (factors,)))
         return factors.transpose(1, 2).clone()
 
-    def _rotate(self, layouts: Mapping[Any, Any], q: Tensor, k: Tensor, cos: Any, sin: Any) -> Any:
-        layout = layouts.get((2, 3, None))
+    def _rotate(
+        self, layouts: Mapping[Any, Any], q: Tensor, k: Tensor, cos: Any, sin: Any, *, unsqueeze_dim: int | None = None
+    ) -> Any:
+        layout = layouts.get((2, 3, unsqueeze_dim))
         usual = layout and layout.heads_axis == 1 and not layout.regroups
         require(usual and cos is self.tables[0] and sin is self.tables[1], "it rotates q and k in a way of its own")
         return self._answer_by_head("rope", layout, q, k)

@@ -1,0 +1,69 @@
+"""The private names of sentence-transformers, which hands every token's hidden state back to whoever calls it.
+
+So only the callers' frames can show that nothing will read the padding.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from fusedlm._fallback import require
+
+KNOWN_RELEASES = ("6.3",)  # whose pooling and losses have been read
+UNKNOWN = f"sentence-transformers may read the padding, since its release is not {' or '.join(KNOWN_RELEASES)}"
+
+_PACKAGE = "sentence_transformers"
+_GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.")
+_CALLERS = (f"{_PACKAGE}.base.modules.transformer", "forward"), (f"{_PACKAGE}.base.model", "forward")
+_ENCODE = f"{_PACKAGE}.sentence_transformer.model", "_inference"
+_TRAINER = f"{_PACKAGE}.base.trainer", "compute_loss"
+_AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
+# These read only the pooled vectors. The cached losses embed again in the backward pass, which has other frames.
+_LOSSES = {
+    *("angle", "batch_all_triplet", "batch_hard_soft_margin_triplet", "batch_hard_triplet", "batch_semi_hard_triplet"),
+    *("contrastive", "cosent", "cosine_similarity", "distill_kl_div", "gist_embed", "margin_mse", "matryoshka", "mse"),
+    *("multiple_negatives_ranking", "multiple_negatives_symmetric_ranking", "online_contrastive", "softmax", "triplet"),
+}
+_LOSS_HOMES = {f"{_PACKAGE}.sentence_transformer.losses.{name}" for name in _LOSSES}
+_LOSS_HOMES.add(f"{_PACKAGE}.base.losses.merged_forward")
+
+
+def _callers() -> Iterator[tuple[tuple[str, str], FrameType]]:
+    """Each frame that is no go-between's, after the names of its module and its function."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not (home := frame.f_globals.get("__name__", "")).startswith(_GO_BETWEENS):
+            yield (home, frame.f_code.co_name), frame
+        frame = frame.f_back
+
+
+def _pools(modules: list[Any], is_watched: Callable[[nn.Module], bool]) -> bool:
+    """Whether the modules pool the first one's tokens, and nothing else sees those."""
+    kinds = [type(module) for module in modules]
+    names = [kind.__name__ for kind in kinds if kind.forward.__globals__["__name__"].startswith(_PACKAGE)]
+    if len(names) < len(kinds) or names[:2] != ["Transformer", "Pooling"] or any(map(is_watched, modules)):
+        return False
+    inputs = {getattr(module, "module_input_name", "sentence_embedding") for module in modules[2:]}
+    return set(names[2:]).issubset(_AFTER_POOLING) and inputs <= {"sentence_embedding"}
+
+
+def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> bool:
+    """Whether the running model's last hidden states are read only where its mask is set."""
+    if _PACKAGE not in sys.modules:
+        return False
+    callers, frames = _callers(), []
+    for expected, (name, frame) in zip(_CALLERS, callers, strict=False):
+        if name != expected:
+            return False
+        frames.append(frame.f_locals)
+    require(".".join(sys.modules[_PACKAGE].__version__.split(".")[:2]) in KNOWN_RELEASES, UNKNOWN)
+    transformer, whole = (each["self"] for each in frames)
+    is_usual = transformer.model is model and frames[0]["method_output_name"] == ("last_hidden_state",)
+    is_usual = is_usual and transformer.module_output_name == "token_embeddings" and not whole._forward_hooks
+    if not (is_usual and _pools(list(whole.children()), is_watched)):
+        return False
+    name, frame = next(((name, frame) for name, frame in callers if name[0] not in _LOSS_HOMES), (("", ""), frame))
+    return name == _TRAINER or (name == _ENCODE and frame.f_locals["output_value"] is not None)
