@@ -24,6 +24,7 @@ from fusedlm._hf.leaves.delta_net import plan_delta_net
 from fusedlm._hf.leaves.fp8 import plan_fp8_linear
 from fusedlm._hf.leaves.norms import plan_norm
 from fusedlm._hf.leaves.rope_tables import plan_rope_tables
+from fusedlm._hf.leaves.vision_attention import plan_vision_attention
 from fusedlm._hf.masks.stack import generation_attributes, masking_of
 from fusedlm._hf.padding.stack import plan_padding
 from fusedlm._hf.parallel.guards import plan_guards, require_parallel
@@ -44,6 +45,7 @@ _PLANNERS = (
     plan_fp8_linear,
     plan_loss,
     plan_delta_net,
+    plan_vision_attention,
     plan_attention,
     plan_norm,
     plan_experts,

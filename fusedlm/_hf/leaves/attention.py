@@ -86,7 +86,7 @@ class Dispatcher:
         # A tensor among the options may be per head or per token, and is not exchanged.
         tensors = {name: option for name, option in call.kwargs.items() if isinstance(option, Tensor)}
         try:
-            self._require_understood(call.stock, call.args, tensors)
+            self.require_understood(call.stock, call.args, tensors)
         except Unsupported as refusal:
             raise UlyssesError(f"{type(call.module).__name__} cannot be sequence-parallel: {refusal}") from None
         shard.exchanges += 1
@@ -115,7 +115,7 @@ class Dispatcher:
     def _launch(self, call: _Call) -> Tensor:
         stock, module, query, key, value, mask, args, kwargs = call
         sinks = module.sinks if self.has_sinks else None
-        self._require_understood(stock, args, kwargs)
+        self.require_understood(stock, args, kwargs)
         require_heads(query, key, value)
         pattern = _required_pattern(mask, query, key, stock is self.eager)
         if stock is self.eager:
@@ -154,7 +154,7 @@ class Dispatcher:
         else:
             require(stock is self.eager, "the model uses neither the stock eager nor the stock sdpa function")
 
-    def _require_understood(self, stock: Attend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def require_understood(self, stock: Attend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._require_stock(stock)
         require(not args, "its options were passed by position")
         for name, value in kwargs.items():
@@ -232,7 +232,7 @@ class FusedAttention(Rebinding):
         if attention and (functions := routes.stock_functions(module_class.forward)):
             self.dispatcher = Dispatcher(self, functions, has_sinks)
             overrides |= routes.redirections(module_class, self.dispatcher.attend)
-        self.forward = rebind(module_class.forward, overrides)
+        self.overrides, self.forward = overrides, rebind(module_class.forward, overrides)
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_code(module, self.skipped_functions())
