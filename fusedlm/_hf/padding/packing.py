@@ -65,11 +65,18 @@ class Conditions:
 
 
 class Step(NamedTuple):
-    """A call of the stack's module at `place`, as functions of the module and the hidden states."""
+    """A call of the stack's module at `place`, as functions of the module and the hidden states.
+
+    A negative place stands for one of `Packing.addends` instead: -1 for the first.
+    """
 
     place: int
     packed: Callable[[Any, Tensor], Tensor]
     padded: Callable[[Any, Tensor], Tensor]
+
+
+def _pack(shape: torch.Size, index: Tensor, x: Tensor) -> Tensor:
+    return take_rows(x.expand(*shape, *x.shape[2:]).flatten(0, 1), index)[None]
 
 
 class Packing:
@@ -85,6 +92,7 @@ class Packing:
         self.first: Tensor | None = None  # the first layer's input
         self.conditions: Conditions | None = None  # as it started
         self.steps: list[Step] = []
+        self.addends: list[Tensor] = []  # what the stack has added between its layers
         self.stores: list[Callable[[], None]] = []  # these fill the caller's cache, if the stack gets to its end
         self.mask: Tensor | None = None  # the caller's, if the skipping counts on the mixers being given it
         self.rows: tuple[Tensor, ...] | None = None  # `Selection.rows`, if the mixers can take the packed row
@@ -95,7 +103,11 @@ class Packing:
         return self.index(device)[: self.selection.count]
 
     def pack(self, x: Tensor) -> Tensor:
-        return take_rows(x.expand(*self.shape, *x.shape[2:]).flatten(0, 1), self.index(x.device))[None]
+        return _pack(self.shape, self.index(x.device), x)
+
+    def packer(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """`pack` for a step, which must not hold the Packing that holds it."""
+        return functools.partial(_pack, self.shape, self.index(device))
 
     def unpack(self, x: Tensor) -> Tensor:
         return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
@@ -182,7 +194,7 @@ class _Unpack(torch.autograd.Function):
         return ctx.packing.pack(gradient), None
 
 
-_unpack = bare_apply(_Unpack)
+as_padded = bare_apply(_Unpack)
 
 
 def unpacked(x: Any) -> Any:
@@ -210,7 +222,7 @@ class PackedNorm(_StandIn):
             return self._module(*map(unpacked, args), **kwargs)
         y = self._module(args[0].packed)
         packing.steps.append(Step(self._place, _call, _call))
-        return _unpack(y, packing)
+        return as_padded(y, packing)
 
 
 class _LayerCall(NamedTuple):
@@ -277,7 +289,7 @@ class PackedLayer(_StandIn):
                 packing.stores.append(store)
             else:
                 store()
-        y = _unpack(y, packing)
+        y = as_padded(y, packing)
         return (y,) if spec.in_tuple else y
 
     def _packed(self, core: Any, given: dict[str, Any], has_no_cache: bool, device: torch.device) -> dict[str, Any]:

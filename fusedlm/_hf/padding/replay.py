@@ -7,7 +7,7 @@ two do to each other, and the weights' version counters must agree.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +42,9 @@ class Replay:
     ) -> None:
         assert packing.first is not None and packing.conditions is not None
         self.packing, self.conditions, self.blueprint, self.weights = packing, packing.conditions, blueprint, weights
-        self.x, self.x_is_trained, self.y = packing.first.detach().clone(), packing.first.requires_grad, y.detach()
+        given = packing.first, *packing.addends
+        self.inputs, self.are_trained = [x.detach().clone() for x in given], [x.requires_grad for x in given]
+        self.y = y.detach()
         self.on_read: Callable[[], None] = lambda: None
         self.on_computed: Callable[[], None] = lambda: None  # once, if the skipped positions are
         self.may_be_read_late: Callable[[], bool] = lambda: False  # asked before an optimizer's step
@@ -74,7 +76,7 @@ class Replay:
             self._verify()
             self.on_computed()
             with self.conditions.restored(differentiable=False):
-                padded = self._run_padded(self.x, self.weights)
+                padded = self._run_padded(self.inputs, self.weights)
                 # With dropout the two passes differ, and the loss came from the first.
                 index = self.packing.kept(padded.device)
                 self.value = padded.flatten(0, 1).index_copy(0, index, self.y[0, : len(index)]).view(padded.shape)
@@ -93,20 +95,26 @@ class Replay:
         if _is_identical(again, other) or _distance(again, self.y) > _SPREAD * _distance(again, other):
             raise RuntimeError(_CHANGED)
 
+    def _leaves(self, are_trained: Sequence[bool]) -> list[Tensor]:
+        return [x.detach().requires_grad_(is_trained) for x, is_trained in zip(self.inputs, are_trained, strict=True)]
+
     def _run_packed(self) -> Tensor:
         assert self.blueprint is not None
         with self.conditions.restored(self.conditions.differentiable):
-            modules, x = self.blueprint.build(self.weights), self.x.detach().requires_grad_(self.x_is_trained)
-            x = self.packing.pack(x)
+            x, *addends = self._leaves(self.are_trained)
+            modules, x = [*self.blueprint.build(self.weights), *reversed(addends)], self.packing.pack(x)
             for place, packed, _ in self.packing.steps:
                 x = packed(modules[place], x)
                 x = x.detach().requires_grad_(x.requires_grad)
         return x.detach()
 
-    def _run_padded(self, x: Tensor, weights: Arrays) -> Tensor:
+    def _run_padded(self, inputs: list[Tensor], weights: Arrays) -> Tensor:
         assert self.blueprint is not None
-        modules = self.blueprint.build(weights)
+        modules, x = self.blueprint.build(weights), inputs[0]
         for place, _, padded in self.packing.steps:
+            if place < 0:
+                x = padded(inputs[-place], x)
+                continue
             module: Any = without_wrappers(modules[place], WRAPPED_CHILDREN)
             module.gradient_checkpointing = False
             step = functools.partial(padded, module)
@@ -114,7 +122,7 @@ class Replay:
         return x
 
     def gradients_of_skipped(self, gradient: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None] | None:
-        """For x and the reached weights, from the gradient at the skipped positions. None if that is zero."""
+        """For the inputs and the reached weights, from the gradient at the skipped positions. None if that is zero."""
         expected, self.expected = self.expected, None
         if expected and (gradient.data_ptr(), gradient._version) == (expected[0].data_ptr(), expected[1]):
             return None
@@ -122,13 +130,13 @@ class Replay:
         if not self.packing.skips or not skipped.any():
             return None
         self.complete()
-        x, weights = self.x.detach().requires_grad_(needs[0]), list(self.weights)
-        for place, need in zip(self.reached, needs[1:], strict=True):
+        inputs, weights = self._leaves(needs[: len(self.inputs)]), list(self.weights)
+        for place, need in zip(self.reached, needs[len(inputs) :], strict=True):
             weights[place] = weights[place].detach().requires_grad_(need)
         with self.conditions.restored(differentiable=True):
-            y = self._run_padded(x, tuple(weights))
+            y = self._run_padded(inputs, tuple(weights))
         y.backward(skipped)  # a weight behind a reentrant checkpoint gets its gradient here, as it does from that
-        return [x.grad, *(weights[place].grad for place in self.reached)]
+        return [*(x.grad for x in inputs), *(weights[place].grad for place in self.reached)]
 
 
 def _is_identical(x: Tensor, y: Tensor) -> bool:
@@ -145,7 +153,7 @@ class _Completed(torch.autograd.Function):
     """The packed pass has a graph of its own. The skipped positions' gradients go straight to its input and weights."""
 
     @staticmethod
-    def forward(ctx: Any, replay: Replay, y: Tensor, *x_and_weights: Tensor) -> Tensor:
+    def forward(ctx: Any, replay: Replay, y: Tensor, *inputs_and_weights: Tensor) -> Tensor:
         ctx.replay = replay
         ctx.set_materialize_grads(False)
         return PartialHidden.of(replay, (*replay.packing.shape, y.size(2)), y, [])
@@ -179,4 +187,5 @@ def reached_weights(y: Tensor, x: Any, weights: Arrays) -> list[int]:
 
 def partial_hidden(replay: Replay, y: Tensor) -> Tensor:
     """The pass's result `y`, as the padded batch."""
-    return _apply(replay, y, replay.packing.first, *(replay.weights[place] for place in replay.reached))
+    inputs = replay.packing.first, *replay.packing.addends
+    return _apply(replay, y, *inputs, *(replay.weights[place] for place in replay.reached))

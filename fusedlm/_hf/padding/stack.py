@@ -39,6 +39,7 @@ from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.padding import packing as packed
+from fusedlm._hf.padding.deepstack import DEEPSTACK, PLACES, add_features, has_deepstack
 from fusedlm._hf.padding.habits import Chooser, Habits, draws
 from fusedlm._hf.padding.replay import Replay, partial_hidden, reached_weights
 from fusedlm._hf.patch import SWITCHED_OFF, Plan, patch_of
@@ -48,6 +49,7 @@ from fusedlm._hf.recognise.evidence import changed_setting, code_of, inherits, i
 from fusedlm._hf.recognise.mixing import require_tokenwise, without_wrappers
 from fusedlm._hf.recognise.probe import Disguised, linear_features
 from fusedlm._hf.switches import Switches
+from fusedlm._hf.vision import GEMMA3, language_model_of, vision_kind
 
 PADDING = "skip_padding"
 
@@ -234,6 +236,8 @@ class PackingStack(CompactMasking):
         ]
         for place, (name, norm) in enumerate(_norms_of(stack).items(), len(layers)):
             vars(view)[name] = packed.PackedNorm(norm, place, packing)
+        if has_deepstack(stack):
+            vars(view)[DEEPSTACK] = functools.partial(add_features, stack, packing)
 
         def finished(field: Any) -> Any:
             if not packing.continues(field):
@@ -253,7 +257,7 @@ class PackingStack(CompactMasking):
         output = _map_fields(finished, CompactMasking.__call__(self, view, *args, **kwargs))
         if packing.leaves_zeros and packing.steps and (routers := getattr(output, ROUTER_LOGITS, None)):
             output[ROUTER_LOGITS] = tuple(map(packing.unpack_rows, routers))
-        stores, packing.stores, packing.first = packing.stores, [], None  # which hold the graph
+        stores, packing.stores, packing.first, packing.addends = packing.stores, [], None, []  # which hold the graph
         for store in stores:
             store()
         if packing.reason:
@@ -282,7 +286,8 @@ class PackingStack(CompactMasking):
             is_wanted = getattr(stack.config, output.name, None) if is_wanted is None else is_wanted
             require(is_wanted is None or is_wanted is False, f"it was given `{output.name}`")
         for other in self.others:
-            require(not isinstance(other.find(args, kwargs), Tensor), f"it was given `{other.name}`")
+            if isinstance(other.find(args, kwargs), Tensor):
+                require(other.name == PLACES and has_deepstack(stack), f"it was given `{other.name}`")
 
         modules = [*layers, *_norms_of(stack).values()] if type(layers) is nn.ModuleList and len(layers) else []
         seen: Any = modules and describe(modules)
@@ -338,8 +343,13 @@ def _map_fields(function: Any, output: Any) -> Any:
 
 def _find_layers(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> tuple[nn.Module, str]:
     """The stack, and its name for the list of layers."""
-    mixers = {m for m in model.modules() if "attention" in plans[m].findings or isinstance(m, (nn.Conv1d, nn.RNNBase))}
-    for stack in model.modules():
+    base = getattr(model, "base_model", model)
+    require(vision_kind(base) != GEMMA3, "its masks may let an image's tokens see each other")
+    # A vision tower runs before the layers, on pixels alone.
+    towers = set(base.modules()) - set(language_model_of(base).modules())
+    modules = [module for module in model.modules() if module not in towers]
+    mixers = {m for m in modules if "attention" in plans[m].findings or isinstance(m, (nn.Conv1d, nn.RNNBase))}
+    for stack in modules:
         for name, layers in stack.named_children() if isinstance(plans[stack].fusion, CompactMasking) else ():
             if type(layers) is nn.ModuleList and len(layers) and all(plans[layer].spec for layer in layers.children()):
                 require(mixers <= set(layers.modules()), "a module outside its layers may read the padding")
