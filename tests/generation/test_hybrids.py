@@ -80,19 +80,6 @@ def test_a_vision_model_continues_a_cache_from_its_offset():
     assert [steps for _, steps in results] == [0, 6]
 
 
-def test_a_prompt_with_an_image_is_declined():
-    models, inputs = vision_models(), prompts(1)
-    config, vision = models[0].config, models[0].config.vision_config
-    inputs["input_ids"] = inputs["input_ids"].clamp(min=8)  # the lowest ids stand for images
-    inputs["input_ids"][0, 2:6], side = config.image_token_id, 2 * vision.spatial_merge_size
-    inputs["pixel_values"] = torch.randn(side**2, 3 * vision.temporal_patch_size * vision.patch_size**2)
-    inputs["image_grid_thw"] = torch.tensor([[1, side, side]])
-    inputs["mm_token_type_ids"] = inputs["input_ids"].eq(config.image_token_id).long()
-    (expected, *_), (actual, steps, _) = (generate(model, inputs) for model in models)
-    assert_same_output(actual, expected)
-    assert not steps
-
-
 def test_a_hook_round_a_vision_models_text_is_declined():
     def double(module, args, output):
         output.last_hidden_state.mul_(2)

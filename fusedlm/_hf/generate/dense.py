@@ -21,7 +21,7 @@ class Dense:
         self.weights, self.cache, self.batch, self.mask = weights, cache, batch, mask
         self.embedding, self.logit_transform = weights.embedding, weights.logit_transform
         self.seeds, self.generator = weights.seeds, weights.generator
-        positions = positions if positions is None or positions.dim() == 2 else positions[0]  # the axes agree
+        positions = positions if positions is None or positions.dim() == 2 else positions[-1]  # RoPE's axes agree
         self.position: Any = int(cache.get_seq_length()) if positions is None else positions[:, -1:]
 
     def _positions(self, start: int, end: int) -> Tensor:

@@ -25,6 +25,7 @@ from fusedlm._hf.documents.caches import require_continuable
 from fusedlm._hf.generate import paged
 from fusedlm._hf.generate.batch import GENERATE_BATCH, FusedGenerateBatch
 from fusedlm._hf.generate.dense import Dense
+from fusedlm._hf.generate.images import image_arguments, prepares_as_usual, rope_axes
 from fusedlm._hf.generate.processors import sampling_of, stop_tokens
 from fusedlm._hf.generate.weights import Reader, Weights
 from fusedlm._hf.layers.snapshots import Description, describe
@@ -67,11 +68,12 @@ def _check_prompts(mask: Any, is_inferred: bool) -> None:
 def _check_call(model: Any, config: Any, given: dict[str, Any]) -> Any:
     """Returns the call's cache."""
     for name in _REPLACED_METHODS:
-        require(_is_inherited(model, name), f"the model has its own `{name}`")
+        require(_is_inherited(model, name) or prepares_as_usual(model, name), f"the model has its own `{name}`")
     given = given | {name: getattr(config, name) for name in _FLAGS}
     given["mm_encoder_outputs"] = given.get("mm_encoder_outputs") or None  # empty for text
+    understood = _UNDERSTOOD | image_arguments(model, given)
     for name, value in given.items():
-        require(name in _UNDERSTOOD or value is None or value is False, f"it was given `{name}`")
+        require(name in understood or value is None or value is False, f"it was given `{name}`")
     checkpoints = model.training and any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     require(given["use_cache"] and not checkpoints, "it uses no cache")
     cache: Any = next((given[name] for name in _CACHES if name in given), None)
@@ -95,7 +97,7 @@ class _Loop:
         self, weights: Weights, positions: Tensor | None, input_ids: Tensor, processors: Any, criteria: Any, config: Any
     ) -> None:
         require(input_ids.device == weights.source.device, "the prompt and the model are on different devices")
-        if positions is not None and positions.dim() != 2:  # M-RoPE's axes agree for text that follows no image
+        if positions is not None and positions.dim() != 2:  # M-RoPE's axes agree at a token of text
             has_axes = positions.dim() == 3 and any(rotary and rotary.axes for rotary in weights.stack.rotaries)
             require(has_axes and (positions[..., -1] == positions[0, :, -1]).all(), "its positions have several axes")
         for each in (processors, *processors):
@@ -252,12 +254,13 @@ class FusedGenerate(Fusion):
             # The tokens reach the cache when the loop ends.
             is_unseen = owns_cache or not _runs_other_code(stopping_criteria, streamer)
             require(is_unseen, "a streamer or a stopping criterion of the caller's may read the caller's cache")
-            loop = _Loop(self.reader.weights(model, cache), given.get("position_ids"), *settings)
+            loop = _Loop(self.reader.weights(model, cache), rope_axes(model, given.get("position_ids")), *settings)
         except Unsupported as reason:
             self.count_fallback(GENERATE, str(reason))
         else:
             self.count_served(GENERATE)
-            if _is_inherited(model, "_prefill") and (prompts := loop.paged_prompts(streamer, given, owns_cache)):
+            is_text = _is_inherited(model, "_prefill") and not image_arguments(model, given)
+            if is_text and (prompts := loop.paged_prompts(streamer, given, owns_cache)):
                 return self.counted(paged.PAGED, loop.run_paged(prompts))
             given.pop("synced_gpus", None)
             given.pop("tokenizer", None)

@@ -23,10 +23,9 @@ from fusedlm._hf.patch import patch_of
 from fusedlm._hf.recognise.code import SCALARS
 from fusedlm._hf.recognise.evidence import code_of, is_plain
 from fusedlm._hf.recognise.probe import agree, fingerprint, isolated, random, stand_in, their_errors_refused
+from fusedlm._hf.vision import GEMMA3, language_model_of, vision_kind
 
 _UNLIKE = "the model does more than embed, run its layers, normalise and project"
-# Given positions and no image, these only embed and call their language model. A dry run has no cache to show that.
-_VISION_MODELS = "Qwen2VLModel", "Qwen2_5_VLModel", "Qwen3VLModel", "Qwen3VLMoeModel", "Qwen3_5Model", "Qwen3_5MoeModel"
 
 
 def require_kind(is_plain: bool, role: str, module: object) -> None:
@@ -77,7 +76,7 @@ class Parts(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Parts":
         base, embedding = model.base_model, model.get_input_embeddings()
-        backbone = base.language_model if type(base).__name__ in _VISION_MODELS else base
+        backbone = language_model_of(base)
         lists = [part for part in backbone.children() if isinstance(part, nn.ModuleList)]
         patches = filter(None, map(patch_of, backbone.children()))
         norms = [patch.__self__ for patch in patches if isinstance(patch.plan.fusion, FusedNorm)]
@@ -202,7 +201,11 @@ def _run_dry(model: Any, parts: Parts) -> Stack:
 
     backbone = twins[parts.backbone] = with_twins(parts.backbone)
     vars(backbone)["forward"] = functools.partial(patch_of(parts.backbone).plan.run, backbone)  # type: ignore[union-attr]
-    twins.setdefault(parts.base, with_twins(parts.base))
+    base = twins.setdefault(parts.base, with_twins(parts.base))
+    if vision_kind(parts.base) == GEMMA3 and (patch := patch_of(parts.base)):  # which makes the masks
+        vars(base)["forward"] = functools.partial(patch.plan.run, base)
+        is_replaced = parts.base.vocab_size <= model.config.image_token_id < parts.embedding.num_embeddings
+        require(not is_replaced, "it embeds another token in place of the image token")
     padding = torch.ones_like(dry_run.ids).triu()  # without any, the layers might be given no mask
     inputs: dict[str, Any] = {"input_ids": dry_run.ids, "position_ids": dry_run.positions, MASK: padding}
     inputs |= {OUTPUT_ROUTER_LOGITS: False} if getattr(model.config.get_text_config(), OUTPUT_ROUTER_LOGITS, 0) else {}
