@@ -181,7 +181,7 @@ def _replacement(layers: Collection[nn.Module], width: int, kept: Tensor, module
         return _blind(lambda *args: Tensor())
     is_known = _is_known(type(module).forward) and _is_known(type(module).__call__)
     require(is_known, "one call cannot show what other code keeps, or does with other arguments")
-    return None
+    return torch.clone if type(module) is nn.LayerNorm and len(module.normalized_shape) == 1 else None
 
 
 def _outputs(model: PreTrainedModel, layers: Collection[nn.Module], kept: list[int]) -> Any:
