@@ -79,9 +79,7 @@ def measure(rollout: Rollout, options: argparse.Namespace) -> list[str]:
 
     def call(name: str) -> None:
         torch.manual_seed(0)
-        with (
-            mock.patch.object(paged, "has_kernels", return_value=False) if name == "dense" else contextlib.nullcontext()
-        ):
+        with mock.patch.object(paged, "obstacle", return_value="off") if name == "dense" else contextlib.nullcontext():
             tokens = (stock if name == "stock" else fused).generate(prompts, **settings)[:, rollout.prompt_length :]
         lengths[name] = 1 + (torch.isin(tokens[:, :-1], stops).cumsum(1) == 0).sum(1).view(-1, rollout.samples).cpu()
 

@@ -13,7 +13,7 @@ from fusedlm._hf.generate.batch import GENERATE_BATCH
 from fusedlm._hf.generate.loop import GENERATE, FusedGenerate
 from fusedlm._hf.generate.paged import PAGED
 from fusedlm._hf.layers.decoder import HALF, LAYER, FusedLayer
-from fusedlm._hf.layers.two_way import OPERATION as ENCODER_LAYER
+from fusedlm._hf.layers.encoder import OPERATION as ENCODER_LAYER
 from fusedlm._hf.offload import OFFLOAD
 from fusedlm._hf.padding.stack import PADDING
 from fusedlm._hf.patch import Fusion, patch_of

@@ -28,7 +28,7 @@ from fusedlm._hf.layers.decoder import FusedLayer, require_pattern
 from fusedlm._hf.layers.operands import Operands, operands_of
 from fusedlm._hf.layers.recorder import Recorder, Subject
 from fusedlm._hf.layers.spec import MASK, LayerSpec
-from fusedlm._hf.layers.two_way import OPERATION, TwoWayLayer, real_tokens
+from fusedlm._hf.layers.two_way import TwoWayLayer, real_tokens
 from fusedlm._hf.leaves.attention import holds_one_block
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern
 from fusedlm._hf.patch import Plan, has_foreign_forward, patch_of
@@ -37,6 +37,8 @@ from fusedlm._hf.switches import Switches
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
+
+OPERATION = "encoder_layer"
 
 _MOST_KEPT = 15 / 16  # of the tokens; beyond this, packing them costs more than it saves
 _OPERANDS = "query", "key", "value", "output", "up", "down", "attention_norm", "mlp_norm"

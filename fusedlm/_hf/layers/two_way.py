@@ -24,7 +24,7 @@ from fusedlm._hf.masks.patterns import CompactMask, Pattern, TwoWayPattern
 from fusedlm._hf.recognise.code import Code
 from fusedlm._ops.torch_library import is_capturing, obstacle
 
-OPERATION = "encoder_layer"  # in a report, also for the tokens that any such layer skips
+PADDING = "skip_padding"  # in a report
 
 
 def real_tokens(pattern: Pattern) -> NDArray[np.bool_] | None:
@@ -85,7 +85,7 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
         x: Any = given.get(names[0])
         row = self._row_of(layer, x, given)
         if isinstance(x, Tensor):
-            self.count_tokens(OPERATION, x.shape[:2].numel(), row.skipped if row else 0)
+            self.count_tokens(self.name, x.shape[:2].numel(), row.skipped if row else 0)
         if row is None:
             return super().__call__(layer, *args, **kwargs)
         packed = given | {names[0]: row.pack(x), MASK: row.mask}
@@ -119,7 +119,7 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
         try:
             return pattern.key_mask is not None and classifiers.is_padding_hidden(layer, pattern)
         except Unsupported as refusal:
-            self.count_fallback(OPERATION, refusal.args[0])
+            self.count_fallback(PADDING, refusal.args[0])
             return False
 
     def require_readable(self, layer: nn.Module) -> None:

@@ -34,6 +34,7 @@ from fusedlm._hf.hooks import (
 )
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.spec import HIDDEN, MASK, LayerSpec, child, spec_of
+from fusedlm._hf.layers.two_way import PADDING as PADDING
 from fusedlm._hf.leaves.delta_net import delta_net_of
 from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens
@@ -50,8 +51,6 @@ from fusedlm._hf.recognise.mixing import require_tokenwise, without_wrappers
 from fusedlm._hf.recognise.probe import Disguised, linear_features
 from fusedlm._hf.switches import Switches
 from fusedlm._hf.vision import GEMMA3, language_model_of, vision_kind
-
-PADDING = "skip_padding"
 
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
 _OUTPUT_IS_WATCHED = "the stack or a module after its layers has hooks"
