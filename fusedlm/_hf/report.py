@@ -21,6 +21,7 @@ from fusedlm._hf.switches import FUSED_LOSS, PLAIN_LOSS
 from fusedlm._ops.torch_library import require_module
 
 _SKIPPED = {PADDING: "the layers' tokens", ENCODER_LAYER: "the encoder's tokens", FUSED_LOSS: "the head's rows"}
+_SKIPPED[LAYER] = _SKIPPED[ENCODER_LAYER]  # only an encoder's layers count their own
 _MOST_ADVICE = 3  # lines of a summary
 
 
@@ -216,6 +217,7 @@ def report(model: nn.Module) -> Report:
             if isinstance(generate := patch.plan.methods.get(GENERATE), FusedGenerate) and generate.used:
                 entries.append(Entry(name, kind, GENERATE, None, *_counts(GENERATE, generate, None)))
             counters = {OFFLOAD: fusion, EXPERT_LORA: fusion, PAGED: generate}  # listed once they have counted
+            counters |= {} if PADDING in patch.plan.findings else {PADDING: fusion}
             for operation, counter in (*counters.items(), (GENERATE_BATCH, patch.plan.methods.get(GENERATE_BATCH))):
                 if isinstance(counter, Fusion) and any(counts := _counts(operation, counter, None)):
                     entries.append(Entry(name, kind, operation, None, *counts))

@@ -47,6 +47,12 @@ def test_encode(models):
     assert skipped(models[1]) > 0.4 and not fusedlm.report(models[1]).fallbacks
 
 
+def test_a_release_that_has_not_been_read(st, models, monkeypatch):
+    monkeypatch.setattr(st, "__version__", "99.0.0")
+    models[1].encode(TEXTS)
+    assert not skipped(models[1]) and "its release is not" in str(fusedlm.report(models[1]).fallbacks["skip_padding"])
+
+
 def test_whoever_can_read_the_padding_gets_stocks(models):
     assert_close(*([row["token_embeddings"] for row in model.encode(TEXTS, output_value=None)] for model in models))
     assert_close(*(model(model.preprocess(TEXTS))["token_embeddings"] for model in models))

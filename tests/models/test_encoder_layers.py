@@ -279,7 +279,7 @@ def labelled(holes=False):
 
 
 def skipped(model):
-    return fusedlm.report(model).skipped.get("encoder_layer", 0)
+    return sum(fusedlm.report(model).skipped.values())
 
 
 @pytest.mark.parametrize("model_type", ENCODERS)
