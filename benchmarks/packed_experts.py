@@ -1,7 +1,7 @@
 """Times LoRA over packed experts on a GPU: all of Qwen3-30B-A3B in NF4, and of gpt-oss-20b in MXFP4.
 
 Attention and the experts have adapters of rank 8, and every layer is checkpointed. The weights are random. So that no
-disk needs the whole checkpoint, two layers are loaded as users load them, and copied until the model has all of its own.
+disk needs the whole checkpoint, two layers are loaded as users load them, and then copied to the full depth.
 """
 
 from __future__ import annotations
