@@ -143,3 +143,6 @@ def test_the_qlora_contenders_compute_the_same(script, tmp_path, monkeypatch, ca
         cell = steps.time_step(name, workload, tmp_path)
         assert cell["loss"] == pytest.approx(float(loss), rel=slack / 10), name
         assert cell["norm"] == pytest.approx(float(norm), rel=slack), name
+
+    script("packed_experts").main(["--tiny"])
+    assert capsys.readouterr().out.count("experts 14,") == 2

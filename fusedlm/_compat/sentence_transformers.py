@@ -35,7 +35,8 @@ def _callers() -> Iterator[tuple[tuple[str, str], FrameType]]:
     """Each frame that is no go-between's, after the names of its module and its function."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if not (home := frame.f_globals.get("__name__", "")).startswith(_GO_BETWEENS):
+        # A rebound forward's globals have no `__name__`.
+        if not (home := getattr(frame.f_globals.get("__spec__"), "name", "")).startswith(_GO_BETWEENS):
             yield (home, frame.f_code.co_name), frame
         frame = frame.f_back
 

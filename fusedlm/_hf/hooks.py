@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedlm._compat.torch import GLOBAL_HOOKS as GLOBAL_HOOKS
 from fusedlm._compat.torch import tree_leaves
+from fusedlm._fallback import run_while_tracing
 from fusedlm._hf import context
 from fusedlm._hf.patch import RECORD, has_own_forward
 from fusedlm._hf.recognise.evidence import is_plain
@@ -36,6 +37,7 @@ def any_looks(*tables: Mapping[int, Any]) -> bool:
     return any(tables) and any(looks(hook) for hooks in tables for hook in hooks.values())
 
 
+@run_while_tracing
 def recorded_by(hook: Any) -> str | None:
     """transformers leaves its recorders behind for ever. Each acts only in a call that asks for its output."""
     if getattr(hook, "__module__", None) != _RECORDERS:

@@ -35,7 +35,6 @@ SHRINK = {
     "benchmarks/leaves.py": "--tiny",
     "benchmarks/logprobs.py": "--tiny",
     "benchmarks/operations.py": "--tiny",
-    "benchmarks/packed_experts.py": "--tiny",
     "benchmarks/publish.py": "",
     "benchmarks/rollouts.py": "--tiny --repeats 1",
     "benchmarks/training.py": "--tiny --in-process --repeats 1",

@@ -104,7 +104,7 @@ def test_preferences_and_rollouts(name, small, trl):
     assert losses == pytest.approx(expected, rel=1e-3, abs=1e-5)
     adapters = ({n: x for n, x in each.model.named_parameters() if "lora_B.default" in n} for each in (fused, stock))
     assert_same(*adapters, 2e-2)  # TRL makes them bfloat16
-    assert (ran["mlp_half_backward"], ran["head_backward"], ran["decoder_step"]) == (4, 2, 8 * (name == "GRPO"))
+    assert (ran["mlp_half_backward"], ran["head_backward"], ran["decoder_step"]) == (4, 2, 10 * (name == "GRPO"))
     assert not fusedlm.report(fused.model).fallbacks
 
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import fusedlm
 
@@ -45,6 +46,15 @@ def assert_close(ours, theirs):
 def test_encode(models):
     assert_close(*(model.encode(TEXTS) for model in models))
     assert skipped(models[1]) > 0.4 and not fusedlm.report(models[1]).fallbacks
+
+
+def test_modernbert(published):
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 64, "num_hidden_layers": 2}
+    stock = copy.deepcopy(published)
+    stock[0].model = transformers.ModernBertModel(transformers.ModernBertConfig(**sizes, local_attention=8))
+    fused = fusedlm.patch_model(copy.deepcopy(stock))
+    assert_close(fused.encode(TEXTS), stock.encode(TEXTS))
+    assert fusedlm.report(fused).skipped["layer"] > 0.3
 
 
 def test_a_release_that_has_not_been_read(st, models, monkeypatch):

@@ -156,7 +156,7 @@ def test_rollouts(name, trl, compare, device):
     classes = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
     ran = compare(*classes, PROMPTS, parts={"reward_funcs": reward}, beta=0.1, temperature=0.8, **ROLLOUTS)
     assert ran["head_forward"] > ran["head_backward"] == 2
-    assert ran["decoder_step"] == 2 * 4 or device.type == "cuda"
+    assert ran["decoder_step"] == 2 * 5 or device.type == "cuda"
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_rollouts_with_trls_defaults_are_served(adapted, trl, parts):
     trainer = trl.GRPOTrainer(model, reward, **arguments, peft_config=lora(lora_dropout=0.05) if adapted else None)
     with launches() as ran:
         trainer.train()
-    assert ran["decoder_step"] == 4 and not fusedlm.report(model).fallbacks
+    assert ran["decoder_step"] == 5 and not fusedlm.report(model).fallbacks
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -197,7 +197,7 @@ def test_rollouts_are_served_after_another_trainer(mixed, trl, parts):
     trl.SFTTrainer(model, **arguments(trl.SFTConfig, [{"text": text} for text in TEXTS], bf16=mixed)).train()
     with launches() as ran:
         trl.GRPOTrainer(model, reward, **arguments(trl.GRPOConfig, PROMPTS, bf16=mixed, **ROLLOUTS)).train()
-    assert ran["decoder_step"] == 4 and not fusedlm.report(model).fallbacks
+    assert ran["decoder_step"] == 5 and not fusedlm.report(model).fallbacks
 
 
 def test_the_report_says_if_unwrapping_took_the_head_off(trl, parts):
@@ -354,4 +354,4 @@ def test_sft_of_a_mixture_skips_padding_with_its_balancing_loss(adapts, trl, com
     parts = {"peft_config": pytest.importorskip("peft").LoraConfig(r=4, target_modules="all-linear")} if adapts else {}
     ran = compare(trl.SFTTrainer, trl.SFTConfig, [{"text": text} for text in TEXTS], parts, **SFT)
     assert ran["experts_half_backward"] == 8
-    assert fusedlm.report(compare.model).fallbacks["layer"].keys() == {"it was given `output_router_logits`"}
+    assert "layer" not in fusedlm.report(compare.model).fallbacks

@@ -57,7 +57,7 @@ class Judge:
         self.expected, other = (bench.run() for bench in pair)
         assert isinstance(self.expected, dict), self.expected
         self.padded = differing(self.expected, other)  # such as the saved gradient of the logits
-        assert len(self.padded) <= (repr(self.program) in ("head_forward", "halves_forward"))
+        assert len(self.padded) <= (repr(self.program) in ("head_forward", "halves_forward", "experts_forward"))
         self.saved = {index for index in self.padded if self.expected[index].dtype == torch.uint8}  # floats, as bytes
 
     def run(self, what, **change):

@@ -344,6 +344,21 @@ def test_a_packed_row_that_falls_back_keeps_its_rows_apart():
     assert skipped(fused) and "attention" in fusedlm.report(fused).fallbacks
 
 
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_no_other_attention_is_given_the_packed_row(model_type, monkeypatch):
+    (stock, fused), batch = pair(model_type, CLASSIFIER, **ENCODERS[model_type]), labelled()
+    stock.set_attn_implementation("sdpa")
+    step(copied := copy.deepcopy(fused).double(), batch)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def with_first_value(q, k, v, **options):
+        return sdpa(q, k, v, **options) + v[:, :, :1]
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", with_first_value)
+    assert_same(run(fused, batch)[0], run(stock, batch)[0])
+    assert not skipped(fused) and not skipped(copied)
+
+
 @pytest.mark.parametrize("dtypes", list(itertools.product((torch.float32, torch.bfloat16), repeat=2)), ids=str)
 def test_t5s_norm_takes_its_weights_dtype(dtypes, device):
     stock = transformers.models.t5.modeling_t5.T5LayerNorm(48).to(device, dtypes[1])

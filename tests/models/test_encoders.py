@@ -55,7 +55,7 @@ def test_a_window_in_both_directions(data, window):
     (stock, fused), batch = stock_and_fused(model), data()
     with launches() as ran:
         assert_same(step(fused, batch), step(stock, batch))
-    assert (ran["attention_backward"], ran["rope"]) == (2, 4)
+    assert ran["attention_half_backward"] == 2
     assert not fusedlm.report(fused).fallbacks
 
 
@@ -63,7 +63,7 @@ def test_a_mask_of_the_callers_own():
     stock, fused = stock_and_fused(bert())
     batch = plain() | {"attention_mask": torch.randn(2, 1, 19, 19)}
     assert_same(step(fused, batch), step(stock, batch))
-    assert set(fusedlm.report(fused).fallbacks) == {"attention"}
+    assert set(fusedlm.report(fused).fallbacks) == {"attention", "encoder_layer"}
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

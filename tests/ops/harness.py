@@ -225,7 +225,12 @@ def check(
 
 
 def to_precision_of(name, arguments, result):
-    """A GPU's delta rule multiplies in q's dtype, so its float32 states and gates' gradients are judged in that."""
+    """A GPU's delta rule multiplies in q's dtype, so its float32 states and gates' gradients are judged in that.
+
+    Likewise the gradient of the experts' routing weights, which is a sum of products in x's dtype.
+    """
+    if name == "experts" and result.shape == arguments["weights"].shape and result.dtype == torch.float32:
+        return result.to(arguments["x"].dtype)
     is_narrowed = name == "chunk_gated_delta_rule" and result.is_cuda and result.dtype == torch.float32
     return result.to(arguments["q"].dtype) if is_narrowed else result
 

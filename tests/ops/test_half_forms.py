@@ -26,7 +26,6 @@ MLPS = {
     "mlp with no norm": {"norms": ()},
     "mlp with a post-norm alone": POST_NORM,
     "mlp with a scaled post-norm": {"norms": ("norm", "post_norm"), "residual_scale": 0.4},
-    "mlp of BERT": {"form": GPT2, "norms": ("sum_norm",), "parts": (1,), "gated": False},
     "scaled mlp": {"residual_scale": -1.5},
     "relu": {"function": RELU, "parts": (1,), "gated": False, "form": GPT2},
     "gated relu": {"function": RELU, "parts": (2,)},
@@ -36,7 +35,6 @@ MLPS = {
 ATTENTIONS = {
     "no norm": {"norms": ()},
     "scaled post-norm": POST_NORM | {"residual_scale": 0.4},
-    "a norm of the sum": {"norms": ("norm", "sum_norm"), "residual_scale": 0.4},
     "scaled": {"residual_scale": 0.22, "scale": 0.1},
     "whole norms": OLMO2,
     "whole layer norms": {"form": GPT2, "norms": HEAD_NORMS, "whole_norms": True, "fused": True},
@@ -62,6 +60,8 @@ PAIRS = {
 }
 DECODED = [*MLPS, *ATTENTIONS, *PAIRS]
 
+MLPS["mlp of BERT"] = {"form": GPT2, "norms": ("sum_norm",), "parts": (1,), "gated": False}
+ATTENTIONS["a norm of the sum"] = {"norms": ("norm", "sum_norm"), "residual_scale": 0.4}
 MLPS |= {"inner dropout": {"dropout": 0.3}, "ungated inner dropout": {"dropout": 0.3, "parts": (1,), "gated": False}}
 PARTS = {
     "before": {"part": "before", "scales_queries": True},

@@ -14,7 +14,7 @@ from fusedlm._blocks.spec import HalfSpec
 from fusedlm._compat.transformers import is_recording
 from fusedlm._hf.hooks import OUTPUT_ROUTER_LOGITS, ROUTER_LOGITS
 from fusedlm._hf.layers.spec import bare_child, child
-from fusedlm._hf.recognise.probe import Disguised
+from fusedlm._hf.recognise.probe import WithMethods
 
 
 class _Routed(Exception):
@@ -23,6 +23,10 @@ class _Routed(Exception):
 
 def _stop(*args: Any, **kwargs: Any) -> NoReturn:
     raise _Routed
+
+
+def _skip(block: nn.Module, x: Tensor) -> Tensor:
+    return x.detach()
 
 
 def is_asked_for(layer: nn.Module, core: Any, given: Mapping[str, Any]) -> bool:
@@ -37,10 +41,10 @@ def call_router(layer: nn.Module, half: HalfSpec, x: Tensor) -> None:
     """Runs the half's own code as far as its experts, less any shared MLP."""
     core, depth = half.core, len(half.core.module)
     block = child(layer, core.module)
-    view = Disguised(block, {})
-    vars(view)[core.mixture.path[depth]] = _stop
+    stand_ins: dict[str, Any] = {core.mixture.path[depth]: _stop}
     if core.shared:
-        vars(view)[core.shared.output.path[depth]] = torch.detach
+        stand_ins[core.shared.output.path[depth]] = _skip
+    view = WithMethods(block, stand_ins)
     try:  # noqa: SIM105, since torch.compile cannot trace `suppress`
         type(block).forward(view, child(layer, half.pre_norm.path)(x) if half.pre_norm else x)
     except _Routed:

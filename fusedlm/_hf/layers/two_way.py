@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fusedlm._compat.torch import backward_pass_id
-from fusedlm._fallback import Unsupported
+from fusedlm._fallback import Unsupported, refuse
 from fusedlm._hf.layers import classifiers
 from fusedlm._hf.layers.decoder import FusedLayer, require_pattern
 from fusedlm._hf.layers.operands import operands_of
@@ -22,7 +22,7 @@ from fusedlm._hf.layers.spec import MASK, TABLES, LayerSpec
 from fusedlm._hf.live_tokens import Selection, put_rows, take_rows
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, TwoWayPattern
 from fusedlm._hf.recognise.code import Code
-from fusedlm._ops.torch_library import is_capturing, obstacle
+from fusedlm._ops.torch_library import float_obstacle, is_capturing
 
 PADDING = "skip_padding"  # in a report
 
@@ -103,14 +103,16 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
         try:
             self.spec.arguments.require_plain(given)
             pattern = require_pattern(mask, x)
+            # Only the kernels may be given the packed row. Stock attention would compare each token with all others.
+            self.dispatcher.require_implementation(pattern.implementation)
+            refuse(float_obstacle(x))
         except Unsupported:
             return None
-        # A call that fell back to stock attention would compare every token of the batch with every other.
         has_kernels = not (x.is_cuda and x.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"))
         if not (has_kernels and type(pattern) is TwoWayPattern and self.is_padding_hidden(layer, pattern)):
             return None
         if pattern not in _rows:
-            real = None if obstacle(x) else real_tokens(pattern)
+            real = real_tokens(pattern)
             selection = None if real is None else Selection.of(real.ravel())
             _rows[pattern] = _Row(pattern, selection) if selection else None
         return _rows[pattern]
