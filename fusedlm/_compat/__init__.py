@@ -1,1 +1,1 @@
-"""The only files that name private symbols of torch, transformers, peft and trl."""
+"""The only files that name private symbols of torch, transformers, peft, trl and sentence-transformers."""

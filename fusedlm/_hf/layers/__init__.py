@@ -11,6 +11,7 @@ program        its halves as bound in C, for as long as the layer stays the same
 operands       reads a layer's weights, or finds the hook or adapter that forbids it
 caches         stores a fused layer's keys and values
 snapshots      modules as they were at a call, to compare with or to build again
-encoder        a BERT-family layer in inference
+two_way        a layer that attends both ways, on a batch less its padding
+encoder        a BERT-family layer, and its one call in inference
 classifiers    whether an encoder's layers may skip their padding
 """
