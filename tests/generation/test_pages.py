@@ -345,6 +345,23 @@ def test_generate_batch_returns_what_transformers_does(llamas, copies):
             assert getattr(ours, name) == getattr(theirs, name), name
 
 
+@pytest.mark.parametrize("rows", [24, 72, 160, 256])  # for each of a GPU's GEMMs, and both sizes of Hopper's
+@torch.no_grad()
+def test_many_rows_are_as_accurate_as_stock(rows, device):
+    stock, fused = stock_and_fused(build("llama").to(device, torch.bfloat16).eval())
+    prompts = torch.randint(1, VOCAB, (rows // 8, 9)).repeat_interleave(8, 0).tolist()
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 4, "eos_token_id": None}
+    results = batched(fused, prompts, {"return_logprobs": True}, **options).values()
+    tokens = torch.tensor([each.prompt_ids + each.generated_tokens for each in results], device=device)
+    narrow, exact = (
+        model(tokens).logits[:, 8:-1].float().log_softmax(2).gather(2, tokens[:, 9:, None])[..., 0]
+        for model in (stock, copy.deepcopy(stock).float())
+    )
+    ours = torch.tensor([each.logprobs for each in results], device=device)
+    assert torch.dist(ours, exact) < 2 * torch.dist(narrow, exact)
+    assert fusedlm.report(fused).fused_calls["generate_batch"] == 1
+
+
 @pytest.mark.parametrize("name", ["qwen3_5_text", "gemma2", "gpt2"])
 def test_free_slots_are_refilled_and_change_no_token(name, segments):
     stock, fused = stock_and_fused(MODELS[name]().eval())
