@@ -348,7 +348,8 @@ def test_a_packed_row_that_falls_back_keeps_its_rows_apart():
 def test_no_other_attention_is_given_the_packed_row(model_type, monkeypatch):
     (stock, fused), batch = pair(model_type, CLASSIFIER, **ENCODERS[model_type]), labelled()
     stock.set_attn_implementation("sdpa")
-    step(copied := copy.deepcopy(fused).double(), batch)
+    with pytest.warns(fusedlm.FallbackWarning, match="float64"):
+        step(copied := copy.deepcopy(fused).double(), batch)
     sdpa = torch.nn.functional.scaled_dot_product_attention
 
     def with_first_value(q, k, v, **options):
