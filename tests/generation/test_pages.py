@@ -335,6 +335,7 @@ def batched(model, inputs=QUEUE, batching=(), **options):
 
 @pytest.mark.parametrize("copies", [1, 2])
 def test_generate_batch_returns_what_transformers_does(llamas, copies):
+    pytest.importorskip("transformers", "5.27" if copies > 1 else "5.17")  # 5.17 returns one sequence of each prompt
     batching = {"return_logprobs": True, "num_blocks": 64, "max_batch_tokens": 256}
     options = {"do_sample": True, "top_k": 1, "num_return_sequences": copies} if copies > 1 else {}
     expected, actual = (batched(model, batching=batching, **options) for model in llamas)
