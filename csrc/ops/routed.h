@@ -10,7 +10,8 @@
 #include "ops/problems.h"
 
 #define FL_MAX_EXPERTS 1024
-#define FL_MAX_TOP_K 32 /* of a fused router. A plan takes any. */
+#define FL_MAX_GROUPS 32 /* of a router's experts */
+#define FL_MAX_TOP_K 32  /* of a fused router. A plan takes any. */
 
 /* Chooses each token's experts, best first, as fl_routing describes. Of equal scores the lower index wins,
  * and NaN beats all. Given dweights, it reads `indices`, and writes only dlogits: every column of it. */

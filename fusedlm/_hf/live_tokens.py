@@ -85,6 +85,16 @@ def put_rows(x: Tensor, index: Tensor, count: int) -> Tensor:
     return _Rows.apply(x, index, count)
 
 
+def pack_tokens(shape: torch.Size, index: Tensor, x: Tensor) -> Tensor:
+    """From [batch, seq, ...], or what expands to that `shape`, to [1, tokens, ...]."""
+    return take_rows(x.expand(*shape, *x.shape[2:]).flatten(0, 1), index)[None]
+
+
+def unpack_tokens(shape: torch.Size, index: Tensor, x: Tensor) -> Tensor:
+    """The way back, with zeros at the other positions."""
+    return put_rows(x.squeeze(0), index, shape.numel()).unflatten(0, shape)
+
+
 class LiveTokens:
     """One call's targets, and its mask if the layers may skip what that hides."""
 

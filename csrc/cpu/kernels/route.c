@@ -2,8 +2,6 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
-#define MAX_GROUPS 32
-
 /* With libm's exp, since a sum of tiny scores may be divided by. */
 static void find_scores(const fl_route_problem *p, int64_t token, float *scores) {
     const fl_rows logits = fl_rows_from(p->logits, token, 0), out = {scores, 0, FL_FLOAT32};
@@ -30,8 +28,8 @@ static int take_best(const float *values, bool *is_out, int count) {
 
 static void rule_out_groups(const fl_route_problem *p, const float *ranks, bool *is_out) {
     const int size = p->experts / p->groups;
-    float merits[MAX_GROUPS] = {0};
-    bool is_kept[MAX_GROUPS] = {0};
+    float merits[FL_MAX_GROUPS] = {0};
+    bool is_kept[FL_MAX_GROUPS] = {0};
     for (int g = 0, first = 0; g < p->groups; g++, first += size)
         for (int i = 0; i < p->group_best; i++)
             merits[g] += ranks[first + take_best(ranks + first, is_out + first, size)];

@@ -7,7 +7,6 @@
 #include "ops/blocks/mlp.h"
 #include "ops/mixture.h"
 
-#define MAX_GROUPS 32
 #define LOGITS_ALIGNMENT 8
 
 enum { ROUTER_SITE = 10, SHARED_GATE_SITE };
@@ -41,9 +40,9 @@ static int64_t logit_cols(const experts *e) { return fl_round_up(e->router.whole
 
 static fl_status check_routing(const fl_sequence *s, const fl_routing *r, fl_route_problem *p) {
     const fl_call *call = &s->call;
-    FL_REQUIRE(call, r->groups >= 1 && r->groups <= MAX_GROUPS && p->experts % r->groups == 0,
+    FL_REQUIRE(call, r->groups >= 1 && r->groups <= FL_MAX_GROUPS && p->experts % r->groups == 0,
                "%d experts are in %" PRId64 " groups, but must be in 1 to %d of one size", p->experts,
-               r->groups, MAX_GROUPS);
+               r->groups, FL_MAX_GROUPS);
     const int64_t size = p->experts / r->groups;
     FL_REQUIRE(call, r->kept_groups >= 1 && r->kept_groups <= r->groups,
                "kept_groups is %" PRId64 ", but must be 1 to %" PRId64, r->kept_groups, r->groups);

@@ -29,7 +29,7 @@ from fusedlm._hf.layers.operands import Operands, operands_of
 from fusedlm._hf.layers.recorder import Recorder, Subject
 from fusedlm._hf.layers.spec import MASK, LayerSpec
 from fusedlm._hf.layers.two_way import TwoWayLayer, real_tokens
-from fusedlm._hf.leaves.attention import holds_one_block
+from fusedlm._hf.leaves.attention import holds_one_block, require_attention_dtype
 from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern
 from fusedlm._hf.patch import Plan, has_foreign_forward, patch_of
 from fusedlm._hf.recognise.probe import probe_once
@@ -193,7 +193,7 @@ class FusedEncoderLayer(TwoWayLayer):
         require(isinstance(x, Tensor) and x.dim() == 3, "its input is not [batch, seq, width]")
         require(can_call_directly((x,)) and not is_any_autocast_enabled(), "it is being traced, or runs under autocast")
         require(not holds_one_block(given.get(MASK)), "the sequence is shared among ranks")
-        require(not (x.is_cuda and x.dtype == torch.float32), "float32 attention has no CUDA kernel")
+        require_attention_dtype(x)
         refuse(obstacle(x))
         pattern = require_pattern(given.get(MASK), x)
         require(pattern is None or isinstance(pattern, TwoWayPattern), "its mask is causal")

@@ -19,7 +19,8 @@ from fusedlm._hf.layers.operands import operands_of
 from fusedlm._hf.layers.recognition import unprobed_code
 from fusedlm._hf.layers.snapshots import Description, describe
 from fusedlm._hf.layers.spec import MASK, TABLES, LayerSpec
-from fusedlm._hf.live_tokens import Selection, put_rows, take_rows
+from fusedlm._hf.leaves.attention import require_attention_dtype
+from fusedlm._hf.live_tokens import Selection, pack_tokens, unpack_tokens
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, TwoWayPattern
 from fusedlm._hf.recognise.code import Code
 from fusedlm._ops.torch_library import float_obstacle, is_capturing
@@ -41,7 +42,7 @@ class _Row:
     def __init__(self, pattern: Pattern, selection: Selection) -> None:
         device, count = pattern.request["device"], selection.count
         self.index, self.skipped = selection.on(device), selection.skipped
-        self.shape, length = (pattern.request["batch_size"], pattern.q_len), len(self.index)
+        self.shape, length = torch.Size((pattern.request["batch_size"], pattern.q_len)), len(self.index)
         whole = torch.arange(2, device=device)[None, None] * pattern.q_len
         bounds = self.pack(whole if pattern.key_range is None else pattern.key_range)
         bounds = torch.searchsorted(self.index[:count], bounds + (self.index - self.index % pattern.q_len)[:, None])
@@ -61,10 +62,10 @@ class _Row:
         return self.tables[table] if table in self.tables else self.tables.setdefault(table, self.pack(table))
 
     def pack(self, x: Tensor) -> Tensor:
-        return take_rows(x.expand(*self.shape, *x.shape[2:]).flatten(0, 1), self.index)[None]
+        return pack_tokens(self.shape, self.index, x)
 
     def unpack(self, x: Tensor) -> Tensor:
-        return put_rows(x.squeeze(0), self.index, self.shape[0] * self.shape[1]).unflatten(0, self.shape)
+        return unpack_tokens(self.shape, self.index, x)
 
 
 # A checkpoint's second pass has none of the first one's callers, but it has the same mask.
@@ -106,10 +107,10 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
             # Only the kernels may be given the packed row. Stock attention would compare each token with all others.
             self.dispatcher.require_implementation(pattern.implementation)
             refuse(float_obstacle(x))
+            require_attention_dtype(x)
         except Unsupported:
             return None
-        has_kernels = not (x.is_cuda and x.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"))
-        if not (has_kernels and type(pattern) is TwoWayPattern and self.is_padding_hidden(layer, pattern)):
+        if not (type(pattern) is TwoWayPattern and self.is_padding_hidden(layer, pattern)):
             return None
         if pattern not in _rows:
             real = real_tokens(pattern)

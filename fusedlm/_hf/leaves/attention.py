@@ -197,7 +197,11 @@ def require_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     dim = query.size(3)
     if dim % 8 or dim > _MAX_HEAD_DIM:
         raise Unsupported(f"the head size is {dim}, not a multiple of 8 up to {_MAX_HEAD_DIM}")
-    is_float32 = query.is_cuda and query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
+    require_attention_dtype(query)
+
+
+def require_attention_dtype(x: Tensor) -> None:
+    is_float32 = x.is_cuda and x.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
     require(not is_float32, "float32 attention has no CUDA kernel")
 
 

@@ -21,7 +21,7 @@ from fusedlm._hf.layers.decoder import Repadding, require_pattern
 from fusedlm._hf.layers.spec import MASK, POSITIONS, TABLES, LayerSpec, spec_of
 from fusedlm._hf.leaves.attention import require_heads
 from fusedlm._hf.leaves.delta_net import DOCUMENTS, Spans
-from fusedlm._hf.live_tokens import Selection, from_host, is_flattened, put_rows, take_rows
+from fusedlm._hf.live_tokens import Selection, from_host, is_flattened, pack_tokens, put_rows, unpack_tokens
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, with_paddings_nan
 from fusedlm._hf.recognise.mixing import without_wrappers
 from fusedlm._ops.torch_library import float_obstacle
@@ -75,10 +75,6 @@ class Step(NamedTuple):
     padded: Callable[[Any, Tensor], Tensor]
 
 
-def _pack(shape: torch.Size, index: Tensor, x: Tensor) -> Tensor:
-    return take_rows(x.expand(*shape, *x.shape[2:]).flatten(0, 1), index)[None]
-
-
 class Packing:
     """One call's correspondence between [batch, seq, ...] and [1, tokens, ...], and what has run on the second."""
 
@@ -103,14 +99,14 @@ class Packing:
         return self.index(device)[: self.selection.count]
 
     def pack(self, x: Tensor) -> Tensor:
-        return _pack(self.shape, self.index(x.device), x)
+        return pack_tokens(self.shape, self.index(x.device), x)
 
     def packer(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """`pack` for a step, which must not hold the Packing that holds it."""
-        return functools.partial(_pack, self.shape, self.index(device))
+        return functools.partial(pack_tokens, self.shape, self.index(device))
 
     def unpack(self, x: Tensor) -> Tensor:
-        return put_rows(x.squeeze(0), self.index(x.device), self.shape.numel()).unflatten(0, self.shape)
+        return unpack_tokens(self.shape, self.index(x.device), x)
 
     def unpack_rows(self, x: Tensor) -> Tensor:
         """For what a module in a layer gives, with a row for each token. It may have been given the padded batch."""
