@@ -17,7 +17,14 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedlm import _C
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref, ScaledNorm, Weight
-from fusedlm._compat.torch import alias, allocator, bare_apply, keeps_graph, without_subclass_overrides
+from fusedlm._compat.torch import (
+    alias,
+    allocator,
+    bare_apply,
+    drops_saved_tensors,
+    keeps_graph,
+    without_subclass_overrides,
+)
 from fusedlm._fallback import Unsupported, UnsupportedValueError, refuse, require, run_while_tracing
 from fusedlm._ops.autograd import PLAIN_TYPES, can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
@@ -63,23 +70,36 @@ def _key_of(halves: list[Any]) -> str:
 
 
 def describe_halves(
-    specs: Sequence[HalfSpec], read: Callable[[Any], Any], call: Mapping[str, Any], dtype: torch.dtype, are_cast: bool
+    specs: Sequence[HalfSpec],
+    read: Callable[[Any], Any],
+    call: Mapping[str, Any],
+    dtype: torch.dtype,
+    are_cast: bool,
+    keeps_casts: bool = False,
 ) -> tuple[str, list[Any]]:
     """A binding's key, and the source of each of its tensors: a name in `call`, a weight, a Frozen, or None for a seed.
 
     `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
     `are_cast`: the binding will be given copies of the float weights in `dtype`.
+    `keeps_casts`: Linears in FP8 save their weights' casts for the backward pass.
     """
     sources: list[Any] = []
     halves, leaf = [], functools.partial(_slot, read, sources, dtype if are_cast else None)
     for spec in specs:
         half = named({**spec._asdict(), "core": spec.core.named(call), "dtype": DTYPES.index(dtype)}, leaf)
         half["core"]["kind"] = type(spec.core).__name__
+        if keeps_casts and "inputs" in (core := _core_with_linears(half)):
+            core["keeps_casts"] = True
         if _drops(half):
             half["seed"] = [len(sources), DTYPES.index(torch.int64), 1]
             sources.append(None)
         halves.append(half)
     return _key_of(halves), sources
+
+
+def _core_with_linears(half: dict[str, Any]) -> Any:
+    """Beside experts, that is any shared MLP."""
+    return half["core"].get("shared") or half["core"]
 
 
 def _slot(read: Callable[[Any], Any], sources: list[Any], dtype: torch.dtype | None, value: Any) -> Any:
@@ -116,8 +136,9 @@ class Binding:
         self.streams += sum(bool(half["sum_norm"]) for half in halves)
         # Where the state is the only result, just a norm's or a clamp's gradient depends on it.
         self.reads_state = self.has_result or any(map(halves[0]["core"].get, ("q_norm", "k_norm", "clamp")))
+        cores = list(map(_core_with_linears, halves))
+        self.keeps_casts = any("keeps_casts" in core for core in cores)
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
-        cores = [half["core"].get("shared") or half["core"] for half in halves]
         groups = [[each for each in core.get("inputs", ()) if not each["weight"]["transposed"]] for core in cores]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
         self.neighbours += [[each["bias"][0] for each in group if each["bias"]] for group in groups]
@@ -145,13 +166,16 @@ class Binding:
                     return y, state
         return self.forward(x, tensors, saves=False)[:2]
 
-    def outputs(self, x: Tensor, saves: bool, empty: Callable[..., Tensor]) -> Tensors:
+    def saved_bytes(self, x: Tensor) -> int:
         batch, seq, width = x.shape
-        cols, row_bytes = self.state_cols, self.row_bytes + self.streams * width * x.element_size()
+        return batch * seq * (self.row_bytes + self.streams * width * x.element_size()) + self.fixed_bytes
+
+    def outputs(self, x: Tensor, saves: bool, empty: Callable[..., Tensor]) -> Tensors:
+        (batch, seq, width), cols = x.shape, self.state_cols
         return (
             empty((batch, seq, width), (seq * width, width, 1), x.dtype) if self.has_result else None,
             empty((batch, seq, cols), (seq * cols, cols, 1), self.dtype) if cols else None,
-            empty((batch * seq * row_bytes + self.fixed_bytes,), (1,), torch.uint8) if saves else None,
+            empty((self.saved_bytes(x),), (1,), torch.uint8) if saves else None,
         )
 
     def forward(self, x: Tensor, tensors: Tensors, saves: bool, **changes: Any) -> Tensors:
@@ -295,7 +319,10 @@ class Halves(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Binding, bool], x: Tensor, *tensors: Tensor) -> Tensors:
         binding, only_saves = call
-        y, state, saved = binding.forward(x, tensors, saves=True, only_saves=only_saves)
+        saves = not (binding.keeps_casts and drops_saved_tensors())
+        y, state, saved = binding.forward(x, tensors, saves, only_saves=only_saves)
+        if not saves:
+            saved = allocator(x)((binding.saved_bytes(x),), (0,), torch.uint8)
         _keep(ctx, binding, x, state, saved, tensors)
         return y, state
 

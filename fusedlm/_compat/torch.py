@@ -83,6 +83,23 @@ def is_recomputing() -> bool:
     return not torch.compiler.is_compiling() and backward_pass_id() != -1 and saved_tensors_hooks(False) is not None
 
 
+def is_checkpointed() -> bool:
+    """Whether what is saved now lasts only for one checkpoint's backward pass. Its two runs get the same answer.
+
+    The exception is the first run of a reentrant one, which saves nothing.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    hooks = saved_tensors_hooks(False)
+    return getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" if hooks else backward_pass_id() != -1
+
+
+def drops_saved_tensors() -> bool:
+    """Whether this is the first run of a checkpoint that is not reentrant, which notes only their shapes and dtypes."""
+    hooks = saved_tensors_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
+
+
 def is_inside_function() -> bool:
     """Whether an autograd Function's forward is running, as in the first pass of a reentrant checkpoint."""
     return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())

@@ -14,6 +14,7 @@ from tiny import hybrid, tiny
 from zoo import build, packed, padded, plain, randomise
 
 import fusedlm
+from fusedlm._blocks.halves import Binding
 from fusedlm._blocks.spec import NF4, Linear, Packing, Weight
 from fusedlm._hf.layers import fp8, program
 from fusedlm._hf.layers.spec import spec_of
@@ -128,6 +129,36 @@ def test_checkpointing_changes_nothing(reentrant):
     expected = step(copy.deepcopy(model), batch)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(step(model, batch), expected, tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "reentrant", "once"), [(248, None, False), (256, None, True), (32, False, True), (32, True, True)]
+)
+def test_a_weight_is_cast_once_if_that_takes_little_memory(device, tokens, reentrant, once):
+    """The weights vanish just before the layer's backward pass, which only a second cast of them can notice."""
+    model = fusedlm.patch_model(build("llama", num_hidden_layers=1).to(device, torch.bfloat16).train(), fp8=True)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    ids = torch.randint(3, 50, (8, tokens // 8))
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    expected, backward = step(model, batch), Binding.backward
+
+    def without_weights(*arguments, **options):
+        for weight in model.model.layers.parameters():
+            weight.data.mul_(weight.dim() == 1)
+        return backward(*arguments, **options)
+
+    with mock.patch.object(Binding, "backward", without_weights):
+        assert (gap(step(model, batch), expected) <= (0.1 if device.type == "cuda" else 0)) == once
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_saves_only_in_its_second_run(reentrant):
+    model = fusedlm.patch_model(build("llama", num_hidden_layers=1).train(), fp8=True)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with mock.patch.object(Binding, "outputs", autospec=True, side_effect=Binding.outputs) as outputs:
+        model(**plain(), use_cache=False).loss.backward()
+    assert [call.args[2] for call in outputs.call_args_list] == [False, True]
 
 
 @pytest.mark.parametrize("tokens", [math.inf, 8192], ids=["emulated", "as on a GPU"])

@@ -220,12 +220,12 @@ def structured(shares_norm=False, **flat):
     return specs, call
 
 
-def described(x, autocast=None, **flat):
+def described(x, autocast=None, keeps_casts=False, **flat):
     """The key of the binding, and its tensors."""
     specs, call = structured(**flat)
     dtype = autocast or flat.get("out_weight", flat.get("in0_weight")).dtype
     names = {key: key if isinstance(value, torch.Tensor) else value for key, value in call.items()}
-    key, sources = describe_halves(specs, None, names, dtype, are_cast=False)
+    key, sources = describe_halves(specs, None, names, dtype, are_cast=False, keeps_casts=keeps_casts)
     sources = [s.tensor if isinstance(s, Frozen) else s for s in sources]
     return key, tuple([TORCH.draw_seed(x) if s is None else call[s] if isinstance(s, str) else s for s in sources])
 

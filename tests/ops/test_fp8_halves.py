@@ -283,6 +283,21 @@ def test_two_halves_in_one_call_are_as_in_two(device):
         assert torch.dist(together[key].float(), value.float()) <= 0.01 * value.float().norm(), key
 
 
+@pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"ranks": MIXED_RANKS}, {"transposed": True}], ids=["plain", "lora", "transposed"]
+)
+def test_a_kept_cast_is_the_same_as_a_new_one(device, name, changes):
+    """The outlier has a cast done again. The tolerance is for the order in which a GPU sums attention's gradient."""
+    arguments = in_fp8(name, device, BF16, fp8=LINEARS, **changes)
+    arguments["out_weight"][3, 5] *= 1000
+    upstream = [random_gradient(arguments["x"])]
+    kept = fused(arguments | {"keeps_casts": True}, upstream)
+    tolerance = 0.01 if device.type == "cuda" and "mlp" not in name else 0
+    for key, value in fused(arguments, upstream).items():
+        assert torch.dist(kept[key].float(), value.float()) <= tolerance * value.float().norm(), key
+
+
 @pytest.mark.parametrize("ranks", [None, EVERY_RANK], ids=["plain", "lora"])
 @pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2"])
 def test_sizes_of_a_real_model(gpu, name, ranks):

@@ -4,8 +4,8 @@
  *     dx = dy W          reads the rows of dy, and W's transpose
  *     dW = dy^T x        reads the transposes of dy and of x
  *
- * No cast outlives its step. To show that a weight had not changed would take reading it all, which is two
- * thirds of what its cast costs. */
+ * No cast outlives its backward pass. To show that a weight had not changed would take reading it all, which
+ * is half of what its cast costs. */
 #include "ops/blocks/linear.h"
 
 _Static_assert(FL_HALF_INPUTS <= FL_MAX_CAST_PARTS, "one cast takes all of a group's weights");

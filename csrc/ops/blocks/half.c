@@ -95,6 +95,7 @@ fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *gi
                              &h->output));
     h->width = count ? h->inputs.width : h->output.whole.cols;
     h->reads_x = h->inputs.count, h->makes_y = h->output.count;
+    h->inputs.fp8.is_kept = h->output.fp8.is_kept = given->keeps_casts;
     FL_REQUIRE(&s->call, !h->output.count || h->output.whole.cols == h->width,
                "output.weight makes %" PRId64 " features, but the inputs read %" PRId64, h->output.whole.cols,
                h->width);
@@ -102,12 +103,12 @@ fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *gi
 }
 
 /* A packed weight is expanded again in the backward pass, or every layer's would stay expanded. Likewise FP8
- * keeps a weight's cast only in place of the one that 16 bits would keep. */
+ * keeps a weight's cast only if asked, or in place of the one that 16 bits would keep. */
 void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g) {
     g->t = fl_save_rows(saved, g->whole.padded_rank, s->dtype);
     if (fl_is_cast(s, g))
         g->saved_weights = save(saved, 0, g->whole.cols * g->width * fl_float_bytes(s->dtype));
-    if (g->fp8.count && g->linears[0].weight.dtype != s->dtype)
+    if (g->fp8.count && (g->fp8.is_kept || g->linears[0].weight.dtype != s->dtype))
         g->fp8.saved = save(saved, 0, fl_saved_fp8_bytes(g));
 }
 

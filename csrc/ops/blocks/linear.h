@@ -39,6 +39,7 @@ typedef struct {
     int count;            /* of the Linears */
     int64_t cols;         /* that they make */
     fl_fp8 weight, x, dy; /* [cols, width], [rows, width] and [rows, cols] */
+    bool is_kept;         /* the weight's cast, even if the weight has the GEMMs' dtype */
     void *saved;          /* optional: the caller's room for the weight, as the backward pass reads it */
 } fl_fp8_linears;
 

@@ -165,7 +165,7 @@ class FusedLayer(Rebinding):
                 require(type(spec.experts) is Experts, "its router is to be recorded")
                 form = form._replace(records_router=True)
             if spec.fp8:
-                form = form._replace(fp8_tokens=fp8.tokens_of(x))
+                form = form._replace(fp8_tokens=fp8.tokens_of(x), keeps_casts=fp8.keeps_casts(x))
             program, weights = self.programs.find(layer, form)
             pool = [*inputs, *weights, *map(TORCH.draw_seed, [x] * program.seeds)]
 

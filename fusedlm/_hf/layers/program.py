@@ -36,6 +36,7 @@ class Form(NamedTuple):
     casts_weights: bool = False  # the caller makes copies in x's dtype, for many calls
     records_router: bool = False
     fp8_tokens: float = 0  # with that switch on: as `tokens_of` counts them
+    keeps_casts: bool = False  # and as `keeps_casts` says
 
 
 class Fused(NamedTuple):
@@ -142,11 +143,11 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
         operands[wide] = operands[wide]._replace(weight=weight._replace(data=Frozen(weight.data)))
     call = {name: name for name in form.inputs} | dict(form.options)
     weights: list[Tensor] = []
-    steps, seeds, frozen = [], 0, []
+    steps, seeds, frozen, keeps_casts = [], 0, [], form.keeps_casts and None in verdicts
     for step in _runs(spec, form, read):
         if type(step) is list:
             dtype = form.autocast or form.x_dtype
-            key, sources = describe_halves(step, read, _call_of(step[0], call), dtype, form.casts_weights)
+            key, sources = describe_halves(step, read, _call_of(step[0], call), dtype, form.casts_weights, keeps_casts)
             places = []
             for source in sources:
                 if isinstance(source, str):
