@@ -1,6 +1,7 @@
 """Compares recipes for FP8 training: how fast a layer's bare GEMMs are, and how far a real model's gradients move.
 
 The first needs a Hopper GPU, and runs torch's own FP8 GEMMs. The second simulates the rounding, on any device.
+`experts` is like the first, for a layer of experts, and adds the least that their casts would take.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from experts import SHAPES, TOKENS
 from fp8_curves import CHECKPOINT, real_text
 from timing import TINY_HELP, describe_machine, interleaved, print_table
 from torch import Tensor, nn
@@ -52,6 +54,57 @@ def print_speeds() -> None:
                 total.update(interleaved(gemms(*shape), device="cuda", repeats=3, inner=calls))  # type: ignore[arg-type]
         rows.append([f"{model}, {tokens} tokens", *(f"{seconds * 1e3:.2f}" for seconds in total.values())])
     print_table(["A layer's 12 GEMMs, ms, by scale", *total], rows)
+
+
+# ---- Experts ----
+
+
+def grouped_gemms(n: int, k: int, ends: Tensor) -> dict[str, tuple[Callable[[], object], Callable[[], object]]]:
+    """In bfloat16 and in FP8, for experts of [n, k]. Without a GPU the latter only checks its arguments."""
+    experts, rows, device = len(ends), int(ends[-1]), ends.device if ends.is_cuda else "meta"
+    shapes = (rows, k), (experts, n, k), (rows, n)
+    x, weight, dy = (torch.randn(shape, device=ends.device, dtype=torch.bfloat16) for shape in shapes)
+
+    def both(a: Tensor, b: Tensor) -> tuple[Callable[[], object], Callable[[], object]]:
+        is_long = b.dim() == 2  # a weight's gradient, whose operands have scales for each expert
+        sizes = [(experts * len(a),), (experts * b.size(1),)] if is_long else [(len(a),), (experts, b.size(2))]
+        scales = [torch.ones(size, device=device) for size in sizes]
+        a8, b8 = ((32 * each).contiguous().to(device, E4M3) for each in (a, b.mT))
+        options: dict[str, Any] = {"offs": ends.to(device), "out_dtype": a.dtype, "use_fast_accum": not is_long}
+        return (
+            lambda: torch._grouped_mm(a, b, offs=ends),
+            lambda: torch._scaled_grouped_mm(a8, b8.mT, scales[0], scales[1], **options),
+        )
+
+    return {"forward": both(x, weight.mT), "input's gradient": both(dy, weight), "weight's gradient": both(dy.T, x)}
+
+
+def copy_moving(size: int, device: str) -> Callable[[], object]:
+    source, target = torch.ones(2, size // 8, device=device)
+    return lambda: target.copy_(source)
+
+
+def print_experts(device: str, tokens: int, width: int, inner: int, experts: int, top_k: int) -> None:
+    """Tokens are routed at random. FP8 needs each expert to have a multiple of 16 rows, and at least 16."""
+    counts = torch.rand(tokens, experts).topk(top_k).indices.flatten().bincount(minlength=experts)
+    ends = ((counts + 8) // 16 * 16).clamp(min=16).cumsum(0).to(device, torch.int32)
+    times: dict[str, tuple[float, ...]] = {}
+    timed = functools.partial(interleaved, device=device, repeats=5, inner=10)
+    for linear, n, k in (("Gate and up", 2 * inner, width), ("Down", width, inner)):
+        for name, (in_bfloat16, in_fp8) in grouped_gemms(n, k, ends).items():
+            times[f"{linear}, {name}"] = tuple(timed({"bfloat16": in_bfloat16, "FP8": in_fp8}).values())
+
+    # A cast reads 2 bytes, and writes 1 in each orientation. A GEMM can gather rows, but not columns.
+    casts = {
+        "the weights": 4 * experts * 3 * inner * width,
+        "the input and the output's gradient": 2 * (3 + top_k) * tokens * width,
+        "the activation and gate's and up's gradients": 4 * top_k * tokens * 3 * inner,
+    }
+    for name, size in casts.items():
+        times[f"Casting {name}, as a copy of {size / 1e9:.2f} GB"] = 0, timed({name: copy_moving(size, device)})[name]
+    times["In all"] = tuple(map(sum, zip(*times.values(), strict=True)))
+    rows = [[name, *(f"{seconds * 1e3:.2f}" if seconds else "" for seconds in pair)] for name, pair in times.items()]
+    print_table([f"A layer of experts, {tokens} tokens, ms", "bfloat16", "FP8"], rows)
 
 
 # ---- Error ----
@@ -129,13 +182,17 @@ def print_errors(model: Any, tokens: Tensor) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["speed", "error"])
+    parser.add_argument("table", choices=["speed", "experts", "error"])
     parser.add_argument("--tiny", action="store_true", help=TINY_HELP)
     options = parser.parse_args(arguments)
-    if options.table == "speed" and not (options.tiny or torch.cuda.is_available()):
+    if options.table != "error" and not (options.tiny or torch.cuda.is_available()):
         parser.error("there is no GPU")
-    print(describe_machine("cuda" if options.table == "speed" and not options.tiny else "cpu"), end="\n\n")
-    if options.tiny:
+    device = "cpu" if options.table == "error" or options.tiny else "cuda"
+    print(describe_machine(device), end="\n\n")
+    if options.table == "experts":
+        torch.manual_seed(0)
+        print_experts(device, *((64, 32, 16, 4, 2) if options.tiny else (TOKENS, *SHAPES["Qwen3-30B-A3B"])))
+    elif options.tiny:
         print_errors(Workload("SmolLM2-135M", 1, 32, float32=True).tiny().build(), torch.randint(1024, (1, 32)))
     elif options.table == "speed":
         print_speeds()
