@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from ops import fp8_recipe
 from parity import assert_same, eager_twin, step, to
 from tiny import hybrid, tiny
 from zoo import build, packed, padded, plain, randomise
@@ -90,13 +91,25 @@ def test_an_encoder(device):
     assert verdicts(model) == (4, {"an encoder's inference has no FP8 kernels": 4})
 
 
-def test_lora(device):
-    """A larger alpha sharpens this random model's attention. At 8 the plain recipe is itself 0.2 to 0.9 off."""
+def with_lora(model, alpha):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(
-        placed(build("llama"), device), peft.LoraConfig(r=4, lora_alpha=1, target_modules="all-linear")
-    )
-    check(randomise(model), plain())
+    return randomise(peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=alpha, target_modules="all-linear")))
+
+
+def test_lora(device):
+    check(with_lora(placed(build("llama"), device), alpha=1), plain())
+
+
+def test_a_strong_lora_is_as_the_recipe_says():
+    """It sharpens this random model's attention, so that any rounding moves the gradients five times as far."""
+    model, batch = with_lora(build("llama"), alpha=8), plain()
+    twin = eager_twin(model)
+    floats = step(twin, batch)
+    for linear in (module.base_layer for module in twin.modules() if hasattr(module, "base_layer")):
+        linear.forward = lambda x, weight=linear.weight: fp8_recipe.products(x, [Weight(weight)])[0]
+    recipe = step(twin, batch)
+    assert gap(step(fusedlm.patch_model(model, fp8=True), batch), recipe) < 0.1 * gap(floats, recipe)
+    assert verdicts(model) == (4, {})
 
 
 def marked_in(model, batch):

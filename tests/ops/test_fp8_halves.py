@@ -145,6 +145,15 @@ def test_a_fault_shows_in_its_own_row_and_no_other(device, fault, row):
         assert_equal(actual, wanted)
 
 
+def test_each_gemm_is_the_product_of_the_casts(device):
+    """No rounding can tip within one GEMM. Hopper's short sums leave it about 1e-4 off, and FP8 itself 4e-2."""
+    x, weight, dy = (randn(*shape, on=device, dtype=torch.float32) for shape in ((150, 144), (80, 144), (150, 80)))
+    actual = linear(x, weight, dy)
+    x, weight, dy = rounded(x, E4M3).double(), rounded(weight, E4M3).double(), rounded(dy, E5M2).double()
+    for result, exact in zip(actual, (x @ weight.T, dy @ weight, dy.T @ x), strict=True):
+        assert torch.dist(result.double(), exact) < (1e-3 if device.type == "cuda" else 1e-6) * exact.norm()
+
+
 def test_a_long_sum_of_like_terms_keeps_its_size(device):
     x, dy = (randn(16384, 32, on=device, dtype=BF16, mean=1) for _ in range(2))
     exact = rounded(dy, E5M2).double().T @ rounded(x, E4M3).double()
@@ -158,7 +167,7 @@ def check_fp8(arguments, frozen=(), fp8=LINEARS):
     """The kernels are much nearer to the recipe than that is to plain floats.
 
     An operand's last place can tip its rounding to FP8. That happens often in 16 bits, and at times after Hopper's
-    short sums, so there the distances are closer.
+    short sums, so there the distances are closer. The recipe with sums cut to 14 bits is up to 0.24 of the way off.
     """
     with known_seed():
         upstream = [random_gradient(output) for output in evaluate(halves.plain, arguments).values()]
@@ -265,7 +274,10 @@ def test_a_delta_net_keeps_its_gates_out_of_fp8(device, inputs, changes):
 
 
 def test_two_halves_in_one_call():
-    """In float32. Through two halves in 16 bits, so many roundings tip that little is left to compare."""
+    """In float32, which a GPU's attention lacks. In 16 bits tipped roundings put a CPU, too, 0.8 of the way off.
+
+    The next test ties a GPU's two halves to single ones, which `test_layouts` ties to the recipe.
+    """
     check_fp8(halves.both(in_fp8("qwen3", CPU), in_fp8("llama-mlp", CPU) | {"fp8": LINEARS}))
 
 
