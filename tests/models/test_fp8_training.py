@@ -150,11 +150,11 @@ def test_checkpointing_changes_nothing(reentrant):
 def test_a_weight_is_cast_once_if_that_takes_little_memory(device, tokens, reentrant, once):
     """The weights vanish just before the layer's backward pass, which only a second cast of them can notice."""
     model = fusedlm.patch_model(build("llama", num_hidden_layers=1).to(device, torch.bfloat16).train(), fp8=True)
-    if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     ids = torch.randint(3, 50, (8, tokens // 8))
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     expected, backward = step(model, batch), Binding.backward
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def without_weights(*arguments, **options):
         for weight in model.model.layers.parameters():
@@ -162,7 +162,8 @@ def test_a_weight_is_cast_once_if_that_takes_little_memory(device, tokens, reent
         return backward(*arguments, **options)
 
     with mock.patch.object(Binding, "backward", without_weights):
-        assert (gap(step(model, batch), expected) <= (0.1 if device.type == "cuda" else 0)) == once
+        error = gap(step(model, batch), expected)
+    assert error <= (0.1 if device.type == "cuda" else 0) if once else error > 0.3
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -264,6 +265,7 @@ def test_a_gpu_leaves_a_small_model_in_16_bits(gpu):
         (2048, 8192, 8192, [None, None]),
         (4096, 14336, 4096, [None, None]),
         (2048, 8192, 2048, ["it has too few tokens to gain from FP8"] * 2),
+        (8192, 28672, 512, ["it has too few tokens to gain from FP8"] * 2),
         (256, 1024, 65536, ["it is too narrow to gain from FP8"] * 2),
     ],
 )

@@ -84,12 +84,15 @@ def _candidates(core: Any, operands: Operands) -> list[list[Path]]:
 
 
 def _gains(groups: list[list[Linear]], tokens: float) -> bool:
-    """With LoRA there is no weight's gradient, and its terms can no longer ride along in the GEMMs."""
+    """With LoRA there is no weight's gradient, and its terms can no longer ride along in the GEMMs.
+
+    Weights count as cast twice, so that checkpointing does not change which halves are in FP8.
+    """
     seconds = -_LAUNCHES
     for linears in groups:
         cols, width = sum([_sizes(linear)[0] for linear in linears]), _sizes(linears[0])[1]
         gemms, row_bytes = (2, 7 * width + 7 * cols) if any(x.lora for x in linears) else (3, 6 * width + 4 * cols)
-        seconds += gemms * tokens * cols * width * _MULTIPLY_ADD - (tokens * row_bytes + 4 * cols * width) * _BYTE
+        seconds += gemms * tokens * cols * width * _MULTIPLY_ADD - (tokens * row_bytes + 6 * cols * width) * _BYTE
     return seconds > 0
 
 
