@@ -9,6 +9,9 @@ from typing import Any
 
 Forward = Callable[..., Any]
 
+# Packages whose frames, between a trainer and its model, hand a result on without reading it.
+GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.", "deepspeed.", "peft.")
+
 
 @functools.cache
 def _names(code: CodeType) -> frozenset[str]:

@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from fusedlm._compat.reflection import callers
+from fusedlm._compat.reflection import GO_BETWEENS, callers
 from fusedlm._fallback import require
 
 KNOWN_RELEASES = "6.0", "6.3"  # whose pooling and losses have been read
 UNKNOWN = f"sentence-transformers may read the padding, since its release is not {' or '.join(KNOWN_RELEASES)}"
 
 _PACKAGE = "sentence_transformers"
-_GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.")
 _CALLERS = (f"{_PACKAGE}.base.modules.transformer", "forward"), (f"{_PACKAGE}.base.model", "forward")
 _MODEL = f"{_PACKAGE}.sentence_transformer.model"
 # Where `encode` calls the model in each release, and the values of `output_value` that then hide the padding.
@@ -50,7 +49,7 @@ def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> boo
     """Whether the running model's last hidden states are read only where its mask is set."""
     if _PACKAGE not in sys.modules:
         return False
-    outer = (((home, name), frame) for frame, home, name in callers() if not home.startswith(_GO_BETWEENS))
+    outer = (((home, name), frame) for frame, home, name in callers() if not home.startswith(GO_BETWEENS))
     frames = []
     for expected, (name, frame) in zip(_CALLERS, outer, strict=False):
         if name != expected:

@@ -12,7 +12,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 
-from fusedlm._compat.reflection import Amended, Forward, callers, globals_used, names_used
+from fusedlm._compat.reflection import GO_BETWEENS, Amended, Forward, callers, globals_used, names_used
 from fusedlm._compat.transformers4 import attention as attention4
 from fusedlm._compat.transformers4 import loss as loss4
 from fusedlm._compat.transformers4 import masks as masks4
@@ -21,8 +21,6 @@ try:
     from transformers import masking_utils
 except ImportError:
     masking_utils = None
-
-_GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.", "deepspeed.", "peft.")
 
 
 def since(release: str) -> bool:
@@ -112,7 +110,7 @@ def takes_only_loss(any_looks: Callable[[Any], bool]) -> bool:
         if (home, name) == ("transformers.trainer", "compute_loss"):
             return frame.f_locals.get("return_outputs") is False and frame.f_locals["self"].compute_loss_func is None
         is_call = (home, name) == ("torch.nn.modules.module", "_call_impl")
-        if not home.startswith(_GO_BETWEENS) or (is_call and any_looks(frame.f_locals["self"]._forward_hooks)):
+        if not home.startswith(GO_BETWEENS) or (is_call and any_looks(frame.f_locals["self"]._forward_hooks)):
             break
     return False
 

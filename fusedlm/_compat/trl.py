@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlm._compat.loading import after_import
-from fusedlm._compat.reflection import callers
+from fusedlm._compat.reflection import GO_BETWEENS, callers
 from fusedlm._fallback import Unsupported, require
 
 KNOWN_RELEASES = ("1.20", "1.21")  # whose forward has been read, and scores nothing but labelled positions
@@ -25,7 +25,6 @@ UNKNOWN = f"TRL's own code runs, since its release is not {' or '.join(KNOWN_REL
 _HOME, _FORWARD, _FUNCTION = "trl.trainer.utils", "_fused_forward", "_ChunkedLogProbFunction"
 _DISTILLATION, _DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
 _RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
-_GO_BETWEENS = ("torch.", "transformers.", "fusedlm.", "accelerate.", "deepspeed.")
 _IGNORED = -100
 # Trainers that compare whole logits, by package, and their methods that see the logits.
 _ON_LOGITS = {"gkd": "GKDTrainer", "gold": "GOLDTrainer", "iw_opd": "IWOPDTrainer"}
@@ -87,7 +86,7 @@ def scoring() -> tuple[Any, Any, bool, Any] | None:
             shifted, mask = given["shift_labels"], given["kwargs"].get("attention_mask")
             labels = given["labels"] if shifted is None else shifted
             return (given["self"], labels, shifted is not None, mask) if given["fused_lm_head"] else None
-        if not home.startswith(_GO_BETWEENS):
+        if not home.startswith(GO_BETWEENS):
             break
     return None
 
