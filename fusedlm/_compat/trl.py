@@ -79,15 +79,16 @@ def _is_known() -> bool:
 
 def scoring() -> tuple[Any, Any, bool, Any] | None:
     """If the caller's result goes to TRL's forward: the model, its labels, whether those are shifted, and the mask."""
+    is_direct = True
     for frame, home, name in callers() if _HOME in sys.modules else ():
-        if home == _HOME:
+        if home == _HOME and (is_direct or name == _FORWARD):
             require(name == _FORWARD and _is_known(), UNKNOWN)
             given = frame.f_locals
+            require(is_direct or not given["fused_lm_head"], "other code stands between TRL and the layers")
             shifted, mask = given["shift_labels"], given["kwargs"].get("attention_mask")
             labels = given["labels"] if shifted is None else shifted
             return (given["self"], labels, shifted is not None, mask) if given["fused_lm_head"] else None
-        if not home.startswith(GO_BETWEENS):
-            break
+        is_direct = is_direct and home.startswith(GO_BETWEENS)
     return None
 
 

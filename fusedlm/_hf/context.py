@@ -8,6 +8,7 @@ class Context(NamedTuple):
     """The fields' classes are above this module, so their names are in the comments."""
 
     live_tokens: Any = None  # LiveTokens: which positions feed a label
+    unindexed: str | None = None  # why those do not cover the mask of a call that has labels
     head_pass: Any = None  # LazyPass: the head returns lazy logits
     stack: Any = None  # the module that is making masks for its layers
     given: Any = None  # the position_ids and attention_mask that the outermost model was called with

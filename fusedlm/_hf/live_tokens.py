@@ -136,6 +136,10 @@ class LiveTokens:
         """Whether a masked position is wanted, as the last of a row's left padding often is."""
         return bool((self.live & ~self._copies[1].numpy()).any())
 
+    @property
+    def has_mask(self) -> bool:
+        return self._mask is not None
+
     def may_pad(self, mask: Any) -> bool:
         """False only if it is known, without waiting, to hide nothing."""
         is_known = self.is_of_mask(mask) and all(arrival.query() for arrival in self._arrivals)
@@ -161,11 +165,21 @@ def _is_readable(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.dim() > 0 and can_call_directly((tensor,)) and obstacle(tensor) is None
 
 
+def mask_obstacle(labels: Any, mask: Any) -> str | None:
+    """Why the index could not tell which tokens this mask hides."""
+    if not (isinstance(mask, Tensor) and mask.dim() == 2):
+        return "its mask is not a 2-D tensor"
+    if mask.shape != getattr(labels, "shape", None):
+        return "its mask does not have the shape of its labels"
+    is_readable = _is_readable(mask) and _is_readable(labels) and not (labels.is_floating_point() or is_capturing())
+    return None if is_readable else "its mask and its labels cannot be read on the host, as in a trace or a CUDA graph"
+
+
 def index_tokens(labels: Any, are_shifted: bool, ignore_index: int, mask: Any, head_size: int) -> LiveTokens | None:
     """None where it would not pay, and in a CUDA graph or a trace, which must serve other batches too."""
     if type(labels) is not Tensor or labels.is_floating_point():
         return None
-    fits = _is_readable(mask) and mask.dim() == 2 and mask.shape == labels.shape
+    fits = mask_obstacle(labels, mask) is None
     pays = fits or not labels.is_cuda or labels.numel() * head_size >= _LEAST_GPU_HEAD
     if not pays or not _is_readable(labels) or is_capturing():
         return None

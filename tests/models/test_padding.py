@@ -416,6 +416,41 @@ def test_another_librarys_attention_is_given_the_padded_batch(monkeypatch):
     assert seen["layers"] == [(ROWS, LENGTH)] * 2 and "sdpa" in reasons(fused)
 
 
+def _with_another_mask(model, batch):
+    hook = lambda _, args, given: (args, given | {"attention_mask": given["attention_mask"].clone()})  # noqa: E731
+    model.model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _with_a_full_mask(model, batch):
+    hidden = ~(batch["attention_mask"].bool()[:, None, None] & torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril())
+    batch["attention_mask"] = hidden * -1e9
+
+
+UNINDEXED = {
+    "the model has a custom loss function": lambda model, _: setattr(
+        model, "loss_function", lambda **_: torch.ones(())
+    ),
+    "it was given `logits_to_keep`": lambda _, batch: batch.update(logits_to_keep=LENGTH),
+    "its mask is not a 2-D tensor": _with_a_full_mask,
+    "its layers are given another mask than its caller's": _with_another_mask,
+}
+
+
+@pytest.mark.parametrize("reason", UNINDEXED)
+def test_padding_that_cannot_be_found_has_its_reason(reason):
+    fused, batch = fusedlm.patch_model(build("llama")), padded()
+    UNINDEXED[reason](fused, batch)
+    with work() as seen:
+        fused(**batch)
+    assert seen["layers"] == [(ROWS, LENGTH)] * 2 and reasons(fused) == reason
+
+
+def test_a_loss_that_is_not_fused_is_the_reason_for_the_padding():
+    model = build("llama")
+    model.loss_function = lambda **_: torch.ones(())
+    assert fusedlm.report(fusedlm.patch_model(model)).declined["skip_padding"] == {"its loss is not fused"}
+
+
 def test_switched_off_nothing_is_read(monkeypatch):
     monkeypatch.setattr(live_tokens, "LiveTokens", None)
     fused = fusedlm.patch_model(build("llama"), skip_padding=False)

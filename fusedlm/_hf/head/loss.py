@@ -25,7 +25,7 @@ from fusedlm._hf.head.logits import bypassing
 from fusedlm._hf.head.passes import LazyPass, find_head, run_traced, unbuilt_operands
 from fusedlm._hf.head.traced import is_exporting
 from fusedlm._hf.head.tying import TIED, embedding_paths, find_tied
-from fusedlm._hf.live_tokens import LiveTokens, current_live_tokens, index_tokens, live_rows
+from fusedlm._hf.live_tokens import LiveTokens, current_live_tokens, index_tokens, live_rows, mask_obstacle
 from fusedlm._hf.parallel.shard import current_shard
 from fusedlm._hf.partial import known_part, readable
 from fusedlm._hf.patch import SWITCHED_OFF, Fusion, Method, Plan, unpatched_state
@@ -99,7 +99,8 @@ class FusedHead(Fusion):
                 head = slot[0][slot[1]]
                 lazy_pass = LazyPass(self, head, find_tied(model, self.embedding_paths, head), self.calls_torch_loss)
                 forward = functools.partial(lazy_pass.run, forward)
-            with context.scope(live_tokens=tokens):
+            unindexed = None if tokens and tokens.has_mask else self._why_unindexed(is_ours, args, kwargs)
+            with context.scope(live_tokens=tokens, unindexed=unindexed):
                 output = forward(model, *args, **kwargs)
         return dataclasses.replace(output, logits=None) if skip_logits and hasattr(output, "logits") else output
 
@@ -118,6 +119,17 @@ class FusedHead(Fusion):
 
     def _index(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LiveTokens | None:
         return index_tokens(self.labels.find(args, kwargs), True, -100, None, self.head_size)
+
+    def _why_unindexed(self, has_our_loss: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """None if there is no mask, and so no padding."""
+        if (mask := self.mask.find(args, kwargs)) is None:
+            return None
+        if not has_our_loss:
+            return _CUSTOM
+        if isinstance(kept := self.kept.find(args, kwargs), Tensor) or kept:
+            return f"it was given `{self.kept.name}`"
+        shifted = kwargs.get("shift_labels")
+        return mask_obstacle(self.labels.find(args, kwargs) if shifted is None else shifted, mask)
 
     def _forward_with_log_probs(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(f"return_log_probs=True needs transformers' causal loss, which {type(model).__name__} lacks")

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fusedlm._compat import transformers as compat
 from fusedlm._compat.reflection import Forward, globals_used
-from fusedlm._compat.torch import jit_tracing_state
+from fusedlm._compat.torch import jit_tracing_state, version_of
 from fusedlm._compat.transformers4.masks import FROM_METHOD
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
@@ -81,8 +81,13 @@ def create_causal_mask(
     pattern = Pattern(name, request, window, starts, shard) if blocks is None else blocks.pattern(name, request, starts)
     if pattern is None:
         return _dense_mask(stock, given, packed)
-    if pattern.may_pad and (live := current_live_tokens()) and live.is_of_mask(given.get("attention_mask")):
-        pattern.live, pattern.may_pad = live, live.may_pad(given["attention_mask"])
+    if (
+        pattern.may_pad
+        and isinstance(mask := given.get("attention_mask"), Tensor)
+        and not torch.compiler.is_compiling()
+    ):
+        pattern.padding, live = (mask, version_of(mask)), current_live_tokens()
+        pattern.may_pad = live is None or live.may_pad(mask)
     is_omitted = blocks is None and not torch.compiler.is_compiling() and _must_be_omitted(pattern)
     return None if is_omitted else mask_of(pattern, weights_wanted)
 

@@ -58,7 +58,7 @@ class Pattern:
         if self.key_mask is not None and (offset != 0 or self.key_mask.size(-1) != self.k_len):
             self.key_mask = F.pad(self.key_mask, (-offset, offset + self.k_len - self.key_mask.size(-1)))
         self.may_pad = self.key_mask is not None and self.q_len > 1  # a prompt's padding is looked at with the prompt
-        self.live: Any = None  # the call's LiveTokens, if they have the 2-D mask that this was made of
+        self.padding: Any = None  # the 2-D mask that a causal creator made this of, and its version then
         self.checker: int | None = None  # the id of the first caller of `checked`
 
         # The first query's own key. In a static cache unwritten slots follow the last query's, and this is a tensor.

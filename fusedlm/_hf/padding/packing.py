@@ -363,7 +363,7 @@ def _require_packable(spec: LayerSpec, given: dict[str, Any], packing: Packing) 
     if cache is not None and core.cache_slot is not None:
         caches.require_empty(cache, core.cache_slot)
     pattern = require_pattern(given.get(MASK), x)
-    is_ours = pattern and (pattern.causal or pattern.live) and pattern.key_mask is not None
+    is_ours = pattern and (pattern.causal or pattern.padding) and pattern.key_mask is not None
     require(is_ours, "its mask is not a causal one that fusedlm has made")
     tables = _tables_of(given) if core.rotates(given.get(TABLES)) else []
     tables += [given[POSITIONS][..., None]] if core.query_scale else []

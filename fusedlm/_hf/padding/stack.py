@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fusedlm._blocks.spec import Given, Opaque, Path, X
 from fusedlm._compat import trl
-from fusedlm._compat.torch import COMPILED_CHILD, is_fsdp_managed
+from fusedlm._compat.torch import COMPILED_CHILD, is_fsdp_managed, version_of
 from fusedlm._compat.transformers import can_record, chosen_functions, takes_only_loss
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context, per_layer
@@ -37,7 +37,7 @@ from fusedlm._hf.layers.spec import HIDDEN, LOANS, MASK, RETURNS_LOANS, LayerSpe
 from fusedlm._hf.layers.two_way import PADDING as PADDING
 from fusedlm._hf.leaves.delta_net import delta_net_of
 from fusedlm._hf.leaves.norms import FusedNorm
-from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens
+from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens, mask_obstacle
 from fusedlm._hf.masks.patterns import pattern_of
 from fusedlm._hf.masks.stack import CompactMasking
 from fusedlm._hf.padding import packing as packed
@@ -58,7 +58,7 @@ from fusedlm._hf.recognise.code import is_stock
 from fusedlm._hf.recognise.evidence import changed_setting, code_of, inherits, is_plain, roots_of
 from fusedlm._hf.recognise.mixing import require_tokenwise, without_wrappers
 from fusedlm._hf.recognise.probe import Disguised, linear_features
-from fusedlm._hf.switches import Switches
+from fusedlm._hf.switches import PLAIN_LOSS, Switches
 from fusedlm._hf.vision import language_model_of
 
 _REPLACED = "a layer or a module in it has been wrapped or replaced"
@@ -85,7 +85,8 @@ def _is_callers(mask: Any, live: LiveTokens) -> bool:
     """Whether a stack's mask is the indexed one, or has been made of it for each kind of layer, as in Gemma 3."""
     if type(mask) is not dict:
         return live.is_of_mask(mask)
-    return bool(mask) and all(pattern and pattern.live is live for pattern in map(pattern_of, mask.values()))
+    sources = [pattern and pattern.padding for pattern in map(pattern_of, mask.values())]
+    return bool(mask) and all(each and live.is_of_mask(each[0]) and version_of(each[0]) == each[1] for each in sources)
 
 
 def _may_mix(core: Opaque) -> bool:
@@ -182,8 +183,7 @@ class PackingStack(CompactMasking):
         for given in self.inputs:
             if isinstance(x := given.find(args, kwargs), Tensor) and not torch.compiler.is_compiling():
                 self.count_tokens(PADDING, x.shape[:2].numel())
-        live = None if torch.compiler.is_compiling() else context.current().live_tokens or self._index_for_trl(stack)
-        if live is not None and _is_callers(self.mask.find(args, kwargs), live):
+        if not torch.compiler.is_compiling() and (live := self._index(stack, self.mask.find(args, kwargs))):
             if (head_pass := context.current().head_pass) is not None:
                 head_pass.on_reading = self.chooser.habits.note_reading
             # Waiting for the index and checking every module both take time, and either may make the other needless.
@@ -199,16 +199,26 @@ class PackingStack(CompactMasking):
                 return output[0]
         return CompactMasking.__call__(self, stack, *args, **kwargs)
 
-    def _index_for_trl(self, stack: nn.Module) -> LiveTokens | None:
-        """TRL's trainers call the layers themselves, and keep the labels."""
+    def _index(self, stack: nn.Module, mask: Any) -> LiveTokens | None:
+        """The call's live tokens, if they cover this mask. Where they may miss padding, counts the reason."""
+        now = context.current()
         try:
-            if (found := trl.scoring()) is None:
-                return None
-            model, labels, are_shifted, mask = found
-            require(model.base_model is stack or not tokens_are_watched(model.base_model), _OUTPUT_IS_WATCHED)
+            refuse(now.unindexed)
+            live = now.live_tokens or self._index_for_trl(stack)
+            if live is None or _is_callers(mask, live):
+                return live
+            require(not (live.has_mask and live.for_layers), "its layers are given another mask than its caller's")
         except Unsupported as refusal:
             self.count_fallback(PADDING, refusal.args[0])
+        return None
+
+    def _index_for_trl(self, stack: nn.Module) -> LiveTokens | None:
+        """TRL's trainers call the layers themselves, and keep the labels."""
+        if (found := trl.scoring()) is None:
             return None
+        model, labels, are_shifted, mask = found
+        require(model.base_model is stack or not tokens_are_watched(model.base_model), _OUTPUT_IS_WATCHED)
+        refuse(None if mask is None else mask_obstacle(labels, mask))
         if (live := index_tokens(labels, are_shifted, -100, mask, head_size=0)) is not None:
             live.is_all_that_is_read = True
         return live
@@ -416,6 +426,16 @@ def _find_layers(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> tuple[nn.
     raise Unsupported("not every layer is recognised" if makes_masks else "fusedlm does not make its masks")
 
 
+def _is_causal(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> bool:
+    """Whether it has a stack that could skip padding."""
+    try:
+        stack, name = _find_layers(model, plans)
+    except Unsupported:
+        return False
+    specs: list[Any] = [plans[layer].spec for layer in stack.get_submodule(name).children()]
+    return all(spec.attention.causal for spec in specs if spec.attention)
+
+
 def plan_padding(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
     """Adds to the plans of the language models and their stacks."""
     for model, plan in plans.items():
@@ -428,3 +448,5 @@ def plan_padding(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
                 continue
             plans[stack].findings[PADDING] = None
             plans[stack].fusion = PackingStack(**plans[stack].fusion.recipe | {"layers": name})  # type: ignore[union-attr]
+        elif PLAIN_LOSS in plan.findings and _is_causal(model, plans):
+            plan.findings[PADDING] = "its loss is not fused" if switches.skip_padding else SWITCHED_OFF
