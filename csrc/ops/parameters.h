@@ -65,7 +65,7 @@ typedef struct fl_parameter {
 
 /* ---- Operations ---- */
 
-#define FL_MAX_ARGS_BYTES 8192
+#define FL_MAX_ARGS_BYTES 9216
 
 typedef struct fl_operation {
     const char *name;

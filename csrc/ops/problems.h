@@ -68,12 +68,20 @@ typedef struct {
     bool cast_before_weight;
 } fl_gated_norm_problem;
 
-/* Clamps x to [-limit, limit] where it lies. Or given dx, zeroes that wherever the clamped x is on a limit.
- * Here and below, a head is whole packs of 16 bytes. */
+/* One element each, in any float dtype. */
+typedef struct {
+    fl_rows min, max;
+} fl_bounds;
+
+/* out = x, clamped to the bounds or else to [-limit, limit], which are first rounded to x's dtype. Given dy,
+ * out is dy where x is strictly between them, and 0 elsewhere; so x may have been clamped already. out may be
+ * x or dy. Here and below, a row or a head is whole packs of 16 bytes. */
 typedef struct {
     int64_t rows, cols;
-    fl_rows x, dx;
+    fl_rows x, dy, out;
     float limit;
+    fl_bounds bounds;
+    bool accumulate; /* with dy: add to out */
 } fl_clamp_problem;
 
 /* y = x sigmoid(gate), where y is optional and may be x. Given dy, replaces it with dx, and fills any dgate.

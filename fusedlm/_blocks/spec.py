@@ -49,6 +49,15 @@ class Linear(NamedTuple):
     fp8: bool = False  # its GEMMs round their operands to FP8
 
 
+class Clip(NamedTuple):
+    """The bounds to which a Linear clamps its input, and its result with any LoRA: tensors with no dimensions."""
+
+    input_min: Any
+    input_max: Any
+    output_min: Any
+    output_max: Any
+
+
 class Norm(NamedTuple):
     kind: int
     weight: Any
@@ -107,3 +116,4 @@ class HalfSpec(NamedTuple):
     parallel: bool = False  # the core reads what the previous half's did, and not that half's result
     sum_norm: Any = None  # after the residual add, as in BERT
     gain: Any = None  # a tensor of one element, which multiplies the result
+    clips: tuple[Clip, ...] | None = None  # one for each of the core's inputs, and then its output's

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedlm._blocks.spec import HalfSpec, Opaque
+from fusedlm._blocks.spec import Clip, HalfSpec, Opaque
 from fusedlm._fallback import Unsupported, require
 
 NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
+_ODD_CLIPS = "it clamps to tensors, but not just before and after each projection of a half"
 
 
 class Call(NamedTuple):
@@ -56,6 +57,18 @@ class Trace:
         """Likewise, the call that gave y, and its input."""
         call = self.take(role, lambda call: self.same(y, call.results[0]))
         return (call.subject, call.given[0].view(y.shape)) if call else (None, y)
+
+    def take_clips(self) -> dict[Any, Clip]:
+        """By projection. Its call takes in those that clamp its input and its result to tensors."""
+        clips: dict[Any, Clip] = {}
+        while (at := next((at for at, call in enumerate(self.calls) if call.role == "clip"), None)) is not None:
+            require([call.role for call in self.calls[at : at + 3]] == ["clip", "projection", "clip"], _ODD_CLIPS)
+            before, call, after = self.calls[at : at + 3]
+            is_chain = self.same(call.given[0], before.results[0]) and self.same(after.given[0], call.results[0])
+            require(is_chain and sum(each.subject == call.subject for each in self.calls) == 1, _ODD_CLIPS)
+            self.calls[at : at + 3] = [call._replace(given=before.given, results=after.results)]
+            clips[call.subject] = Clip(*before.subject, *after.subject)
+        return clips
 
     def section(self, x: Tensor) -> Section | None:
         """Takes the projections of the first core that starts from x."""
@@ -115,7 +128,7 @@ def read_halves(
 
     `widen(trace, x, half, branch)` may take more calls into a half, and returns it with its branch.
     """
-    halves: list[HalfSpec] = []
+    halves, clips = list[HalfSpec](), trace.take_clips()
     while trace.calls:
         group, total, pre_norm, normed = list[HalfSpec](), torch.zeros_like(x), None, x
         while trace.calls:
@@ -136,4 +149,13 @@ def read_halves(
         require(not gain or (len(group) == 1 and not trace.calls and trace.same(result, x)), NOT_BRANCHES)
         group.sort(key=lambda half: type(half.core) is Opaque)  # so that those in C can be one call
         halves += [half._replace(scale=scale, parallel=place > 0, gain=gain) for place, half in enumerate(group)]
+    halves = [_with_clips(half, clips) for half in halves]
+    require(not clips, _ODD_CLIPS)
     return tuple(halves)
+
+
+def _with_clips(half: HalfSpec, clips: dict[Any, Clip]) -> HalfSpec:
+    """Takes those of its Linears, if all have one."""
+    linears = (*half.core.inputs, half.core.output) if clips and hasattr(half.core, "output") else ()
+    is_clipped = linears and all(linear in clips for linear in linears)
+    return half._replace(clips=tuple(map(clips.pop, linears))) if is_clipped else half

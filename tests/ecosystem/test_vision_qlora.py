@@ -12,10 +12,16 @@ import fusedlm
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4"])
-def test_a_packed_tower_keeps_its_halves(model_type, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "tower"),
+    [
+        *((name, {}) for name in ("qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4")),
+        ("gemma4", {"use_clipped_linears": True}),
+    ],
+)
+def test_a_packed_tower_keeps_its_halves(model_type, tower, tmp_path):
     pytest.importorskip("bitsandbytes")
-    vision_model(model_type).save_pretrained(tmp_path)
+    vision_model(model_type, **tower).save_pretrained(tmp_path)
     model = in_nf4(tmp_path, transformers.AutoModelForImageTextToText)
     stock, fused = stock_and_fused(peft.get_peft_model(model, lora(init_lora_weights=False)).train())
     batch = labelled(model)

@@ -28,7 +28,7 @@ def _gemma4(text, blocks=True, **tower):
     model = randomise(_AUTO.from_config(config))
     for name, bound in model.named_buffers():
         if name.endswith(("put_min", "put_max")):
-            bound.fill_(2.0 if name.endswith("max") else -1.5)
+            bound.fill_((1 + torch.randint(8, ()) / 8) * (1 if name.endswith("max") else -0.75))
     return model
 
 

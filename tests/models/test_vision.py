@@ -215,11 +215,12 @@ def gemma4_towers(dtype=torch.float32, adapt=lambda tower: tower, **settings):
     return *towers, images, lambda output: (output.last_hidden_state.float() + 1).square().mean()
 
 
+@pytest.mark.parametrize("clips", [False, True], ids=["unclipped", "clipped"])
 @pytest.mark.parametrize("case", ["plain", "gqa", "lora"])
-def test_gemma_4s_tower_runs_in_halves(case):
+def test_gemma_4s_tower_runs_in_halves(case, clips):
     adapter = peft.LoraConfig(target_modules=r".*_proj\.linear", init_lora_weights=False)
     options = {"gqa": {"num_key_value_heads": 1}, "lora": {"adapt": lambda tower: peft.get_peft_model(tower, adapter)}}
-    stock, fused, *call = gemma4_towers(**options.get(case, {}))
+    stock, fused, *call = gemma4_towers(use_clipped_linears=clips, **options.get(case, {}))
     if case == "lora":
         fused.gradient_checkpointing_enable({"use_reentrant": False})
     with launches() as ran:
@@ -228,23 +229,72 @@ def test_gemma_4s_tower_runs_in_halves(case):
     assert not fusedlm.report(fused).fallbacks and not fusedlm.report(fused).declined
 
 
+@pytest.mark.parametrize("case", ["bfloat16", "autocast", "lora"])
+@pytest.mark.parametrize(("head", "clips"), [(72, False), (64, True)], ids=["72", "64-clipped"])
+def test_gemma_4s_tower_in_16_bits(device, head, clips, case):
+    """A rounding at a bound turns a gradient on or off, so there are enough patches for that to even out."""
+    sizes = {"head_dim": head, "hidden_size": 128, "intermediate_size": 256, "position_embedding_size": 16}
+    adapter = peft.LoraConfig(target_modules=r".*_proj\.linear", init_lora_weights=False)
+    adapt = (lambda tower: peft.get_peft_model(tower, adapter)) if case == "lora" else lambda tower: tower
+    exact, fused, images, loss = gemma4_towers(adapt=adapt, use_clipped_linears=clips, **sizes)
+    places = torch.cartesian_prod(torch.arange(16), torch.arange(16)).repeat(2, 1, 1)
+    places[1, 192:] = -1
+    images = {"pixel_values": torch.rand(2, 256, images["pixel_values"].size(2)), "pixel_position_ids": places}
+    dtype, autocast = (torch.float32, torch.bfloat16) if case == "autocast" else (torch.bfloat16, None)
+    results = [step(model.to(device, dtype), images, loss, autocast) for model in (fused, copy.deepcopy(exact))]
+    assert_as_accurate(*results, step(exact.to(device), images, loss), torch.bfloat16)
+    assert fusedlm.report(fused).fused_calls["layer"] == 2 and not fusedlm.report(fused).fallbacks
+
+
+CHANGES = {
+    "in place": (lambda linear: linear.output_max.data.fill_(0.25), None),
+    "replaced": (lambda linear: setattr(linear, "input_min", torch.tensor(-0.25)), None),
+    "off": (lambda linear: setattr(linear, "use_clipped_linears", False), "`use_clipped_linears` has changed"),
+    "trained": (lambda linear: linear.input_max.requires_grad_(), "a clamp's bound is not a frozen tensor"),
+    "by channel": (lambda linear: setattr(linear, "input_max", torch.linspace(0, 1, 32)), "input_max"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_clipped_linears_bounds_are_read_at_each_call(name):
+    (stock, fused, *call), (change, reason) = gemma4_towers(use_clipped_linears=True), CHANGES[name]
+    before = step(fused, *call)["loss"]
+    for tower in (stock, fused):
+        change(tower.encoder.layers[0].mlp.up_proj)
+    assert_same(after := step(fused, *call), step(stock, *call), floor=1e-6)
+    reasons = fusedlm.report(fused).fallbacks.get("layer", {})
+    assert any(reason in each for each in reasons) if reason else not reasons and after["loss"] != before
+
+
 @pytest.mark.parametrize(
-    "settings", [{"head_dim": 72}, {"head_dim": 64, "use_clipped_linears": True}], ids=["72", "64-clipped"]
+    "forward",
+    [
+        lambda self, x: self.linear(x).clamp(self.output_min, self.output_max),
+        lambda self, x: self.linear(2 * x.clamp(self.input_min, self.input_max)).clamp(
+            self.output_min, self.output_max
+        ),
+        lambda self, x: self.linear(x.clamp(self.input_min, self.input_max)).clamp(-self.output_max, self.output_max),
+        lambda self, x: self.linear(x),
+    ],
+    ids=["result-only", "scaled", "computed-bound", "one-unclipped"],
 )
-def test_gemma_4s_tower_in_16_bits(device, settings):
-    exact, fused, *call = gemma4_towers(**settings)
-    stock = copy.deepcopy(exact.to(device)).bfloat16()
-    results = [step(model, *call) for model in (fused.to(device, torch.bfloat16), stock, exact)]
-    assert_as_accurate(*results, torch.bfloat16)
-    calls = fusedlm.report(fused).fused_calls
-    assert calls["attention"] == 2 and calls["rope"] and calls.get("layer", 0) == 2 * (len(settings) == 1)
+def test_linears_that_clip_in_another_way_leave_the_attention_half(forward):
+    def adapt(tower):
+        linear = tower.encoder.layers[0].mlp.up_proj
+        linear.__class__ = type("Other", (type(linear),), {"forward": forward})
+        return tower
+
+    stock, fused, *call = gemma4_towers(adapt=adapt, use_clipped_linears=True)
+    with launches() as ran:
+        assert_same(step(fused, *call), step(stock, *call), floor=1e-6)
+    assert (ran["attention_half_backward"], ran["mlp_half_backward"]) == (2, 1)
+    assert all("`mlp` is a stock module" in reason for reason in fusedlm.report(fused).declined["layer"])
 
 
-def test_clipped_linears_keep_gemma_4s_tower_to_its_leaves():
+def test_clipped_linears_stay_out_of_fp8():
     stock, fused, *call = gemma4_towers(use_clipped_linears=True)
-    assert_same(step(fused, *call), step(stock, *call), floor=1e-6)
-    report = fusedlm.report(fused)
-    assert report.fused_calls["rope"] == 4 and all("it clips" in reason for reason in report.declined["layer"])
+    assert_same(step(fusedlm.patch_model(fused, fp8=True), *call), step(stock, *call), floor=1e-6)
+    assert fusedlm.report(fused).fallbacks == {"fp8": {"clipped Linears have no FP8 kernels": 4}}
 
 
 def _tie(tower):

@@ -13,7 +13,7 @@ from fusedlm._blocks.cores.latent_attention import LatentAttention
 from fusedlm._blocks.cores.mlp import Mlp
 from fusedlm._blocks.cores.per_layer_input import PerLayerInput
 from fusedlm._blocks.halves import Frozen, bind, describe_halves
-from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, HalfSpec, Linear, Lora, Norm, Weight
+from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, Clip, HalfSpec, Linear, Lora, Norm, Weight
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU, RELU_SQUARED, SILU
 from fusedlm._ops.torch_library import TORCH
 
@@ -196,6 +196,7 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
     inputs, output = tuple([linear(name) for name in INPUTS if f"{name}_weight" in flat]), linear("out")
     pre_norm, post_norm, parallel = norm("norm"), norm("post_norm"), flat.pop("parallel", False)
     sum_norm, gain = norm("sum_norm"), Frozen(flat.pop("gain")) if "gain" in flat else None
+    clips = tuple([Clip(*map(post_norm.weight.new_tensor, bounds)) for bounds in flat.pop("clips", ())]) or None
     if "key_heads" in flat:
         core = DeltaNet(inputs, output, norm=norm("head"), **flat)
     elif "v_dim" in flat:
@@ -207,7 +208,7 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
         core = Attention(inputs, output, **{"scale": flat["dim"] ** -0.5} | flat, **norms)
     else:
         core = (Mlp if "gated" in flat else PerLayerInput)(inputs, output, **flat)
-    return HalfSpec(pre_norm, core, post_norm, residual_scale, residual_dropout, parallel, sum_norm, gain)
+    return HalfSpec(pre_norm, core, post_norm, residual_scale, residual_dropout, parallel, sum_norm, gain, clips)
 
 
 def structured(shares_norm=False, **flat):
@@ -273,7 +274,10 @@ def _norm(norm, x):
     return y if norm.bias is None else y + norm.bias
 
 
-def _linears(linears, x, sites):
+def _linears(linears, x, sites, clips=None):
+    if clips:
+        each = zip(linears, sites, clips, strict=False)
+        return [_linear(linear, x.clamp(*clip[:2]), site).clamp(*clip[2:]) for linear, site, clip in each]
     in_fp8 = [linear.weight for linear in linears if linear.fp8]
     products = [*(fp8_recipe.products(x, in_fp8) if in_fp8 else ()), *[None] * len(linears)]
     return [_linear(linear, x, site, y) for linear, site, y in zip(linears, sites, products, strict=False)]
@@ -384,15 +388,15 @@ _CORES |= {LatentAttention: _latent_attention, PerLayerInput: _per_layer_input}
 def plain(x, autocast=None, packed=(), next_packed=(), **flat):
     (specs, call), stream, heads = structured(**flat), x, []
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
-        for pre_norm, core, post_norm, scale, dropout, parallel, sum_norm, gain in specs:
+        for pre_norm, core, post_norm, scale, dropout, parallel, sum_norm, gain, clips in specs:
             x = x if parallel else stream
             normed = _norm(pre_norm, x)
-            parts = _linears(core.inputs, normed, INPUT_SITES)
+            parts = _linears(core.inputs, normed, INPUT_SITES, clips)
             result, own = _CORES[type(core)](core, torch.cat(parts, -1) if parts else None, call)
             heads += own
             if result is None:
                 return _results(None, heads)
-            branch = _norm(post_norm, *_linears([core.output], result, [OUTPUT_SITE]))
+            branch = _norm(post_norm, *_linears([core.output], result, [OUTPUT_SITE], clips and clips[-1:]))
             stream = (stream + scale * _dropout(branch, dropout, RESIDUAL_SITE)).to(x.dtype)
             stream = _norm(sum_norm, stream).to(x.dtype) * (gain.tensor if gain else 1)
     return _results(stream, heads)

@@ -1,19 +1,29 @@
-/* Two elementwise steps round attention: the clamp before it, and the gate after it. */
+/* Two elementwise steps of a half: a clamp, and the gate after attention. */
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
+static vec bound_of(fl_rows bound, float otherwise, fl_dtype dtype) {
+    return rounded(splat(bound.data ? load(bound, 0, 1)[0] : otherwise), dtype);
+}
+
 static void clamp_elements(const void *job, int64_t begin, int64_t end) {
     const fl_clamp_problem p = *(const fl_clamp_problem *)job;
-    const vec limit = rounded(splat(p.limit), p.x.dtype);
+    const vec min = bound_of(p.bounds.min, -p.limit, p.x.dtype),
+              max = bound_of(p.bounds.max, p.limit, p.x.dtype);
     FOR_ROW_PARTS (row, first, last, begin, end, p.cols) {
-        const fl_rows x = fl_rows_from(p.x, row, 0), dx = fl_rows_from(p.dx, row, 0);
+        const fl_rows x = fl_rows_from(p.x, row, 0), dy = fl_rows_from(p.dy, row, 0);
+        const fl_rows out = fl_rows_from(p.out, row, 0);
         FOR_LANES (i, n, first, last) {
-            const vec value = load(x, i, n);
-            if (dx.data)
-                store(dx, i, n, choose(magnitude(value) < limit, load(dx, i, n), splat(0)));
-            else
-                store(x, i, n, choose(value > limit, limit, choose(value < -limit, -limit, value)));
+            vec value = load(x, i, n);
+            if (dy.data) {
+                value = choose((value > min) & (value < max), load(dy, i, n), splat(0));
+                if (p.accumulate) value += load(out, i, n);
+            } else { /* NaN comes through, from x or from a bound */
+                value = choose((value >= min) | (value != value), value, min);
+                value = choose((value <= max) | (value != value), value, max);
+            }
+            store(out, i, n, value);
         }
     }
 }

@@ -1,24 +1,33 @@
-// Two elementwise steps round attention: the clamp before it, and the gate after it. A thread takes one pack,
-// since a head is a whole number of those.
+// Two elementwise steps of a half: a clamp, and the gate after attention. A thread takes one pack, since a
+// row or a head is a whole number of those.
 #include "cuda/vector.cuh"
 
 namespace fl {
 namespace {
 
 template <typename T>
+FL_DEVICE float bound_of(fl_rows bound, float otherwise) {
+    return rounded<T>(bound.data ? load_any<1>(bound, 0, 0) : Vec<1>{otherwise})[0];
+}
+
+template <typename T>
 __global__ void clamp_kernel(const fl_clamp_problem p) {
     const int64_t index = thread_in_grid() * WIDE, row = index / p.cols, col = index - row * p.cols;
     follow_previous_kernel();
     if (row >= p.rows) return;
-    const float limit = rounded<T>(Vec<1>{p.limit})[0];
+    const float min = bound_of<T>(p.bounds.min, -p.limit), max = bound_of<T>(p.bounds.max, p.limit);
     Vec<WIDE> x = load<T, WIDE>(p.x, row, col);
-    if (p.dx.data) {
-        Vec<WIDE> dx = load<T, WIDE>(p.dx, row, col);
-        UNROLLED (i, WIDE) dx[i] = fabsf(x[i]) < limit ? dx[i] : 0;
-        return store<T>(p.dx, row, col, dx);
+    if (p.dy.data) {
+        const Vec<WIDE> dy = load<T, WIDE>(p.dy, row, col);
+        Vec<WIDE> dx = p.accumulate ? load<T, WIDE>(p.out, row, col) : Vec<WIDE>{};
+        UNROLLED (i, WIDE) dx[i] += x[i] > min && x[i] < max ? dy[i] : 0;
+        return store<T>(p.out, row, col, dx);
     }
-    UNROLLED (i, WIDE) x[i] = fabsf(x[i]) > limit ? copysignf(limit, x[i]) : x[i]; // fminf would drop a NaN
-    store<T>(p.x, row, col, x);
+    UNROLLED (i, WIDE) { // fminf would drop a NaN
+        x[i] = x[i] >= min || isnan(x[i]) ? x[i] : min;
+        x[i] = x[i] <= max || isnan(x[i]) ? x[i] : max;
+    }
+    store<T>(p.out, row, col, x);
 }
 
 template <typename T>

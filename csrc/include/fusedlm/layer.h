@@ -78,6 +78,14 @@ typedef struct {
 
 #define FL_MAX_CORE_PARAMETER_BYTES 1792
 
+#define FL_MAX_CLIPS 4
+
+/* The bounds to which a Linear clamps its input, and its result with any LoRA. Each is a float with no
+ * dimensions, and gets no gradient. A value that lies on a bound passes none either. */
+typedef struct {
+    const fl_tensor *input_min, *input_max, *output_min, *output_max;
+} fl_clip_parameters;
+
 typedef struct fl_core fl_core;
 
 typedef struct {
@@ -93,6 +101,7 @@ typedef struct {
     int64_t dtype;         /* an fl_dtype, alike for all the halves of a call */
     const fl_tensor *seed; /* with any dropout: int64 [1] */
     const fl_tensor *gain; /* optional: float [1], which gets no gradient */
+    fl_clip_parameters clips[FL_MAX_CLIPS]; /* none, or one for each input Linear and then the output's */
 } fl_half;
 
 /* What a half keeps for the backward pass takes at most fixed_bytes + rows * row_bytes. */

@@ -167,7 +167,9 @@ static fl_status scale_queries(fl_sequence *s, const attention *a, fl_rows q) {
 /* Clamps `projected`; or given its gradient, zeroes that wherever it was clamped. */
 static fl_status clamp(fl_sequence *s, const fl_pass *h, fl_rows dprojected) {
     const attention *a = (const attention *)h->own;
-    const fl_clamp_problem p = {s->rows, a->q_cols + 2 * a->k_cols, h->projected, dprojected, a->clamp};
+    const fl_rows out = dprojected.data ? dprojected : h->projected;
+    const fl_clamp_problem p = {s->rows, a->q_cols + 2 * a->k_cols, h->projected, dprojected,
+                                out,     .limit = a->clamp};
     return a->clamp ? FL_STEP(s, clamp, &p) : FL_OK;
 }
 
@@ -194,6 +196,7 @@ static fl_status project(fl_sequence *s, const fl_pass *h, fl_rows normed) {
     const attention *a = (const attention *)h->own;
     const fl_group *g = &h->inputs;
     const bool together = g->whole.weight.data;
+    if (h->is_clipped) return make_heads(s, h, true);
     for (int i = 0; i < (together ? 1 : g->count); i++) {
         const fl_matmul_problem gemm =
             fl_forward_gemm(s, g, together ? &g->whole : &g->linears[i], normed, h->projected);
@@ -246,6 +249,11 @@ static fl_status output_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, 
     const size_t mark = fl_mark(s);
     fl_rows dbranch, core = a->attended;
     FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    if (h->is_clipped) {
+        FL_TRY(fl_clipped_output_backward(s, h, core, dbranch, dattended));
+        fl_pop(s, mark);
+        return FL_OK;
+    }
     if (dattended.data) FL_TRY(fl_input_gradient(s, &h->output, dbranch, none, dattended));
     if (a->gated) {
         core = fl_push_activation(s, fl_reads_input(&h->output) ? a->q_cols : 0);
@@ -414,6 +422,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
                          (p->order == QKV_BY_HEAD && !p->gated && !a->is_staged && p->heads == p->kv_heads),
                "there is no kernel for heads in order %" PRId64 " with this gate, norm or clamp", p->order);
 
+    h->may_clip = is_gemmas;
     if (p->returns_state || !h->output.count)
         h->state_cols =
             cols + a->is_staged * ((1 + stages(a, V)) * a->k_cols + (h->output.count ? 0 : a->q_cols));
@@ -478,7 +487,7 @@ static fl_status check(const fl_sequence *s, fl_pass *h, const void *given, cons
     FL_TRY(check_positions(s, h, p, h->seq, p->keys ? p->keys->shape[1] : h->seq));
     FL_REQUIRE(&s->call, !a->clamp || a->rope.rotary || a->norms[Q].kind,
                "a clamp needs RoPE or a norm after it");
-    h->gathers = fl_is_worth_gathering(s, &h->inputs);
+    h->gathers = !h->is_clipped && fl_is_worth_gathering(s, &h->inputs);
     return fl_check_dsinks(&s->call, d->options.sinks, &a->paged.step.attention);
 }
 

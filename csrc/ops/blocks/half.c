@@ -9,11 +9,16 @@ static const fl_rows none;
 
 /* ---- Arguments ---- */
 
+#define FL_ARGS fl_clip_parameters
+static const fl_parameter clip_table[] =
+    FL_TABLE(FL_IN(input_min), FL_IN(input_max), FL_IN(output_min), FL_IN(output_max));
+#undef FL_ARGS
+
 #define FL_ARGS fl_half
 const fl_parameter fl_half_table[] =
     FL_TABLE(FL_STRUCT(pre_norm, fl_norm_table), FL_IN(core), FL_STRUCT(post_norm, fl_norm_table),
              FL_STRUCT(sum_norm, fl_norm_table), FL_IN(scale), FL_IN(dropout), FL_IN(parallel), FL_IN(dtype),
-             FL_IN(seed), FL_IN(gain));
+             FL_IN(seed), FL_IN(gain), FL_STRUCTS(clips, clip_table));
 
 static void *save(fl_saved *saved, size_t row_bytes, size_t fixed_bytes) {
     void *piece = saved->base ? saved->base + saved->used : NULL;
@@ -102,6 +107,44 @@ fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *gi
     return FL_OK;
 }
 
+static fl_status check_bound(const fl_call *call, const char *name, const fl_tensor *t, fl_rows *bound) {
+    FL_TRY(fl_check(call, name, t, FL_FLOATS, (fl_shape){0}));
+    *bound = (fl_rows){t->data, 1, t->dtype};
+    return FL_OK;
+}
+
+static bool has_bounds(const fl_clip_parameters *p) {
+    return p->input_min || p->input_max || p->output_min || p->output_max;
+}
+
+/* With both norms, the clamps work on aligned rows in the GEMMs' dtype, and the output's result is saved. */
+static fl_status bind_clips(const fl_call *call, const fl_half *given, const fl_half *gradients, fl_pass *h) {
+    int count = 0;
+    for (int i = 0; i < FL_MAX_CLIPS; i++) {
+        FL_REQUIRE(call, !has_bounds(&gradients->clips[i]),
+                   "the kernels give no gradient to a clip's bounds");
+        if (has_bounds(&given->clips[i])) count = i + 1;
+    }
+    if (!(h->is_clipped = count)) return FL_OK;
+    FL_REQUIRE(call,
+               h->may_clip && h->pre_norm.kind && h->post_norm.kind && !h->inputs.fp8.count &&
+                   !h->output.fp8.count,
+               "there is no kernel for clipped Linears in a half of this form");
+    FL_REQUIRE(call, count == h->inputs.count + 1, "there are %d clips for %d Linears", count,
+               h->inputs.count + 1);
+    int64_t sizes = h->width | h->output.width;
+    for (int i = 0; i < h->inputs.count; i++) sizes |= h->inputs.linears[i].cols;
+    FL_REQUIRE(call, sizes % 8 == 0, "clipped Linears need sizes that are multiples of 8");
+    for (int i = 0; i < count; i++) {
+        const fl_clip_parameters *p = &given->clips[i];
+        FL_TRY(check_bound(call, "input_min", p->input_min, &h->clips[i].input.min));
+        FL_TRY(check_bound(call, "input_max", p->input_max, &h->clips[i].input.max));
+        FL_TRY(check_bound(call, "output_min", p->output_min, &h->clips[i].output.min));
+        FL_TRY(check_bound(call, "output_max", p->output_max, &h->clips[i].output.max));
+    }
+    return FL_OK;
+}
+
 /* A packed weight is expanded again in the backward pass, or every layer's would stay expanded. Likewise FP8
  * keeps a weight's cast only if asked, or in place of the one that 16 bits would keep. */
 void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g) {
@@ -139,6 +182,7 @@ fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gra
     FL_TRY(fl_check_rows(call, "gain", given->gain, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(1), &h->gain));
     FL_REQUIRE(call, !gradients->gain && (h->makes_y || !given->gain),
                "gain gets no gradient, and needs an output");
+    FL_TRY(bind_clips(call, given, gradients, h));
 
     if (!h->state_cols) h->projected = fl_save_rows(saved, h->inputs.whole.cols, s->dtype);
     if (h->post_norm.kind) h->branch = fl_save_rows(saved, h->width, s->dtype);
@@ -236,6 +280,14 @@ fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed) {
     if (!h->inputs.count) return FL_OK;
 
     h->projected = fl_given_or_pushed(s, h->projected, h->inputs.whole.cols);
+    if (h->is_clipped) {
+        const size_t mark = fl_mark(s);
+        FL_TRY(fl_push_normed(s, h, normed));
+        FL_TRY(fl_expand_group(s, &h->inputs, h->expanded));
+        FL_TRY(fl_clipped_forward(s, &h->inputs, h->clips, *normed, h->projected));
+        fl_pop(s, mark), *normed = none;
+        return FL_OK;
+    }
     if (norms_to_fp8(s, h)) {
         *normed = none;
         FL_TRY(make_fp8_normed(s, h, h->pre_norm, false));
@@ -262,6 +314,11 @@ fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch) {
 
 fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core) {
     const fl_rows branch = h->post_norm.kind ? fl_given_or_pushed(s, h->branch, h->width) : h->y;
+    if (h->is_clipped) {
+        FL_TRY(fl_expand_group(s, &h->output, h->expanded));
+        FL_TRY(fl_clipped_forward(s, &h->output, &h->clips[h->inputs.count], core, branch));
+        return fl_run_tail(s, h, branch);
+    }
     FL_TRY(fl_lora_down(s, &h->output, core));
     if (h->only_saves && !h->post_norm.kind) return FL_OK;
     FL_TRY(fl_expand_group(s, &h->output, h->expanded));
@@ -310,9 +367,26 @@ static fl_status pre_norm_backward(fl_sequence *s, const fl_pass *h, fl_rows dno
     return fl_normalise_backward(s, h->width, h->pre_norm, p);
 }
 
+fl_status fl_clipped_output_backward(fl_sequence *s, fl_pass *h, fl_rows core, fl_rows dbranch,
+                                     fl_rows dcore) {
+    return fl_clipped_backward(s, &h->output, &h->clips[h->inputs.count], core, h->branch, dbranch, dcore);
+}
+
+static fl_status clipped_inputs_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected) {
+    fl_rows normed;
+    const fl_rows dnormed = fl_push_dnormed(s, h);
+    FL_TRY(fl_push_normed_again(s, h, &normed));
+    FL_TRY(fl_clipped_backward(s, &h->inputs, h->clips, normed, h->projected, dprojected, dnormed));
+    return dnormed.data ? fl_finish_dnormed(s, h, dnormed) : FL_OK;
+}
+
 /* The norm's backward kernel has all that it takes to make the norm's output again, over that output's
  * gradient. */
 fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected) {
+    if (h->is_clipped) {
+        if (fl_wants_dprojected(h)) FL_TRY(clipped_inputs_backward(s, h, dprojected));
+        return fl_run_copies(s);
+    }
     const fl_norm norm = h->pre_norm;
     const bool casts = fl_reads_input(&h->inputs) && norms_to_fp8(s, h);
     const bool rebuilds = fl_reads_input(&h->inputs) && !x_is_normed(s, h) && !casts;

@@ -44,9 +44,12 @@ typedef struct fl_pass {
     fl_rows sum; /* what a sum_norm reads */
     fl_rows gain;
     fl_group inputs, output; /* either may be empty */
-    bool reads_x, makes_y;   /* through those, or in the core's own way */
-    fl_dropout dropout;      /* whose gain includes the scale */
-    const fl_tensor *seed;   /* while the arguments are checked */
+    bool may_clip,
+        is_clipped; /* the first is the core's choice. It must then leave `projected` as it was made. */
+    fl_clip clips[FL_MAX_CLIPS]; /* as in fl_half */
+    bool reads_x, makes_y;       /* through those, or in the core's own way */
+    fl_dropout dropout;          /* whose gain includes the scale */
+    const fl_tensor *seed;       /* while the arguments are checked */
     bool parallel, deterministic;
     bool only_saves;           /* y may be left unwritten */
     bool spends;               /* the backward pass may overwrite what was saved */
@@ -158,7 +161,7 @@ static inline bool fl_is_worth_gathering(const fl_sequence *s, const fl_group *g
 }
 
 /* Up to the inputs' GEMMs, which are to fill `projected`. `normed` may live in y, until fl_finish_half.
- * It is absent if they read only its cast to FP8. */
+ * It is absent if they read only its cast to FP8. If they are clipped, this runs them too. */
 fl_status fl_begin_half(fl_sequence *s, fl_pass *h, fl_rows *normed);
 fl_status fl_finish_half(fl_sequence *s, fl_pass *h, fl_rows core);
 
@@ -169,6 +172,9 @@ fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch);
 fl_status fl_begin_half_backward(fl_sequence *s, fl_pass *h);
 /* The gradient of the output Linear's result: dy itself, or a matrix that this pushes. */
 fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch);
+/* In a half that is clipped: from there to any `dcore`, and to that Linear's gradients. */
+fl_status fl_clipped_output_backward(fl_sequence *s, fl_pass *h, fl_rows core, fl_rows dbranch,
+                                     fl_rows dcore);
 /* Whether anything before the core wants a gradient. If not, fl_finish_half_backward ignores `dprojected`. */
 bool fl_wants_dprojected(const fl_pass *h);
 fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected);

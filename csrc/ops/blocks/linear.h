@@ -98,6 +98,18 @@ fl_status fl_input_gradient(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows add
 /* LoRA's gradients are complete once the queued copies have run. */
 fl_status fl_parameter_gradients(fl_sequence *s, fl_group *g, fl_rows dy, fl_rows x);
 
+/* ---- Clipped Linears ---- */
+
+typedef struct {
+    fl_bounds input, output;
+} fl_clip;
+
+/* In place of all the steps that follow staging, and in the forward pass expansion. There is a clip for each
+ * Linear, and none is in FP8. The backward pass overwrites dy, and fills dx if that is present. */
+fl_status fl_clipped_forward(fl_sequence *s, const fl_group *g, const fl_clip *clips, fl_rows x, fl_rows y);
+fl_status fl_clipped_backward(fl_sequence *s, const fl_group *g, const fl_clip *clips, fl_rows x, fl_rows y,
+                              fl_rows dy, fl_rows dx);
+
 /* ---- FP8 ---- */
 
 /* Whether a norm's or an activation's kernel can cast its own results. */

@@ -24,6 +24,13 @@ fl_status fl_bind_mlp(const fl_sequence *s, fl_pass *h, const void *given, const
     return fl_check_dropout(&s->call, "core.dropout", p->dropout, h->seed, &m->dropout);
 }
 
+/* For an MLP that is the whole core. */
+static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const void *gradients,
+                      fl_saved *saved) {
+    h->may_clip = !((const fl_mlp_parameters *)given)->dropout;
+    return fl_bind_mlp(s, h, given, gradients, saved);
+}
+
 static fl_activation_problem activation_of(const fl_sequence *s, const fl_pass *h) {
     const fl_mlp *m = (const fl_mlp *)h->own;
     fl_activation_problem p = {s->rows, h->output.width, h->projected, .function = m->f.function};
@@ -79,12 +86,44 @@ static fl_status backward_in_fp8(fl_sequence *s, fl_pass *h) {
     return fl_finish_half_backward(s, h, a->dgate);
 }
 
+/* ---- With clipped Linears ---- */
+
+/* A clamp stands on each side of the activation, which is then no GEMM's epilogue. */
+static fl_status activate(fl_sequence *s, const fl_pass *h, fl_rows *core) {
+    fl_activation_problem p = activation_of(s, h);
+    *core = p.y = fl_push_activation(s, p.cols);
+    return FL_STEP(s, activation, &p);
+}
+
+static fl_status clipped_forward(fl_sequence *s, fl_pass *h) {
+    fl_rows core;
+    FL_TRY(activate(s, h, &core));
+    return fl_finish_half(s, h, core);
+}
+
+static fl_status clipped_backward(fl_sequence *s, fl_pass *h) {
+    fl_activation_problem p = activation_of(s, h);
+    if (fl_wants_dprojected(h)) p.dgate = fl_push_activation(s, h->inputs.whole.cols);
+    if (p.up.data) p.dup = fl_rows_from(p.dgate, 0, p.cols);
+
+    const size_t mark = fl_mark(s);
+    fl_rows dbranch, core;
+    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(activate(s, h, &core));
+    if (p.dgate.data) p.dy = fl_push_activation(s, p.cols);
+    FL_TRY(fl_clipped_output_backward(s, h, core, dbranch, p.dy));
+    if (p.dgate.data) FL_TRY(FL_STEP(s, activation, &p));
+    fl_pop(s, mark);
+    return fl_finish_half_backward(s, h, p.dgate);
+}
+
 /* ---- Passes ---- */
 
 fl_status fl_mlp_forward(fl_sequence *s, fl_pass *h) {
     const bool saves = h->projected.data;
     fl_rows normed;
     FL_TRY(fl_begin_half(s, h, &normed));
+    if (h->is_clipped) return clipped_forward(s, h);
     if (activates_to_fp8(s, h)) return forward_in_fp8(s, h, normed);
 
     const fl_group *g = &h->inputs;
@@ -103,6 +142,7 @@ fl_status fl_mlp_forward(fl_sequence *s, fl_pass *h) {
 fl_status fl_mlp_backward(fl_sequence *s, fl_pass *h) {
     const fl_mlp *m = (const fl_mlp *)h->own;
     FL_TRY(fl_begin_half_backward(s, h));
+    if (h->is_clipped) return clipped_backward(s, h);
     if (activates_to_fp8(s, h) && fl_wants_dprojected(h)) return backward_in_fp8(s, h);
     fl_rows dprojected = {0};
     if (fl_wants_dprojected(h))
@@ -147,5 +187,5 @@ fl_status fl_mlp_decode(fl_sequence *s, fl_pass *h) {
 
 #define FL_ARGS fl_mlp_parameters
 const fl_parameter fl_mlp_table[] = FL_TABLE(FL_LINEARS, FL_IN(function), FL_IN(gated), FL_IN(dropout));
-FL_CORE(fl_mlp, "Mlp", fl_mlp_table, fl_bind_mlp, .forward = fl_mlp_forward, fl_mlp_backward,
+FL_CORE(fl_mlp, "Mlp", fl_mlp_table, .bind = bind, .forward = fl_mlp_forward, fl_mlp_backward,
         fl_check_mlp_decode, fl_mlp_decode)

@@ -153,6 +153,7 @@ static fl_status check_half(const fl_sequence *s, const fl_decoder *d, const fl_
     FL_TRY(fl_bind(s, given, NULL, &(fl_saved){0}, h));
     FL_REQUIRE(&s->call, h->core->decode, "a decoder has no step for the core %s", h->core->name);
     FL_REQUIRE(&s->call, !h->inputs.fp8.count && !h->output.fp8.count, "a decoder has no GEMMs in FP8");
+    FL_REQUIRE(&s->call, !h->is_clipped, "a decoder has no step for clipped Linears");
     FL_REQUIRE(&s->call, h->reads_x && h->makes_y && h->width == d->embed.width,
                "the half does not both read and make the %" PRId64 " features of x", d->embed.width);
     h->batch = s->rows, h->seq = 1, h->pages = pages;

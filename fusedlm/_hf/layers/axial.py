@@ -63,7 +63,8 @@ def plan_axial_layers(plans: Mapping[nn.Module, Plan], switches: Switches) -> No
         if not (core and isinstance(core.rope, Axial)):
             continue
         whole = plan.fusion.spec  # type: ignore[union-attr]
-        plan.spec = simpler = recognise(layer, plans, switches, **{core.module[0]: _UNUSUAL})
+        unplanned = {**plans, layer: Plan()}  # its own findings may name a stock MLP
+        plan.spec = simpler = recognise(layer, unplanned, switches, **{core.module[0]: _UNUSUAL})
         plan.findings[HALF] = None
         if len(core.inputs) == 3 and core.order == SIDE_BY_SIDE and core.cache_slot is None and not core.loan:
             plan.fusion = AxialLayer(spec=whole, simpler=(simpler,))

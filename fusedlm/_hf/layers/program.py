@@ -133,11 +133,18 @@ def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozense
     return frozenset([tensor.dtype for tensor in tensors if tensor is not None])
 
 
+def _in_fp8(spec: LayerSpec, operands: Operands, tokens: float) -> tuple[Operands, tuple[str | None, ...]]:
+    operands, verdicts = with_fp8([half for half in spec.halves if not half.clips], operands, tokens)
+    return operands, (*verdicts, *["clipped Linears have no FP8 kernels" for half in spec.halves if half.clips])
+
+
 def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[Program, list[Tensor]]:
     """A program, and its weights: one for each use."""
     operands = operands_of(layer, spec.parts, unread)
-    operands, verdicts = with_fp8(spec.halves, operands, form.fp8_tokens) if form.fp8_tokens else (operands, ())
+    operands, verdicts = _in_fp8(spec, operands, form.fp8_tokens) if form.fp8_tokens else (operands, ())
     read, dtypes = functools.partial(resolve, operands), _require_dtypes(spec, operands, form)
+    for bound in [read(ref) for half in spec.halves for clip in half.clips or () for ref in clip]:
+        require(isinstance(bound, Tensor) and not bound.requires_grad, "a clamp's bound is not a frozen tensor")
     if form.casts_weights and (wide := _wide_router(spec, operands, form)):
         weight = operands[wide].weight
         operands[wide] = operands[wide]._replace(weight=weight._replace(data=Frozen(weight.data)))

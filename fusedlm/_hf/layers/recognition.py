@@ -71,7 +71,6 @@ def _part_of(module: nn.Module, plan: Plan, path: Path) -> Part:
     require(not has_foreign_forward(module), "other code has replaced a forward in it")
     require_probeable(module)
     require(not path or type(module).__call__ is nn.Module.__call__, "a module in it has a `__call__` of its own")
-    require(not vars(module).get("use_clipped_linears"), "it clips the inputs and results of its projections")
     # What it does with the numbers may show only after thousands of them.
     require("arange" not in names_used(type(module).forward), "it numbers the tokens itself")
     fusion = plan.fusion

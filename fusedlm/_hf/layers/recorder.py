@@ -120,6 +120,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.opaque, self.training, self.dtype = opaque, training, dtype
         self.trace, self.windows = Trace([], self._same), set[Any]()
+        self.bounds: dict[int, Ref] = {}  # by the id of what stands for such a buffer
         inner = {path: fusion for path, fusion in subject.attentions.items() if path[:1] not in opaque}
         keywords = [name for fusion in inner.values() for name in fusion.dispatcher.foreign_keywords]  # type: ignore[union-attr]
         keywords += ["is_causal", "output_attentions", "softcap"] * bool(inner)
@@ -194,6 +195,10 @@ class Recorder(TorchFunctionMode):
         children = {name: self._stand_in(subject, inner, (*path, name)) for name, inner in module.named_children()}
         twin = stand_in(module, **children, training=mode, gradient_checkpointing=False)
         twin._modules.update(children)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if buffer.dim() == 0:  # a clamp may take it as a bound
+                vars(twin)[name] = bound = torch.zeros((), dtype=self.dtype)
+                self.bounds[id(bound)] = Ref(path, name)
         if not subject.numbered and NUMBER in vars(twin):
             vars(twin)[NUMBER] = _Sealed(Ref(path, NUMBER), functools.partial(subject.numbers_read.append, path))
         if fusion := subject.attentions.get(path):
@@ -257,6 +262,12 @@ class Recorder(TorchFunctionMode):
             if any(gain is each for each in tree_leaves((args, kwargs))):
                 require(function in _TIMES_IN_PLACE and args[0] is not gain, _READS_MORE)
                 return args[0].copy_(self._answer("gain", Ref((), name, is_frozen=True), args[0])[0])
+        if self.bounds and any(id(each) in self.bounds for each in tree_leaves((args, kwargs))):
+            operands = [*args, *(kwargs[name] for name in ("min", "max") if name in kwargs)]
+            refs = [self.bounds.get(id(each)) for each in operands]
+            is_clip = function in (torch.clamp, Tensor.clamp) and "out" not in kwargs
+            require(is_clip and [*map(bool, refs)] == [False, True, True], _READS_MORE)
+            return self._answer("clip", tuple(refs[1:]), args[0])[0]
         if function in _SQUEEZES:
             _require_fixed_axes(*args, **kwargs)
         if function not in _CLAMPS:
