@@ -4,10 +4,11 @@ import functools
 
 import pytest
 import torch
-from calls import assert_like_stock, assert_same_output, cache_of, generate
+from calls import TOKENS, assert_like_stock, assert_same_output, cache_of, generate
 from images import QWENS, VIDEO_TOKEN, vision_model, with_images
-from parity import stock_and_fused
+from parity import assert_as_accurate, eager_twin, stock_and_fused, to
 from tiny import IMAGE_TOKEN
+from zoo import VOCAB
 
 import fusedlm
 from fusedlm._compat.transformers import since
@@ -28,6 +29,19 @@ def test_one_row_and_a_batch(model_type):
     stock, fused = models(model_type)
     assert_like_stock(stock, fused, with_images(stock, rows=1))
     assert_like_stock(stock, fused, with_images(stock, left=True), do_sample=True)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("model_type", [*QWENS, "gemma3"])
+def test_bfloat16(device, model_type, rows):
+    model = vision_model(model_type).eval().to(device, torch.bfloat16)
+    model.generation_config.eos_token_id = None
+    exact, (stock, fused) = eager_twin(model).float(), stock_and_fused(model)
+    inputs = to(device, with_images(stock, rows=rows, left=True))
+    one_token = {"suppress_tokens": list(range(VOCAB - 1))}  # so that no path can part
+    outputs, steps, _ = zip(*(generate(each, inputs, **one_token) for each in (fused, stock, exact)), strict=True)
+    assert_as_accurate(*({"logits": torch.stack(each.logits)} for each in outputs), torch.bfloat16)
+    assert steps == (TOKENS - 1, 0, 0) and fusedlm.report(fused).fused_calls["generate"] == 1
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "gemma3"])
