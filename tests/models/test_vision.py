@@ -291,6 +291,16 @@ def test_linears_that_clip_in_another_way_leave_the_attention_half(forward):
     assert all("`mlp` is a stock module" in reason for reason in fusedlm.report(fused).declined["layer"])
 
 
+@pytest.mark.slow
+def test_a_compiled_clipped_tower_keeps_its_halves():
+    torch.compiler.reset()
+    stock, fused, *call = gemma4_towers(use_clipped_linears=True)
+    fused.encoder.compile(backend="aot_eager")
+    with launches() as ran:
+        assert_same(step(fused, *call), step(stock, *call), floor=1e-6)
+    assert ran["attention_half_backward"] == ran["mlp_half_backward"] == 2
+
+
 def test_clipped_linears_stay_out_of_fp8():
     stock, fused, *call = gemma4_towers(use_clipped_linears=True)
     assert_same(step(fusedlm.patch_model(fused, fp8=True), *call), step(stock, *call), floor=1e-6)

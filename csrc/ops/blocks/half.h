@@ -44,12 +44,9 @@ typedef struct fl_pass {
     fl_rows sum; /* what a sum_norm reads */
     fl_rows gain;
     fl_group inputs, output; /* either may be empty */
-    bool may_clip,
-        is_clipped; /* the first is the core's choice. It must then leave `projected` as it was made. */
-    fl_clip clips[FL_MAX_CLIPS]; /* as in fl_half */
-    bool reads_x, makes_y;       /* through those, or in the core's own way */
-    fl_dropout dropout;          /* whose gain includes the scale */
-    const fl_tensor *seed;       /* while the arguments are checked */
+    bool reads_x, makes_y;   /* through those, or in the core's own way */
+    fl_dropout dropout;      /* whose gain includes the scale */
+    const fl_tensor *seed;   /* while the arguments are checked */
     bool parallel, deterministic;
     bool only_saves;           /* y may be left unwritten */
     bool spends;               /* the backward pass may overwrite what was saved */
@@ -61,6 +58,9 @@ typedef struct fl_pass {
     fl_rows spare;                    /* optional: `stride` columns that a later half saved, and has spent */
     const struct fl_pass *unfinished; /* in a decoder: the previous half, if its tail has yet to make x */
     fl_pages pages;                   /* in a decoder */
+    bool may_clip;                    /* the core's choice. If so, it leaves `projected` as it was made. */
+    bool is_clipped;
+    fl_clip clips[FL_MAX_CLIPS];                              /* as in fl_half */
     max_align_t own[FL_MAX_CORE_BYTES / sizeof(max_align_t)]; /* the core's, zero at first */
 } fl_pass;
 
@@ -172,7 +172,7 @@ fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch);
 fl_status fl_begin_half_backward(fl_sequence *s, fl_pass *h);
 /* The gradient of the output Linear's result: dy itself, or a matrix that this pushes. */
 fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch);
-/* In a half that is clipped: from there to any `dcore`, and to that Linear's gradients. */
+/* In a half that is clipped: from `dbranch` to any `dcore`, and to the output's gradients. */
 fl_status fl_clipped_output_backward(fl_sequence *s, fl_pass *h, fl_rows core, fl_rows dbranch,
                                      fl_rows dcore);
 /* Whether anything before the core wants a gradient. If not, fl_finish_half_backward ignores `dprojected`. */

@@ -198,7 +198,7 @@ class Recorder(TorchFunctionMode):
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             if buffer.dim() == 0:  # a clamp may take it as a bound
                 vars(twin)[name] = bound = torch.zeros((), dtype=self.dtype)
-                self.bounds[id(bound)] = Ref(path, name)
+                self.bounds[id(bound)] = Ref(path, name, is_frozen=True)
         if not subject.numbered and NUMBER in vars(twin):
             vars(twin)[NUMBER] = _Sealed(Ref(path, NUMBER), functools.partial(subject.numbers_read.append, path))
         if fusion := subject.attentions.get(path):
