@@ -167,12 +167,18 @@ FL_DEVICE void trade_words(uint32_t (&words)[4], int lane) {
     }
 }
 
-// Rounds columns [32 j, 32 j + 32) of a row of a warp's accumulator. The four lanes that share the row trade
-// words, so that each has 16 adjacent bytes.
+// Rounds a thread's share of columns [32 j, 32 j + 32) of a row of a warp's accumulator. After trade_words,
+// that is 16 adjacent bytes.
 template <typename T, int COLS>
-FL_DEVICE Pack<T, WIDE> adjacent_pack(const Accumulator<16, COLS> &x, int r, int j) {
+FL_DEVICE Pack<T, WIDE> own_words(const Accumulator<16, COLS> &x, int r, int j) {
     Pack<T, WIDE> own;
     UNROLLED (i, 4) own.words[i] = pack_pair<T>(x(r, 8 * j + 2 * i), x(r, 8 * j + 2 * i + 1));
+    return own;
+}
+
+template <typename T, int COLS>
+FL_DEVICE Pack<T, WIDE> adjacent_pack(const Accumulator<16, COLS> &x, int r, int j) {
+    Pack<T, WIDE> own = own_words<T>(x, r, j);
     trade_words(own.words, lane_index());
     return own;
 }

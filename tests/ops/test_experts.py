@@ -113,6 +113,27 @@ def test_nan_stays_with_its_token(device):
     assert experts(**arguments).isnan().any(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_nan_stays_with_its_expert_at_every_depth(kernels, transposed):
+    """The depths lie round a step of the weights' gradients, and round the steps whose tokens are found together."""
+    depths = torch.tensor([0, 1, 63, 64, 65, 128, 255, 256, 257, 321, 600])
+    rows = torch.stack((depths, torch.full_like(depths, 3)), 1).flatten()  # each is followed by an expert with NaN
+    chosen = torch.arange(len(rows)).repeat_interleave(rows)[torch.randperm(rows.sum())]
+    arguments = mixture(kernels, torch.bfloat16, len(chosen), len(rows), 1, 328, 136, transposed=transposed)
+    arguments["indices"][:, 0] = chosen
+    check_experts(**arguments)
+
+    def gradients():
+        stacks = [arguments[name].requires_grad_() for name in ("up", "down")]
+        return torch.autograd.grad(y := experts(**arguments), stacks, y.detach())
+
+    clean = gradients()
+    arguments["x"].data[chosen % 2 == 1] = torch.nan
+    for spoiled, expected in zip(gradients(), clean, strict=True):
+        assert torch.equal(spoiled[::2], expected[::2])
+        assert spoiled[1::2].isnan().all()
+
+
 def test_results_repeat_to_the_bit(gpu_kernels):
     arguments, runs = mixture(gpu_kernels, torch.bfloat16, 3000, 16, 4, 256, 128), []
     leaves = [arguments[name].requires_grad_() for name in ("x", "weights", "up", "down")]

@@ -30,17 +30,9 @@ struct PlainFormula {
     template <int N>
     FL_DEVICE Vec<N> operator()(GateInputs<N> &x, Vec<N> dy = {}) const {
         auto &[gate, up] = x.sides;
-        Vec<N> y;
-        UNROLLED (i, N) {
-            const Activated f = activate<FUNCTION>(gate[i]);
-            y[i] = f.value, gate[i] = dy[i] * f.slope * up[i];
-        }
-        y = rounded<T>(y);
-        UNROLLED (i, N) {
-            const float value = y[i];
-            y[i] *= up[i], up[i] = value * dy[i];
-        }
-        return y;
+        const GatedActivation<N> own = gated_activation<T, FUNCTION>(gate, up, dy, true);
+        gate = own.dgate, up = own.dup;
+        return own.y;
     }
 };
 

@@ -95,18 +95,24 @@ struct Tiling {
 
     // The column of c for one of a tile's, which is n or more if it has none. A gate needs its two inputs in
     // one tile. So unless they are interleaved, the tile's halves are the same columns of gate and of up.
-    static FL_DEVICE int col_of(const fl_grouped_matmul_problem &p, const Job &job, int col) {
-        if (!p.activated.data || p.gate.interleaved) return job.col + col;
-        const int results = (int)p.n / 2, result = job.col / 2 + col % (COLS / 2);
+    static FL_DEVICE int col_of(const fl_grouped_matmul_problem &p, int tile_col, int col) {
+        if (!p.activated.data || p.gate.interleaved) return tile_col + col;
+        const int results = (int)p.n / 2, result = tile_col / 2 + col % (COLS / 2);
         return result < results ? result + col / (COLS / 2) * results : (int)p.n;
     }
 
-    static FL_DEVICE Job job(const fl_grouped_outer_problem &p, int index) {
-        const int down = ((int)p.m + ROWS - 1) / ROWS, across = ((int)p.n + COLS - 1) / COLS;
-        const int expert = index / (down * across);
-        if (expert >= p.plan.experts) return Job::none();
-        const int2 at = corner(index % (down * across), down, across);
-        return {expert, p.plan.offsets[expert], p.plan.offsets[expert + 1], at.x, at.y};
+    static FL_DEVICE int2 grid_of(const fl_grouped_outer_problem &p) {
+        return {((int)p.m + ROWS - 1) / ROWS, ((int)p.n + COLS - 1) / COLS};
+    }
+
+    static FL_DEVICE int jobs_of_expert(const fl_grouped_outer_problem &p) {
+        return grid_of(p).x * grid_of(p).y;
+    }
+
+    static FL_DEVICE Job job(const fl_grouped_outer_problem &p, const int32_t *offsets, int expert,
+                             int index) {
+        const int2 at = corner(index, grid_of(p).x, grid_of(p).y);
+        return {expert, offsets[expert], offsets[expert + 1], at.x, at.y};
     }
 };
 

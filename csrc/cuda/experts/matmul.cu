@@ -75,9 +75,9 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_ON_SM)
     if (!job.exists()) return;
 
     const int rows = job.end - job.first, cols = p.activated.data ? SIDE : (int)p.n - job.col;
-    const int own = warpgroup_index(), own_col = Tiles::col_of(p, job, own * PANEL);
+    const int own = warpgroup_index(), own_col = Tiles::col_of(p, job.col, own * PANEL);
     const PanelRows a(p.plan, job.first + own * PANEL, job.end, gathers(p));
-    if (const int col = Tiles::col_of(p, job, threadIdx.x); threadIdx.x < SIDE)
+    if (const int col = Tiles::col_of(p, job.col, threadIdx.x); threadIdx.x < SIDE)
         shared.bias[threadIdx.x] = p.bias.data && col < p.n ? load_any<1>(p.bias, job.expert, col)[0] : 0;
     shared.table.fill(p.terms[0].packed);
     __syncthreads();

@@ -90,7 +90,7 @@ FL_DEVICE Pack<T, WIDE> load_weights(const Pack<T, WIDE> &from) {
 
 // Found anew at each use, or the addresses of eight columns' scales would be hoisted and spilled.
 FL_DEVICE int first_own_col(const fl_grouped_matmul_problem &p, const Job &job) {
-    return Tiles::col_of(p, job, fresh_thread_index() % 32 / 4 * WIDE);
+    return Tiles::col_of(p, job.col, fresh_thread_index() % 32 / 4 * WIDE);
 }
 
 template <typename T>
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     const Job job = Tiles::job(p, blockIdx.x);
     if (!job.exists()) return;
 
-    const int bias_col = Tiles::col_of(p, job, threadIdx.x % COLS);
+    const int bias_col = Tiles::col_of(p, job.col, threadIdx.x % COLS);
     const float bias = p.bias.data && bias_col < p.n ? load_any<1>(p.bias, job.expert, bias_col)[0] : 0;
     Sums sums = {};
     if constexpr (IS_PACKED<Format>) add_packed_term<T, Format>(sums, p, job, table);

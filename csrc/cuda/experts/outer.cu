@@ -11,7 +11,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_ON_SM)
     outer_kernel(const __grid_constant__ fl_grouped_outer_problem p, const Tokens tokens) {
     auto &buffers = shared_memory<Buffers>();
     follow_previous_kernel();
-    const Job job = Tiles::job(p, blockIdx.x);
+    const int each = Tiles::jobs_of_expert(p);
+    const Job job = Tiles::job(p, p.plan.offsets, blockIdx.x / each, blockIdx.x % each);
     const int rows = (int)p.m - job.row, cols = (int)p.n - job.col, own = warpgroup_index();
     const auto rows_of_step = [&](int step) {
         return PanelRows(p.plan, job.first + step * PANEL, job.end, gathers(p));

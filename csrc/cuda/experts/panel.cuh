@@ -56,17 +56,14 @@ class PanelRows {
                 gathers && plan.pairs && TURN_ROWS * i < spare_rows ? (plan.pairs + row)[TURN_ROWS * i] : 0;
     }
 
-    // Starts filling COUNT panels with the columns from `col` on. Those from `cols` on are zeros.
-    template <int COUNT = 1>
-    FL_DEVICE void fetch(Panel *panels, const fl_routed &x, const Tokens &tokens, int col, int cols) const {
+    // Starts filling a panel with the columns from `col` on. Those from `cols` on are zeros.
+    FL_DEVICE void fetch(Panel *panel, const fl_routed &x, const Tokens &tokens, int col, int cols) const {
         col += own_panel_col();
         const char *top = (const char *)((const uint16_t *)x.matrix.data + col);
         UNROLLED (i, TURNS) {
             const unsigned token = tokens.of(pairs[i]), source = x.by_token ? token : row + TURN_ROWS * i;
-            const uint16_t *from = (const uint16_t *)(top + source * (2 * x.matrix.stride));
-            UNROLLED (j, COUNT)
-                copy_async(own_pack(*panels, i) + j * sizeof(Panel), from + j * PANEL,
-                           TURN_ROWS * i < spare_rows && j * PANEL < cols - col);
+            copy_async(own_pack(*panel, i), top + source * (2 * x.matrix.stride),
+                       TURN_ROWS * i < spare_rows && col < cols);
         }
     }
 };
