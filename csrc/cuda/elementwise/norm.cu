@@ -144,11 +144,9 @@ FL_DEVICE Vec<N> normalised(const fl_norm_backward_problem &p, int64_t col, Vec<
 // `means` holds mean(g n) and mean(g).
 template <typename T, int N>
 FL_DEVICE void store_results(const fl_norm_backward_problem &p, int64_t row, int64_t col, Vec<N> n, Vec<N> g,
-                             Vec<N> gain, Vec<2> means, float rstd) {
-    Vec<N> dx{};
-    if (p.dsum.data) dx = load<T, N>(p.dsum, row, col);
-    UNROLLED (i, N) dx[i] += rstd * (g[i] - n[i] * means[0] - means[1]);
-    store<T>(p.dx, row, col, dx);
+                             Vec<N> gain, Vec<N> dsum, Vec<2> means, float rstd) {
+    UNROLLED (i, N) dsum[i] += rstd * (g[i] - n[i] * means[0] - means[1]);
+    store<T>(p.dx, row, col, dsum);
     if (p.y.data) store_any(p.y, row, col, affine<T>(p, col, n, gain));
 }
 
@@ -158,39 +156,29 @@ FL_DEVICE Vec<2> gradient_means(const fl_norm_backward_problem &p, Vec<2> sums) 
     return {sums[0] * share, p.centered ? sums[1] * share : 0};
 }
 
-// A thread's share of the next row, on its way into slots of shared memory that are the thread's own.
-template <typename T, typename DY>
+// A thread's share of a matrix's next row, on its way into slots of shared memory that are the thread's own.
+template <typename T>
 struct NextRow {
-    // Of 16 bytes, for a pack.
-    static constexpr int X_CHUNKS = sizeof(T) / 2, CHUNKS = X_CHUNKS + sizeof(DY) / 2;
-    static constexpr int THREAD_BYTES = BACKWARD_PACKS * CHUNKS * 16;
+    static constexpr int CHUNKS = sizeof(T) / 2, SLOTS = BACKWARD_PACKS * CHUNKS; // of 16 bytes
     uint4 *slots;
 
-    FL_DEVICE uint4 *slot(int pack, int chunk) const {
-        return slots + (pack * CHUNKS + chunk) * (blockDim.x * blockDim.y);
-    }
+    static FL_DEVICE int pitch() { return blockDim.x * blockDim.y; }
+    FL_DEVICE uint4 *end() const { return slots + SLOTS * pitch(); }
 
-    // What lies outside the matrix arrives as zeros.
-    FL_DEVICE void fetch(const fl_norm_backward_problem &p, int64_t row) const {
+    // What is absent, or lies outside the matrix, arrives as zeros.
+    FL_DEVICE void fetch(const fl_norm_backward_problem &p, const fl_rows &x, int64_t row) const {
         UNROLLED (j, BACKWARD_PACKS) {
-            const bool inside = row < p.rows && pack_col(j) < (int)p.width;
-            const uint4 *x = (const uint4 *)&pack_at<T, WIDE>(p.x, row, pack_col(j));
-            const uint4 *dy = (const uint4 *)&pack_at<DY, WIDE>(p.dy, row, pack_col(j));
+            const bool exists = x.data && row < p.rows && pack_col(j) < (int)p.width;
+            const uint4 *chunks = (const uint4 *)&pack_at<T, WIDE>(x, row, pack_col(j));
             UNROLLED (c, CHUNKS)
-                copy_async(shared_address(slot(j, c)), c < X_CHUNKS ? x + c : dy + c - X_CHUNKS, inside);
+                copy_async(shared_address(slots + (j * CHUNKS + c) * pitch()), chunks + c, exists);
         }
     }
 
-    template <typename U>
-    FL_DEVICE Vec<WIDE> read(int pack, int first_chunk) const {
-        Pack<U, WIDE> values;
-        UNROLLED (c, (int)sizeof(U) / 2) ((uint4 *)&values)[c] = *slot(pack, first_chunk + c);
+    FL_DEVICE Vec<WIDE> read(int pack) const {
+        Pack<T, WIDE> values;
+        UNROLLED (c, CHUNKS) ((uint4 *)&values)[c] = slots[(pack * CHUNKS + c) * pitch()];
         return unpack(values);
-    }
-
-    FL_DEVICE void take(Vec<WIDE> (&x)[BACKWARD_PACKS], Vec<WIDE> (&dy)[BACKWARD_PACKS]) const {
-        wait_for_own_copies();
-        UNROLLED (j, BACKWARD_PACKS) x[j] = read<T>(j, 0), dy[j] = read<DY>(j, X_CHUNKS);
     }
 };
 
@@ -218,10 +206,18 @@ __global__ void __launch_bounds__(MAX_THREADS)
     extern __shared__ uint4 shared[];
     const int width = (int)p.width, step = gridDim.x * blockDim.y;
     int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
-    const NextRow<X, DY> next = {shared + threadIdx.y * blockDim.x + threadIdx.x};
-    static_assert(next.THREAD_BYTES >= sizeof(Vec<WIDE>[BACKWARD_PACKS]), "store_partial reuses the slots");
+    const NextRow<X> x = {shared + threadIdx.y * blockDim.x + threadIdx.x};
+    const NextRow<DY> dy = {x.end()};
+    const NextRow<T> dsum = {dy.end()};
+    static_assert(16 * (x.SLOTS + dy.SLOTS) >= sizeof(Vec<WIDE>[BACKWARD_PACKS]),
+                  "store_partial reuses the slots");
+    // Each is asked for once its slots have been read, so two groups of copies are under way in turn.
+    const auto fetch_inputs = [&](int64_t row) {
+        x.fetch(p, p.x, row), dy.fetch(p, p.dy, row), commit_copies();
+    };
+    const auto fetch_dsum = [&](int64_t row) { dsum.fetch(p, p.dsum, row), commit_copies(); };
     follow_previous_kernel();
-    next.fetch(p, row);
+    fetch_inputs(row), fetch_dsum(row);
 
     const auto stats_of = [&](int64_t row) {
         return row < p.rows ? float2{p.stats[2 * row], p.stats[2 * row + 1]} : float2{};
@@ -234,7 +230,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
     for (; row - threadIdx.y < p.rows; row += step) {
         const auto [mean, rstd] = next_stats;
         Vec<WIDE> n[BACKWARD_PACKS], g[BACKWARD_PACKS];
-        next.take(n, g);
+        wait_for_older_copies<1>();
+        UNROLLED (j, BACKWARD_PACKS) n[j] = x.read(j), g[j] = dy.read(j);
         Vec<2> sums{};
         UNROLLED (j, BACKWARD_PACKS) {
             n[j] = normalised<FROM_OUTPUT>(p, pack_col(j), n[j], gain[j], mean, rstd);
@@ -245,12 +242,14 @@ __global__ void __launch_bounds__(MAX_THREADS)
             }
         }
         next_stats = stats_of(row + step);
-        next.fetch(p, row + step);
+        fetch_inputs(row + step);
 
         const Vec<2> means = gradient_means(p, sums);
+        wait_for_older_copies<1>();
         UNROLLED (j, BACKWARD_PACKS)
             if (row < p.rows && pack_col(j) < width)
-                store_results<T>(p, row, pack_col(j), n[j], g[j], gain[j], means, rstd);
+                store_results<T>(p, row, pack_col(j), n[j], g[j], gain[j], dsum.read(j), means, rstd);
+        fetch_dsum(row + step);
     }
     wait_for_own_copies();
     store_partial(partials.dweight, width, dweight, shared);
@@ -281,7 +280,8 @@ __global__ void __launch_bounds__(GENERAL_THREADS)
         const Vec<2> means = gradient_means(p, sums);
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
             const Vec<1> g = {load<DY, 1>(p.dy, row, col)[0] * gain(col)[0]};
-            store_results<T>(p, row, col, normal(col), g, gain(col), means, rstd);
+            const Vec<1> dsum = p.dsum.data ? load<T, 1>(p.dsum, row, col) : Vec<1>{};
+            store_results<T>(p, row, col, normal(col), g, gain(col), dsum, means, rstd);
         }
     }
 }
@@ -296,7 +296,8 @@ fl_status launch_backward(const fl_call *call, const fl_norm_backward_problem &p
     using X = std::conditional_t<FROM_OUTPUT, DY, T>;
     if (!resident)
         return launch(call, general_backward_kernel<T, X, DY, FROM_OUTPUT>, {blocks, block}, p, partials);
-    const int shared_bytes = block.x * block.y * NextRow<X, DY>::THREAD_BYTES;
+    const int shared_bytes =
+        block.x * block.y * 16 * (NextRow<X>::SLOTS + NextRow<DY>::SLOTS + NextRow<T>::SLOTS);
     return launch(call, resident_backward_kernel<T, X, DY, FROM_OUTPUT>, {blocks, block, shared_bytes, EARLY},
                   p, partials);
 }
