@@ -44,6 +44,36 @@ def test_fixed_frequencies_run_the_kernel(device, rope, dtype):
         assert_like_stock(stock.to(dtype), fused.to(dtype), x, position_ids=positions[:1], kernels=1)
 
 
+def test_gpt_oss_has_each_angle_once(device):
+    stock, fused = rotary_pair(device, "gpt_oss")
+    assert_like_stock(stock, fused, *inputs(device, torch.bfloat16), kernels=1)
+
+
+def by_layer_type(device, **full):
+    rope = {"sliding_attention": {"rope_theta": 1e4}, "full_attention": {"rope_theta": 1e6, **full}}
+    model = build("gemma3_text", rope_parameters=rope, layer_types=[*rope]).to(device)
+    return copy.deepcopy(model).model.rotary_emb, fusedlm.patch_model(model).model.rotary_emb
+
+
+def test_each_kind_of_layer_has_its_own_frequencies_and_scale(device):
+    stock, fused = by_layer_type(device, rope_type="linear", factor=8.0)
+    stock.full_attention_attention_scaling = fused.full_attention_attention_scaling = 1.5
+    assert_like_stock(stock, fused, *inputs(device), "sliding_attention", kernels=1)
+    assert_like_stock(stock, fused, *inputs(device), layer_type="full_attention", kernels=1)
+    with pytest.raises(KeyError, match="chunked_attention"):
+        fused(*inputs(device), "chunked_attention")
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_one_dynamic_kind_of_layer_keeps_the_stock_code(device, when):
+    dynamic = {"rope_type": "dynamic", "factor": 2.0}
+    stock, fused = by_layer_type(device, **dynamic if when == "before" else {})
+    for module in (stock, fused):
+        module.rope_type["full_attention"] = "dynamic"
+        module.config.rope_parameters["full_attention"] |= dynamic
+    assert_like_stock(stock, fused, *inputs(device), "full_attention", kernels=0)
+
+
 def test_frequencies_and_scale_are_read_at_each_call(device):
     stock, fused = rotary_pair(device)
     assert_like_stock(stock, fused, *inputs(device), kernels=1)
