@@ -25,7 +25,7 @@ from fusedlm._compat.torch import is_any_autocast_enabled
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf.layers import classifiers, recognition
 from fusedlm._hf.layers.decoder import FusedLayer, require_pattern
-from fusedlm._hf.layers.operands import operands_of
+from fusedlm._hf.layers.operands import operands_of, read_unchecked
 from fusedlm._hf.layers.recorder import Recorder, Subject
 from fusedlm._hf.layers.spec import MASK, LayerSpec, child
 from fusedlm._hf.layers.two_way import TwoWayLayer, real_tokens
@@ -202,7 +202,9 @@ class FusedEncoderLayer(TwoWayLayer):
     def _operands_of(self, layer: nn.Module) -> dict[str, Any]:
         """Of a layer that has just been found readable. They are read again once it has changed."""
         if kept := self.accepted[layer].operands:
-            return kept
+            # int8's steps are values, which may change in a layer that is otherwise as it was.
+            quantised = (name for name in _OPERANDS[:6] if kept[name].weight.format != FLOAT)
+            return kept | {name: read_unchecked(child(layer, self.paths[name])) for name in quantised}
         operands = operands_of(layer, self.spec.parts, checks=False)
         drops = operands[self.spec.halves[0].core.module].training or any(map(operands.get, self.dropouts))
         require(not drops, "a module in it is in training mode")
@@ -210,8 +212,7 @@ class FusedEncoderLayer(TwoWayLayer):
         linears = [named[name] for name in _OPERANDS[:6]]
         require(not any(linear.lora for linear in linears), "it has adapters")
         refuse(obstacle(*(each for linear in linears for each in (linear.weight.data, linear.bias))))
-        if all(linear.weight.format == FLOAT for linear in linears):  # int8's steps are values, which may change
-            kept.update(named)
+        kept.update(named)
         return named
 
     def _require_stock_attention(self, attention: Any, pattern: Any) -> None:
