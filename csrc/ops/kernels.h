@@ -1,7 +1,7 @@
 /* The list of kernels, from which come the members of fl_backend and each back end's declarations and table.
  *
  * X(result, name, parameters...) stands for `result name(const fl_call *, parameters...)`. A new row needs a
- * problem in problems.h, PER_ISA(name) in a file of cpu/kernels, and fl::name in a file of cuda. */
+ * problem in ops/problems, PER_ISA(name) in a file of cpu/kernels, and fl::name in a file of cuda. */
 #ifndef FUSEDLM_KERNELS_H
 #define FUSEDLM_KERNELS_H
 

@@ -44,10 +44,6 @@ static inline void fl_pop(fl_sequence *s, size_t mark) { s->arena.used = mark; }
 
 /* ---- Steps ---- */
 
-static inline bool fl_is_aligned(fl_rows x) {
-    return ((uintptr_t)x.data | (uintptr_t)x.stride * fl_float_bytes(x.dtype)) % 16 == 0;
-}
-
 #define FL_STEP(s, kernel, ...)                                                                              \
     ((s)->arena.dry_run ? FL_OK : (s)->call.backend->kernel(&(s)->call, __VA_ARGS__))
 

@@ -44,6 +44,11 @@ typedef struct {
     fl_dtype dtype;
 } fl_rows;
 
+/* Whether every row can be moved in 16-byte pieces. An absent matrix can. */
+FL_INLINE bool fl_is_aligned(fl_rows x) {
+    return ((uintptr_t)x.data | (uintptr_t)x.stride * fl_float_bytes(x.dtype)) % 16 == 0;
+}
+
 /* The part of a matrix that starts at (row, col). */
 FL_INLINE fl_rows fl_rows_from(fl_rows matrix, int64_t row, int64_t col) {
     if (matrix.data)

@@ -123,10 +123,7 @@ fl_status with_types(fl_dtype first, fl_dtype second, Body body) {
     return with_type(first, [&](auto a) { return with_type(second, [&](auto b) { return body(a, b); }); });
 }
 
-// Whether every row of every operand can be moved in 16-byte pieces. Absent operands can.
-inline bool is_aligned(fl_rows x) {
-    return ((uintptr_t)x.data | x.stride * fl_float_bytes(x.dtype)) % 16 == 0;
-}
+inline bool is_aligned(fl_rows x) { return fl_is_aligned(x); }
 
 inline bool is_aligned(fl_heads x) {
     return is_aligned(fl_rows{x.data, x.batch_stride | x.seq_stride | x.head_stride, x.dtype});
