@@ -19,7 +19,8 @@ import fusedlm
 
 LOADED_LAYERS = 2  # gpt-oss has two kinds
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-LORA: dict[str, Any] = {"r": 8, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": STACKS}
+LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "target_parameters": STACKS}
+LORA |= {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 
 
 def _is_in_mxfp4(workload: Workload) -> bool:

@@ -118,6 +118,8 @@ class Compiled(Contender):
         for module in self.inner.modules():
             if isinstance(module, GradientCheckpointingLayer):
                 module.compile(**options)
+            elif type(module).__name__ == "ParamWrapper":  # PEFT gives the experts a new class at every call
+                module.forward = torch.compiler.disable(module.forward)
         if isinstance(workload, Pairs):  # whose loss is tiny, and has no gradient once torch 2.11 compiles it
             self.model[1].compile(**options)  # the pooling
         else:

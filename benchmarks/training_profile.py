@@ -12,6 +12,7 @@ Kernel = tuple[str, int, float]  # its name, launches and seconds
 # Inductor names its elementwise kernels and reductions after their neighbours, which may be GEMMs.
 _PRODUCT = re.compile(
     r"(?!triton_(poi|red|per)_).*(gemm|gemv|nvjet|cutlass|cublas|matmul|attention|flash|fmha|sdpa|cudnn|triton_tem_"
+    r"|(grouped|outer)_kernel|_fused_\w+_proj|_moe_bwd_"  # the experts' GEMMs, fusedlm's and Liger's
     r"|(notes|round_sums|mask_prepass)_kernel)",  # these prepare and finish fusedlm's attention
     re.I,
 )
