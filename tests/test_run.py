@@ -132,18 +132,23 @@ def test_so_does_the_rest_of_the_command_line(words, capsys):
 
 
 def test_a_new_switch_gets_its_flag(monkeypatch):
-    fields = [("fp8", bool, False), ("chunk_rows", int, 8)]
+    fields = [("fp4", bool, False), ("chunk_rows", int, 8)]
     later = dataclasses.make_dataclass("Later", fields, bases=(switches.Switches,), frozen=True)
     monkeypatch.setattr(_run, "Switches", later)
     monkeypatch.setattr(later, "parse", dict)
     monkeypatch.setattr(os, "execvpe", lambda program, words, environment: sys.exit(environment["FUSEDLM_RUN"]))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     with pytest.raises(SystemExit) as caught:
-        main(["run", "--fp8", "--chunk-rows", "4", "--no-skip-padding", "true"])
-    assert json.loads(caught.value.code) == {"fp8": True, "chunk_rows": 4, "skip_padding": False}
+        main(["run", "--fp4", "--chunk-rows", "4", "--no-skip-padding", "true"])
+    assert json.loads(caught.value.code) == {"fp4": True, "chunk_rows": 4, "skip_padding": False}
 
 
 # ---- Each Python under it ----
+
+
+def test_fp8_reaches_the_model(run):
+    done = run("--fp8", sys.executable, "-c", MODELS + "train('llama')")
+    assert done.returncode == 0 and "fp8 2" in report_of(done)
 
 
 def test_a_python_without_transformers_imports_nothing_more(run, environment):

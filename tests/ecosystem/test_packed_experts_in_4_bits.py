@@ -68,6 +68,8 @@ def test_a_step_before_and_after_saving(folder, settings, tmp_path):
     expected = step(adapted(stock, **targets).train(), batch)
     for each in (model, again, fusedlm.unpatch_model(copy.deepcopy(model))):
         assert_same(step(adapted(each, **targets).train(), batch), expected, 1e-3)
+    for report in map(fusedlm.report, (model, again)):
+        assert report.fused_calls["experts"] and not report.fallbacks.keys() & {"experts", "expert_lora"}
 
 
 @pytest.mark.parametrize("settings", [{}, FP4], ids=["nf4", "fp4"])

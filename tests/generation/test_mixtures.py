@@ -80,6 +80,10 @@ def test_a_step_in_16_bits_with_lora(products, rows):
     check_steps(fused, stock.float(), prompts(rows, device=products))
 
 
+def test_a_plan_that_is_not_sorted_in_every_family_of_kernels(gpu_kernels):
+    test_a_step_in_16_bits_with_lora(gpu_kernels, rows=1)
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [("mxfp4", torch.bfloat16), ("fp8", torch.float16)], ids=str)
 def test_a_step_in_16_bits_from_packed_experts(device, kind, dtype, tmp_path):
     import packed_checkpoints as checkpoints

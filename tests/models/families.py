@@ -44,6 +44,12 @@ def assert_trains_as_stock(stock, fused, **passes):
     assert_whole(fused, "skip_padding")
 
 
+def assert_skips_padding(model):
+    """A call counts as fused even if something then reads its padding, so this asks for the share."""
+    fusedlm.patch_model(model.train())(**padded()).loss.backward()
+    assert fusedlm.report(model).skipped["skip_padding"] > 0.05
+
+
 def assert_generates_as_stock(stock, fused, prompts=None):
     prompts = prompts or {name: x[:, 2:] for name, x in left_padded().items()}
     with launches() as ran:

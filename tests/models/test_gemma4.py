@@ -9,6 +9,7 @@ from families import (
     assert_accurate_in,
     assert_generates_as_stock,
     assert_near_stock_in_fp8,
+    assert_skips_padding,
     assert_trains_as_stock,
     assert_whole,
     cached,
@@ -76,6 +77,11 @@ def test_it_trains_and_generates_as_stock(form):
     stock, fused = stock_and_fused(model_of(form))
     assert_trains_as_stock(stock, fused, **PASSES[form])
     assert_generates_as_stock(stock, fused)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_padding_is_skipped(form):
+    assert_skips_padding(model_of(form))
 
 
 @pytest.mark.parametrize("form", FORMS)

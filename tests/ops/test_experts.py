@@ -107,6 +107,32 @@ def test_float32_weights_under_autocast_get_float32_gradients(device):
     torch.testing.assert_close(up.grad.bfloat16(), narrow["up"].grad)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_gradients_of_several_tiles(kernels, transposed):
+    """The last expert has no rows."""
+    arguments = mixture(kernels, torch.bfloat16, 200, 4, 2, 328, 136, transposed=transposed)
+    arguments["indices"].clamp_(max=2)
+    expected, dy = check_experts(**arguments), torch.randn(200, 328).to(kernels, torch.bfloat16)
+
+    def gradients(dtype):
+        stacks = {name: arguments[name].detach().to(dtype).requires_grad_() for name in ("up", "down")}
+        with torch.autocast(kernels.type, torch.bfloat16):
+            y = experts(**arguments | stacks)
+        assert torch.equal(y, expected["out0"])
+        return torch.autograd.grad(y, [*stacks.values()], dy)
+
+    for wide, narrow in zip(gradients(torch.float32), gradients(torch.bfloat16), strict=True):
+        assert wide.dtype == torch.float32 and not wide[3].any()
+        torch.testing.assert_close(wide.bfloat16(), narrow)
+
+
+def test_the_most_experts(kernels):
+    """Most are empty, and the last is the deepest."""
+    arguments = mixture(kernels, torch.bfloat16, tokens=150, count=1024, width=16, inner=8, biased=True)
+    arguments["indices"][:, 0] = 1023
+    check_experts(**arguments)
+
+
 def test_nan_stays_with_its_token(device):
     arguments = mixture(device, torch.bfloat16)
     arguments["x"][3] = torch.nan
@@ -143,6 +169,7 @@ def test_results_repeat_to_the_bit(gpu_kernels):
     assert all(torch.equal(*pair) for run in runs[1:] for pair in zip(run, runs[0], strict=True))
 
 
+@pytest.mark.caching
 def test_a_graph_follows_new_routes(gpu):
     arguments, graph = mixture(gpu, torch.bfloat16, tokens=200), torch.cuda.CUDAGraph()
     experts(**arguments)

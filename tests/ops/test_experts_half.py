@@ -215,6 +215,15 @@ def test_forms(backend, form):
         check_half(draw(backend, dtype, **FORMS[form]))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("ranks", [{"up": 8, "down": 72}, {"up": 72, "down": 5}], ids=str)
+def test_lora_in_every_family_of_kernels(kernels, ranks, transposed):
+    """Over several tiles, with a second term of one step or two. Two of the factors' gradients gather nothing."""
+    sizes = {"tokens": 300, "count": 3, "top_k": 2, "width": 328, "inner": 136}
+    options = {"norms": (), "ranks": ranks, "biased": ("up", "down"), "transposed": transposed}
+    check_half(draw(kernels, torch.bfloat16, None, **sizes, **options))
+
+
 @pytest.mark.parametrize("form", ["gated_shared", "no_norm", "post_norm", "routes_given"])
 def test_autocast_over_float32(device, form):
     arguments = draw(device, torch.float32, **FORMS[form], autocast=torch.bfloat16)

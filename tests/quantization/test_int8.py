@@ -451,6 +451,7 @@ def test_a_damaged_checkpoint_is_refused(edit, message, tmp_path):
         from_pretrained(CLASSIFIER, tmp_path)
 
 
+@pytest.mark.caching
 def test_a_graph_checks_the_step_that_it_was_captured_with(gpu, monkeypatch):
     """The assertion itself would end this process's use of the GPU, so its condition is read instead."""
     step, conditions, graph = torch.tensor(0.5, device=gpu), [], torch.cuda.CUDAGraph()
