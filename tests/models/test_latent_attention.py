@@ -61,10 +61,23 @@ def test_it_trains_and_generates_as_stock(form):
     assert_generates_as_stock(stock, fused)
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form != "MiniCPM3"])
+@pytest.mark.parametrize("form", FORMS)
 def test_padding_is_skipped(form):
-    """MiniCPM3's forward divides the hidden states, which reads their padding."""
     assert_skips_padding(model_of(form))
+
+
+def test_logits_of_scaled_hidden_states_are_stocks_at_the_padding():
+    stock, fused = stock_and_fused(model_of("MiniCPM3").train())
+    assert stock.config.logits_scaling != 1
+    ids = torch.randint(3, 50, (2, 24))
+    mask = (torch.arange(24) < torch.tensor([[24], [5]])).long()
+    results = []
+    for model in (stock, fused):
+        output = model(ids, mask, labels=ids.masked_fill(mask == 0, -100))
+        assert model is stock or fusedlm.report(fused).skipped["skip_padding"] > 0
+        (output.loss + output.logits.square().mean()).backward()
+        results.append([output.logits.detach(), *(weight.grad for weight in model.parameters())])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
