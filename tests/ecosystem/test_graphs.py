@@ -16,8 +16,8 @@ TOLERANCE = 2e-2
 class Step:
     """Both passes of a model, on a batch that stays in place."""
 
-    def __init__(self, data, device, model_type="llama"):
-        self.model = fusedlm.patch_model(build(model_type, pad_token_id=None).to(device, torch.float16))
+    def __init__(self, data, device, model_type="llama", **settings):
+        self.model = fusedlm.patch_model(build(model_type, pad_token_id=None, **settings).to(device, torch.float16))
         self.data, self.device, self.shift = data, device, 0
         self.batch = self.new_batch()
 
@@ -74,6 +74,19 @@ def test_a_training_step_replays_on_new_batches_and_weights(model_type, data, gp
     for _ in range(2):
         step.load(step.new_batch())
         step.model.lm_head.weight.data.mul_(0.8)
+        graph.replay()
+        assert_same(results, step(), TOLERANCE)
+
+
+@pytest.mark.caching
+def test_a_mixtures_training_step_replays_with_new_routes(gpu):
+    step = Step(plain, gpu, "qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32)
+    with launches() as ran:
+        graph, results = capture(step)
+    assert ran["experts_half_backward"] == 4
+    for _ in range(2):
+        step.load(step.new_batch())
+        step.model.model.layers[0].mlp.gate.weight.data.neg_()
         graph.replay()
         assert_same(results, step(), TOLERANCE)
 
