@@ -88,9 +88,9 @@ def _matches(module: nn.Module, layer_type: str | None, repeats: bool, end: int,
 
 
 @probe
-def _merges_axes(module: nn.Module, layer_type: str | None) -> bool:
-    """A vision-language model's matches on text's positions, but is given one for each of time, height and width."""
-    return _try(module, layer_type, torch.randint(8, (3, 2, 12)), torch.float32)[0][0].dim() == 3
+def _merges_axes(module: nn.Module, layer_type: str | None, axes: int) -> bool:
+    """A vision-language model's matches on text's positions, but is given one for each axis of an image or a video."""
+    return _try(module, layer_type, torch.randint(8, (axes, 2, 12)), torch.float32)[0][0].dim() == 3
 
 
 def _has_members(module: nn.Module, layer_type: str | None) -> bool:
@@ -106,7 +106,7 @@ def plan_rope_tables(module: nn.Module, switches: Switches) -> Plan | None:
     )
     # Other code that extends a context may act only in eval mode or past some length, where no probe would find it.
     forward = type(module).forward
-    if not (layer_types and is_stock(forward)) or any(_merges_axes(module, kind) for kind in layer_types):
+    if not (layer_types and is_stock(forward)) or any(_merges_axes(module, k, n) for k in layer_types for n in (2, 3)):
         return None
     # Past the trained length, some kinds of RoPE change their frequencies.
     trials = [*itertools.product(layer_types, (8, 2**31), (torch.float32, torch.bfloat16))]
