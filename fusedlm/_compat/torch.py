@@ -57,6 +57,9 @@ try:
     _set_data_ptr_error = torch._C._set_storage_data_ptr_access_error_msg
     assert_async = torch._assert_async
 
+    _frames: Any = torch._C._dynamo.eval_frame
+    _set_strategy, _SKIP = _frames.set_code_exec_strategy, _frames._FrameAction.SKIP
+    _ALL_EAGER = _frames._FrameExecStrategy(_SKIP, _SKIP)  # for a frame, and for those that it calls
     _guards: Any = torch._C._dynamo.guards
     _allocators = _guards._empty_strided_cpu, _guards._empty_strided_cuda
     alias = _guards._reinterpret_tensor  # (tensor, sizes, strides, offset); no view to autograd
@@ -159,3 +162,9 @@ def mark_constant(ctx: Any, *outputs: Tensor) -> None:
     """`mark_non_differentiable`, after which the backward pass would otherwise begin by filling zeros for each."""
     ctx.mark_non_differentiable(*outputs)
     ctx._materialize_non_diff_grads = False
+
+
+def compiled_only_inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile traces it as part of a caller's graph, but never starts a graph in it or in what it calls."""
+    _set_strategy(function.__code__, _ALL_EAGER)
+    return function

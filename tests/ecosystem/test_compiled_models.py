@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from functorch.compile import make_boxed_func
+from images import labelled, vision_model
 from parity import assert_as_accurate, assert_same, eager_twin, fused_layers, launches, step, stock_and_fused, to
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
@@ -251,6 +252,29 @@ def test_attention_stays_fused_with_a_mask(model_type, data, checkpointing):
     with launches() as ran:
         assert_same(train(fused, batch)[1], train(stock, batch)[1])
     assert ran["attention_backward"] == 1
+
+
+@slow
+def test_a_graph_break_between_the_layers_keeps_attention_fused():
+    """The stack's forward then runs eagerly, as Qwen3-VL's does with images."""
+    (stock, fused), batch = stock_and_fused(one_layer(use_cache=False)), padded()
+    fused.model.layers[0].register_forward_hook(torch.compiler.disable(lambda *_: None))
+    fused.compile(backend="eager")
+    with launches() as ran:
+        assert_same(train(fused, batch)[1], train(stock, batch)[1])
+    assert ran["attention_half_backward"] == 1
+
+
+@slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_an_images_mask_is_made_outside_the_graph_if_that_may_break(fullgraph):
+    stock, fused = stock_and_fused(vision_model("gemma3"))
+    fused.compile(backend="eager", fullgraph=fullgraph)
+    for left in (False, True):
+        batch = {name: x for name, x in labelled(stock, left=left).items() if name != "pixel_values"}
+        with launches() as ran:
+            assert_same(train(fused, batch)[1], train(stock, batch)[1], floor=1e-6)
+        assert ran["attention_half_backward"] == (0 if fullgraph else 2)
 
 
 @slow

@@ -2,6 +2,8 @@
 
 The stock creator still runs, and works out the cache's lengths and offsets. Only its last step, filling in the matrix,
 is replaced. A call with an argument that is not understood gets the stock mask.
+
+A mask that is made in a compiled graph keeps its pattern only within that graph. So no creator is a graph of its own.
 """
 
 import functools
@@ -13,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fusedlm._compat import transformers as compat
 from fusedlm._compat.reflection import Forward, globals_used
-from fusedlm._compat.torch import jit_tracing_state, version_of
+from fusedlm._compat.torch import compiled_only_inline, jit_tracing_state, version_of
 from fusedlm._compat.transformers4.masks import FROM_METHOD
 from fusedlm._hf import context
 from fusedlm._hf.documents import boundaries
@@ -55,6 +57,7 @@ def _whole_sequence(given: dict[str, Any], shard: Shard | None) -> dict[str, Any
     return given | whole
 
 
+@compiled_only_inline
 def create_causal_mask(
     sliding: bool, packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any
 ) -> Any:
@@ -160,6 +163,7 @@ def _has_cache(given: dict[str, Any]) -> bool:
     return given.get("cache", given.get("past_key_values")) is not None
 
 
+@compiled_only_inline
 def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
     traced = not torch.compiler.is_compiling() and jit_tracing_state()
     if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
@@ -183,6 +187,7 @@ def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forwar
     return mask_of(pattern, weights_wanted)
 
 
+@compiled_only_inline
 def _create_local_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *args: Any, **given: Any) -> Any:
     """A sliding window in both directions, over one sequence's own tokens."""
     traced = not torch.compiler.is_compiling() and jit_tracing_state()

@@ -10,7 +10,7 @@ from torch import nn
 
 from fusedlm._compat import transformers as compat
 from fusedlm._compat.reflection import Forward, names_used
-from fusedlm._compat.torch import tree_map_only
+from fusedlm._compat.torch import is_one_graph, tree_map_only
 from fusedlm._compat.transformers4.masks import MaskMethod, has_mask_method, probe_mask_method
 from fusedlm._hf import context, per_layer
 from fusedlm._hf.masks.creators import compact_version, compact_versions, create_causal_mask, mask_globals
@@ -21,6 +21,7 @@ from fusedlm._hf.rebind import Argument, Rebinding, can_rebind, rebind
 from fusedlm._hf.recognise.probe import Disguised, WithMethods, probe, stand_in
 
 _FOR_GENERATE = "create_masks_for_generate"
+_TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # by which a processor marks the tokens of images
 
 
 def _compact_methods(module_class: type[nn.Module], packed: bool, weights_wanted: bool) -> dict[str, Forward]:
@@ -28,6 +29,15 @@ def _compact_methods(module_class: type[nn.Module], packed: bool, weights_wanted
     names = {"forward", *(name for name in names_used(module_class.forward) if "mask" in name)}
     methods = {name: inspect.getattr_static(module_class, name, None) for name in names}
     return compact_versions({name: x for name, x in methods.items() if callable(x)}, packed, weights_wanted)
+
+
+def _with_eager_masks(forward: Forward, packed: bool, weights_wanted: bool) -> Forward:
+    """Gemma's forward makes the masks for its language model. torch.compile is to leave that out of its graphs.
+
+    The host must check an image's ranges, and a mask from outside a graph keeps its pattern through any graph break.
+    """
+    creators = compact_versions(mask_globals(forward), packed, weights_wanted)
+    return rebind(forward, {name: torch.compiler.disable(x) if callable(x) else x for name, x in creators.items()})
 
 
 class _Undecorated:
@@ -65,6 +75,8 @@ class CompactMasking(Rebinding):
                 methods |= own
                 creators = compact_versions(mask_globals(forward), *options)
                 self.traceable[options] = rebind(forward, creators, functools.partial(_Undecorated, methods))
+        is_outer = can_rebind(forward) and "language_model" in names_used(forward)
+        self.for_images = {options: _with_eager_masks(forward, *options) for options in self.methods if is_outer}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -86,6 +98,8 @@ class CompactMasking(Rebinding):
             view = WithMethods if torch.compiler.is_compiling() else Disguised
             module = view(module, self.own_method.replacement(create, positions))
         elif torch.compiler.is_compiling():
+            if self.for_images and any(kwargs.get(name) is not None for name in _TOKEN_TYPES) and not is_one_graph():
+                return self.for_images[options](module, *args, **kwargs)
             return self.traceable.get(options, self.forwards[options])(module, *args, **kwargs)
         elif self.methods[options]:
             module = Disguised(module, self.methods[options])
