@@ -46,7 +46,7 @@ def require_empty(cache: Any, slot: int) -> None:
 
 
 def _require_stock(owner: Any, *methods: str) -> None:
-    if not methods or (owner.__dict__.keys().isdisjoint(methods) and is_plain(type(owner), *methods)):
+    if not methods or (all(name not in owner.__dict__ for name in methods) and is_plain(type(owner), *methods)):
         return
     for name in methods:  # to tell which
         is_stock = name not in owner.__dict__ and is_plain(type(owner), name)

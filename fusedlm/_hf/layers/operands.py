@@ -68,16 +68,17 @@ def operands_of(layer: nn.Module, parts: Sequence[Part], unread: str = "", check
     read = read_checked if checks else read_unchecked
     for path, kind, settings, features, norm, _, gate, routes in parts:
         module: Any = operands[path[:-1]]._modules.get(path[-1]) if path else layer
+        projects = features is not None
         outer, module = module, innermost(module) if routes else module
-        require(module is not None and (features or gate or not path or type(module) is kind), _REPLACED)
+        require(module is not None and (projects or gate or not path or type(module) is kind), _REPLACED)
         if routes:
             operands[(*path, "weight")] = read_router(outer, read)
         if gate:  # whose leaf each call asks whether it has changed
             operands[path] = read_mixture(module, gate, read)
             continue
-        if features or kind is nn.Dropout:
+        if projects or kind is nn.Dropout:
             operands[path] = read(module)
-            require(not features or type(operands[path]) is Linear, _REPLACED)
+            require(not projects or type(operands[path]) is Linear, _REPLACED)
             continue
         require(not (checks and path and is_watched(module)), HOOKED)
         if checks:

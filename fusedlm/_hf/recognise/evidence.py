@@ -89,6 +89,8 @@ def _member(module: nn.Module, name: str) -> Any:
 def _differs(value: Any, noted: Any) -> bool:
     if type(value) is functools.partial and type(noted) is functools.partial:  # whose identity torch.compile loses
         return (value.func, value.args, value.keywords) != (noted.func, noted.args, noted.keywords)
+    if type(noted) in (dict, list, set):  # a copy, whose identity torch 2.11 could not trace
+        return type(value) is not type(noted) or value != noted
     return value is not noted and (type(value) is not type(noted) or value != noted)
 
 
