@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("remembered_probes")
 SIXTEEN_BIT = ["llama_padded", "qwen2_windowed_packed", "qwen3", "gpt2", "gemma2_softcapped"]
 FLOAT32_ON_CUDA = {
     "attention": {"float32 attention has no CUDA kernel"},
-    "experts": {"experts on CUDA need bfloat16 or float16"},
+    "experts": {"the kernel refused its arguments: experts on CUDA need bfloat16 or float16"},
     "layer": {"attention on CUDA needs bfloat16 or float16, but the layer is float32"},
 }
 

@@ -73,6 +73,7 @@ def test_the_l2_norm_costs_float16_no_range(gpu_kernels, sizes):
     check_rule(**arguments, frozen=frozen, upstream=lambda out: torch.randn_like(out) * sizes.get("dout", 1))
 
 
+@pytest.mark.caching  # or each free would wait for the GPU
 def test_bad_boundaries_on_a_gpu_give_no_gradient(gpu, dtype):
     arguments = arguments_of(gpu, dtype, 1, 128, sequences=2) | {"A_log": torch.ones(4, device=gpu)}
     arguments["cu_seqlens"] = torch.tensor([0, 50, 90], device=gpu)
