@@ -45,8 +45,16 @@ def bars(cells: Cells, left: int, top: int, figure: str, unit: float) -> Iterato
     if found := against_peers(cells, figure):
         ratio, _ = found
         better, worse = ("faster", "slower") if figure == "seconds" else ("smaller", "larger")
-        verdict = f"{1 / ratio:.2f}x {better}" if ratio < 1 else f"{ratio:.2f}x {worse}"
-        yield text(left + SPAN + 42, top + 14, verdict, bold=True, colour=COLOURS["fusedlm"] if ratio < 1 else INK)
+        wins, loses = ratio < 0.995, ratio > 1.005
+        verdict = f"{1 / ratio:.2f}x {better}" if wins else f"{ratio:.2f}x {worse}" if loses else "the same"
+        yield text(left + SPAN + 42, top + 14, verdict, bold=True, colour=COLOURS["fusedlm"] if wins else INK)
+
+
+def shown(cells: Cells) -> Cells:
+    """In the legend's order. Compile has its faster attention."""
+    compiled = [cells[name] for name in ("compile", "compile-sdpa") if "seconds" in cells.get(name, {})]
+    best = {"compile": min(compiled, key=lambda cell: cell["seconds"])} if compiled else {}
+    return {name: cell for name in COLOURS if (cell := (cells | best).get(name))}
 
 
 def contexts(cells: Cells, top: int) -> Iterator[str]:
@@ -87,7 +95,7 @@ def draw(results: Results, curves: dict[str, list[list[float]]] | None = None) -
 
     y, machines = TOP, set()
     for entry in timed(results).values():
-        cells = {name: entry["cells"][name] for name in COLOURS if name in entry["cells"]}
+        cells = shown(entry["cells"])
         if not cells:
             continue
         machines |= {cell["run"].rpartition(", ")[0] for cell in cells.values()}
