@@ -22,6 +22,10 @@ ROPE_TABLES = "rope_tables"
 _ARGUMENTS = ("x", "position_ids", "layer_type")  # the last only where each kind of layer has its own frequencies
 
 
+def _arguments(layer_types: list[str | None]) -> tuple[str, ...]:
+    return _ARGUMENTS[: 2 if layer_types == [None] else 3]
+
+
 def _members(layer_type: str | None) -> tuple[str, str]:
     """The names of its frequencies and of its scale."""
     prefix = "" if layer_type is None else f"{layer_type}_"
@@ -44,7 +48,7 @@ class FusedRopeTables(Fusion):
         """Unless it `repeats`, a table has each angle once, as gpt-oss's do."""
         super().__init__()
         self.layer_types, self.repeats = layer_types, repeats
-        self.arguments = _ARGUMENTS[: 2 if layer_types == [None] else 3]
+        self.arguments = _arguments(layer_types)
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = Evidence.of_formula(module, live=[_members(kind)[1] for kind in self.layer_types])
@@ -106,12 +110,14 @@ def plan_rope_tables(module: nn.Module, switches: Switches) -> Plan | None:
     )
     # Other code that extends a context may act only in eval mode or past some length, where no probe would find it.
     forward = type(module).forward
-    if not (layer_types and is_stock(forward)) or any(_merges_axes(module, k, n) for k in layer_types for n in (2, 3)):
+    arguments = _arguments(layer_types)
+    if not (layer_types and is_stock(forward)) or positional_names(forward)[: len(arguments)] != arguments:
+        return None
+    if any(_merges_axes(module, kind, axes) for kind in layer_types for axes in (2, 3)):
         return None
     # Past the trained length, some kinds of RoPE change their frequencies.
     trials = [*itertools.product(layer_types, (8, 2**31), (torch.float32, torch.bfloat16))]
-    for fusion in (FusedRopeTables(layer_types, repeats) for repeats in (True, False)):
-        is_called_so = positional_names(forward)[: len(fusion.arguments)] == fusion.arguments
-        if is_called_so and all(_matches(module, kind, fusion.repeats, end, dtype) for kind, end, dtype in trials):
-            return Plan.fuse(ROPE_TABLES, switches.rope, fusion)
+    for repeats in (True, False):
+        if all(_matches(module, kind, repeats, end, dtype) for kind, end, dtype in trials):
+            return Plan.fuse(ROPE_TABLES, switches.rope, FusedRopeTables(layer_types, repeats))
     return None
