@@ -288,6 +288,20 @@ def test_many_jobs_for_each_multiprocessor(gpu_kernels, dim, kv_heads, ordered, 
     check_many_jobs(gpu_kernels, dim, kv_heads, ordered, restriction)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("window", [None, 65, 128, 129, 256, 257])
+@pytest.mark.parametrize("restriction", ["none", "holes", "documents"])
+def test_narrow_heads_that_see_few_keys_or_many(gpu_kernels, restriction, window, dropout):
+    """Hopper chooses its tiles by the window, and dropout draws only near the keys that are seen."""
+    batch, length = 3, 900
+    starts = torch.arange(length).mul(torch.rand(batch, length) < 0.02).cummax(1).values
+    ranges = torch.stack((starts, torch.searchsorted(starts, starts, right=True)), -1).to(gpu_kernels, torch.int32)
+    holes = (torch.rand(batch, length) < 0.7).to(gpu_kernels)
+    options = {"none": {}, "holes": {"key_mask": holes}, "documents": {"key_range": ranges}}[restriction]
+    heads = heads_of(gpu_kernels, torch.bfloat16, length, batch=batch, heads=8, kv_heads=8, dim=64)
+    check("attention", causal=False, window=window, dropout=dropout, **heads, **options)
+
+
 def test_the_chosen_family_runs(gpu_kernels, profiled_kernels, request):
     heads = heads_of(gpu_kernels, torch.bfloat16, 130)
     with profiled_kernels() as names:

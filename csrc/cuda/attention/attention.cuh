@@ -168,6 +168,12 @@ FL_DEVICE fl_interval block_hull(fl_interval x) {
 
 // ---- Masks ----
 
+// Of any one query, as far as the host can tell.
+inline int64_t most_visible_keys(const fl_mask &mask) {
+    if (mask.window <= 0) return mask.k_len;
+    return fl_min(mask.k_len, mask.causal ? mask.window : 2ll * mask.window - 1);
+}
+
 // One batch entry's row of key_mask, or null.
 FL_DEVICE const uint8_t *key_mask_of(const fl_mask &mask, int batch) {
     return mask.key_mask ? mask.key_mask + batch * mask.key_mask_stride : nullptr;

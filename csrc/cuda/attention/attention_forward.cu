@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         if (!visible.all_seen(key)) visible.hide(s, key);
         softmax.step(s, o, scale.to_log2);
         if (DROPOUT)
-            for_each_dropped(p, s, flat_head, first_query + warp_row, key,
+            for_each_dropped(p, s, flat_head, first_query + warp_row, key, warp_hull(visible.own),
                              [&](int r, int c) { s(r, c) = 0; });
         multiply_add<T, S::KEYS>(o, left_operand<T>(s), operand<RIGHT, DOWN_COLUMNS>(shared.v, 0));
     }

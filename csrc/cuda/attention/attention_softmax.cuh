@@ -129,14 +129,18 @@ struct Softmax {
 };
 
 // Calls drop(r, c) on each weight that dropout removes; finish() applies the gain. `head` counts over the
-// batch.
+// batch. The draws cost as much as the softmax, so none is made far from `seen`, the hull of the warp's keys.
 template <int ROWS, int KEYS, typename Drop>
 FL_DEVICE void for_each_dropped(const fl_attention_problem &p, const Accumulator<ROWS, KEYS> &s, int head,
-                                int first_query, int first_key, Drop drop) {
-    UNROLLED (r, s.OWN_ROWS) {
-        const uint32_t word = dropout_word(p, head, first_query + s.row_of(r));
-        UNROLLED (c, s.OWN_COLS)
-            if (fl_is_dropped(&p.dropout, word, first_key + s.col_of(c))) drop(r, c);
+                                int first_query, int first_key, fl_interval seen, Drop drop) {
+    uint32_t words[ROWS / 8];
+    UNROLLED (r, s.OWN_ROWS) words[r] = dropout_word(p, head, first_query + s.row_of(r));
+    UNROLLED (run, KEYS / 16) {
+        if (!touches(seen, first_key + 16 * run, 16)) continue;
+        UNROLLED (r, s.OWN_ROWS)
+            UNROLLED (i, 4)
+                if (fl_is_dropped(&p.dropout, words[r], first_key + s.col_of(4 * run + i)))
+                    drop(r, 4 * run + i);
     }
 }
 

@@ -19,6 +19,7 @@ namespace fl::sm90 {
 namespace {
 
 constexpr int CONSUMER_WARPS = 8, THREADS = 3 * WARPGROUP, STAGES = 2;
+constexpr int LAST_PANEL = 128; // the first of its columns, in a head of 192
 
 static_assert(32 * CONSUMER_WARPS == THREADS - WARPGROUP, "all warpgroups but the producer's consume");
 
@@ -54,7 +55,7 @@ struct Shape {
     using KeyGradient = Halves<KEYS, DIM>;
     using ValueGradient = Halves<KEYS, V_DIM>;
     // Half of 192 channels would start inside a panel, so their last 64 are a GEMM of their own.
-    using QueryGradient = Halves<QUERIES, CROWDED ? 128 : DIM>;
+    using QueryGradient = Halves<QUERIES, CROWDED ? LAST_PANEL : DIM>;
     using LastPanel = Halves<QUERIES, 64>;
     static constexpr bool SHARES_KEYS = !Scores::BY_ROWS;
     static_assert(!SHARES_KEYS || DIM == V_DIM, "a warpgroup's dK and dV start at one column");
@@ -88,7 +89,6 @@ struct Shape {
         Twins twins;
     };
 
-    static FL_DEVICE int last_panel_col(int group) { return 128 + LastPanel::col(group); }
     static FL_DEVICE int first_col() { return PAIRED ? Twins::rank() * DIM : 0; }
 
     // A side of a GEMM, as a block of this shape must address it.
@@ -102,6 +102,11 @@ struct Shape {
 template <int WIDTH, bool PLAIN>
 using ShapeFor = std::conditional_t<WIDTH == 192 && !PLAIN, Shape<256, 64, 64>,
                                     Shape<WIDTH, WIDTH == 64 && PLAIN ? 128 : 64, WIDTH >= 256 ? 64 : 128>>;
+
+// For narrow heads under a short window in both directions, which reaches only a little way into the tiles of
+// queries on either side of a job's own.
+constexpr int SHORT_WINDOW = 128;
+using ShapeForShortWindows = Shape<64, 64, 128>;
 
 struct Arguments {
     TensorMap q, k, v, dout;
@@ -159,16 +164,33 @@ FL_DEVICE void differentiate_rounded(Rounded<WIDTH> &weights, Accumulator<16, WI
     });
 }
 
+// Bit 2 c + r tells whether dropout removes the weight at (r, c). A strip that sees none of the warp's 16
+// keys makes no draws.
+template <int WIDTH>
+FL_DEVICE unsigned dropped_bits(const fl_attention_problem &p, const Notes *notes, const int (&keys)[2],
+                                int first_key, int head, int first_query) {
+    static_assert(WIDTH <= 64, "a thread has at most 32 weights");
+    unsigned bits = 0;
+    UNROLLED (i, WIDTH / STRIP) {
+        if (!__any_sync(ALL_LANES, touches(notes[i].keys[lane_index()], first_key, 16))) continue;
+        const uint32_t lanes_word = dropout_word(p, head, first_query + STRIP * i + lane_index());
+        UNROLLED (c, STRIP / 4) {
+            const uint32_t word = __shfl_sync(ALL_LANES, lanes_word, Accumulator<16, WIDTH>::col_of(c));
+            UNROLLED (r, 2)
+                if (fl_is_dropped(&p.dropout, word, keys[r])) bits |= 1u << (2 * (STRIP / 4 * i + c) + r);
+        }
+    }
+    return bits;
+}
+
 // After exponentiate(), makes P as dropout leaves it, and turns dP into dS. Dropout's gain on dV
 // is left for the end of the job.
 template <bool CAPPED, bool DROPOUT, int WIDTH>
 FL_DEVICE void differentiate(const Arguments &a, Accumulator<16, WIDTH> &s, Accumulator<16, WIDTH> &ds,
-                             const Notes *notes, const int (&keys)[2], const Step &step, int col) {
+                             const Notes *notes, unsigned drops) {
     for_each_column<WIDTH>(notes, [&](int c, const Notes &strip, int i) {
-        const uint32_t word =
-            DROPOUT ? dropout_word(a.p, step.head, step.first_query + col + s.col_of(c)) : 0;
         UNROLLED (r, 2) {
-            const bool dropped = DROPOUT && fl_is_dropped(&a.p.dropout, word, keys[r]);
+            const bool dropped = DROPOUT && drops >> (2 * c + r) % 32 & 1;
             const float weight = CAPPED ? weight_of(a, s(r, c), strip.log2_sum[i]) : s(r, c);
             const float slope = CAPPED ? __saturatef(1 - s(r, c) * s(r, c)) : 1;
             const float gain = DROPOUT ? a.p.dropout.gain : 1;
@@ -238,7 +260,7 @@ FL_DEVICE void backward(const Arguments &a) {
                 S::KeyTile::prefetch(a.k, keys_at, col), S::ValueTile::prefetch(a.v, keys_at, col);
 
             const Span *spans = w.spans + batch * w.strips;
-            const Audience audience = audience_of<S>(spans, w.strips, keys_at.row);
+            const Audience audience = audience_of<S>(p.mask, spans, w.strips, keys_at.row);
             // Bit i tells whether the key in row 32 i + lane is read.
             unsigned kept = 0;
             bool dirty = false;
@@ -349,6 +371,12 @@ FL_DEVICE void backward(const Arguments &a) {
                 baton.pass();
 
                 const bool masked = !all_seen<Scores::WIDTH>(notes, keys, first_key);
+                unsigned drops = 0; // drawn while the GEMMs run
+                if constexpr (DROPOUT) {
+                    const Step &at = shared.steps[step % STAGES];
+                    drops = dropped_bits<Scores::WIDTH>(p, notes, keys, first_key, at.head,
+                                                        at.first_query + Scores::col(group));
+                }
                 if constexpr (S::CROWDED) {
                     wait_for_wgmma<0>(s);
                     exponentiate<false>(a, s, notes, keys, masked);
@@ -371,8 +399,7 @@ FL_DEVICE void backward(const Arguments &a) {
                     if constexpr (!S::PAIRED) wait_for_wgmma<1>(s);
                     exponentiate<CAPPED>(a, s, notes, keys, masked);
                     if constexpr (!S::PAIRED) wait_for_wgmma<0>(s, ds);
-                    differentiate<CAPPED, DROPOUT>(a, s, ds, notes, keys, shared.steps[step % STAGES],
-                                                   Scores::col(group));
+                    differentiate<CAPPED, DROPOUT>(a, s, ds, notes, drops);
                     weights.template assign<T>(s), slopes.template assign<T>(ds);
                 }
                 crossing[0].store(slopes, key_row, Scores::col(group));
@@ -400,7 +427,7 @@ FL_DEVICE void backward(const Arguments &a) {
                     start_wgmma<T, S::QUERIES>(dk, slopes, q.columns(), true);
                     shared.written.wait(step);
                     start_wgmma<T, S::KEYS>(last_dq, crossing[0].columns(),
-                                            shared.k.columns(S::last_panel_col(group)), false);
+                                            shared.k.columns(LAST_PANEL + S::LastPanel::col(group)), false);
                     wait_for_wgmma<1>(dk, slopes);
                     shared.step_ring.release(step);
                     wait_for_wgmma<0>(last_dq);
@@ -426,7 +453,8 @@ FL_DEVICE void backward(const Arguments &a) {
                 const bool adds = !ordered || turn.take<S::WIDTH, S::KEYS>(w, shared.job.batch, at.head,
                                                                            dq_row, dq_col, shared.job.tile);
                 if constexpr (S::CROWDED) {
-                    if (adds) w.dq.add<S::WIDTH>(last_dq, at.head, dq_row, S::last_panel_col(group));
+                    if (adds)
+                        w.dq.add<S::WIDTH>(last_dq, at.head, dq_row, LAST_PANEL + S::LastPanel::col(group));
                     start_dq(); // in the same registers
                     wait_for_wgmma<0>(dq);
                     wait_for_additions_to_read();
@@ -475,9 +503,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(THREADS, 1)
     backward<T, S, CAPPED, DROPOUT>(a);
 }
 
-template <typename T, int WIDTH, bool CAPPED, bool DROPOUT>
+template <typename T, int WIDTH, bool CAPPED, bool DROPOUT, typename S = ShapeFor<WIDTH, !CAPPED && !DROPOUT>>
 fl_status run(const fl_call *call, const fl_attention_problem &p) {
-    using S = ShapeFor<WIDTH, !CAPPED && !DROPOUT>;
     const Gpu gpu = gpu_of(call);
     const int places = gpu.sm_count / S::BLOCKS;
     Workspace w;
@@ -515,7 +542,10 @@ fl_status attention_backward(const fl_call *call, const fl_attention_problem &p)
         constexpr int DIM = dim.value;
         if (p.softcap > 0)
             return p.dropout.seed ? run<T, DIM, true, true>(call, p) : run<T, DIM, true, false>(call, p);
-        return p.dropout.seed ? run<T, DIM, false, true>(call, p) : run<T, DIM, false, false>(call, p);
+        if (p.dropout.seed) return run<T, DIM, false, true>(call, p);
+        if (DIM == 64 && !p.mask.causal && p.mask.window > 0 && p.mask.window <= SHORT_WINDOW)
+            return run<T, 64, false, false, ShapeForShortWindows>(call, p);
+        return run<T, DIM, false, false>(call, p);
     });
 }
 

@@ -105,6 +105,10 @@ struct ShapeFor<256> : Shape<256, 2, 80, 1, 2> {};
 template <>
 struct ShapeFor<512> : Shape<512, 2, 32, 1, 2> {};
 
+// For narrow heads whose queries each see at most this many keys. A smaller job's queries share more of them.
+constexpr int FEW_KEYS = 512;
+using ShapeForFewKeys = Shape<64, 2, 128, 2, 4>;
+
 // A warp's 16 rows of a job, which came out non-finite. The warp lists them, and mends them after its last
 // job.
 struct Spoiled {
@@ -308,6 +312,7 @@ __global__ void __launch_bounds__(S::THREADS, 1)
                                    [&](const auto &x) { weights.template assign<T>(x); });
             if (p.dropout.seed)
                 for_each_dropped(p, s, now.batch * p.heads + now.head, now.first_query + warp_row, key,
+                                 warp_hull(hull(or_nothing(own[0]), or_nothing(own[1]))),
                                  [&](int r, int c) { weights.zero(r, c); });
         }
 
@@ -356,7 +361,9 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
 
 fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
     return with_type_and_any_width(p.q.dtype, tile_width(p), [&](auto type, auto dim) {
-        return run<decltype(type), ShapeFor<dim.value>>(call, p);
+        using T = decltype(type);
+        if (dim.value == 64 && most_visible_keys(p.mask) <= FEW_KEYS) return run<T, ShapeForFewKeys>(call, p);
+        return run<T, ShapeFor<dim.value>>(call, p);
     });
 }
 

@@ -57,10 +57,17 @@ struct Audience {
     int count;
 };
 
+// A job waits for this search, which a window cuts to one round of loads in a row of any length.
 template <typename S>
-FL_DEVICE Audience audience_of(const Span *spans, int strips, int first_key) {
+FL_DEVICE Audience audience_of(const fl_mask &mask, const Span *spans, int strips, int first_key) {
+    fl_interval near = {0, strips / S::STRIPS};
+    if (mask.window > 0 && !mask.cu_seqlens_q.data) {
+        const int64_t own_query = (int64_t)first_key + mask.q_len - mask.k_len;
+        near = {(int)(fl_max(own_query - mask.window, 0) / S::QUERIES),
+                (int)fl_min((own_query + S::KEYS + mask.window) / S::QUERIES + 1, near.end)};
+    }
     Audience own = {nothing(), nothing(), 0};
-    for (int tile = lane_index(); tile < strips / S::STRIPS; tile += 32)
+    for (int tile = near.first + lane_index(); tile < near.end; tile += 32)
         if (const Span span = span_of<S>(spans, tile, first_key); !is_empty(span.keys))
             own = {hull(own.tiles, {tile, tile + 1}), hull(own.keys, span.keys), own.count + 1};
     return {warp_hull(own.tiles), warp_hull(own.keys), __reduce_add_sync(ALL_LANES, own.count)};
