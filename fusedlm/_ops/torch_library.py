@@ -152,6 +152,10 @@ class Torch(Library):
         # Drawn on the device, so that checkpointing repeats it and each replay of a CUDA graph does not.
         return torch.randint(SEEDS, (1,), device=beside.device)
 
+    def draw_seeds(self, beside: Array, count: int) -> Sequence[Array]:
+        """In one launch."""
+        return torch.randint(SEEDS, (count, 1), device=beside.device).unbind() if count else ()
+
     def is_cuda(self, array: Array) -> bool:
         return array.is_cuda
 

@@ -167,7 +167,7 @@ class FusedLayer(Rebinding):
             if spec.fp8:
                 form = form._replace(fp8_tokens=fp8.tokens_of(x), keeps_casts=fp8.keeps_casts(x))
             program, weights = self.programs.find(layer, form)
-            pool = [*inputs, *weights, *map(TORCH.draw_seed, [x] * program.seeds)]
+            pool = [*inputs, *weights, *TORCH.draw_seeds(x, program.seeds)]
 
             source, stream, state, unchecked = x, x, None, inputs if program.is_kept else None
             for step in program.steps:

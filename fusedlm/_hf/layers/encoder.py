@@ -196,7 +196,10 @@ class FusedEncoderLayer(TwoWayLayer):
         require_attention_dtype(x)
         refuse(obstacle(x))
         pattern = require_pattern(given.get(MASK), x)
-        require(pattern is None or isinstance(pattern, TwoWayPattern), "its mask is causal")
+        require(
+            pattern is None or (isinstance(pattern, TwoWayPattern) and not pattern.window),
+            "its mask is causal, or has a window",
+        )
         return pattern
 
     def _operands_of(self, layer: nn.Module) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from fusedlm._hf.layers.spec import MASK, TABLES, LayerSpec
 from fusedlm._hf.leaves.attention import require_attention_dtype
 from fusedlm._hf.live_tokens import Selection, pack_tokens, unpack_tokens
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, TwoWayPattern
-from fusedlm._hf.masks.ranges import pack_ranges
+from fusedlm._hf.masks.ranges import pack_ranges, pack_rows
 from fusedlm._hf.rebind import Argument
 from fusedlm._hf.recognise.code import Code
 from fusedlm._ops.torch_library import float_obstacle, is_capturing
@@ -43,10 +43,13 @@ def real_tokens(pattern: Pattern) -> NDArray[np.bool_] | None:
 class _Row:
     """A batch's real tokens as one row, and the mask for it."""
 
-    def __init__(self, pattern: Pattern, selection: Selection) -> None:
+    def __init__(self, pattern: Pattern, real: NDArray[np.bool_], selection: Selection) -> None:
         self.index, self.skipped = selection.on(pattern.request["device"]), selection.skipped
         self.shape = torch.Size((pattern.request["batch_size"], pattern.q_len))
-        self.mask = pack_ranges(pattern, self.index, selection.count)
+        if pattern.key_range is None and pattern.window is None:
+            self.mask = pack_rows(pattern, real, selection.length)
+        else:
+            self.mask = pack_ranges(pattern, self.index, selection.count)
         self.tables: dict[Tensor, Tensor] = {}  # RoPE's, which the layers share
 
     def pack_table(self, table: Tensor) -> Tensor:
@@ -146,7 +149,7 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
         if pattern not in _rows:
             real = real_tokens(pattern)
             selection = None if real is None else Selection.of(real.ravel())
-            _rows[pattern] = _Row(pattern, selection) if selection else None
+            _rows[pattern] = _Row(pattern, real, selection) if real is not None and selection else None
         return _rows[pattern]
 
     def is_padding_hidden(self, layer: nn.Module, pattern: Pattern) -> bool:

@@ -202,12 +202,12 @@ def _create_local_mask(packed: bool, weights_wanted: bool, stock: Forward, /, *a
     if (padding := request["attention_mask"]) is not None and padding.shape[:-1] != (request["batch_size"],):
         return stock(**given)
     pattern = TwoWayPattern(compat.implementation_of(given["config"]), request, None, None)
+    if pattern.q_len != pattern.k_len:
+        return stock(**given)
     window = request["local_size"]
     if pattern.key_mask is None and pattern.k_len <= window + 1 and pattern.dense(pattern.implementation, True) is None:
         return None
-    own_key = torch.arange(pattern.q_len, dtype=torch.int32, device=request["device"])[None]
-    first, end = (own_key - window).clamp(min=0), (own_key + window + 1).clamp(max=pattern.k_len)
-    pattern.key_range = torch.stack((first, end), -1)
+    pattern.window = window + 1  # which counts the query's own key
     return mask_of(pattern, weights_wanted)
 
 
