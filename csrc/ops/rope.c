@@ -27,13 +27,16 @@ fl_status fl_check_angles(const fl_call *call, const fl_tensor *cos, const fl_te
     FL_REQUIRE(call, p->rotary % 2 == 0 && p->rotary <= p->dim,
                "cos has %" PRId64 " channels, but must have an even number, at most the head dim %" PRId64,
                p->rotary, p->dim);
+    FL_REQUIRE(call, !p->axial || (p->rotary % 4 == 0 && !p->interleaved),
+               "axial needs a multiple of 4 channels that are not interleaved, but cos has %" PRId64 "%s",
+               p->rotary, p->interleaved ? " that are" : "");
     return check_table(call, "sin", sin, FL_DTYPE(cos->dtype), p, p->rotary, &p->sin);
 }
 
 fl_status fl_rope(fl_context *context, const fl_rope_args *a) {
     fl_call call;
     FL_TRY(fl_begin(&call, context, "q", a->q, 0));
-    fl_rope_problem p = {.interleaved = a->interleaved, .adjoint = a->adjoint};
+    fl_rope_problem p = {.interleaved = a->interleaved, .adjoint = a->adjoint, .axial = a->axial};
     const fl_rule like_q = FL_DTYPE(a->q->dtype);
 
     FL_TRY(fl_check_heads(&call, "q", a->q, like_q, FL_SHAPE(FL_ANY, FL_ANY, FL_ANY, FL_ANY), 1, &p.q));
@@ -69,8 +72,8 @@ fl_status fl_rope_tables(fl_context *context, const fl_rope_tables_args *a) {
 }
 
 #define FL_ARGS fl_rope_args
-FL_OPERATION(rope, FL_IN(q), FL_IN(k), FL_IN(cos), FL_IN(sin), FL_IN(interleaved), FL_IN(adjoint),
-             FL_OUT(q_out), FL_OUT(k_out))
+FL_OPERATION(rope, FL_IN(q), FL_IN(k), FL_IN(cos), FL_IN(sin), FL_IN(interleaved), FL_IN(axial),
+             FL_IN(adjoint), FL_OUT(q_out), FL_OUT(k_out))
 #undef FL_ARGS
 
 #define FL_ARGS fl_rope_tables_args

@@ -82,7 +82,7 @@ def plan_model(model: nn.Module, switches: Switches) -> Plans:
             plans[module] = found or (plan_layer(module, plans, switches) if module in layers else plan)
     plan_holders(plans)
     plan_towers(plans, switches)
-    plan_axial_layers(plans, switches)
+    plan_axial_layers(plans)
     plan_positions(plans, switches)
     plan_encoders(plans, switches)
     plan_padding(plans, switches)

@@ -9,7 +9,7 @@ def _outputs(library: Library, needs: Needs, given: Named) -> Named:
     return {"q_out": library.empty_like(given["q"]), "k_out": library.empty_like(given["k"])}
 
 
-def stock_rotation(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+def stock_rotation(x: Array, cos: Array, sin: Array, interleaved: bool, axial: bool = False) -> Array:
     import torch
 
     rotary = cos.shape[-1]
@@ -17,7 +17,8 @@ def stock_rotation(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array
     if interleaved:
         partners = torch.stack((-head[..., 1::2], head[..., ::2]), -1).flatten(-2)
     else:
-        partners = torch.cat((-head[..., rotary // 2 :], head[..., : rotary // 2]), -1)
+        first, second = head.unflatten(-1, (1 + axial, 2, rotary // (2 + 2 * axial))).unbind(-2)
+        partners = torch.cat((-second, first), -1).flatten(-2)
     rotated = head * cos.unsqueeze(-2) + partners * sin.unsqueeze(-2)
     return torch.cat((rotated.to(x.dtype), x[..., rotary:]), -1)
 
@@ -46,7 +47,13 @@ def rope(q: ArrayT, k: ArrayT, cos: ArrayT, sin: ArrayT, *, interleaved: bool = 
     transformers; channels from `rotary` on are copied. Channel i is paired with i + rotary / 2, or with its
     neighbour if `interleaved`.
     """
+    return rotate(q, k, cos, sin, interleaved=interleaved, axial=False)
+
+
+def rotate(q: ArrayT, k: ArrayT, cos: ArrayT, sin: ArrayT, *, interleaved: bool, axial: bool) -> tuple[ArrayT, ArrayT]:
+    """`rope`, for patched models. If `axial`, each half of the rotated channels is rotated on its own."""
     library = library_of("q", q)
     library.require("k", k)
-    q_out, k_out = library.run(_ROPE, {"q": q, "k": k, "cos": cos, "sin": sin, "interleaved": interleaved})
+    given = {"q": q, "k": k, "cos": cos, "sin": sin, "interleaved": interleaved, "axial": axial}
+    q_out, k_out = library.run(_ROPE, given)
     return q_out, k_out

@@ -313,12 +313,26 @@ def _tie(tower):
     return tower
 
 
-def test_weights_whose_channels_cannot_be_swapped_leave_the_mlps_half():
+def test_k_and_v_may_share_a_weight():
     stock, fused, *call = gemma4_towers(adapt=_tie)
     assert_same(step(fused, *call), step(stock, *call), floor=1e-6)
-    report = fusedlm.report(fused)
-    assert report.fallbacks == {"layer": {"q or k shares a weight with another module": 2}}
-    assert report.fused_calls["half"] == 2
+    assert fusedlm.report(fused).fused_calls["layer"] == 2
+
+
+def test_the_leaf_rotates_along_two_axes(device):
+    stock, fused, *call = gemma4_towers(head_dim=24)
+    fusedlm.patch_model(fused, fuse_layers=False)
+    with launches() as ran:
+        assert_same(step(fused.to(device), *call), step(stock.to(device), *call), floor=1e-6)
+    assert ran["rope"] == 8 and not ran["halves_forward"]
+
+
+def test_positions_with_one_axis_leave_a_block_to_stock():
+    *towers, _, _ = gemma4_towers()
+    x, tables, positions = torch.randn(2, 5, 32), tuple(torch.randn(2, 2, 5, 16)), torch.zeros(2, 5, 1).long()
+    stock, fused = (tower.encoder.layers[0](x, position_embeddings=tables, position_ids=positions) for tower in towers)
+    assert_same(fused, stock)
+    assert fusedlm.report(towers[1]).fallbacks["layer"] == {"its positions do not have two axes": 1}
 
 
 def test_a_towers_head_size_with_no_kernel_is_declined():

@@ -321,7 +321,7 @@ def _heads(core, projected, call):
     else:
         q, k = _norm(core.q_norm, q), _norm(core.k_norm, k)
     if "cos" in call:
-        q, k = reference.rope(q, k, call["cos"], call["sin"], interleaved=core.interleaved)
+        q, k = reference.rope(q, k, call["cos"], call["sin"], interleaved=core.interleaved, axial=core.axial)
     if "query_scales" in call:
         q = q * call["query_scales"][..., None, None]
     k, v = call.get("keys", k), _norm(core.v_norm, v).to(v.dtype)

@@ -33,10 +33,11 @@ def layer_norm(x, weight, bias, eps=1e-5, *, residual=None, out_dtype=None):
     return y if residual is None else (y, total)
 
 
-def rope(q, k, cos, sin, *, interleaved=False):
+def rope(q, k, cos, sin, *, interleaved=False, axial=False):
     rotary = cos.shape[-1]
     channel = torch.arange(rotary, device=q.device)
-    partner = channel ^ 1 if interleaved else (channel + rotary // 2) % rotary
+    section = rotary // 2 if axial else rotary
+    partner = channel ^ 1 if interleaved else channel - channel % section + (channel + section // 2) % section
     sign = torch.where(channel < partner, -1, 1)
 
     def rotate(x):

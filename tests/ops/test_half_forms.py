@@ -119,6 +119,14 @@ def test_float32_weights_under_autocast(products, name, ranks):
     check_under_autocast(form(name, products, torch.float32, own, autocast=BF16, ranks=ranks, biases=("in0", "out")))
 
 
+@pytest.mark.parametrize("norms", [HEAD_NORMS, ("norm",)], ids=["head norms", "none"])
+@pytest.mark.parametrize(("dim", "rotary"), [(64, 64), (72, 72), (48, 48), (64, 32)])
+def test_rope_along_two_axes(kernels, dim, rotary, norms):
+    """On CUDA, a head's norm rotates in passing if a quarter is whole packs. A GEMM or attention must never."""
+    sizes = {"dim": dim, "rotary": rotary, "shape": (2, 70, 64)}
+    check_half(attention(kernels, BF16, axial=True, norms=norms, fused=True, returns_state=dim == 48, **sizes))
+
+
 @pytest.mark.parametrize("name", ["gated relu", "squared relu", "gate by head", "clamp and whole norms", "scaled"])
 def test_every_family_of_kernels(kernels, name):
     check_half(form(name, kernels, torch.float16, {"dim": 24}, shape=(2, 70, 64)))

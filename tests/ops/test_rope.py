@@ -3,6 +3,8 @@ from functools import partial
 import pytest
 import torch
 
+from fusedlm._ops.rope import rotate
+
 from .harness import check, misaligned, randn
 
 both_layouts = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
@@ -22,6 +24,18 @@ def rope_arguments(device, dtype, batch=2, seq=9, heads=(4, 2), dim=64, table=No
 )
 def test_whole_and_partial_heads(backend, dtype, interleaved, dim, rotary):
     check("rope", interleaved=interleaved, **rope_arguments(backend, dtype, dim=dim, table=(2, 9, rotary)))
+
+
+@pytest.mark.parametrize(("dim", "rotary"), [(4, 4), (48, 48), (64, 64), (72, 72), (80, 32), (26, 20)])
+def test_along_two_axes(backend, dtype, dim, rotary):
+    arguments = rope_arguments(backend, dtype, dim=dim, table=(2, 9, rotary))
+    check("rope", through=rotate, interleaved=False, axial=True, **arguments)
+
+
+@pytest.mark.parametrize(("dim", "interleaved"), [(6, False), (8, True)])
+def test_two_axes_need_four_quarters(device, dim, interleaved):
+    with pytest.raises(ValueError, match=f"axial needs a multiple of 4 channels .* cos has {dim}"):
+        rotate(**rope_arguments(device, torch.bfloat16, dim=dim), interleaved=interleaved, axial=True)
 
 
 @both_layouts

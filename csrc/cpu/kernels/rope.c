@@ -3,8 +3,10 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
-FL_INLINE void rotate_halves(fl_rows x, fl_rows y, fl_rows cos, fl_rows sin, int64_t half, bool adjoint) {
-    FOR_LANES (i, n, 0, half) {
+/* The section of 2 * half channels from `first` on. */
+FL_INLINE void rotate_halves(fl_rows x, fl_rows y, fl_rows cos, fl_rows sin, int64_t first, int64_t half,
+                             bool adjoint) {
+    FOR_LANES (i, n, first, first + half) {
         const vec a = stream_in(x, i, n), b = stream_in(x, half + i, n);
         const vec sin_a = load(sin, i, n), sin_b = load(sin, half + i, n);
         stream_out(y, i, n, a * load(cos, i, n) - b * (adjoint ? -sin_b : sin_a));
@@ -24,6 +26,7 @@ FL_INLINE void rotate_neighbours(fl_rows x, fl_rows y, fl_rows cos, fl_rows sin,
 
 FL_INLINE void rotate_tokens(const fl_rope_problem p, int64_t begin, int64_t end, fl_dtype dtype) {
     const size_t unrotated_bytes = (p.dim - p.rotary) * fl_float_bytes(dtype);
+    const int64_t reach = fl_rope_reach(&p);
     for (int64_t token = begin; token < end; token++) {
         const int64_t batch = token / p.seq, position = token % p.seq;
         const fl_rows cos = fl_token_heads(p.cos, batch, position),
@@ -36,7 +39,8 @@ FL_INLINE void rotate_tokens(const fl_rope_problem p, int64_t begin, int64_t end
                 if (p.interleaved)
                     rotate_neighbours(x, y, cos, sin, p.rotary, p.adjoint);
                 else
-                    rotate_halves(x, y, cos, sin, p.rotary / 2, p.adjoint);
+                    for (int64_t first = 0; first < p.rotary; first += 2 * reach)
+                        rotate_halves(x, y, cos, sin, first, reach, p.adjoint);
                 if (unrotated_bytes)
                     memmove(fl_rows_from(y, 0, p.rotary).data, fl_rows_from(x, 0, p.rotary).data,
                             unrotated_bytes);

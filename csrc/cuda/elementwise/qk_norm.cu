@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
     const uint32_t seq = (uint32_t)p.rope.seq, groups = (side.heads + HEADS - 1) / HEADS;
     const uint32_t jobs = (uint32_t)p.rope.batch * seq * groups;
     const float share = __frcp_rn(dim);
-    Rotation<WIDE, false> rotation(p.rope, threadIdx.x);
+    Rotation<WIDE, false> rotation(p.rope, threadIdx.x, p.rope.axial);
     const int (&cols)[2] = rotation.cols;
     follow_previous_kernel();
 
@@ -122,7 +122,7 @@ auto kernel_for(bool adjoint) {
 fl_status qk_norm(const fl_call *call, const fl_qk_norm_problem *problem) {
     fl_qk_norm_problem p = *problem;
     const fl_rope_problem &r = problem->rope, apart = fl_rope_in_place(r);
-    const bool rotates_apart = r.rotary > 0 && !can_ride_along(r);
+    const bool rotates_apart = r.rotary > 0 && !pairs_packs(r);
     if (rotates_apart) p.rope.rotary = 0;
 
     dim3 threads(1, THREADS); // a head of 256 takes half a warp

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(THREADS) rope_kernel(const fl_rope_problem p) 
     const auto of = [&](fl_heads x) { return token_heads<T>(x, batch, position); };
 #pragma unroll 1
     for (int lane = threadIdx.x; 2 * N * lane < p.dim; lane += blockDim.x) {
-        Rotation<N, INTERLEAVED> rotation(p, lane);
+        Rotation<N, INTERLEAVED> rotation(p, lane, p.axial);
         rotation.template load_angles<Table>(p, batch, position, p.adjoint);
         rotate_heads<T>(rotation, of(p.q), of(p.q_out), (int)p.q_heads, (int)p.dim);
         rotate_heads<T>(rotation, of(p.k), of(p.k_out), (int)p.k_heads, (int)p.dim);
@@ -62,7 +62,7 @@ fl_status run(const fl_call *call, const fl_rope_problem &p) {
 } // namespace
 
 fl_status rope(const fl_call *call, const fl_rope_problem *p) {
-    const bool wide = p->dim % WIDE == 0 && p->rotary % (2 * WIDE) == 0 &&
+    const bool wide = p->dim % WIDE == 0 && fl_rope_reach(p) % WIDE == 0 &&
                       all_aligned(p->q, p->k, p->cos, p->sin, p->q_out, p->k_out);
     return with_types(p->q.dtype, p->cos.dtype, [&](auto type, auto table_type) {
         using T = decltype(type);

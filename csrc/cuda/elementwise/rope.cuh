@@ -12,11 +12,15 @@ FL_DEVICE fl_rows token_heads(fl_heads x, int64_t batch, int64_t position) {
     return {(T *)x.data + batch * x.batch_stride + position * x.seq_stride, x.head_stride, x.dtype};
 }
 
-// Whether the rotation is of the usual kind, which other kernels can apply in passing.
-inline bool can_ride_along(const fl_rope_problem &p) {
-    return !p.interleaved && p.rotary % (2 * WIDE) == 0 && all_aligned(p.cos, p.sin) &&
+// Whether whole packs pair up, so that a kernel which takes its columns from a Rotation can apply it in
+// passing.
+inline bool pairs_packs(const fl_rope_problem &p) {
+    return !p.interleaved && fl_rope_reach(&p) % WIDE == 0 && all_aligned(p.cos, p.sin) &&
            (p.cos.dtype == p.q.dtype || p.cos.dtype == FL_FLOAT32);
 }
+
+// Whether the rotation is of the usual kind, which any kernel that holds both halves of a head can apply.
+inline bool can_ride_along(const fl_rope_problem &p) { return !p.axial && pairs_packs(p); }
 
 template <int N, bool INTERLEAVED>
 struct Rotation {
@@ -24,10 +28,13 @@ struct Rotation {
     bool rotates; // if not, its packs are adjacent, and the second may lie past the head's end
     Vec<N> cos[2], sin[2];
 
-    FL_DEVICE Rotation(const fl_rope_problem &p, int lane) {
+    // A caller that is never given an axial problem leaves that out.
+    FL_DEVICE Rotation(const fl_rope_problem &p, int lane, bool axial = false) {
         rotates = 2 * N * lane < p.rotary;
         const bool halves = rotates && !INTERLEAVED;
-        cols[0] = halves ? N * lane : 2 * N * lane, cols[1] = cols[0] + (halves ? (int)p.rotary / 2 : N);
+        const int reach = axial ? (int)p.rotary / 4 : (int)p.rotary / 2;
+        const int first = N * lane + (axial && N * lane >= reach ? reach : 0);
+        cols[0] = halves ? first : 2 * N * lane, cols[1] = cols[0] + (halves ? reach : N);
     }
 
     // One side of a pair of channels, among two packs.

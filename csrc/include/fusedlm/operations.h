@@ -43,14 +43,15 @@ FL_API fl_status fl_norm_backward(fl_context *context, const fl_norm_backward_ar
 
 /* ---- Rotary position embedding ----
  * Each pair (a, b) among the first `rotary` channels becomes (a cos_a - b sin_a, b cos_b + a sin_b); other
- * channels are copied. Pairs are (i, i + rotary / 2), or (2i, 2i + 1) if interleaved. */
+ * channels are copied. Pairs are (i, i + rotary / 2), or (2i, 2i + 1) if interleaved. If axial, each
+ * half of those channels is rotated on its own, so pairs are rotary / 4 apart. */
 
 typedef struct {
     const fl_tensor *q;   /* float [batch, seq, heads, dim] */
     const fl_tensor *k;   /* like q, with its own head count */
     const fl_tensor *cos; /* float [seq, rotary] or [1 or batch, seq, rotary] */
     const fl_tensor *sin; /* like cos */
-    bool interleaved;
+    bool interleaved, axial;
     bool adjoint;           /* apply the transposed map: the backward pass */
     const fl_tensor *q_out; /* out: like q */
     const fl_tensor *k_out; /* out: like k */

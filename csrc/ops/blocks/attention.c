@@ -34,7 +34,7 @@ typedef struct {
     float clamp; /* 0 for none */
     fl_norm_parameters q_norm, k_norm, v_norm;
     const fl_tensor *cos, *sin; /* optional, as in fl_rope; in a decoder, float32 with a row for each step */
-    bool interleaved;
+    bool interleaved, axial;
     const fl_tensor *query_scales;    /* optional, float32 [batch, seq], or [batch, steps] */
     fl_attention_inputs options;      /* its q, k, v and seed are not read */
     const fl_tensor *attended, *gate; /* with no inputs: [batch, seq, heads * dim] */
@@ -395,8 +395,11 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
     FL_REQUIRE(call, p->clamp >= 0, "clamp is %g, but must be positive", p->clamp);
     a->q_cols = p->heads * p->dim, a->k_cols = p->kv_heads * p->dim;
     a->order = (int)p->order, a->gated = p->gated, a->clamp = p->clamp;
-    a->rope = (fl_rope_problem){
-        .q_heads = p->heads, p->order == BORROWED ? 0 : p->kv_heads, p->dim, .interleaved = p->interleaved};
+    a->rope = (fl_rope_problem){.q_heads = p->heads,
+                                p->order == BORROWED ? 0 : p->kv_heads,
+                                p->dim,
+                                .interleaved = p->interleaved,
+                                .axial = p->axial};
     FL_TRY(bind_norms(call, p, gradients, saved, a));
     a->is_staged = a->norms[Q].kind || a->clamp;
 
@@ -518,6 +521,7 @@ static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *give
     attention *a = (attention *)h->own;
     fl_cached_attention_problem *cached = &a->paged.step;
     FL_REQUIRE(call, !p->options.dropout, "dropout is on");
+    FL_REQUIRE(call, !p->axial, "a decoder has no step for RoPE along two axes");
     FL_TRY(h->pages.of ? check_pages(s, h, p) : check_dense_cache(s, p, clock, &cached->attention));
     const int64_t capacity = h->pages.of ? 1 : p->k_cache->shape[1];
     FL_REQUIRE(call, p->options.causal && !p->options.key_range && !p->options.cu_seqlens,
@@ -548,8 +552,8 @@ static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *give
 static const fl_parameter table[] = FL_TABLE(
     FL_LINEARS, FL_IN(heads), FL_IN(kv_heads), FL_IN(dim), FL_IN(order), FL_IN(gated), FL_IN(clamp),
     FL_STRUCT(q_norm, fl_norm_table), FL_STRUCT(k_norm, fl_norm_table), FL_STRUCT(v_norm, fl_norm_table),
-    FL_IN(interleaved), OPTION(scale), OPTION(softcap), OPTION(sinks), OPTION(dropout), OPTION(causal),
-    OPTION(window), FL_IN(returns_state), FL_IN(cos), FL_IN(sin), FL_IN(query_scales), OPTION(key_mask),
-    OPTION(key_range), OPTION(cu_seqlens), FL_IN(attended), FL_IN(gate), FL_IN(keys), FL_IN(values),
-    FL_IN_OUT(k_cache), FL_IN_OUT(v_cache));
+    FL_IN(interleaved), FL_IN(axial), OPTION(scale), OPTION(softcap), OPTION(sinks), OPTION(dropout),
+    OPTION(causal), OPTION(window), FL_IN(returns_state), FL_IN(cos), FL_IN(sin), FL_IN(query_scales),
+    OPTION(key_mask), OPTION(key_range), OPTION(cu_seqlens), FL_IN(attended), FL_IN(gate), FL_IN(keys),
+    FL_IN(values), FL_IN_OUT(k_cache), FL_IN_OUT(v_cache));
 FL_CORE(attention, "Attention", table, .bind = bind, check, forward, backward, check_decode, decode)

@@ -32,7 +32,11 @@ typedef struct {
     fl_heads q, k, q_out, k_out;
     fl_heads cos, sin; /* one head */
     bool interleaved, adjoint;
+    bool axial; /* each half of the rotated channels is a section with pairs of its own. Never interleaved. */
 } fl_rope_problem;
+
+/* Unless they are interleaved: the distance between the channels of a pair, which is half a section. */
+FL_INLINE int64_t fl_rope_reach(const fl_rope_problem *p) { return p->rotary >> (1 + p->axial); }
 
 /* Rotates the outputs of `p` where they lie. */
 FL_INLINE fl_rope_problem fl_rope_in_place(fl_rope_problem p) {

@@ -37,6 +37,7 @@ class Attention(NamedTuple):
     k_norm: Any = None
     v_norm: Any = None
     interleaved: bool = False
+    axial: bool = False
     softcap: float = 0.0
     sinks: Any = None
     dropout: Any = 0.0
@@ -90,7 +91,7 @@ class Attention(NamedTuple):
         for place, (x, rotated) in enumerate(pairs):
             require(trace.same(heads[place][..., :rotary], rotated), _UNLIKE)
             heads[place] = torch.cat((x, heads[place][..., rotary:]), 3)
-        return self._replace(rope=layout, rotary=rotary, interleaved=layout.interleaved), heads
+        return self._replace(rope=layout, rotary=rotary, interleaved=layout.interleaved, axial=layout.axial), heads
 
     def _with_fewer_inputs(self, trace: Trace, section: Section, qkv: tuple[Tensor, ...], attended: Tensor) -> Any:
         """For the orders that lack v."""

@@ -73,6 +73,7 @@ class LatentAttention(NamedTuple):
 
     def _with_rope(self, layout: Any) -> "LatentAttention":
         """Scores do not depend on the order of the channels, so the kernels leave each pair where it is."""
+        require(not layout.axial, "it rotates q and k in a way of its own")
         own = dataclasses.replace(layout, interleaved=True, regroups=False) if layout.regroups else layout
         return self._replace(rope=own, rotary=self.shared_dim, interleaved=own.interleaved, regroups=layout.regroups)
 

@@ -1,10 +1,6 @@
-"""RoPE along an image's two axes, as in Gemma 4's vision tower. Each half of a head is rotated like a head of its own.
-
-A head's quarters then pair up as (0, 1) and (2, 3). With the middle two swapped, they are the kernel's pairs.
-"""
+"""RoPE along an image's two axes, as in Gemma 4's vision tower. Each half of a head is rotated on its own."""
 
 import inspect
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,25 +15,7 @@ from fusedlm._hf.rebind import rebind
 from fusedlm._hf.recognise.probe import agree, probe, random
 from fusedlm._hf.switches import Switches
 
-
-def swap_quarters(x: Tensor, dim: int, axis: int = -1) -> Tensor:
-    """Of each head of `dim` channels along that axis. Swapping again undoes it."""
-    axis %= x.dim()
-    return x.unflatten(axis, (-1, 2, 2, dim // 4)).transpose(axis + 1, axis + 2).flatten(axis, axis + 3)
-
-
-@dataclass(frozen=True)
-class Axial(rope.Layout):
-    """The kernel's results have their quarters swapped."""
-
-    def operand(self, x: Tensor) -> Tensor:
-        return swap_quarters(x, x.size(-1))
-
-    def table(self, table: Tensor) -> Tensor:
-        return swap_quarters(table, table.size(-1))
-
-
-AXIAL = Axial(heads_axis=2, promotes=True)
+AXIAL = rope.Layout(axial=True, heads_axis=2, promotes=True)
 
 
 def require_two_axes(positions: Any) -> None:
@@ -49,8 +27,7 @@ class _FusedAxialRope(rope.FusedRope):
         if len(args) != 4 or kwargs or args[0].size(-1) % 4:
             raise Unsupported("it was called with other arguments than (x, cos, sin, position_ids)")
         require_two_axes(args[3])
-        y: Any = super()._rotate(args[:3], {})
-        return swap_quarters(y, y.size(-1))
+        return super()._rotate(args[:3], {})
 
 
 class AxialAttention(FusedAttention):
@@ -71,7 +48,7 @@ def _is_axial(function: rope.Rotate) -> bool:
     for dim in (16, 24):
         x, (cos, sin) = torch.logspace(-3, 3, 5).view(5, 1, 1) * random(2, 5, 3, dim), random(2, 2, 5, dim)
         actual = function(x.clone(), cos.clone(), sin.clone(), torch.randint(-1, 64, (2, 5, 2)))
-        if not agree(actual, swap_quarters(AXIAL.evaluate(x, cos, sin), dim)):
+        if not agree(actual, AXIAL.evaluate(x, cos, sin)):
             return False
     return bool(function(x.bfloat16(), cos, sin, torch.zeros(2, 5, 2)).dtype == torch.float32)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusedlm._fallback import Unsupported, require
 from fusedlm._hf.patch import Fusion, require_kernels
 from fusedlm._hf.recognise.probe import agree, probe, random
-from fusedlm._ops.rope import rope, stock_rotation
+from fusedlm._ops.rope import rotate, stock_rotation
 
 Rotate = Callable[..., Any]
 # How a function is called: the number of tensors before (cos, sin), the tables' number of dimensions, and
@@ -32,6 +32,7 @@ class Layout:
     """Where a function keeps its pairs of channels and their angles, as against `functional.rope`."""
 
     interleaved: bool = False
+    axial: bool = False  # each half of a head is rotated like a head of its own
     angle_per_pair: bool = False  # the tables have one entry for both channels of a pair
     repeated: bool = False  # and a second half that is not read
     regroups: bool = False  # pairs are neighbours in the input, and in the two halves of the output
@@ -64,7 +65,7 @@ class Layout:
         return torch.stack((table, table), -1 if self.interleaved else -2).flatten(-2)
 
     def evaluate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        rotated = stock_rotation(self.operand(x), self.table(cos), self.table(sin), self.interleaved)
+        rotated = stock_rotation(self.operand(x), self.table(cos), self.table(sin), self.interleaved, self.axial)
         return rotated.transpose(self.heads_axis, 2)
 
 
@@ -112,7 +113,7 @@ class FusedRope:
 
         q, lone = layout.operand(q), len(args) == 3
         k = q.new_empty(q.size(0), q.size(1), 0, q.size(3)) if lone else layout.operand(k)
-        q, k = rope(q, k, layout.table(cos), layout.table(sin), interleaved=layout.interleaved)
+        q, k = rotate(q, k, layout.table(cos), layout.table(sin), interleaved=layout.interleaved, axial=layout.axial)
         if layout.promotes and cos.dtype != q.dtype:  # as under autocast. A cache keeps the keys in this dtype.
             q, k = (x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k))
         q = q.transpose(layout.heads_axis, 2)
