@@ -56,6 +56,7 @@ class Clip(NamedTuple):
     input_max: Any
     output_min: Any
     output_max: Any
+    share: float  # of its gradient, that a value passes if it lies exactly on a bound
 
 
 class Norm(NamedTuple):

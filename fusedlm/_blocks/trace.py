@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlm._blocks.spec import Clip, HalfSpec, Opaque
+from fusedlm._compat.torch import share_on_bound
 from fusedlm._fallback import Unsupported, require
 
 NOT_BRANCHES = "it is not a sequence of branches that are each added to the residual stream"
@@ -67,7 +68,7 @@ class Trace:
             is_chain = self.same(call.given[0], before.results[0]) and self.same(after.given[0], call.results[0])
             require(is_chain and sum(each.subject == call.subject for each in self.calls) == 1, _ODD_CLIPS)
             self.calls[at : at + 3] = [call._replace(given=before.given, results=after.results)]
-            clips[call.subject] = Clip(*before.subject, *after.subject)
+            clips[call.subject] = Clip._make((*before.subject, *after.subject, share_on_bound(are_tensors=True)))
         return clips
 
     def section(self, x: Tensor) -> Section | None:

@@ -158,6 +158,14 @@ def ends_backward_pass(tensor: Tensor) -> bool:
     return not any(hasattr(node, "variable") or will_run(node) for node in nodes)
 
 
+def share_on_bound(are_tensors: bool) -> float:
+    """Of its gradient, that `clamp` passes to a value exactly on a bound. It depends on the release, and the bounds."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        y = x.clamp(-x.detach(), x.detach()) if are_tensors else x.clamp(-1, 1)
+        return torch.autograd.grad(y, x)[0].item()
+
+
 def mark_constant(ctx: Any, *outputs: Tensor) -> None:
     """`mark_non_differentiable`, after which the backward pass would otherwise begin by filling zeros for each."""
     ctx.mark_non_differentiable(*outputs)

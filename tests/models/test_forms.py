@@ -320,6 +320,17 @@ def test_a_setting_of_zero_is_not_taken_for_none(model_type, settings):
     assert_same(*(torch.stack(m.generate(**options).logits) for m in pair(model_type, settings)))
 
 
+def test_a_value_on_the_clamps_limit_gets_the_gradient_that_torch_gives_it():
+    stock, fused = pair("olmo", {"clip_qkv": 0.25, "attention_bias": True})
+    for model in (stock, fused):
+        values = model.model.layers[0].self_attn.v_proj
+        values.weight.data[::3], values.bias.data[::3] = 0, 0.25
+    batch = right_padded()
+    with launches() as ran:
+        assert_same(step(fused, batch), step(stock, batch))
+    assert fused_layers(ran) == 2
+
+
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize(("path", "rank"), [("self_attn.k_proj", 8), ("mlp.down_proj", 8), ("mlp.down_proj", 0)])
 def test_a_projection_may_be_factored(path, rank):

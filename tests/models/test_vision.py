@@ -246,6 +246,18 @@ def test_gemma_4s_tower_in_16_bits(device, head, clips, case):
     assert fusedlm.report(fused).fused_calls["layer"] == 2 and not fusedlm.report(fused).fallbacks
 
 
+def test_a_value_on_a_bound_gets_the_gradient_that_torch_gives_it():
+    def adapt(tower):
+        for layer in tower.encoder.layers:
+            layer.input_layernorm.weight.data[::3] = layer.self_attn.v_proj.linear.weight.data[::3] = 0
+            layer.self_attn.k_proj.input_min.zero_(), layer.self_attn.v_proj.output_max.zero_()
+        return tower
+
+    stock, fused, *call = gemma4_towers(adapt=adapt, use_clipped_linears=True)
+    assert_same(step(fused, *call), step(stock, *call), floor=1e-6)
+    assert fusedlm.report(fused).fused_calls["layer"] == 2
+
+
 CHANGES = {
     "in place": (lambda linear: linear.output_max.data.fill_(0.25), None),
     "replaced": (lambda linear: setattr(linear, "input_min", torch.tensor(-0.25)), None),

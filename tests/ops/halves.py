@@ -196,7 +196,8 @@ def _spec(form=LLAMA, transposed=False, lora_dropout=None, residual_scale=1.0, r
     inputs, output = tuple([linear(name) for name in INPUTS if f"{name}_weight" in flat]), linear("out")
     pre_norm, post_norm, parallel = norm("norm"), norm("post_norm"), flat.pop("parallel", False)
     sum_norm, gain = norm("sum_norm"), Frozen(flat.pop("gain")) if "gain" in flat else None
-    clips = tuple([Clip(*map(post_norm.weight.new_tensor, bounds)) for bounds in flat.pop("clips", ())]) or None
+    share = flat.pop("clip_share", 0.5)
+    clips = tuple([Clip(*map(post_norm.weight.new_tensor, bounds), share) for bounds in flat.pop("clips", ())]) or None
     if "key_heads" in flat:
         core = DeltaNet(inputs, output, norm=norm("head"), **flat)
     elif "v_dim" in flat:
@@ -274,10 +275,17 @@ def _norm(norm, x):
     return y if norm.bias is None else y + norm.bias
 
 
+def _clamp(x, low, high, share):
+    """With the given share of the gradient on a bound, whatever this release of torch passes."""
+    shares = (share * (x == low) + share * (x == high)).clamp(max=1) * (low <= high)
+    slope = torch.where((x > low) & (x < high), 1, shares).to(x.dtype)
+    return x.detach().clamp(low, high) + slope * (x - x.detach())
+
+
 def _linears(linears, x, sites, clips=None):
     if clips:
         each = zip(linears, sites, clips, strict=False)
-        return [_linear(linear, x.clamp(*clip[:2]), site).clamp(*clip[2:]) for linear, site, clip in each]
+        return [_clamp(_linear(linear, _clamp(x, *c[:2], c.share), site), *c[2:]) for linear, site, c in each]
     in_fp8 = [linear.weight for linear in linears if linear.fp8]
     products = [*(fp8_recipe.products(x, in_fp8) if in_fp8 else ()), *[None] * len(linears)]
     return [_linear(linear, x, site, y) for linear, site, y in zip(linears, sites, products, strict=False)]
@@ -315,7 +323,7 @@ def _heads(core, projected, call):
     else:
         q, k, v, gate = x.split((heads, kv_heads, kv_heads, heads * core.gated), 2)
     if core.clamp:
-        q, k, v = (each.clamp(-core.clamp, core.clamp) for each in (q, k, v))
+        q, k, v = (_clamp(each, -core.clamp, core.clamp, core.clamp_share) for each in (q, k, v))
     if core.q_norm and len(core.q_norm.weight) > core.dim:
         q, k = _norm(core.q_norm, q.flatten(2)).view(q.shape), _norm(core.k_norm, k.flatten(2)).view(k.shape)
     else:

@@ -7,19 +7,39 @@ static vec bound_of(fl_rows bound, float otherwise, fl_dtype dtype) {
     return rounded(splat(bound.data ? load(bound, 0, 1)[0] : otherwise), dtype);
 }
 
-static void clamp_elements(const void *job, int64_t begin, int64_t end) {
+/* Bits [at, at + n) of `bytes`, which are whole bytes or half of one. */
+FL_INLINE ivec load_bits(const uint8_t *bytes, int64_t at, int n) {
+    const int32_t bits = bytes[at / 8] >> at % 8 | (n > 8 ? bytes[at / 8 + 1] << 8 : 0);
+    return (bits & 1 << lane_numbers()) != 0;
+}
+
+/* A byte's lower half must be stored first. */
+FL_INLINE void store_bits(uint8_t *bytes, int64_t at, int n, ivec are_set) {
+    const int bits = (int)sum_of_lanes(__builtin_convertvector(are_set & 1 << lane_numbers(), vec));
+    bytes[at / 8] = (uint8_t)(at % 8 ? bytes[at / 8] | bits << at % 8 : bits);
+    if (n > 8) bytes[at / 8 + 1] = (uint8_t)(bits >> 8);
+}
+
+/* A thread takes whole packs, and so whole bytes of `moved`. */
+static void clamp_packs(const void *job, int64_t begin, int64_t end) {
     const fl_clamp_problem p = *(const fl_clamp_problem *)job;
     const vec min = bound_of(p.bounds.min, -p.limit, p.x.dtype),
               max = bound_of(p.bounds.max, p.limit, p.x.dtype);
-    FOR_ROW_PARTS (row, first, last, begin, end, p.cols) {
+    const vec share = splat(min[0] == max[0] ? fminf(2 * p.share, 1) : p.share);
+    FOR_ROW_PARTS (row, first, last, 8 * begin, 8 * end, p.cols) {
         const fl_rows x = fl_rows_from(p.x, row, 0), dy = fl_rows_from(p.dy, row, 0);
         const fl_rows out = fl_rows_from(p.out, row, 0);
         FOR_LANES (i, n, first, last) {
             vec value = load(x, i, n);
             if (dy.data) {
-                value = choose((value > min) & (value < max), load(dy, i, n), splat(0));
+                const vec upstream = load(dy, i, n);
+                ivec is_kept = (value >= min) & (value <= max) & (share != 0);
+                if (p.moved) is_kept &= ~load_bits(p.moved, row * p.cols + i, n);
+                value = choose((value > min) & (value < max), upstream,
+                               choose(is_kept, share * upstream, splat(0)));
                 if (p.accumulate) value += load(out, i, n);
             } else { /* NaN comes through, from x or from a bound */
+                if (p.moved) store_bits(p.moved, row * p.cols + i, n, (value < min) | (value > max));
                 value = choose((value >= min) | (value != value), value, min);
                 value = choose((value <= max) | (value != value), value, max);
             }
@@ -29,7 +49,7 @@ static void clamp_elements(const void *job, int64_t begin, int64_t end) {
 }
 
 fl_status PER_ISA(clamp)(const fl_call *call, const fl_clamp_problem *p) {
-    fl_parallel_ranges(call, p->rows * p->cols, 1, clamp_elements, p);
+    fl_parallel_ranges(call, p->rows * p->cols / 8, 8, clamp_packs, p);
     return FL_OK;
 }
 

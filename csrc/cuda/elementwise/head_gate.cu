@@ -20,8 +20,19 @@ __global__ void clamp_kernel(const fl_clamp_problem p) {
     if (p.dy.data) {
         const Vec<WIDE> dy = load<T, WIDE>(p.dy, row, col);
         Vec<WIDE> dx = p.accumulate ? load<T, WIDE>(p.out, row, col) : Vec<WIDE>{};
-        UNROLLED (i, WIDE) dx[i] += x[i] > min && x[i] < max ? dy[i] : 0;
+        const unsigned moved = p.moved ? p.moved[index / WIDE] : 0;
+        const float share = min == max ? fminf(2 * p.share, 1) : p.share;
+        UNROLLED (i, WIDE) {
+            const bool is_kept = x[i] >= min && x[i] <= max && share != 0 && !(moved >> i & 1);
+            dx[i] += x[i] > min && x[i] < max ? dy[i] : is_kept ? share * dy[i] : 0;
+        }
         return store<T>(p.out, row, col, dx);
+    }
+    if (p.moved) {
+        static_assert(WIDE == 8, "a pack's bits are one byte");
+        unsigned moved = 0;
+        UNROLLED (i, WIDE) moved |= unsigned(x[i] < min || x[i] > max) << i;
+        p.moved[index / WIDE] = (uint8_t)moved;
     }
     UNROLLED (i, WIDE) { // fminf would drop a NaN
         x[i] = x[i] >= min || isnan(x[i]) ? x[i] : min;

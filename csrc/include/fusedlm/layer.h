@@ -81,9 +81,10 @@ typedef struct {
 #define FL_MAX_CLIPS 4
 
 /* The bounds to which a Linear clamps its input, and its result with any LoRA. Each is a float with no
- * dimensions, and gets no gradient. A value that lies on a bound passes none either. */
+ * dimensions, and gets no gradient. */
 typedef struct {
     const fl_tensor *input_min, *input_max, *output_min, *output_max;
+    float share; /* of its gradient, that a value passes if it lies exactly on a bound */
 } fl_clip_parameters;
 
 typedef struct fl_core fl_core;

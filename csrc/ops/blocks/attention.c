@@ -31,7 +31,8 @@ typedef struct {
     fl_linears linears;
     int64_t heads, kv_heads, dim, order;
     bool gated, returns_state;
-    float clamp; /* 0 for none */
+    float clamp;       /* 0 for none */
+    float clamp_share; /* of its gradient, that a value passes if it lies exactly on the limit */
     fl_norm_parameters q_norm, k_norm, v_norm;
     const fl_tensor *cos, *sin; /* optional, as in fl_rope; in a decoder, float32 with a row for each step */
     bool interleaved, axial;
@@ -47,7 +48,8 @@ typedef struct {
     int64_t q_cols, k_cols;
     int order;
     bool gated, is_staged, norms_each_head;
-    float clamp;
+    float clamp, clamp_share;
+    uint8_t *moved;   /* by the clamp */
     fl_norm norms[3]; /* q's, k's and v's */
     const float *query_scales;
     fl_rope_problem rope;             /* but for its heads */
@@ -168,8 +170,9 @@ static fl_status scale_queries(fl_sequence *s, const attention *a, fl_rows q) {
 static fl_status clamp(fl_sequence *s, const fl_pass *h, fl_rows dprojected) {
     const attention *a = (const attention *)h->own;
     const fl_rows out = dprojected.data ? dprojected : h->projected;
-    const fl_clamp_problem p = {s->rows, a->q_cols + 2 * a->k_cols, h->projected, dprojected,
-                                out,     .limit = a->clamp};
+    const fl_clamp_problem p = {
+        s->rows,           a->q_cols + 2 * a->k_cols, h->projected,     dprojected, out,
+        .limit = a->clamp, .share = a->clamp_share,   .moved = a->moved};
     return a->clamp ? FL_STEP(s, clamp, &p) : FL_OK;
 }
 
@@ -394,7 +397,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
     FL_REQUIRE(call, p->dim % 8 == 0, "q has head dim %" PRId64 ", but it must be a multiple of 8", p->dim);
     FL_REQUIRE(call, p->clamp >= 0, "clamp is %g, but must be positive", p->clamp);
     a->q_cols = p->heads * p->dim, a->k_cols = p->kv_heads * p->dim;
-    a->order = (int)p->order, a->gated = p->gated, a->clamp = p->clamp;
+    a->order = (int)p->order, a->gated = p->gated, a->clamp = p->clamp, a->clamp_share = p->clamp_share;
     a->rope = (fl_rope_problem){.q_heads = p->heads,
                                 p->order == BORROWED ? 0 : p->kv_heads,
                                 p->dim,
@@ -426,6 +429,7 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
                "there is no kernel for heads in order %" PRId64 " with this gate, norm or clamp", p->order);
 
     h->may_clip = is_gemmas;
+    if (a->clamp && a->clamp_share) a->moved = fl_save_bits(saved, a->q_cols + 2 * a->k_cols);
     if (p->returns_state || !h->output.count)
         h->state_cols =
             cols + a->is_staged * ((1 + stages(a, V)) * a->k_cols + (h->output.count ? 0 : a->q_cols));
@@ -551,9 +555,9 @@ static fl_status check_decode(const fl_sequence *s, fl_pass *h, const void *give
 #define OPTION(name) FL_NAMED(name, options.name, FL_READ)
 static const fl_parameter table[] = FL_TABLE(
     FL_LINEARS, FL_IN(heads), FL_IN(kv_heads), FL_IN(dim), FL_IN(order), FL_IN(gated), FL_IN(clamp),
-    FL_STRUCT(q_norm, fl_norm_table), FL_STRUCT(k_norm, fl_norm_table), FL_STRUCT(v_norm, fl_norm_table),
-    FL_IN(interleaved), FL_IN(axial), OPTION(scale), OPTION(softcap), OPTION(sinks), OPTION(dropout),
-    OPTION(causal), OPTION(window), FL_IN(returns_state), FL_IN(cos), FL_IN(sin), FL_IN(query_scales),
-    OPTION(key_mask), OPTION(key_range), OPTION(cu_seqlens), FL_IN(attended), FL_IN(gate), FL_IN(keys),
-    FL_IN(values), FL_IN_OUT(k_cache), FL_IN_OUT(v_cache));
+    FL_IN(clamp_share), FL_STRUCT(q_norm, fl_norm_table), FL_STRUCT(k_norm, fl_norm_table),
+    FL_STRUCT(v_norm, fl_norm_table), FL_IN(interleaved), FL_IN(axial), OPTION(scale), OPTION(softcap),
+    OPTION(sinks), OPTION(dropout), OPTION(causal), OPTION(window), FL_IN(returns_state), FL_IN(cos),
+    FL_IN(sin), FL_IN(query_scales), OPTION(key_mask), OPTION(key_range), OPTION(cu_seqlens), FL_IN(attended),
+    FL_IN(gate), FL_IN(keys), FL_IN(values), FL_IN_OUT(k_cache), FL_IN_OUT(v_cache));
 FL_CORE(attention, "Attention", table, .bind = bind, check, forward, backward, check_decode, decode)

@@ -3,8 +3,9 @@
  *     y = clamp(linear(clamp(x)))
  *
  * Any LoRA is inside both clamps. The bounds are in device memory, so the host cannot tell whether two
- * Linears read the same values. Each therefore takes the steps of linear.h as a group of its own. No mask is
- * saved: the backward pass finds one from x, and the other from y. */
+ * Linears read the same values. Each therefore takes the steps of linear.h as a group of its own. The
+ * backward pass finds the input's mask from x. A y that lies on a bound may have been made there or moved
+ * there, and a saved bit tells which. */
 #include "ops/blocks/linear.h"
 
 static const fl_rows none;
@@ -40,7 +41,8 @@ fl_status fl_clipped_forward(fl_sequence *s, const fl_group *g, const fl_clip *c
         FL_TRY(clamp(s, g->width, clips[i].input, (fl_clamp_problem){.x = x, .out = clamped}));
         FL_TRY(fl_lora_down(s, &own, clamped));
         FL_TRY(fl_multiply(s, fl_forward_gemm(s, &own, &own.whole, clamped, own_y)));
-        FL_TRY(clamp(s, own.whole.cols, clips[i].output, (fl_clamp_problem){.x = own_y, .out = own_y}));
+        FL_TRY(clamp(s, own.whole.cols, clips[i].output,
+                     (fl_clamp_problem){.x = own_y, .out = own_y, .moved = clips[i].moved}));
     }
     fl_pop(s, mark);
     return FL_OK;
@@ -55,12 +57,16 @@ fl_status fl_clipped_backward(fl_sequence *s, const fl_group *g, const fl_clip *
         const fl_rows own_y = fl_rows_from(y, 0, g->linears[i].first);
         const fl_rows own_dy = fl_rows_from(dy, 0, g->linears[i].first);
         const fl_rows clamped = fl_push_activation(s, g->width); /* and before that, its gradient */
-        FL_TRY(clamp(s, own.whole.cols, clips[i].output,
-                     (fl_clamp_problem){.x = own_y, .dy = own_dy, .out = own_dy}));
+        FL_TRY(clamp(
+            s, own.whole.cols, clips[i].output,
+            (fl_clamp_problem){
+                .x = own_y, .dy = own_dy, .out = own_dy, .share = clips[i].share, .moved = clips[i].moved}));
         if (dx.data) {
             FL_TRY(fl_input_gradient(s, &own, own_dy, none, clamped));
-            FL_TRY(clamp(s, g->width, clips[i].input,
-                         (fl_clamp_problem){.x = x, .dy = clamped, .out = dx, .accumulate = i > 0}));
+            FL_TRY(
+                clamp(s, g->width, clips[i].input,
+                      (fl_clamp_problem){
+                          .x = x, .dy = clamped, .out = dx, .share = clips[i].share, .accumulate = i > 0}));
         }
         if (fl_reads_input(&own))
             FL_TRY(clamp(s, g->width, clips[i].input, (fl_clamp_problem){.x = x, .out = clamped}));

@@ -11,7 +11,7 @@ static const fl_rows none;
 
 #define FL_ARGS fl_clip_parameters
 static const fl_parameter clip_table[] =
-    FL_TABLE(FL_IN(input_min), FL_IN(input_max), FL_IN(output_min), FL_IN(output_max));
+    FL_TABLE(FL_IN(input_min), FL_IN(input_max), FL_IN(output_min), FL_IN(output_max), FL_IN(share));
 #undef FL_ARGS
 
 #define FL_ARGS fl_half
@@ -30,6 +30,8 @@ static void *save(fl_saved *saved, size_t row_bytes, size_t fixed_bytes) {
 fl_rows fl_save_rows(fl_saved *saved, int64_t cols, fl_dtype dtype) {
     return cols ? (fl_rows){save(saved, cols * fl_float_bytes(dtype), 0), cols, dtype} : none;
 }
+
+uint8_t *fl_save_bits(fl_saved *saved, int64_t cols) { return save(saved, fl_ceil_div(cols, 8), 0); }
 
 fl_status fl_check_attention_tables(const fl_sequence *s, const fl_pass *h, const fl_tensor *cos,
                                     const fl_tensor *sin, const fl_tensor *query_scales, int64_t positions,
@@ -118,7 +120,8 @@ static bool has_bounds(const fl_clip_parameters *p) {
 }
 
 /* With both norms, the clamps work on aligned rows in the GEMMs' dtype, and the output's result is saved. */
-static fl_status bind_clips(const fl_call *call, const fl_half *given, const fl_half *gradients, fl_pass *h) {
+static fl_status bind_clips(const fl_call *call, const fl_half *given, const fl_half *gradients,
+                            fl_saved *saved, fl_pass *h) {
     int count = 0;
     for (int i = 0; i < FL_MAX_CLIPS; i++) {
         FL_REQUIRE(call, !has_bounds(&gradients->clips[i]),
@@ -141,6 +144,8 @@ static fl_status bind_clips(const fl_call *call, const fl_half *given, const fl_
         FL_TRY(check_bound(call, "input_max", p->input_max, &h->clips[i].input.max));
         FL_TRY(check_bound(call, "output_min", p->output_min, &h->clips[i].output.min));
         FL_TRY(check_bound(call, "output_max", p->output_max, &h->clips[i].output.max));
+        h->clips[i].share = p->share;
+        h->clips[i].moved = fl_save_bits(saved, i < h->inputs.count ? h->inputs.linears[i].cols : h->width);
     }
     return FL_OK;
 }
@@ -182,7 +187,7 @@ fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gra
     FL_TRY(fl_check_rows(call, "gain", given->gain, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(1), &h->gain));
     FL_REQUIRE(call, !gradients->gain && (h->makes_y || !given->gain),
                "gain gets no gradient, and needs an output");
-    FL_TRY(bind_clips(call, given, gradients, h));
+    FL_TRY(bind_clips(call, given, gradients, saved, h));
 
     if (!h->state_cols) h->projected = fl_save_rows(saved, h->inputs.whole.cols, s->dtype);
     if (h->post_norm.kind) h->branch = fl_save_rows(saved, h->width, s->dtype);

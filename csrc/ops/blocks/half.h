@@ -23,6 +23,7 @@ typedef struct {
 
 /* Empty if nothing is kept. */
 fl_rows fl_save_rows(fl_saved *saved, int64_t cols, fl_dtype dtype);
+uint8_t *fl_save_bits(fl_saved *saved, int64_t cols);
 /* For a group of the core's own, beside the inputs and the output. */
 void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g);
 

@@ -102,6 +102,8 @@ fl_status fl_parameter_gradients(fl_sequence *s, fl_group *g, fl_rows dy, fl_row
 
 typedef struct {
     fl_bounds input, output;
+    float share;
+    uint8_t *moved; /* optional: saved by the result's clamp, as in fl_clamp_problem */
 } fl_clip;
 
 /* In place of all the steps that follow staging, and in the forward pass expansion. There is a clip for each

@@ -78,13 +78,16 @@ typedef struct {
 } fl_bounds;
 
 /* out = x, clamped to the bounds or else to [-limit, limit], which are first rounded to x's dtype. Given dy,
- * out is dy where x is strictly between them, and 0 elsewhere; so x may have been clamped already. out may be
- * x or dy. Here and below, a row or a head is whole packs of 16 bytes. */
+ * out is dy where x is strictly between them, `share` of dy for each bound that x lies on but no more than
+ * dy, and 0 elsewhere. out may be x or dy. Here and below, a row or a head is whole packs of 8 elements. */
 typedef struct {
     int64_t rows, cols;
     fl_rows x, dy, out;
-    float limit;
+    float limit, share;
     fl_bounds bounds;
+    /* Optional: a bit for each element in turn, lowest first, set where the clamp moved it. Given dy they are
+     * read, and x may then be the clamp's result. So may it without them, if `share` is 0. */
+    uint8_t *moved;
     bool accumulate; /* with dy: add to out */
 } fl_clamp_problem;
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedlm._blocks.trace import Section, Trace
+from fusedlm._compat.torch import share_on_bound
 from fusedlm._fallback import Unsupported, require
 
 SIDE_BY_SIDE, QKV_BY_HEAD, GATE_BY_HEAD, V_FROM_K, BORROWED = range(5)  # the order of the inputs' columns
@@ -33,6 +34,7 @@ class Attention(NamedTuple):
     order: int = SIDE_BY_SIDE
     gated: bool = False
     clamp: float = 0.0
+    clamp_share: float = 0.0  # of its gradient, that a value passes if it lies exactly on the limit
     q_norm: Any = None
     k_norm: Any = None
     v_norm: Any = None
@@ -77,7 +79,9 @@ class Attention(NamedTuple):
         require(not v_norm or raw.dim() == 4, _UNLIKE)  # a norm of all its heads together
         limits, qkv = zip(*(trace.source("clamp", x.flatten(2)) for x in (q, k, raw)), strict=True)
         require(len(set(limits)) == 1, _UNLIKE)
-        core = core._replace(q_norm=q_norm, k_norm=k_norm, v_norm=v_norm, clamp=limits[0] or 0.0)
+        core = core._replace(q_norm=q_norm, k_norm=k_norm, v_norm=v_norm)
+        if limits[0]:
+            core = core._replace(clamp=limits[0], clamp_share=share_on_bound(are_tensors=False))
         return core._with_inputs(trace, section, qkv, attention.results[0].flatten(2))
 
     def _before_rope(self, trace: Trace, q: Tensor, k: Tensor) -> tuple["Attention", list[Tensor]]:
