@@ -2,7 +2,7 @@
 //
 // There are too few weights to keep memory busy, so this is all latency. A block takes one token and a few
 // experts, and a thread one pack of each, which it has loaded by the time that the token exists.
-#include "cuda/vector.cuh"
+#include "cuda/elementwise/norm.cuh"
 
 namespace fl {
 namespace {
@@ -38,9 +38,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     UNROLLED (j, WIDE) squares[0] += x[j] * x[j];
     const float rstd = rsqrtf(reduce_row(squares)[0] / p.width + p.eps);
     UNROLLED (j, WIDE) x[j] = is_inside ? x[j] * rstd : 0;
-    if (p.cast_before_weight) x = rounded<T>(x);
-    UNROLLED (j, WIDE) x[j] *= unpack(gains)[j] + p.gain_offset;
-    x = rounded<T>(x);
+    x = rounded<T>(times_gain<T>(x, gain_of(p.gain, unpack(gains), p.gain_offset), p.cast_before_weight));
     if (is_inside && first == 0) store<T>(p.normed, token, col, x);
 
     Vec<OUTPUTS> sums = {};
