@@ -2,8 +2,8 @@
  *
  * A floating format has the same precision over most of its range, so the scale need not fit the largest
  * value tightly. It is guessed from a sample, which lets a cast read its matrix once. If some value turns out
- * not to fit, the scale rises just enough, and the cast is done again. So nothing saturates, no state is
- * kept, and the result depends on the matrix alone.
+ * not to fit, the scale rises just enough, and the cast is done again. So nothing saturates, and the
+ * result depends on the matrix alone.
  *
  * Infinity and NaN both become NaN, and have no say in the scale. */
 #ifndef FUSEDLM_FP8_H
@@ -73,6 +73,25 @@ FL_INLINE int fl_guessed_exponent(float typical) {
 /* The least at which `largest` fits. The formats end at 1.75 * 2^8 and 1.75 * 2^15. */
 FL_INLINE int fl_needed_exponent(float largest, int format) {
     return (int)((fl_bits_of(largest) + 0x1fffff) >> 23) - 127 - (format == FL_E4M3 ? 8 : 15);
+}
+
+/* ---- The fingerprint ----
+ * It is the sum, modulo 2^64, of a term for each 8 bytes of a matrix, so the order of the additions does not
+ * matter. At each place, no two words have the same term: a change within one word always shows. Any other is
+ * missed about once in 2^64 times. */
+
+/* SplitMix64's step and output function. `place` counts the words, row after row. */
+FL_INLINE uint64_t fl_fingerprint_term(uint64_t word, uint64_t place) {
+    uint64_t x = word + place * 0x9e3779b97f4a7c15;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+}
+
+/* Unless this leaves `is_current` set, a cast must follow. */
+FL_INLINE void fl_enter_fingerprint(fl_cast_record *record, uint64_t fingerprint) {
+    record->is_current = record->casts && record->fingerprint == fingerprint;
+    if (!record->is_current) record->casts++, record->fingerprint = fingerprint;
 }
 
 /* ---- A cast's input ---- */

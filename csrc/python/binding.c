@@ -88,8 +88,9 @@ PyObject *bind_half(PyObject *Py_UNUSED(module), PyObject *dict) {
         const fl_status status = fl_bind_half(&context, &b.binding->half, &sizes);
         for (int i = 0; i < b.binding->slot_count; i++)
             *member_of(&b.binding->half, &b.binding->slots[i]) = NULL;
-        result = status == FL_OK ? Py_BuildValue("OnnL", capsule, (Py_ssize_t)sizes.row_bytes,
-                                                 (Py_ssize_t)sizes.fixed_bytes, (long long)sizes.state_cols)
+        result = status == FL_OK ? Py_BuildValue("OnnLn", capsule, (Py_ssize_t)sizes.row_bytes,
+                                                 (Py_ssize_t)sizes.fixed_bytes, (long long)sizes.state_cols,
+                                                 (Py_ssize_t)sizes.cast_bytes)
                                  : raise_status(status, context.error);
     }
     Py_XDECREF(capsule);

@@ -1,6 +1,7 @@
 /* A half whose parameters have been read and checked once, so that a call brings only its tensors.
  *
- *     bind_half(dict) -> (binding, saved bytes for each row, fixed saved bytes, columns of the state)
+ *     bind_half(dict) -> (binding, saved bytes for each row, fixed saved bytes, columns of the state,
+ *                         bytes of kept casts)
  *
  * The dict has fl_half's members, and its "core" has that core's, with its name as "kind". In place of a
  * tensor stands [its place among a call's tensors, its fl_dtype, its sizes...], or just [its place] if only a

@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusedlm import _C
+from fusedlm._blocks.casts import Casts
 from fusedlm._blocks.spec import HalfSpec, Rate, Ref, ScaledNorm, Weight
 from fusedlm._compat.torch import (
+    Checkpoint,
     alias,
     allocator,
     bare_apply,
-    drops_saved_tensors,
+    current_checkpoint,
     keeps_graph,
     without_subclass_overrides,
 )
@@ -75,21 +77,21 @@ def describe_halves(
     call: Mapping[str, Any],
     dtype: torch.dtype,
     are_cast: bool,
-    keeps_casts: bool = False,
+    saves_casts: bool = False,
 ) -> tuple[str, list[Any]]:
     """A binding's key, and the source of each of its tensors: a name in `call`, a weight, a Frozen, or None for a seed.
 
     `read` gives what a Ref or a Rate stands for. `call` has the cores' inputs, with a string in place of each tensor.
     `are_cast`: the binding will be given copies of the float weights in `dtype`.
-    `keeps_casts`: Linears in FP8 save their weights' casts for the backward pass.
+    `saves_casts`: Linears in FP8 save their weights' casts for the backward pass.
     """
     sources: list[Any] = []
     halves, leaf = [], functools.partial(_slot, read, sources, dtype if are_cast else None)
     for spec in specs:
         half = named({**spec._asdict(), "core": spec.core.named(call), "dtype": DTYPES.index(dtype)}, leaf)
         half["core"]["kind"] = type(spec.core).__name__
-        if keeps_casts and "inputs" in (core := _core_with_linears(half)):
-            core["keeps_casts"] = True
+        if saves_casts and "inputs" in (core := _core_with_linears(half)):
+            core["saves_casts"] = True
         if _drops(half):
             half["seed"] = [len(sources), DTYPES.index(torch.int64), 1]
             sources.append(None)
@@ -131,13 +133,18 @@ class Binding:
         self.key, self.dtype = key, DTYPES[halves[0]["dtype"]]
         self.has_result = halves[-1]["core"].get("output", True) is not None
         self.handles, *sizes = zip(*map(_C.bind_half, halves), strict=True)
-        self.row_bytes, self.fixed_bytes, self.state_cols = map(sum, sizes)
+        self.row_bytes, self.fixed_bytes, self.state_cols, self.cast_bytes = map(sum, sizes)
         self.streams = sum(not half["parallel"] for half in halves[1:])  # saved, between two halves in sequence
         self.streams += sum(bool(half["sum_norm"]) for half in halves)
         # Where the state is the only result, just a norm's or a clamp's gradient depends on it.
         self.reads_state = self.has_result or any(map(halves[0]["core"].get, ("q_norm", "k_norm", "clamp")))
         cores = list(map(_core_with_linears, halves))
-        self.keeps_casts = any("keeps_casts" in core for core in cores)
+        self.saves_casts = any("saves_casts" in core for core in cores)
+        linears = [[*core.get("inputs", ()), core.get("output")] for core in cores]
+        in_fp8 = [[each["weight"] for each in half if each and each["fp8"]] for half in linears]
+        self.fp8_places = [weight["data"][0] for half in in_fp8 for weight in half]
+        # Bindings in which this is the same can share kept casts.
+        self.cast_layout = repr([[(each["data"][1:], each["transposed"]) for each in half] for half in in_fp8 if half])
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
         groups = [[each for each in core.get("inputs", ()) if not each["weight"]["transposed"]] for core in cores]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]
@@ -147,11 +154,19 @@ class Binding:
         self.workspace_bytes: dict[tuple[Any, int], int] = {}
         self.gradient_plans: dict[tuple[bool, ...], list[Any]] = {}
 
-    def __call__(self, x: Tensor, tensors: Tensors, unchecked: Tensors | None = None, is_last: bool = False) -> Tensors:
+    def __call__(
+        self,
+        x: Tensor,
+        tensors: Tensors,
+        unchecked: Tensors | None = None,
+        is_last: bool = False,
+        casts: Casts | None = None,
+    ) -> Tensors:
         """y and the state, of which either may be None. Tensors that are not `unchecked` are known to be plain.
 
         `is_last`: a checkpoint is being recomputed, and will probably stop once this call has saved its tensors. So y
         is put off until then, and costs a second pass if it is wanted after all.
+        `casts`: where weights in FP8 may stay cast. A call that is traced, or that saves its casts, leaves it alone.
         """
         if x.ndim != 3:
             raise UnsupportedValueError(f"x has {x.ndim} dimensions, but must be [batch, seq, width]")
@@ -160,11 +175,11 @@ class Binding:
         if torch.is_grad_enabled():
             for tensor in (x, *tensors):
                 if tensor is not None and tensor.requires_grad:
-                    y, state = _apply((self, is_last), x, *tensors)
+                    y, state = _apply((self, is_last, casts), x, *tensors)
                     if is_last:
                         self.forward(x, tensors, saves=False, y=y)
                     return y, state
-        return self.forward(x, tensors, saves=False)[:2]
+        return self.forward(x, tensors, saves=False, casts=casts)[:2]
 
     def saved_bytes(self, x: Tensor) -> int:
         batch, seq, width = x.shape
@@ -178,14 +193,20 @@ class Binding:
             empty((self.saved_bytes(x),), (1,), torch.uint8) if saves else None,
         )
 
-    def forward(self, x: Tensor, tensors: Tensors, saves: bool, **changes: Any) -> Tensors:
+    def forward(self, x: Tensor, tensors: Tensors, saves: bool, casts: Casts | None = None, **changes: Any) -> Tensors:
         empty = allocator(x)
         y, state, saved = outputs = self.outputs(x, saves, empty)
         arguments = {"halves": (self.handles, tensors), "y": y, "state": state, "saved": saved, **changes}
-        self._launch(_C.halves_forward, empty, x, arguments)
+        if casts and self._can_keep(casts):
+            with casts.lent(self.cast_layout, self.cast_bytes, x, saved, backward=False) as more:
+                self._launch(_C.halves_forward, empty, x, arguments | more)
+        else:
+            self._launch(_C.halves_forward, empty, x, arguments)
         return outputs
 
-    def backward(self, incoming: Tensors, kept: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
+    def backward(
+        self, incoming: Tensors, kept: Tensors, needs: tuple[bool, ...], joins: bool, casts: Casts | None = None
+    ) -> list[Any]:
         """The gradients of x and of each tensor. With `joins`, some may share memory, and `saved` may be spent."""
         (dy, dstate), (x, state, saved), tensors, empty = incoming, kept[:3], kept[3:], allocator(kept[0])
         gradients: list[Any] = [None] * len(tensors)
@@ -204,8 +225,15 @@ class Binding:
         arguments["spent" if is_spent else "saved"] = saved
         arguments["dx"], arguments["gradients"] = dx, (self.handles, tuple(gradients))
         arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
-        self._launch(_C.halves_backward, empty, x, arguments)
+        if casts and self._can_keep(casts):
+            with casts.lent(self.cast_layout, self.cast_bytes, x, saved, backward=True) as more:
+                self._launch(_C.halves_backward, empty, x, arguments | more)
+        else:
+            self._launch(_C.halves_backward, empty, x, arguments)
         return [dx, *gradients]
+
+    def _can_keep(self, casts: Casts) -> bool:
+        return 0 < self.cast_bytes <= casts.most_bytes and not self.saves_casts
 
     def _plan_gradients(self, tensors: Tensors, needs: tuple[bool, ...], joins: bool) -> list[Any]:
         """For each allocation: its size and dtype, and the place, shape, strides and start of each gradient in it.
@@ -302,7 +330,7 @@ def _gradients(
         raise RuntimeError("fusedlm's layer has no second derivative, so create_graph must be False")
     kept = ctx.saved_tensors  # which hooks may have replaced
     if was_direct and can_call_directly((dy, dstate)) and _PLAIN.issuperset(map(type, kept)):
-        return ctx.binding.backward((dy, dstate), kept, needs, joins=True)
+        return ctx.binding.backward((dy, dstate), kept, needs, joins=True, casts=ctx.casts)
     found = iter(_backward_operator(ctx.binding.key, dy, dstate, *kept[:3], list(kept[3:]), list(needs)))
     return [next(found) if need else None for need in needs]
 
@@ -317,10 +345,10 @@ def _keep(ctx: Any, binding: Binding, x: Tensor, state: Any, saved: Tensor, tens
 
 class Halves(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Binding, bool], x: Tensor, *tensors: Tensor) -> Tensors:
-        binding, only_saves = call
-        saves = not (binding.keeps_casts and drops_saved_tensors())
-        y, state, saved = binding.forward(x, tensors, saves, only_saves=only_saves)
+    def forward(ctx: Any, call: tuple[Binding, bool, Casts | None], x: Tensor, *tensors: Tensor) -> Tensors:
+        binding, only_saves, ctx.casts = call
+        saves = not (binding.saves_casts and current_checkpoint() is Checkpoint.FIRST_RUN)
+        y, state, saved = binding.forward(x, tensors, saves, ctx.casts, only_saves=only_saves)
         if not saves:
             saved = allocator(x)((binding.saved_bytes(x),), (0,), torch.uint8)
         _keep(ctx, binding, x, state, saved, tensors)
@@ -328,6 +356,8 @@ class Halves(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dstate: Tensor | None) -> Tensors:
+        if ctx.casts:
+            ctx.casts.awaits_backward = False
         return None, *_gradients(ctx, dy, dstate, ctx.needs_input_grad[1:], was_direct=True)
 
 

@@ -4,6 +4,7 @@ Each is here because torch has no public way to ask, or only one that is several
 one, importing this fails with the version in the message. tests/ops/test_compat.py notices a change of meaning.
 """
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -81,26 +82,22 @@ def is_transformed() -> bool:
     return _is_functorch_active() or forward_ad._current_level >= 0
 
 
-def is_recomputing() -> bool:
-    """Whether a checkpoint that is not reentrant is probably running its function again."""
-    return not torch.compiler.is_compiling() and backward_pass_id() != -1 and saved_tensors_hooks(False) is not None
+class Checkpoint(enum.Enum):
+    NONE = enum.auto()  # or the first run of a reentrant one, which saves nothing
+    FIRST_RUN = enum.auto()  # of one that is not reentrant, which notes only the shapes and dtypes of what is saved
+    SECOND_RUN = enum.auto()  # which stops once the last of those has been saved
+    REENTRANT = enum.auto()  # its second run, or any other forward pass within a backward pass
 
 
-def is_checkpointed() -> bool:
-    """Whether what is saved now lasts only for one checkpoint's backward pass. Its two runs get the same answer.
-
-    The exception is the first run of a reentrant one, which saves nothing.
-    """
+def current_checkpoint() -> Checkpoint:
+    """Which gets what is saved now. Under torch.compile there seems to be none."""
     if torch.compiler.is_compiling():
-        return False
-    hooks = saved_tensors_hooks(False)
-    return getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" if hooks else backward_pass_id() != -1
-
-
-def drops_saved_tensors() -> bool:
-    """Whether this is the first run of a checkpoint that is not reentrant, which notes only their shapes and dtypes."""
-    hooks = saved_tensors_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
+        return Checkpoint.NONE
+    if (hooks := saved_tensors_hooks(False)) is None:
+        return Checkpoint.NONE if backward_pass_id() == -1 else Checkpoint.REENTRANT
+    if getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
+        return Checkpoint.NONE
+    return Checkpoint.FIRST_RUN if hooks[0].__qualname__.startswith("_checkpoint_hook.") else Checkpoint.SECOND_RUN
 
 
 def is_inside_function() -> bool:
@@ -133,6 +130,12 @@ def allocator(beside: Tensor) -> Callable[[Any, Any, torch.dtype], Tensor]:
     if beside.is_cpu or beside.get_device() == torch._C._cuda_getDevice():
         return _allocators[beside.is_cuda]
     return lambda shape, strides, dtype: beside.new_empty(shape, dtype=dtype)
+
+
+def stream_of(tensor: Tensor) -> tuple[int, int]:
+    """The index of its device, and the address of the current stream there."""
+    index = tensor.get_device()
+    return index, torch._C._cuda_getCurrentRawStream(index) if tensor.is_cuda else 0
 
 
 def forbid_data_ptr(tensor: Tensor, message: str) -> None:

@@ -71,6 +71,9 @@ class Fusion:
         """Why the class's forward must run after all."""
         return None if self.evidence is None else self.evidence.change(module) or mode_obstacle()
 
+    def retire(self) -> None:
+        """Frees any memory that it keeps between calls, as its plan is replaced. A shallow copy may call again."""
+
     def other_methods(self) -> dict[str, Callable[..., Any]]:
         """Any other methods that the module gets. Each is handed the module first."""
         return {}
@@ -278,6 +281,8 @@ class Patch:
         for name, value in self.undo_log.items():
             if state.get(name) == value:  # otherwise the user has set it since
                 del state[name]
+        if self.plan.fusion is not None and self.plan is not plan:
+            self.plan.fusion.retire()
         self.plan, self.monkey_type, self.undo_log = plan, monkey_type, dict(plan.attributes)
 
         if plan.intercepts:

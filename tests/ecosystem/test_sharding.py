@@ -20,6 +20,7 @@ from training import accumulating, average, gradients, one_process
 from zoo import build, padded, plain
 
 import fusedlm
+from fusedlm._hf.patch import patch_of
 
 pytestmark = pytest.mark.slow
 
@@ -173,6 +174,8 @@ def _fp8(sharded):
         for parameter in (*model.parameters(), *alone.parameters()):
             parameter.data.mul_(1.3)
     assert fusedlm.report(model).fused_calls["fp8"] == 16
+    keepers = [patch_of(layer).plan.fusion.keeper for layer in model.model.layers]
+    assert [bool(keeper.casts.buffers) for keeper in keepers] == [not sharded] * 2
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])

@@ -19,7 +19,7 @@ from ops import (
     test_sample,
 )
 from ops.examples import divergence_noise, head_noise, mixture
-from ops.harness import assert_accurate, check, guarded_memory, labels, randn
+from ops.harness import assert_accurate, check, evaluate, guarded_memory, labels, randn
 from quantization import test_int8_kernels, test_kernels
 from torch.utils._pytree import tree_map
 
@@ -325,6 +325,19 @@ def delta_net_half(dice):
 def mlp_half(dice):
     shape = dice.size(6), dice.size(70), dice.size(140, 8)
     check_half(dice, halves.mlp, shape=shape, **mlp_options(dice), **dice.options(dropout=0.2))
+
+
+@case(*both("halves"))
+def mlp_half_with_kept_casts(dice):
+    """The reference is the same half, cast afresh. A GPU that has no FP8 runs both without."""
+    has_fp8 = dice.device.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
+    shape, inner = (dice.size(3), dice.size(70), 16 * dice.size(2 if dice.rich else 12)), 16 * dice.size(12)
+    options = mlp_options(dice) | {"shape": shape, "inner": inner} | maybe_autocast(dice)
+    arguments = halves.mlp(dice.device, dice.dtype, **options) | {"fp8": halves.LINEARS if has_fp8 else ()}
+    upstream, casts = [dice.floats(*shape, dtype=arguments["x"].dtype)], halves.ample_casts()
+    with guarded_memory():
+        found = [evaluate(halves.fused, arguments | {"casts": each}, upstream) for each in (casts, casts, None)]
+    torch.testing.assert_close(found[:2], found[2:] * 2, rtol=0, atol=0)
 
 
 def head_options(dice, has_output=True):

@@ -166,6 +166,14 @@ def test_a_weight_is_cast_once_if_that_takes_little_memory(device, tokens, reent
     assert error <= (0.1 if device.type == "cuda" else 0) if once else error > 0.3
 
 
+@pytest.mark.parametrize(("dtype", "saves"), [(torch.float32, True), (torch.bfloat16, False)], ids=str)
+def test_under_autocast_a_wide_weight_saves_its_cast(dtype, saves):
+    model = fusedlm.patch_model(build("llama", num_hidden_layers=1).to(dtype), fp8=True)
+    with mock.patch.object(Binding, "backward", autospec=True, side_effect=Binding.backward) as backward:
+        step(model, {"input_ids": (ids := torch.randint(3, 50, (1, 8))), "labels": ids}, autocast=torch.bfloat16)
+    assert [call.args[0].saves_casts for call in backward.call_args_list] == [saves]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_saves_only_in_its_second_run(reentrant):
     model = fusedlm.patch_model(build("llama", num_hidden_layers=1).train(), fp8=True)

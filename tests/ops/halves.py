@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from fusedlm._blocks.casts import Casts
 from fusedlm._blocks.cores.attention import BORROWED, GATE_BY_HEAD, QKV_BY_HEAD, V_FROM_K, Attention
 from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.cores.latent_attention import LatentAttention
@@ -222,12 +223,12 @@ def structured(shares_norm=False, **flat):
     return specs, call
 
 
-def described(x, autocast=None, keeps_casts=False, **flat):
+def described(x, autocast=None, saves_casts=False, **flat):
     """The key of the binding, and its tensors."""
     specs, call = structured(**flat)
     dtype = autocast or flat.get("out_weight", flat.get("in0_weight")).dtype
     names = {key: key if isinstance(value, torch.Tensor) else value for key, value in call.items()}
-    key, sources = describe_halves(specs, None, names, dtype, are_cast=False, keeps_casts=keeps_casts)
+    key, sources = describe_halves(specs, None, names, dtype, are_cast=False, saves_casts=saves_casts)
     sources = [s.tensor if isinstance(s, Frozen) else s for s in sources]
     return key, tuple([TORCH.draw_seed(x) if s is None else call[s] if isinstance(s, str) else s for s in sources])
 
@@ -237,10 +238,16 @@ def _results(y, heads):
     return tuple(heads) if y is None else (y, *heads[1:3]) if heads else y
 
 
-def fused(x, autocast=None, **flat):
+def ample_casts():
+    casts = Casts()
+    casts.most_bytes = math.inf
+    return casts
+
+
+def fused(x, autocast=None, casts=None, **flat):
     key, tensors = described(x, autocast, **flat)
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None and autocast.itemsize == 2):
-        y, state = bind(key)(x, tensors)
+        y, state = bind(key)(x, tensors, None, False, casts)
     if state is None:
         return y
     core = next(spec.core for spec in structured(**flat)[0] if type(spec.core) in (Attention, LatentAttention))

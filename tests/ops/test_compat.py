@@ -1,11 +1,13 @@
 """Each private symbol of torch still means what fusedlm takes it to."""
 
 import importlib.util
+import weakref
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusedlm._compat import torch as compat
@@ -75,6 +77,32 @@ def test_the_backward_pass_is_seen():
     assert compat.saved_tensors_hooks(False) is None
     with torch.autograd.graph.saved_tensors_hooks(abs, id):
         assert compat.saved_tensors_hooks(False) == (abs, id)
+
+
+@pytest.mark.parametrize(("reentrant", "runs"), [(False, ["FIRST_RUN", "SECOND_RUN"]), (True, ["NONE", "REENTRANT"])])
+def test_the_runs_of_a_checkpoint_are_told_apart(reentrant, runs):
+    seen = []
+
+    def square(x):
+        seen.append(compat.current_checkpoint().name)
+        return x * x
+
+    checkpoint(square, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert seen == runs and compat.current_checkpoint() is compat.Checkpoint.NONE
+
+
+def test_a_checkpoints_hook_lasts_for_as_long_as_it_may_run_again():
+    hooks = []
+
+    def square(x):
+        hooks.append(weakref.ref(compat.saved_tensors_hooks(False)[1]))
+        return x * x
+
+    y = checkpoint(square, torch.ones((), requires_grad=True), use_reentrant=False)
+    y.backward(retain_graph=True)
+    assert hooks[0]() is not None
+    y.backward()
+    assert hooks[0]() is None
 
 
 def test_writes_are_seen():

@@ -1,11 +1,14 @@
 """Halves whose Linears are in FP8: the casts to the bit, and then whole halves against the recipe in plain PyTorch."""
 
+import contextlib
 import math
 from unittest import mock
 
 import pytest
 import torch
 
+from fusedlm._blocks.casts import Casts
+from fusedlm._blocks.halves import binding_of
 from fusedlm._fallback import Unsupported
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, RELU_SQUARED, SILU
 from fusedlm._ops.torch_library import TORCH
@@ -297,17 +300,83 @@ def test_two_halves_in_one_call_are_as_in_two(device):
 
 @pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
 @pytest.mark.parametrize(
-    "changes", [{}, {"ranks": MIXED_RANKS}, {"transposed": True}], ids=["plain", "lora", "transposed"]
+    "changes",
+    [{}, {"ranks": MIXED_RANKS}, {"transposed": True}, {"dtype": torch.float32, "autocast": BF16}],
+    ids=["plain", "lora", "transposed", "autocast"],
 )
-def test_a_kept_cast_is_the_same_as_a_new_one(device, name, changes):
+def test_a_saved_cast_is_the_same_as_a_new_one(device, name, changes):
     """The outlier has a cast done again. The tolerance is for the order in which a GPU sums attention's gradient."""
-    arguments = in_fp8(name, device, BF16, fp8=LINEARS, **changes)
+    arguments = in_fp8(name, device, **{"dtype": BF16, "fp8": LINEARS} | changes)
     arguments["out_weight"][3, 5] *= 1000
     upstream = [random_gradient(arguments["x"])]
-    kept = fused(arguments | {"keeps_casts": True}, upstream)
+    kept = fused(arguments | {"saves_casts": True}, upstream)
     tolerance = 0.01 if device.type == "cuda" and "mlp" not in name else 0
     for key, value in fused(arguments, upstream).items():
         assert torch.dist(kept[key].float(), value.float()) <= tolerance * value.float().norm(), key
+
+
+def casts_made(casts):
+    """Of the first group, whose record starts the buffer."""
+    (buffer,) = casts.buffers.values()
+    return buffer[:8].view(torch.int64).item()
+
+
+@pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"ranks": MIXED_RANKS}, {"transposed": True}, {"dtype": torch.float32, "autocast": BF16}],
+    ids=["plain", "lora", "transposed", "autocast"],
+)
+def test_a_kept_cast_is_the_same_as_a_new_one(device, name, changes):
+    """The outlier has a cast done again. The tolerance is for the order in which a GPU sums attention's gradient."""
+    arguments, casts = in_fp8(name, device, **{"dtype": BF16, "fp8": LINEARS} | changes), halves.ample_casts()
+    upstream = [random_gradient(arguments["x"])]
+    tolerance = 0.01 if device.type == "cuda" and "mlp" not in name else 0
+    for weight, count in ((None, 1), (None, 1), ("out_weight", 1), ("in0_weight", 2), (None, 2)):
+        if weight:
+            arguments[weight][3, 5] *= 1000 if weight == "out_weight" else -3
+        kept = fused(arguments | {"casts": casts}, upstream)
+        for key, value in fused(arguments, upstream).items():
+            assert torch.dist(kept[key].float(), value.float()) <= tolerance * value.float().norm(), key
+        assert casts_made(casts) == count
+
+
+@pytest.mark.parametrize("place", [lambda x: x, misaligned], ids=["aligned", "misaligned"])
+def test_the_fingerprint_sees_each_change(device, dtype, place):
+    """On a GPU there are more tiles than blocks. The last changes leave every sum of the bits as it was."""
+    rows, cols = (4112, 2320) if device.type == "cuda" else (272, 144)
+    x, dy, weight = (randn(*shape, on=device, dtype=dtype) for shape in ((16, cols), (16, rows), (rows, cols)))
+    weight, casts = place(weight), halves.ample_casts()
+    bits = weight.view(torch.int32 if dtype == torch.float32 else torch.int16)
+    changes = [lambda at=at: bits[at].bitwise_xor_(1) for at in ((0, 0), (-1, -1), (7, 130), (133, 7), (-5, 3))]
+    changes += [lambda: weight[:2].copy_(weight[:2].flip(0)), lambda: weight.copy_(weight.roll(8, 1))]
+    changes += [lambda: weight.copy_(weight.roll(128, 0)), lambda: weight[5, 3::4][:2].neg_(), weight.zero_]
+    for count, change in enumerate([lambda: None, *changes], 1):
+        change()
+        for _ in range(2):
+            for actual, expected in zip(linear(x, weight, dy, casts=casts), linear(x, weight, dy), strict=True):
+                assert_equal(actual, expected)
+            assert casts_made(casts) == count
+
+
+def test_both_passes_read_the_kept_codes(device):
+    x, weight, dy = (randn(*shape, on=device, dtype=BF16) for shape in ((21, 32), (48, 32), (21, 48)))
+    expected = linear(x, weight, dy, casts=(casts := halves.ample_casts()))
+    (buffer,) = casts.buffers.values()
+    buffer[256:] ^= 0x80  # the signs
+    y, dx, dweight = linear(x, weight, dy, casts=casts)
+    torch.testing.assert_close((-y, -dx, dweight), expected, rtol=0.01, atol=0.01)
+
+
+def test_too_little_room_for_kept_casts_is_refused():
+    arguments = in_fp8("llama-mlp", CPU, fp8=LINEARS)
+    key, tensors = halves.described(**arguments)
+    short = torch.zeros(binding_of(key).cast_bytes - 1, dtype=torch.uint8)
+    with (
+        mock.patch.object(Casts, "lent", return_value=contextlib.nullcontext({"casts": short})),
+        pytest.raises(Unsupported, match=f"casts has {len(short)} bytes, but {len(short) + 1} are needed"),
+    ):
+        binding_of(key)(arguments["x"], tensors, casts=halves.ample_casts())
 
 
 @pytest.mark.parametrize("ranks", [None, EVERY_RANK], ids=["plain", "lora"])

@@ -79,8 +79,35 @@ static void cast(const fl_call *call, const fl_cast_problem *p) {
     fl_parallel_ranges(call, fl_round_up(p->rows, FL_FP8_TILE), 4 * p->cols, encode_rows, p);
 }
 
+typedef struct {
+    const fl_cast_problem *p;
+    uint64_t *sum;
+} fingerprinting;
+
+static void fingerprint_rows(const void *job, int64_t begin, int64_t end) {
+    const fingerprinting *f = job;
+    const int words = PACK * fl_float_bytes(f->p->parts[0].in.dtype) / sizeof(uint64_t);
+    uint64_t sum = 0;
+    for (int64_t row = begin; row < end; row++)
+        for (int64_t col = 0; col < f->p->cols; col += PACK) {
+            const char *pack = fl_cast_input_at(f->p, (fl_place){row, col}).data;
+            for (int i = 0; i < words; i++) {
+                uint64_t word;
+                memcpy(&word, pack + i * sizeof word, sizeof word);
+                sum += fl_fingerprint_term(word, (row * f->p->cols + col) / PACK * words + i);
+            }
+        }
+    __atomic_add_fetch(f->sum, sum, __ATOMIC_RELAXED);
+}
+
 fl_status PER_ISA(cast_to_fp8)(const fl_call *call, const fl_cast_problem *p) {
     FL_TRY(fl_reserve(call, 0, NULL, NULL));
+    if (p->record) {
+        uint64_t sum = 0;
+        fl_parallel_ranges(call, p->rows, p->cols, fingerprint_rows, &(fingerprinting){p, &sum});
+        fl_enter_fingerprint(p->record, sum);
+        if (p->record->is_current) return FL_OK;
+    }
     cast(call, p);
     return FL_OK;
 }

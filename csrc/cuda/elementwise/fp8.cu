@@ -5,6 +5,9 @@
 // share of the tiles, and notes the largest values that it met. The second time, each block reads all those
 // notes, and ends there unless a guess was too low.
 //
+// For a cast that is kept, another kernel first takes the matrix's fingerprint. If that is unchanged, both
+// launches end at once.
+//
 // A thread has 8 x 8 values of a tile. Their codes go straight to the rows, and through shared memory to the
 // transpose, so that both are written in whole cache lines.
 #include "ops/fp8.h"
@@ -179,6 +182,17 @@ struct Activation {
     }
 };
 
+// Whether the targets already hold the source's cast. Only a matrix's can be kept.
+template <typename Source>
+FL_DEVICE bool is_current(const Source &) {
+    return false;
+}
+
+template <typename T, bool ALIGNED>
+FL_DEVICE bool is_current(const Matrix<T, ALIGNED> &source) {
+    return source.p.record && source.p.record->is_current;
+}
+
 // ---- The kernel ----
 
 constexpr int MOST_TARGETS = 2;
@@ -282,6 +296,7 @@ __global__ void __launch_bounds__(THREADS, Source::BLOCKS_PER_SM)
                     const bool again) {
     int exponents[TARGETS<Source>];
     follow_previous_kernel();
+    if (is_current(source)) return;
     if (!again)
         guess_exponents<T>(source, job, exponents);
     else if (!settle_exponents(job, exponents))
@@ -300,16 +315,73 @@ __global__ void __launch_bounds__(THREADS, Source::BLOCKS_PER_SM)
     }
 }
 
+// It reads the tiles as the cast does. The block that arrives last enters the sum in the record.
+template <typename T, bool ALIGNED>
+__global__ void __launch_bounds__(THREADS, Matrix<T, ALIGNED>::BLOCKS_PER_SM)
+    fp8_fingerprint_kernel(const __grid_constant__ Matrix<T, ALIGNED> source) {
+    constexpr int WORDS = sizeof(Pack<T, WIDE>) / sizeof(uint64_t);
+    const int rows = (int)source.p.rows, cols = (int)source.p.cols;
+    const int across = (cols + TILE - 1) / TILE, tiles = across * ((rows + TILE - 1) / TILE);
+    follow_previous_kernel();
+
+    unsigned long long sum = 0;
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        const int first_row = tile / across * TILE + threadIdx.x / LANES * WIDE;
+        const int col = tile % across * TILE + threadIdx.x % LANES * WIDE;
+#pragma unroll 1
+        for (int row = first_row; row < first_row + WIDE && row < rows && col < cols; row += 4) {
+            Pack<T, WIDE> in[4] = {};
+            source.fetch(row, col, in);
+            UNROLLED (i, 4) {
+                const uint64_t first = ((uint64_t)(row + i) * (cols / WIDE) + col / WIDE) * WORDS;
+                UNROLLED (j, WORDS)
+                    sum += fl_fingerprint_term((uint64_t)in[i].words[2 * j + 1] << 32 | in[i].words[2 * j],
+                                               first + j);
+            }
+        }
+    }
+
+    __shared__ unsigned long long of_warp[THREADS / 32];
+    UNROLLED (step, 5) sum += __shfl_xor_sync(ALL_LANES, sum, 1 << step);
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
+    __syncthreads();
+    if (threadIdx.x) return;
+    UNROLLED (warp, THREADS / 32 - 1) sum += of_warp[warp + 1];
+
+    fl_cast_record *const record = source.p.record;
+    unsigned long long *const total = (unsigned long long *)&record->sum;
+    atomicAdd(total, sum);
+    __threadfence();
+    if (atomicInc(&record->arrived, gridDim.x - 1) < gridDim.x - 1) return; // the last wraps it to zero
+    __threadfence();
+    fl_enter_fingerprint(record, atomicExch(total, 0));
+}
+
+template <typename Source>
+int64_t blocks_for(const fl_call *call, int64_t rows, int64_t cols) {
+    const int64_t tiles = fl_ceil_div(rows, TILE) * fl_ceil_div(cols, TILE);
+    return fl_ceil_div(tiles, fl_ceil_div(tiles, gpu_of(call).sm_count * Source::BLOCKS_PER_SM));
+}
+
 template <typename T, typename Source>
 fl_status run(const fl_call *call, const Source &source, int64_t cols, fl_fp8 first, fl_fp8 second = {}) {
     Job job = {{first, second}, (int)source.p.rows, (int)cols, nullptr};
-    const int64_t tiles = fl_ceil_div(job.rows, TILE) * fl_ceil_div(job.cols, TILE);
-    const int64_t rounds = fl_ceil_div(tiles, gpu_of(call).sm_count * Source::BLOCKS_PER_SM);
-    const Grid grid = {fl_ceil_div(tiles, rounds), dim3(THREADS), Source::RESULTS * sizeof(Columns), EARLY};
+    const Grid grid = {blocks_for<Source>(call, job.rows, job.cols), dim3(THREADS),
+                       Source::RESULTS * sizeof(Columns), EARLY};
     const size_t bytes = sizeof(Notes) + grid.blocks * sizeof *job.notes->largest;
     FL_TRY(fl_reserve(call, 1, &bytes, (void **)&job.notes));
     FL_TRY(launch(call, fp8_cast_kernel<T, Source>, grid, source, job, false));
     return launch(call, fp8_cast_kernel<T, Source>, grid, source, job, true);
+}
+
+template <typename T, bool ALIGNED>
+fl_status run_matrix(const fl_call *call, const fl_cast_problem &p) {
+    const Matrix<T, ALIGNED> source = {{}, p};
+    if (p.record && !call->arena->dry_run) {
+        const Grid grid = {blocks_for<Matrix<T, ALIGNED>>(call, p.rows, p.cols), dim3(THREADS), 0, EARLY};
+        FL_TRY(launch(call, fp8_fingerprint_kernel<T, ALIGNED>, grid, source));
+    }
+    return run<T>(call, source, p.cols, p.out);
 }
 
 template <typename T, int FUNCTION>
@@ -327,8 +399,7 @@ fl_status cast_to_fp8(const fl_call *call, const fl_cast_problem *p) {
     for (int i = 0; i < p->count; i++) aligned &= is_aligned(p->parts[i].in);
     return with_type(p->parts[0].in.dtype, [&](auto type) {
         using T = decltype(type);
-        return aligned ? run<T>(call, Matrix<T, true>{{}, *p}, p->cols, p->out)
-                       : run<T>(call, Matrix<T, false>{{}, *p}, p->cols, p->out);
+        return aligned ? run_matrix<T, true>(call, *p) : run_matrix<T, false>(call, *p);
     });
 }
 

@@ -109,6 +109,7 @@ typedef struct {
 typedef struct {
     size_t row_bytes, fixed_bytes;
     int64_t state_cols; /* 0 if it returns no state */
+    size_t cast_bytes;  /* its share of a call's `casts` */
 } fl_half_sizes;
 
 /* Checks all that does not depend on a call. It reads no tensor's data, and takes them all to be on the CPU.
@@ -135,6 +136,10 @@ typedef struct {
     /* Out, optional: uint8, with room for what each half keeps, and for an x between each two. */
     const fl_tensor *saved;
     bool only_saves; /* y's values are not wanted, so the last GEMM may be left out */
+    /* In-out, optional: uint8, in which Linears in FP8 keep their weights' casts from call to call, unless
+     * their core saves them. They are cast again only if their values have changed. It starts as zeros, and
+     * then serves one call at a time, and only weights of the same shapes, orientation and dtypes. */
+    const fl_tensor *casts;
 } fl_halves_forward_args;
 
 typedef struct {
@@ -149,6 +154,8 @@ typedef struct {
     /* Out: each tensor's gradient, if wanted, in that tensor's place. Those of neighbouring Linears come from
      * one GEMM if they lie end to end. */
     fl_halves gradients;
+    const fl_tensor *casts; /* in-out, optional: as in the forward pass, which need not have had it */
+    bool trusts_casts;      /* that pass was the last call to have it, so the weights in FP8 are not read */
 } fl_halves_backward_args;
 
 FL_API fl_status fl_halves_forward(fl_context *context, const fl_halves_forward_args *args);

@@ -4,11 +4,18 @@
  *     dx = dy W          reads the rows of dy, and W's transpose
  *     dW = dy^T x        reads the transposes of dy and of x
  *
- * No cast outlives its backward pass. To show that a weight had not changed would take reading it all, which
- * is half of what its cast costs. */
+ * The caller chooses how long the weights' cast lasts: for one pass, in the workspace; until the backward
+ * pass, in what is saved; or from call to call. Then a pass reads the weights for their fingerprint, and
+ * casts them only if that has changed. */
 #include "ops/blocks/linear.h"
 
 _Static_assert(FL_HALF_INPUTS <= FL_MAX_CAST_PARTS, "one cast takes all of a group's weights");
+_Static_assert(sizeof(fl_cast_record) <= FL_WORKSPACE_ALIGNMENT, "the kept codes start after the record");
+
+fl_status fl_check_fp8_result(const fl_call *call, const char *name, const fl_tensor *t, fl_rows rows) {
+    if (!t || fl_is_aligned(rows)) return FL_OK;
+    return fl_fail_layout(call, name, t, "have rows that start on multiples of 16 bytes, in FP8");
+}
 
 /* ---- Room ---- */
 
@@ -52,19 +59,33 @@ bool fl_reads_float_gradient(const fl_group *g) {
 /* The transpose, then the scale. */
 size_t fl_saved_fp8_bytes(const fl_group *g) { return g->width * stride_for(g->fp8.cols) + sizeof(float); }
 
+/* The record, the rows, then the transpose. */
+size_t fl_kept_fp8_bytes(const fl_group *g) {
+    return FL_WORKSPACE_ALIGNMENT + g->fp8.cols * stride_for(g->width) + g->width * stride_for(g->fp8.cols);
+}
+
+static fl_fp8 kept_weight(const fl_group *g) {
+    const fl_rows rows = {(char *)g->fp8.kept + FL_WORKSPACE_ALIGNMENT, stride_for(g->width), FL_UINT8};
+    const fl_rows transposed = {fl_rows_from(rows, g->fp8.cols, 0).data, stride_for(g->fp8.cols), FL_UINT8};
+    return (fl_fp8){rows, transposed, &g->fp8.kept->scale, FL_E4M3};
+}
+
 /* ---- Casts ---- */
 
 static fl_fp8 transpose(fl_fp8 x) { return (fl_fp8){x.transposed, x.rows, x.scale, x.format}; }
 
 fl_status fl_cast_weights(fl_sequence *s, fl_group *g, bool backward) {
     fl_fp8_linears *own = &g->fp8;
-    own->weight = push_fp8(s, own->cols, g->width, FL_E4M3, !backward, backward && !own->saved);
+    own->weight = own->kept ? kept_weight(g)
+                            : push_fp8(s, own->cols, g->width, FL_E4M3, !backward, backward && !own->saved);
+    if (own->kept && own->is_trusted) return FL_OK;
     if (own->saved) {
         own->weight.transposed = (fl_rows){own->saved, stride_for(own->cols), FL_UINT8};
         own->weight.scale = fl_rows_from(own->weight.transposed, g->width, 0).data;
         if (backward) return FL_OK;
     }
-    fl_cast_problem p = {own->cols, g->width, own->weight, own->count, .side_by_side = g->transposed};
+    fl_cast_problem p = {own->cols,          g->width, own->weight, own->count, .side_by_side = g->transposed,
+                         .record = own->kept};
     if (g->transposed) p.rows = g->width, p.cols = own->cols, p.out = transpose(own->weight);
     for (int i = 0; i < own->count; i++)
         p.parts[i].in = g->linears[i].weight, p.parts[i].first = g->linears[i].first;

@@ -102,7 +102,7 @@ fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *gi
                              &h->output));
     h->width = count ? h->inputs.width : h->output.whole.cols;
     h->reads_x = h->inputs.count, h->makes_y = h->output.count;
-    h->inputs.fp8.is_kept = h->output.fp8.is_kept = given->keeps_casts;
+    h->inputs.fp8.saves = h->output.fp8.saves = given->saves_casts;
     FL_REQUIRE(&s->call, !h->output.count || h->output.whole.cols == h->width,
                "output.weight makes %" PRId64 " features, but the inputs read %" PRId64, h->output.whole.cols,
                h->width);
@@ -150,14 +150,18 @@ static fl_status bind_clips(const fl_call *call, const fl_half *given, const fl_
     return FL_OK;
 }
 
-/* A packed weight is expanded again in the backward pass, or every layer's would stay expanded. Likewise FP8
- * keeps a weight's cast only if asked, or in place of the one that 16 bits would keep. */
+/* A packed weight is expanded again in the backward pass, or every layer's would stay expanded. */
 void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g) {
     g->t = fl_save_rows(saved, g->whole.padded_rank, s->dtype);
     if (fl_is_cast(s, g))
         g->saved_weights = save(saved, 0, g->whole.cols * g->width * fl_float_bytes(s->dtype));
-    if (g->fp8.count && (g->fp8.is_kept || g->linears[0].weight.dtype != s->dtype))
+    if (!g->fp8.count) return;
+    if (g->fp8.saves)
         g->fp8.saved = save(saved, 0, fl_saved_fp8_bytes(g));
+    else if (saved->casts)
+        g->fp8.kept = (void *)(saved->casts + saved->sizes.cast_bytes),
+        g->fp8.is_trusted = saved->trusts_casts;
+    saved->sizes.cast_bytes += fl_kept_fp8_bytes(g);
 }
 
 fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gradients, fl_saved *saved,
@@ -361,10 +365,6 @@ fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch)
     return fl_normalise_backward(s, h->width, h->post_norm, p);
 }
 
-static fl_status input_gradient(fl_sequence *s, fl_pass *h, fl_rows dprojected, fl_rows addend, fl_rows out) {
-    return fl_input_gradient(s, &h->inputs, dprojected, addend, out);
-}
-
 static fl_status pre_norm_backward(fl_sequence *s, const fl_pass *h, fl_rows dnormed, fl_rows normed) {
     const fl_rows dx = h->dx.data ? h->dx : fl_push_matrix(s, s->rows, h->width, h->x.dtype);
     const fl_norm_backward_problem p = {
@@ -398,11 +398,11 @@ fl_status fl_finish_half_backward(fl_sequence *s, fl_pass *h, fl_rows dprojected
     const bool through_norm = h->pre_norm.kind && reaches_norm(h);
     const fl_rows normed = rebuilds || through_norm ? fl_push_activation(s, h->width) : h->x;
     if (through_norm) {
-        FL_TRY(input_gradient(s, h, dprojected, none, normed));
+        FL_TRY(fl_input_gradient(s, &h->inputs, dprojected, none, normed));
         FL_TRY(pre_norm_backward(s, h, normed, rebuilds ? normed : none));
     } else {
         if (h->dx.data)
-            FL_TRY(h->inputs.count ? input_gradient(s, h, dprojected, h->dresidual, h->dx)
+            FL_TRY(h->inputs.count ? fl_input_gradient(s, &h->inputs, dprojected, h->dresidual, h->dx)
                                    : fl_copy_rows(s, h->width, h->dresidual, h->dx, false));
         h->pre_norm.stats = NULL; /* they are an input now */
         if (rebuilds) FL_TRY(make_normed(s, h, normed));

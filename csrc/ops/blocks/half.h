@@ -19,6 +19,8 @@ typedef struct {
     int64_t rows;
     size_t used;
     fl_half_sizes sizes;
+    char *casts; /* optional: the buffer of kept casts, which is cut up likewise */
+    bool trusts_casts;
 } fl_saved;
 
 /* Empty if nothing is kept. */
@@ -112,14 +114,14 @@ fl_status fl_bind(const fl_sequence *s, const fl_half *given, const fl_half *gra
 /* A core's Linears, of which the unused have no weight. FL_LINEARS lists a member `linears` in its table. */
 typedef struct {
     fl_linear_parameters inputs[FL_HALF_INPUTS], output;
-    bool keeps_casts; /* in FP8: the forward pass casts the weights for the backward pass too */
+    bool saves_casts; /* in FP8: the forward pass casts the weights for the backward pass too */
 } fl_linears;
 
 #define FL_LINEARS                                                                                           \
     {"inputs",        FL_STRUCT_PARAMETER, offsetof(FL_ARGS, linears.inputs), FL_READ,                       \
      fl_linear_table, FL_HALF_INPUTS,      sizeof(fl_linear_parameters)},                                    \
         {"output", FL_STRUCT_PARAMETER, offsetof(FL_ARGS, linears.output), FL_READ, fl_linear_table, 0, 0},  \
-        FL_IN_AT(linears, keeps_casts)
+        FL_IN_AT(linears, saves_casts)
 
 fl_status fl_bind_linears(const fl_sequence *s, fl_pass *h, const fl_linears *given,
                           const fl_linears *gradients);

@@ -99,16 +99,23 @@ static fl_status begin(fl_sequence *s, fl_context *context, const fl_tensor *x, 
     return FL_OK;
 }
 
+static fl_status check_buffer(const fl_call *call, const char *name, const fl_tensor *t, fl_rule flags) {
+    FL_TRY(fl_check(call, name, t, FL_DTYPE(FL_UINT8) | FL_CONTIGUOUS | flags, FL_SHAPE(FL_ANY)));
+    if ((uintptr_t)fl_data(t) % 16) /* on the CPU too, since it holds floats */
+        return fl_fail_layout(call, name, t, "start on a multiple of 16 bytes");
+    return FL_OK;
+}
+
 /* What the two passes share. `flags` are those of what the forward pass writes. */
 static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves *halves,
                        const fl_halves *gradients, const fl_tensor *state, const fl_tensor *buffer,
-                       fl_rule flags, passes *all) {
+                       fl_rule flags, const fl_tensor *casts, bool trusts_casts, passes *all) {
     static const fl_half no_gradients;
     const fl_call *call = &s->call;
-    FL_TRY(fl_check(call, "saved", buffer, FL_DTYPE(FL_UINT8) | FL_CONTIGUOUS | flags, FL_SHAPE(FL_ANY)));
-    if ((uintptr_t)fl_data(buffer) % 16) /* on the CPU too, since it holds floats */
-        return fl_fail_layout(call, "saved", buffer, "start on a multiple of 16 bytes");
-    fl_saved saved = {.base = fl_data(buffer), .rows = s->rows};
+    FL_TRY(check_buffer(call, "saved", buffer, flags));
+    FL_TRY(check_buffer(call, "casts", casts, FL_OPTIONAL | FL_OUTPUT));
+    fl_saved saved = {
+        .base = fl_data(buffer), .rows = s->rows, .casts = fl_data(casts), .trusts_casts = trusts_casts};
     int states = 0;
     all->count = halves->count;
     for (int i = 0; i < all->count; i++) {
@@ -139,6 +146,8 @@ static fl_status check(const fl_sequence *s, const fl_tensor *x, const fl_halves
                state != NULL);
     FL_REQUIRE(call, !buffer || (size_t)buffer->shape[0] >= saved.used,
                "saved has %" PRId64 " bytes, but %zu are needed", buffer->shape[0], saved.used);
+    FL_REQUIRE(call, !casts || (size_t)casts->shape[0] >= saved.sizes.cast_bytes,
+               "casts has %" PRId64 " bytes, but %zu are needed", casts->shape[0], saved.sizes.cast_bytes);
     return FL_OK;
 }
 
@@ -146,12 +155,14 @@ fl_status fl_halves_forward(fl_context *context, const fl_halves_forward_args *a
     fl_sequence s;
     passes all;
     FL_TRY(begin(&s, context, a->x, &a->halves, a->allow_tf32));
-    FL_TRY(check(&s, a->x, &a->halves, NULL, a->state, a->saved, FL_OPTIONAL | FL_OUTPUT, &all));
+    FL_TRY(check(&s, a->x, &a->halves, NULL, a->state, a->saved, FL_OPTIONAL | FL_OUTPUT, a->casts, false,
+                 &all));
     fl_pass *last = &all.of[all.count - 1];
     FL_REQUIRE(&s.call, last->makes_y || !a->y, "y was given, but the half has no output");
     if (last->makes_y)
         FL_TRY(fl_check_rows(&s.call, "y", a->y, FL_DTYPE(a->x->dtype) | FL_OUTPUT | FL_CONTIGUOUS,
                              fl_shape_of(a->x), &last->y));
+    if (last->output.fp8.count) FL_TRY(fl_check_fp8_result(&s.call, "y", a->y, last->y));
     last->only_saves = a->only_saves;
     return run(&s, &all, false);
 }
@@ -166,7 +177,8 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
                "saved and spent were both given, but one stands for the other");
     if (a->spent)
         FL_TRY(fl_check(&s.call, "spent", a->spent, FL_DTYPE(FL_UINT8) | FL_OUTPUT, FL_SHAPE(FL_ANY)));
-    FL_TRY(check(&s, a->x, &a->halves, &a->gradients, a->state, a->spent ? a->spent : a->saved, 0, &all));
+    FL_TRY(check(&s, a->x, &a->halves, &a->gradients, a->state, a->spent ? a->spent : a->saved, 0, a->casts,
+                 a->trusts_casts, &all));
     fl_pass *last = &all.of[all.count - 1];
     const fl_rule like_x = FL_DTYPE(a->x->dtype);
     const bool has_y = last->makes_y;
@@ -175,6 +187,7 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
     if (has_y) FL_TRY(fl_check_rows(&s.call, "dy", a->dy, like_x, fl_shape_of(a->x), &last->dy));
     FL_TRY(fl_check_rows(&s.call, "dx", a->dx, like_x | FL_OPTIONAL | FL_OUTPUT, fl_shape_of(a->x),
                          &all.of[0].dx));
+    if (all.of[0].inputs.fp8.count) FL_TRY(fl_check_fp8_result(&s.call, "dx", a->dx, all.of[0].dx));
     for (fl_pass *h = all.of; h <= last; h++) {
         h->deterministic = a->deterministic, h->spends = a->spent;
         if (h->state_cols)
@@ -186,9 +199,10 @@ fl_status fl_halves_backward(fl_context *context, const fl_halves_backward_args 
 
 #define FL_ARGS fl_halves_forward_args
 FL_OPERATION(halves_forward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_IN(only_saves), FL_OUT(y),
-             FL_OUT(state), FL_OUT(saved))
+             FL_OUT(state), FL_OUT(saved), FL_IN_OUT(casts))
 #undef FL_ARGS
 
 #define FL_ARGS fl_halves_backward_args
 FL_OPERATION(halves_backward, FL_IN(x), FL_IN(halves), FL_IN(allow_tf32), FL_IN(deterministic), FL_IN(state),
-             FL_IN(saved), FL_IN_OUT(spent), FL_IN(dy), FL_IN(dstate), FL_OUT(dx), FL_OUT(gradients))
+             FL_IN(saved), FL_IN_OUT(spent), FL_IN(dy), FL_IN(dstate), FL_OUT(dx), FL_OUT(gradients),
+             FL_IN_OUT(casts), FL_IN(trusts_casts))

@@ -55,6 +55,7 @@ static fl_status check_linear(const fl_sequence *s, const fl_linear_parameters *
     const fl_rule gradient = FL_OPTIONAL | FL_OUTPUT;
     FL_TRY(fl_check_rows(call, "dweight", gradients->weight.data, FL_DTYPE(w->data.dtype) | gradient,
                          fl_shape_of(given->weight.data), &l->dweight));
+    if (given->fp8) FL_TRY(fl_check_fp8_result(call, "dweight", gradients->weight.data, l->dweight));
     FL_TRY(fl_check_rows(call, "bias", given->bias, FL_FLOATS | FL_OPTIONAL, FL_SHAPE(l->cols), &l->bias));
     FL_TRY(fl_check_rows(call, "dbias", gradients->bias, FL_FLOATS | gradient, FL_SHAPE(l->cols), &l->dbias));
     return check_lora(call, &given->lora, &gradients->lora, seed, w->in, l);

@@ -39,8 +39,11 @@ typedef struct {
     int count;            /* of the Linears */
     int64_t cols;         /* that they make */
     fl_fp8 weight, x, dy; /* [cols, width], [rows, width] and [rows, cols] */
-    bool is_kept;         /* the weight's cast, even if the weight has the GEMMs' dtype */
-    void *saved;          /* optional: the caller's room for the weight, as the backward pass reads it */
+    bool saves;           /* the forward pass casts the weight for the backward pass too */
+    void *saved;          /* optional: the caller's room for that */
+    fl_cast_record
+        *kept;       /* or optional: its room for a cast that outlasts the call, which starts with this */
+    bool is_trusted; /* that cast is known to be of this weight */
 } fl_fp8_linears;
 
 typedef struct {
@@ -131,7 +134,11 @@ fl_fp8 fl_push_fp8_gradient(fl_sequence *s, const fl_group *g, bool wants_dx);
 bool fl_reads_float_input(const fl_group *g);
 bool fl_reads_float_gradient(const fl_group *g);
 
+/* That a GEMM in FP8 can write this optional tensor, whose view is `rows`. */
+fl_status fl_check_fp8_result(const fl_call *call, const char *name, const fl_tensor *t, fl_rows rows);
+
 size_t fl_saved_fp8_bytes(const fl_group *g);
+size_t fl_kept_fp8_bytes(const fl_group *g);
 
 /* The rest is for linear.c. A cast that has been made is not made again. */
 fl_status fl_cast_weights(fl_sequence *s, fl_group *g, bool backward);

@@ -67,6 +67,16 @@ typedef struct {
 
 #define FL_MAX_CAST_PARTS 6
 
+/* Of a cast that outlasts its call. It starts as zeros. */
+typedef struct {
+    uint64_t casts;       /* that have been made */
+    uint64_t fingerprint; /* of the matrix that the last was made from */
+    uint64_t sum;         /* on a GPU: of the blocks that have arrived. Both are zero between kernels. */
+    uint32_t arrived;
+    bool is_current; /* the last fingerprint was found unchanged */
+    float scale;
+} fl_cast_record;
+
 /* Fills `out` from float matrices of one dtype, which lie one above the other or side by side. cols, and
  * where each part starts, are multiples of 8. */
 typedef struct {
@@ -78,6 +88,7 @@ typedef struct {
         fl_rows in;
         int64_t first; /* row, or column */
     } parts[FL_MAX_CAST_PARTS];
+    fl_cast_record *record; /* optional, in-out: then `out` is left as it is unless the matrix has changed */
 } fl_cast_problem;
 
 /* An activation up to FL_GELU_ERF, and casts of its results. As floats those are optional, and overlap no

@@ -15,7 +15,7 @@ from fusedlm._blocks.cores.per_layer_input import PER_LAYER
 from fusedlm._blocks.experts import AUTOCAST, Experts
 from fusedlm._blocks.spec import Given, HalfSpec, X
 from fusedlm._compat import transformers as routes
-from fusedlm._compat.torch import is_recomputing
+from fusedlm._compat.torch import Checkpoint, current_checkpoint
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.documents.splitting import without_boundaries
@@ -23,6 +23,7 @@ from fusedlm._hf.experts import recording
 from fusedlm._hf.experts.holder import FusedHolder
 from fusedlm._hf.experts.leaf import leaf_of
 from fusedlm._hf.layers import caches, fp8, loans
+from fusedlm._hf.layers.casts import Keeper, saves_casts
 from fusedlm._hf.layers.program import EXCHANGED, Exchange, Form, Fused, Programs, RouterCall
 from fusedlm._hf.layers.recognition import ACTIVATIONS, recognise, with_experts
 from fusedlm._hf.layers.spec import HIDDEN, LOANS, MASK, POSITIONS, TABLES, LayerSpec, child
@@ -78,6 +79,9 @@ class FusedLayer(Rebinding):
         self.holder = FusedHolder(spec.experts.mixture.path[0]) if spec.experts and is_holder else None
         for form in filter(None, (*self.forms(), self.holder)):
             form.served, form.fallbacks = self.served, self.fallbacks
+        self.keeper = Keeper() if spec.fp8 else None
+        for form in self.forms():
+            form.keeper = self.keeper
         kinds = {part.path: part.kind for part in spec.parts}
         self.kind = kinds[()]
         self.stock = inspect.unwrap(self.kind.forward, stop=lambda forward: not _checkpoints(forward))
@@ -102,6 +106,10 @@ class FusedLayer(Rebinding):
 
     def witness(self, module: nn.Module) -> None:
         self.evidence = self.spec.evidence
+
+    def retire(self) -> None:
+        if self.keeper:
+            self.keeper.forget()
 
     def count_without_fp8(self, reason: str = fp8.NOT_WHOLE) -> None:
         """For a call that runs no program, and so has no verdicts on its halves."""
@@ -164,16 +172,19 @@ class FusedLayer(Rebinding):
             if spec.experts and refusals.setdefault(RouterCall, recording.is_asked_for(layer, spec.experts, given)):
                 require(type(spec.experts) is Experts, "its router is to be recorded")
                 form = form._replace(records_router=True)
+            checkpoint, keeper = current_checkpoint(), None if torch.compiler.is_compiling() else self.keeper
             if spec.fp8:
-                form = form._replace(fp8_tokens=fp8.tokens_of(x), keeps_casts=fp8.keeps_casts(x))
+                tokens, keeps = fp8.tokens_of(x), keeper is not None and keeper.before(x, checkpoint)
+                form = form._replace(fp8_tokens=tokens, saves_casts=saves_casts(x, checkpoint), keeps_casts=keeps)
             program, weights = self.programs.find(layer, form)
             pool = [*inputs, *weights, *TORCH.draw_seeds(x, program.seeds)]
 
             source, stream, state, unchecked = x, x, None, inputs if program.is_kept else None
             for step in program.steps:
                 if type(step) is Fused:
-                    is_last = step is program.steps[-1] and is_recomputing() and self.ends_checkpoint
-                    y, made = step.run(stream, tuple(map(pool.__getitem__, step.places)), unchecked, is_last)
+                    is_last = step is program.steps[-1] and checkpoint is Checkpoint.SECOND_RUN and self.ends_checkpoint
+                    tensors = tuple(map(pool.__getitem__, step.places))
+                    y, made = step.run(stream, tensors, unchecked, is_last, keeper and keeper.casts)
                     if is_last:  # and yet the recomputation goes on
                         self.ends_checkpoint = False
                     source, stream, state = stream, stream if y is None else y, state if made is None else made
@@ -205,6 +216,8 @@ class FusedLayer(Rebinding):
         self.count_served(self.name)
         for reason in program.fp8_verdicts:
             self.count_fallback(fp8.FP8, reason) if reason else self.count_served(fp8.FP8)
+        if keeper and None in program.fp8_verdicts and checkpoint is not Checkpoint.SECOND_RUN:
+            keeper.after(layer, program, pool, stream)
         if spec.attention and not (has_exchanged or spec.borrows) and (mask := given.get(MASK)) is not None:
             stream = mask.pattern.checked(stream, x, self)
         if cache is not None or spec.lends:

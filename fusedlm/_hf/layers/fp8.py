@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusedlm._blocks.cores.delta_net import DeltaNet
 from fusedlm._blocks.spec import HalfSpec, Linear, Opaque, Path
-from fusedlm._compat.torch import is_checkpointed
 from fusedlm._fallback import is_turned_on, run_while_tracing
 from fusedlm._hf.layers.operands import Operands
 
@@ -24,8 +23,6 @@ _MULTIPLY_ADD, _BYTE, _LAUNCHES = 2 / 680e12 - 2 / 1250e12, 1 / 2.7e12, 60e-6
 # Tokens times a layer's weights, and twice this with LoRA. With less, a slow host cannot launch the casts in time.
 _LEAST_WORK = 2.4e11
 _TOKENS = tuple([1 << shift for shift in range(16, 7, -1)])
-# From this many tokens for each channel, a byte for each weight adds at most a quarter to what a layer saves.
-_TOKENS_TO_KEEP = 4
 
 
 def require_fp8(device: torch.device) -> None:
@@ -51,17 +48,6 @@ def tokens_of(x: Tensor) -> float:
         if x.size(0) * x.size(1) >= tokens:
             return tokens
     return 1
-
-
-def keeps_casts(x: Tensor) -> bool:
-    """Whether the backward pass gets the forward pass's casts of 16-bit weights, and need not make its own.
-
-    Each byte that is kept spares moving two. By count, Llama-3-8B at 4,096 tokens would peak at 20 GiB in place of 15.
-    """
-    batch, seq, width = x.shape
-    if batch * seq >= _TOKENS_TO_KEEP * width:  # under torch.compile this branch makes a guard
-        return True
-    return is_checkpointed()
 
 
 def _sizes(linear: Linear) -> tuple[int, int]:
@@ -117,12 +103,14 @@ def with_fp8(halves: Sequence[HalfSpec], operands: Operands, tokens: float) -> t
     Experts count as a half of their own, beside any shared MLP.
     """
     cores = [getattr(half.core, "shared", half.core) for half in halves]
-    paths = [_candidates(core, operands) for core in cores]
+    paths = [[] if half.clips else _candidates(core, operands) for half, core in zip(halves, cores, strict=True)]
     work = tokens * sum([math.prod(_sizes(operands[path])) for groups in paths for group in groups for path in group])
     marked = dict(operands)
     verdicts: list[str | None] = []
     for half, core, groups in zip(halves, cores, paths, strict=True):
-        if core is not half.core or type(core) is Opaque:
+        if half.clips:
+            verdicts.append("clipped Linears have no FP8 kernels")
+        elif core is not half.core or type(core) is Opaque:
             verdicts.append(NOT_WHOLE if type(core) is Opaque else "experts have no FP8 kernels")
         if not groups:
             continue

@@ -36,7 +36,8 @@ class Form(NamedTuple):
     casts_weights: bool = False  # the caller makes copies in x's dtype, for many calls
     records_router: bool = False
     fp8_tokens: float = 0  # with that switch on: as `tokens_of` counts them
-    keeps_casts: bool = False  # and as `keeps_casts` says
+    saves_casts: bool = False  # as `saves_casts` says
+    keeps_casts: bool = False  # and as the layer's Keeper does
 
 
 class Fused(NamedTuple):
@@ -133,15 +134,17 @@ def _require_dtypes(spec: LayerSpec, operands: Operands, form: Form) -> frozense
     return frozenset([tensor.dtype for tensor in tensors if tensor is not None])
 
 
-def _in_fp8(spec: LayerSpec, operands: Operands, tokens: float) -> tuple[Operands, tuple[str | None, ...]]:
-    operands, verdicts = with_fp8([half for half in spec.halves if not half.clips], operands, tokens)
-    return operands, (*verdicts, *["clipped Linears have no FP8 kernels" for half in spec.halves if half.clips])
+def _saves_casts(operands: Operands, form: Form) -> bool:
+    """A weight of another dtype than the GEMMs' saves its cast in place of the larger one that 16 bits would save."""
+    dtypes = [each.weight.data.dtype for each in operands.values() if type(each) is Linear and each.fp8]
+    is_wide = any(dtype != (form.autocast or form.x_dtype) for dtype in dtypes)
+    return len(dtypes) > 0 and not form.keeps_casts and (form.saves_casts or is_wide)
 
 
 def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[Program, list[Tensor]]:
     """A program, and its weights: one for each use."""
     operands = operands_of(layer, spec.parts, unread)
-    operands, verdicts = _in_fp8(spec, operands, form.fp8_tokens) if form.fp8_tokens else (operands, ())
+    operands, verdicts = with_fp8(spec.halves, operands, form.fp8_tokens) if form.fp8_tokens else (operands, ())
     read, dtypes = functools.partial(resolve, operands), _require_dtypes(spec, operands, form)
     for bound in [read(ref).tensor for half in spec.halves for clip in half.clips or () for ref in clip[:4]]:
         require(isinstance(bound, Tensor) and not bound.requires_grad, "a clamp's bound is not a frozen tensor")
@@ -150,11 +153,11 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
         operands[wide] = operands[wide]._replace(weight=weight._replace(data=Frozen(weight.data)))
     call = {name: name for name in form.inputs} | dict(form.options)
     weights: list[Tensor] = []
-    steps, seeds, frozen, keeps_casts = [], 0, [], form.keeps_casts and None in verdicts
+    steps, seeds, frozen, saves_casts = [], 0, [], _saves_casts(operands, form)
     for step in _runs(spec, form, read):
         if type(step) is list:
             dtype = form.autocast or form.x_dtype
-            key, sources = describe_halves(step, read, _call_of(step[0], call), dtype, form.casts_weights, keeps_casts)
+            key, sources = describe_halves(step, read, _call_of(step[0], call), dtype, form.casts_weights, saves_casts)
             places = []
             for source in sources:
                 if isinstance(source, str):
