@@ -46,8 +46,9 @@ class Casts:
                     self.buffers.clear()
                 self._readers.clear()
                 buffer = self.buffers[key] = x.new_zeros(size, dtype=torch.uint8)
-            reader, self._readers[key] = self._readers.get(key), storage is not None and weakref.ref(storage)
-            yield {"casts": buffer} | ({"trusts_casts": bool(reader) and reader() is storage} if backward else {})
+            reader, self._readers[key] = self._readers.get(key), None if storage is None else weakref.ref(storage)
+            is_own = reader is not None and reader() is storage
+            yield {"casts": buffer, "trusts_casts": is_own} if backward else {"casts": buffer}
         except BaseException:  # C may have entered a fingerprint, and not made its cast
             self.buffers.clear()
             raise

@@ -140,11 +140,11 @@ class Binding:
         self.reads_state = self.has_result or any(map(halves[0]["core"].get, ("q_norm", "k_norm", "clamp")))
         cores = list(map(_core_with_linears, halves))
         self.saves_casts = any("saves_casts" in core for core in cores)
-        linears = [[*core.get("inputs", ()), core.get("output")] for core in cores]
-        in_fp8 = [[each["weight"] for each in half if each and each["fp8"]] for half in linears]
-        self.fp8_places = [weight["data"][0] for half in in_fp8 for weight in half]
+        linears = [group for core in cores for group in (core.get("inputs", ()), [core.get("output")])]
+        in_fp8 = [[each["weight"] for each in group if each and each["fp8"]] for group in linears]
+        self.fp8_places = [weight["data"][0] for group in in_fp8 for weight in group]
         # Bindings in which this is the same can share kept casts.
-        self.cast_layout = repr([[(each["data"][1:], each["transposed"]) for each in half] for half in in_fp8 if half])
+        self.cast_layout = repr([[(each["data"][1:], each["transposed"]) for each in group] for group in in_fp8])
         # The inputs' gradients come from one GEMM if they lie end to end, and their biases' from one sum.
         groups = [[each for each in core.get("inputs", ()) if not each["weight"]["transposed"]] for core in cores]
         self.neighbours = [[each["weight"]["data"][0] for each in group] for group in groups]

@@ -12,6 +12,7 @@ import torch
 import transformers
 from parity import to
 from test_fp8_training import _at_any_size, gap, placed, with_lora  # noqa: F401
+from tiny import hybrid, tiny
 from zoo import build, plain
 
 import fusedlm
@@ -243,6 +244,25 @@ def test_every_change_of_a_weight_is_seen(device, model_type, name, change):
     after = results(model, loss)
     assert_identical(after, afresh(model, batch))
     assert gap(after, before) > 0
+
+
+MODELS = {
+    "a delta net": lambda: hybrid("qwen3_5_text"),
+    "a shared MLP": lambda: hybrid("qwen3_next"),
+    "an encoder": lambda: tiny("bert", transformers.AutoModelForMaskedLM),
+    "autocast": lambda: build("qwen2"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_other_kinds_of_layer(name):
+    model, batch = fusedlm.patch_model(MODELS[name]().eval(), fp8=True), plain()
+    with torch.autocast("cpu", torch.bfloat16, enabled=name == "autocast", cache_enabled=False):
+        keeping(model, batch)
+        for parameter in model.parameters():
+            parameter.data.mul_(1.3)
+        assert_identical(results(model, loss_of(model, batch)), afresh(model, batch))
+    assert made(model) == 2
 
 
 def test_merging_an_adapter_is_seen(device):

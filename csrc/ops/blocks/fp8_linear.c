@@ -84,8 +84,8 @@ fl_status fl_cast_weights(fl_sequence *s, fl_group *g, bool backward) {
         own->weight.scale = fl_rows_from(own->weight.transposed, g->width, 0).data;
         if (backward) return FL_OK;
     }
-    fl_cast_problem p = {own->cols,          g->width, own->weight, own->count, .side_by_side = g->transposed,
-                         .record = own->kept};
+    fl_cast_problem p = {own->cols, g->width, own->weight, own->count, .side_by_side = g->transposed};
+    p.record = own->kept;
     if (g->transposed) p.rows = g->width, p.cols = own->cols, p.out = transpose(own->weight);
     for (int i = 0; i < own->count; i++)
         p.parts[i].in = g->linears[i].weight, p.parts[i].first = g->linears[i].first;

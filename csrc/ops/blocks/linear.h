@@ -41,9 +41,8 @@ typedef struct {
     fl_fp8 weight, x, dy; /* [cols, width], [rows, width] and [rows, cols] */
     bool saves;           /* the forward pass casts the weight for the backward pass too */
     void *saved;          /* optional: the caller's room for that */
-    fl_cast_record
-        *kept;       /* or optional: its room for a cast that outlasts the call, which starts with this */
-    bool is_trusted; /* that cast is known to be of this weight */
+    fl_cast_record *kept; /* or optional: the start of its room for a cast that outlasts the call */
+    bool is_trusted;      /* that cast is known to be of this weight */
 } fl_fp8_linears;
 
 typedef struct {

@@ -87,6 +87,7 @@ class Keeper:
             if self.is_training:  # which leaves less for evaluation
                 self.loads.clear()
             self.loads[self.is_training] = _Load(tokens, x.get_device())
+            self.casts.awaits_backward = True  # a simpler form may ask again before this call has run
             return False
         if self.storage() is None:
             return False
