@@ -25,6 +25,9 @@ class Casts:
         self._readers: dict[Hashable, Any] = {}  # weakly: what the pass that last had each buffer saved
         self._lock = threading.Lock()
 
+    def held_bytes(self) -> int:
+        return sum(map(len, [*self.buffers.values()]))
+
     def free(self) -> None:
         self.most_bytes = 0
         self.buffers.clear()
@@ -42,7 +45,7 @@ class Casts:
         try:
             key, storage = (layout, stream_of(x)), None if saved is None else saved.untyped_storage()
             if (buffer := self.buffers.get(key)) is None:
-                if size + sum(map(len, [*self.buffers.values()])) > self.most_bytes:
+                if size + self.held_bytes() > self.most_bytes:
                     self.buffers.clear()
                 self._readers.clear()
                 buffer = self.buffers[key] = x.new_zeros(size, dtype=torch.uint8)

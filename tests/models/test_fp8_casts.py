@@ -31,6 +31,14 @@ def spare():
         yield asked
 
 
+@pytest.fixture(autouse=True)
+def _ordered_sums():
+    """Or a GPU would sum attention's gradient in any order, which can tip a rounding."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def patched(device, model_type="llama", lora=False):
     model = placed(build(model_type), device).train()
     return fusedlm.patch_model(with_lora(model, alpha=1) if lora else model, fp8=True)
@@ -71,9 +79,8 @@ def afresh(model, batch):
 
 
 def assert_identical(actual, expected):
-    """A GPU sums attention's gradient in no fixed order, which can tip a rounding."""
     assert torch.equal(actual["loss"], expected["loss"])
-    assert gap(actual, expected) <= (0.1 if actual["loss"].is_cuda else 0)
+    assert gap(actual, expected) == 0
 
 
 def keeping(model, batch):
@@ -166,7 +173,8 @@ def test_there_must_be_room_for_every_layer_and_its_optimizer(spare):
     needed = sum(map(len, buffers(model))) + 8 * weights
     for room, count in ((needed - 1, 0), (needed, 1)):
         spare.reset_mock()
-        spare.return_value, twin = room, copy.deepcopy(model)
+        twin = copy.deepcopy(model)
+        spare.side_effect = lambda _, room=room, twin=twin: room - sum(map(len, buffers(twin)))
         with mock.patch.object(casts, "_keepers", weakref.WeakValueDictionary()):
             for _ in range(4):
                 loss_of(twin, batch).backward()

@@ -93,8 +93,8 @@ class Keeper:
             return False
         if load.has_room is None and may_ask and not (self.casts.awaits_backward or is_capturing()):
             keepers = [keeper for ref in _keepers.valuerefs() if (keeper := ref())]
-            claims = [each.claim for each in keepers if getattr(each.storage(), "device", None) == x.device]
-            load.has_room = sum(claims) <= spare_bytes(x.device)
+            here = [each for each in keepers if getattr(each.storage(), "device", None) == x.device]
+            load.has_room = sum([each.claim - each.casts.held_bytes() for each in here]) <= spare_bytes(x.device)
         return bool(load.has_room)
 
     def after(self, layer: nn.Module, program: Program, pool: Sequence[Any], y: Tensor) -> None:
