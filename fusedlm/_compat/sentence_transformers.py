@@ -14,6 +14,8 @@ from fusedlm._fallback import require
 
 KNOWN_RELEASES = "6.0", "6.3"  # whose pooling and losses have been read
 UNKNOWN = f"sentence-transformers may read the padding, since its release is not {' or '.join(KNOWN_RELEASES)}"
+_NOT_POOLED = "a hook, or a module other than Pooling, may read the padding"
+_HANDED_BACK = "the caller of the SentenceTransformer may read the padding"
 
 _PACKAGE = "sentence_transformers"
 _CALLERS = (f"{_PACKAGE}.base.modules.transformer", "forward"), (f"{_PACKAGE}.base.model", "forward")
@@ -23,9 +25,14 @@ _ENCODE = {
     (_MODEL, "encode"): ("sentence_embedding",),
     (_MODEL, "_inference"): ("sentence_embedding", "token_embeddings"),
 }
-_TRAINER = f"{_PACKAGE}.base.trainer", "compute_loss"
+# The trainer's step, and what the cached losses call in both passes. Those keep only the pooled vectors.
+_TRAINING = {
+    (f"{_PACKAGE}.base.trainer", "compute_loss"),
+    (f"{_PACKAGE}.base.losses.gradcache", "embed_minibatch"),
+    (f"{_PACKAGE}.sentence_transformer.losses.cached_gist_embed", "embed_minibatch"),
+}
 _AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
-# These read only the pooled vectors. The cached losses embed again in the backward pass, which has other frames.
+# These read only the pooled vectors.
 _LOSSES = {
     *("angle", "batch_all_triplet", "batch_hard_soft_margin_triplet", "batch_hard_triplet", "batch_semi_hard_triplet"),
     *("contrastive", "cosent", "cosine_similarity", "distill_kl_div", "gist_embed", "margin_mse", "matryoshka", "mse"),
@@ -45,8 +52,16 @@ def _pools(modules: list[Any], is_watched: Callable[[nn.Module], bool]) -> bool:
     return set(names[2:]).issubset(_AFTER_POOLING) and inputs <= {"sentence_embedding"}
 
 
+def _wraps(outer: Any, model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> bool:
+    """Whether it is the model, or a PeftModel that hands on the model's tokens and shows them to no one."""
+    if outer is model or not type(outer).__module__.startswith("peft."):
+        return outer is model
+    is_seen = is_watched(outer) or is_watched(outer.base_model) or outer.active_peft_config.is_prompt_learning
+    return outer.get_base_model() is model and not is_seen
+
+
 def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> bool:
-    """Whether the running model's last hidden states are read only where its mask is set."""
+    """Whether sentence-transformers is running the model. Refuses if it may read what the mask hides."""
     if _PACKAGE not in sys.modules:
         return False
     outer = (((home, name), frame) for frame, home, name in callers() if not home.startswith(GO_BETWEENS))
@@ -55,11 +70,13 @@ def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> boo
         if name != expected:
             return False
         frames.append(frame.f_locals)
-    require(".".join(sys.modules[_PACKAGE].__version__.split(".")[:2]) in KNOWN_RELEASES, UNKNOWN)
     transformer, whole = (each["self"] for each in frames)
-    is_usual = transformer.model is model and frames[0]["method_output_name"] == ("last_hidden_state",)
-    is_usual = is_usual and transformer.module_output_name == "token_embeddings" and not whole._forward_hooks
-    if not (is_usual and _pools(list(whole.children()), is_watched)):
+    require(".".join(sys.modules[_PACKAGE].__version__.split(".")[:2]) in KNOWN_RELEASES, UNKNOWN)
+    if not _wraps(transformer.model, model, is_watched):
         return False
+    is_usual = frames[0]["method_output_name"] == ("last_hidden_state",) and not whole._forward_hooks
+    is_usual = is_usual and transformer.module_output_name == "token_embeddings"
+    require(is_usual and _pools(list(whole.children()), is_watched), _NOT_POOLED)
     name, frame = next(((name, frame) for name, frame in outer if name[0] not in _LOSS_HOMES), (("", ""), frame))
-    return name == _TRAINER or (name in _ENCODE and frame.f_locals["output_value"] in _ENCODE[name])
+    require(name in _TRAINING or (name in _ENCODE and frame.f_locals["output_value"] in _ENCODE[name]), _HANDED_BACK)
+    return True

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
-@pytest.mark.parametrize(("model_type", "operation"), [("bert", "encoder_layer"), ("modernbert", "layer")])
+@pytest.mark.parametrize(
+    ("model_type", "operation"), [("bert", "encoder_layer"), ("roberta", "encoder_layer"), ("modernbert", "layer")]
+)
 def test_it_keeps_whole_layers_and_skips_padding(model_type, operation, tmp_path):
     pytest.importorskip("bitsandbytes")
     tiny(model_type, CLASSIFIER).save_pretrained(tmp_path)

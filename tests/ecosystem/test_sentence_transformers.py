@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -71,11 +72,57 @@ def test_whoever_can_read_the_padding_gets_stocks(models):
         model[1].register_forward_pre_hook(lambda _, args: seen.append(args[0]["token_embeddings"]))
         model.encode(TEXTS)
     assert_close(*seen)
-    assert not skipped(models[1])
+    assert not skipped(models[1]) and len(fusedlm.report(models[1]).fallbacks["skip_padding"]) == 2
 
 
+def test_a_peft_model_in_the_transformers_place(published):
+    stock = copy.deepcopy(published)
+    stock[0].model = peft.get_peft_model(
+        stock[0].model, peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False)
+    )
+    fused = fusedlm.patch_model(copy.deepcopy(stock))
+    assert_close(fused.encode(TEXTS), stock.encode(TEXTS))
+    assert skipped(fused) > 0.4
+
+
+def causal_embedder(published, side, pooling="lasttoken"):
+    sizes = {"hidden_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.Qwen3Config(**sizes, intermediate_size=64, num_hidden_layers=2, vocab_size=30522)
+    stock = copy.deepcopy(published)
+    stock[0].model, stock[0].tokenizer.padding_side, stock[1].pooling_mode = (
+        transformers.Qwen3Model(config),
+        side,
+        pooling,
+    )
+    return stock, fusedlm.patch_model(copy.deepcopy(stock))
+
+
+@pytest.mark.parametrize("pooling", ["lasttoken", "mean"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_causal_embedder(published, side, pooling):
+    stock, fused = causal_embedder(published, side, pooling)
+    assert_close(fused.encode(TEXTS), stock.encode(TEXTS))
+    report = fusedlm.report(fused)
+    assert report.skipped["skip_padding"] > 0.4 and report.fused_calls["layer"] == 2 and not report.fallbacks
+    if side == "right":  # on the left, padding sees no key
+        assert_close(*(model(model.preprocess(TEXTS))["token_embeddings"] for model in (fused, stock)))
+
+
+def test_a_cached_loss_drops_the_same_values_in_both_passes(st, published):
+    model = fusedlm.patch_model(copy.deepcopy(published)).train()
+    for dropout in (module for module in model.modules() if isinstance(module, torch.nn.Dropout)):
+        dropout.p = 0.3
+    embed = st.sentence_transformer.losses.CachedMultipleNegativesRankingLoss(model).embed_minibatch
+    first, state = embed(model.preprocess(TEXTS), 0, 4, with_grad=False, copy_random_state=True)
+    other, _ = embed(model.preprocess(TEXTS), 0, 4, with_grad=True, copy_random_state=False)
+    again, _ = embed(model.preprocess(TEXTS), 0, 4, with_grad=True, copy_random_state=False, random_state=state)
+    assert torch.equal(again, first) and not torch.allclose(other, first, atol=1e-2) and skipped(model) > 0.4
+
+
+@pytest.mark.parametrize("is_causal", [False, True], ids=["minilm", "qwen3"])
 @pytest.mark.parametrize("loss", ["MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"])
-def test_its_trainer(st, models, loss, tmp_path):
+def test_its_trainer(st, published, models, loss, is_causal, tmp_path):
+    models = causal_embedder(published, "left") if is_causal else models
     data = pytest.importorskip("datasets").Dataset.from_dict({"anchor": TEXTS, "positive": TEXTS[1:] + TEXTS[:1]})
     options = {"optim": "sgd", "learning_rate": 0.01, "max_steps": 2, "save_strategy": "no", "use_cpu": True}
     arguments, before = st.SentenceTransformerTrainingArguments(tmp_path, **options), copy.deepcopy(models[0])
@@ -85,5 +132,5 @@ def test_its_trainer(st, models, loss, tmp_path):
     stock, fused, start = (torch.nn.utils.parameters_to_vector(each.parameters()) for each in (*models, before))
     assert (fused - stock).norm() < 1e-2 * (stock - start).norm()
     report = fusedlm.report(models[1])
-    assert report.fused_calls["encoder_layer"] >= 24 and not report.fallbacks
-    assert (skipped(models[1]) > 0.3) == ("Cached" not in loss)
+    assert report.fused_calls["layer" if is_causal else "encoder_layer"] >= 8 and not report.fallbacks
+    assert report.skipped["skip_padding" if is_causal else "encoder_layer"] > 0.3

@@ -105,6 +105,17 @@ def test_a_head_that_averages_every_position_is_no_classifier():
     assert run(fused, padded())[1:] == (2, False)
 
 
+def test_the_report_says_why_a_classifier_computes_its_padding():
+    model = pair(auto=CLASSIFIER)[1]
+    model(**padded(), output_hidden_states=True)
+    model.bert.pooler.register_forward_hook(lambda *_: None)
+    model(**padded())
+    reasons = {"it was asked for more than the logits and the loss": 1, "a hook may read the padding": 1}
+    assert fusedlm.report(model).fallbacks["skip_padding"] == reasons
+    averaging = pair("modernbert", CLASSIFIER, classifier_pooling="mean")[1]
+    assert "may read the padding" in str(fusedlm.report(averaging).declined["skip_padding"])
+
+
 def test_a_forward_of_the_users_own_may_read_padding_in_some_calls():
     class Choosing(transformers.BertForSequenceClassification):
         def forward(self, last=False, **inputs):

@@ -14,13 +14,17 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from fusedlm._compat import sentence_transformers
+from fusedlm._compat.peft import copy_in_use
 from fusedlm._compat.torch import tree_leaves
-from fusedlm._fallback import Unsupported, require
+from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
 from fusedlm._hf.hooks import is_idle_in_encoders, is_watched
 from fusedlm._hf.patch import Fusion, patch_of
-from fusedlm._hf.recognise.code import SCALARS
+from fusedlm._hf.recognise.code import SCALARS, is_stock
 from fusedlm._hf.recognise.probe import isolated, random, stand_in, stand_in_tree, their_errors_refused
+
+PADDING = "skip_padding"  # in a report
+SHOWS_PADDING = "the code round its layers may read the padding"
 
 _KNOWN_CODE = ("transformers.", "torch.", "fusedlm.")
 # Any other argument may ask for more outputs, unless it is None or False.
@@ -58,7 +62,7 @@ def _outline(parts: list[nn.Module], layers: Collection[nn.Module]) -> list[Any]
     configs = {}
     for part in parts:
         kind, state = type(part), vars(part)
-        outline += kind, kind.forward, part in layers, *part._modules
+        outline += kind, kind.forward, part in layers, *part._modules, *copy_in_use(part)
         if part not in layers and not hasattr(part, "out_features"):
             outline += (value for value in vars(kind).values() if type(value) is FunctionType)
             outline += (item for item in state.items() if type(item[1]) in _SETTING_TYPES and item[0] != "training")
@@ -93,25 +97,27 @@ class _Pass:
 
     def __init__(self, model: PreTrainedModel, verdict: _Verdict) -> None:
         self.model, self.verdict = model, verdict
+        self._layers: dict[nn.Module, bool] | None = None
 
-    @functools.cached_property
     def layers(self) -> dict[nn.Module, bool]:
-        """All of them, or none if padding could show. Each tells whether the next can take its result packed.
+        """Each tells whether the next can take its result packed. If padding could show, the first caller is refused.
 
         Asked as the first layer runs, because transformers adds its hooks for hidden states on the way there.
         """
+        if self._layers is None:
+            self._layers = {}  # for the others
+            self._layers = self._find_layers()
+        return self._layers
+
+    def _find_layers(self) -> dict[nn.Module, bool]:
         parts = list(_parts(self.model, _fusion_of))
         fusions = {part: fusion for part in parts[1:] if (fusion := _fusion_of(part))}
-        is_hooked = any(is_watched(part, is_idle_in_encoders) for part in parts[1:])
-        if is_hooked or not self.verdict.holds(self.model, parts, fusions):
-            return {}
+        require(not any(is_watched(part, is_idle_in_encoders) for part in parts[1:]), "a hook may read the padding")
+        require(self.verdict.holds(self.model, parts, fusions), SHOWS_PADDING)
         # A layer that must call its modules may mix in the padding that the layers before it left out.
-        try:
-            for layer, fusion in fusions.items():
-                require(not fusion.change(layer), "")
-                fusion.require_readable(layer)
-        except Unsupported:
-            return {}
+        for layer, fusion in fusions.items():
+            refuse(fusion.change(layer))
+            fusion.require_readable(layer)
         pairs = (pair for part in parts if type(part) is nn.ModuleList for pair in itertools.pairwise(part))
         leading = {pair[0] for pair in pairs if all(layer in fusions and not _is_checkpointed(layer) for layer in pair)}
         return {layer: layer in leading for layer in fusions}
@@ -134,12 +140,12 @@ def hands_on(layer: nn.Module, pattern: Any) -> bool:
 def _unseen_layers(pattern: Any) -> Mapping[nn.Module, bool]:
     now = context.current()
     if now.classifier is not None:
-        return now.classifier.layers
+        return now.classifier.layers()
     if pattern not in _pooled:
         _pooled[pattern] = {}
         if isinstance(now.stack, PreTrainedModel) and sentence_transformers.only_pools(now.stack, is_watched):
             verdict = _embedders.setdefault(now.stack, _Verdict(_keeps_padding_apart, []))
-            _pooled[pattern] = weakref.WeakKeyDictionary(_Pass(now.stack, verdict).layers)
+            _pooled[pattern] = weakref.WeakKeyDictionary(_Pass(now.stack, verdict).layers())
     return {} if now.stack is None else _pooled[pattern]
 
 
@@ -163,6 +169,8 @@ class ClassifierForward(Fusion):
             name not in _HARMLESS_ARGUMENTS and value is not None and value is not False for name, value in given
         )
         asks_for_more = asks_for_more or model.config.output_hidden_states or model.config.output_attentions
+        if asks_for_more and any(name == "attention_mask" and value is not None for name, value in given):
+            self.count_fallback(PADDING, "it was asked for more than the logits and the loss")
         current = None if asks_for_more else _Pass(model, self.verdict)
         with context.scope(classifier=current):
             return type(model).forward(model, *args, **kwargs)
@@ -191,6 +199,9 @@ def _replacement(layers: Collection[nn.Module], width: int, kept: Tensor, module
         return stand_in(module, forward=lambda x, *args, **kwargs: x.where(kept[..., None], torch.nan))
     if hasattr(module, "out_features"):
         return _blind(lambda x: x.sum(-1, keepdim=True).expand(*x.shape[:-1], module.out_features))
+    if (path := copy_in_use(module)) and is_stock(type(module)):  # as PEFT wraps a head of several modules
+        replace = functools.partial(_replacement, layers, width, kept)
+        return stand_in_tree(module.get_submodule(".".join(path)), replace, training=False)
     if any(isinstance(child, nn.Embedding) for child in module.children()):
         return _blind(lambda *args: random(2, 4, width))
     if any(name.endswith("inv_freq") for name in module._buffers):  # RoPE's tables, which only layers read

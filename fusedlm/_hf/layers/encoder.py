@@ -34,6 +34,7 @@ from fusedlm._hf.masks.patterns import Pattern, TwoWayPattern
 from fusedlm._hf.patch import Plan, has_foreign_forward, patch_of
 from fusedlm._hf.recognise.probe import probe_once
 from fusedlm._hf.switches import Switches
+from fusedlm._hf.vision import language_model_of
 from fusedlm._ops.activation import GELU_ERF, GELU_TANH, SILU
 from fusedlm._ops.autograd import can_call_directly
 from fusedlm._ops.torch_library import TORCH, obstacle
@@ -106,9 +107,16 @@ def plan_encoders(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
             plan.fusion = TwoWayLayer(spec=spec, skips_padding=switches.skip_padding)
     layers = {layer for layer, plan in plans.items() if isinstance(plan.fusion, TwoWayLayer) and switches.skip_padding}
     for model, plan in plans.items():
-        is_free = isinstance(model, PreTrainedModel) and not plan.fusion and not has_foreign_forward(model)
-        if is_free and not layers.isdisjoint(model.modules()) and classifiers.is_classifier(model, layers):
+        if not isinstance(model, PreTrainedModel) or layers.isdisjoint(model.modules()):
+            continue
+        if not (plan.fusion or has_foreign_forward(model)) and classifiers.is_classifier(model, layers):
             plan.fusion = classifiers.ClassifierForward(model, layers)
+        elif (
+            model.base_model is not model
+            and model.main_input_name == "input_ids"
+            and language_model_of(model.base_model) is model.base_model
+        ):
+            plan.findings.setdefault(classifiers.PADDING, classifiers.SHOWS_PADDING)
 
 
 # ---- Skipping padding in inference ----

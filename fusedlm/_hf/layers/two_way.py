@@ -29,8 +29,6 @@ from fusedlm._hf.rebind import Argument
 from fusedlm._hf.recognise.code import Code
 from fusedlm._ops.torch_library import float_obstacle, is_capturing
 
-PADDING = "skip_padding"  # in a report
-
 
 def real_tokens(pattern: Pattern) -> NDArray[np.bool_] | None:
     """On the host, which waits for the device. None if a row starts with padding, since a head may read that token."""
@@ -156,7 +154,7 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
         try:
             return pattern.key_mask is not None and classifiers.is_padding_hidden(layer, pattern)
         except Unsupported as refusal:
-            self.count_fallback(PADDING, refusal.args[0])
+            self.count_fallback(classifiers.PADDING, refusal.args[0])
             return False
 
     def require_readable(self, layer: nn.Module) -> None:

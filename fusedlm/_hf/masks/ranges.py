@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedlm._hf.live_tokens import from_host, pack_tokens
 from fusedlm._hf.masks.patterns import CompactMask, Pattern, TwoWayPattern
 
-_LEAST_REACH = 128
+_LEAST_REACH = 128  # no kernel has smaller tiles for less
 
 
 def pack_ranges(pattern: Pattern, index: Tensor, count: int, key_mask: Tensor | None = None) -> CompactMask:

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fusedlm._blocks.spec import Given, Opaque, Path, X
-from fusedlm._compat import trl
+from fusedlm._compat import sentence_transformers, trl
 from fusedlm._compat.torch import COMPILED_CHILD, is_fsdp_managed, version_of
 from fusedlm._compat.transformers import can_record, chosen_functions, takes_only_loss
 from fusedlm._fallback import Unsupported, refuse, require
@@ -30,11 +31,12 @@ from fusedlm._hf.hooks import (
     OUTPUT_ROUTER_LOGITS,
     ROUTER_LOGITS,
     any_looks,
+    is_watched,
     tokens_are_watched,
 )
+from fusedlm._hf.layers.classifiers import PADDING as PADDING
 from fusedlm._hf.layers.snapshots import Blueprint, Description, describe
 from fusedlm._hf.layers.spec import HIDDEN, LOANS, MASK, RETURNS_LOANS, LayerSpec, child, spec_of
-from fusedlm._hf.layers.two_way import PADDING as PADDING
 from fusedlm._hf.leaves.delta_net import delta_net_of
 from fusedlm._hf.leaves.norms import FusedNorm
 from fusedlm._hf.live_tokens import LiveTokens, Selection, index_tokens, mask_obstacle
@@ -87,6 +89,16 @@ def _is_callers(mask: Any, live: LiveTokens) -> bool:
         return live.is_of_mask(mask)
     sources = [pattern and pattern.padding for pattern in map(pattern_of, mask.values())]
     return bool(mask) and all(each and live.is_of_mask(each[0]) and version_of(each[0]) == each[1] for each in sources)
+
+
+def _index_for_pooling(stack: nn.Module, mask: Any) -> LiveTokens | None:
+    """Under sentence-transformers, the mask marks the tokens that are read, as labels do."""
+    if mask is None or not sentence_transformers.only_pools(stack, is_watched):
+        return None
+    refuse(mask_obstacle(mask, mask))
+    if (live := index_tokens(mask, True, 0, mask, head_size=0)) is not None:
+        live.is_all_that_is_read = True
+    return live
 
 
 def _may_mix(core: Opaque) -> bool:
@@ -204,7 +216,7 @@ class PackingStack(CompactMasking):
         now = context.current()
         try:
             refuse(now.unindexed)
-            live = now.live_tokens or self._index_for_trl(stack)
+            live = now.live_tokens or self._index_for_trl(stack) or _index_for_pooling(stack, mask)
             if live is None or _is_callers(mask, live):
                 return live
             require(not (live.has_mask and live.for_layers), "its layers are given another mask than its caller's")
@@ -437,9 +449,11 @@ def _is_causal(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> bool:
 
 
 def plan_padding(plans: Mapping[nn.Module, Plan], switches: Switches) -> None:
-    """Adds to the plans of the language models and their stacks."""
+    """Adds to the plans of the language models and their stacks. A causal stack with no head may be an embedder."""
+    outermost = next((model for model in plans if isinstance(model, PreTrainedModel)), None)
     for model, plan in plans.items():
-        if isinstance(plan.fusion, FusedLoss):
+        is_bare = model is outermost and type(plan.fusion) is CompactMasking and language_model_of(model) is model
+        if isinstance(plan.fusion, FusedLoss) or (is_bare and _is_causal(model, plans)):
             try:
                 require(switches.skip_padding, SWITCHED_OFF)
                 stack, name = _find_layers(model, plans)
