@@ -1,6 +1,7 @@
 // Chooses between cuBLASLt and Hopper's own GEMM. That one only ties with cuBLASLt at multiplying, so it
-// is taken where it saves a pass over memory, and where its tiles fit the shape well enough to keep the
-// saving. A step that waits for the host has a GEMM of its own, which is quicker to launch.
+// is taken where it saves a pass over memory or a gap between kernels, and where its tiles fit the shape well
+// enough to keep the saving. A step that waits for the host has a GEMM of its own, which is quicker to
+// launch.
 #include "cuda/gemm/matmul.cuh"
 
 #include <limits.h>
@@ -61,6 +62,7 @@ int64_t depth_of(const fl_matmul_problem &p) {
 struct Saving {
     double passes;
     int launches;
+    bool gap = false; // before cuBLASLt's kernel, which waits for a memset. It is as long as a launch.
 };
 
 // Times are in what an SM takes to add one term to a tile: 12 ns on an H100.
@@ -74,7 +76,8 @@ bool pays(const fl_call *call, const fl_matmul_problem &p, Saving saving, int si
     const double full_rounds = (double)p.m * n / (places * sm90::TILE_ROWS * sm90::TILE_COLS);
     const int terms = fl_term_count(&p);
     saving.passes += 2 * (terms - 1), saving.launches += sides * terms - 1;
-    const double apart = full_rounds * (k + saving.passes * PASS_TIME) + saving.launches * LAUNCH_TIME;
+    const double apart =
+        full_rounds * (k + saving.passes * PASS_TIME) + (saving.launches + saving.gap) * LAUNCH_TIME;
     // Short kernels go no faster than the host launches them.
     const double launching = saving.launches ? CUBLAS_HOST_TIME + saving.launches * LAUNCH_TIME : 0;
     return prefers_hopper(call, fl_ceil_div(tiles, places) * k < fmax(apart, launching));
@@ -101,7 +104,8 @@ bool is_host_bound(const fl_call *call, int64_t rows, int64_t width) {
 
 fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {
     if (suits_small(call, *p)) return sm90::small_matmul(call, *p);
-    if (hopper_can_multiply(*p) && p->n % 8 == 0 && pays(call, *p, {0, 0})) return sm90::matmul(call, *p);
+    if (hopper_can_multiply(*p) && p->n % 8 == 0 && pays(call, *p, {0, 0, true}))
+        return sm90::matmul(call, *p);
     if (adds_to_float32(*p) && pays(call, *p, {2. * (fl_term_count(p) - 1), 0}))
         return sm90::matmul(call, *p);
     return cublas_matmul(call, p);
