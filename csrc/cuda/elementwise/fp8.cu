@@ -358,30 +358,27 @@ __global__ void __launch_bounds__(THREADS, Matrix<T, ALIGNED>::BLOCKS_PER_SM)
 }
 
 template <typename Source>
-int64_t blocks_for(const fl_call *call, int64_t rows, int64_t cols) {
-    const int64_t tiles = fl_ceil_div(rows, TILE) * fl_ceil_div(cols, TILE);
-    return fl_ceil_div(tiles, fl_ceil_div(tiles, gpu_of(call).sm_count * Source::BLOCKS_PER_SM));
+fl_status take_fingerprint(const fl_call *, const Source &, int64_t) {
+    return FL_OK;
+}
+
+template <typename T, bool ALIGNED>
+fl_status take_fingerprint(const fl_call *call, const Matrix<T, ALIGNED> &source, int64_t blocks) {
+    if (!source.p.record) return FL_OK;
+    return launch(call, fp8_fingerprint_kernel<T, ALIGNED>, {blocks, dim3(THREADS), 0, EARLY}, source);
 }
 
 template <typename T, typename Source>
 fl_status run(const fl_call *call, const Source &source, int64_t cols, fl_fp8 first, fl_fp8 second = {}) {
     Job job = {{first, second}, (int)source.p.rows, (int)cols, nullptr};
-    const Grid grid = {blocks_for<Source>(call, job.rows, job.cols), dim3(THREADS),
-                       Source::RESULTS * sizeof(Columns), EARLY};
+    const int64_t tiles = fl_ceil_div(job.rows, TILE) * fl_ceil_div(job.cols, TILE);
+    const int64_t rounds = fl_ceil_div(tiles, gpu_of(call).sm_count * Source::BLOCKS_PER_SM);
+    const Grid grid = {fl_ceil_div(tiles, rounds), dim3(THREADS), Source::RESULTS * sizeof(Columns), EARLY};
     const size_t bytes = sizeof(Notes) + grid.blocks * sizeof *job.notes->largest;
     FL_TRY(fl_reserve(call, 1, &bytes, (void **)&job.notes));
+    FL_TRY(take_fingerprint(call, source, grid.blocks));
     FL_TRY(launch(call, fp8_cast_kernel<T, Source>, grid, source, job, false));
     return launch(call, fp8_cast_kernel<T, Source>, grid, source, job, true);
-}
-
-template <typename T, bool ALIGNED>
-fl_status run_matrix(const fl_call *call, const fl_cast_problem &p) {
-    const Matrix<T, ALIGNED> source = {{}, p};
-    if (p.record && !call->arena->dry_run) {
-        const Grid grid = {blocks_for<Matrix<T, ALIGNED>>(call, p.rows, p.cols), dim3(THREADS), 0, EARLY};
-        FL_TRY(launch(call, fp8_fingerprint_kernel<T, ALIGNED>, grid, source));
-    }
-    return run<T>(call, source, p.cols, p.out);
 }
 
 template <typename T, int FUNCTION>
@@ -399,7 +396,8 @@ fl_status cast_to_fp8(const fl_call *call, const fl_cast_problem *p) {
     for (int i = 0; i < p->count; i++) aligned &= is_aligned(p->parts[i].in);
     return with_type(p->parts[0].in.dtype, [&](auto type) {
         using T = decltype(type);
-        return aligned ? run_matrix<T, true>(call, *p) : run_matrix<T, false>(call, *p);
+        return aligned ? run<T>(call, Matrix<T, true>{{}, *p}, p->cols, p->out)
+                       : run<T>(call, Matrix<T, false>{{}, *p}, p->cols, p->out);
     });
 }
 
