@@ -24,7 +24,7 @@ struct Vec {
 
 // N elements as they lie in memory. Whole words keep 16-bit pairs in one register each.
 template <typename T, int N>
-struct alignas(16) Pack {
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
     uint32_t words[N * sizeof(T) / 4];
 };
 

@@ -1,3 +1,4 @@
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -99,7 +100,7 @@ def test_lengths_at_tile_edges(kernels, causal, length):
 
 
 @every_tile_size
-@pytest.mark.parametrize("length", [63, 65, 79, 80, 81, 127, 128, 129, 160, 161, 191, 192, 193, 385])
+@pytest.mark.parametrize("length", [63, 65, 79, 80, 81, 127, 128, 129, 160, 161, 191, 192, 193, 385, 575, 576, 577])
 def test_lengths_at_the_edges_of_every_tile_size(gpu_kernels, dim, length):
     for causal in (False, True):
         check("attention", causal=causal, **heads_of(gpu_kernels, torch.bfloat16, length, batch=1, dim=dim))
@@ -260,6 +261,20 @@ def test_long_sequences(gpu_kernels, dim):
 def test_masks_at_every_tile_size(gpu_kernels, dim, mask):
     check_mask(gpu_kernels, torch.bfloat16, mask, dim, causal=True)
     check_mask(gpu_kernels, torch.float16, mask, dim, softcap=2.0)
+
+
+@both_directions
+@pytest.mark.parametrize("restriction", ["none", "packed", "packed-keys", "holes"])
+def test_narrow_heads_that_see_many_keys(gpu_kernels, causal, restriction):
+    """Hopper has larger tiles for these than for any of `masks`."""
+    integers = partial(torch.tensor, dtype=torch.int32, device=gpu_kernels)
+    q_len, options = {
+        "none": (200, {}),
+        "packed": (700, {"cu_seqlens": integers([0, 1, 192, 192, 590, 690])}),
+        "packed-keys": (400, {"cu_seqlens": integers([0, 30, 400]), "cu_seqlens_k": integers([0, 100, 695])}),
+        "holes": (385, {"key_mask": (torch.rand(1, 700) < 0.7).to(gpu_kernels)}),
+    }[restriction]
+    check("attention", causal=causal, **heads_of(gpu_kernels, torch.bfloat16, q_len, 700, 1, dim=64), **options)
 
 
 RESTRICTIONS = ["none", "window", "padding", "documents"]

@@ -168,7 +168,7 @@ def test_ordered_sums(gpu_kernels, dim, mask):
 
 
 @every_tile_size
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 300}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 300}, {"window": 65}], ids=str)
 def test_thirty_runs_are_identical(gpu_kernels, dim, options):
     arguments = heads_of(gpu_kernels, torch.bfloat16, 2100, batch=3, heads=6, kv_heads=3, dim=dim) | options
     arguments["sinks"] = randn(6, on=gpu_kernels, dtype=torch.float32)

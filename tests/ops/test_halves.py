@@ -168,6 +168,24 @@ def test_attention_options(device):
     check_half(layout("llama", device, dtype, shape=(1, 40, 48), cu_seqlens=boundaries, key_range=key_range))
 
 
+@pytest.mark.parametrize("autocast", [None, BF16], ids=["bfloat16", "float32-tables"])
+@pytest.mark.parametrize("options", [{}, {"causal": False, "window": 65}, {"dropout": 0.2}], ids=str)
+def test_rope_is_undone_where_attention_rounds_its_gradients(kernels, options, autocast):
+    sizes = {"shape": (2, 200, 48), "heads": 2, "kv_heads": 2, "dim": 64}
+    check_half(layout("llama", kernels, torch.float32 if autocast else BF16, autocast=autocast, **sizes, **options))
+
+
+def test_keys_that_are_mended_are_rotated_too(kernels):
+    """NaN in one document's gradient spoils the tile that it shares with another."""
+    boundaries = torch.tensor([0, 90, 200], device=kernels)
+    arguments = layout("llama", kernels, shape=(1, 200, 48), heads=2, kv_heads=2, dim=64, cu_seqlens=boundaries)
+    dy = random_gradient(arguments["x"])
+    clean = evaluate(halves.fused, arguments, [dy], TABLES)["dx"][0, 90:].float()
+    dy[0, 80] = torch.nan
+    dx = evaluate(halves.fused, arguments, [dy], TABLES)["dx"][0].float()
+    assert dx[:81].isnan().all() and (dx[90:] - clean).norm() < 0.01 * clean.norm()
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_k_and_v_are_returned_and_differentiable(device, name):
     arguments = layout(name, device, exact_dtype(device), returns_state=True)

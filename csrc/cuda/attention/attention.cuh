@@ -168,10 +168,10 @@ FL_DEVICE fl_interval block_hull(fl_interval x) {
 
 // ---- Masks ----
 
-// Of any one query, as far as the host can tell.
-inline int64_t most_visible_keys(const fl_mask &mask) {
+// How many keys a query may see, to choose tiles by. Beside ranges, a window gives the longest document.
+inline int64_t likely_keys(const fl_mask &mask) {
     if (mask.window <= 0) return mask.k_len;
-    return fl_min(mask.k_len, mask.causal ? mask.window : 2ll * mask.window - 1);
+    return fl_min(mask.k_len, mask.causal || mask.key_range ? mask.window : 2ll * mask.window - 1);
 }
 
 // One batch entry's row of key_mask, or null.

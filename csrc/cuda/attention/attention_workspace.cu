@@ -1,6 +1,5 @@
 // The small kernels before and after attention's backward pass.
 #include "cuda/attention/attention_plain_backward.cuh"
-#include "cuda/elementwise/rope.cuh"
 
 namespace fl {
 namespace {
@@ -77,7 +76,6 @@ struct Roundings {
         bool rotates;
         unsigned blocks;
     } of[3];
-    fl_rope_problem rope;
 };
 
 // A block takes a strip of a head. Each of its warps takes 16 x 32 of that, and the same in the head's other
@@ -115,17 +113,7 @@ __global__ void __launch_bounds__(DIM, 768 / DIM)
     UNROLLED (r, 2) {
         const int row = first_row + parts[0].row_of(r);
         Pack<T, WIDE> packs[2] = {adjacent_pack<T>(parts[0], r, 0), adjacent_pack<T>(parts[1], r, 0)};
-        if (rotates) {
-            Rotation<WIDE, false> rotation(all.rope, col / WIDE);
-            const int position = min(row, extent.rows - 1);
-            if (all.rope.cos.dtype == FL_FLOAT32)
-                rotation.load_angles<float>(all.rope, batch, position, all.rope.adjoint);
-            else
-                rotation.load_angles<T>(all.rope, batch, position, all.rope.adjoint);
-            Vec<WIDE> x[2] = {unpack(packs[0]), unpack(packs[1])};
-            rotation.rotate(x);
-            UNROLLED (j, 2) packs[j] = pack<T>(x[j]);
-        }
+        if (rotates) w.rotate<T>(packs, batch, min(row, extent.rows - 1), col);
         UNROLLED (j, 2)
             if (row < extent.rows && col + j * DIM / 2 < extent.dim)
                 pack_at<T, WIDE>(fl_head_rows(out, batch, head % extent.heads), row, col + j * DIM / 2) =
@@ -175,6 +163,9 @@ fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, Bac
     w->dq.padded_rows = (int)fl_round_up(fl_max(p.mask.q_len, 1), tiling.queries);
     w->dk.padded_rows = w->dv.padded_rows = w->splits > 1 ? (int)fl_round_up(p.mask.k_len, STRIP) : 0;
     w->strips = w->dq.padded_rows / STRIP, w->dim = tiling.dim;
+    const bool rotates = p.then_rope && p.then_rope->rotary == tiling.dim && can_ride_along(*p.then_rope);
+    w->rope = rotates ? *p.then_rope : fl_rope_problem{};
+    w->jobs_rotate = tiling.can_rotate && w->splits == 1 && w->rope.k_heads > 0;
 
     const size_t dq_floats = heads * w->dq.padded_rows * tiling.dim;
     const size_t dk_floats = kv_heads * w->dk.padded_rows * tiling.dim;
@@ -205,11 +196,10 @@ fl_status end_backward(const fl_call *call, const fl_attention_problem &p, const
     if (p.dsinks.data) FL_TRY(launch(call, sink_gradient_kernel, {p.heads, dim3(1024)}, p, w));
     return with_type_and_any_width(p.q.dtype, w.dim, [&](auto type, auto dim) {
         fl_rope_problem rest = p.then_rope ? *p.then_rope : fl_rope_problem{};
-        const bool rotates = rest.rotary == dim.value && can_ride_along(rest);
+        const bool rotates = w.rope.rotary > 0;
         Roundings all = {{{w.dq, p.dq, query_extent(p), p.scale, rotates, 0},
                           {w.dk, p.dk, key_extent(p), 1, rotates, 0},
-                          {w.dv, p.dv, value_extent(p), 1, false, 0}},
-                         rest};
+                          {w.dv, p.dv, value_extent(p), 1, false, 0}}};
         int64_t blocks = 0;
         for (auto &one : all.of) {
             const int64_t own = (int64_t)one.extent.batch * one.extent.heads * (one.sums.padded_rows / STRIP);
@@ -219,7 +209,7 @@ fl_status end_backward(const fl_call *call, const fl_attention_problem &p, const
                       all, p, w, ScoreScale(p)));
 
         if (rotates) rest.q_heads = 0;
-        if (rotates && w.splits > 1) rest.k_heads = 0;
+        if ((rotates && w.splits > 1) || w.jobs_rotate) rest.k_heads = 0;
         return rest.q_heads + rest.k_heads ? rope(call, &rest) : FL_OK;
     });
 }

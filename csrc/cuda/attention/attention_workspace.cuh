@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/attention/attention_plain.cuh"
+#include "cuda/elementwise/rope.cuh"
 
 namespace fl {
 
@@ -100,6 +101,8 @@ struct Workspace {
     int *turns;           // if deterministic: how many tiles of keys have added to each 16 x 32 of dq
     Statistics *measured; // [batch x heads, dq.padded_rows]: only of the queries whose log2_sum is NaN
     bool *keys_spoiled;   // starts false
+    fl_rope_problem rope; // the problem's `then_rope` if rounding can apply it, and otherwise zeros
+    bool jobs_rotate;     // they round dK themselves, and apply that
 
     // `head` counts over the batch.
     FL_DEVICE Notes &notes_of(int head, int query) const {
@@ -114,6 +117,19 @@ struct Workspace {
         const float log2_sum = strip.log2_sum[query % STRIP];
         if (isnan(log2_sum)) return measured_of(head, query);
         return {log2_sum, 1, strip.delta[query % STRIP]};
+    }
+
+    // Applies `rope` to the packs at `col` of each half of a head.
+    template <typename T, int N>
+    FL_DEVICE void rotate(Pack<T, N> (&packs)[2], int batch, int position, int col) const {
+        Rotation<N, false> rotation(col, col + (int)rope.rotary / 2);
+        if (rope.cos.dtype == FL_FLOAT32)
+            rotation.template load_angles<float>(rope, batch, position, rope.adjoint);
+        else
+            rotation.template load_angles<T>(rope, batch, position, rope.adjoint);
+        Vec<N> x[2] = {unpack(packs[0]), unpack(packs[1])};
+        rotation.rotate(x);
+        UNROLLED (j, 2) packs[j] = pack<T>(x[j]);
     }
 
     // A job that rounds dK and dV itself shows dK here. Whatever spoils dV spoils dK too.
@@ -162,6 +178,7 @@ class Turn {
 // A family's tile, and how many of its jobs the GPU runs at once.
 struct BackwardTiling {
     int dim, queries, keys, places;
+    bool can_rotate = false; // dK, which takes heads of 64
 };
 
 fl_status begin_backward(const fl_call *call, const fl_attention_problem &p, BackwardTiling tiling,

@@ -37,6 +37,9 @@ struct Rotation {
         cols[0] = halves ? first : 2 * N * lane, cols[1] = cols[0] + (halves ? reach : N);
     }
 
+    // Of two packs that are known to pair up.
+    FL_DEVICE Rotation(int first_col, int second_col) : cols{first_col, second_col}, rotates(true) {}
+
     // One side of a pair of channels, among two packs.
     template <typename Packs>
     static FL_DEVICE auto &at(Packs &packs, int pair, int side) {

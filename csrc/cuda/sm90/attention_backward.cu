@@ -214,6 +214,21 @@ FL_DEVICE void add_through(float4 (&staged)[4 * WIDTH], const Accumulator<16, WI
     if (elect_one()) add_floats(sums, staged, sizeof staged);
 }
 
+// Applies RoPE to a warp's dK, which spares a pass over it. A thread holds both channels of each pair.
+template <typename Table>
+FL_DEVICE void rotate(const Arguments &a, Accumulator<16, 64> &dk, int batch, int first_key) {
+    UNROLLED (r, 2)
+        UNROLLED (j, 4) {
+            Rotation<2, false> rotation(dk.col_of(2 * j), dk.col_of(2 * j + 8));
+            rotation.load_angles<Table>(a.w.rope, batch, min(first_key + dk.row_of(r), a.p.mask.k_len - 1),
+                                        a.w.rope.adjoint);
+            Vec<2> x[2];
+            UNROLLED (i, 4) x[i / 2][i % 2] = dk(r, 2 * j + i / 2 * 8 + i % 2);
+            rotation.rotate(x);
+            UNROLLED (i, 4) dk(r, 2 * j + i / 2 * 8 + i % 2) = x[i / 2][i % 2];
+        }
+}
+
 // ---- The kernel ----
 
 template <typename T, typename S, bool CAPPED, bool DROPOUT>
@@ -484,8 +499,12 @@ FL_DEVICE void backward(const Arguments &a) {
                 w.dv.add<S::WIDTH>(dv, batch * p.kv_heads + kv_head, first_key, col);
             } else {
                 w.inspect(dk);
-                store_rows<T>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col, p.mask.k_len, p.dim);
                 store_rows<T>(dv, fl_head_rows(p.dv, batch, kv_head), first_key, col, p.mask.k_len, p.v_dim);
+                if constexpr (S::DIM == 64)
+                    if (w.jobs_rotate)
+                        w.rope.cos.dtype == FL_FLOAT32 ? rotate<float>(a, dk, batch, first_key)
+                                                       : rotate<T>(a, dk, batch, first_key);
+                store_rows<T>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col, p.mask.k_len, p.dim);
             }
         }
         wait_for_additions_to_land();
@@ -508,7 +527,7 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
     const Gpu gpu = gpu_of(call);
     const int places = gpu.sm_count / S::BLOCKS;
     Workspace w;
-    FL_TRY(begin_backward(call, p, {S::WIDTH, S::QUERIES, S::KEYS, places}, &w));
+    FL_TRY(begin_backward(call, p, {S::WIDTH, S::QUERIES, S::KEYS, places, S::DIM == 64}, &w));
     Arguments a = {
         .q = {},
         .k = {},

@@ -362,7 +362,7 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
 fl_status attention_forward(const fl_call *call, const fl_attention_problem &p) {
     return with_type_and_any_width(p.q.dtype, tile_width(p), [&](auto type, auto dim) {
         using T = decltype(type);
-        if (dim.value == 64 && most_visible_keys(p.mask) <= FEW_KEYS) return run<T, ShapeForFewKeys>(call, p);
+        if (dim.value == 64 && likely_keys(p.mask) <= FEW_KEYS) return run<T, ShapeForFewKeys>(call, p);
         return run<T, ShapeFor<dim.value>>(call, p);
     });
 }

@@ -57,7 +57,7 @@ struct Audience {
     int count;
 };
 
-// A job waits for this search, which a window cuts to one round of loads in a row of any length.
+// A job waits for this search, so in a long row it looks only as far as a window reaches.
 template <typename S>
 FL_DEVICE Audience audience_of(const fl_mask &mask, const Span *spans, int strips, int first_key) {
     fl_interval near = {0, strips / S::STRIPS};
