@@ -199,6 +199,15 @@ def test_a_fifth_of_the_card_stays_free(gpu):
     assert -total / 5 <= ASK(gpu) <= 4 / 5 * total - torch.cuda.max_memory_reserved(gpu) + 1
 
 
+@pytest.mark.parametrize("question", ["get_per_process_memory_fraction", "max_memory_reserved"])
+def test_an_allocator_that_keeps_no_statistics_has_no_room(question):
+    answers = {"mem_get_info": (100, 100), "get_per_process_memory_fraction": 1, "max_memory_reserved": 10}
+    with mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=x) for name, x in answers.items()}):
+        assert ASK(torch.device("cuda", 0)) == 70
+        getattr(torch.cuda, question).side_effect = RuntimeError("CUDAPluggableAllocator does not yet support it")
+        assert ASK(torch.device("cuda", 0)) == 0
+
+
 # ---- Never stale ----
 
 

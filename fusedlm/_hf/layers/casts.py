@@ -38,8 +38,12 @@ def spare_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return float("inf")
     free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    return min(free, allowed - torch.cuda.max_memory_reserved(device)) - _SPARE_SHARE * allowed
+    try:
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        peak = torch.cuda.max_memory_reserved(device)
+    except RuntimeError:  # a pluggable allocator, such as RMM's, answers neither
+        return 0
+    return min(free, allowed - peak) - _SPARE_SHARE * allowed
 
 
 @dataclass
