@@ -194,6 +194,20 @@ def test_room_is_judged_after_a_whole_step_of_the_largest_batch():
     assert counts == [1, 0, 1, 1]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("has_room", [False, True])
+def test_room_is_judged_again_without_checkpoints(reentrant, has_room, spare):
+    model, batch, counts = patched(torch.device("cpu"), lora=True), plain(), []
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()
+    keeping(model, batch).gradient_checkpointing_disable()
+    spare.return_value *= has_room
+    for _ in range(2):
+        loss_of(model, batch).backward()
+        counts.append(made(model))
+    assert counts == [0, has_room]
+
+
 def test_a_fifth_of_the_card_stays_free(gpu):
     total = torch.cuda.mem_get_info(gpu)[1]
     assert -total / 5 <= ASK(gpu) <= 4 / 5 * total - torch.cuda.max_memory_reserved(gpu) + 1

@@ -52,7 +52,12 @@ class _Load:
 
     tokens: int
     device: int
+    is_checkpointed: bool
     has_room: bool | None = None  # unknown until one such call has shown what it needs
+
+    def covers(self, tokens: int, device: int, is_checkpointed: bool) -> bool:
+        saves_more = self.is_checkpointed and not is_checkpointed
+        return tokens <= _GROWTH * self.tokens and device == self.device and not saves_more
 
 
 class Keeper:
@@ -73,7 +78,8 @@ class Keeper:
             return self.keeps
         was_training, self.is_training = self.is_training, torch.is_grad_enabled() or is_inside_function()
         is_reused = self.is_frozen or self.accumulates or not (self.is_training or was_training)
-        is_wanted = self._has_room(x, may_ask=is_reused) and is_reused
+        is_checkpointed = checkpoint is not Checkpoint.NONE or is_inside_function()
+        is_wanted = self._has_room(x, is_checkpointed, may_ask=is_reused) and is_reused
         if is_wanted:
             self.casts.most_bytes = self.size
         else:
@@ -84,13 +90,13 @@ class Keeper:
             self.checkpoints.add(saved_tensors_hooks(False)[1])
         return self.keeps
 
-    def _has_room(self, x: Tensor, may_ask: bool) -> bool:
+    def _has_room(self, x: Tensor, is_checkpointed: bool, may_ask: bool) -> bool:
         """It asks once for each load, and for all the layers on the device, since the others may follow."""
         load, tokens = self.loads.get(self.is_training), x.size(0) * x.size(1)
-        if load is None or tokens > _GROWTH * load.tokens or load.device != x.get_device():
+        if load is None or not load.covers(tokens, x.get_device(), is_checkpointed):
             if self.is_training:  # which leaves less for evaluation
                 self.loads.clear()
-            self.loads[self.is_training] = _Load(tokens, x.get_device())
+            self.loads[self.is_training] = _Load(tokens, x.get_device(), is_checkpointed)
             self.casts.awaits_backward = True  # a simpler form may ask again before this call has run
             return False
         if self.storage() is None:
