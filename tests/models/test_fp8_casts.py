@@ -209,6 +209,7 @@ def test_room_is_judged_again_without_checkpoints(reentrant, has_room, spare):
 
 
 def test_a_fifth_of_the_card_stays_free(gpu):
+    gpu = torch.empty(0, device=gpu).device  # with its index
     total = torch.cuda.mem_get_info(gpu)[1]
     assert -total / 5 <= ASK(gpu) <= 4 / 5 * total - torch.cuda.max_memory_reserved(gpu) + 1
 
