@@ -169,6 +169,15 @@ def test_a_graph_break_inside_each_layers_attention():
 
 
 @slow
+def test_an_encoder_that_is_given_no_mask_keeps_fused_attention():
+    stock, fused = stock_and_fused(build("bert", transformers.AutoModel).eval(), fuse_layers=False)
+    tokens = plain()["input_ids"]
+    with torch.no_grad(), launches() as ran:
+        assert_same(torch.compile(fused, backend="eager", fullgraph=True)(tokens)[0], stock(tokens)[0])
+    assert ran["attention_forward"] == 2
+
+
+@slow
 def test_a_hook_on_an_activation_runs():
     stock, fused = stock_and_fused(one_layer(use_cache=False))
     for model in (stock, fused):

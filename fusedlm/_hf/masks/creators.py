@@ -169,7 +169,8 @@ def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forwar
     if args or traced or not _is_understood(given, _UNDERSTOOD_BOTH_WAYS):
         return stock(*args, **given)
     shard, has_nothing = current_shard(), given.get("attention_mask") is None and given.get("position_ids") is None
-    if has_nothing if shard is None else given.get("encoder_hidden_states") is not None:
+    is_compiled = torch.compiler.is_compiling()
+    if (has_nothing and not is_compiled) if shard is None else given.get("encoder_hidden_states") is not None:
         return stock(**given)
     given = _whole_sequence(given, shard)
     request = _request(stock, given)
@@ -183,6 +184,8 @@ def _create_bidirectional_mask(packed: bool, weights_wanted: bool, stock: Forwar
 
     pattern = TwoWayPattern(compat.implementation_of(given["config"]), request, given.get("position_ids"), shard)
     if shard is None and pattern.key_mask is None and pattern.key_range is None:
+        if is_compiled and pattern.implementation == "sdpa" and request.get("allow_is_bidirectional_skip"):
+            return None  # as without the compiler, under which some releases fill in a mask that hides nothing
         return pattern.dense(pattern.implementation, may_omit=True)  # models take None to mean that nothing is hidden
     return mask_of(pattern, weights_wanted)
 
