@@ -5,6 +5,7 @@ one, importing this fails with the version in the message. tests/ops/test_compat
 """
 
 import enum
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -159,6 +160,25 @@ def ends_backward_pass(tensor: Tensor) -> bool:
     nodes = [node for node, _ in tensor.grad_fn.next_functions if node is not None]  # type: ignore[union-attr]
     will_run = torch._C._will_engine_execute_node  # it cannot be asked about a leaf
     return not any(hasattr(node, "variable") or will_run(node) for node in nodes)
+
+
+@run_while_tracing
+def _fails_to_add_none() -> bool:
+    autograd: Any = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(autograd and autograd.in_compiled_autograd_region and not hasattr(autograd, "_accumulate_gradients"))
+
+
+def no_gradients(ctx: Any, first: int = 0) -> tuple[Tensor | None, ...]:
+    """None for each of a Function's inputs from `first` on, where other nodes give those their gradients.
+
+    Torch 2.11's compiled autograd would add the None to the others and raise, so it gets zeros.
+    """
+    needs = ctx.needs_input_grad
+    if not _fails_to_add_none():
+        return (None,) * (len(needs) - first)
+    inputs = [node._input_metadata[place] for node, place in ctx.next_functions if node is not None]
+    zeros = (torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape) for x in inputs)
+    return tuple(next(zeros) if need else None for need in needs)[first:]
 
 
 def share_on_bound(are_tensors: bool) -> float:

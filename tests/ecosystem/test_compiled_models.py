@@ -342,8 +342,9 @@ def test_compiled_layers_share_a_graph():
 
 
 @slow
-def test_compiled_autograd_after_an_eager_forward_pass():
-    (stock, fused), batch = stock_and_fused(one_layer("qwen3")), plain()
+@pytest.mark.parametrize("make_batch", [plain, padded])
+def test_compiled_autograd_after_an_eager_forward_pass(make_batch):
+    (stock, fused), batch = stock_and_fused(one_layer("qwen3")), make_batch()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")), launches() as ran:
         actual = step(fused, batch)
     assert_same(actual, step(stock, batch))

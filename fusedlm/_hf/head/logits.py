@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlm._blocks.spec import Lora, Weight
-from fusedlm._compat.torch import bare_apply, version_of, without_subclass_overrides
+from fusedlm._compat.torch import bare_apply, no_gradients, version_of, without_subclass_overrides
 from fusedlm._hf.deferred import UNTRACEABLE, Deferred
 from fusedlm._hf.head.checksums import Checksums, are_equal, checksums_of
 from fusedlm._hf.head.inputs import Inputs, draw_mask, gradients_of, logits_of, scales_of, vocab_of
@@ -259,7 +259,7 @@ class _LazyLinear(torch.autograd.Function):
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
         (completion, dtype, packed, options), needs = released(ctx, "others"), ctx.needs_input_grad[2:]
         if dlogits is None:
-            return (None,) * len(ctx.needs_input_grad)
+            return no_gradients(ctx)
         hidden, weight, kept, a, b = ctx.saved_tensors
         if hidden is None and (needs[1] or any(needs[3:])):
             hidden = completion.complete()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fusedlm._compat.torch import WRAPPED_CHILDREN, bare_apply, version_of
+from fusedlm._compat.torch import WRAPPED_CHILDREN, bare_apply, no_gradients, version_of
 from fusedlm._hf.layers.snapshots import Blueprint
 from fusedlm._hf.padding.packing import Packing
 from fusedlm._hf.partial import PartialHidden
@@ -171,7 +171,7 @@ class _Completed(torch.autograd.Function):
         packed = replay.packing.pack(gradient)
         if others:  # the tokens that round the length up are skipped ones too
             packed[:, replay.packing.selection.count :] = 0
-        return None, packed, *(others or (None,) * len(needs))
+        return None, packed, *(others or no_gradients(ctx, first=2))
 
 
 _apply = bare_apply(_Completed)
