@@ -1,4 +1,4 @@
-"""The core `output(attention(q, k, v) * sigmoid(gate))`. csrc/ops/blocks/attention.c lists the steps before attention.
+"""The core `output(attention(q, k, v) * sigmoid(gate))`. csrc/ops/blocks/attention.h lists the steps before attention.
 
 Its state is the keys and values. A call returns them if given `returns_state`, or if it lends them to later
 layers, and a decoder keeps a KV cache.
