@@ -62,7 +62,7 @@ int64_t depth_of(const fl_matmul_problem &p) {
 struct Saving {
     double passes;
     int launches;
-    bool gap = false; // before cuBLASLt's kernel, which waits for a memset. It is as long as a launch.
+    bool gap = false; // before cuBLASLt's kernel
 };
 
 // Times are in what an SM takes to add one term to a tile: 12 ns on an H100.
@@ -76,8 +76,11 @@ bool pays(const fl_call *call, const fl_matmul_problem &p, Saving saving, int si
     const double full_rounds = (double)p.m * n / (places * sm90::TILE_ROWS * sm90::TILE_COLS);
     const int terms = fl_term_count(&p);
     saving.passes += 2 * (terms - 1), saving.launches += sides * terms - 1;
+    // Its kernels for several rounds wait for a memset. A shallow GEMM's time is memory's, which is not
+    // counted.
+    const bool gap = saving.gap && full_rounds > 1 && k > LAUNCH_TIME;
     const double apart =
-        full_rounds * (k + saving.passes * PASS_TIME) + (saving.launches + saving.gap) * LAUNCH_TIME;
+        full_rounds * (k + saving.passes * PASS_TIME) + (saving.launches + gap) * LAUNCH_TIME;
     // Short kernels go no faster than the host launches them.
     const double launching = saving.launches ? CUBLAS_HOST_TIME + saving.launches * LAUNCH_TIME : 0;
     return prefers_hopper(call, fl_ceil_div(tiles, places) * k < fmax(apart, launching));
