@@ -33,7 +33,8 @@ def test_an_auto_class_loads_what_the_stock_one_does_and_patches_it(name, tmp_pa
     batch = {name: batch[name][:2] for name in ("input_ids", "attention_mask")}
     assert type(fused) is type(stock)
     assert_same(fused(**batch)[0], stock(**batch)[0])
-    assert set(fusedlm.report(fused).fused) == {"rms_norm", "attention", "swiglu", "half"}
+    assert set(fusedlm.report(fused).fused) - {"skip_padding"} == {"rms_norm", "attention", "swiglu", "half"}
+    assert ("skip_padding" in fusedlm.report(fused).fused) == (name == "AutoModel")  # which may be an embedder
     assert type(built := fused_class.from_config(stock.config)) is type(stock) and fusedlm.report(built).fused
 
 

@@ -205,7 +205,8 @@ def test_patch_model_fuses_the_rest(name, fused_first):
 
     assert torch.equal(logits(fusedlm.unpatch_model(copy.deepcopy(model))), logits(quantised))
     remove_qdq(model)
-    assert fusedlm.report(model).fused == fusedlm.report(fused).fused
+    restored = {name: count for name, count in fusedlm.report(model).fused.items() if name != "skip_padding"}
+    assert restored == fusedlm.report(fused).fused  # padding is listed for the calls that computed it
     assert torch.equal(logits(model), logits(fused))
     assert snapshot(fusedlm.unpatch_model(model)) == snapshot(build(name))
 

@@ -69,6 +69,7 @@ class Repadding(NamedTuple):
 class FusedLayer(Rebinding):
     reading = ""  # layers that have the same one make the same of a mask and of RoPE's tables
 
+    keeper: Keeper | None = None  # in FP8
     ends_checkpoint = True  # as far as is known, nothing after this layer saves a tensor in the same checkpoint
 
     def bind(self, spec: LayerSpec, simpler: tuple[LayerSpec, ...] = ()) -> None:
