@@ -223,8 +223,9 @@ static const fl_parameter lora_table[] = FL_TABLE(FL_IN(a), FL_IN(b), FL_IN(scal
 #undef FL_ARGS
 
 #define FL_ARGS fl_linear_parameters
-const fl_parameter fl_linear_table[] = FL_TABLE(FL_STRUCT(weight, fl_weight_table), FL_IN(bias),
-                                                FL_STRUCT(lora, lora_table), FL_IN(input_step), FL_IN(fp8));
+const fl_parameter fl_linear_table[] =
+    FL_TABLE(FL_STRUCT(weight, fl_weight_table), FL_IN(bias), FL_STRUCT(lora, lora_table), FL_IN(input_step),
+             FL_IN(fp8), FL_IN(idle_rank));
 #undef FL_ARGS
 
 #define FL_ARGS fl_norm_parameters

@@ -47,6 +47,7 @@ class Linear(NamedTuple):
     lora: Lora | None = None
     input_step: float = 0.0  # in int8
     fp8: bool = False  # its GEMMs round their operands to FP8
+    idle_rank: int = 0  # of an adapter that is switched off, as in a trainer's reference. It rounds as with that on.
 
 
 class Clip(NamedTuple):

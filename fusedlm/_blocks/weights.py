@@ -80,3 +80,10 @@ def adapter_of(module: Any, read: Read) -> Lora | None:
     if module.disable_adapters:  # only now: as a trainer's reference it must round as the policy does, fused or not
         return None
     return Lora(read(a).weight.data, read(b).weight.data, scale, read(dropout))
+
+
+def idle_rank_of(module: Any) -> int:
+    """Of the adapter that `adapter_of` has accepted, if that is disabled."""
+    factors = module._modules["lora_A"]._modules
+    names = [name for name in module.active_adapters if name in factors]
+    return factors[names[0]].out_features if module.disable_adapters and names else 0

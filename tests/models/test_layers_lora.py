@@ -1,6 +1,8 @@
 """PEFT's adapters at layer depth: plain LoRA runs inside the kernels, and any other kind at leaf depth."""
 
 import contextlib
+import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from test_layers import check, reasons
 from zoo import build, plain, randomise
 
 import fusedlm
+from fusedlm._blocks import halves
 
 pytestmark = pytest.mark.usefixtures("remembered_probes")
 peft = pytest.importorskip("peft")
@@ -133,3 +136,32 @@ def test_a_step_sees_the_adapters_change():
     for model in (stock, fused):
         model.merge_adapter()
     check(stock, fused, 2)
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["16-bit", "fp8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("model_type", "targets"), [("qwen3", "all-linear"), ("qwen2", ["q_proj", "down_proj"])])
+def test_a_reference_rounds_as_its_policy_at_a_real_width(gpu, model_type, targets, dtype, fp8, monkeypatch):
+    """DPO's first margin is their difference. At this size LoRA's term sways the choice of each GEMM's kernel."""
+    if fp8 and torch.cuda.get_device_capability(gpu) < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    monkeypatch.delenv("FUSEDLM_ALWAYS_FP8", raising=False)
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "head_dim": 128}
+    with gpu:
+        model = build(model_type, **sizes, max_position_embeddings=4096).to(dtype)
+    model = fusedlm.patch_model(peft.get_peft_model(model, lora(r=16, target_modules=targets)), fp8=fp8)
+    for length in (48, 500, 1100, 2048, 2300):
+        tokens = torch.randint(model.config.vocab_size, (4, length), device=gpu)
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.float32):
+            policy = model.base_model.model.model(tokens, use_cache=False)[0]
+            with torch.no_grad(), model.disable_adapter():
+                assert torch.equal(model.base_model.model.model(tokens, use_cache=False)[0], policy), length
+    assert not reasons(model)
+
+
+def test_a_disabled_adapter_tells_the_kernels_its_rank():
+    model = fusedlm.patch_model(adapt(build("llama"), lora(r=5, target_modules=["q_proj"])))
+    with mock.patch.object(halves, "binding_of", wraps=halves.binding_of) as bound, model.disable_adapter():
+        model(**plain())
+    inputs = json.loads(bound.call_args.args[0])[0]["core"]["inputs"]
+    assert [(each["lora"], each["idle_rank"]) for each in inputs] == [(None, 5), (None, 0), (None, 0)]

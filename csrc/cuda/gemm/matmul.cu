@@ -27,6 +27,7 @@ bool can_be_mapped(const fl_matmul_problem &p) {
         if (t.a_transposed != first.a_transposed || t.b_transposed != first.b_transposed) return false;
         if (!can_be_mapped(t.a, p.m, t.k) || !can_be_mapped(t.b, t.k, p.n)) return false;
     }
+    if (p.idle_depth && !first.b_transposed) return false; // as LoRA's right side is
     return !p.alpha && all_aligned(p.c, p.bias, p.addend);
 }
 
@@ -52,8 +53,11 @@ bool are_paired(const fl_matmul_problem &gate, const fl_matmul_problem &up) {
     return true;
 }
 
+// These two count an idle term of LoRA's.
+int terms_of(const fl_matmul_problem &p) { return (int)fl_max(fl_term_count(&p), p.idle_depth ? 2 : 1); }
+
 int64_t depth_of(const fl_matmul_problem &p) {
-    int64_t depth = 0;
+    int64_t depth = p.idle_depth;
     for (int i = 0; i < fl_term_count(&p); i++) depth += p.terms[i].k;
     return depth;
 }
@@ -74,7 +78,7 @@ bool pays(const fl_call *call, const fl_matmul_problem &p, Saving saving, int si
     const int64_t n = sides * p.n, k = depth_of(p), places = gpu_of(call).sm_count;
     const int64_t tiles = fl_round_up(fl_ceil_div(p.m, sm90::TILE_ROWS), 2) * fl_ceil_div(n, sm90::TILE_COLS);
     const double full_rounds = (double)p.m * n / (places * sm90::TILE_ROWS * sm90::TILE_COLS);
-    const int terms = fl_term_count(&p);
+    const int terms = terms_of(p);
     saving.passes += 2 * (terms - 1), saving.launches += sides * terms - 1;
     // Its kernels for several rounds wait for a memset. A shallow GEMM's time is memory's, which is not
     // counted.
@@ -109,8 +113,7 @@ fl_status matmul(const fl_call *call, const fl_matmul_problem *p) {
     if (suits_small(call, *p)) return sm90::small_matmul(call, *p);
     if (hopper_can_multiply(*p) && p->n % 8 == 0 && pays(call, *p, {0, 0, true}))
         return sm90::matmul(call, *p);
-    if (adds_to_float32(*p) && pays(call, *p, {2. * (fl_term_count(p) - 1), 0}))
-        return sm90::matmul(call, *p);
+    if (adds_to_float32(*p) && pays(call, *p, {2. * (terms_of(*p) - 1), 0})) return sm90::matmul(call, *p);
     return cublas_matmul(call, p);
 }
 

@@ -60,6 +60,9 @@ typedef struct {
     /* In a half: the weight's three GEMMs round their operands to FP8. Such Linears come first among their
      * half's inputs, and have float weights whose sizes are multiples of 16. */
     bool fp8;
+    /* In a half: the rank of a LoRA that is left out. The results are, bit for bit, those of its b being
+     * zeros. */
+    int64_t idle_rank;
 } fl_linear_parameters;
 
 enum { FL_NO_NORM, FL_RMS_NORM, FL_LAYER_NORM };

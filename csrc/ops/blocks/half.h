@@ -11,7 +11,7 @@
 #include "ops/blocks/linear.h"
 #include "ops/decode/paging.h"
 
-#define FL_MAX_CORE_BYTES 8192
+#define FL_MAX_CORE_BYTES 8704
 
 /* Cuts up the buffer that the forward pass leaves for the backward pass, and counts what that takes. */
 typedef struct {

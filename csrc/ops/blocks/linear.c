@@ -49,7 +49,9 @@ static fl_status check_linear(const fl_sequence *s, const fl_linear_parameters *
     FL_REQUIRE(call, w->transposed == first->transposed, "weight is not stored like the first input's");
     FL_REQUIRE(call, w->format->is_float || !gradients->weight.data,
                "weight is packed, and so cannot be trained");
-    l->cols = w->out;
+    FL_REQUIRE(call, given->idle_rank >= 0 && given->idle_rank <= MAX_RANK,
+               "idle_rank is %" PRId64 ", but must be 0 to 2^20", given->idle_rank);
+    l->cols = w->out, l->idle_rank = fl_round_up(given->idle_rank, RANK_ALIGNMENT);
     if (w->format->is_float) l->weight = w->data;
 
     const fl_rule gradient = FL_OPTIONAL | FL_OUTPUT;
@@ -82,6 +84,7 @@ fl_status fl_add_linear(const fl_sequence *s, const char *name, int site, const 
     FL_TRY(fl_within(&s->call, name, check_linear(s, given, gradients, seed, g, l)));
     l->site = site, l->first = g->whole.cols, l->first_rank = g->whole.padded_rank;
     g->whole.cols += l->cols, g->whole.padded_rank += l->padded_rank;
+    g->whole.idle_rank += l->idle_rank;
     g->width = l->stored.in, g->transposed = l->stored.transposed;
     g->has_dropout |= l->dropout.seed != NULL, g->is_packed |= !l->weight.data;
     if (l->weight.data) g->float_dtypes = FL_DTYPE(l->weight.dtype);
@@ -267,6 +270,7 @@ fl_matmul_problem fl_forward_gemm(const fl_sequence *s, const fl_group *g, const
     const fl_term lora = {g->whole.padded_rank, g->t, fl_rows_from(g->whole.b, l->first, 0),
                           .b_transposed = true};
     fl_matmul_problem p = {s->rows, l->cols, {base, lora}, fl_rows_from(y, 0, l->first), .bias = l->bias};
+    if (!is_fp8(g, l)) p.idle_depth = g->whole.idle_rank;
     if (is_fp8(g, l)) p.fp8 = fl_fp8_forward_term(g, l->first), p.terms[0] = lora, p.terms[1] = (fl_term){0};
     return p;
 }

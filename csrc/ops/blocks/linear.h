@@ -25,6 +25,7 @@ typedef struct {
     fl_stored_weight stored;
     fl_rows weight, bias; /* as a GEMM reads them. A packed weight is absent until it has been expanded. */
     int64_t rank;
+    int64_t idle_rank; /* padded, of a LoRA that is left out */
     fl_rows a, b;
     float scale;
     const float *a_gains, *b_gains; /* in float16: as fl_gains leaves them */

@@ -46,6 +46,8 @@ typedef struct {
     bool host_bound; /* so a quick launch is worth a slower kernel */
     void *scratch;   /* matmul_scratch_bytes */
     bool may_narrow; /* the sum of the terms may be rounded to their dtype, though c is float32 */
+    /* Of LoRA's term, left out. Kernels round in different places, so one is chosen as if it were there. */
+    int64_t idle_depth;
     /* For fl_multiply, one more term. For fp8_matmul, the only one: every operand is then aligned to 16
      * bytes, and a bias is 16-bit. No other kernel takes it. */
     fl_fp8_term fp8;

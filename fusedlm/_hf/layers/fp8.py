@@ -58,6 +58,11 @@ def _sizes(linear: Linear) -> tuple[int, int]:
     return (cols, rows) if linear.weight.transposed else (rows, cols)
 
 
+def _is_adapted(linear: Linear) -> bool:
+    """A reference, whose adapters are off, must have the same halves in FP8 as its policy."""
+    return bool(linear.lora or linear.idle_rank)
+
+
 def _candidates(core: Any, operands: Operands) -> list[list[Path]]:
     """The Linears that may be in FP8, in groups that share an input. Routers and a delta net's gates are not."""
     if core is None or type(core) is Opaque:
@@ -77,7 +82,7 @@ def _gains(groups: list[list[Linear]], tokens: float) -> bool:
     seconds = -_LAUNCHES
     for linears in groups:
         cols, width = sum([_sizes(linear)[0] for linear in linears]), _sizes(linears[0])[1]
-        gemms, row_bytes = (2, 7 * width + 7 * cols) if any(x.lora for x in linears) else (3, 6 * width + 4 * cols)
+        gemms, row_bytes = (2, 7 * width + 7 * cols) if any(map(_is_adapted, linears)) else (3, 6 * width + 4 * cols)
         seconds += gemms * tokens * cols * width * _MULTIPLY_ADD - (tokens * row_bytes + 6 * cols * width) * _BYTE
     return seconds > 0
 
@@ -91,7 +96,7 @@ def _obstacle(core: Any, groups: list[list[Linear]], operands: Operands, tokens:
         return "FP8 needs sizes that are multiples of 16"
     if tokens < math.inf and not _gains(groups, _TOKENS[0]):
         return "it is too narrow to gain from FP8"
-    has_lora = any(linear.lora for group in groups for linear in group)
+    has_lora = any(_is_adapted(linear) for group in groups for linear in group)
     if tokens < math.inf and not (work >= _LEAST_WORK * (1 + has_lora) and _gains(groups, tokens)):
         return "it has too few tokens to gain from FP8"
     return None

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from fusedlm._blocks import packed  # noqa: F401  # for its readers
 from fusedlm._blocks.halves import Frozen
 from fusedlm._blocks.spec import LAYER_NORM, RMS_NORM, Linear, Norm, Path, Rate, Ref, ScaledNorm
-from fusedlm._blocks.weights import HOOKED, REWRITTEN, Read, adapter_of, float_linear, reader_of, reads
+from fusedlm._blocks.weights import HOOKED, REWRITTEN, Read, adapter_of, float_linear, idle_rank_of, reader_of, reads
 from fusedlm._compat.peft import innermost
 from fusedlm._fallback import refuse, require
 from fusedlm._hf.experts.stacks import read_mixture, read_router
@@ -37,7 +37,7 @@ def _read_conv1d(module: Conv1D, read: Read) -> Linear:
 def _read_lora(module: Any, read: Read) -> Linear:
     base, lora = read(module._modules["base_layer"]), adapter_of(module, read)
     require(not (lora and base.lora), "an adapter is not plain LoRA")
-    return Linear(base.weight, base.bias, lora) if lora else base
+    return Linear(base.weight, base.bias, lora) if lora else base._replace(idle_rank=idle_rank_of(module))
 
 
 def read_unchecked(module: Any, read: Read | None = None) -> Any:
