@@ -134,7 +134,7 @@ class Layer:
         """In x's dtype, as a quantised model would."""
 
         def linear(index, x):
-            (weight, _, steps, *_), bias, _, step, _ = moved(self.linears[index], x.device, x.dtype)
+            (weight, _, steps, *_), bias, _, step, *_ = moved(self.linears[index], x.device, x.dtype)
             if step:
                 weight = (weight.flatten(1)[:, : x.size(-1)] * steps[:, None]).to(x.dtype)
                 x = ((x.float() / step).round().clamp(-128, 127) * step).to(x.dtype)
