@@ -54,7 +54,7 @@ def _pools(modules: list[Any], is_watched: Callable[[nn.Module], bool]) -> bool:
 
 def _wraps(outer: Any, model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> bool:
     """Whether it is the model, or a PeftModel that hands on the model's tokens and shows them to no one."""
-    if outer is model or not type(outer).__module__.startswith("peft."):
+    if outer is model or type(outer).__module__ != "peft.peft_model":
         return outer is model
     is_seen = is_watched(outer) or is_watched(outer.base_model) or outer.active_peft_config.is_prompt_learning
     return outer.get_base_model() is model and not is_seen

@@ -1,6 +1,7 @@
 """A published embedder under sentence-transformers, which pools away the padding that the layers skip."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -83,6 +84,15 @@ def test_a_peft_model_in_the_transformers_place(published):
     fused = fusedlm.patch_model(copy.deepcopy(stock))
     assert_close(fused.encode(TEXTS), stock.encode(TEXTS))
     assert skipped(fused) > 0.4
+
+
+@pytest.mark.parametrize("wrap", [partial(peft.LoraModel, adapter_name="default"), peft.PeftMixedModel])
+def test_pefts_other_wrappers_in_the_transformers_place(published, wrap):
+    stock = copy.deepcopy(published)
+    stock[0].model = wrap(stock[0].model, peft.LoraConfig(init_lora_weights=False))
+    fused = fusedlm.patch_model(copy.deepcopy(stock))
+    assert_close(fused.encode(TEXTS), stock.encode(TEXTS))
+    assert fusedlm.report(fused).fused_calls["encoder_layer"] and not skipped(fused)
 
 
 def causal_embedder(published, side, pooling="lasttoken"):
