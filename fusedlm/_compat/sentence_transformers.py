@@ -60,8 +60,11 @@ def _wraps(outer: Any, model: nn.Module, is_watched: Callable[[nn.Module], bool]
     return outer.get_base_model() is model and not is_seen
 
 
-def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> bool:
-    """Whether sentence-transformers is running the model. Refuses if it may read what the mask hides."""
+def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool], *, keeps_first: bool) -> bool:
+    """Whether sentence-transformers is running the model. Refuses if it may read what the mask hides.
+
+    `keeps_first`: each row's first position is computed in any case. CLS pooling takes that if it has no token to pool.
+    """
     if _PACKAGE not in sys.modules:
         return False
     outer = (((home, name), frame) for frame, home, name in callers() if not home.startswith(GO_BETWEENS))
@@ -77,6 +80,7 @@ def only_pools(model: nn.Module, is_watched: Callable[[nn.Module], bool]) -> boo
     is_usual = frames[0]["method_output_name"] == ("last_hidden_state",) and not whole._forward_hooks
     is_usual = is_usual and transformer.module_output_name == "token_embeddings"
     require(is_usual and _pools(list(whole.children()), is_watched), _NOT_POOLED)
+    require(keeps_first or "cls" not in whole[1].pooling_mode, "CLS pooling may read the padding of an empty text")
     name, frame = next(((name, frame) for name, frame in outer if name[0] not in _LOSS_HOMES), (("", ""), frame))
     require(name in _TRAINING or (name in _ENCODE and frame.f_locals["output_value"] in _ENCODE[name]), _HANDED_BACK)
     return True

@@ -118,6 +118,16 @@ def test_a_causal_embedder(published, side, pooling):
         assert_close(*(model(model.preprocess(TEXTS))["token_embeddings"] for model in (fused, stock)))
 
 
+@pytest.mark.parametrize("pooling", ["cls", ("mean", "cls")])
+def test_cls_pooling_takes_the_padding_where_the_prompt_is_all_there_is(published, pooling):
+    stock, fused = causal_embedder(published, "left", pooling)
+    stock[1].include_prompt = fused[1].include_prompt = False
+    for model in stock, fused:
+        model[0].tokenizer.backend_tokenizer.post_processor = None  # which would end each text with a token
+    assert_close(*(model.encode([*TEXTS, ""], prompt="query: ") for model in (fused, stock)))
+    assert "CLS pooling" in str(fusedlm.report(fused).fallbacks["skip_padding"])
+
+
 def test_a_cached_loss_drops_the_same_values_in_both_passes(st, published):
     model = fusedlm.patch_model(copy.deepcopy(published)).train()
     for dropout in (module for module in model.modules() if isinstance(module, torch.nn.Dropout)):

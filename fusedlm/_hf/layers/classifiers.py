@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fusedlm._compat import sentence_transformers
 from fusedlm._compat.peft import copy_in_use
+from fusedlm._compat.sentence_transformers import only_pools
 from fusedlm._compat.torch import tree_leaves
 from fusedlm._fallback import Unsupported, refuse, require
 from fusedlm._hf import context
@@ -143,7 +143,7 @@ def _unseen_layers(pattern: Any) -> Mapping[nn.Module, bool]:
         return now.classifier.layers()
     if pattern not in _pooled:
         _pooled[pattern] = {}
-        if isinstance(now.stack, PreTrainedModel) and sentence_transformers.only_pools(now.stack, is_watched):
+        if isinstance(now.stack, PreTrainedModel) and only_pools(now.stack, is_watched, keeps_first=True):
             verdict = _embedders.setdefault(now.stack, _Verdict(_keeps_padding_apart, []))
             _pooled[pattern] = weakref.WeakKeyDictionary(_Pass(now.stack, verdict).layers())
     return {} if now.stack is None else _pooled[pattern]

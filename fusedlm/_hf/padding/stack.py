@@ -93,7 +93,7 @@ def _is_callers(mask: Any, live: LiveTokens) -> bool:
 
 def _index_for_pooling(stack: nn.Module, mask: Any) -> LiveTokens | None:
     """Under sentence-transformers, the mask marks the tokens that are read, as labels do."""
-    if mask is None or not sentence_transformers.only_pools(stack, is_watched):
+    if mask is None or not sentence_transformers.only_pools(stack, is_watched, keeps_first=False):
         return None
     refuse(mask_obstacle(mask, mask))
     if (live := index_tokens(mask, True, 0, mask, head_size=0)) is not None:
