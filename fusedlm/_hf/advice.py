@@ -24,7 +24,9 @@ REASONS = {
         "the model uses neither the stock eager nor the stock sdpa function",
         'in this release of transformers, it is fused only when loaded with attn_implementation="sdpa"',
     ),
-    "pass a 2-D attention_mask, and mark packed documents with position_ids": ("it was given a full 4-D mask",),
+    "pass a 2-D attention_mask in place of your own 4-D one, and mark packed documents with position_ids": (
+        "it was given a full 4-D mask",
+    ),
     "ask for attentions, hidden states or router logits only in the calls that read them": (
         "it was given `{output_*}`",
         "output_attentions needs the attention weights",
