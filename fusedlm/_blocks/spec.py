@@ -59,6 +59,10 @@ class Clip(NamedTuple):
     output_max: Any
     share: float  # of its gradient, that a value passes if it lies exactly on a bound
 
+    @property
+    def bounds(self) -> tuple[Any, ...]:
+        return self.input_min, self.input_max, self.output_min, self.output_max
+
 
 class Norm(NamedTuple):
     kind: int

@@ -62,11 +62,16 @@ def _read_linear(module: nn.Linear, read: Read) -> Linear:
     return float_linear(module, (module.out_features, module.in_features), transposed=False)
 
 
+def _active_names(module: Any) -> list[str]:
+    factors = module._modules["lora_A"]._modules
+    return [name for name in module.active_adapters if name in factors]
+
+
 def adapter_of(module: Any, read: Read) -> Lora | None:
     """What one of PEFT's LoRA layers adds to its base."""
     children = module._modules
     require(not (module.disable_adapters and module.merged), "an adapter is disabled, but still merged")
-    names = [name for name in module.active_adapters if name in children["lora_A"]._modules]
+    names = _active_names(module)
     if module.merged or not names:
         return None
     require(len(names) == 1, "several adapters are active")
@@ -84,6 +89,5 @@ def adapter_of(module: Any, read: Read) -> Lora | None:
 
 def idle_rank_of(module: Any) -> int:
     """Of the adapter that `adapter_of` has accepted, if that is disabled."""
-    factors = module._modules["lora_A"]._modules
-    names = [name for name in module.active_adapters if name in factors]
-    return factors[names[0]].out_features if module.disable_adapters and names else 0
+    names = _active_names(module) if module.disable_adapters else ()
+    return module._modules["lora_A"]._modules[names[0]].out_features if names else 0

@@ -298,21 +298,29 @@ def test_two_halves_in_one_call_are_as_in_two(device):
         assert torch.dist(together[key].float(), value.float()) <= 0.01 * value.float().norm(), key
 
 
-@pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
-@pytest.mark.parametrize(
+each_half = pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
+each_form = pytest.mark.parametrize(
     "changes",
     [{}, {"ranks": MIXED_RANKS}, {"transposed": True}, {"dtype": torch.float32, "autocast": BF16}],
     ids=["plain", "lora", "transposed", "autocast"],
 )
+
+
+def assert_as_with_new_casts(kept, arguments, upstream, name):
+    """The tolerance is for the order in which a GPU sums attention's gradient."""
+    tolerance = 0.01 if arguments["x"].is_cuda and "mlp" not in name else 0
+    for key, value in fused(arguments, upstream).items():
+        assert torch.dist(kept[key].float(), value.float()) <= tolerance * value.float().norm(), key
+
+
+@each_half
+@each_form
 def test_a_saved_cast_is_the_same_as_a_new_one(device, name, changes):
-    """The outlier has a cast done again. The tolerance is for the order in which a GPU sums attention's gradient."""
+    """The outlier has a cast done again."""
     arguments = in_fp8(name, device, **{"dtype": BF16, "fp8": LINEARS} | changes)
     arguments["out_weight"][3, 5] *= 1000
     upstream = [random_gradient(arguments["x"])]
-    kept = fused(arguments | {"saves_casts": True}, upstream)
-    tolerance = 0.01 if device.type == "cuda" and "mlp" not in name else 0
-    for key, value in fused(arguments, upstream).items():
-        assert torch.dist(kept[key].float(), value.float()) <= tolerance * value.float().norm(), key
+    assert_as_with_new_casts(fused(arguments | {"saves_casts": True}, upstream), arguments, upstream, name)
 
 
 def casts_made(casts):
@@ -321,23 +329,16 @@ def casts_made(casts):
     return buffer[:8].view(torch.int64).item()
 
 
-@pytest.mark.parametrize("name", ["llama-mlp", "gpt2-mlp", "qwen2", "gpt2"])
-@pytest.mark.parametrize(
-    "changes",
-    [{}, {"ranks": MIXED_RANKS}, {"transposed": True}, {"dtype": torch.float32, "autocast": BF16}],
-    ids=["plain", "lora", "transposed", "autocast"],
-)
+@each_half
+@each_form
 def test_a_kept_cast_is_the_same_as_a_new_one(device, name, changes):
-    """The outlier has a cast done again. The tolerance is for the order in which a GPU sums attention's gradient."""
+    """The outlier has a cast done again."""
     arguments, casts = in_fp8(name, device, **{"dtype": BF16, "fp8": LINEARS} | changes), halves.ample_casts()
     upstream = [random_gradient(arguments["x"])]
-    tolerance = 0.01 if device.type == "cuda" and "mlp" not in name else 0
     for weight, count in ((None, 1), (None, 1), ("out_weight", 1), ("in0_weight", 2), (None, 2)):
         if weight:
             arguments[weight][3, 5] *= 1000 if weight == "out_weight" else -3
-        kept = fused(arguments | {"casts": casts}, upstream)
-        for key, value in fused(arguments, upstream).items():
-            assert torch.dist(kept[key].float(), value.float()) <= tolerance * value.float().norm(), key
+        assert_as_with_new_casts(fused(arguments | {"casts": casts}, upstream), arguments, upstream, name)
         assert casts_made(casts) == count
 
 

@@ -205,8 +205,10 @@ def test_patch_model_fuses_the_rest(name, fused_first):
 
     assert torch.equal(logits(fusedlm.unpatch_model(copy.deepcopy(model))), logits(quantised))
     remove_qdq(model)
-    restored = {name: count for name, count in fusedlm.report(model).fused.items() if name != "skip_padding"}
-    assert restored == fusedlm.report(fused).fused  # padding is listed for the calls that computed it
+    restored = fusedlm.report(model)
+    refusals = restored.fallbacks.get("skip_padding")  # which is listed once it has counted
+    assert refusals in (None, {"it is quantised": 1})
+    assert restored.fused == fusedlm.report(fused).fused | ({"skip_padding": 1} if refusals else {})
     assert torch.equal(logits(model), logits(fused))
     assert snapshot(fusedlm.unpatch_model(model)) == snapshot(build(name))
 

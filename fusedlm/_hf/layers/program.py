@@ -146,7 +146,7 @@ def _build(layer: nn.Module, spec: LayerSpec, form: Form, unread: str) -> tuple[
     operands = operands_of(layer, spec.parts, unread)
     operands, verdicts = with_fp8(spec.halves, operands, form.fp8_tokens) if form.fp8_tokens else (operands, ())
     read, dtypes = functools.partial(resolve, operands), _require_dtypes(spec, operands, form)
-    for bound in [read(ref).tensor for half in spec.halves for clip in half.clips or () for ref in clip[:4]]:
+    for bound in [read(ref).tensor for half in spec.halves for clip in half.clips or () for ref in clip.bounds]:
         require(isinstance(bound, Tensor) and not bound.requires_grad, "a clamp's bound is not a frozen tensor")
     if form.casts_weights and (wide := _wide_router(spec, operands, form)):
         weight = operands[wide].weight

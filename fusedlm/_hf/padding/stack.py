@@ -91,14 +91,19 @@ def _is_callers(mask: Any, live: LiveTokens) -> bool:
     return bool(mask) and all(each and live.is_of_mask(each[0]) and version_of(each[0]) == each[1] for each in sources)
 
 
+def _index_all_that_is_read(labels: Any, are_shifted: bool, ignore_index: int, mask: Any) -> LiveTokens | None:
+    """For a caller that is known to read no other token."""
+    refuse(None if mask is None else mask_obstacle(labels, mask))
+    if (live := index_tokens(labels, are_shifted, ignore_index, mask, head_size=0)) is not None:
+        live.is_all_that_is_read = True
+    return live
+
+
 def _index_for_pooling(stack: nn.Module, mask: Any) -> LiveTokens | None:
     """Under sentence-transformers, the mask marks the tokens that are read, as labels do."""
     if mask is None or not sentence_transformers.only_pools(stack, is_watched, keeps_first=False):
         return None
-    refuse(mask_obstacle(mask, mask))
-    if (live := index_tokens(mask, True, 0, mask, head_size=0)) is not None:
-        live.is_all_that_is_read = True
-    return live
+    return _index_all_that_is_read(mask, True, 0, mask)
 
 
 def _may_mix(core: Opaque) -> bool:
@@ -230,10 +235,7 @@ class PackingStack(CompactMasking):
             return None
         model, labels, are_shifted, mask = found
         require(model.base_model is stack or not tokens_are_watched(model.base_model), _OUTPUT_IS_WATCHED)
-        refuse(None if mask is None else mask_obstacle(labels, mask))
-        if (live := index_tokens(labels, are_shifted, -100, mask, head_size=0)) is not None:
-            live.is_all_that_is_read = True
-        return live
+        return _index_all_that_is_read(labels, are_shifted, -100, mask)
 
     def _run_if_it_pays(self, stack: Any, live: LiveTokens, verdict: _Verdict, weights: Any, *call: Any) -> Any:
         """The output of a packed pass in a tuple, or None once the reason for a padded one has been counted."""
