@@ -105,6 +105,16 @@ def test_a_head_that_averages_every_position_is_no_classifier():
     assert run(fused, padded())[1:] == (2, False)
 
 
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_report_names_padding_on_the_left(is_training):
+    model = pair(auto=CLASSIFIER)[1].train(is_training)
+    with torch.set_grad_enabled(is_training):
+        model(**padded())
+        assert "skip_padding" not in fusedlm.report(model).fallbacks
+        model(**{name: x.flip(1) for name, x in padded().items()})
+    assert fusedlm.report(model).fallbacks["skip_padding"] == {"a row starts with padding, which a head may read": 1}
+
+
 def test_the_report_says_why_a_classifier_computes_its_padding():
     model = pair(auto=CLASSIFIER)[1]
     model(**padded(), output_hidden_states=True)

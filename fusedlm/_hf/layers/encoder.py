@@ -144,11 +144,11 @@ def _pack(real: NDArray[np.bool_], device: torch.device) -> Packing | None:
     return Packing(slots.view(real.shape), cu_seqlens, tokens)
 
 
-def packing_of(pattern: Pattern) -> Packing | None:
+def packing_of(pattern: Pattern, counter: TwoWayLayer) -> Packing | None:
     """None unless it pays, and keeps each row's first token. Waits for the device, once for all layers."""
     with contextlib.suppress(KeyError):
         return _packings[pattern]
-    real = real_tokens(pattern) if pattern.key_range is None else None
+    real = real_tokens(pattern, counter) if pattern.key_range is None else None
     return _packings.setdefault(pattern, None if real is None else _pack(real, pattern.request["device"]))
 
 
@@ -184,7 +184,7 @@ class FusedEncoderLayer(TwoWayLayer):
         is_hidden = pattern and self.skips_padding and self.is_padding_hidden(layer, pattern)
         if not is_hidden:  # otherwise the pass has just asked
             self.require_readable(layer)
-        if packing := packing_of(pattern) if is_hidden else None:
+        if packing := packing_of(pattern, self) if is_hidden else None:
             masks = packing._asdict()
         else:
             masks = {"key_mask": pattern.key_mask, "key_range": pattern.key_range} if pattern else {}

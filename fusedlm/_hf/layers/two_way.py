@@ -30,12 +30,15 @@ from fusedlm._hf.recognise.code import Code
 from fusedlm._ops.torch_library import float_obstacle, is_capturing
 
 
-def real_tokens(pattern: Pattern) -> NDArray[np.bool_] | None:
-    """On the host, which waits for the device. None if a row starts with padding, since a head may read that token."""
+def real_tokens(pattern: Pattern, counter: FusedLayer) -> NDArray[np.bool_] | None:
+    """On the host, which waits for the device. None where the padding must be computed."""
     if pattern.key_mask is None or pattern.shard or is_capturing():
         return None
     pattern.may_pad &= not (real := pattern.key_mask.cpu().numpy()).all()
-    return real if real[:, 0].all() else None
+    if real[:, 0].all():
+        return real
+    counter.count_fallback(classifiers.PADDING, "a row starts with padding, which a head may read")
+    return None
 
 
 class _Row:
@@ -145,7 +148,7 @@ class TwoWayLayer(FusedLayer, classifiers.LayerFusion):
         if not (type(pattern) is TwoWayPattern and self.is_padding_hidden(layer, pattern)):
             return None
         if pattern not in _rows:
-            real = real_tokens(pattern)
+            real = real_tokens(pattern, self)
             selection = None if real is None else Selection.of(real.ravel())
             _rows[pattern] = _Row(pattern, real, selection) if real is not None and selection else None
         return _rows[pattern]
