@@ -102,11 +102,12 @@ struct alignas(128) Tile {
         for (int chunk = 0; chunk < CHUNKS; chunk++) ((uint4 *)elements)[row * CHUNKS + chunk] = {};
     }
 
-    // Writes out what lies within a [rows, cols] matrix.
-    template <int THREADS>
-    FL_DEVICE void flush(fl_rows matrix, int first, int rows, int cols) const {
+    // Writes out what lies within a [rows, cols] matrix. T matters only to `store`.
+    template <int THREADS, typename T = half, typename Store = PlainStore>
+    FL_DEVICE void flush(fl_rows matrix, int first, int rows, int cols, Store &&store = {}) const {
         for_each_chunk<THREADS>(matrix, first, [&](int row, int col, uint32_t shared, uint16_t *global) {
-            if (row < rows && col < cols) *(uint4 *)global = *(const uint4 *)__cvta_shared_to_generic(shared);
+            if (row < rows && col < cols)
+                store(*(Pack<T, WIDE> *)global, *(const Pack<T, WIDE> *)__cvta_shared_to_generic(shared));
         });
     }
 };
@@ -184,16 +185,16 @@ FL_DEVICE Pack<T, WIDE> adjacent_pack(const Accumulator<16, COLS> &x, int r, int
 }
 
 // Rounds a warp's accumulator into what lies at (row, col) of a [rows, cols] matrix.
-template <typename T, int COLS>
+template <typename T, int COLS, typename Store = PlainStore>
 FL_DEVICE void store_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int row, int col, int rows,
-                          int cols) {
+                          int cols, Store &&store = {}) {
     const int own_col = col + lane_index() % 4 * WIDE;
     UNROLLED (r, x.OWN_ROWS) {
         Pack<T, WIDE> *to = &pack_at<T, WIDE>(matrix, row + x.row_of(r), own_col);
         const int spare_cols = (unsigned)(row + x.row_of(r)) < rows ? cols - own_col : 0;
         UNROLLED (j, COLS / 32) {
             const Pack<T, WIDE> own = adjacent_pack<T>(x, r, j);
-            if (32 * j < spare_cols) to[4 * j] = own;
+            if (32 * j < spare_cols) store(to[4 * j], own);
         }
     }
 }

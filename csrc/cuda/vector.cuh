@@ -119,6 +119,14 @@ FL_DEVICE void store(fl_rows x, int64_t row, int64_t col, Vec<N> values) {
     pack_at<T, N>(x, row, col) = pack<T>(values);
 }
 
+// How a helper stores its packs, unless it is given a CastingStore.
+struct PlainStore {
+    template <typename T, int N>
+    FL_DEVICE void operator()(Pack<T, N> &to, Pack<T, N> values) const {
+        to = values;
+    }
+};
+
 // For 16-bit data that will not be touched again soon, and so is the first to leave the cache. A load that is
 // not wanted gives anything.
 template <typename T>

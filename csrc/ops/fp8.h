@@ -2,8 +2,8 @@
  *
  * A floating format has the same precision over most of its range, so the scale need not fit the largest
  * value tightly. It is guessed from a sample, which lets a cast read its matrix once. If some value turns out
- * not to fit, the scale rises just enough, and the cast is done again. So nothing saturates, and the
- * result depends on the matrix alone.
+ * not to fit, the scale rises just enough, and the cast is done again. So nothing saturates, and no result
+ * depends on an earlier step.
  *
  * Infinity and NaN both become NaN, and have no say in the scale. */
 #ifndef FUSEDLM_FP8_H
@@ -73,6 +73,21 @@ FL_INLINE int fl_guessed_exponent(float typical) {
 /* The least at which `largest` fits. The formats end at 1.75 * 2^8 and 1.75 * 2^15. */
 FL_INLINE int fl_needed_exponent(float largest, int format) {
     return (int)((fl_bits_of(largest) + 0x1fffff) >> 23) - 127 - (format == FL_E4M3 ? 8 : 15);
+}
+
+/* ---- The scale of a fused cast ----
+ * There is no matrix to sample yet, so the guess comes from a guide of about its size, such as attention's
+ * values for its output. The matrix tends to be the smaller. In every layer of SmolLM2-135M, these offsets
+ * leave the guess standing. */
+
+FL_INLINE int fl_guided_exponent(int guess_of_guide, int format) {
+    return (int)fl_max(guess_of_guide - (format == FL_E4M3 ? 3 : 4), -60);
+}
+
+/* `guided`, unless that saturates, or is over 4 times as coarse as the matrix's own scale. */
+FL_INLINE int fl_settled_exponent(int guided, int guessed, int needed) {
+    const int own = (int)fl_max(guessed, needed);
+    return needed <= guided && guided <= own + 2 ? guided : own;
 }
 
 /* ---- The fingerprint ----

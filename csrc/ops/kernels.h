@@ -45,6 +45,7 @@
     X(fl_status, weigh, const fl_weigh_problem *)                                                            \
     X(fl_status, grouped_sum, const fl_grouped_sum_problem *)                                                \
     X(fl_status, stage_factor, const fl_stage_factor_problem *)                                              \
+    X(fl_status, begin_fp8_cast, const fl_cast_problem *)                                                    \
     X(fl_status, cast_to_fp8, const fl_cast_problem *)                                                       \
     X(fl_status, norm_to_fp8, const fl_cast_norm_problem *)                                                  \
     X(fl_status, activate_to_fp8, const fl_cast_activation_problem *)                                        \

@@ -2,6 +2,7 @@
 #ifndef FUSEDLM_PROBLEMS_H
 #define FUSEDLM_PROBLEMS_H
 
+#include "ops/problems/casts.h"
 #include "ops/problems/decode.h"
 #include "ops/problems/elementwise.h"
 #include "ops/problems/encoder.h"

@@ -1,12 +1,14 @@
 """A group of one rank, made to go through every exchange: all of NCCL that one GPU can show."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 from parity import assert_as_accurate, assert_same, eager_twin, launches, to
 from ranks import LOOPBACK
-from training import across_ranks, assert_ran_the_kernels, ddp, fsdp2, one_process
-from zoo import WINDOWED, build, packed, padded
+from training import across_ranks, assert_ran_the_kernels, ddp, fsdp2, gradients, one_process
+from zoo import WINDOWED, build, packed, padded, plain
 
 import fusedlm
 from fusedlm import ulysses
@@ -54,6 +56,28 @@ def test_a_step_in_float32_which_a_gpu_leaves_to_stock_attention(device, exchang
     expected = one_process(eager_twin(model), batches)
     assert_same(across_ranks(fusedlm.patch_model(model), ddp, batches), expected)
     assert ("attention" in fusedlm.report(model).fallbacks) == (device.type == "cuda") and len(exchanges) == 16
+
+
+@pytest.mark.parametrize("wrap", [ddp, fsdp2])
+def test_fp8_with_accumulation(device, exchanges, wrap, monkeypatch):
+    """The weights change between the steps, where FSDP2 refills the same storage."""
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    monkeypatch.setenv("FUSEDLM_ALWAYS_FP8", "1")
+    ulysses.set_ulysses_sequence_parallel_group(None)
+    model, batches = build("llama").to(device, torch.bfloat16), to(device, [plain() for _ in range(3)])
+    alone = copy.deepcopy(fusedlm.patch_model(model, fp8=True))
+    wrapped = wrap(model)
+    for _ in range(2):
+        model.zero_grad(), alone.zero_grad()
+        for batch in batches:
+            losses = [each(**batch).loss for each in (wrapped, alone)]
+            torch.autograd.backward(losses)
+            assert torch.equal(*losses)
+        assert_same(gradients(model), gradients(alone), tolerance=0.02)
+        for parameter in (*model.parameters(), *alone.parameters()):
+            parameter.data.mul_(1.3)
+    assert fusedlm.report(model).fused_calls["fp8"] == 24
 
 
 def test_the_helpers(device, exchanges):

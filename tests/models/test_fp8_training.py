@@ -105,8 +105,11 @@ def test_a_strong_lora_is_as_the_recipe_says():
     model, batch = with_lora(build("llama"), alpha=8), plain()
     twin = eager_twin(model)
     floats = step(twin, batch)
+    guides = {}
     for linear in (module.base_layer for module in twin.modules() if hasattr(module, "base_layer")):
-        linear.forward = lambda x, weight=linear.weight: fp8_recipe.products(x, [Weight(weight)])[0]
+        linear.forward = lambda x, own=linear: fp8_recipe.products(x, [Weight(own.weight)], guides.get(own))[0]
+    for attention in (module for module in twin.modules() if hasattr(module, "v_proj")):
+        attention.v_proj.register_forward_hook(lambda _, x, v, o=attention.o_proj: guides.update({o.base_layer: v}))
     recipe = step(twin, batch)
     assert gap(step(fusedlm.patch_model(model, fp8=True), batch), recipe) < 0.1 * gap(floats, recipe)
     assert verdicts(model) == (4, {})
@@ -191,6 +194,36 @@ def test_compiled_layers_change_nothing(tokens, monkeypatch):
     expected = step(model, batch)
     model.model.layers[0].compile(backend="eager", fullgraph=True)
     assert_same(step(model, batch), expected, tolerance=1e-6)
+
+
+def test_compiled_layers_on_a_gpu(gpu):
+    torch.compiler.reset()
+    model, batch = fusedlm.patch_model(placed(build("llama"), gpu), fp8=True), plain() | {"use_cache": False}
+    expected = step(model, batch)
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    actual = step(model, batch)
+    assert torch.equal(actual["loss"], expected["loss"]) and gap(actual, expected) < 0.01
+
+
+@pytest.mark.caching
+def test_a_captured_step_follows_the_weights(gpu):
+    model = fusedlm.patch_model(placed(build("llama", use_cache=False), gpu), fp8=True)
+    batch, stream, graph = to(gpu, plain()), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        model(**batch).loss.backward()
+    model.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        (loss := model(**batch).loss).backward()
+    for parameter in model.parameters():
+        parameter.data.mul_(1.3)
+    graph.replay()
+    twin = copy.deepcopy(model)
+    twin.zero_grad()
+    (expected := twin(**batch).loss).backward()
+    gradients = ({name: weight.grad for name, weight in each.named_parameters()} for each in (model, twin))
+    assert torch.equal(loss, expected) and gap(*gradients) < 0.01
 
 
 def test_no_step_depends_on_an_earlier_one(device):

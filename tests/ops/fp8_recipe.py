@@ -21,30 +21,46 @@ def needed_exponent(x, dtype):
     return math.ceil(math.log2(largest / torch.finfo(dtype).max)) if largest else -60
 
 
-def rounded(x, dtype):
-    """As float32, or as float64 if x is."""
+def guided_exponent(guide, dtype):
+    return max(guessed_exponent(guide) - {E4M3: 3, E5M2: 4}[dtype], -60)
+
+
+def exponent_of(x, dtype, guide=None):
+    needed = needed_exponent(x, dtype)
+    own = max(guessed_exponent(x), needed)
+    guided = own if guide is None else guided_exponent(guide, dtype)
+    return guided if needed <= guided <= own + 2 else own
+
+
+def rounded(x, dtype, guide=None):
+    """As float32, or as float64 if x is. A fused cast has a guide."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    scale = 2.0 ** max(guessed_exponent(x), needed_exponent(x, dtype))
+    scale = 2.0 ** exponent_of(x, dtype, guide)
     return ((x / scale).to(dtype).to(x.dtype) * scale).where(x.isfinite(), math.nan)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weight, transposed):
-        ctx.x, ctx.weight, ctx.transposed = rounded(x, E4M3), rounded(weight, E4M3), transposed
+    def forward(ctx, x, weight, transposed, guide):
+        ctx.x, ctx.weight, ctx.transposed = rounded(x, E4M3, guide), rounded(weight, E4M3), transposed
         with torch.autocast(x.device.type, enabled=False):
             return (ctx.x @ (ctx.weight if transposed else ctx.weight.T)).to(x.dtype)
 
     @staticmethod
     def backward(ctx, dy):
         dy = rounded(dy, E5M2)
-        return (dy @ ctx.weight.T, ctx.x.T @ dy, None) if ctx.transposed else (dy @ ctx.weight, dy.T @ ctx.x, None)
+        gradients = (dy @ ctx.weight.T, ctx.x.T @ dy) if ctx.transposed else (dy @ ctx.weight, dy.T @ ctx.x)
+        return *gradients, None, None
 
 
-def products(x, weights):
-    """x times each Weight. They share a scale, and so do the results' gradients."""
+def products(x, weights, guide=None):
+    """x times each Weight. They share a scale, and so do the results' gradients.
+
+    Only x may have a guide. A gradient's would change nothing above a 100,000th of its usual peak.
+    """
     device, transposed = x.device.type, weights[0].transposed
     if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(device))
-    y = _Linear.apply(x.flatten(0, 1), torch.cat([weight.data for weight in weights], int(transposed)), transposed)
-    return y.unflatten(0, x.shape[:2]).split([weight.data.size(int(transposed)) for weight in weights], 2)
+    weight = torch.cat([each.data for each in weights], int(transposed))
+    y = _Linear.apply(x.flatten(0, 1), weight, transposed, None if guide is None else guide.detach().flatten(0, 1))
+    return y.unflatten(0, x.shape[:2]).split([each.data.size(int(transposed)) for each in weights], 2)

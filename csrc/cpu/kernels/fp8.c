@@ -72,10 +72,11 @@ static void cast(const fl_call *call, const fl_cast_problem *p) {
     float largest[MOST_BANDS] = {0};
     fl_parallel_ranges(call, MOST_BANDS, p->rows * p->cols / MOST_BANDS + 1, measure_bands,
                        &(measuring){p, largest});
-    int64_t exponent = fl_guessed_exponent(typical_size(p));
-    for (int band = 0; band < MOST_BANDS; band++)
-        exponent = fl_max(exponent, fl_needed_exponent(largest[band], p->out.format));
-    *p->out.scale = fl_power_of_two((int)exponent);
+    for (int band = 1; band < MOST_BANDS; band++) largest[0] = fmaxf(largest[0], largest[band]);
+    const int guessed = fl_guessed_exponent(typical_size(p)),
+              needed = fl_needed_exponent(*largest, p->out.format);
+    *p->out.scale =
+        fl_power_of_two(fl_settled_exponent(p->notes ? p->notes->exponent : guessed, guessed, needed));
     fl_parallel_ranges(call, fl_round_up(p->rows, FL_FP8_TILE), 4 * p->cols, encode_rows, p);
 }
 
@@ -98,6 +99,12 @@ static void fingerprint_rows(const void *job, int64_t begin, int64_t end) {
             }
         }
     __atomic_add_fetch(f->sum, sum, __ATOMIC_RELAXED);
+}
+
+fl_status PER_ISA(begin_fp8_cast)(const fl_call *call, const fl_cast_problem *p) {
+    (void)call;
+    p->notes->exponent = fl_guided_exponent(fl_guessed_exponent(typical_size(p)), p->out.format);
+    return FL_OK;
 }
 
 fl_status PER_ISA(cast_to_fp8)(const fl_call *call, const fl_cast_problem *p) {

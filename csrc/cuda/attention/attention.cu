@@ -10,7 +10,7 @@ namespace {
 constexpr int MAX_DECODE_QUERIES = 16;
 
 bool suits_decode(const fl_attention_problem &p) {
-    if (p.dropout.seed || p.mask.cu_seqlens_q.data) return false;
+    if (p.dropout.seed || p.mask.cu_seqlens_q.data || p.cast.codes) return false;
     const bool has_documents = p.mask.key_range && p.mask.q_len > 1; // it would not keep NaN within each
     if (p.dim > MAX_TILE_WIDTH) return !has_documents && !p.lse;
     const int family = chosen_family();

@@ -3,6 +3,7 @@
 
 #include <limits.h>
 
+#include "cuda/fp8.cuh"
 #include "cuda/tile.cuh"
 #include "ops/dropout.h"
 #include "ops/mask.h"
@@ -21,7 +22,8 @@ fl_status attention_backward(const fl_call *, const fl_attention_problem &);
 } // namespace sm90
 
 namespace decode {
-fl_status attention_forward(const fl_call *, const fl_attention_problem &); // without dropout or cu_seqlens
+fl_status attention_forward(const fl_call *,
+                            const fl_attention_problem &); // without dropout, cu_seqlens or a cast
 } // namespace decode
 
 // Orders the jobs, each a head and one of its tiles, where tile 0 is the most work under a causal mask. Heads
@@ -88,6 +90,16 @@ struct ScoreScale {
 // A query's word for fl_is_dropped. `head` counts over the batch.
 FL_DEVICE uint32_t dropout_word(const fl_attention_problem &p, int head, int query) {
     return fl_dropout_word(__ldg(p.dropout.seed), (unsigned)head * p.mask.q_len + query);
+}
+
+// store_rows, with any fused cast. A branch for each pack would slow the calls that have none.
+template <typename T, int FORMAT, int COLS>
+FL_DEVICE void store_and_cast_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int row, int col, int rows,
+                                   int cols, const fl_fused_cast &cast) {
+    if (cast.codes)
+        store_rows<T>(x, matrix, row, col, rows, cols, CastingStore<FORMAT>(cast));
+    else
+        store_rows<T>(x, matrix, row, col, rows, cols);
 }
 
 // ---- Tile widths ----

@@ -262,8 +262,10 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     dk.template store<T>(shared.k, KeyGradient::row(warp), KeyGradient::col(warp));
     dv.template store<T>(shared.v, ValueGradient::row(warp), ValueGradient::col(warp));
     __syncthreads();
-    shared.k.template flush<S::THREADS>(fl_head_rows(p.dk, batch, kv_head), first_key, p.mask.k_len, p.dim);
-    shared.v.template flush<S::THREADS>(fl_head_rows(p.dv, batch, kv_head), first_key, p.mask.k_len, p.v_dim);
+    shared.k.template flush<S::THREADS, T>(fl_head_rows(p.dk, batch, kv_head), first_key, p.mask.k_len, p.dim,
+                                           CastingStore<FL_E5M2>(p.qk_cast));
+    shared.v.template flush<S::THREADS, T>(fl_head_rows(p.dv, batch, kv_head), first_key, p.mask.k_len,
+                                           p.v_dim, CastingStore<FL_E5M2>(p.cast));
 }
 
 template <typename T, typename S>

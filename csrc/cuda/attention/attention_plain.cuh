@@ -94,12 +94,14 @@ struct Plain {
         return own;
     }
 
-    FL_DEVICE void write(const fl_heads &x, fl_interval cols, int head, int row, Vec<OWN> values) const {
+    template <typename Store>
+    FL_DEVICE void write(const fl_heads &x, fl_interval cols, int head, int row, Vec<OWN> values,
+                         Store &&store) const {
         UNROLLED (j, OWN / WIDE) {
             Vec<WIDE> part;
             UNROLLED (i, WIDE) part[i] = values[j * WIDE + i];
             if (team() == 0 && contains(cols, col() + j * WIDE))
-                store<T>(fl_head_rows(x, batch, head), row, col() + j * WIDE, part);
+                store(pack_at<T, WIDE>(fl_head_rows(x, batch, head), row, col() + j * WIDE), pack<T>(part));
         }
     }
 
@@ -146,7 +148,8 @@ struct Plain {
             };
             Normaliser normaliser;
             Vec<OWN> out;
-            if (average(head, query, cols, normaliser, out, term)) write(p.out, cols, head, query, out);
+            if (average(head, query, cols, normaliser, out, term))
+                write(p.out, cols, head, query, out, CastingStore<FL_E4M3>(p.cast));
         }
     }
 };

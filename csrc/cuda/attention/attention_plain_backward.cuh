@@ -101,13 +101,14 @@ struct PlainBackward : Plain<T, DIM> {
         const fl_interval cols = gradient == DK ? key_cols() : value_cols();
         Vec<OWN> x = unpack(read(out, cols, kv_head, key));
         if (Base::is_finite(x) || !recompute(gradient, kv_head, key, x)) return;
-        this->write(out, cols, kv_head, key, x);
+        CastingStore<FL_E5M2> store(gradient == DK ? p.qk_cast : p.cast);
+        this->write(out, cols, kv_head, key, x, store);
         if (DIM != 64 || gradient != DK || !w.jobs_rotate) return;
         __syncwarp(); // a lane to each pair of channels, which takes few registers
         Pack<T, 1> *const row = &pack_at<T, 1>(fl_head_rows(out, batch, kv_head), key, lane_index());
         Pack<T, 1> pair[] = {row[0], row[32]};
         w.template rotate<T>(pair, batch, key, lane_index());
-        row[0] = pair[0], row[32] = pair[1];
+        store(row[0], pair[0]), store(row[32], pair[1]);
     }
 };
 

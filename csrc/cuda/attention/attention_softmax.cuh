@@ -13,6 +13,8 @@ struct Softmax {
     static constexpr int SLACK = 12;
     static constexpr float UNSET = -3e38f;    // finite, so that a row of -inf gives zeros rather than NaN
     float reference[ROWS / 8], sum[ROWS / 8]; // a sum is this thread's share until finish()
+    float limit =
+        0; // step_hopefully's, on a tile's sum. Negative while a row is huge, so that all exceed it.
 
     // Unless `valid`, every result is NaN.
     FL_DEVICE explicit Softmax(bool valid) {
@@ -92,11 +94,19 @@ struct Softmax {
             return fmaxf(reference[r], reduce_lanes(own_largest(s, r), 4, Max{}) * to_log2);
         };
 
-        if (first)
+        const auto set_limit = [&] {
+            limit = 1 << SLACK;
+            UNROLLED (r, s.OWN_ROWS)
+                if (is_huge(r)) limit = -1;
+        };
+
+        if (first) {
             UNROLLED (r, s.OWN_ROWS) reference[r] = largest(r);
+            set_limit();
+        }
         exponentiate(std::false_type{});
         bool overflows = false;
-        UNROLLED (r, s.OWN_ROWS) overflows |= part[r] > 1 << SLACK || is_huge(r);
+        UNROLLED (r, s.OWN_ROWS) overflows |= part[r] > limit;
         if (__any_sync(ALL_LANES, overflows)) {
             UNROLLED (r, s.OWN_ROWS) {
                 const float next = largest(r);
@@ -104,6 +114,7 @@ struct Softmax {
                 o.scale_row(r, move(r, moves ? next : reference[r]));
             }
             exponentiate(std::true_type{});
+            set_limit();
         }
         UNROLLED (r, s.OWN_ROWS) sum[r] += part[r];
     }
@@ -135,12 +146,14 @@ FL_DEVICE void for_each_dropped(const fl_attention_problem &p, const Accumulator
                                 int first_query, int first_key, fl_interval seen, Drop drop) {
     uint32_t words[ROWS / 8];
     UNROLLED (r, s.OWN_ROWS) words[r] = dropout_word(p, head, first_query + s.row_of(r));
-    UNROLLED (run, KEYS / 16) {
-        if (!touches(seen, first_key + 16 * run, 16)) continue;
+    constexpr int RUN = KEYS % 32 ? 16 : 32; // shorter ones leave too few draws to overlap
+    UNROLLED (run, KEYS / RUN) {
+        if (!touches(seen, first_key + RUN * run, RUN)) continue;
         UNROLLED (r, s.OWN_ROWS)
-            UNROLLED (i, 4)
-                if (fl_is_dropped(&p.dropout, words[r], first_key + s.col_of(4 * run + i)))
-                    drop(r, 4 * run + i);
+            UNROLLED (i, RUN / 4)
+                if (const int c = RUN / 4 * run + i;
+                    fl_is_dropped(&p.dropout, words[r], first_key + s.col_of(c)))
+                    drop(r, c);
     }
 }
 

@@ -110,14 +110,15 @@ __global__ void __launch_bounds__(DIM, 768 / DIM)
         read_parts();
     }
     UNROLLED (j, 2) parts[j].scale(scale);
+    CastingStore<FL_E5M2> store(index == DV ? p.cast : p.qk_cast);
     UNROLLED (r, 2) {
         const int row = first_row + parts[0].row_of(r);
         Pack<T, WIDE> packs[2] = {adjacent_pack<T>(parts[0], r, 0), adjacent_pack<T>(parts[1], r, 0)};
         if (rotates) w.rotate<T>(packs, batch, min(row, extent.rows - 1), col);
         UNROLLED (j, 2)
             if (row < extent.rows && col + j * DIM / 2 < extent.dim)
-                pack_at<T, WIDE>(fl_head_rows(out, batch, head % extent.heads), row, col + j * DIM / 2) =
-                    packs[j];
+                store(pack_at<T, WIDE>(fl_head_rows(out, batch, head % extent.heads), row, col + j * DIM / 2),
+                      packs[j]);
     }
 
     if (!keys_spoiled) return;

@@ -8,12 +8,13 @@
 // For a cast that is kept, another kernel first takes the matrix's fingerprint. If that is unchanged, both
 // launches end at once.
 //
+// A fused cast has a small kernel before those that write its codes, and one after, which transposes them.
+//
 // A thread has 8 x 8 values of a tile. Their codes go straight to the rows, and through shared memory to the
 // transpose, so that both are written in whole cache lines.
-#include "ops/fp8.h"
-
 #include "cuda/elementwise/activation.cuh"
 #include "cuda/elementwise/norm.cuh"
+#include "cuda/fp8.cuh"
 
 namespace fl {
 namespace {
@@ -21,44 +22,17 @@ namespace {
 constexpr int TILE = FL_FP8_TILE, LANES = TILE / WIDE, THREADS = LANES * LANES;
 static_assert(THREADS == FL_SAMPLE_PACKS && FL_SAMPLE_GROUPS == THREADS / 32, "a warp samples a group");
 
-// ---- Codes ----
-
-FL_DEVICE uint32_t codes_of(float a, float b, float c, float d, int format) {
-#if __CUDA_ARCH__ >= 890
-#define CONVERT(type)                                                                                        \
-    asm("{ .reg .b16 low, high; cvt.rn.satfinite." type ".f32 low, %2, %1;"                                  \
-        "cvt.rn.satfinite." type ".f32 high, %4, %3; mov.b32 %0, {low, high}; }"                             \
-        : "=r"(word)                                                                                         \
-        : "f"(a), "f"(b), "f"(c), "f"(d))
-    uint32_t word;
-    if (format == FL_E4M3)
-        CONVERT("e4m3x2");
-    else
-        CONVERT("e5m2x2");
-    return word;
-#undef CONVERT
-#else // a newer card is running the code for sm_80
-    return fl_fp8_code(a, format) | fl_fp8_code(b, format) << 8 | fl_fp8_code(c, format) << 16 |
-           fl_fp8_code(d, format) << 24;
-#endif
-}
-
-// Turns infinity into NaN, which fmaxf ignores and the conversion keeps.
-FL_DEVICE Vec<WIDE> measured(Vec<WIDE> x, float &largest) {
-    UNROLLED (i, WIDE) x[i] = fmaf(x[i], 0, x[i]), largest = fmaxf(largest, fabsf(x[i]));
-    return x;
-}
-
-FL_DEVICE uint2 encode(Vec<WIDE> x, float inverse, int format) {
-    UNROLLED (i, WIDE) x[i] *= inverse;
-    return {codes_of(x[0], x[1], x[2], x[3], format), codes_of(x[4], x[5], x[6], x[7], format)};
-}
+// ---- Transposes ----
 
 // Of 4 x 4 bytes.
 FL_DEVICE void transpose(uint32_t (&x)[4]) {
     const uint32_t upper[] = {__byte_perm(x[0], x[1], 0x5140), __byte_perm(x[0], x[1], 0x7362)};
     const uint32_t lower[] = {__byte_perm(x[2], x[3], 0x5140), __byte_perm(x[2], x[3], 0x7362)};
     UNROLLED (i, 4) x[i] = __byte_perm(upper[i / 2], lower[i / 2], i % 2 ? 0x7632 : 0x5410);
+}
+
+FL_DEVICE uint2 &codes_at(fl_rows x, int64_t row, int64_t col) {
+    return *(uint2 *)((uint8_t *)x.data + row * x.stride + col);
 }
 
 // A tile's transpose. Each column's slots are permuted, so that a warp's columns lie in different banks.
@@ -76,11 +50,15 @@ struct Columns {
             UNROLLED (i, 4) ((uint32_t *)&at(col + 4 * half + i, row))[row / 4 % 2] = words[i];
         }
     }
-};
 
-FL_DEVICE uint2 &codes_at(fl_rows x, int64_t row, int64_t col) {
-    return *(uint2 *)((uint8_t *)x.data + row * x.stride + col);
-}
+    // The block writes out the first `cols`, with the first code at (row, col).
+    FL_DEVICE void flush(fl_rows to, int row, int col, int cols) {
+        const int high = threadIdx.x / LANES, low = threadIdx.x % LANES;
+        UNROLLED (i, TILE / LANES)
+            if (const int own = LANES * i + high; own < cols)
+                codes_at(to, row + own, col + WIDE * low) = at(own, WIDE * low);
+    }
+};
 
 // ---- Sources ----
 //
@@ -182,17 +160,6 @@ struct Activation {
     }
 };
 
-// Whether the targets already hold the source's cast. Only a matrix's can be kept.
-template <typename Source>
-FL_DEVICE bool is_current(const Source &) {
-    return false;
-}
-
-template <typename T, bool ALIGNED>
-FL_DEVICE bool is_current(const Matrix<T, ALIGNED> &source) {
-    return source.p.record && source.p.record->is_current;
-}
-
 // ---- The kernel ----
 
 constexpr int MOST_TARGETS = 2;
@@ -206,10 +173,23 @@ struct Job {
     fl_fp8 targets[MOST_TARGETS]; // one with no scale is not wanted
     int rows, cols;
     Notes *notes;
+    const fl_cast_record *record; // of a cast that is kept
 };
+
+FL_INLINE Job job_of(const fl_cast_problem &p) {
+    return {{p.out, {}}, (int)p.rows, (int)p.cols, nullptr, p.record};
+}
 
 template <typename Source>
 constexpr int TARGETS = Source::RESULTS > 1 ? 2 : 1;
+
+// Calls visit(first row, first column) on each of the block's tiles.
+template <typename Visit>
+FL_DEVICE void for_each_tile(int rows, int cols, Visit visit) {
+    const int across = (cols + TILE - 1) / TILE, tiles = across * ((rows + TILE - 1) / TILE);
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x)
+        visit(tile / across * TILE, tile % across * TILE);
+}
 
 template <typename T, typename Source>
 FL_DEVICE void guess_exponents(const Source &source, const Job &job, int (&exponents)[TARGETS<Source>]) {
@@ -281,11 +261,8 @@ FL_DEVICE void cast_tile(const Source &source, const Job &job, int first_row, in
     __syncthreads();
     UNROLLED (r, RESULTS) {
         const fl_rows to = job.targets[r > 0].transposed;
-        if (r == source.results() || !to.data) continue;
-        UNROLLED (i, TILE / LANES)
-            if (const int own_col = LANES * i + high; first_col + own_col < job.cols)
-                codes_at(to, first_col + own_col + r / 2 * job.cols, first_row + WIDE * low) =
-                    columns[r].at(own_col, WIDE * low);
+        if (r < source.results() && to.data)
+            columns[r].flush(to, first_col + r / 2 * job.cols, first_row, job.cols - first_col);
     }
     __syncthreads();
 }
@@ -296,16 +273,15 @@ __global__ void __launch_bounds__(THREADS, Source::BLOCKS_PER_SM)
                     const bool again) {
     int exponents[TARGETS<Source>];
     follow_previous_kernel();
-    if (is_current(source)) return;
+    if (job.record && job.record->is_current) return;
     if (!again)
         guess_exponents<T>(source, job, exponents);
     else if (!settle_exponents(job, exponents))
         return;
 
     Vec<TARGETS<Source>> largest{};
-    const int across = (job.cols + TILE - 1) / TILE, tiles = across * ((job.rows + TILE - 1) / TILE);
-    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x)
-        cast_tile<T>(source, job, tile / across * TILE, tile % across * TILE, exponents, largest);
+    for_each_tile(job.rows, job.cols,
+                  [&](int row, int col) { cast_tile<T>(source, job, row, col, exponents, largest); });
     if (again) return;
 
     largest = reduce_row(largest, Max{});
@@ -315,19 +291,20 @@ __global__ void __launch_bounds__(THREADS, Source::BLOCKS_PER_SM)
     }
 }
 
+// ---- Kept casts ----
+
 // It reads the tiles as the cast does. The block that arrives last enters the sum in the record.
 template <typename T, bool ALIGNED>
 __global__ void __launch_bounds__(THREADS, Matrix<T, ALIGNED>::BLOCKS_PER_SM)
     fp8_fingerprint_kernel(const __grid_constant__ Matrix<T, ALIGNED> source) {
     constexpr int WORDS = sizeof(Pack<T, WIDE>) / sizeof(uint64_t);
     const int rows = (int)source.p.rows, cols = (int)source.p.cols;
-    const int across = (cols + TILE - 1) / TILE, tiles = across * ((rows + TILE - 1) / TILE);
     follow_previous_kernel();
 
     unsigned long long sum = 0;
-    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        const int first_row = tile / across * TILE + threadIdx.x / LANES * WIDE;
-        const int col = tile % across * TILE + threadIdx.x % LANES * WIDE;
+    for_each_tile(rows, cols, [&](int tile_row, int tile_col) {
+        const int first_row = tile_row + threadIdx.x / LANES * WIDE,
+                  col = tile_col + threadIdx.x % LANES * WIDE;
 #pragma unroll 1
         for (int row = first_row; row < first_row + WIDE && row < rows && col < cols; row += 4) {
             Pack<T, WIDE> in[4] = {};
@@ -339,7 +316,7 @@ __global__ void __launch_bounds__(THREADS, Matrix<T, ALIGNED>::BLOCKS_PER_SM)
                                                first + j);
             }
         }
-    }
+    });
 
     __shared__ unsigned long long of_warp[THREADS / 32];
     UNROLLED (step, 5) sum += __shfl_xor_sync(ALL_LANES, sum, 1 << step);
@@ -357,47 +334,108 @@ __global__ void __launch_bounds__(THREADS, Matrix<T, ALIGNED>::BLOCKS_PER_SM)
     fl_enter_fingerprint(record, atomicExch(total, 0));
 }
 
-template <typename Source>
-fl_status take_fingerprint(const fl_call *, const Source &, int64_t) {
-    return FL_OK;
+// ---- Fused casts ----
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) fp8_guess_kernel(const __grid_constant__ Matrix<T, false> guide) {
+    int guessed[1];
+    follow_previous_kernel();
+    guess_exponents<T>(guide, job_of(guide.p), guessed);
+    if (threadIdx.x == 0) *guide.p.notes = {fl_guided_exponent(*guessed, guide.p.out.format), 0};
 }
 
-template <typename T, bool ALIGNED>
-fl_status take_fingerprint(const fl_call *call, const Matrix<T, ALIGNED> &source, int64_t blocks) {
-    if (!source.p.record) return FL_OK;
-    return launch(call, fp8_fingerprint_kernel<T, ALIGNED>, {blocks, dim3(THREADS), 0, EARLY}, source);
+FL_DEVICE void transpose_tile(const fl_cast_problem &p, int first_row, int first_col) {
+    extern __shared__ Columns columns[];
+    const int row = threadIdx.x / LANES * WIDE, col = threadIdx.x % LANES * WIDE;
+    uint2 codes[2][4] = {};
+    UNROLLED (i, WIDE)
+        if (first_row + row + i < p.rows && first_col + col < p.cols)
+            codes[i / 4][i % 4] = codes_at(p.out.rows, first_row + row + i, first_col + col);
+    UNROLLED (half, 2) columns->put(row + 4 * half, col, codes[half]);
+    __syncthreads();
+    columns->flush(p.out.transposed, first_col, first_row, (int)p.cols - first_col);
+    __syncthreads();
+}
+
+// The matrix is there by now, and is cast anew if the guess does not stand.
+template <typename T>
+__global__ void __launch_bounds__(THREADS, Matrix<T, true>::BLOCKS_PER_SM)
+    fp8_finish_kernel(const __grid_constant__ Matrix<T, true> source, const __grid_constant__ Job job) {
+    const fl_cast_problem &p = source.p;
+    int exponent[1];
+    follow_previous_kernel();
+    const auto [guided, largest] = *p.notes;
+    guess_exponents<T>(source, job, exponent);
+    *exponent =
+        fl_settled_exponent(guided, *exponent, fl_needed_exponent(__uint_as_float(largest), p.out.format));
+    if (thread_in_grid() == 0) *p.out.scale = fl_power_of_two(*exponent);
+
+    Vec<1> unused{};
+    if (*exponent != guided)
+        for_each_tile(job.rows, job.cols,
+                      [&](int row, int col) { cast_tile<T>(source, job, row, col, exponent, unused); });
+    else if (p.out.transposed.data)
+        for_each_tile(job.rows, job.cols, [&](int row, int col) { transpose_tile(p, row, col); });
+}
+
+// ---- Launches ----
+
+// As many blocks as run at once, with equal shares.
+template <typename Source>
+Grid grid_for(const fl_call *call, const Job &job) {
+    const int64_t tiles = fl_ceil_div(job.rows, TILE) * fl_ceil_div(job.cols, TILE);
+    const int64_t rounds = fl_ceil_div(tiles, gpu_of(call).sm_count * Source::BLOCKS_PER_SM);
+    return {fl_ceil_div(tiles, rounds), dim3(THREADS), Source::RESULTS * sizeof(Columns), EARLY};
 }
 
 template <typename T, typename Source>
-fl_status run(const fl_call *call, const Source &source, int64_t cols, fl_fp8 first, fl_fp8 second = {}) {
-    Job job = {{first, second}, (int)source.p.rows, (int)cols, nullptr};
-    const int64_t tiles = fl_ceil_div(job.rows, TILE) * fl_ceil_div(job.cols, TILE);
-    const int64_t rounds = fl_ceil_div(tiles, gpu_of(call).sm_count * Source::BLOCKS_PER_SM);
-    const Grid grid = {fl_ceil_div(tiles, rounds), dim3(THREADS), Source::RESULTS * sizeof(Columns), EARLY};
+fl_status run(const fl_call *call, const Source &source, Job job) {
+    const Grid grid = grid_for<Source>(call, job);
     const size_t bytes = sizeof(Notes) + grid.blocks * sizeof *job.notes->largest;
     FL_TRY(fl_reserve(call, 1, &bytes, (void **)&job.notes));
-    FL_TRY(take_fingerprint(call, source, grid.blocks));
     FL_TRY(launch(call, fp8_cast_kernel<T, Source>, grid, source, job, false));
     return launch(call, fp8_cast_kernel<T, Source>, grid, source, job, true);
 }
 
+template <typename T, bool ALIGNED>
+fl_status run_matrix(const fl_call *call, const fl_cast_problem &p) {
+    const Matrix<T, ALIGNED> source = {{}, p};
+    const Grid grid = {grid_for<decltype(source)>(call, job_of(p)).blocks, dim3(THREADS), 0, EARLY};
+    if (p.record && !call->arena->dry_run)
+        FL_TRY(launch(call, fp8_fingerprint_kernel<T, ALIGNED>, grid, source));
+    return run<T>(call, source, job_of(p));
+}
+
+template <typename T>
+fl_status finish_fused(const fl_call *call, const fl_cast_problem &p) {
+    FL_TRY(fl_reserve(call, 0, nullptr, nullptr));
+    return launch(call, fp8_finish_kernel<T>, grid_for<Matrix<T, true>>(call, job_of(p)),
+                  Matrix<T, true>{{}, p}, job_of(p));
+}
+
 template <typename T, int FUNCTION>
 fl_status run_activation(const fl_call *call, const fl_cast_activation_problem &p) {
-    return p.activation.dy.data
-               ? run<T>(call, Activation<T, FUNCTION, true>{p.activation}, p.activation.cols, p.y,
-                        p.dprojected)
-               : run<T>(call, Activation<T, FUNCTION, false>{p.activation}, p.activation.cols, p.y);
+    const Job job = {{p.y, p.dprojected}, (int)p.activation.rows, (int)p.activation.cols, nullptr, nullptr};
+    return p.activation.dy.data ? run<T>(call, Activation<T, FUNCTION, true>{p.activation}, job)
+                                : run<T>(call, Activation<T, FUNCTION, false>{p.activation}, job);
 }
 
 } // namespace
+
+fl_status begin_fp8_cast(const fl_call *call, const fl_cast_problem *p) {
+    return with_type(p->parts[0].in.dtype, [&](auto type) {
+        using T = decltype(type);
+        return launch(call, fp8_guess_kernel<T>, {1, dim3(THREADS), 0, EARLY}, Matrix<T, false>{{}, *p});
+    });
+}
 
 fl_status cast_to_fp8(const fl_call *call, const fl_cast_problem *p) {
     bool aligned = true;
     for (int i = 0; i < p->count; i++) aligned &= is_aligned(p->parts[i].in);
     return with_type(p->parts[0].in.dtype, [&](auto type) {
         using T = decltype(type);
-        return aligned ? run<T>(call, Matrix<T, true>{{}, *p}, p->cols, p->out)
-                       : run<T>(call, Matrix<T, false>{{}, *p}, p->cols, p->out);
+        if (p->notes) return finish_fused<T>(call, *p);
+        return aligned ? run_matrix<T, true>(call, *p) : run_matrix<T, false>(call, *p);
     });
 }
 
@@ -406,10 +444,11 @@ fl_status norm_to_fp8(const fl_call *call, const fl_cast_norm_problem *p) {
     fl_norm_forward_problem only_stats = p->norm;
     only_stats.weight = {};
     if (!p->has_stats && !call->arena->dry_run) FL_TRY(norm_forward(call, &only_stats));
+    const Job job = {{p->y, {}}, (int)p->norm.rows, (int)p->norm.width, nullptr, nullptr};
     return with_half_type(p->norm.y.dtype, [&](auto type) {
         using T = decltype(type);
-        return p->norm.x.dtype == FL_FLOAT32 ? run<T>(call, Norm<T, float>{{}, p->norm}, p->norm.width, p->y)
-                                             : run<T>(call, Norm<T, T>{{}, p->norm}, p->norm.width, p->y);
+        return p->norm.x.dtype == FL_FLOAT32 ? run<T>(call, Norm<T, float>{{}, p->norm}, job)
+                                             : run<T>(call, Norm<T, T>{{}, p->norm}, job);
     });
 }
 

@@ -9,6 +9,8 @@
 // Each block sums dweight and dbias over its rows, and column_sum adds the blocks up, so no order varies.
 #include "cuda/elementwise/norm.cuh"
 
+#include "cuda/fp8.cuh"
+
 namespace fl {
 namespace {
 
@@ -144,9 +146,10 @@ FL_DEVICE Vec<N> normalised(const fl_norm_backward_problem &p, int64_t col, Vec<
 // `means` holds mean(g n) and mean(g).
 template <typename T, int N>
 FL_DEVICE void store_results(const fl_norm_backward_problem &p, int64_t row, int64_t col, Vec<N> n, Vec<N> g,
-                             Vec<N> gain, Vec<N> dsum, Vec<2> means, float rstd) {
+                             Vec<N> gain, Vec<N> dsum, Vec<2> means, float rstd,
+                             CastingStore<FL_E5M2> &store_dx) {
     UNROLLED (i, N) dsum[i] += rstd * (g[i] - n[i] * means[0] - means[1]);
-    store<T>(p.dx, row, col, dsum);
+    store_dx(pack_at<T, N>(p.dx, row, col), pack<T>(dsum));
     if (p.y.data) store_any(p.y, row, col, affine<T>(p, col, n, gain));
 }
 
@@ -223,6 +226,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
         return row < p.rows ? float2{p.stats[2 * row], p.stats[2 * row + 1]} : float2{};
     };
     float2 next_stats = stats_of(row);
+    CastingStore<FL_E5M2> store_dx(p.cast);
     Vec<WIDE> gain[BACKWARD_PACKS] = {}, dweight[BACKWARD_PACKS] = {}, dbias[BACKWARD_PACKS] = {};
     UNROLLED (j, BACKWARD_PACKS)
         if (pack_col(j) < width) gain[j] = load_gain<WIDE>(p.weight, p.weight_offset, pack_col(j));
@@ -248,7 +252,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
         wait_for_older_copies<1>();
         UNROLLED (j, BACKWARD_PACKS)
             if (row < p.rows && pack_col(j) < width)
-                store_results<T>(p, row, pack_col(j), n[j], g[j], gain[j], dsum.read(j), means, rstd);
+                store_results<T>(p, row, pack_col(j), n[j], g[j], gain[j], dsum.read(j), means, rstd,
+                                 store_dx);
         fetch_dsum(row + step);
     }
     wait_for_own_copies();
@@ -258,7 +263,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
 
 template <typename T, typename X, typename DY, bool FROM_OUTPUT>
 __global__ void __launch_bounds__(GENERAL_THREADS)
-    general_backward_kernel(const fl_norm_backward_problem p, const Partials partials) {
+    general_backward_kernel(const __grid_constant__ fl_norm_backward_problem p, const Partials partials) {
+    CastingStore<FL_E5M2> store_dx(p.cast);
     for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
         const float mean = p.stats[2 * row], rstd = p.stats[2 * row + 1];
         const auto gain = [&](int64_t col) { return load_gain<1>(p.weight, p.weight_offset, col); };
@@ -281,7 +287,7 @@ __global__ void __launch_bounds__(GENERAL_THREADS)
         for (int64_t col = threadIdx.x; col < p.width; col += GENERAL_THREADS) {
             const Vec<1> g = {load<DY, 1>(p.dy, row, col)[0] * gain(col)[0]};
             const Vec<1> dsum = p.dsum.data ? load<T, 1>(p.dsum, row, col) : Vec<1>{};
-            store_results<T>(p, row, col, normal(col), g, gain(col), dsum, means, rstd);
+            store_results<T>(p, row, col, normal(col), g, gain(col), dsum, means, rstd, store_dx);
         }
     }
 }

@@ -5,6 +5,7 @@
 // The backward pass finds the deviation again; norm.cu has its formula. Interleaved or oddly sized rotations
 // are left to rope.cu, in a pass of their own.
 #include "cuda/elementwise/rope.cuh"
+#include "cuda/fp8.cuh"
 
 namespace fl {
 namespace {
@@ -61,6 +62,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
     const int (&cols)[2] = rotation.cols;
     follow_previous_kernel();
 
+    CastingStore<FL_E5M2> store_gradient(p.rope.cast);
     Pair gain = {}, dweight = {};
     UNROLLED (j, 2)
         if (cols[j] < dim)
@@ -105,8 +107,13 @@ __global__ void __launch_bounds__(THREADS, BLOCKS)
                 }
                 if (rotation.rotates) rotation.rotate(n);
             }
-            UNROLLED (j, 2)
-                if (h < heads && cols[j] < dim) store<T>(out, head + h, cols[j], n[j]);
+            UNROLLED (j, 2) {
+                if (h >= heads || cols[j] >= dim) continue;
+                if (ADJOINT)
+                    store_gradient(pack_at<T, WIDE>(out, head + h, cols[j]), pack<T>(n[j]));
+                else
+                    store<T>(out, head + h, cols[j], n[j]);
+            }
         }
     }
     if (ADJOINT && side.partials) store_partial(side.partials + block * dim, dim, cols, dweight);
@@ -121,7 +128,9 @@ auto kernel_for(bool adjoint) {
 
 fl_status qk_norm(const fl_call *call, const fl_qk_norm_problem *problem) {
     fl_qk_norm_problem p = *problem;
-    const fl_rope_problem &r = problem->rope, apart = fl_rope_in_place(r);
+    const fl_rope_problem &r = problem->rope;
+    fl_rope_problem apart = fl_rope_in_place(r);
+    apart.cast = {};
     const bool rotates_apart = r.rotary > 0 && !pairs_packs(r);
     if (rotates_apart) p.rope.rotary = 0;
 

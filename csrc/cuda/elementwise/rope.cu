@@ -2,6 +2,8 @@
 // threadIdx.x runs along a head, threadIdx.y across heads, and threadIdx.z across tokens.
 #include "cuda/elementwise/rope.cuh"
 
+#include "cuda/fp8.cuh"
+
 namespace fl {
 namespace {
 
@@ -11,7 +13,7 @@ constexpr int HEADS_IN_FLIGHT = 4;
 // `in` and `out` are the [heads, dim] matrices of one token.
 template <typename T, int N, bool INTERLEAVED>
 FL_DEVICE void rotate_heads(const Rotation<N, INTERLEAVED> &rotation, fl_rows in, fl_rows out, int heads,
-                            int dim) {
+                            int dim, CastingStore<FL_E5M2> &store) {
     const int (&cols)[2] = rotation.cols;
 #pragma unroll 1
     for (int first = threadIdx.y; first < heads; first += HEADS_IN_FLIGHT * blockDim.y) {
@@ -29,24 +31,25 @@ FL_DEVICE void rotate_heads(const Rotation<N, INTERLEAVED> &rotation, fl_rows in
                 UNROLLED (j, 2) packs[h][j] = pack<T>(x[j]);
             }
             UNROLLED (j, 2)
-                if (cols[j] < dim) pack_at<T, N>(out, head, cols[j]) = packs[h][j];
+                if (cols[j] < dim) store(pack_at<T, N>(out, head, cols[j]), packs[h][j]);
         }
     }
 }
 
 template <typename T, typename Table, int N, bool INTERLEAVED>
-__global__ void __launch_bounds__(THREADS) rope_kernel(const fl_rope_problem p) {
+__global__ void __launch_bounds__(THREADS) rope_kernel(const __grid_constant__ fl_rope_problem p) {
     const int64_t token = (int64_t)blockIdx.x * blockDim.z + threadIdx.z;
     const int64_t batch = token / p.seq, position = token % p.seq;
     follow_previous_kernel();
     if (batch >= p.batch) return;
     const auto of = [&](fl_heads x) { return token_heads<T>(x, batch, position); };
+    CastingStore<FL_E5M2> store(p.cast);
 #pragma unroll 1
     for (int lane = threadIdx.x; 2 * N * lane < p.dim; lane += blockDim.x) {
         Rotation<N, INTERLEAVED> rotation(p, lane, p.axial);
         rotation.template load_angles<Table>(p, batch, position, p.adjoint);
-        rotate_heads<T>(rotation, of(p.q), of(p.q_out), (int)p.q_heads, (int)p.dim);
-        rotate_heads<T>(rotation, of(p.k), of(p.k_out), (int)p.k_heads, (int)p.dim);
+        rotate_heads<T>(rotation, of(p.q), of(p.q_out), (int)p.q_heads, (int)p.dim, store);
+        rotate_heads<T>(rotation, of(p.k), of(p.k_out), (int)p.k_heads, (int)p.dim, store);
     }
 }
 

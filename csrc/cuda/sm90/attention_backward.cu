@@ -164,15 +164,15 @@ FL_DEVICE void differentiate_rounded(Rounded<WIDTH> &weights, Accumulator<16, WI
     });
 }
 
-// Bit 2 c + r tells whether dropout removes the weight at (r, c). A strip that sees none of the warp's 16
-// keys makes no draws.
-template <int WIDTH>
+// Bit 2 c + r tells whether dropout removes the weight at (r, c). If MASKED, a strip that sees none of the
+// warp's 16 keys makes no draws.
+template <int WIDTH, bool MASKED>
 FL_DEVICE unsigned dropped_bits(const fl_attention_problem &p, const Notes *notes, const int (&keys)[2],
                                 int first_key, int head, int first_query) {
     static_assert(WIDTH <= 64, "a thread has at most 32 weights");
     unsigned bits = 0;
     UNROLLED (i, WIDTH / STRIP) {
-        if (!__any_sync(ALL_LANES, touches(notes[i].keys[lane_index()], first_key, 16))) continue;
+        if (MASKED && !__any_sync(ALL_LANES, touches(notes[i].keys[lane_index()], first_key, 16))) continue;
         const uint32_t lanes_word = dropout_word(p, head, first_query + STRIP * i + lane_index());
         UNROLLED (c, STRIP / 4) {
             const uint32_t word = __shfl_sync(ALL_LANES, lanes_word, Accumulator<16, WIDTH>::col_of(c));
@@ -389,8 +389,11 @@ FL_DEVICE void backward(const Arguments &a) {
                 unsigned drops = 0; // drawn while the GEMMs run
                 if constexpr (DROPOUT) {
                     const Step &at = shared.steps[step % STAGES];
-                    drops = dropped_bits<Scores::WIDTH>(p, notes, keys, first_key, at.head,
-                                                        at.first_query + Scores::col(group));
+                    const int query = at.first_query + Scores::col(group);
+                    drops =
+                        masked
+                            ? dropped_bits<Scores::WIDTH, true>(p, notes, keys, first_key, at.head, query)
+                            : dropped_bits<Scores::WIDTH, false>(p, notes, keys, first_key, at.head, query);
                 }
                 if constexpr (S::CROWDED) {
                     wait_for_wgmma<0>(s);
@@ -499,12 +502,14 @@ FL_DEVICE void backward(const Arguments &a) {
                 w.dv.add<S::WIDTH>(dv, batch * p.kv_heads + kv_head, first_key, col);
             } else {
                 w.inspect(dk);
-                store_rows<T>(dv, fl_head_rows(p.dv, batch, kv_head), first_key, col, p.mask.k_len, p.v_dim);
+                store_and_cast_rows<T, FL_E5M2>(dv, fl_head_rows(p.dv, batch, kv_head), first_key, col,
+                                                p.mask.k_len, p.v_dim, p.cast);
                 if constexpr (S::DIM == 64)
                     if (w.jobs_rotate)
                         w.rope.cos.dtype == FL_FLOAT32 ? rotate<float>(a, dk, batch, first_key)
                                                        : rotate<T>(a, dk, batch, first_key);
-                store_rows<T>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col, p.mask.k_len, p.dim);
+                store_and_cast_rows<T, FL_E5M2>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col,
+                                                p.mask.k_len, p.dim, p.qk_cast);
             }
         }
         wait_for_additions_to_land();

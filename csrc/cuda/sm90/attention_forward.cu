@@ -165,7 +165,8 @@ FL_DEVICE void list_spoiled(const Arguments &a, const Job &job, int first_query,
     last = index;
 }
 
-template <typename T, typename S, bool CAPPED>
+// Even a branch that is never taken, round dropout, costs heads of 64 about 5%.
+template <typename T, typename S, bool CAPPED, bool DROPOUT>
 __global__ void __launch_bounds__(S::THREADS, 1)
     attention_forward_kernel(const __grid_constant__ Arguments a) {
     auto &shared = shared_memory<typename S::Shared>();
@@ -303,14 +304,14 @@ __global__ void __launch_bounds__(S::THREADS, 1)
                     list_spoiled<S>(a, before, row, shared.last_spoiled[warp_row / 16]);
                 UNROLLED (r, 2)
                     o.scale_row(r, softmax.finish(p, r, before.batch, before.head, row + o.row_of(r)));
-                store_rows<T>(o, fl_head_rows(p.out, before.batch, before.head), row,
-                              S::first_col(before.slice), p.mask.q_len, p.v_dim);
+                store_and_cast_rows<T, FL_E4M3>(o, fl_head_rows(p.out, before.batch, before.head), row,
+                                                S::first_col(before.slice), p.mask.q_len, p.v_dim, p.cast);
                 if (uniform(now.last)) break;
                 softmax = Softmax<16>(now.valid);
             }
             softmax.step_hopefully(s, o, a.scale.to_log2, starts,
                                    [&](const auto &x) { weights.template assign<T>(x); });
-            if (p.dropout.seed)
+            if (DROPOUT)
                 for_each_dropped(p, s, now.batch * p.heads + now.head, now.first_query + warp_row, key,
                                  warp_hull(hull(or_nothing(own[0]), or_nothing(own[1]))),
                                  [&](int r, int c) { weights.zero(r, c); });
@@ -325,6 +326,12 @@ __global__ void __launch_bounds__(S::THREADS, 1)
             index = rows.previous;
         }
     }
+}
+
+template <typename T, typename S, bool CAPPED>
+auto kernel_for(const fl_attention_problem &p) {
+    return p.dropout.seed ? attention_forward_kernel<T, S, CAPPED, true>
+                          : attention_forward_kernel<T, S, CAPPED, false>;
 }
 
 template <typename T, typename S>
@@ -352,9 +359,8 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
 
     const Grid prepass_grid = {p.batch * fl_ceil_div(rows, PREPASS_QUERIES), dim3(PREPASS_QUERIES), 0, EARLY};
     FL_TRY(launch(call, mask_prepass_kernel, prepass_grid, p.mask, a.prepass, gpu.fault));
-    return launch(
-        call, p.softcap > 0 ? attention_forward_kernel<T, S, true> : attention_forward_kernel<T, S, false>,
-        persistent_grid<typename S::Shared>(gpu, a.schedule.jobs(), S::THREADS), a);
+    return launch(call, p.softcap > 0 ? kernel_for<T, S, true>(p) : kernel_for<T, S, false>(p),
+                  persistent_grid<typename S::Shared>(gpu, a.schedule.jobs(), S::THREADS), a);
 }
 
 } // namespace

@@ -162,19 +162,39 @@ static fl_status gate(fl_sequence *s, const fl_pass *h, fl_rows y, fl_rows dy, f
     return FL_STEP(s, head_gate, &p);
 }
 
+/* ---- Casts to FP8, in the kernels' epilogues ---- */
+
+/* The values guide the output's scale, so their heads must lie side by side. */
+static bool can_cast_output(const fl_pass *h) {
+    const attention *a = (const attention *)h->own;
+    return h->output.fp8.count && !a->gated && a->order != QKV_BY_HEAD && a->order != BORROWED;
+}
+
+/* Whether all of `projected`'s gradient comes last from attention, RoPE or the norms of q and k. */
+static bool can_cast_gradient(const fl_pass *h) {
+    const attention *a = (const attention *)h->own;
+    const bool changes_later = a->gated || a->clamp || a->query_scales || h->dstate.data || stages(a, V);
+    return h->inputs.fp8.count && h->inputs.fp8.count == h->inputs.count && h->output.count &&
+           a->order != BORROWED && !changes_later;
+}
+
 /* ---- Passes ---- */
 
 fl_status fl_attention_core_forward(fl_sequence *s, fl_pass *h) {
     attention *a = (attention *)h->own;
+    fl_attention_problem *p = &a->paged.step.attention;
     fl_rows normed;
     FL_TRY(fl_begin_half(s, h, &normed));
     if (h->inputs.count) {
         if (h->output.count) a->attended = fl_given_or_pushed(s, a->attended, a->q_cols);
+        if (can_cast_output(h)) h->output.fp8.fused_x = p->cast = fl_push_fused_cast(s, a->attended);
         const size_t mark = fl_mark(s);
         place_heads(s, h, true);
         FL_TRY(project(s, h, normed));
         if (!h->output.count) return FL_OK;
-        FL_TRY(FL_RESERVING_STEP(s, attention_forward, &a->paged.step.attention));
+        FL_TRY(fl_begin_fused_cast(s, p->cast, FL_E4M3, (fl_rows){p->v.data, p->v.seq_stride, s->dtype},
+                                   a->k_cols));
+        FL_TRY(FL_RESERVING_STEP(s, attention_forward, p));
         fl_pop(s, mark);
     }
     const fl_rows core = a->gated ? fl_push_activation(s, a->q_cols) : a->attended;
@@ -187,7 +207,7 @@ static fl_status output_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, 
     const attention *a = (const attention *)h->own;
     const size_t mark = fl_mark(s);
     fl_rows dbranch, core = a->attended;
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     if (h->is_clipped) {
         FL_TRY(fl_clipped_output_backward(s, h, core, dbranch, dattended));
         fl_pop(s, mark);
@@ -222,7 +242,13 @@ static fl_status heads_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, f
         if (!p->dk.data) p->dk = push_unwanted(s, a);
         if (!p->dv.data) p->dv = push_unwanted(s, a);
     }
-    const fl_rope_problem adjoint = rope_into(h, p->dq, p->dk, true), in_place = fl_rope_in_place(adjoint);
+    fl_rope_problem adjoint = rope_into(h, p->dq, p->dk, true);
+    p->cast =
+        h->inputs.fp8.fused_dy; /* a norm may change the size of dq and dk, so nothing casts them before it */
+    if (!a->norms[Q].kind) p->qk_cast = p->cast;
+    if (!norms_whole_rows(a)) adjoint.cast = p->cast;
+    const fl_rope_problem in_place = fl_rope_in_place(adjoint);
+    FL_TRY(fl_begin_fused_cast(s, p->cast, FL_E5M2, dattended, a->q_cols));
     const bool attention_rotates = a->rope.rotary && !a->norms_each_head && !h->dstate.data;
     if (h->output.count) {
         place_heads(s, h, false);
@@ -246,7 +272,7 @@ static fl_status heads_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, f
     if (a->order == V_FROM_K) FL_TRY(fl_copy_rows(s, a->k_cols, d[V], d[K], true));
     for (int part = Q; norms_whole_rows(a) && part <= K; part++) {
         const fl_norm_backward_problem norm = {
-            .dy = d[part], .x = rows_of(a, h->projected, part), .dx = d[part]};
+            .dy = d[part], .x = rows_of(a, h->projected, part), .dx = d[part], .cast = p->cast};
         FL_TRY(fl_normalise_backward(s, cols_of(a, part), a->norms[part], norm));
     }
     return clamp(s, h, dprojected);
@@ -262,6 +288,8 @@ fl_status fl_attention_core_backward(fl_sequence *s, fl_pass *h) {
     const int64_t cols = reaches_heads ? h->inputs.whole.cols : 0;
     const fl_rows dprojected = cols && cols <= h->spare.stride ? (fl_rows){h->spare.data, cols, s->dtype}
                                                                : fl_push_activation(s, cols);
+    if (fl_wants_dprojected(h) && can_cast_gradient(h))
+        h->inputs.fp8.fused_dy = fl_push_fused_cast(s, dprojected);
 
     const size_t mark = fl_mark(s);
     const bool needs_dattended = h->output.count && (reaches_heads || a->dgate.data);

@@ -271,7 +271,7 @@ static fl_status forward(fl_sequence *s, fl_pass *h) {
 static fl_status through_output(fl_sequence *s, fl_pass *h, fl_rows dparts, fl_rows dout) {
     const delta_net *d = (const delta_net *)h->own;
     fl_rows dbranch;
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     if (dparts.data) {
         FL_TRY(fl_input_gradient(s, &h->output, dbranch, (fl_rows){0}, dout));
         fl_gated_norm_problem norm = gated_norm_of(s, h);

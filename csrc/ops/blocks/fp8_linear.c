@@ -48,6 +48,11 @@ fl_fp8 fl_push_fp8_gradient(fl_sequence *s, const fl_group *g, bool wants_dx) {
     return push_fp8(s, s->rows, g->fp8.cols, FL_E5M2, wants_dx, trains_weights(g));
 }
 
+fl_fused_cast fl_push_fused_cast(fl_sequence *s, fl_rows matrix) {
+    uint8_t *const codes = fl_push_matrix(s, s->rows, matrix.stride, FL_UINT8).data;
+    return (fl_fused_cast){matrix.data, codes, fl_push(&s->arena, sizeof(fl_cast_notes))};
+}
+
 bool fl_reads_float_input(const fl_group *g) { return g->fp8.count < g->count || g->whole.da.data; }
 
 bool fl_reads_float_gradient(const fl_group *g) {
@@ -57,6 +62,11 @@ bool fl_reads_float_gradient(const fl_group *g) {
 }
 
 /* The transpose, then the scale. */
+static fl_fp8 saved_transpose(void *room, int64_t rows, int64_t cols) {
+    const fl_rows transposed = {room, stride_for(rows), FL_UINT8};
+    return (fl_fp8){.transposed = transposed, fl_rows_from(transposed, cols, 0).data, FL_E4M3};
+}
+
 size_t fl_saved_fp8_bytes(const fl_group *g) { return g->width * stride_for(g->fp8.cols) + sizeof(float); }
 
 /* The record, the rows, then the transpose. */
@@ -80,8 +90,8 @@ fl_status fl_cast_weights(fl_sequence *s, fl_group *g, bool backward) {
                             : push_fp8(s, own->cols, g->width, FL_E4M3, !backward, backward && !own->saved);
     if (own->kept && own->is_trusted) return FL_OK;
     if (own->saved) {
-        own->weight.transposed = (fl_rows){own->saved, stride_for(own->cols), FL_UINT8};
-        own->weight.scale = fl_rows_from(own->weight.transposed, g->width, 0).data;
+        const fl_fp8 saved = saved_transpose(own->saved, own->cols, g->width);
+        own->weight.transposed = saved.transposed, own->weight.scale = saved.scale;
         if (backward) return FL_OK;
     }
     fl_cast_problem p = {own->cols, g->width, own->weight, own->count, .side_by_side = g->transposed};
@@ -92,19 +102,37 @@ fl_status fl_cast_weights(fl_sequence *s, fl_group *g, bool backward) {
     return FL_RESERVING_STEP(s, cast_to_fp8, &p);
 }
 
-static fl_status cast(fl_sequence *s, fl_rows in, int64_t cols, fl_fp8 out) {
-    const fl_cast_problem p = {s->rows, cols, out, 1, .parts[0].in = in};
-    return out.scale ? FL_RESERVING_STEP(s, cast_to_fp8, &p) : FL_OK;
+fl_status fl_begin_fused_cast(fl_sequence *s, fl_fused_cast cast, int format, fl_rows guide, int64_t cols) {
+    const fl_cast_problem p = {
+        s->rows, cols, {.format = format}, 1, .parts[0].in = guide, .notes = cast.notes};
+    return cast.codes ? FL_STEP(s, begin_fp8_cast, &p) : FL_OK;
+}
+
+/* `out` brings room for any transpose. Its rows are those of the fused cast, if there is one. */
+static fl_status cast(fl_sequence *s, fl_rows in, int64_t cols, fl_fused_cast fused, bool as_rows,
+                      fl_fp8 *out) {
+    if (!as_rows && !out->transposed.data) return FL_OK;
+    if (fused.codes)
+        out->rows = (fl_rows){fused.codes, in.stride, FL_UINT8};
+    else if (as_rows)
+        out->rows = push_codes(s, s->rows, cols);
+    if (!out->scale) out->scale = fl_push(&s->arena, sizeof *out->scale);
+    const fl_cast_problem p = {s->rows, cols, *out, 1, .parts[0].in = in, .notes = fused.notes};
+    return FL_RESERVING_STEP(s, cast_to_fp8, &p);
 }
 
 fl_status fl_cast_input(fl_sequence *s, fl_group *g, fl_rows x, bool backward) {
-    if (!g->fp8.count || g->fp8.x.scale) return FL_OK;
-    return cast(s, x, g->width, g->fp8.x = fl_push_fp8_input(s, g, backward));
+    fl_fp8_linears *own = &g->fp8;
+    if (!own->count || own->x.scale) return FL_OK;
+    own->x = own->saved_x ? saved_transpose(own->saved_x, s->rows, g->width)
+                          : push_fp8(s, s->rows, g->width, FL_E4M3, false, backward && trains_weights(g));
+    return backward && own->saved_x ? FL_OK : cast(s, x, g->width, own->fused_x, !backward, &own->x);
 }
 
 fl_status fl_cast_gradient(fl_sequence *s, fl_group *g, fl_rows dy, bool wants_dx) {
     if (!g->fp8.count || g->fp8.dy.scale) return FL_OK;
-    return cast(s, dy, g->fp8.cols, g->fp8.dy = fl_push_fp8_gradient(s, g, wants_dx));
+    g->fp8.dy = fl_push_fp8_gradient(s, g, false);
+    return cast(s, dy, g->fp8.cols, g->fp8.fused_dy, wants_dx, &g->fp8.dy);
 }
 
 /* ---- Terms ---- */

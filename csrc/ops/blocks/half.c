@@ -33,6 +33,10 @@ fl_rows fl_save_rows(fl_saved *saved, int64_t cols, fl_dtype dtype) {
 
 uint8_t *fl_save_bits(fl_saved *saved, int64_t cols) { return save(saved, fl_ceil_div(cols, 8), 0); }
 
+void *fl_save_transposed_cast(fl_saved *saved, int64_t cols) {
+    return save(saved, cols, (FL_FP8_TILE - 1) * cols + sizeof(float));
+}
+
 fl_status fl_check_attention_tables(const fl_sequence *s, const fl_pass *h, const fl_tensor *cos,
                                     const fl_tensor *sin, const fl_tensor *query_scales, int64_t positions,
                                     fl_rope_problem *rope) {
@@ -353,22 +357,38 @@ fl_status fl_begin_half_backward(fl_sequence *s, fl_pass *h) {
     return fl_run_copies(s);
 }
 
+static fl_status make_dbranch(fl_sequence *s, const fl_pass *h, fl_rows dbranch, fl_fused_cast cast) {
+    if (!fl_has_tail(h)) return fl_copy_rows(s, h->width, h->dy, dbranch, false);
+    if (drops_or_scales(h)) FL_TRY(drop_and_scale(s, h, h->dy, none, dbranch));
+    if (!h->post_norm.kind) return FL_OK;
+    const fl_norm_backward_problem p = {
+        .dy = drops_or_scales(h) ? dbranch : h->dy, .x = h->branch, .dx = dbranch, .cast = cast};
+    return fl_normalise_backward(s, h->width, h->post_norm, p);
+}
+
 fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch) {
     *dbranch = h->dy;
     if (!fl_has_tail(h) && h->dy.dtype == s->dtype) return FL_OK;
+    return make_dbranch(s, h, *dbranch = fl_push_activation(s, h->width), (fl_fused_cast){0});
+}
+
+bool fl_output_reads_dy(const fl_sequence *s, const fl_pass *h) {
+    return !fl_has_tail(h) && (h->x.dtype == s->dtype || !fl_reads_float_gradient(&h->output));
+}
+
+fl_status fl_output_gradient(fl_sequence *s, fl_pass *h, fl_rows *dbranch) {
+    *dbranch = h->dy;
+    if (fl_output_reads_dy(s, h)) return FL_OK;
     *dbranch = fl_push_activation(s, h->width);
-    if (!fl_has_tail(h)) return fl_copy_rows(s, h->width, h->dy, *dbranch, false);
-    if (drops_or_scales(h)) FL_TRY(drop_and_scale(s, h, h->dy, none, *dbranch));
-    if (!h->post_norm.kind) return FL_OK;
-    const fl_norm_backward_problem p = {
-        .dy = drops_or_scales(h) ? *dbranch : h->dy, .x = h->branch, .dx = *dbranch};
-    return fl_normalise_backward(s, h->width, h->post_norm, p);
+    if (h->output.fp8.count && h->post_norm.kind) h->output.fp8.fused_dy = fl_push_fused_cast(s, *dbranch);
+    FL_TRY(fl_begin_fused_cast(s, h->output.fp8.fused_dy, FL_E5M2, h->dy, h->width));
+    return make_dbranch(s, h, *dbranch, h->output.fp8.fused_dy);
 }
 
 static fl_status pre_norm_backward(fl_sequence *s, const fl_pass *h, fl_rows dnormed, fl_rows normed) {
     const fl_rows dx = h->dx.data ? h->dx : fl_push_matrix(s, s->rows, h->width, h->x.dtype);
     const fl_norm_backward_problem p = {
-        .dy = dnormed, .dsum = h->dresidual, .x = h->x, .dx = dx, .y = normed};
+        .dy = dnormed, .dsum = h->dresidual, .x = h->x, .dx = dx, .y = normed, .cast = h->dx_cast};
     return fl_normalise_backward(s, h->width, h->pre_norm, p);
 }
 

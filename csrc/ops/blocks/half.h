@@ -26,6 +26,8 @@ typedef struct {
 /* Empty if nothing is kept. */
 fl_rows fl_save_rows(fl_saved *saved, int64_t cols, fl_dtype dtype);
 uint8_t *fl_save_bits(fl_saved *saved, int64_t cols);
+/* For a matrix's transpose in FP8, and its scale. */
+void *fl_save_transposed_cast(fl_saved *saved, int64_t cols);
 /* For a group of the core's own, beside the inputs and the output. */
 void fl_save_group(const fl_sequence *s, fl_saved *saved, fl_group *g);
 
@@ -43,6 +45,7 @@ typedef struct fl_pass {
     int64_t batch, seq, width;
     fl_rows x, residual, y;
     fl_rows dy, dresidual, dx; /* dx, if wanted, is x's gradient plus the optional dresidual */
+    fl_fused_cast dx_cast; /* optional: for the pre-norm's backward kernel, which is the last to write dx */
     fl_norm pre_norm, post_norm, sum_norm;
     fl_rows sum; /* what a sum_norm reads */
     fl_rows gain;
@@ -175,6 +178,10 @@ fl_status fl_run_tail(fl_sequence *s, const fl_pass *h, fl_rows branch);
 fl_status fl_begin_half_backward(fl_sequence *s, fl_pass *h);
 /* The gradient of the output Linear's result: dy itself, or a matrix that this pushes. */
 fl_status fl_branch_gradient(fl_sequence *s, const fl_pass *h, fl_rows *dbranch);
+/* The same where only that Linear reads it. In FP8 its cast may then be fused, and it may stay in float32. */
+fl_status fl_output_gradient(fl_sequence *s, fl_pass *h, fl_rows *dbranch);
+/* Whether that is dy itself. */
+bool fl_output_reads_dy(const fl_sequence *s, const fl_pass *h);
 /* In a half that is clipped: from `dbranch` to any `dcore`, and to the output's gradients. */
 fl_status fl_clipped_output_backward(fl_sequence *s, fl_pass *h, fl_rows core, fl_rows dbranch,
                                      fl_rows dcore);

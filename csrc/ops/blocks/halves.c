@@ -40,15 +40,24 @@ static fl_status forward(fl_sequence *s, const void *job) {
     return FL_OK;
 }
 
+/* Whether h's pre-norm makes the gradient that the earlier half's output Linear casts to FP8. */
+static bool casts_dx(const fl_sequence *s, const fl_pass *earlier, const fl_pass *h) {
+    return h->pre_norm.kind && !h->parallel && earlier->output.fp8.count && !earlier->gain.data &&
+           !earlier->sum_norm.kind && fl_output_reads_dy(s, earlier);
+}
+
 /* Halves in parallel share their dy, and each adds its share of dx to that of the next. */
 static fl_status backward(fl_sequence *s, const void *job) {
     const passes *all = job;
     note_pace(s, all);
     fl_rows dy = all->of[all->count - 1].dy, dresidual = dy;
+    fl_fused_cast dy_cast = {0};
     for (int i = all->count - 1; i >= 0; i--) {
         fl_pass h = all->of[i];
-        h.dy = dy, h.dresidual = dresidual;
+        h.dy = dy, h.dresidual = dresidual, h.output.fp8.fused_dy = dy_cast;
         if (i > 0) h.dx = push_like_x(s, &h);
+        if (i > 0 && casts_dx(s, &all->of[i - 1], &h)) h.dx_cast = fl_push_fused_cast(s, h.dx);
+        FL_TRY(fl_begin_fused_cast(s, h.dx_cast, FL_E5M2, dy, h.width));
         if (h.spends && i + 1 < all->count && !all->of[i + 1].state_cols) h.spare = all->of[i + 1].projected;
         const size_t mark = fl_mark(s);
         if (h.gain.data) FL_TRY(fl_apply_gain(s, &h, dy, h.dy = h.dresidual = push_like_x(s, &h)));
@@ -59,7 +68,7 @@ static fl_status backward(fl_sequence *s, const void *job) {
         }
         FL_TRY(h.core->backward(s, &h));
         fl_pop(s, mark);
-        dresidual = h.dx, dy = h.parallel ? dy : h.dx;
+        dresidual = h.dx, dy = h.parallel ? dy : h.dx, dy_cast = h.dx_cast;
     }
     return FL_OK;
 }

@@ -221,7 +221,7 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     const fl_rows dattended = fl_push_activation(s, reaches_heads ? h->output.width : 0);
     const size_t inner = fl_mark(s);
     fl_rows dbranch;
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     if (reaches_heads) FL_TRY(fl_input_gradient(s, &h->output, dbranch, none, dattended));
     FL_TRY(fl_parameter_gradients(s, &h->output, dbranch, a->attended));
     fl_pop(s, inner);

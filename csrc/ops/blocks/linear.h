@@ -37,9 +37,11 @@ typedef struct {
 
 /* A core that makes x or dy may cast it on the way, and put that here. Otherwise the steps do. */
 typedef struct {
-    int count;            /* of the Linears */
-    int64_t cols;         /* that they make */
-    fl_fp8 weight, x, dy; /* [cols, width], [rows, width] and [rows, cols] */
+    int count;                       /* of the Linears */
+    int64_t cols;                    /* that they make */
+    fl_fp8 weight, x, dy;            /* [cols, width], [rows, width] and [rows, cols] */
+    fl_fused_cast fused_x, fused_dy; /* optional: casts that have been begun, and that the steps finish */
+    void *saved_x;        /* optional: the caller's room for x's transpose, which the forward pass fills */
     bool saves;           /* the forward pass casts the weight for the backward pass too */
     void *saved;          /* optional: the caller's room for that */
     fl_cast_record *kept; /* or optional: the start of its room for a cast that outlasts the call */
@@ -133,6 +135,11 @@ fl_fp8 fl_push_fp8_gradient(fl_sequence *s, const fl_group *g, bool wants_dx);
 /* Whether its backward pass also reads those as floats. */
 bool fl_reads_float_input(const fl_group *g);
 bool fl_reads_float_gradient(const fl_group *g);
+
+/* Room for a fused cast of a matrix that is yet to be made; and the step that comes before its kernels, if
+ * there is such a cast. The guide is a matrix of about the same magnitude. */
+fl_fused_cast fl_push_fused_cast(fl_sequence *s, fl_rows matrix);
+fl_status fl_begin_fused_cast(fl_sequence *s, fl_fused_cast cast, int format, fl_rows guide, int64_t cols);
 
 /* That a GEMM in FP8 can write this optional tensor, whose view is `rows`. */
 fl_status fl_check_fp8_result(const fl_call *call, const char *name, const fl_tensor *t, fl_rows rows);

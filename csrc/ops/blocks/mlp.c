@@ -74,7 +74,7 @@ static fl_status backward_in_fp8(fl_sequence *s, fl_pass *h) {
 
     const size_t mark = fl_mark(s);
     fl_rows dbranch;
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     a->dy = fl_push_activation(s, a->cols);
     FL_TRY(fl_input_gradient(s, &h->output, dbranch, (fl_rows){0}, a->dy));
     p.y = fl_push_fp8_input(s, &h->output, true);
@@ -108,7 +108,7 @@ static fl_status clipped_backward(fl_sequence *s, fl_pass *h) {
 
     const size_t mark = fl_mark(s);
     fl_rows dbranch, core;
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     FL_TRY(activate(s, h, &core));
     if (p.dgate.data) p.dy = fl_push_activation(s, p.cols);
     FL_TRY(fl_clipped_output_backward(s, h, core, dbranch, p.dy));
@@ -150,7 +150,7 @@ fl_status fl_mlp_backward(fl_sequence *s, fl_pass *h) {
 
     const size_t mark = fl_mark(s);
     fl_rows dbranch;
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     fl_activated_matmul_problem p = {.activation = activation_of(s, h)};
     fl_activation_problem *activation = &p.activation;
     const fl_rows core = fl_push_activation(s, activation->cols);

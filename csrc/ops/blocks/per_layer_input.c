@@ -68,7 +68,7 @@ static fl_status backward(fl_sequence *s, fl_pass *h) {
     p.dup = is_direct ? dgiven : fl_push_activation(s, p.cols);
 
     const size_t mark = fl_mark(s);
-    FL_TRY(fl_branch_gradient(s, h, &dbranch));
+    FL_TRY(fl_output_gradient(s, h, &dbranch));
     FL_TRY(fl_input_gradient(s, &h->output, dbranch, (fl_rows){0}, p.dy));
     FL_TRY(FL_STEP(s, activation, &p));
     if (dgiven.data && !is_direct) FL_TRY(fl_copy_rows(s, p.cols, p.dup, dgiven, false));

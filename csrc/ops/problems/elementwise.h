@@ -2,7 +2,7 @@
 #ifndef FUSEDLM_PROBLEMS_ELEMENTWISE_H
 #define FUSEDLM_PROBLEMS_ELEMENTWISE_H
 
-#include "ops/views.h"
+#include "ops/problems/casts.h"
 
 typedef struct {
     int64_t rows, width;
@@ -25,6 +25,7 @@ typedef struct {
     bool from_output; /* x holds y, and so has dy's dtype */
     fl_rows y;        /* optional, and may be dy itself: receives the forward pass's output again */
     bool cast_before_weight;
+    fl_fused_cast cast; /* optional: of dx, to E5M2 */
 } fl_norm_backward_problem;
 
 typedef struct {
@@ -33,6 +34,7 @@ typedef struct {
     fl_heads cos, sin; /* one head */
     bool interleaved, adjoint;
     bool axial; /* each half of the rotated channels is a section with pairs of its own. Never interleaved. */
+    fl_fused_cast cast; /* optional, with `adjoint`: of q_out and k_out, to E5M2 */
 } fl_rope_problem;
 
 /* Unless they are interleaved: the distance between the channels of a pair, which is half a section. */

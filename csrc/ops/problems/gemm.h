@@ -14,19 +14,6 @@ typedef struct {
 
 #define FL_MAX_TERMS 4
 
-enum { FL_E4M3, FL_E5M2 };
-
-#define FL_FP8_TILE 128
-
-/* A matrix as FP8 codes times *scale; fp8.h has the recipe. Tensor cores sum FP8 only along rows, so it may
- * be stored both ways, each optional. Strides are multiples of FL_FP8_TILE, and the transpose's rows end with
- * zeros. */
-typedef struct {
-    fl_rows rows, transposed;
-    float *scale;
-    int format;
-} fl_fp8;
-
 /* a[m, k] b[n, k]^T, from the `rows` of each. k is a multiple of 16, or 0 if there is no such term. */
 typedef struct {
     int64_t k;
@@ -66,32 +53,6 @@ typedef struct {
     fl_matmul_problem gemms[2];
     fl_activation_problem activation;
 } fl_activated_matmul_problem;
-
-#define FL_MAX_CAST_PARTS 6
-
-/* Of a cast that outlasts its call. It starts as zeros. */
-typedef struct {
-    uint64_t casts;       /* that have been made */
-    uint64_t fingerprint; /* of the matrix that the last was made from */
-    uint64_t sum;         /* on a GPU: of the blocks that have arrived. Both are zero between kernels. */
-    uint32_t arrived;
-    bool is_current; /* the last fingerprint was found unchanged */
-    float scale;
-} fl_cast_record;
-
-/* Fills `out` from float matrices of one dtype, which lie one above the other or side by side. cols, and
- * where each part starts, are multiples of 8. */
-typedef struct {
-    int64_t rows, cols;
-    fl_fp8 out;
-    int count;
-    bool side_by_side;
-    struct {
-        fl_rows in;
-        int64_t first; /* row, or column */
-    } parts[FL_MAX_CAST_PARTS];
-    fl_cast_record *record; /* optional, in-out: then `out` is left as it is unless the matrix has changed */
-} fl_cast_problem;
 
 /* An activation up to FL_GELU_ERF, and casts of its results. As floats those are optional, and overlap no
  * input. Operands are aligned to 16 bytes, and on a GPU 16-bit. */

@@ -40,9 +40,11 @@ typedef struct {
     fl_rows sinks;
     fl_dropout dropout;
     fl_heads q, k, v, out;
-    float *lse; /* counts the sink; but -inf for a query that sees no key */
+    float *lse;         /* counts the sink; but -inf for a query that sees no key */
+    fl_fused_cast cast; /* optional: of out, to E4M3; or in the backward pass of dv, to E5M2 */
     /* Backward only. */
     fl_heads dout, dq, dk, dv;
+    fl_fused_cast qk_cast; /* optional: of dq and dk, likewise. Any `then_rope` must have it too. */
     fl_rows dsinks;
     bool deterministic;
     const fl_rope_problem *then_rope; /* optional: what to do last, to dq and dk where they lie */
