@@ -26,10 +26,15 @@ class Contender:
         self.workload, self.parameters = workload, list(stock.parameters())
         self.model = copy.deepcopy(stock, {id(parameter): parameter for parameter in self.parameters})
         self.inner, self.criterion = workload.inner(self.model), workload.criterion(self.model)
-        self.batches = itertools.cycle(workload.batches(self.inner.config.get_text_config().vocab_size))
+        self.feed(workload)
         if not isinstance(self, Fused):
             workload.tune_peer(self.inner)
         self.rebound: list[tuple[Any, str, Any]] = []  # an owner, a name, and its value during this contender's steps
+
+    def feed(self, workload: Workload) -> None:
+        self.batches: Iterator[Batch] = itertools.cycle(
+            workload.batches(self.inner.config.get_text_config().vocab_size)
+        )
 
     @contextmanager
     def in_force(self) -> Iterator[None]:

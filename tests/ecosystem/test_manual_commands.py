@@ -33,6 +33,7 @@ SHRINK = {
     "benchmarks/experts.py": "--tiny",
     "benchmarks/fp8_curves.py": "--tiny --steps 4 --seeds 1",
     "benchmarks/fp8_recipes.py": "--tiny",
+    "benchmarks/fp8_thresholds.py": "--tiny --repeats 1",
     "benchmarks/generation.py": "--tiny --repeats 1",
     "benchmarks/leaves.py": "--tiny",
     "benchmarks/logprobs.py": "--tiny",
