@@ -71,4 +71,13 @@ class CastingStore {
     }
 };
 
+// Calls body(store). In a GEMM's epilogue, a branch for each pack would slow the calls that have no cast.
+template <int FORMAT, typename Body>
+FL_DEVICE void with_store(const fl_fused_cast &cast, Body body) {
+    if (cast.codes)
+        body(CastingStore<FORMAT>(cast));
+    else
+        body(PlainStore{});
+}
+
 } // namespace fl

@@ -274,6 +274,25 @@ def test_packed_stacks_with_lora(products, kind, tokens):
     check_half(arguments, frozen=("up_weight", "down_weight"))
 
 
+def test_a_gated_shared_mlp_in_fp8_casts_the_gated_gradient(device):
+    """The next half's norm casts the gradient before the gate. A tiny column shows whose scale is used."""
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    flat, random = draw(device, torch.bfloat16, shared=3, tokens=64), partial(randn, on=device, dtype=torch.bfloat16)
+    up, out = (Linear(Weight(random(64, cols, std=0.15).requires_grad_()), fp8=True) for cols in (64, 32))
+    first = _spec(flat)._replace(core=_spec(flat).core._replace(shared=Mlp((up,), out, SILU, True)))
+    idle = Mlp((Linear(Weight(random(64, 64, std=1e-9))),), Linear(Weight(random(64, 32))), SILU, True)
+    second, dy = HalfSpec(first.pre_norm, idle), torch.randn_like(flat["x"])
+    dy[..., 1] *= 2.0**-21
+
+    def run(x, *specs):
+        key, sources = describe_halves(specs, None, {AUTOCAST: False}, x.dtype, are_cast=False)
+        return bind(key)(x, tuple([s.tensor if isinstance(s, Frozen) else s for s in sources]))[0]
+
+    results = run(flat["x"], first, second), run(run(flat["x"], first), second)
+    assert torch.equal(*(torch.autograd.grad(y, out.weight.data, dy)[0] for y in results))
+
+
 def test_only_the_projections_and_the_routes_are_kept():
     arguments, kept = draw("cpu", torch.bfloat16, tokens=200, ranks={"up": 8, "down": 8}), []
     arguments["x"].requires_grad_()

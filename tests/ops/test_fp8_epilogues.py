@@ -5,16 +5,20 @@ bits shows the matrix that a kernel made, and a run in FP8 shows its cast.
 """
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from zoo import SMOLLM, checkpoint
 
 from fusedlm._blocks.cores.attention import QKV_BY_HEAD
+from fusedlm._blocks.halves import binding_of
 
 from . import halves
 from .fp8_recipe import E4M3, E5M2, exponent_of, guided_exponent, rounded
 from .halves import GEMMA, LINEARS, attention, mlp
-from .harness import randn, random_gradient
+from .harness import random_gradient
 from .test_fp8_halves import _a_gpu_with_fp8, assert_equal, fused  # noqa: F401
 from .test_halves import BF16
 
@@ -27,18 +31,21 @@ def identity(like, cols=WIDTH):
     return torch.eye(ROWS, cols, dtype=like.dtype, device=like.device).unflatten(0, (BATCH, SEQ))
 
 
-def in_every_binade(x):
-    """So that some values underflow, and show the scale."""
-    return x * torch.rand(x.size(-1), device=x.device).mul(-20).exp2().to(x.dtype).index_fill(0, _eighths(x), 1)
+def in_every_binade(x, dim=2):
+    """Most columns, or with `dim` 1 most tokens, become so small that some values underflow, and show the scale."""
+    factors = torch.rand(x.size(dim), device=x.device).mul(-24).exp2()
+    factors[:: 8 if dim == 2 else 2] = 1
+    return x * factors.view(-1, *[1] * (2 - dim)).to(x.dtype)
 
 
-def _eighths(x):
-    return torch.arange(0, x.size(-1), 8, device=x.device)
+def small_gradient(arguments):
+    return in_every_binade(random_gradient(arguments["x"]), 1)
 
 
 def assert_cast(actual, matrix, format, guide, stands):
     assert (exponent_of(matrix, format, guide) == guided_exponent(guide, format)) == stands
     assert_equal(actual, rounded(matrix, format, guide))
+    assert not stands or (actual != rounded(matrix, format)).sum() > 10, "it might not be the fused cast"
 
 
 # ---- Attention's output ----
@@ -116,7 +123,7 @@ def test_the_gradient_of_q_k_and_v(kernels, dtype, kv_heads, changes):
 
 def test_the_gradient_of_heads_that_are_interleaved(kernels):
     arguments = attention(kernels, BF16, shape=SHAPE, norms=(), kv_heads=4, fused=True, order=QKV_BY_HEAD)
-    check_projections_gradient(arguments, random_gradient(arguments["x"]))
+    check_projections_gradient(arguments, in_every_binade(random_gradient(arguments["x"])))
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2], ids=["gqa", "mha"])
@@ -163,7 +170,7 @@ def check_norms_gradient(arguments, dy, stands=True):
 @pytest.mark.parametrize("width", [48, 2064, 8208])
 def test_the_gradient_before_a_post_norm(device, dtype, width):
     arguments = after_attention(device, dtype, width=width, norms=("post_norm",), form=GEMMA)
-    check_norms_gradient(arguments, random_gradient(arguments["x"]))
+    check_norms_gradient(arguments, small_gradient(arguments))
 
 
 @pytest.mark.parametrize("gain", [1e-4, 1e5])
@@ -176,15 +183,47 @@ def test_a_post_norm_that_changes_the_gradients_size(device, gain):
 @each_dtype
 def test_the_gradient_between_two_halves(device, dtype):
     arguments = halves.both(after_attention(device, dtype), mlp(device, dtype, shape=SHAPE))
-    check_norms_gradient(arguments, random_gradient(arguments["x"]))
+    check_norms_gradient(arguments, small_gradient(arguments))
 
 
 def test_a_float32_stream_is_rounded_once(device):
     """Under autocast, both where the cast is fused and where it is not."""
     first = after_attention(device, torch.float32, BF16) | {"fp8": ["out"]}
     second = mlp(device, torch.float32, shape=SHAPE, autocast=BF16)
-    dy = randn(*SHAPE, on=device, dtype=torch.float32)
+    dy = small_gradient(first)
     between = fused(second | {"x": fused(first, None)["out0"]}, [dy])["dx"]
     together, apart = fused(halves.both(first, second), [dy]), fused(first, [between])
     assert_cast(together["dout_weight"].T[:ROWS], between.flatten(0, 1), E5M2, dy.flatten(0, 1), stands=True)
     assert_equal(apart["dout_weight"].T[:ROWS], rounded(between.flatten(0, 1), E5M2))
+
+
+@pytest.mark.parametrize("name", ["in0", "out"])
+def test_no_transpose_is_saved_under_lora(name):
+    def row_bytes(**options):
+        return binding_of(halves.described(**attention("cpu", BF16, **options))[0]).row_bytes
+
+    assert row_bytes(fp8=LINEARS) == row_bytes() + 64
+    assert row_bytes(fp8=LINEARS, ranks={name: 8}) == row_bytes(ranks={name: 8})
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_guesses_stand_in_a_real_model():
+    folder, seen = checkpoint(SMOLLM), {}
+    text = Path(__file__).parents[2].joinpath("LICENSE").read_text()
+    tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :1024]
+    model = AutoModelForCausalLM.from_pretrained(folder).float()
+
+    def note(module, inputs, output):
+        seen[module] = inputs[0], output
+        inputs[0].retain_grad(), output.retain_grad()
+
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(note)
+    model(tokens, labels=tokens).loss.backward()
+    for layer in model.model.layers:
+        q, k, v, (attended, branch) = (seen[getattr(layer.self_attn, f"{name}_proj")] for name in "qkvo")
+        dprojected, dy = torch.cat([y.grad for _, y in (q, k, v)], 2), seen[layer.mlp.down_proj][1].grad
+        for matrix, format, guide in (attended, E4M3, v[1]), (dprojected, E5M2, attended.grad), (branch.grad, E5M2, dy):
+            assert exponent_of(matrix[0], format, guide[0]) == guided_exponent(guide[0], format)

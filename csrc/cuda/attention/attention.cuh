@@ -92,16 +92,6 @@ FL_DEVICE uint32_t dropout_word(const fl_attention_problem &p, int head, int que
     return fl_dropout_word(__ldg(p.dropout.seed), (unsigned)head * p.mask.q_len + query);
 }
 
-// store_rows, with any fused cast. A branch for each pack would slow the calls that have none.
-template <typename T, int FORMAT, int COLS>
-FL_DEVICE void store_and_cast_rows(const Accumulator<16, COLS> &x, fl_rows matrix, int row, int col, int rows,
-                                   int cols, const fl_fused_cast &cast) {
-    if (cast.codes)
-        store_rows<T>(x, matrix, row, col, rows, cols, CastingStore<FORMAT>(cast));
-    else
-        store_rows<T>(x, matrix, row, col, rows, cols);
-}
-
 // ---- Tile widths ----
 
 constexpr int MAX_TILE_WIDTH = 512; // wider keys have only the decode kernels

@@ -262,10 +262,14 @@ __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     dk.template store<T>(shared.k, KeyGradient::row(warp), KeyGradient::col(warp));
     dv.template store<T>(shared.v, ValueGradient::row(warp), ValueGradient::col(warp));
     __syncthreads();
-    shared.k.template flush<S::THREADS, T>(fl_head_rows(p.dk, batch, kv_head), first_key, p.mask.k_len, p.dim,
-                                           CastingStore<FL_E5M2>(p.qk_cast));
-    shared.v.template flush<S::THREADS, T>(fl_head_rows(p.dv, batch, kv_head), first_key, p.mask.k_len,
-                                           p.v_dim, CastingStore<FL_E5M2>(p.cast));
+    with_store<FL_E5M2>(p.qk_cast, [&](auto &&store) {
+        shared.k.template flush<S::THREADS, T>(fl_head_rows(p.dk, batch, kv_head), first_key, p.mask.k_len,
+                                               p.dim, store);
+    });
+    with_store<FL_E5M2>(p.cast, [&](auto &&store) {
+        shared.v.template flush<S::THREADS, T>(fl_head_rows(p.dv, batch, kv_head), first_key, p.mask.k_len,
+                                               p.v_dim, store);
+    });
 }
 
 template <typename T, typename S>

@@ -147,8 +147,10 @@ __global__ void __launch_bounds__(THREADS, 2)
     wait_for_copies(); // Q's, if there was no key to wait for
     o.template store<T>(shared.q, warp_row, 0);
     const bool mends = __syncthreads_or(spoiled);
-    shared.q.template flush<THREADS, T>(fl_rows_from(fl_head_rows(p.out, batch, head), 0, first_col),
-                                        first_query, p.mask.q_len, cols, CastingStore<FL_E4M3>(p.cast));
+    with_store<FL_E4M3>(p.cast, [&](auto &&store) {
+        shared.q.template flush<THREADS, T>(fl_rows_from(fl_head_rows(p.out, batch, head), 0, first_col),
+                                            first_query, p.mask.q_len, cols, store);
+    });
     if (!mends) return;
     __syncthreads();
     Plain<T, S::DIM>{p, scale, batch}.mend_output(head, first_query + warp_row, S::WARP_QUERIES,

@@ -13,8 +13,8 @@ struct Softmax {
     static constexpr int SLACK = 12;
     static constexpr float UNSET = -3e38f;    // finite, so that a row of -inf gives zeros rather than NaN
     float reference[ROWS / 8], sum[ROWS / 8]; // a sum is this thread's share until finish()
-    float limit =
-        0; // step_hopefully's, on a tile's sum. Negative while a row is huge, so that all exceed it.
+    // step_hopefully's, on a tile's sum. It is negative while a row is huge, so that every sum exceeds it.
+    float limit = 0;
 
     // Unless `valid`, every result is NaN.
     FL_DEVICE explicit Softmax(bool valid) {

@@ -185,12 +185,12 @@ FL_DEVICE unsigned dropped_bits(const fl_attention_problem &p, const Notes *note
 
 // After exponentiate(), makes P as dropout leaves it, and turns dP into dS. Dropout's gain on dV
 // is left for the end of the job.
-template <bool CAPPED, bool DROPOUT, int WIDTH>
+template <bool CAPPED, bool DROPOUT, int WIDTH, typename IsDropped>
 FL_DEVICE void differentiate(const Arguments &a, Accumulator<16, WIDTH> &s, Accumulator<16, WIDTH> &ds,
-                             const Notes *notes, unsigned drops) {
+                             const Notes *notes, IsDropped is_dropped) {
     for_each_column<WIDTH>(notes, [&](int c, const Notes &strip, int i) {
         UNROLLED (r, 2) {
-            const bool dropped = DROPOUT && drops >> (2 * c + r) % 32 & 1;
+            const bool dropped = DROPOUT && is_dropped(r, c);
             const float weight = CAPPED ? weight_of(a, s(r, c), strip.log2_sum[i]) : s(r, c);
             const float slope = CAPPED ? __saturatef(1 - s(r, c) * s(r, c)) : 1;
             const float gain = DROPOUT ? a.p.dropout.gain : 1;
@@ -386,15 +386,22 @@ FL_DEVICE void backward(const Arguments &a) {
                 baton.pass();
 
                 const bool masked = !all_seen<Scores::WIDTH>(notes, keys, first_key);
-                unsigned drops = 0; // drawn while the GEMMs run
-                if constexpr (DROPOUT) {
-                    const Step &at = shared.steps[step % STAGES];
-                    const int query = at.first_query + Scores::col(group);
-                    drops =
-                        masked
-                            ? dropped_bits<Scores::WIDTH, true>(p, notes, keys, first_key, at.head, query)
-                            : dropped_bits<Scores::WIDTH, false>(p, notes, keys, first_key, at.head, query);
+                // Narrow heads are bound by the draws, and make them while the GEMMs run. For wider ones that
+                // is 4% slower than to draw as they go.
+                const Step &drawn = shared.steps[step % STAGES];
+                unsigned drops = 0;
+                if constexpr (DROPOUT && S::DIM == 64) {
+                    const int query = drawn.first_query + Scores::col(group);
+                    drops = masked ? dropped_bits<Scores::WIDTH, true>(p, notes, keys, first_key, drawn.head,
+                                                                       query)
+                                   : dropped_bits<Scores::WIDTH, false>(p, notes, keys, first_key, drawn.head,
+                                                                        query);
                 }
+                [[maybe_unused]] const auto is_dropped = [&](int r, int c) -> bool {
+                    if (S::DIM == 64) return drops >> (2 * c + r) % 32 & 1;
+                    const int query = drawn.first_query + Scores::col(group) + s.col_of(c);
+                    return fl_is_dropped(&p.dropout, dropout_word(p, drawn.head, query), keys[r]);
+                };
                 if constexpr (S::CROWDED) {
                     wait_for_wgmma<0>(s);
                     exponentiate<false>(a, s, notes, keys, masked);
@@ -417,7 +424,7 @@ FL_DEVICE void backward(const Arguments &a) {
                     if constexpr (!S::PAIRED) wait_for_wgmma<1>(s);
                     exponentiate<CAPPED>(a, s, notes, keys, masked);
                     if constexpr (!S::PAIRED) wait_for_wgmma<0>(s, ds);
-                    differentiate<CAPPED, DROPOUT>(a, s, ds, notes, drops);
+                    differentiate<CAPPED, DROPOUT>(a, s, ds, notes, is_dropped);
                     weights.template assign<T>(s), slopes.template assign<T>(ds);
                 }
                 crossing[0].store(slopes, key_row, Scores::col(group));
@@ -502,14 +509,18 @@ FL_DEVICE void backward(const Arguments &a) {
                 w.dv.add<S::WIDTH>(dv, batch * p.kv_heads + kv_head, first_key, col);
             } else {
                 w.inspect(dk);
-                store_and_cast_rows<T, FL_E5M2>(dv, fl_head_rows(p.dv, batch, kv_head), first_key, col,
-                                                p.mask.k_len, p.v_dim, p.cast);
+                with_store<FL_E5M2>(p.cast, [&](auto &&store) {
+                    store_rows<T>(dv, fl_head_rows(p.dv, batch, kv_head), first_key, col, p.mask.k_len,
+                                  p.v_dim, store);
+                });
                 if constexpr (S::DIM == 64)
                     if (w.jobs_rotate)
                         w.rope.cos.dtype == FL_FLOAT32 ? rotate<float>(a, dk, batch, first_key)
                                                        : rotate<T>(a, dk, batch, first_key);
-                store_and_cast_rows<T, FL_E5M2>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col,
-                                                p.mask.k_len, p.dim, p.qk_cast);
+                with_store<FL_E5M2>(p.qk_cast, [&](auto &&store) {
+                    store_rows<T>(dk, fl_head_rows(p.dk, batch, kv_head), first_key, col, p.mask.k_len, p.dim,
+                                  store);
+                });
             }
         }
         wait_for_additions_to_land();

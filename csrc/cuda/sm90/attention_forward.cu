@@ -165,8 +165,8 @@ FL_DEVICE void list_spoiled(const Arguments &a, const Job &job, int first_query,
     last = index;
 }
 
-// Even a branch that is never taken, round dropout, costs heads of 64 about 5%.
-template <typename T, typename S, bool CAPPED, bool DROPOUT>
+// A branch that is never taken still costs heads of 64: about 5% round dropout, and up to 3% round the cast.
+template <typename T, typename S, bool CAPPED, bool DROPOUT, bool MAY_CAST = true>
 __global__ void __launch_bounds__(S::THREADS, 1)
     attention_forward_kernel(const __grid_constant__ Arguments a) {
     auto &shared = shared_memory<typename S::Shared>();
@@ -304,8 +304,10 @@ __global__ void __launch_bounds__(S::THREADS, 1)
                     list_spoiled<S>(a, before, row, shared.last_spoiled[warp_row / 16]);
                 UNROLLED (r, 2)
                     o.scale_row(r, softmax.finish(p, r, before.batch, before.head, row + o.row_of(r)));
-                store_and_cast_rows<T, FL_E4M3>(o, fl_head_rows(p.out, before.batch, before.head), row,
-                                                S::first_col(before.slice), p.mask.q_len, p.v_dim, p.cast);
+                with_store<FL_E4M3>(MAY_CAST ? p.cast : fl_fused_cast{}, [&](auto &&store) {
+                    store_rows<T>(o, fl_head_rows(p.out, before.batch, before.head), row,
+                                  S::first_col(before.slice), p.mask.q_len, p.v_dim, store);
+                });
                 if (uniform(now.last)) break;
                 softmax = Softmax<16>(now.valid);
             }
@@ -328,10 +330,14 @@ __global__ void __launch_bounds__(S::THREADS, 1)
     }
 }
 
-template <typename T, typename S, bool CAPPED>
+template <typename T, typename S>
 auto kernel_for(const fl_attention_problem &p) {
-    return p.dropout.seed ? attention_forward_kernel<T, S, CAPPED, true>
-                          : attention_forward_kernel<T, S, CAPPED, false>;
+    if (p.softcap > 0)
+        return p.dropout.seed ? attention_forward_kernel<T, S, true, true>
+                              : attention_forward_kernel<T, S, true, false>;
+    if (p.dropout.seed) return attention_forward_kernel<T, S, false, true>;
+    return p.cast.codes ? attention_forward_kernel<T, S, false, false>
+                        : attention_forward_kernel<T, S, false, false, false>;
 }
 
 template <typename T, typename S>
@@ -359,7 +365,7 @@ fl_status run(const fl_call *call, const fl_attention_problem &p) {
 
     const Grid prepass_grid = {p.batch * fl_ceil_div(rows, PREPASS_QUERIES), dim3(PREPASS_QUERIES), 0, EARLY};
     FL_TRY(launch(call, mask_prepass_kernel, prepass_grid, p.mask, a.prepass, gpu.fault));
-    return launch(call, p.softcap > 0 ? kernel_for<T, S, true>(p) : kernel_for<T, S, false>(p),
+    return launch(call, kernel_for<T, S>(p),
                   persistent_grid<typename S::Shared>(gpu, a.schedule.jobs(), S::THREADS), a);
 }
 

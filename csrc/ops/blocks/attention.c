@@ -243,8 +243,8 @@ static fl_status heads_backward(fl_sequence *s, fl_pass *h, fl_rows dattended, f
         if (!p->dv.data) p->dv = push_unwanted(s, a);
     }
     fl_rope_problem adjoint = rope_into(h, p->dq, p->dk, true);
-    p->cast =
-        h->inputs.fp8.fused_dy; /* a norm may change the size of dq and dk, so nothing casts them before it */
+    /* A norm may change the size of dq and dk, so nothing casts them before it. */
+    p->cast = h->inputs.fp8.fused_dy;
     if (!a->norms[Q].kind) p->qk_cast = p->cast;
     if (!norms_whole_rows(a)) adjoint.cast = p->cast;
     const fl_rope_problem in_place = fl_rope_in_place(adjoint);

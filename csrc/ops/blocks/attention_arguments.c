@@ -97,7 +97,8 @@ static fl_status bind(const fl_sequence *s, fl_pass *h, const void *given, const
     if (h->inputs.count && h->output.count) {
         a->attended = fl_save_rows(saved, a->q_cols, s->dtype);
         a->paged.step.attention.lse = fl_save_rows(saved, p->heads, FL_FLOAT32).data;
-        if (fl_is_only_fp8(&h->output) && !a->gated)
+        /* For the output weight's gradient, which a half with LoRA hardly ever has. */
+        if (fl_is_only_fp8(&h->output) && !h->inputs.whole.padded_rank && !a->gated)
             h->output.fp8.saved_x = fl_save_transposed_cast(saved, a->q_cols);
     }
     return FL_OK;

@@ -108,10 +108,11 @@ fl_status fl_begin_fused_cast(fl_sequence *s, fl_fused_cast cast, int format, fl
     return cast.codes ? FL_STEP(s, begin_fp8_cast, &p) : FL_OK;
 }
 
-/* `out` brings room for any transpose. Its rows are those of the fused cast, if there is one. */
+/* `out` brings room for any transpose. Its rows are those of any fused cast of `in`. */
 static fl_status cast(fl_sequence *s, fl_rows in, int64_t cols, fl_fused_cast fused, bool as_rows,
                       fl_fp8 *out) {
     if (!as_rows && !out->transposed.data) return FL_OK;
+    if (fused.matrix != in.data) fused = (fl_fused_cast){0}; /* a core may have made another of it since */
     if (fused.codes)
         out->rows = (fl_rows){fused.codes, in.stride, FL_UINT8};
     else if (as_rows)

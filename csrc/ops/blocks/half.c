@@ -380,9 +380,11 @@ fl_status fl_output_gradient(fl_sequence *s, fl_pass *h, fl_rows *dbranch) {
     *dbranch = h->dy;
     if (fl_output_reads_dy(s, h)) return FL_OK;
     *dbranch = fl_push_activation(s, h->width);
-    if (h->output.fp8.count && h->post_norm.kind) h->output.fp8.fused_dy = fl_push_fused_cast(s, *dbranch);
-    FL_TRY(fl_begin_fused_cast(s, h->output.fp8.fused_dy, FL_E5M2, h->dy, h->width));
-    return make_dbranch(s, h, *dbranch, h->output.fp8.fused_dy);
+    fl_fused_cast cast = {0};
+    if (h->output.fp8.count && h->post_norm.kind)
+        h->output.fp8.fused_dy = cast = fl_push_fused_cast(s, *dbranch);
+    FL_TRY(fl_begin_fused_cast(s, cast, FL_E5M2, h->dy, h->width));
+    return make_dbranch(s, h, *dbranch, cast);
 }
 
 static fl_status pre_norm_backward(fl_sequence *s, const fl_pass *h, fl_rows dnormed, fl_rows normed) {
