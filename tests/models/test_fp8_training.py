@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,9 +11,10 @@ import pytest
 import torch
 import transformers
 from ops import fp8_recipe
+from ops.fp8_recipe import E4M3, E5M2, exponent_of, guided_exponent
 from parity import assert_same, eager_twin, step, to
 from tiny import hybrid, tiny
-from zoo import build, packed, padded, plain, randomise
+from zoo import SMOLLM, build, checkpoint, packed, padded, plain, randomise
 
 import fusedlm
 from fusedlm._blocks.halves import Binding
@@ -336,3 +338,26 @@ def test_a_gpu_without_fp8_is_an_error():
         ):
             step(fused, plain())
     assert not fusedlm.report(model).entries
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_guesses_stand_in_a_real_model():
+    folder, seen = checkpoint(SMOLLM), {}
+    text = Path(__file__).parents[2].joinpath("LICENSE").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :1024]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+
+    def note(module, inputs, output):
+        seen[module] = inputs[0], output
+        inputs[0].retain_grad(), output.retain_grad()
+
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(note)
+    model(tokens, labels=tokens).loss.backward()
+    for layer in model.model.layers:
+        q, k, v, (attended, branch) = (seen[getattr(layer.self_attn, f"{name}_proj")] for name in "qkvo")
+        dprojected, dy = torch.cat([y.grad for _, y in (q, k, v)], 2), seen[layer.mlp.down_proj][1].grad
+        for matrix, format, guide in (attended, E4M3, v[1]), (dprojected, E5M2, attended.grad), (branch.grad, E5M2, dy):
+            assert exponent_of(matrix[0], format, guide[0]) == guided_exponent(guide[0], format)

@@ -5,12 +5,9 @@ bits shows the matrix that a kernel made, and a run in FP8 shows its cast.
 """
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from zoo import SMOLLM, checkpoint
 
 from fusedlm._blocks.cores.attention import QKV_BY_HEAD
 from fusedlm._blocks.halves import binding_of
@@ -204,26 +201,3 @@ def test_no_transpose_is_saved_under_lora(name):
 
     assert row_bytes(fp8=LINEARS) == row_bytes() + 64
     assert row_bytes(fp8=LINEARS, ranks={name: 8}) == row_bytes(ranks={name: 8})
-
-
-@pytest.mark.hub
-@pytest.mark.slow
-def test_the_guesses_stand_in_a_real_model():
-    folder, seen = checkpoint(SMOLLM), {}
-    text = Path(__file__).parents[2].joinpath("LICENSE").read_text()
-    tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :1024]
-    model = AutoModelForCausalLM.from_pretrained(folder).float()
-
-    def note(module, inputs, output):
-        seen[module] = inputs[0], output
-        inputs[0].retain_grad(), output.retain_grad()
-
-    for module in model.model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(note)
-    model(tokens, labels=tokens).loss.backward()
-    for layer in model.model.layers:
-        q, k, v, (attended, branch) = (seen[getattr(layer.self_attn, f"{name}_proj")] for name in "qkvo")
-        dprojected, dy = torch.cat([y.grad for _, y in (q, k, v)], 2), seen[layer.mlp.down_proj][1].grad
-        for matrix, format, guide in (attended, E4M3, v[1]), (dprojected, E5M2, attended.grad), (branch.grad, E5M2, dy):
-            assert exponent_of(matrix[0], format, guide[0]) == guided_exponent(guide[0], format)
