@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from zoo import SOFTCAPPED, build, plain
 
 import fusedlm
+from fusedlm._hf.head.logits import LazyLogits
 
 pytestmark = pytest.mark.usefixtures("remembered_probes")
 
@@ -373,3 +374,20 @@ def test_a_saved_cache_holds_plain_tensors():
     torch.save(values, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert type(loaded) is type(values + 0) is torch.Tensor and torch.equal(loaded, values)
+
+
+@pytest.mark.parametrize("reads", [False, True], ids=["unread", "read later"])
+def test_hooks_that_copy_saved_tensors_leave_softcapped_logits_unbuilt(reads):
+    """As in offloading. The softcap's tanh saves its result."""
+
+    def program(model, batch):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x), torch.clone
+        ):
+            output = model(**batch)
+        assert not isinstance(output.logits, LazyLogits) or not output.logits.recipe.projection.computed
+        (output.loss + (output.logits.square().mean() if reads else 0)).backward()
+        return gradients(model)
+
+    fused = compare(program, plain(), "gemma2", **SOFTCAPPED)
+    assert fusedlm.report(fused).fused_calls["fused_linear_cross_entropy"] == 1

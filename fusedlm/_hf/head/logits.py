@@ -15,7 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlm._blocks.spec import Lora, Weight
-from fusedlm._compat.torch import bare_apply, no_gradients, version_of, without_subclass_overrides
+from fusedlm._compat.torch import (
+    Checkpoint,
+    bare_apply,
+    current_checkpoint,
+    no_gradients,
+    saved_tensors_hooks,
+    version_of,
+    without_subclass_overrides,
+)
 from fusedlm._hf.deferred import UNTRACEABLE, Deferred
 from fusedlm._hf.head.checksums import Checksums, are_equal, checksums_of
 from fusedlm._hf.head.inputs import Inputs, draw_mask, gradients_of, logits_of, scales_of, vocab_of
@@ -38,6 +46,7 @@ _CHANGED = (
     "these logits were not built during the forward pass, and the head's weights have since been changed or freed. "
     "Read them before that, or call the model with skip_logits=False."
 )
+_TANH = torch.tanh, Tensor.tanh
 _WRAPPERS = ("torch.nn.", "torch.distributed.", "torch.utils.", "torch._", "deepspeed.", "fusedlm.")
 
 
@@ -69,6 +78,11 @@ def follow(value: Tensor, steps: tuple[Step, ...]) -> Tensor:
 
 def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _may_offload() -> bool:
+    """Whether there are hooks on saved tensors, other than a checkpoint's."""
+    return saved_tensors_hooks(False) is not None and current_checkpoint() is Checkpoint.NONE
 
 
 def _with_weights(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
@@ -228,6 +242,10 @@ class LazyLogits(Deferred):
                 if isinstance(logits, LazyLogits):
                     logits.recipe.projection.watch()
             if isinstance(first, LazyLogits):
+                if function in _TANH and first.recipe.value is None and _may_offload():
+                    # Autograd saves the result, and a hook that offloaded it would have to build it.
+                    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                        return first.given_to(function, args, kwargs)
                 fused = first.recipe.projection.cross_entropy if function is F.cross_entropy else None
                 loss = fused(*args, **kwargs or {}) if fused else None
                 return first.given_to(function, args, kwargs) if loss is None else loss
