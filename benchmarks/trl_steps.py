@@ -76,7 +76,7 @@ def make_trainer(row: str, workload: Workload, **settings: Any) -> Any:
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [float(tokens[0] % 2) for tokens in completion_ids]
 
-    data = datasets.Dataset.from_list([{"prompt": text(length // 16)} for length in lengths])
+    data = datasets.Dataset.from_list([{"prompt": text(max(length // 16, 1))} for length in lengths])
     config = trl.GRPOConfig(gradient_accumulation_steps=8, max_completion_length=longest // 4, **settings)
     return trl.GRPOTrainer(reward_funcs=reward, args=config, train_dataset=data, **parts)
 

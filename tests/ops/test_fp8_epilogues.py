@@ -119,7 +119,7 @@ def test_the_gradient_of_q_k_and_v(kernels, dtype, kv_heads, changes):
 
 
 def test_the_gradient_of_heads_that_are_interleaved(kernels):
-    arguments = attention(kernels, BF16, shape=SHAPE, norms=(), kv_heads=4, fused=True, order=QKV_BY_HEAD)
+    arguments = attention(kernels, BF16, shape=SHAPE, norms=(), kv_heads=4, fused=True, order=QKV_BY_HEAD, window=2)
     check_projections_gradient(arguments, in_every_binade(random_gradient(arguments["x"])))
 
 

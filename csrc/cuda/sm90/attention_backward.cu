@@ -386,8 +386,8 @@ FL_DEVICE void backward(const Arguments &a) {
                 baton.pass();
 
                 const bool masked = !all_seen<Scores::WIDTH>(notes, keys, first_key);
-                // Narrow heads are bound by the draws, and make them while the GEMMs run. For wider ones that
-                // is 4% slower than to draw as they go.
+                // Narrow heads are bound by the draws, and make them while the GEMMs run. Wider ones gain
+                // nothing by that.
                 const Step &drawn = shared.steps[step % STAGES];
                 unsigned drops = 0;
                 if constexpr (DROPOUT && S::DIM == 64) {

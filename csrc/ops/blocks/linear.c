@@ -122,7 +122,8 @@ static fl_status stage_weights_in_fp8(fl_sequence *s, fl_group *g, bool backward
         l->weight = fl_push_matrix(s, stored_rows(g, l->cols), stored_cols(g, l->cols), s->dtype);
         FL_TRY(l->stored.format->expand(s, &l->stored, l->weight));
     }
-    FL_TRY(fl_cast_weights(s, g, backward));
+    if (backward) return FL_OK; /* as packed weights do, the cast takes room only from its GEMM on */
+    FL_TRY(fl_cast_weights(s, g, false));
     if (g->fp8.count == g->count) g->whole.weight = g->fp8.weight.rows;
     return FL_OK;
 }
@@ -325,6 +326,7 @@ fl_status fl_prepare_input_gradient(fl_sequence *s, fl_group *g, fl_rows dy, fl_
                                     fl_matmul_problem *p) {
     FL_TRY(make_dt(s, g, dy));
     FL_TRY(fl_expand_group(s, g, fl_push(&s->arena, fl_expanded_bytes(s, g))));
+    if (g->fp8.count) FL_TRY(fl_cast_weights(s, g, true));
     FL_TRY(fl_cast_gradient(s, g, dy, true));
     *p = (fl_matmul_problem){s->rows, g->width, .c = dx, .addend = addend, .fp8 = fl_fp8_dx_term(g)};
     fl_term *term = p->terms;
