@@ -93,21 +93,23 @@ def draw(results: Results, curves: dict[str, list[list[float]]] | None = None) -
     parts.append(text(10, 44, "Shorter is better. Each row has its own scale. Ratios are to the row's best peer."))
     parts += [text(left, TOP - 14, heading, 13, bold=True) for left, heading, _, _ in PANELS]
 
-    y, machines = TOP, set()
+    y, versions = TOP, set()
     for entry in timed(results).values():
         cells = shown(entry["cells"])
         if not cells:
             continue
-        machines |= {cell["run"].rpartition(", ")[0] for cell in cells.values()}
+        runs = [cell["run"].rpartition(", ")[0].partition(", ") for cell in cells.values()]
+        versions |= {software for _, _, software in runs}
+        parts.append(text(10, y + 40, ", ".join(sorted({card for card, _, _ in runs})), 9))
         model, _, batch = entry["title"].partition(", ")
         parts += [text(10, y + 12, model, 13, bold=True), text(10, y + 28, batch)]
         for left, _, figure, unit in PANELS:
             parts += bars(cells, left, y, figure, unit)
-        y += max(3, len(cells)) * PITCH + GAP
+        y += max(4, len(cells)) * PITCH + GAP
     longest = list(contexts(results["context"]["cells"], y)) if "context" in results else []
     parts += [*longest, *(loss_curves(curves, y) if curves else ())]
     y += CURVE + 44 if curves else 3 * PITCH + GAP if longest else 0
-    parts.append(text(10, y + 6, "; ".join(sorted(machines)), 11))
+    parts.append(text(10, y + 6, "; ".join(sorted(versions)), 11))
     size = f'width="{WIDTH}" height="{y + 16}" viewBox="0 0 {WIDTH} {y + 16}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Helvetica, Arial, sans-serif" role="img">'
     return "\n".join([opening, "<title>Time and memory of a training step</title>", *parts, "</svg>\n"])
