@@ -34,6 +34,13 @@ def gpu(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def needs_fp8(request):
+    """Skips a test on a GPU that has no FP8. The CPU emulates it."""
+    if "cuda" in request.node.name and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+
+
 @contextlib.contextmanager
 def _using(kernels):
     with contextlib.ExitStack() as stack:

@@ -58,11 +58,10 @@ def test_a_step_in_float32_which_a_gpu_leaves_to_stock_attention(device, exchang
     assert ("attention" in fusedlm.report(model).fallbacks) == (device.type == "cuda") and len(exchanges) == 16
 
 
+@pytest.mark.usefixtures("needs_fp8")
 @pytest.mark.parametrize("wrap", [ddp, fsdp2])
 def test_fp8_with_accumulation(device, exchanges, wrap, monkeypatch):
     """The weights change between the steps, where FSDP2 refills the same storage."""
-    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
     monkeypatch.setenv("FUSEDLM_ALWAYS_FP8", "1")
     ulysses.set_ulysses_sequence_parallel_group(None)
     model, batches = build("llama").to(device, torch.bfloat16), to(device, [plain() for _ in range(3)])

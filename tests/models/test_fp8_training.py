@@ -26,9 +26,7 @@ pytestmark = pytest.mark.usefixtures("remembered_probes")
 
 
 @pytest.fixture(autouse=True)
-def _at_any_size(request):
-    if "cuda" in request.node.name and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
+def _at_any_size(needs_fp8):
     with mock.patch.dict("os.environ", FUSEDLM_ALWAYS_FP8="1"):
         yield
 

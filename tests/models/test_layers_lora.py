@@ -141,10 +141,10 @@ def test_a_step_sees_the_adapters_change():
 @pytest.mark.parametrize("fp8", [False, True], ids=["16-bit", "fp8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(("model_type", "targets"), [("qwen3", "all-linear"), ("qwen2", ["q_proj", "down_proj"])])
-def test_a_reference_rounds_as_its_policy_at_a_real_width(gpu, model_type, targets, dtype, fp8, monkeypatch):
+def test_a_reference_rounds_as_its_policy_at_a_real_width(gpu, model_type, targets, dtype, fp8, monkeypatch, request):
     """DPO's first margin is their difference. At this size LoRA's term sways the choice of each GEMM's kernel."""
-    if fp8 and torch.cuda.get_device_capability(gpu) < (8, 9):
-        pytest.skip("this GPU has no FP8")
+    if fp8:
+        request.getfixturevalue("needs_fp8")
     monkeypatch.delenv("FUSEDLM_ALWAYS_FP8", raising=False)
     sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "head_dim": 128}
     with gpu:

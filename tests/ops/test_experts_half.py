@@ -274,10 +274,9 @@ def test_packed_stacks_with_lora(products, kind, tokens):
     check_half(arguments, frozen=("up_weight", "down_weight"))
 
 
+@pytest.mark.usefixtures("needs_fp8")
 def test_a_gated_shared_mlp_in_fp8_casts_the_gated_gradient(device):
     """The next half's norm casts the gradient before the gate. A tiny column shows whose scale is used."""
-    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
     flat, random = draw(device, torch.bfloat16, shared=3, tokens=64), partial(randn, on=device, dtype=torch.bfloat16)
     up, out = (Linear(Weight(random(64, cols, std=0.15).requires_grad_()), fp8=True) for cols in (64, 32))
     first = _spec(flat)._replace(core=_spec(flat).core._replace(shared=Mlp((up,), out, SILU, True)))

@@ -16,8 +16,10 @@ from . import halves
 from .fp8_recipe import E4M3, E5M2, exponent_of, guided_exponent, rounded
 from .halves import GEMMA, LINEARS, attention, mlp
 from .harness import random_gradient
-from .test_fp8_halves import _a_gpu_with_fp8, assert_equal, fused  # noqa: F401
+from .test_fp8_halves import assert_equal, fused
 from .test_halves import BF16
+
+pytestmark = pytest.mark.usefixtures("needs_fp8")
 
 BATCH, SEQ, WIDTH = SHAPE = 2, 75, 160
 ROWS = BATCH * SEQ

@@ -19,14 +19,10 @@ from .halves import LINEARS, TABLES, delta_net, mlp
 from .harness import THREADS, evaluate, guarded_memory, known_seed, misaligned, randn, random_gradient
 from .test_halves import BF16, EVERY_RANK, LAYOUTS, MIXED_RANKS, exact_dtype, layout
 
+pytestmark = pytest.mark.usefixtures("needs_fp8")
+
 CPU = torch.device("cpu")
 SHAPE = 2, 75, 48  # more rows than a tile, and no multiple of 4
-
-
-@pytest.fixture(autouse=True)
-def _a_gpu_with_fp8(request):
-    if "cuda" in request.node.name and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
 
 
 def fused(arguments, upstream, frozen=()):
